@@ -1,0 +1,1 @@
+"""Runs trials on the real data and step, and puts everything back."""

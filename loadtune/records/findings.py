@@ -1,0 +1,130 @@
+"""Every finding's code, with what to do about it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Something that loadtune saw. "error" means that the user's own settings are at fault."""
+
+    code: str
+    message: str
+    advice: str
+    severity: Severity = "info"
+    numbers: dict[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.message} {self.advice}"
+
+
+# What limits the job. A report with timings has exactly one of these.
+LIMITS = {
+    "limit-step": "More workers cannot help. Make the step faster: mixed precision, a smaller "
+    "model or a faster device.",
+    "limit-cpu": "Make samples cheaper: resize or decode them once and store the result, or move "
+    "transforms to the GPU.",
+    "limit-storage": "Copy the data to a local disk, or pack small files into larger ones.",
+    "limit-startup": "The dataset is too small for workers to repay their start-up each epoch. "
+    "Use as few as recommended.",
+    "limit-transfer": "Send less between processes: keep images as uint8 and convert them in the "
+    "step, and return few tensors per sample.",
+    "limit-cores": "Ask for more cores (docker --cpus, sbatch --cpus-per-task, taskset), or make "
+    "samples cheaper.",
+}
+
+# These narrow the search.
+HAZARDS = {
+    "shared-file": "Open the file in __getitem__, or on first use in each worker; or read it with "
+    "os.pread or a memory map.",
+    "shared-connection": "Connect on first use in each worker, not in __init__.",
+    "dataset-mutates": "Copy before you change: x = self.data[i].clone(), or x = x - mean.",
+    "order-dependent": "Make __getitem__ depend on its index alone, or use an IterableDataset "
+    "that shards by worker.",
+    "private-generator": "Draw from the global streams (torch.rand, random, np.random), or reseed "
+    "the generator in worker_init_fn from get_worker_info().seed.",
+    "needs-workers": "To run without workers too, handle get_worker_info() being None and do the "
+    "set-up on first use.",
+    "samples-differ": "Pass what the dataset needs to its constructor. A spawned worker does not "
+    "see globals set under the __main__ guard.",
+    "workers-fail": "Fix that error to use workers.",
+    "unpicklable-dataset": "Define it with def or class at the top level of an importable .py "
+    "file, and open handles on first use.",
+    "unpicklable-batch": "Return tensors, arrays, numbers, strings or top-level classes.",
+    "batch-changes": "Give the batch class pickling and a pin_memory method that keep it whole.",
+    "no-main-guard": 'Put the script\'s work under: if __name__ == "__main__":',
+    "daemon-process": "Start the job with concurrent.futures.ProcessPoolExecutor or a "
+    "non-daemon Process to use workers.",
+    "device-data": "Keep the dataset and collate_fn on the CPU, and move batches in the loop.",
+    "duplicate-samples": "In __iter__, use get_worker_info() to give each worker its own share.",
+    "few-shards": "Split the data into more shards to use more workers.",
+    "samples-change": "Shard so that every sample goes to exactly one worker, whatever the count.",
+    "drop-last-loss": "Set drop_last=False, or make each shard a multiple of the batch size.",
+    "unverified-shards": "If each sample goes to exactly one worker at any count, set "
+    "num_workers yourself. A larger budget lets loadtune check a whole epoch.",
+    "too-slow": "Raise budget, or tune on a Subset. A child that deadlocks after fork looks the "
+    'same: try multiprocessing_context="spawn".',
+    "too-large-to-copy": "Tune on a smaller dataset of the same kind, or use a memory map.",
+    "worker-failure": "Check how many readers the storage accepts, and the memory left.",
+    "memory-limit": "Raise the memory limit (docker --memory, sbatch --mem), or keep records in "
+    "NumPy or Arrow arrays, which workers share.",
+    "shm-limit": "Raise shared memory (docker run --shm-size=8g, or --ipc=host).",
+    "descriptor-limit": "Raise the limit (ulimit -n 65535, docker --ulimit nofile=65535), and "
+    "clone tensors that you keep from a batch.",
+}
+
+NOTES = {
+    "assumed-batch-size": "Pass batch_size to measure your own.",
+    "delivery-only": "Pass model and step to measure the whole job.",
+    "job-length": "Pass epochs or steps to score your own job.",
+    "dataset-caches": "Fresh workers lose the cache each epoch; 0 workers and persistent workers "
+    "keep it.",
+    "lazy-handle": "Read no sample in the main process before workers start, or they will share "
+    "the handle.",
+    "library-threads": "Limit the library to one thread in worker_init_fn, for instance "
+    "cv2.setNumThreads(0).",
+    "workers-one-core": "Remove the CPU binding (KMP_AFFINITY, OMP_PROC_BIND, or "
+    "os.sched_setaffinity in worker_init_fn).",
+    "slow-samples": "Find and shrink the slow samples. A deeper prefetch_factor hides part of the "
+    "wait and keeps the order.",
+    "noisy": "Close other programs and measure again for a sharper answer.",
+    "budget-spent": "Raise budget for a surer answer.",
+    "interrupted": "Run again to the end for a confirmed answer.",
+    "persistent-would-help": 'Pass allow=("persistent_workers",) if nothing changes the dataset '
+    "between epochs.",
+    "threads-would-help": 'Pass allow=("threads",) if the dataset is thread-safe.',
+    "custom-loader": "Paste the settings into your own class. A position saved under one worker "
+    "count may not load under another.",
+    "compile-skipped": "Pass try_compile=True to time it anyway.",
+    "compile-failed": "Train without torch.compile, or fix that error. On the CPU it needs a C++ "
+    "compiler.",
+    "compile-differs": "Train without torch.compile.",
+    "compile-nothing": "Call the model or its parts as model(x), not model.forward(x).",
+    "compile-graph-breaks": 'Run with TORCH_LOGS="graph_breaks" to see where.',
+    "compile-recompiles": "Pad batches to a few fixed shapes.",
+    "compile-short-batch": "Set drop_last=True to compile once.",
+    "already-compiled": "Nothing to do.",
+    "model-on-cpu": 'Move it with model.to("cuda") before tuning and training.',
+    "gpu-shared": "Timings include their load. See nvidia-smi for the processes.",
+    "gpu-leftovers": "Delete earlier models and call torch.cuda.empty_cache(), or restart the "
+    "notebook's kernel.",
+    "gradient-sync": "The real step is longer by that exchange, so the gain may be smaller.",
+    "cache-reused": "Delete the file to measure again.",
+    "cache-unusable": "Give cache a new path in a folder that you can write to.",
+    "fell-back": "No batch was lost. If it repeats, pin settings with config.",
+    "not-screened": "Run loadtune.autotune on the dataset before you add workers.",
+}
+
+ADVICE = LIMITS | HAZARDS | NOTES
+
+
+def finding(code: str, message: str, **numbers: float) -> Finding:
+    return Finding(
+        code=code,
+        message=message,
+        advice=ADVICE[code],
+        severity="warning" if code in HAZARDS else "info",
+        numbers={name: float(value) for name, value in numbers.items()},
+    )

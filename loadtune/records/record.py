@@ -1,0 +1,207 @@
+"""What a run measured. `None` always means "not measured"."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from loadtune.records.config import Config
+from loadtune.records.findings import Finding
+
+# The bounds are checked when a file is read, and keep every view's arithmetic finite.
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Positive = Annotated[float, Meta(ge=1e-12, le=1e18)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Length = Annotated[int, Meta(ge=1, le=2**62)]
+Phase = Literal["search", "confirm", "live"]
+
+# Stands in for the length of an epoch that has no `len` and was not seen to end.
+ASSUMED_EPOCH_BATCHES = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    name: str
+    memory_bytes: Count
+    others_bytes: Count | None = None
+    leftover_bytes: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    cores: Positive
+    host_cores: Length
+    start_method: str
+    cpu_quota: Positive | None = None
+    local_ranks: Length = 1
+    memory_free_bytes: Count | None = None
+    shm_free_bytes: Count | None = None
+    descriptors_free: Count | None = None
+    cpu: str = ""
+    system: str = ""
+    python: str = ""
+    torch: str = ""
+    gpu: Gpu | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    dataset: str
+    iterable: bool = False
+    samples: Count | None = None
+    batch_size: Length | None = None
+    epoch_batches: Length | None = None
+    epochs: Length | None = None
+    steps: Length | None = None
+    shapes: str = ""
+    batch_bytes: Count | None = None
+    model: str | None = None
+    has_step: bool = False
+    device: str = "cpu"
+    allow: tuple[str, ...] = ()
+    ranks: Length = 1
+    origin: str | None = None
+
+    @property
+    def batches(self) -> int:
+        """Batches in one scored epoch."""
+        whole = self.epoch_batches or self.steps or ASSUMED_EPOCH_BATCHES
+        return min(whole, self.steps) if self.steps else whole
+
+    @property
+    def total_batches(self) -> int:
+        return self.steps or self.batches * (self.epochs or 1)
+
+    @property
+    def epoch_count(self) -> int:
+        return math.ceil(self.total_batches / self.batches)
+
+    def job_seconds(self, first_epoch: float, later_epoch: float) -> float:
+        return first_epoch + (self.total_batches / self.batches - 1) * later_epoch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One run of one configuration. The `*_seconds` from `steady` on are per batch."""
+
+    config: Config
+    phase: Phase = "search"
+    error: str | None = None
+    # False when loadtune ended the trial, so that the error says nothing about the settings.
+    at_fault: bool = True
+    batches: Count = 0
+    seconds: Amount = 0.0
+    whole_epoch: bool = False
+    fresh: bool = False
+    first_epoch_seconds: Positive | None = None
+    later_epoch_seconds: Positive | None = None
+    job_seconds: Positive | None = None
+    startup_seconds: Amount | None = None
+    steady_seconds: Amount | None = None
+    windows: tuple[Amount, ...] = ()
+    wait_seconds: Amount | None = None
+    step_seconds: Amount | None = None
+    receive_seconds: Amount | None = None
+    batch_cpu_seconds: Amount | None = None
+    batch_wait_seconds: Amount | None = None
+    batch_seconds: tuple[Amount, ...] = ()
+    active_workers: Count | None = None
+    cpu_load: Amount | None = None
+    memory_bytes: Count | None = None
+    worker_bytes: Count | None = None
+    gpu_idle: Amount | None = None
+    gpu_utilisation: Amount | None = None
+    gpu_memory_bytes: Count | None = None
+
+    @property
+    def wait_share(self) -> float | None:
+        """The part of the loop's time that it waited for data."""
+        if self.wait_seconds is None or self.step_seconds is None:
+            return None
+        return self.wait_seconds / max(self.wait_seconds + self.step_seconds, 1e-12)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """The parts of a job, each measured alone. Seconds per batch, but for `startup`."""
+
+    batch_cpu: Amount
+    batch_wait: Amount
+    step: Amount | None = None
+    step_cpu: Amount | None = None
+    startup: Amount | None = None
+    transfer: Amount | None = None
+    copy: Amount | None = None
+    copy_pinned: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compilation:
+    seconds: Amount
+    eager_step: Amount
+    compiled_step: Amount
+    modules: tuple[str, ...] = ("",)
+    agrees: bool | None = None
+
+    @property
+    def break_even_steps(self) -> int | None:
+        saved = self.eager_step - self.compiled_step
+        return math.ceil(self.seconds / saved) if saved > 1e-12 else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One part of making a sample."""
+
+    name: str
+    seconds: Amount
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skip:
+    config: Config
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """A move by the live loader."""
+
+    seconds: Amount
+    batch: Count
+    config: Config
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pick:
+    """Settings, and how much faster than the baseline they are."""
+
+    config: Config
+    speedup: Positive | None = None
+    speedup_error: Amount | None = None
+    predicted: bool = False
+    job_seconds: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    mode: Literal["probe", "live", "watch"]
+    version: str
+    work: Work
+    machine: Machine
+    baseline: Config
+    best: Pick
+    stock: Pick
+    findings: tuple[Finding, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    skipped: tuple[Skip, ...] = ()
+    costs: Costs | None = None
+    stages: tuple[Stage, ...] = ()
+    compilation: Compilation | None = None
+    choices: tuple[Choice, ...] = ()
+    seconds: Amount | None = None
+    waited_seconds: Amount | None = None
+    delivered_batches: Count | None = None
+    key: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Views of a record. Nothing here measures."""

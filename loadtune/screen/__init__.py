@@ -1,0 +1,1 @@
+"""Finds out, without touching the dataset, which settings are safe for it."""

@@ -1,0 +1,1 @@
+"""Predicts, searches and explains. Pure: measurements come in as a function."""

@@ -1,0 +1,82 @@
+"""Finding the accelerator, and moving nested batches to it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from loadtune.records.errors import LoadtuneError
+
+CPU = torch.device("cpu")
+
+
+def accelerator() -> torch.device | None:
+    """The accelerator that is really there: a CUDA build names `cuda` even with no GPU."""
+    if not torch.accelerator.is_available():
+        return None
+    return torch.accelerator.current_accelerator()
+
+
+def parse_device(name: Any) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise LoadtuneError(f"{name!r} is not a device. Use 'cpu' or, say, 'cuda:0'.") from error
+    present = accelerator()
+    if device.type not in ("cpu", "meta") and (present is None or present.type != device.type):
+        raise LoadtuneError(f"There is no {device.type} device on this machine. Use device='cpu'.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise LoadtuneError(f"There is no {device}: {torch.cuda.device_count()} GPUs are visible.")
+    return device
+
+
+def can_pin(device: torch.device | None) -> bool:
+    return device is not None and device.type in ("cuda", "xpu")
+
+
+def has_streams(device: torch.device | None) -> bool:
+    return device is not None and device.type == "cuda"
+
+
+def selected(device: torch.device | None) -> Any:
+    """Makes `device` current, so that pinning opens no context on another GPU."""
+    return torch.cuda.device(device if has_streams(device) else -1)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
+
+
+def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """`batch` with `change` applied to each tensor, and to each object with its own `to`."""
+    if isinstance(batch, torch.Tensor):
+        return change(batch)
+    if isinstance(batch, MutableMapping):
+        twin = copy.copy(batch)
+        twin.update({key: map_tensors(value, change) for key, value in batch.items()})
+        return twin
+    if isinstance(batch, Mapping):
+        return {key: map_tensors(value, change) for key, value in batch.items()}
+    if callable(getattr(batch, "to", None)):
+        return change(batch)
+    if isinstance(batch, list | tuple):
+        items = [map_tensors(item, change) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        clone = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(clone, field.name, map_tensors(getattr(batch, field.name), change))
+        return clone
+    return batch
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.to(device, non_blocking=can_pin(device))
+        return item.to(device)
+
+    return map_tensors(batch, move)

@@ -1,0 +1,213 @@
+"""A forked child that can read the user's objects without changing anything that they share."""
+
+import contextlib
+import ctypes
+import mmap
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import stat
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loadtune.system import torch_internals
+from loadtune.system.interrupts import ctrl_c_deferred
+from loadtune.system.workers import NOTHING, POLL_SECONDS
+
+_MAP_FIXED = 0x10
+
+
+class ChildDied(Exception):
+    pass
+
+
+def can_isolate(method: str) -> bool:
+    """Private copies of open files need Linux's /proc."""
+    return method == "fork" and sys.platform == "linux"
+
+
+class Child:
+    """Runs `work(line)` in a fork. Messages are plain pickles, so no memory becomes shared."""
+
+    def __init__(self, work: Callable[["Line"], None], *, own_group: bool = True) -> None:
+        torch_internals.share_temp_folder()
+        context = multiprocessing.get_context("fork")
+        self._own_group = own_group
+        ours, theirs = context.Pipe()
+        self.line = Line(ours)
+        self._process = context.Process(
+            target=_run, args=(work, theirs, os.getpid(), own_group), daemon=True
+        )
+        try:
+            with ctrl_c_deferred():
+                self._process.start()
+                self.pid = self._process.pid or 0
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            theirs.close()
+
+    def receive(self, seconds: float) -> Any:
+        """The child's next message, or NOTHING after `seconds`."""
+        deadline = time.perf_counter() + seconds
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                alive = self._process.is_alive()
+                if self.line.connection.poll(max(0.0, min(POLL_SECONDS, seconds))):
+                    return self.line.receive()
+                seconds = deadline - time.perf_counter()
+                if not alive:
+                    break
+                if seconds <= 0:
+                    return NOTHING
+        self._process.join(1)
+        raise ChildDied(f"the process reading it died with exit code {self._process.exitcode}")
+
+    def close(self) -> None:
+        with ctrl_c_deferred():
+            if self._process.pid is not None:
+                if self._own_group and sys.platform != "win32":
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.kill()
+                self._process.join()
+            self._process.close()
+            self.line.connection.close()
+
+
+class Line:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def send(self, message: Any) -> None:
+        self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Any:
+        return pickle.loads(self.connection.recv_bytes())
+
+
+def _run(work: Callable[[Line], None], end: Connection, parent: int, own_group: bool) -> None:
+    try:
+        if own_group and sys.platform != "win32":
+            os.setpgid(0, 0)
+        multiprocessing.current_process().daemon = False
+        threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+        # OpenMP's threads did not survive the fork; this thread would wait for them for ever.
+        torch.set_num_threads(1)
+        own_files()
+        silence()
+        work(Line(end))
+    finally:
+        # A normal exit would flush the user's buffered files a second time.
+        os._exit(0)
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(POLL_SECONDS)
+    os._exit(1)
+
+
+def silence() -> None:
+    """What the dataset prints in a disposable child is not the user's output."""
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    for descriptor in (1, 2):
+        os.dup2(sys.stdout.fileno(), descriptor)
+
+
+def _descriptors() -> dict[int, tuple[int, int]]:
+    """The file type and open flags of each descriptor."""
+    found: dict[int, tuple[int, int]] = {}
+    if sys.platform == "linux":
+        import fcntl
+
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+                found[descriptor] = (stat.S_IFMT(os.fstat(descriptor).st_mode), flags)
+    return found
+
+
+def open_files() -> dict[int, str]:
+    """Descriptors of the regular files open for reading, with their paths."""
+    return {
+        descriptor: os.readlink(f"/proc/self/fd/{descriptor}")
+        for descriptor, (kind, flags) in _descriptors().items()
+        if kind == stat.S_IFREG and not flags & os.O_WRONLY
+    }
+
+
+def own_files() -> None:
+    """Gives this process its own offset in each inherited file."""
+    for descriptor, (kind, flags) in _descriptors().items():
+        if kind == stat.S_IFREG and not flags & os.O_WRONLY:
+            with contextlib.suppress(OSError):
+                private = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_RDWR | os.O_APPEND))
+                os.lseek(private, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(private, descriptor)
+                os.close(private)
+
+
+def inherited_streams() -> list[int]:
+    """Sockets and pipes that can be read. What a child takes from them, its parent never gets."""
+    return [
+        descriptor
+        for descriptor, (kind, flags) in _descriptors().items()
+        if kind in (stat.S_IFSOCK, stat.S_IFIFO) and not flags & os.O_WRONLY
+    ]
+
+
+class Tripwire:
+    """Replaces inherited sockets and pipes with one that shows whether anything read from it."""
+
+    def __init__(self, descriptors: Iterable[int]) -> None:
+        self._decoy, self._far_end = socket.socketpair()
+        self._far_end.sendall(b"\n")
+        self._far_end.shutdown(socket.SHUT_WR)
+        for descriptor in descriptors:
+            os.dup2(self._decoy.fileno(), descriptor)
+
+    @property
+    def tripped(self) -> bool:
+        return not self._decoy.recv(1, socket.MSG_PEEK)
+
+
+def own_memory(addresses: Iterable[int]) -> bool:
+    """Makes the shared, writable mappings at these addresses private. True if there were any."""
+    wanted, found = set(addresses), False
+    for line in Path("/proc/self/maps").read_text().splitlines() if wanted else ():
+        span, access, offset, _, _, *name = line.split(maxsplit=5)
+        start, end = (int(edge, 16) for edge in span.split("-"))
+        if access[1] == "w" and access[3] == "s" and any(start <= at < end for at in wanted):
+            _remap(start, end - start, name[0] if name else "", int(offset, 16))
+            found = True
+    return found
+
+
+def _remap(start: int, length: int, path: str, offset: int) -> None:
+    if sys.platform != "linux":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            address = libc.mmap(start, length, access, flags, file.fileno(), offset)
+    else:
+        content = ctypes.string_at(start, length)
+        address = libc.mmap(start, length, access, flags | mmap.MAP_ANONYMOUS, -1, 0)
+        if address == start:
+            ctypes.memmove(start, content, length)
+    if address != start:
+        raise MemoryError("no room for a private copy of the dataset's shared memory")

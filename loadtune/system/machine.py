@@ -1,0 +1,68 @@
+"""What this process may use."""
+
+import contextlib
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from loadtune.records.record import Gpu, Machine
+from loadtune.system import limits
+
+
+def allowed_cores() -> frozenset[int]:
+    if hasattr(psutil.Process, "cpu_affinity"):
+        return frozenset(psutil.Process().cpu_affinity())
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def look_at_machine(
+    start_method: str, *, local_ranks: int | None = None, gpu: Gpu | None = None
+) -> Machine:
+    """Ranks on one node share its cores and memory, so each gets its part."""
+    ranks = local_ranks or _from_environment("LOCAL_WORLD_SIZE") or 1
+    host = os.cpu_count() or 1
+    quota = limits.cpu_quota()
+    own = float(len(allowed_cores()))
+    # A rank bound to its own few cores already has its part.
+    cores = own if own * ranks <= host else own / ranks
+    if quota:
+        cores = min(cores, quota / ranks)
+    if per_task := _from_environment("SLURM_CPUS_PER_TASK"):
+        # torchrun starts several ranks inside one task; srun starts one in each.
+        cores = min(cores, per_task / (_from_environment("LOCAL_WORLD_SIZE") or 1))
+    elif on_node := _from_environment("SLURM_CPUS_ON_NODE"):
+        cores = min(cores, on_node / ranks)
+    shm = limits.shm_free()
+    return Machine(
+        cores=cores,
+        host_cores=host,
+        start_method=start_method,
+        cpu_quota=quota,
+        local_ranks=ranks,
+        memory_free_bytes=limits.memory_free() // ranks,
+        shm_free_bytes=None if shm is None else shm // ranks,
+        descriptors_free=limits.descriptors_free(),
+        cpu=_cpu_name(),
+        system=platform.system(),
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        gpu=gpu,
+    )
+
+
+def _from_environment(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) or None if value.isdecimal() else None
+
+
+@cache
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        for line in file:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

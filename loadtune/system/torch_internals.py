@@ -1,0 +1,111 @@
+"""Every private name of torch and multiprocessing that loadtune uses. Each has a test."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data._utils import pin_memory as _pinning
+from torch.utils.data._utils import signal_handling as _signal_handling
+
+
+def pin_batch(batch: Any) -> Any:
+    """Pins a nested batch exactly as the stock loader does."""
+    return _pinning.pin_memory(batch)
+
+
+def set_worker_dataset(dataset: Any) -> None:
+    """Makes `get_worker_info().dataset` the user's dataset, not loadtune's wrapper."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def set_timeout(iterator: Any, seconds: float) -> None:
+    iterator._timeout = seconds
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether `next()` gave up waiting. It can then be called again."""
+    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
+
+
+def report_deaths_in_next(iterator: Any) -> None:
+    """By default a worker's death raises from a signal handler, anywhere in the user's step."""
+    if iterator._worker_pids_set:
+        _signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+
+
+def shut_down_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """`Module.compile()` has no public way back."""
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        module._compiled_call_impl = call
+
+
+def eager_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether the user compiled this module, in any of the three ways."""
+    return (
+        compiled_call(module) is not None
+        or "_orig_mod" in module._modules
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def compile_counts() -> tuple[int, int]:
+    """Graphs compiled and graph breaks met, in this process so far."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+def shut_down_compile_workers() -> None:
+    pool = sys.modules.get("torch._inductor.async_compile")
+    if pool is not None:
+        pool.shutdown_compile_workers()
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def running_helpers() -> list[Any]:
+    """The helper processes that `spawn` and `forkserver` start and leave running."""
+    if sys.platform == "win32":
+        return []
+    from multiprocessing import forkserver, resource_tracker
+
+    server: Any = forkserver._forkserver
+    tracker: Any = resource_tracker._resource_tracker
+    pairs = ((server, server._forkserver_pid), (tracker, tracker._pid))
+    return [helper for helper, pid in pairs if pid is not None]
+
+
+def stop_helper(helper: Any) -> None:
+    """multiprocessing starts the helper again when it is next needed."""
+    helper._stop()
+
+
+def share_temp_folder() -> None:
+    """Children then use this process's folder, and leave none behind when they are killed."""
+    from multiprocessing import util
+
+    util.get_temp_dir()
+
+
+def is_importing_main() -> bool:
+    """Whether this is a spawned child, still running the top level of the user's script."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)

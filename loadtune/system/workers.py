@@ -1,0 +1,127 @@
+"""torch's own worker processes, with a deadline on every wait and a sure way to end them."""
+
+import contextlib
+import multiprocessing
+import time
+import weakref
+from multiprocessing.context import BaseContext
+from typing import Any
+
+import torch
+
+from loadtune.system import torch_internals
+from loadtune.system.interrupts import ctrl_c_deferred
+
+POLL_SECONDS = 0.2
+NOTHING = object()
+
+# Queues and events not yet collected. multiprocessing's helpers must outlive them.
+live_channels: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class _Loader(torch.utils.data.DataLoader[Any]):
+    def check_worker_number_rationality(self) -> None:
+        """More workers than cores is a measured choice here, so torch's warning is not due."""
+
+
+class _RecordingContext(BaseContext):
+    """Remembers what a loader starts, even if starting is cut short."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self.processes: list[Any] = []
+        self.queues: list[Any] = []
+
+    def Process(self, *args: Any, **kwargs: Any) -> Any:
+        self.processes.append(self._inner.Process(*args, **kwargs))
+        return self.processes[-1]
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        self.queues.append(self._inner.Queue(maxsize))
+        live_channels.add(self.queues[-1])
+        return self.queues[-1]
+
+    def Event(self) -> Any:
+        event = self._inner.Event()
+        live_channels.add(event)
+        return event
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+class Workers:
+    """A stock loader over `dataset`, with no batching of its own."""
+
+    def __init__(self, dataset: Any, *, method: str, seed: int, **loader_arguments: Any) -> None:
+        self._method = method
+        self._context = _RecordingContext(multiprocessing.get_context(method))
+        self._iterator: Any = None
+        self._loader: Any = _Loader(
+            dataset,
+            batch_size=None,
+            collate_fn=unchanged,
+            multiprocessing_context=self._context,
+            # Its own generator keeps the loader's seed out of the global stream.
+            generator=torch.Generator().manual_seed(seed),
+            **loader_arguments,
+        )
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._context.processes if process.pid]
+
+    def start_epoch(self) -> None:
+        torch_internals.share_temp_folder()
+        if self._iterator is not None:
+            # Resuming persistent workers cannot be retried after a time-out.
+            torch_internals.set_timeout(self._iterator, 0)
+        with ctrl_c_deferred() if self._method == "fork" else contextlib.nullcontext():
+            self._iterator = iter(self._loader)
+            torch_internals.report_deaths_in_next(self._iterator)
+
+    def take(self, seconds: float) -> Any:
+        """The next item, or NOTHING after `seconds`. Raises StopIteration at the epoch's end."""
+        deadline = time.perf_counter() + seconds
+        while True:
+            torch_internals.set_timeout(self._iterator, max(1e-4, min(POLL_SECONDS, seconds)))
+            try:
+                return next(self._iterator)
+            except RuntimeError as error:
+                if not torch_internals.is_timeout(error):
+                    raise
+            seconds = deadline - time.perf_counter()
+            if seconds <= 0:
+                return NOTHING
+
+    def close(self, *, kill: bool) -> None:
+        """Without `kill`, workers finish the batch in hand, as under the stock loader."""
+        iterator, self._iterator, self._loader = self._iterator, None, None
+        processes = [process for process in self._context.processes if process.pid]
+        try:
+            if iterator is not None and not kill:
+                torch_internals.shut_down_workers(iterator)
+        finally:
+            with ctrl_c_deferred():
+                self._end(iterator, processes)
+
+    def _end(self, iterator: Any, processes: list[Any]) -> None:
+        if iterator is not None and any(process.is_alive() for process in processes):
+            # The stop signal takes a lock that a killed worker could hold, so it goes first.
+            for process in processes:
+                process.join = process.terminate = _skip
+            torch_internals.shut_down_workers(iterator)
+        for process in processes:
+            vars(process).pop("join", None)
+            process.kill()
+        for process in processes:
+            process.join()
+        for queue in self._context.queues:
+            queue.cancel_join_thread()
+            queue.close()
+        self._context.processes, self._context.queues = [], []
+
+
+def _skip(timeout: float | None = None) -> None:
+    """Stands in for torch's patient wait, 5 s for each worker, when they are to be killed."""
