@@ -108,6 +108,7 @@ class Trial:
     batch_seconds: tuple[Amount, ...] = ()
     active_workers: Count | None = None
     cpu_load: Amount | None = None
+    others_load: Amount | None = None
     memory_bytes: Count | None = None
     worker_bytes: Count | None = None
     gpu_idle: Amount | None = None

@@ -1,5 +1,6 @@
 """Finding the accelerator, and moving nested batches to it."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
@@ -42,7 +43,13 @@ def has_streams(device: torch.device | None) -> bool:
 
 def selected(device: torch.device | None) -> Any:
     """Makes `device` current, so that pinning opens no context on another GPU."""
-    return torch.cuda.device(device if has_streams(device) else -1)
+    return torch.cuda.device(device) if has_streams(device) else contextlib.nullcontext()
+
+
+def with_index(device: torch.device | None) -> torch.device | None:
+    if device is None or device.index is not None or not has_streams(device):
+        return device
+    return torch.device(device.type, torch.cuda.current_device())
 
 
 def synchronize(device: torch.device) -> None:

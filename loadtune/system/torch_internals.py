@@ -3,11 +3,14 @@
 import multiprocessing
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.data._utils import pin_memory as _pinning
 from torch.utils.data._utils import signal_handling as _signal_handling
+
+_NOT_WAITED_FOR = SimpleNamespace(join=lambda timeout=None: None, is_alive=lambda: False)
 
 
 def pin_batch(batch: Any) -> Any:
@@ -36,8 +39,18 @@ def report_deaths_in_next(iterator: Any) -> None:
         iterator._worker_pids_set = False
 
 
-def shut_down_workers(iterator: Any) -> None:
+def ask_workers_to_stop(iterator: Any) -> None:
+    """torch's own shutdown, without its wait of 5 s for each worker that is busy."""
+    iterator._workers = [_NOT_WAITED_FOR] * len(iterator._workers)
     iterator._shutdown_workers()
+
+
+def drop_persistent_workers(loader: Any) -> None:
+    loader._iterator = None
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    return [worker.pid for worker in getattr(iterator, "_workers", ())]
 
 
 def compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:

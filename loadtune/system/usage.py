@@ -23,11 +23,14 @@ class Cost(NamedTuple):
 
 
 class Stopwatch:
-    """Times work on one thread. `alone` means that the process does nothing else meanwhile."""
+    """Times work on one thread. `alone` means that the process does nothing else meanwhile.
 
-    def __init__(self, *, alone: bool = False) -> None:
+    Without `queueing`, time spent queueing for a core counts as waiting.
+    """
+
+    def __init__(self, *, alone: bool = False, queueing: bool = True) -> None:
         self._alone = alone
-        self._brief = False
+        self._brief = not queueing
 
     def start(self) -> None:
         self._queued = None if self._brief else _queued_seconds()

@@ -95,33 +95,23 @@ class Workers:
             if seconds <= 0:
                 return NOTHING
 
-    def close(self, *, kill: bool) -> None:
-        """Without `kill`, workers finish the batch in hand, as under the stock loader."""
+    def close(self, grace: float = 0.0) -> None:
+        """Workers get `grace` seconds in all to finish the batch in hand, and are then killed."""
         iterator, self._iterator, self._loader = self._iterator, None, None
         processes = [process for process in self._context.processes if process.pid]
         try:
-            if iterator is not None and not kill:
-                torch_internals.shut_down_workers(iterator)
+            if iterator is not None:
+                torch_internals.ask_workers_to_stop(iterator)
+                deadline = time.perf_counter() + grace
+                for process in processes:
+                    process.join(max(0.0, deadline - time.perf_counter()))
         finally:
             with ctrl_c_deferred():
-                self._end(iterator, processes)
-
-    def _end(self, iterator: Any, processes: list[Any]) -> None:
-        if iterator is not None and any(process.is_alive() for process in processes):
-            # The stop signal takes a lock that a killed worker could hold, so it goes first.
-            for process in processes:
-                process.join = process.terminate = _skip
-            torch_internals.shut_down_workers(iterator)
-        for process in processes:
-            vars(process).pop("join", None)
-            process.kill()
-        for process in processes:
-            process.join()
-        for queue in self._context.queues:
-            queue.cancel_join_thread()
-            queue.close()
-        self._context.processes, self._context.queues = [], []
-
-
-def _skip(timeout: float | None = None) -> None:
-    """Stands in for torch's patient wait, 5 s for each worker, when they are to be killed."""
+                for process in processes:
+                    process.kill()
+                for process in processes:
+                    process.join()
+                for queue in self._context.queues:
+                    queue.cancel_join_thread()
+                    queue.close()
+                self._context.processes, self._context.queues = [], []

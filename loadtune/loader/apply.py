@@ -1,0 +1,71 @@
+"""Applies a result to a loader or a model."""
+
+from typing import Any
+
+import torch
+
+from loadtune.loader.dataloader import DataLoader
+from loadtune.records.errors import LoadtuneError
+from loadtune.report.wording import stock_settings
+from loadtune.result import Result, record_of
+from loadtune.system import torch_internals
+
+
+def apply(result: Result, target: Any) -> Any:
+    if isinstance(target, torch.nn.Module):
+        return _compile(result, target)
+    if isinstance(target, torch.utils.data.DataLoader):
+        return _twin(result, target)
+    raise LoadtuneError(f"apply takes a DataLoader or a model, not a {type(target).__name__}.")
+
+
+def is_custom(loader: Any) -> bool:
+    return type(loader) not in (torch.utils.data.DataLoader, DataLoader)
+
+
+def _compile(result: Result, model: torch.nn.Module) -> torch.nn.Module:
+    compilation = record_of(result).compilation
+    if not result.config.compile or compilation is None:
+        return model
+    try:
+        modules = [model.get_submodule(name) for name in compilation.modules]
+    except AttributeError as error:
+        raise LoadtuneError(
+            f"This result was measured on another model ({error}). Run autotune with this one."
+        ) from error
+    for module in modules:
+        if not torch_internals.is_compiled(module):
+            module.compile()
+    return model
+
+
+def _twin(result: Result, loader: Any) -> DataLoader[Any]:
+    if is_custom(loader):
+        raise LoadtuneError(
+            f"A {type(loader).__name__} has behaviour of its own that loadtune's loader would "
+            f"lose. Pass it these settings instead: {', '.join(stock_settings(record_of(result)))}"
+        )
+    arguments: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        arguments = {"batch_sampler": loader.batch_sampler}
+    elif not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        arguments["sampler"] = loader.sampler
+    if isinstance(loader, DataLoader):
+        arguments.update(device=loader.device, allow=loader.allow)
+    return DataLoader(
+        loader.dataset,
+        collate_fn=loader.collate_fn,
+        timeout=loader.timeout,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=context_of(loader),
+        generator=loader.generator,
+        in_order=loader.in_order,
+        config=result,
+        **arguments,
+    )
+
+
+def context_of(loader: Any) -> Any:
+    """Ours keeps its start method at 0 workers, where torch's attribute cannot hold one."""
+    ours = loader._runtime.options.context if isinstance(loader, DataLoader) else None
+    return loader.multiprocessing_context or ours

@@ -1,0 +1,90 @@
+"""Keeps a running loader's screen going in the background."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from loadtune.records.config import Config
+from loadtune.records.errors import describe_error
+from loadtune.records.findings import finding
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.screening import KEYS_WANTED, Screening
+from loadtune.screen.source import Source
+from loadtune.screen.static_checks import handles_held
+from loadtune.system.random_streams import streams_kept
+
+_SCREEN_SECONDS = 30.0
+_POLL_SECONDS = 0.02
+_LEAST_KEYS = 4
+
+
+class Guard:
+    def __init__(self, baseline: Config) -> None:
+        self._baseline = baseline
+        self.verdict: Verdict | None = None
+        self._keys: list[Any] = []
+        self._screening: Screening | None = None
+        self._wanted = True
+        # Spawning workers for the screen takes seconds, so it waits until workers are wanted.
+        self._with_workers = baseline.num_workers > 0
+        self._screened: object = None
+        self._next_poll = 0.0
+        self._pid = os.getpid()
+
+    @property
+    def busy(self) -> bool:
+        return self._wanted
+
+    def offer_keys(self, keys: Sequence[Any]) -> None:
+        if len(self._keys) < KEYS_WANTED:
+            self._keys += list(keys[: KEYS_WANTED - len(self._keys)])
+
+    def tick(self, source: Source) -> bool:
+        """Starts or polls the screen. True when a new verdict has come."""
+        if not self._wanted or time.perf_counter() < self._next_poll:
+            return False
+        self._next_poll = time.perf_counter() + _POLL_SECONDS
+        if self._screening is None:
+            if not (source.iterable or len(self._keys) >= _LEAST_KEYS):
+                return False
+            try:
+                self._start(source)
+            except Exception as error:
+                cause = finding("not-screened", f"The screen failed: {describe_error(error)}.")
+                return self._accept(Verdict(stop=cause))
+        assert self._screening is not None
+        return self._accept(self._screening.poll())
+
+    def finish(self, *, wait: bool) -> bool:
+        """At an epoch's end no child may be left, so the screen is waited for or dropped."""
+        if self._screening is None or self._pid != os.getpid():
+            return False
+        screening, self._screening = self._screening, None
+        if wait:
+            return self._accept(screening.wait())
+        screening.close()
+        return False
+
+    def clears_workers(self, source: Source) -> bool:
+        """Whether the last screen tried workers on the dataset as it now is. If not, asks for one."""
+        if not self._wanted and self._screened != handles_held(source):
+            self._wanted = self._with_workers = True
+        return not self._wanted
+
+    def __del__(self) -> None:
+        self.finish(wait=False)
+
+    def _start(self, source: Source) -> None:
+        full = self._with_workers or source.method == "fork"
+        self._screened = handles_held(source) if full else None
+        with streams_kept():
+            self._screening = Screening(
+                source, self._keys, self._baseline, _SCREEN_SECONDS, spawn_workers=full
+            )
+
+    def _accept(self, verdict: Verdict | None) -> bool:
+        if verdict is None:
+            return False
+        self.verdict, self._screening, self._wanted = verdict, None, False
+        return True

@@ -1,0 +1,94 @@
+"""What loadtune found, with its views."""
+
+import os
+from typing import Any, TypeVar
+
+from loadtune.records import storage
+from loadtune.records.config import Config, loader_kwargs
+from loadtune.records.findings import Finding
+from loadtune.records.record import Record
+
+T = TypeVar("T")
+
+
+class Result:
+    """Comes from `autotune`, `DataLoader.result` or `Result.load`. Print it for the report."""
+
+    __slots__ = ("_record",)
+
+    def __init__(self, _record: Record, /) -> None:
+        self._record = _record
+
+    @property
+    def config(self) -> Config:
+        """The recommended settings."""
+        return self._record.best.config
+
+    @property
+    def baseline(self) -> Config:
+        """The settings that you came with."""
+        return self._record.baseline
+
+    @property
+    def speedup(self) -> float | None:
+        """The baseline's time over that of `config`. None if that could not be measured."""
+        return self._record.best.speedup
+
+    @property
+    def loader_kwargs(self) -> dict[str, Any]:
+        """The best settings that torch's own DataLoader can express."""
+        return loader_kwargs(self._record.stock.config)
+
+    @property
+    def trainer_kwargs(self) -> dict[str, Any]:
+        """The same, for `transformers.TrainingArguments`."""
+        kwargs = {f"dataloader_{name}": value for name, value in self.loader_kwargs.items()}
+        return kwargs | ({"torch_compile": True} if self._record.stock.config.compile else {})
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Most serious first."""
+        return self._record.findings
+
+    def apply(self, target: T) -> T:
+        """A tuned twin of a loader; or the model itself, compiled in place if that won."""
+        from loadtune.loader.apply import apply
+
+        return apply(self, target)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        storage.write_text(path, storage.to_json(self._record))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Result":
+        return cls(storage.read_record(path))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The saved format, with every trial."""
+        return storage.to_dict(self._record)
+
+    def to_html(self) -> str:
+        """The report as one self-contained page."""
+        from loadtune.report.html import render_page
+
+        return render_page([self._record])
+
+    def _repr_html_(self) -> str:
+        from loadtune.report.html import render_fragment
+
+        return render_fragment(self._record)
+
+    def __repr__(self) -> str:
+        from loadtune.report.text import render
+
+        return render(self._record)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Result) and self._record == other._record
+
+    def __hash__(self) -> int:
+        return hash((self.config, self.baseline, self.speedup))
+
+
+def record_of(result: Result) -> Record:
+    return result._record

@@ -1,0 +1,103 @@
+"""Whether an iterable dataset gives the same samples at another worker count."""
+
+import time
+
+from loadtune.records.findings import Finding, finding
+from loadtune.screen.copies import protected
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.examiners import Examiners
+from loadtune.screen.objects import walk
+from loadtune.screen.readings import Count, CountPlan
+from loadtune.screen.source import Source, length_of
+from loadtune.system import fork
+from loadtune.system.workers import NOTHING
+
+_GRACE_SECONDS = 1.0
+
+
+def known_shards(source: Source) -> int | None:
+    """The shard count of a Hugging Face stream, which gives each shard to exactly one worker."""
+    if not type(source.dataset).__module__.startswith("datasets."):
+        return None
+    # `take` and `skip` are split between workers, which changes the samples that they select.
+    if any(type(node.item).__name__.startswith(("Take", "Skip")) for node in walk(source)):
+        return None
+    shards = getattr(source.dataset, "n_shards", None)
+    return shards if isinstance(shards, int) else None
+
+
+class Census:
+    """Reads whole epochs, for up to `seconds` in all, and compares them with the one at `trusted`
+    workers."""
+
+    def __init__(self, source: Source, verdict: Verdict, trusted: int, seconds: float) -> None:
+        self._source, self._verdict, self._trusted = source, verdict, trusted
+        self._seconds_left = seconds
+        self._counts: dict[int, list[Count] | None] = {}
+
+    def objection(self, workers: int) -> Finding | None:
+        source = self._source
+        if workers == self._trusted or max(workers, self._trusted) <= 1:
+            return None
+        if known_shards(source) and not source.drop_last:
+            return None
+        before = self._count(self._trusted)
+        after = self._count(workers) if before else None
+        if not before or not after:
+            return finding(
+                "unverified-shards",
+                f"{workers} workers looked better, but a whole epoch was too long to check that "
+                "they give the same samples.",
+                workers=workers,
+            )
+        was, now = (sum(count.samples for count in counts) for counts in (before, after))
+        same_values = sum(c.checksum for c in before) == sum(c.checksum for c in after)
+        if was != now or not (same_values or self._verdict.random):
+            message = f"{workers} workers give other samples: {now:,} an epoch, against {was:,}."
+            return finding("samples-change", message, workers=workers, samples=now, expected=was)
+        if (extra := self._dropped(after) - self._dropped(before)) > 0:
+            message = (
+                f"Each worker drops its own short batch, so {workers} workers would lose "
+                f"{extra} more samples each epoch."
+            )
+            return finding("drop-last-loss", message, workers=workers, samples=extra)
+        return None
+
+    def _dropped(self, counts: list[Count]) -> int:
+        size = self._source.batch_size if self._source.drop_last else None
+        return sum(count.samples % (size or 1) for count in counts)
+
+    def _count(self, workers: int) -> list[Count] | None:
+        if workers not in self._counts:
+            began = time.perf_counter()
+            counts = self._read_epoch(workers) if self._could_finish(workers) else []
+            self._seconds_left -= time.perf_counter() - began
+            whole = len(counts) == max(1, workers) and all(count.ended for count in counts)
+            self._counts[workers] = counts if whole else None
+        return self._counts[workers]
+
+    def _could_finish(self, workers: int) -> bool:
+        epoch = (length_of(self._source.dataset) or 0) * (self._verdict.sample_seconds or 0)
+        return epoch / max(1, workers) < self._seconds_left
+
+    def _read_epoch(self, workers: int) -> list[Count]:
+        source, plan = self._source, CountPlan(self._seconds_left)
+        seconds = self._seconds_left + _GRACE_SECONDS
+        if workers:
+            examiners = Examiners(source, plan, workers, seconds)
+            try:
+                report = examiners.poll(seconds + _GRACE_SECONDS)
+            finally:
+                examiners.close()
+            return report.readings if report else []
+        if not self._verdict.forkable:
+            with protected(source) as twin:
+                return [plan(twin)[0]]
+        child = fork.Child(lambda line: line.send(plan(source)[0]))
+        try:
+            count = child.receive(seconds)
+            return [] if count is NOTHING else [count]
+        except fork.ChildDied:
+            return []
+        finally:
+            child.close()

@@ -1,0 +1,151 @@
+"""From evidence to a verdict: the checks that hold for every kind of dataset."""
+
+import os
+import statistics
+
+from loadtune.records.config import Config
+from loadtune.records.findings import finding
+from loadtune.records.hazard import Hazard
+from loadtune.screen import map_checks, stream_checks
+from loadtune.screen.copies import one_shot_error
+from loadtune.screen.evidence import Evidence, Verdict
+from loadtune.screen.examiners import WorkerReport
+from loadtune.screen.readings import Reading
+from loadtune.screen.source import Source
+from loadtune.screen.static_checks import connection_finding, device_hazard
+from loadtune.screen.summary import differing
+
+_BUSY_THREADS = 1.5
+
+
+def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict) -> None:
+    verdict.stages = evidence.stages
+    first, report = evidence.first, evidence.workers
+    if evidence.used_connection:
+        seen = "a socket or pipe that was opened before the first read"
+        verdict.forkable = False
+        verdict.rule_out_workers(connection_finding(f"Reading uses {seen}"))
+        verdict.refusal = str(one_shot_error(seen)) if source.iterable else None
+    elif first is None:
+        verdict.refusal = f"The dataset could not be read: {evidence.crash}. Fix that and try again."
+    elif uses_device(first):
+        verdict.forkable = False
+        verdict.hazards.append(device_hazard("Making a batch uses the GPU."))
+    elif first.failure is not None:
+        _judge_failure(first, report, verdict)
+    else:
+        _judge_readable(evidence, first, source, baseline, verdict)
+
+
+def uses_device(reading: Reading) -> bool:
+    failed_on_cuda = reading.failure is not None and "CUDA" in str(reading.failure.error)
+    return reading.on_device or reading.effects.started_cuda or failed_on_cuda
+
+
+def _judge_failure(first: Reading, report: WorkerReport | None, verdict: Verdict) -> None:
+    if report is not None and report.readings and not _trouble(report):
+        cause = finding("needs-workers", f"Without workers, {first.failure}.")
+        verdict.hazards.append(Hazard(cause, min_workers=1, threads=False))
+        verdict.startup_seconds = report.startup_seconds
+    else:
+        verdict.forkable, verdict.unreadable = False, True
+        cause = finding("workers-fail", f"In a child process, {first.failure}.")
+        verdict.rule_out_workers(cause, harmful=False)
+
+
+def _judge_readable(
+    evidence: Evidence, first: Reading, source: Source, baseline: Config, verdict: Verdict
+) -> None:
+    verdict.sample_seconds = statistics.median(first.seconds)
+    verdict.opens_handle = first.effects.opened_handle
+    if verdict.opens_handle and source.method == "fork":
+        verdict.notes.append(finding("lazy-handle", "The dataset opens a handle on first use."))
+    if first.effects.moved_files:
+        name = os.path.basename(min(first.effects.moved_files))
+        cause = finding(
+            "shared-file",
+            f"Reading moves the position in {name}, which was opened before the first read. "
+            "Workers would share that position and read each other's bytes.",
+        )
+        verdict.rule_out_workers(cause)
+    workers = _working_readings(evidence.workers, source, verdict)
+    _check_generators(first, workers, verdict)
+    if source.iterable:
+        stream_checks.check(evidence, first, workers, source, verdict)
+    else:
+        map_checks.check(evidence, first, workers, source, baseline, verdict)
+    if workers and evidence.workers:
+        _check_batch(evidence.workers, workers[0], verdict)
+        _check_cores(first, workers, verdict)
+
+
+def _trouble(report: WorkerReport) -> str | None:
+    failures = [str(reading.failure) for reading in report.readings if reading.failure]
+    return report.trouble or next(iter(failures), None)
+
+
+def _working_readings(
+    report: WorkerReport | None, source: Source, verdict: Verdict
+) -> list[Reading]:
+    if report is None:
+        return []
+    if report.cannot_send:
+        cause = finding(
+            "unpicklable-dataset",
+            f"Under {source.method}, the dataset cannot be sent to a worker: {report.cannot_send}.",
+        )
+        verdict.hazards.append(Hazard(cause, max_workers=0))
+    elif trouble := _trouble(report):
+        # One worker may do where two do not, as with storage that takes a single reader.
+        cause = finding("workers-fail", f"With 2 workers, {trouble.rstrip('.')}.")
+        verdict.hazards.append(Hazard(cause, max_workers=1))
+        verdict.rule_out_workers(cause, harmful=False)
+    elif report.timed_out:
+        cause = finding("workers-fail", "Two workers gave no answer in the time that they had.")
+        verdict.rule_out_workers(cause, harmful=False)
+    else:
+        verdict.startup_seconds = report.startup_seconds
+        return report.readings
+    return []
+
+
+def _check_generators(first: Reading, workers: list[Reading], verdict: Verdict) -> None:
+    if not workers:
+        return
+    one, other = (worker.effects.generators for worker in workers)
+    for path in sorted(first.effects.generators.keys() & one.keys()):
+        if one[path] == other.get(path):
+            cause = finding(
+                "private-generator",
+                f"The dataset draws from its own generator, {path}. Each worker gets a copy, so "
+                "every worker, and every epoch, repeats the same draws.",
+            )
+            verdict.rule_out_workers(cause)
+            return
+
+
+def _check_batch(report: WorkerReport, sender: Reading, verdict: Verdict) -> None:
+    if report.batch_trouble:
+        verdict.forkable = False
+        cause = finding("unpicklable-batch", f"A batch cannot leave a worker: {report.batch_trouble}.")
+        verdict.hazards.append(Hazard(cause, max_workers=0))
+    elif sender.collated and report.batch is not None:
+        if changed := differing(sender.collated[-1], report.batch):
+            verdict.forkable = False
+            where = min(changed) or "its top level"
+            cause = finding("batch-changes", f"A batch from a worker arrives changed at {where}.")
+            verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
+
+
+def _check_cores(first: Reading, workers: list[Reading], verdict: Verdict) -> None:
+    shared = frozenset.union(*(worker.effects.cores for worker in workers))
+    if len(shared) == 1 < len(first.effects.cores):
+        message = "Every worker is bound to the same core, so more workers add no CPU."
+        verdict.notes.append(finding("workers-one-core", message, cores=1))
+    ratio = min(worker.thread_ratio for worker in workers)
+    if ratio > _BUSY_THREADS:
+        message = (
+            f"In each worker, other threads use {1 - 1 / ratio:.0%} of the CPU time. With several "
+            "workers they compete for the same cores."
+        )
+        verdict.notes.append(finding("library-threads", message, share=1 - 1 / ratio))

@@ -1,0 +1,48 @@
+"""What the screen saw, and what it concludes."""
+
+from dataclasses import dataclass, field
+
+from loadtune.records.findings import Finding
+from loadtune.records.hazard import Hazard
+from loadtune.records.record import Stage
+from loadtune.screen.examiners import WorkerReport
+from loadtune.screen.readings import Reading
+
+
+@dataclass
+class Evidence:
+    """`first`, `second` and `backwards` each come from their own fresh copy, with no workers."""
+
+    first: Reading | None = None
+    second: Reading | None = None
+    backwards: Reading | None = None
+    workers: WorkerReport | None = None
+    stages: tuple[Stage, ...] = ()
+    used_connection: bool = False
+    shares_memory: bool = False
+    crash: str | None = None
+
+
+@dataclass
+class Verdict:
+    hazards: list[Hazard] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    # Set when nothing can be measured, and the user's settings stand.
+    stop: Finding | None = None
+    # Set when even looking would do harm.
+    refusal: str | None = None
+    # Whether a forked child may stand in for reading in the main process.
+    forkable: bool = False
+    # Whether reading failed both with and without workers, which says nothing about either.
+    unreadable: bool = False
+    caches: bool = False
+    storage_warms: bool = False
+    opens_handle: bool = False
+    random: bool = False
+    sample_seconds: float | None = None
+    startup_seconds: float | None = None
+    python_bytes: int = 0
+    stages: tuple[Stage, ...] = ()
+
+    def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:
+        self.hazards.append(Hazard(cause, max_workers=0, threads=False, harmful=harmful))

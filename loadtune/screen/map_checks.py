@@ -1,0 +1,131 @@
+"""Checks for map-style datasets: is a sample the same whenever and wherever it is read?"""
+
+import statistics
+
+from loadtune.records.config import Config
+from loadtune.records.findings import finding
+from loadtune.records.hazard import Hazard
+from loadtune.screen.evidence import Evidence, Verdict
+from loadtune.screen.readings import Reading
+from loadtune.screen.source import Source
+from loadtune.screen.summary import Summary, differing
+
+# A read must take this long before a faster second one is put down to a cache.
+_SLOW_READ_SECONDS = 0.001
+_CACHED_SHARE = 0.25
+
+
+def drift(reading: Reading) -> set[str]:
+    """The parts of a sample that changed on reading it again from the same random state."""
+    return _differences(reading.first, reading.again)
+
+
+def check(
+    evidence: Evidence,
+    first: Reading,
+    workers: list[Reading],
+    source: Source,
+    baseline: Config,
+    verdict: Verdict,
+) -> None:
+    second = evidence.second or first
+    # Parts that differ between two fresh copies come from a clock or an unseeded generator.
+    unstable = _differences(_everything(first), _everything(second))
+    for reading in workers:
+        unstable |= drift(reading) - drift(first)
+    arrays = [path for path, kind in first.effects.changed.items() if kind in ("tensor", "array")]
+    drifting = drift(first) if arrays else drift(first) - unstable
+    if drifting and (arrays or not first.effects.generators):
+        _judge_drift(evidence, first, arrays, unstable, source, verdict)
+        return
+    _check_caches(first, second, verdict)
+    if evidence.shares_memory and first.effects.changed:
+        message = "Reading writes to shared memory, so a trial with workers would change your data."
+        verdict.rule_out_workers(finding("dataset-mutates", message), harmful=False)
+    if workers:
+        ignored = unstable if not first.effects.generators else set(first.first[0])
+        _check_workers(first, workers, ignored, source, baseline, verdict)
+
+
+def _everything(reading: Reading) -> list[Summary]:
+    return [*reading.first, *reading.again, *reading.collated]
+
+
+def _differences(ours: list[Summary], theirs: list[Summary]) -> set[str]:
+    pairs = zip(ours, theirs, strict=False)
+    return {path for one, other in pairs for path in differing(one, other)}
+
+
+def _judge_drift(
+    evidence: Evidence,
+    first: Reading,
+    arrays: list[str],
+    unstable: set[str],
+    source: Source,
+    verdict: Verdict,
+) -> None:
+    changed = arrays or list(first.effects.changed)
+    where = f" ({changed[0]})" if changed else ""
+    backwards = evidence.backwards or first
+    if _differences(first.first, backwards.first) - unstable and not first.effects.generators:
+        cause = finding(
+            "order-dependent",
+            f"A sample depends on which were read before it{where}. Each worker would keep its "
+            "own count, and repeat or skip data.",
+        )
+        verdict.rule_out_workers(cause)
+        return
+    # Spawned workers get tensors as shared memory, so there the change reaches the original.
+    is_tensor = "tensor" in first.effects.changed.values()
+    everywhere = evidence.shares_memory or (source.method != "fork" and is_tensor)
+    scope = "whatever the settings" if everywhere else "with 0 workers or persistent workers"
+    cause = finding(
+        "dataset-mutates",
+        f"Reading a sample changes the stored data{where}, and the change piles up each epoch "
+        f"{scope}.",
+    )
+    limit = 0 if everywhere else None
+    verdict.hazards.append(
+        Hazard(cause, min_workers=1, max_workers=limit, persistent=False, threads=False)
+    )
+
+
+def _check_caches(first: Reading, second: Reading, verdict: Verdict) -> None:
+    cold, fresh = statistics.median(first.seconds), statistics.median(second.seconds)
+    repeat = statistics.median(first.seconds_again)
+    verdict.storage_warms = cold > _SLOW_READ_SECONDS and fresh < 2 * _CACHED_SHARE * cold
+    stores = [path for path, kind in first.effects.changed.items() if kind != "value"]
+    hidden = fresh > _SLOW_READ_SECONDS and repeat < _CACHED_SHARE * min(cold, fresh)
+    if hidden or (stores and not first.effects.opened_handle):
+        verdict.caches = True
+        where = f" in {stores[0]}" if stores else ""
+        message = f"The dataset keeps what it reads{where}, so later epochs can differ in speed."
+        verdict.notes.append(finding("dataset-caches", message))
+
+
+def _check_workers(
+    first: Reading,
+    workers: list[Reading],
+    ignored: set[str],
+    source: Source,
+    baseline: Config,
+    verdict: Verdict,
+) -> None:
+    differs = False
+    for reading in workers:
+        pairs = list(zip(first.first, reading.first, strict=False))
+        if not ignored:
+            pairs += zip(first.collated, reading.collated, strict=False)
+        differs |= any(differing(ours, theirs, exact=False) - ignored for ours, theirs in pairs)
+    aware = any(r.init_changed_dataset or r.effects.asked_worker_info for r in workers)
+    set_up_differs = differs and source.worker_init_fn and source.method == "fork"
+    if baseline.num_workers and (aware or set_up_differs):
+        cause = finding("needs-workers", "The dataset uses worker_init_fn or get_worker_info().")
+        verdict.hazards.append(Hazard(cause, min_workers=1, threads=False, harmful=False))
+    elif differs:
+        cause = finding(
+            "samples-differ",
+            f"With the same index and random state, a worker (under {source.method}) gives a "
+            "different sample from the main process.",
+        )
+        verdict.hazards.append(Hazard(cause, max_workers=0))

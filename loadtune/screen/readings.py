@@ -1,0 +1,198 @@
+"""Reads a few samples from a disposable dataset, and notes what happened."""
+
+import contextlib
+import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from loadtune.screen.source import ReadError, Source
+from loadtune.screen.summary import Summary, digests, summarise, tensors_in
+from loadtune.screen.watch import Effects, Watch
+from loadtune.system.failure import Failure
+from loadtune.system.random_streams import Streams, derive_seed, seed_streams
+
+PASS_SECONDS = 0.08
+_MAX_STREAM_SAMPLES = 512
+_REREAD_STREAM_SAMPLES = 8
+
+
+@dataclass
+class Reading:
+    """Map-style: each key is read twice, both times from the same random state."""
+
+    effects: Effects = field(default_factory=Effects)
+    failure: Failure | None = None
+    first: list[Summary] = field(default_factory=list)
+    again: list[Summary] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    seconds_again: list[float] = field(default_factory=list)
+    collated: list[Summary] = field(default_factory=list)
+    # CPU time of the process over that of the reading thread.
+    thread_ratio: float = 1.0
+    on_device: bool = False
+    # Iterable: the digests of each sample's parts, from two passes.
+    stream: list[dict[str, int]] = field(default_factory=list)
+    stream_again: list[dict[str, int]] = field(default_factory=list)
+    ended: bool = False
+    draws_random: bool = False
+    # Set for a reading in a worker.
+    init_changed_dataset: bool = False
+    ready_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`keys[0]` warms the code up. `count` of the rest are read; None means as many as fit."""
+
+    keys: Sequence[Any]
+    count: int | None = None
+    backwards: bool = False
+
+    def __call__(self, source: Source) -> tuple[Reading, Any]:
+        """The reading, and a small batch made from it."""
+        reading, batch = Reading(), None
+        watch = Watch(source, self.keys)
+        try:
+            if source.iterable:
+                samples = _read_stream(source, reading, watch)
+            else:
+                samples = self._read_keys(source, reading, watch)
+            batch = _collate(source, samples, reading)
+            if not source.iterable:
+                watch.half_way()
+                samples = self._read_again(source, reading)
+                batch = _collate(source, samples, reading)
+            reading.on_device = any(not part.is_cpu for part in tensors_in([samples, batch]))
+        except ReadError as error:
+            reading.failure = error.failure
+        reading.effects = watch.finish()
+        return reading, batch
+
+    def _places(self, count: int | None) -> list[int]:
+        places = list(range(min(1, len(self.keys) - 1), len(self.keys)))[:count]
+        return places[::-1] if self.backwards else places
+
+    def _read_keys(self, source: Source, reading: Reading, watch: Watch) -> Any:
+        with watch.closely():
+            source.read(item_for(source, self.keys[0]))
+        process, thread = time.process_time(), time.thread_time()
+        samples = []
+        for place in self._places(self.count):
+            samples.append(self._read_one(source, place, reading.first, reading.seconds))
+            watch.after_sample()
+            if self.count is None and len(samples) >= 2 and sum(reading.seconds) > PASS_SECONDS:
+                break
+        used = time.process_time() - process
+        if used > PASS_SECONDS / 4:
+            reading.thread_ratio = used / max(time.thread_time() - thread, 1e-3)
+        if self.backwards:
+            reading.first.reverse()
+        return _joined(source, samples)
+
+    def _read_again(self, source: Source, reading: Reading) -> Any:
+        samples = [
+            self._read_one(source, place, reading.again, reading.seconds_again)
+            for place in self._places(len(reading.first))
+        ]
+        return _joined(source, samples)
+
+    def _read_one(
+        self, source: Source, place: int, summaries: list[Summary], seconds: list[float]
+    ) -> Any:
+        seed_streams(derive_seed(place))
+        began = time.perf_counter()
+        sample = source.read(item_for(source, self.keys[place]))
+        seconds.append(time.perf_counter() - began)
+        summaries.append(summarise(sample))
+        return sample
+
+
+def item_for(source: Source, key: Any) -> Any:
+    """What the sampler would give for a batch of this one sample."""
+    return [key] if source.batched else key
+
+
+def _joined(source: Source, reads: list[Any]) -> Any:
+    if source.batched and all(isinstance(read, list) for read in reads):
+        return [sample for read in reads for sample in read]
+    return reads[0]
+
+
+def _collate(source: Source, samples: Any, reading: Reading) -> Any:
+    seed_streams(0)
+    # A collate_fn may insist on a whole batch. The trials report a real fault.
+    with contextlib.suppress(ReadError):
+        batch = source.collate(samples, [])
+        reading.collated.append(summarise(batch))
+        return batch
+    return None
+
+
+def _read_stream(source: Source, reading: Reading, watch: Watch) -> Any:
+    samples: list[Any] = []
+    streams = Streams()
+    began = time.perf_counter()
+    try:
+        with watch.closely():
+            iterator = iter(source.dataset)
+            sample = next(iterator)
+        while True:
+            reading.stream.append(digests(sample))
+            samples += [sample] if len(samples) < 4 else []
+            watch.after_sample()
+            read, took = len(reading.stream), time.perf_counter() - began
+            if read >= _MAX_STREAM_SAMPLES or (read >= 4 and took > 3 * PASS_SECONDS):
+                break
+            sample = next(iterator)
+    except StopIteration:
+        reading.ended = True
+    except Exception as error:
+        raise ReadError(Failure(error, f"reading sample {len(reading.stream)}")) from None
+    reading.seconds = [(time.perf_counter() - began) / max(1, len(reading.stream))]
+    reading.draws_random = Streams().digests() != streams.digests()
+    watch.half_way()
+    streams.restore()
+    try:
+        wanted = min(len(reading.stream), _REREAD_STREAM_SAMPLES)
+        reading.stream_again = [digests(sample) for sample in islice(source.dataset, wanted)]
+    except Exception as error:
+        raise ReadError(Failure(error, "starting a second epoch")) from None
+    return samples if source.batched or not samples else samples[0]
+
+
+def whole_digest(parts: dict[str, int]) -> int:
+    return zlib.crc32(repr(sorted(parts.items())).encode())
+
+
+@dataclass
+class Count:
+    """A whole epoch of an iterable, or one worker's share of it."""
+
+    samples: int = 0
+    checksum: int = 0
+    ended: bool = False
+    failure: Failure | None = None
+    init_changed_dataset: bool = False
+    ready_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class CountPlan:
+    seconds: float
+
+    def __call__(self, source: Source) -> tuple[Count, None]:
+        count = Count()
+        deadline = time.perf_counter() + self.seconds
+        try:
+            for sample in source.dataset:
+                count.samples += 1
+                count.checksum += whole_digest(digests(sample))
+                if time.perf_counter() > deadline:
+                    return count, None
+            count.ended = True
+        except Exception as error:
+            count.failure = Failure(error, f"reading sample {count.samples}")
+        return count, None

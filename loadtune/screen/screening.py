@@ -1,0 +1,192 @@
+"""Runs the screen. It can be waited for, or polled from a training loop."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from loadtune.records.config import Config
+from loadtune.records.errors import LoadtuneError, describe_error
+from loadtune.records.findings import finding
+from loadtune.screen import checks, map_checks, static_checks
+from loadtune.screen.copies import protected
+from loadtune.screen.evidence import Evidence, Verdict
+from loadtune.screen.examiners import Examiners
+from loadtune.screen.objects import array_addresses, walk
+from loadtune.screen.readings import Plan, Reading
+from loadtune.screen.source import Source
+from loadtune.screen.stages import time_stages
+from loadtune.screen.tensors import plain_tensors
+from loadtune.system import fork
+from loadtune.system.random_streams import seed_streams
+from loadtune.system.workers import NOTHING, POLL_SECONDS
+
+KEYS_WANTED = 33
+_COMPARED_KEYS = 17
+_FORKED_WORKER_SECONDS = 3.0
+
+Task = Callable[[Source], Any]
+
+
+class Screening:
+    """`keys` are a few that the sampler gives. After `seconds`, the screen gives up.
+
+    Without `spawn_workers`, a screen that cannot fork leaves out the slow checks in workers.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        keys: Sequence[Any],
+        baseline: Config,
+        seconds: float,
+        *,
+        spawn_workers: bool = True,
+    ) -> None:
+        self._source, self._baseline, self._seconds = source, baseline, seconds
+        self._deadline = time.perf_counter() + seconds
+        self._verdict = verdict = static_checks.inspect(source)
+        self._evidence: Evidence | None = None
+        self._child: fork.Child | None = None
+        self._examiners: Examiners | None = None
+        if verdict.refusal or verdict.stop:
+            return
+        if plain_tensors(source) is not None and source.worker_init_fn is None:
+            return
+        if verdict.forkable:
+            self._child = fork.Child(partial(_supervise, source, keys, self._deadline))
+        else:
+            self._look_in_process(keys, spawn_workers)
+
+    def poll(self, seconds: float = 0.0) -> Verdict | None:
+        """The verdict, or None if it needs more than `seconds` more."""
+        if self._child is not None and not self._hear_child(self._child, seconds):
+            return None
+        if self._examiners is not None and self._evidence is not None:
+            self._evidence.workers = self._examiners.poll(seconds)
+            if self._evidence.workers is None:
+                return None
+        self.close()
+        evidence, self._evidence = self._evidence, None
+        if evidence is not None:
+            checks.judge(evidence, self._source, self._baseline, self._verdict)
+        return self._verdict
+
+    def wait(self) -> Verdict:
+        try:
+            while (verdict := self.poll(POLL_SECONDS)) is None:
+                pass
+            return verdict
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for running in (self._child, self._examiners):
+            if running is not None:
+                running.close()
+        self._child = self._examiners = None
+
+    def _hear_child(self, child: fork.Child, seconds: float) -> bool:
+        try:
+            message = child.receive(seconds)
+        except fork.ChildDied as error:
+            message = Evidence(crash=str(error))
+        if message is not NOTHING:
+            self._evidence = message
+        elif time.perf_counter() > self._deadline + POLL_SECONDS:
+            self._give_up()
+        else:
+            return False
+        return True
+
+    def _give_up(self) -> None:
+        self._verdict.stop = finding(
+            "too-slow",
+            f"A few samples took over {self._seconds:.3g} s to read. Tuning needs a budget of "
+            f"at least {10 * self._seconds:.0f} s.",
+            budget=10 * self._seconds,
+        )
+
+    def _look_in_process(self, keys: Sequence[Any], spawn_workers: bool) -> None:
+        source, verdict = self._source, self._verdict
+        static_checks.check_room_for_copy(source, verdict)
+        if verdict.stop:
+            return
+
+        def run(task: Task) -> Any:
+            if time.perf_counter() > self._deadline:
+                raise TimeoutError
+            with protected(source) as twin:
+                return task(twin)
+
+        evidence = Evidence()
+        try:
+            plan = _read_without_workers(evidence, source, keys, run)
+        except TimeoutError:
+            self._give_up()
+        except LoadtuneError as error:
+            verdict.refusal = str(error)
+        except Exception as error:
+            verdict.refusal = (
+                f"Tuning here reads a copy of the dataset, and copying it raised "
+                f"{describe_error(error)}. Make it picklable."
+            )
+        else:
+            self._evidence = evidence
+            if plan is not None and spawn_workers and not verdict.hazards:
+                self._examiners = Examiners(source, plan, 2, self._deadline - time.perf_counter())
+
+
+def _read_without_workers(
+    evidence: Evidence, source: Source, keys: Sequence[Any], run: Callable[[Task], Any]
+) -> Plan | None:
+    """Fills in `evidence`. Returns the plan for workers, unless they are already ruled out."""
+    plan = Plan(keys[:_COMPARED_KEYS])
+    evidence.first = first = run(partial(_read, plan))
+    if checks.uses_device(first):
+        return None
+    if first.failure is None:
+        plan = Plan(plan.keys, len(first.first))
+        evidence.second = run(partial(_read, plan))
+        if map_checks.drift(first):
+            evidence.backwards = run(partial(_read, Plan(plan.keys, plan.count, backwards=True)))
+        if not source.iterable:
+            evidence.stages = run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
+    return None if first.effects.moved_files else plan
+
+
+def _read(plan: Plan, source: Source) -> Reading:
+    seed_streams(0)
+    return plan(source)[0]
+
+
+class _Tripped(Exception):
+    pass
+
+
+def _supervise(source: Source, keys: Sequence[Any], deadline: float, line: fork.Line) -> None:
+    began = time.perf_counter()
+    evidence = Evidence(shares_memory=fork.own_memory(array_addresses(walk(source))))
+    tripwire = fork.Tripwire(set(fork.inherited_streams()) - {line.connection.fileno()})
+
+    def run(task: Task) -> Any:
+        child = fork.Child(lambda back: back.send(task(source)), own_group=False)
+        try:
+            while (answer := child.receive(POLL_SECONDS)) is NOTHING and not tripwire.tripped:
+                pass
+        finally:
+            child.close()
+            if tripwire.tripped:
+                raise _Tripped
+        return answer
+
+    try:
+        if plan := _read_without_workers(evidence, source, keys, run):
+            now = time.perf_counter()
+            patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
+            evidence.workers = Examiners(source, plan, 2, patience).poll(patience + 1)
+    except _Tripped:
+        evidence.used_connection = True
+    except fork.ChildDied as error:
+        evidence.first, evidence.crash = None, str(error)
+    line.send(evidence)

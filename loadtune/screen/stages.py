@@ -1,0 +1,93 @@
+"""Where a sample's time goes. This rewires the dataset, so it takes only a disposable one."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from loadtune.records.record import Stage
+from loadtune.screen.objects import attributes, walk
+from loadtune.screen.readings import PASS_SECONDS, item_for
+from loadtune.screen.source import ReadError, Source
+from loadtune.system.usage import Stopwatch
+
+
+class _Timed:
+    def __init__(self, transform: Callable[..., Any]) -> None:
+        self.transform = transform
+        self.seconds = self.waiting = 0.0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for argument in args:
+            if type(argument).__module__.startswith("PIL."):
+                # Pillow decodes on first use, which would be charged to this transform.
+                argument.load()
+        stopwatch = Stopwatch(alone=True)
+        stopwatch.start()
+        try:
+            return self.transform(*args, **kwargs)
+        finally:
+            cost = stopwatch.stop()
+            self.seconds += cost.seconds
+            self.waiting += cost.waiting
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.transform, name)
+
+
+def time_stages(source: Source, keys: Sequence[Any]) -> tuple[Stage, ...]:
+    """Seconds per sample, or nothing if the dataset does not take to being timed."""
+    timers = _wire(source)
+    stopwatch, samples = Stopwatch(alone=True), []
+    seconds = waiting = 0.0
+    try:
+        for key in keys:
+            stopwatch.start()
+            samples.append(source.read(item_for(source, key)))
+            cost = stopwatch.stop()
+            seconds, waiting = seconds + cost.seconds, waiting + cost.waiting
+            if seconds > PASS_SECONDS:
+                break
+    except ReadError:
+        return ()
+    waiting -= sum(timer.waiting for timer in timers)
+    own = seconds - waiting - sum(timer.seconds for timer in timers)
+    totals = [("reading (waiting on storage)", waiting), ("decoding and other dataset code", own)]
+    totals += [(_name(timer.transform), timer.seconds) for timer in timers if timer.seconds]
+    if source.batched and all(isinstance(read, list) for read in samples):
+        with contextlib.suppress(ReadError):
+            began = time.perf_counter()
+            source.collate([sample for read in samples for sample in read], [])
+            totals.append(("collating", time.perf_counter() - began))
+    count = max(1, len(samples))
+    return tuple(Stage(name=name, seconds=max(0.0, total) / count) for name, total in totals)
+
+
+def _wire(source: Source) -> list[_Timed]:
+    timers: list[_Timed] = []
+    wired: set[int] = set()
+
+    def wrap(transform: Any) -> Any:
+        steps = attributes(transform).get("transforms")
+        if "Compose" not in type(transform).__name__ or not isinstance(steps, list):
+            wired.add(id(transform))
+            timers.append(_Timed(transform))
+            return timers[-1]
+        if id(transform) not in wired:
+            wired.add(id(transform))
+            steps[:] = map(wrap, steps)
+        return transform
+
+    for _, item, _ in walk(source):
+        if not callable(item):
+            own = attributes(item)
+            for name in ("transform", "transforms", "target_transform"):
+                if callable(own.get(name)) and not (name == "transforms" and "transform" in own):
+                    own[name] = wrap(own[name])
+        elif "Compose" in type(item).__name__ and id(item) not in wired:
+            wrap(item)
+    return timers
+
+
+def _name(transform: Any) -> str:
+    return str(getattr(transform, "__name__", type(transform).__name__))

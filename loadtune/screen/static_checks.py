@@ -1,0 +1,112 @@
+"""Hazards that show in what a dataset holds, before anything is read."""
+
+import contextlib
+import io
+import multiprocessing.connection
+import multiprocessing.queues
+import queue
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from loadtune.records import units
+from loadtune.records.findings import Finding, finding
+from loadtune.records.hazard import Hazard
+from loadtune.screen.copies import is_used_up_by_reading, one_shot_error
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.objects import Node, array_bytes, python_bytes, walk
+from loadtune.screen.source import Source
+from loadtune.screen.summary import differing, summarise
+from loadtune.system import fork, limits, torch_internals
+from loadtune.system.start_methods import why_no_children
+
+_QUEUES = (
+    queue.Queue,
+    queue.SimpleQueue,
+    multiprocessing.queues.Queue,
+    multiprocessing.queues.SimpleQueue,
+    multiprocessing.connection.Connection,
+)
+
+
+def inspect(source: Source) -> Verdict:
+    nodes = walk(source)
+    verdict = Verdict(python_bytes=python_bytes(nodes))
+    if blocker := why_no_children(source.method):
+        verdict.hazards.append(Hazard(blocker, max_workers=0))
+    if path := _first(nodes, lambda item: isinstance(item, torch.Tensor) and not item.is_cpu):
+        verdict.hazards.append(device_hazard(f"{path} is not on the CPU."))
+    if source.iterable and (path := _first(nodes, _is_stream)):
+        verdict.refusal = str(one_shot_error(path))
+    elif source.method == "fork" and (path := _first(nodes, _is_connection)):
+        verdict.rule_out_workers(connection_finding(f"{path} is an open connection"))
+    verdict.forkable = fork.can_isolate(source.method) and not verdict.hazards
+    if isinstance(source.dataset, torch.utils.data.IterDataPipe):
+        verdict.stop = finding("not-screened", "A DataPipe shards itself in ways not checked here.")
+    return verdict
+
+
+def check_room_for_copy(source: Source, verdict: Verdict) -> None:
+    needed = array_bytes(walk(source)) + verdict.python_bytes
+    if needed > limits.memory_free() / 3:
+        verdict.stop = finding(
+            "too-large-to-copy",
+            f"Tuning here reads a copy of the dataset, and {units.size(needed)} would not fit.",
+            bytes=needed,
+        )
+
+
+def device_hazard(seen: str) -> Hazard:
+    cause = finding("device-data", f"{seen} Workers and pinning both fail on such data.")
+    return Hazard(cause, max_workers=0, threads=False, pin_memory=False)
+
+
+def connection_finding(seen: str) -> Finding:
+    return finding(
+        "shared-connection", f"{seen}. Forked workers would share it and get each other's replies."
+    )
+
+
+def pinning_hazard(batch: Any) -> Hazard | None:
+    try:
+        pinned = torch_internals.pin_batch(batch)
+        changed = differing(summarise(batch), summarise(pinned))
+        trouble = f"changes the batch at {min(changed) or 'its top level'}" if changed else None
+    except Exception as error:
+        trouble = f"fails with {type(error).__name__}"
+    if trouble is None:
+        return None
+    return Hazard(finding("batch-changes", f"Pinning {trouble}."), pin_memory=False, harmful=False)
+
+
+def handles_held(source: Source) -> frozenset[tuple[str, type]]:
+    """Changes when the dataset gains a handle or a part, so that it needs screening again."""
+    plain = (bool, int, float, str, bytes, torch.Tensor)
+    return frozenset(
+        (path, type(item))
+        for path, item, weight in walk(source)
+        if weight == 1 and not isinstance(item, plain) and type(item).__module__ != "numpy"
+    )
+
+
+def _first(nodes: list[Node], matches: Callable[[Any], bool]) -> str | None:
+    return next((node.path for node in nodes if matches(node.item)), None)
+
+
+def _is_connection(item: Any) -> bool:
+    if isinstance(item, socket.socket):
+        with contextlib.suppress(OSError):
+            item.getpeername()
+            return item.type == socket.SOCK_STREAM
+    sqlite = sys.modules.get("sqlite3")
+    return sqlite is not None and isinstance(item, sqlite.Connection)
+
+
+def _is_stream(item: Any) -> bool:
+    if isinstance(item, io.IOBase):
+        return is_used_up_by_reading(item)
+    is_socket = isinstance(item, socket.socket) and _is_connection(item)
+    return is_socket or isinstance(item, _QUEUES) or hasattr(type(item), "qsize")

@@ -1,0 +1,168 @@
+"""Small stand-ins for samples and batches, to compare across processes."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadtune.screen.objects import PRIMITIVES, attributes
+
+_MAX_ITEMS = 64
+_MAX_DEPTH = 8
+_PROBES = 64
+_HASHED_VALUES = 2**20
+# Wide enough for sums that depend on the number of threads.
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Leaf:
+    kind: str
+    digest: int = 0
+    probes: tuple[float, ...] = ()
+
+    def close_to(self, other: "Leaf") -> bool:
+        if self.kind != other.kind or not self.probes:
+            return (self.kind, self.digest) == (other.kind, other.digest)
+        ours, theirs = np.nan_to_num(self.probes), np.nan_to_num(other.probes)
+        return bool(np.allclose(ours, theirs, rtol=0, atol=_TOLERANCE * np.abs(ours).max()))
+
+
+Summary = dict[str, Leaf]
+
+
+def summarise(item: Any) -> Summary:
+    return {path: _leaf(part) for path, part in flatten(item)}
+
+
+def differing(one: Summary, other: Summary, *, exact: bool = True) -> set[str]:
+    """The paths at which two summaries differ."""
+
+    def same(a: Leaf, b: Leaf) -> bool:
+        return (a.kind, a.digest) == (b.kind, b.digest) or (not exact and a.close_to(b))
+
+    shared = one.keys() & other.keys()
+    return (one.keys() ^ other.keys()) | {at for at in shared if not same(one[at], other[at])}
+
+
+def digests(item: Any) -> dict[str, int]:
+    return {
+        path: array_digest(part) if _is_array(part) else _leaf(part).digest
+        for path, part in flatten(item)
+    }
+
+
+def flatten(
+    item: Any, path: str = "", depth: int = _MAX_DEPTH, limit: int | None = _MAX_ITEMS
+) -> Iterator[tuple[str, Any]]:
+    """Each part of `item` with its path, taking at most `limit` from any one container."""
+    yield path, item
+    if not depth or isinstance(item, PRIMITIVES) or _is_array(item) or _is_flat(item):
+        return
+    if isinstance(item, Mapping):
+        parts = [(f"[{key!r}]", item[key]) for key in item]
+    elif isinstance(item, list | tuple):
+        parts = [(f"[{place}]", part) for place, part in enumerate(item[:limit])]
+    else:
+        parts = [] if callable(item) else [(f".{k}", v) for k, v in attributes(item).items()]
+    for name, part in parts[:limit]:
+        yield from flatten(part, path + name, depth - 1, limit)
+
+
+def tensors_in(item: Any) -> list[torch.Tensor]:
+    return [part for _, part in flatten(item, limit=None) if isinstance(part, torch.Tensor)]
+
+
+def shapes_of(batch: Any) -> str:
+    parts = [part for _, part in flatten(batch) if isinstance(part, torch.Tensor | np.ndarray)]
+    names = [f"{str(part.dtype).removeprefix('torch.')}{_shape(part)}" for part in parts[:8]]
+    return " ".join(names) or type(batch).__name__
+
+
+def bytes_of(batch: Any) -> int:
+    total = 0
+    for _, part in flatten(batch, limit=None):
+        if isinstance(part, torch.Tensor):
+            total += _dense_part(part).nbytes
+        elif isinstance(part, np.ndarray):
+            total += part.nbytes
+        elif isinstance(part, str | bytes):
+            total += len(part)
+    return total
+
+
+def array_digest(array: Any) -> int:
+    """Exact up to a million values; beyond that, of values spread evenly through the array."""
+    return _crc(_values(array))
+
+
+def _crc(values: Any) -> int:
+    if values.dtype.hasobject:
+        return zlib.crc32(repr([_leaf(value).digest for value in values[:_MAX_ITEMS]]).encode())
+    return zlib.crc32(np.ascontiguousarray(values).view(np.uint8).data)
+
+
+def _is_array(item: Any) -> bool:
+    kind = type(item)
+    return (
+        isinstance(item, torch.Tensor | np.ndarray | np.generic)
+        or hasattr(kind, "__array_interface__")
+    )
+
+
+def _is_flat(item: Any) -> bool:
+    """A long list of numbers or words, such as token ids."""
+    return (
+        isinstance(item, list | tuple)
+        and len(item) > 8
+        and all(isinstance(part, PRIMITIVES) for part in item)
+    )
+
+
+def _shape(array: Any) -> list[int] | str:
+    return "[nested]" if getattr(array, "is_nested", False) else list(np.shape(array))
+
+
+def _dense_part(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    return tensor.values() if tensor.layout != torch.strided or tensor.is_nested else tensor
+
+
+def _values(array: Any) -> Any:
+    if isinstance(array, torch.Tensor):
+        if array.is_meta:
+            return np.zeros(0)
+        tensor = _thinned(_dense_part(array.detach()), array.numel()).cpu()
+        try:
+            return tensor.numpy().reshape(-1)
+        except (TypeError, RuntimeError):
+            return tensor.resolve_conj().float().numpy().reshape(-1)
+    values = np.asarray(array)
+    return _thinned(values, values.size).reshape(-1)
+
+
+def _thinned(array: Any, size: int) -> Any:
+    return array[:: size // _HASHED_VALUES + 1] if size > _HASHED_VALUES else array
+
+
+def _leaf(item: Any) -> Leaf:
+    # A spawned worker names the script's module differently, so only the class name counts.
+    kind = type(item).__name__
+    if _is_array(item):
+        values = _values(item)
+        probes: tuple[float, ...] = ()
+        if values.dtype.kind == "f" and values.size:
+            spread = values[:: values.size // _PROBES + 1]
+            with np.errstate(all="ignore"):
+                probes = (float(values.mean(dtype=np.float64)), *map(float, spread))
+        return Leaf(f"{kind} {values.dtype} {_shape(item)}", _crc(values), probes)
+    if isinstance(item, PRIMITIVES) or _is_flat(item):
+        digest = zlib.crc32(item if isinstance(item, bytes) else ascii(item).encode())
+        return Leaf(kind, digest, (item,) if isinstance(item, float) else ())
+    return Leaf(kind, len(item) if isinstance(item, Mapping | list | tuple) else 0)

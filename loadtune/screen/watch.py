@@ -1,0 +1,144 @@
+"""What reading does beside returning samples."""
+
+import contextlib
+import io
+import os
+import pickle
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadtune.screen.objects import PRIMITIVES, walk
+from loadtune.screen.source import Source
+from loadtune.screen.summary import array_digest
+from loadtune.system import fork, limits
+from loadtune.system.machine import allowed_cores
+from loadtune.system.snapshot import generator_state, is_generator
+
+_HASHED_ARRAYS = 200
+_FILE_MOVES = ("seek", "read", "readinto", "readline", "readlines")
+
+Fingerprint = dict[str, tuple[str, int]]
+
+
+@dataclass
+class Effects:
+    # The kind of thing at each path that changed: "tensor", "array", "container" or "value".
+    changed: dict[str, str] = field(default_factory=dict)
+    # Private generators that kept advancing, with the state that they reached.
+    generators: dict[str, int] = field(default_factory=dict)
+    moved_files: set[str] = field(default_factory=set)
+    opened_handle: bool = False
+    asked_worker_info: bool = False
+    started_cuda: bool = False
+    cores: frozenset[int] = frozenset()
+
+
+def fingerprint(source: Source, keys: Sequence[Any] = ()) -> Fingerprint:
+    prints: Fingerprint = {}
+    arrays = 0
+    for path, item, _ in walk(source, keys):
+        if is_generator(item):
+            state = generator_state(item)
+            state = state.numpy() if isinstance(state, torch.Tensor) else state
+            prints[path] = ("generator", zlib.crc32(pickle.dumps(state)))
+        elif isinstance(item, torch.Tensor | np.ndarray) and not isinstance(item, np.memmap):
+            if (arrays := arrays + 1) <= _HASHED_ARRAYS:
+                kind = "tensor" if isinstance(item, torch.Tensor) else "array"
+                prints[path] = (kind, array_digest(item))
+        elif isinstance(item, dict | list | set):
+            prints[path] = ("container", len(item))
+        elif isinstance(item, PRIMITIVES):
+            prints[path] = ("value", hash(item[:200] if isinstance(item, str | bytes) else item))
+        else:
+            prints[path] = ("value", hash(type(item)))
+    return prints
+
+
+def changes(before: Fingerprint, after: Fingerprint) -> dict[str, str]:
+    return {path: now[0] for path, now in after.items() if before.get(path, now) != now}
+
+
+class Watch:
+    """Started before reading, told of each sample and of the half-way point, then finished."""
+
+    def __init__(self, source: Source, keys: Sequence[Any]) -> None:
+        self._source, self._keys = source, keys
+        self._effects = Effects(cores=allowed_cores())
+        self._files = _reachable_files(source)
+        self._offsets = {descriptor: _offset(descriptor) for descriptor in self._files}
+        self._before = self._half_way = fingerprint(source, keys)
+        self._descriptors = limits.descriptors_free()
+        self._had_cuda = torch.cuda.is_initialized()
+
+    @contextlib.contextmanager
+    def closely(self) -> Iterator[None]:
+        """Sees calls that leave no trace. It is slow, so use it for one sample."""
+        worker_info = torch.utils.data.get_worker_info.__code__
+
+        def on_call(frame: Any, event: str, callee: Any) -> None:
+            if event == "call" and frame.f_code is worker_info:
+                self._effects.asked_worker_info = True
+            elif event == "c_call" and getattr(callee, "__name__", "") in _FILE_MOVES:
+                descriptor = _descriptor(getattr(callee, "__self__", None))
+                if descriptor in self._files:
+                    self._effects.moved_files.add(self._files[descriptor])
+
+        previous = sys.getprofile()
+        if previous is not None:
+            yield
+            return
+        sys.setprofile(on_call)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def after_sample(self) -> None:
+        for descriptor, offset in self._offsets.items():
+            if _offset(descriptor) not in (offset, None):
+                self._effects.moved_files.add(self._files[descriptor])
+
+    def half_way(self) -> None:
+        self._half_way = fingerprint(self._source, self._keys)
+
+    def finish(self) -> Effects:
+        self.after_sample()
+        effects, after = self._effects, fingerprint(self._source, self._keys)
+        changed = changes(self._before, self._half_way) | changes(self._before, after)
+        effects.changed = {path: kind for path, kind in changed.items() if kind != "generator"}
+        # A generator that is reseeded for each sample ends both halves in the same state.
+        effects.generators = {
+            path: after[path][1]
+            for path, kind in changes(self._half_way, after).items()
+            if kind == "generator"
+        }
+        effects.opened_handle = (limits.descriptors_free() or 0) < (self._descriptors or 0)
+        effects.started_cuda = torch.cuda.is_initialized() and not self._had_cuda
+        return effects
+
+
+def _reachable_files(source: Source) -> dict[int, str]:
+    files = fork.open_files() if fork.can_isolate(source.method) else {}
+    for path, item, _ in walk(source):
+        if (descriptor := _descriptor(item)) is not None and _offset(descriptor) is not None:
+            files.setdefault(descriptor, path)
+    return files
+
+
+def _descriptor(item: Any) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(item, io.IOBase) and item.readable():
+            return item.fileno()
+    return None
+
+
+def _offset(descriptor: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.lseek(descriptor, 0, os.SEEK_CUR)
+    return None

@@ -1,0 +1,86 @@
+"""Which configuration leads, and which one is worth measuring next."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from loadtune.records.config import Config, footprint, readers
+from loadtune.records.record import Trial
+from loadtune.search.cost_model import CostModel, distance, kind_of
+from loadtune.search.space import Space
+from loadtune.search.statistics import DELIVERY_TIE, TIE
+
+# Settings closer than this to a measured one, in doublings, are taken to have been measured.
+_SAME = 0.15
+
+
+def lightest_near_best(
+    configs: Iterable[Config], seconds: Callable[[Config], float], tie: float
+) -> Config:
+    timed = {config: seconds(config) for config in configs}
+    limit = min(timed.values()) * (1 + tie)
+    return min((config for config in timed if timed[config] <= limit), key=footprint)
+
+
+class Advisor:
+    def __init__(self, space: Space, model: CostModel) -> None:
+        self.space, self.model = space, model
+        self.tie = TIE if space.work.has_step else DELIVERY_TIE
+        self.failed: set[Config] = set()
+
+    def learn(self, trial: Trial) -> None:
+        self.space.learn(trial)
+        self.model.learn(trial)
+        if trial.error:
+            self.failed.add(trial.config)
+
+    def usable(self, config: Config) -> bool:
+        return config not in self.failed and self.space.objection(config) is None
+
+    def ranking(self) -> list[Config]:
+        """The usable measured configurations, fastest first."""
+        return sorted(filter(self.usable, self.model.trials), key=self.model.measured)
+
+    def untried(self) -> list[Config]:
+        done = self.model.trials.keys() | self.failed
+        return [config for config in self.space.allowed() if config not in done]
+
+    def worth_trying(self, among: Callable[[Config], bool]) -> Config | None:
+        """An untried configuration that could be faster than the best, or as fast and lighter."""
+        model = self.model
+        ranking = [config for config in self.ranking() if among(config)]
+        untried = [c for c in self.untried() if among(c) and not self._settled(c, ranking)]
+        if not ranking:
+            return lightest_near_best(untried, model.predict, TIE / 2) if untried else None
+        best = model.measured(ranking[0])
+        hopeful = [config for config in untried if model.hope(config) < best / (1 + TIE)]
+        if hopeful:
+            return lightest_near_best(hopeful, self._between, TIE / 2)
+        leader = lightest_near_best(ranking, model.measured, self.tie)
+        lighter = [
+            config
+            for config in untried
+            if config.num_workers <= 0.75 * leader.num_workers - 0.5
+            and model.predict(config) < best * (1 + self.tie / 2)
+        ]
+        return min(lighter, key=footprint, default=None)
+
+    def _between(self, config: Config) -> float:
+        return (self.model.predict(config) + self.model.hope(config)) / 2
+
+    def _settled(self, config: Config, ranking: list[Config]) -> bool:
+        """Time falls and then rises with the count, so nothing past a loser can win."""
+        family = [tried for tried in ranking if _same_but_for_count(tried, config)]
+        if any(distance(config, tried) < _SAME for tried in family):
+            return True
+        if not family:
+            return False
+        best = family[0]
+        low, high = sorted((readers(best), readers(config)))
+        limit = self.model.measured(best) * (1 + TIE)
+        return any(low < readers(t) < high and self.model.measured(t) > limit for t in family)
+
+
+def _same_but_for_count(one: Config, other: Config) -> bool:
+    return kind_of(one) == kind_of(other) and one == replace(
+        other, num_workers=one.num_workers, threads=one.threads
+    )

@@ -1,0 +1,46 @@
+"""Medians, spreads and ratios of repeated timings."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+# Settings this close to the best count as equal, and the lightest of them wins.
+TIE = 0.03
+DELIVERY_TIE = 0.10
+NOISY = 0.10
+# Two runs can agree by luck, so no timing is trusted to better than this.
+_LEAST_ERROR = 0.005
+
+
+def variation(values: Sequence[float]) -> float:
+    """Standard deviation over mean; 0 for a single value."""
+    if len(values) < 2 or not any(values):
+        return 0.0
+    mean = sum(values) / len(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / (len(values) - 1)) / mean
+
+
+def relative_error(values: Sequence[float]) -> float:
+    return max(_LEAST_ERROR, variation(values) / math.sqrt(len(values)))
+
+
+def ratio(slow: Sequence[float], fast: Sequence[float]) -> tuple[float, float | None]:
+    """The ratio of medians, and its standard error, which takes two runs on each side."""
+    value = statistics.median(slow) / statistics.median(fast)
+    if min(len(slow), len(fast)) < 2:
+        return value, None
+    return value, value * math.hypot(relative_error(slow), relative_error(fast))
+
+
+def clearly_faster(slow: Sequence[float], fast: Sequence[float]) -> bool:
+    value, error = ratio(slow, fast)
+    return math.log(value) > max(TIE, NOISY if error is None else 2 * error / value)
+
+
+def block_means(times: Sequence[float], unit: int, most: int = 8) -> list[float]:
+    """Seconds per batch in up to `most` equal blocks of arrival `times`.
+
+    Workers deliver in bursts of `unit`, so each block holds whole bursts.
+    """
+    size = max(1, math.ceil((len(times) - 1) // unit / most)) * unit
+    return [(times[end] - times[end - size]) / size for end in range(size, len(times), size)]

@@ -1,0 +1,119 @@
+"""Saves objects one level deep, and puts them back in place so that ties and aliases hold."""
+
+import contextlib
+import io
+import random
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadtune.system.interrupts import ctrl_c_deferred
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def is_generator(item: Any) -> bool:
+    return isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom)
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._kept: dict[int, Any] = {}
+        self._undo: list[Callable[[], object]] = []
+
+    def __contains__(self, item: Any) -> bool:
+        return id(item) in self._kept
+
+    def on_restore(self, action: Callable[[], object]) -> None:
+        """Actions run last in, first out."""
+        self._undo.append(action)
+
+    def keep(self, item: Any) -> None:
+        """Saves the contents of a tensor, array, generator or container, or a file's position."""
+        if item in self:
+            return
+        self._kept[id(item)] = item
+        if isinstance(item, torch.Tensor):
+            self._keep_tensor(item)
+        elif isinstance(item, np.ndarray):
+            if item.flags.writeable:
+                values = np.array(item)
+                self.on_restore(lambda: np.copyto(item, values))
+        elif is_generator(item):
+            state = generator_state(item)
+            self.on_restore(lambda: _set_generator_state(item, state))
+        elif isinstance(item, dict):
+            pairs = dict(item)
+            self.on_restore(lambda: _refill_dict(item, pairs))
+        elif isinstance(item, list | set | deque):
+            members = list(item)
+            refill = item.update if isinstance(item, set) else item.extend
+
+            def refill_collection() -> None:
+                item.clear()
+                refill(members)
+
+            self.on_restore(refill_collection)
+        elif isinstance(item, io.IOBase):
+            with contextlib.suppress(OSError, ValueError):
+                if item.readable():
+                    position = item.tell()
+                    self.on_restore(lambda: item.closed or item.seek(position))
+
+    def restore(self) -> None:
+        # The stack runs every action even if one raises.
+        with ctrl_c_deferred(), contextlib.ExitStack() as stack:
+            for action in self._undo:
+                stack.callback(action)
+            self._undo, self._kept = [], {}
+
+    def _keep_tensor(self, tensor: torch.Tensor) -> None:
+        if tensor.is_meta or tensor.is_inference():
+            return
+        # On the CPU, so that a large model's snapshot takes no GPU memory.
+        memory, values = tensor.data, tensor.detach().to("cpu", copy=True)
+        requires_grad = tensor.requires_grad
+
+        def put_back() -> None:
+            if not _is_expanded(memory):
+                memory.copy_(values)
+            tensor.data = memory
+            if tensor.is_leaf:
+                tensor.requires_grad_(requires_grad)
+
+        self.on_restore(put_back)
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """An expanded view cannot be written to, so nothing has changed it."""
+    return tensor.layout == torch.strided and any(
+        step == 0 and length > 1 for step, length in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
+def _refill_dict(target: dict[Any, Any], pairs: dict[Any, Any]) -> None:
+    if list(map(id, target)) != list(map(id, pairs)):
+        target.clear()
+    for key, value in pairs.items():
+        if key not in target or target[key] is not value:
+            target[key] = value
