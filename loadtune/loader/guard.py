@@ -9,7 +9,8 @@ from loadtune.records.config import Config
 from loadtune.records.errors import describe_error
 from loadtune.records.findings import finding
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.screening import KEYS_WANTED, Screening
+from loadtune.screen.keys import KEYS_WANTED
+from loadtune.screen.screening import Screening
 from loadtune.screen.source import Source
 from loadtune.screen.static_checks import handles_held
 from loadtune.system.random_streams import streams_kept
@@ -20,10 +21,11 @@ _LEAST_KEYS = 4
 
 
 class Guard:
-    def __init__(self, baseline: Config) -> None:
+    def __init__(self, baseline: Config, keys: Sequence[Any]) -> None:
         self._baseline = baseline
         self.verdict: Verdict | None = None
-        self._keys: list[Any] = []
+        self._keys = list(keys)
+        self._needs_keys = not keys
         self._screening: Screening | None = None
         self._wanted = True
         # Spawning workers for the screen takes seconds, so it waits until workers are wanted.
@@ -37,7 +39,7 @@ class Guard:
         return self._wanted
 
     def offer_keys(self, keys: Sequence[Any]) -> None:
-        if len(self._keys) < KEYS_WANTED:
+        if self._needs_keys and len(self._keys) < KEYS_WANTED:
             self._keys += list(keys[: KEYS_WANTED - len(self._keys)])
 
     def tick(self, source: Source) -> bool:
@@ -46,7 +48,7 @@ class Guard:
             return False
         self._next_poll = time.perf_counter() + _POLL_SECONDS
         if self._screening is None:
-            if not (source.iterable or len(self._keys) >= _LEAST_KEYS):
+            if self._needs_keys and not source.iterable and len(self._keys) < _LEAST_KEYS:
                 return False
             try:
                 self._start(source)

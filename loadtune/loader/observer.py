@@ -42,11 +42,12 @@ class Observer:
         *,
         mode: Literal["live", "watch"],
         screens: bool,
+        keys: Sequence[Any] = (),
         on_verdict: Callable[[Verdict], None] = lambda verdict: None,
     ) -> None:
         space = Space(work, machine, baseline, Levers(persistent=baseline.persistent_workers))
         self._space, self._mode, self._on_verdict = space, mode, on_verdict
-        self._guard = Guard(baseline)
+        self._guard = Guard(baseline, keys)
         self._screens = screens
         self._windows = Windows(space.work)
         self._trials: list[Trial] = []
@@ -57,9 +58,6 @@ class Observer:
         self.batches = 0
         if shards := known_shards(source):
             space.limit_to_shards(shards)
-
-    def offer_keys(self, keys: Sequence[Any]) -> None:
-        self._guard.offer_keys(keys)
 
     def watch(self, start: Callable[[], Any], source: Source, config: Config) -> "Watched":
         began = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +48,7 @@ class Pilot(Steering):
         machine: Machine,
         device: torch.device | None,
         *,
+        keys: Sequence[Any],
         has_timeout: bool,
     ) -> None:
         super().__init__(baseline)
@@ -54,7 +56,7 @@ class Pilot(Steering):
         scored = work if work.epochs or work.steps else replace(work, epochs=_ASSUMED_EPOCHS)
         self._space = Space(scored, machine, baseline)
         self._controller, self._windows = Controller(self._space), Windows(scored)
-        self._guard = Guard(baseline)
+        self._guard = Guard(baseline, keys)
         self._screen_hazards: list[Hazard] = []
         self._notes: dict[str, Finding] = {}
         self._choices = deque([Choice(seconds=0, batch=0, config=baseline, reason="your settings")])

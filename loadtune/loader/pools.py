@@ -1,5 +1,6 @@
 """The readers of a map-style dataset: this thread, or worker processes."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -31,16 +32,9 @@ def pins(config: Config) -> bool:
     return config.pin_memory and devices.can_pin(devices.accelerator())
 
 
-def open_pool(
-    source: Source,
-    config: Config,
-    device: torch.device | None,
-    *,
-    worker_seed: int,
-    disposable: bool = False,
-) -> Pool:
+def open_pool(source: Source, config: Config, device: torch.device | None, worker_seed: int) -> Pool:
     if config.num_workers:
-        dataset = WorkerDataset(source, use_gather=config.gather, disposable=disposable)
+        dataset = WorkerDataset(source, use_gather=config.gather, disposable=False)
         return WorkerPool(dataset, config, device, worker_seed)
     if config.threads:
         return ThreadPool(source, config.threads, pins(config), device)
@@ -84,7 +78,15 @@ class _Orders:
 
 
 class WorkerPool:
-    def __init__(self, dataset: Any, config: Config, device: torch.device | None, seed: int) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        config: Config,
+        device: torch.device | None,
+        seed: int,
+        deadline: float = math.inf,
+    ) -> None:
+        self._deadline = deadline
         self._orders, self._device = _Orders(), device
         self._workers = Workers(
             dataset,
@@ -109,4 +111,4 @@ class WorkerPool:
     def begin(self, feed: Feed, seed: int | None) -> None:
         self._orders.feed, self._orders.seed = feed, seed
         with devices.selected(self._device if self._pins else None):
-            self._workers.start_epoch()
+            self._workers.start_epoch(self._deadline)

@@ -16,6 +16,7 @@ from loadtune.loader.to_device import OnDevice
 from loadtune.records.config import Config
 from loadtune.records.record import Machine, Record, Work
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.keys import spread_keys
 from loadtune.screen.source import Source, describe_work, length_of, settings_of
 from loadtune.search.space import Space
 from loadtune.system import devices, torch_internals
@@ -119,7 +120,7 @@ class Runtime:
             self._shelf.clear()
             work, machine = survey(loader, source, options)
             self.reporter = Pilot(
-                source, settings, work, machine, options.device, has_timeout=loader.timeout > 0
+                source, settings, work, machine, options.device, keys=spread_keys(loader), has_timeout=loader.timeout > 0
             )
         return self.reporter
 

@@ -35,6 +35,11 @@ class Census:
         self._seconds_left = seconds
         self._counts: dict[int, list[Count] | None] = {}
 
+    def samples(self) -> int | None:
+        """The length of an epoch, if there was time to reach its end."""
+        counts = self._count(self._trusted)
+        return None if counts is None else sum(count.samples for count in counts)
+
     def objection(self, workers: int) -> Finding | None:
         source = self._source
         if workers == self._trusted or max(workers, self._trusted) <= 1:
@@ -63,6 +68,11 @@ class Census:
             return finding("drop-last-loss", message, workers=workers, samples=extra)
         return None
 
+    @property
+    def _allowance(self) -> float:
+        """The first count leaves time for those that it is to be compared with."""
+        return self._seconds_left if self._counts else self._seconds_left / 2
+
     def _dropped(self, counts: list[Count]) -> int:
         size = self._source.batch_size if self._source.drop_last else None
         return sum(count.samples % (size or 1) for count in counts)
@@ -78,11 +88,11 @@ class Census:
 
     def _could_finish(self, workers: int) -> bool:
         epoch = (length_of(self._source.dataset) or 0) * (self._verdict.sample_seconds or 0)
-        return epoch / max(1, workers) < self._seconds_left
+        return epoch / max(1, workers) < self._allowance
 
     def _read_epoch(self, workers: int) -> list[Count]:
-        source, plan = self._source, CountPlan(self._seconds_left)
-        seconds = self._seconds_left + _GRACE_SECONDS
+        source, plan = self._source, CountPlan(self._allowance)
+        seconds = plan.seconds + _GRACE_SECONDS + workers * (self._verdict.startup_seconds or 0) / 2
         if workers:
             examiners = Examiners(source, plan, workers, seconds)
             try:

@@ -47,6 +47,7 @@ def _judge_failure(first: Reading, report: WorkerReport | None, verdict: Verdict
         cause = finding("needs-workers", f"Without workers, {first.failure}.")
         verdict.hazards.append(Hazard(cause, min_workers=1, threads=False))
         verdict.startup_seconds = report.startup_seconds
+        verdict.outline = report.readings[0].outline
     else:
         verdict.forkable, verdict.unreadable = False, True
         cause = finding("workers-fail", f"In a child process, {first.failure}.")
@@ -57,6 +58,7 @@ def _judge_readable(
     evidence: Evidence, first: Reading, source: Source, baseline: Config, verdict: Verdict
 ) -> None:
     verdict.sample_seconds = statistics.median(first.seconds)
+    verdict.outline = first.outline
     verdict.opens_handle = first.effects.opened_handle
     if verdict.opens_handle and source.method == "fork":
         verdict.notes.append(finding("lazy-handle", "The dataset opens a handle on first use."))

@@ -45,6 +45,8 @@ class _Packer(pickle.Pickler):
             return self._hold(item.detach().clone() if is_plain else copy.deepcopy(item))
         if isinstance(item, np.ndarray) and not item.dtype.hasobject:
             return self._hold(_copy_array(item))
+        if isinstance(item, torch.Generator):
+            return self._hold(torch.Generator(item.device).set_state(item.get_state()))
         try:
             reduced = item.__reduce_ex__(4)
         except Exception:

@@ -41,6 +41,7 @@ class Verdict:
     random: bool = False
     sample_seconds: float | None = None
     startup_seconds: float | None = None
+    outline: str = ""
     python_bytes: int = 0
     stages: tuple[Stage, ...] = ()
 

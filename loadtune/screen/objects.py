@@ -139,14 +139,14 @@ def _parts(node: Node) -> Iterator[tuple[str, Any]]:
     elif isinstance(item, staticmethod | classmethod | property):
         yield path, item.fget if isinstance(item, property) else item.__func__
     elif isinstance(item, type):
-        for base in filter(_is_users_class, item.__mro__):
+        for base in filter(is_users_class, item.__mro__):
             for name, value in vars(base).items():
                 if name not in ("__init__", "__del__") and (callable(value) or name[:2] != "__"):
                     yield f"{base.__name__}.{name}", value
     else:
         for name, value in list(attributes(item).items()):
             yield f"{path}.{name}", value
-        if _is_users_class(type(item)):
+        if is_users_class(type(item)):
             yield type(item).__name__, type(item)
 
 
@@ -204,5 +204,5 @@ def _is_users_module(name: str) -> bool:
     return not _is_library(getattr(module, "__file__", None) or _LIBRARIES[0])
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     return _is_users_module(str(kind.__module__))

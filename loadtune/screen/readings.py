@@ -33,6 +33,8 @@ class Reading:
     # CPU time of the process over that of the reading thread.
     thread_ratio: float = 1.0
     on_device: bool = False
+    # The types and shapes of one sample.
+    outline: str = ""
     # Iterable: the digests of each sample's parts, from two passes.
     stream: list[dict[str, int]] = field(default_factory=list)
     stream_again: list[dict[str, int]] = field(default_factory=list)
@@ -60,6 +62,8 @@ class Plan:
                 samples = _read_stream(source, reading, watch)
             else:
                 samples = self._read_keys(source, reading, watch)
+            one = samples[:1] if isinstance(samples, list) else samples
+            reading.outline = " ".join(leaf.kind for leaf in summarise(one).values())
             batch = _collate(source, samples, reading)
             if not source.iterable:
                 watch.half_way()
@@ -113,6 +117,16 @@ class Plan:
 def item_for(source: Source, key: Any) -> Any:
     """What the sampler would give for a batch of this one sample."""
     return [key] if source.batched else key
+
+
+def check_readable(source: Source, keys: Sequence[Any], deadline: float) -> None:
+    """Raises LoadtuneError for the first key that cannot be read."""
+    for key in keys:
+        try:
+            if time.perf_counter() < deadline:
+                source.read(item_for(source, key))
+        except ReadError as error:
+            raise error.failure.as_loadtune_error() from error.failure.error
 
 
 def _joined(source: Source, reads: list[Any]) -> Any:

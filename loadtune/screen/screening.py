@@ -16,12 +16,12 @@ from loadtune.screen.objects import array_addresses, walk
 from loadtune.screen.readings import Plan, Reading
 from loadtune.screen.source import Source
 from loadtune.screen.stages import time_stages
+from loadtune.screen.summary import shapes_of
 from loadtune.screen.tensors import plain_tensors
 from loadtune.system import fork
 from loadtune.system.random_streams import seed_streams
 from loadtune.system.workers import NOTHING, POLL_SECONDS
 
-KEYS_WANTED = 33
 _COMPARED_KEYS = 17
 _FORKED_WORKER_SECONDS = 3.0
 
@@ -51,7 +51,8 @@ class Screening:
         self._examiners: Examiners | None = None
         if verdict.refusal or verdict.stop:
             return
-        if plain_tensors(source) is not None and source.worker_init_fn is None:
+        if (tensors := plain_tensors(source)) and source.worker_init_fn is None:
+            verdict.outline = shapes_of(tensors)
             return
         if verdict.forkable:
             self._child = fork.Child(partial(_supervise, source, keys, self._deadline))

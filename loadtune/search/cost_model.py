@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from loadtune.records.config import Config, batches_in_flight, readers
@@ -69,9 +69,13 @@ class CostModel:
         if trial.job_seconds is None:
             return
         self.trials.setdefault(trial.config, []).append(trial)
-        self.refit()
-
-    def refit(self) -> None:
+        if kind_of(trial.config) == "inline":
+            alike = self.trials[trial.config]
+            self.costs = replace(
+                self.costs,
+                batch_cpu=statistics.median(t.batch_cpu_seconds or 0.0 for t in alike),
+                batch_wait=statistics.median(t.batch_wait_seconds or 0.0 for t in alike),
+            )
         every = [trial for trials in self.trials.values() for trial in trials]
         self._readers = {}
         self.tail = _tail_of(every)

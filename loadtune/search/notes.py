@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from loadtune.records.config import Config, label
 from loadtune.records.findings import LIMITS, Finding, finding
-from loadtune.records.record import Skip, Trial
+from loadtune.records.record import Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor, lightest_near_best
 from loadtune.search.cost_model import CostModel
@@ -116,6 +116,18 @@ def job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
         return finding("job-length", f"{message} More epochs would not change these settings.")
     message += f" From {count(epochs, 'epoch')} on, {label(other)} is predicted to win."
     return finding("job-length", message, epochs=epochs)
+
+
+def budget_finding(advisor: Advisor, best: Pick, budget: float) -> Finding:
+    """For a search that the budget cut short."""
+    model, baseline = advisor.model, advisor.space.baseline
+    hoped = min(advisor.space.allowed(), key=model.predict, default=baseline)
+    needed = max(2 * budget, 8 * (model.trial_seconds(hoped) + model.trial_seconds(baseline)))
+    message = (
+        f"The budget of {budget:g} s ran out before the search was done. It needs a budget of "
+        f"about {needed:.0f} s."
+    )
+    return finding("too-slow" if best.config == baseline else "budget-spent", message, budget=needed)
 
 
 def in_order(findings: Iterable[Finding | None]) -> tuple[Finding, ...]:

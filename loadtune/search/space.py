@@ -87,7 +87,7 @@ class Space:
     def learn(self, trial: Trial) -> None:
         """Narrows the space by what a trial showed."""
         workers = trial.config.num_workers
-        if trial.error and trial.at_fault and workers:
+        if trial.error and trial.at_fault and workers and not trial.config.compile:
             message = f"{units.count(workers, 'worker')} failed: {trial.error.rstrip('.')}."
             cause = finding("worker-failure", message, workers=workers)
             self.hazards.append(Hazard(cause, max_workers=workers - 1))

@@ -23,15 +23,18 @@ class IdleMeter:
         event.record(torch.cuda.current_stream(self._device))
         self._events.append(event)
 
-    def idle_share(self, first: int, last: int) -> float | None:
-        """Over the batches from `first` up to `last`, each marked before and after its wait."""
+    def idle_share(self, first: int, last: int, off_clock: float = 0.0) -> float | None:
+        """Over the batches from `first` up to `last`, each marked before and after its wait.
+
+        `off_clock` seconds of that waiting were the probe's own.
+        """
         events = self._events[2 * first : 2 * last + 1]
         if len(events) < 3:
             return None
         events[-1].synchronize()
         pairs = zip(events[::2], events[1::2], strict=False)
-        idle = sum(before.elapsed_time(after) for before, after in pairs)
-        total = events[0].elapsed_time(events[-1])
+        idle = sum(before.elapsed_time(after) for before, after in pairs) - 1000 * off_clock
+        total = events[0].elapsed_time(events[-1]) - 1000 * off_clock
         return min(1.0, max(0.0, idle / total)) if total > 0 else None
 
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import traceback
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import pin_memory as _pinning
 from torch.utils.data._utils import signal_handling as _signal_handling
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 _NOT_WAITED_FOR = SimpleNamespace(join=lambda timeout=None: None, is_alive=lambda: False)
 
@@ -43,6 +45,14 @@ def ask_workers_to_stop(iterator: Any) -> None:
     """torch's own shutdown, without its wait of 5 s for each worker that is busy."""
     iterator._workers = [_NOT_WAITED_FOR] * len(iterator._workers)
     iterator._shutdown_workers()
+
+
+def disarm_half_built_iterator(error: BaseException) -> None:
+    """Its finalizer would fail on the attributes that its constructor never reached."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        iterator = frame.f_locals.get("self")
+        if isinstance(iterator, _MultiProcessingDataLoaderIter):
+            iterator._shutdown = True
 
 
 def drop_persistent_workers(loader: Any) -> None:

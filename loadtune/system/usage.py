@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import psutil
 
+from loadtune.records.record import Machine
+from loadtune.system.machine import allowed_cores
+
 # Below this, a batch is not worth the two reads that tell waiting from queueing for a core.
 _BRIEF_SECONDS = 0.002
 
@@ -103,3 +106,26 @@ def memory_bytes(pids: Iterable[int]) -> tuple[int | None, int | None]:
         if is_child:
             private.append(info.uss)
     return total, max(private, default=None)
+
+
+class Load:
+    """Cores in use from now on."""
+
+    def __init__(self) -> None:
+        self._began, self._own, self._all = time.perf_counter(), time.process_time(), _busy_seconds()
+
+    def read(self, pids: list[int], machine: Machine) -> tuple[float, float | None]:
+        """The cores used by this process tree, and the share of its cores that others used."""
+        seconds, own = time.perf_counter() - self._began, time.process_time() - self._own
+        everything = _busy_seconds() - self._all
+        own += cpu_seconds(pids)
+        others = max(0.0, everything - own) / seconds / len(allowed_cores())
+        # Other ranks are part of the job, and a quota's cores are not any particular ones.
+        tells = machine.local_ranks == 1 and machine.cpu_quota is None
+        return own / seconds, others if tells else None
+
+
+def _busy_seconds() -> float:
+    cores = allowed_cores()
+    times = psutil.cpu_times(percpu=True)
+    return sum(t.user + t.system + getattr(t, "nice", 0.0) for at, t in enumerate(times) if at in cores)

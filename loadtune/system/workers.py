@@ -1,6 +1,7 @@
 """torch's own worker processes, with a deadline on every wait and a sure way to end them."""
 
 import contextlib
+import math
 import multiprocessing
 import time
 import weakref
@@ -19,7 +20,11 @@ NOTHING = object()
 live_channels: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-class _Loader(torch.utils.data.DataLoader[Any]):
+class OutOfTime(Exception):
+    pass
+
+
+class QuietLoader(torch.utils.data.DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         """More workers than cores is a measured choice here, so torch's warning is not due."""
 
@@ -29,10 +34,13 @@ class _RecordingContext(BaseContext):
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
+        self.deadline = math.inf
         self.processes: list[Any] = []
         self.queues: list[Any] = []
 
     def Process(self, *args: Any, **kwargs: Any) -> Any:
+        if time.perf_counter() > self.deadline:
+            raise OutOfTime
         self.processes.append(self._inner.Process(*args, **kwargs))
         return self.processes[-1]
 
@@ -58,7 +66,7 @@ class Workers:
         self._method = method
         self._context = _RecordingContext(multiprocessing.get_context(method))
         self._iterator: Any = None
-        self._loader: Any = _Loader(
+        self._loader: Any = QuietLoader(
             dataset,
             batch_size=None,
             collate_fn=unchanged,
@@ -72,13 +80,19 @@ class Workers:
     def pids(self) -> list[int]:
         return [process.pid for process in self._context.processes if process.pid]
 
-    def start_epoch(self) -> None:
+    def start_epoch(self, deadline: float = math.inf) -> None:
+        """Raises OutOfTime rather than start another worker after `deadline`."""
+        self._context.deadline = deadline
         torch_internals.share_temp_folder()
         if self._iterator is not None:
             # Resuming persistent workers cannot be retried after a time-out.
             torch_internals.set_timeout(self._iterator, 0)
         with ctrl_c_deferred() if self._method == "fork" else contextlib.nullcontext():
-            self._iterator = iter(self._loader)
+            try:
+                self._iterator = iter(self._loader)
+            except BaseException as error:
+                torch_internals.disarm_half_built_iterator(error)
+                raise
             torch_internals.report_deaths_in_next(self._iterator)
 
     def take(self, seconds: float) -> Any:

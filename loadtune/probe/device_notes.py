@@ -1,0 +1,30 @@
+"""Findings about where the model runs."""
+
+import torch
+
+from loadtune.probe.training import Training
+from loadtune.records.findings import Finding, finding
+from loadtune.records.record import Gpu
+from loadtune.records.units import size
+from loadtune.system import devices
+
+# Below this, it is torch's own workspaces.
+_NOTABLE_BYTES = 256 * 2**20
+
+
+def device_notes(training: Training, gpu: Gpu | None) -> list[Finding]:
+    notes, model, present = [], training.model, devices.accelerator()
+    if model is not None and training.device.type == "cpu" and present is not None:
+        message = f"This machine has a {present.type} device, but the model is on the CPU."
+        notes.append(finding("model-on-cpu", message))
+    if gpu is not None and (others := gpu.others_bytes or 0) > _NOTABLE_BYTES:
+        message = f"Other processes hold {size(others)} of the GPU's memory."
+        notes.append(finding("gpu-shared", message, bytes=others))
+    if gpu is not None and (left := gpu.leftover_bytes or 0) > _NOTABLE_BYTES:
+        message = f"This process holds {size(left)} on the GPU beside this model and optimizer."
+        notes.append(finding("gpu-leftovers", message, bytes=left))
+    parts = model.modules() if model is not None else ()
+    if any(isinstance(part, torch.nn.parallel.DistributedDataParallel) for part in parts):
+        message = "The step was timed without its exchange of gradients between ranks."
+        notes.append(finding("gradient-sync", message))
+    return notes

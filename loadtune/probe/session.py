@@ -1,0 +1,292 @@
+"""One call of `autotune`: each step of the method, and what they share."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from loadtune.probe import agreement, ends
+from loadtune.probe.compiling import Compiler
+from loadtune.probe.device_notes import device_notes
+from loadtune.probe.progress import Progress
+from loadtune.probe.request import Data, no_batch_error
+from loadtune.probe.training import Training
+from loadtune.probe.trials import Prober
+from loadtune.records import units
+from loadtune.records.config import Config, footprint, label
+from loadtune.records.errors import LoadtuneError
+from loadtune.records.findings import Finding, finding
+from loadtune.records.record import Pick, Record, Trial, Work
+from loadtune.records.version import __version__
+from loadtune.screen import static_checks
+from loadtune.screen.census import Census, known_shards
+from loadtune.screen.copies import protected
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.keys import Keys
+from loadtune.screen.readings import check_readable
+from loadtune.screen.screening import Screening
+from loadtune.screen.source import count_batches, length_of
+from loadtune.screen.summary import bytes_of, shapes_of, tensors_in
+from loadtune.screen.tensors import plain_tensors
+from loadtune.search import notes
+from loadtune.search.advisor import Advisor
+from loadtune.search.compile_choice import why_compile_cannot_pay
+from loadtune.search.cost_model import CostModel
+from loadtune.search.space import Levers, Space
+from loadtune.search.tuning import Tuning
+from loadtune.system import devices, torch_internals
+from loadtune.system.gpu import Nvml, look_at_gpu
+from loadtune.system.machine import look_at_machine
+from loadtune.system.team import Team
+from loadtune.system.workers import OutOfTime
+
+# Parts of the budget.
+_SCREEN_SHARE = 0.6
+_CENSUS_SHARE = 0.3
+_HARD_STOP = 1.1
+# Reading and confirming take at least this many batches' time; a full search, the larger number.
+_LEAST_BATCHES = 7
+_AMPLE_BATCHES = 25
+
+
+class Session:
+    def __init__(
+        self,
+        data: Data,
+        work: Work,
+        training: Training,
+        budget: float,
+        team: Team,
+        progress: Progress,
+        nvml: Nvml | None,
+    ) -> None:
+        self._data, self._source, self._training = data, data.source, training
+        self._budget, self._team, self._progress, self._nvml = budget, team, progress, nvml
+        self._began, self._compiling = time.perf_counter(), 0.0
+        self._findings: list[Finding | None] = list(data.notes)
+        self._keys = None if data.source.iterable else Keys(data.loader)
+        self._ready: list[Any] = []
+        self._compiler: Compiler | None = None
+        self._census: Census | None = None
+        self._tuning: Tuning | None = None
+        self.verdict = Verdict()
+        self.space = self._look_at_machine(replace(work, ranks=team.size))
+
+    def screen(self) -> None:
+        self._progress.show("checking that the dataset is safe with workers")
+        keys = self._keys.for_screen() if self._keys else []
+        space, source = self.space, self._source
+        verdict = Screening(source, keys, space.baseline, _SCREEN_SHARE * self._budget).wait()
+        reads_in_place = plain_tensors(source) is not None and source.method == "fork"
+        if not verdict.forkable and not reads_in_place:
+            static_checks.check_room_for_copy(source, verdict)
+        self.verdict = verdict = agreement.joint_verdict(self._team, verdict)
+        if verdict.refusal:
+            raise LoadtuneError(verdict.refusal)
+        space.hazards += verdict.hazards
+        space.dataset_bytes = verdict.python_bytes
+        if shards := known_shards(source):
+            space.limit_to_shards(shards)
+        self._findings += [*verdict.notes, verdict.stop]
+        self._prober = Prober(source, self._keys, self._training, verdict, space.machine, self._nvml)
+        self._prober.deadline = self._began + _HARD_STOP * self._budget
+        if verdict.unreadable and not verdict.stop:
+            # If the main process cannot read these either, that is the error to report.
+            with protected(source) as twin:
+                check_readable(twin, keys, self._prober.deadline)
+
+    def measure_ends(self) -> bool:
+        """False if there is nothing to search, or no time for it."""
+        space, verdict, prober = self.space, self.verdict, self._prober
+        batch_seconds = (verdict.sample_seconds or 0.0) * (space.work.batch_size or 1)
+        if verdict.stop or not space.allowed():
+            return False
+        if _LEAST_BATCHES * batch_seconds > self._budget:
+            return self._too_slow(batch_seconds)
+        self._progress.show("timing a batch and the step, each alone")
+        costs, began = None, time.perf_counter()
+        try:
+            ready = ends.ready_batches(prober.read(prober.items(ends.MOST_READY_BATCHES), self._simplest))
+            if not ready:
+                raise no_batch_error(self._source)
+            self._meet_batches([parcel.batch for parcel in ready])
+            pins = space.levers.pin_memory and all(hazard.pin_memory for hazard in space.hazards)
+            costs = ends.measure_ends(
+                ready, self._training, verdict.startup_seconds, prober.deadline, pins=pins
+            )
+        except OutOfTime:
+            batch_seconds = time.perf_counter() - began
+        self._count_stream()
+        self._agree_on_space()
+        if (costs := agreement.slowest_costs(self._team, costs)) is None:
+            return self._too_slow(batch_seconds)
+        self._model = CostModel(costs, space.work, space.machine)
+        return True
+
+    def time_compile(self, wanted: bool | None) -> None:
+        model = self._training.model
+        if model is None or wanted is False:
+            return
+        reason = None if wanted else why_compile_cannot_pay(self.space, self._model)
+        if any(map(torch_internals.is_compiled, model.modules())):
+            reason = finding("already-compiled", "Your model is compiled, and was timed as it is.")
+        if reason is not None:
+            self._findings.append(reason)
+            return
+        self._progress.show("compiling the model; this can take minutes, and Ctrl-C ends it")
+        batches = [devices.to_device(b, self._training.device) for b in self._compile_batches()]
+        short = batches.pop() if self._has_short_batch() else None
+        began, self._compiler = time.perf_counter(), Compiler(self._training)
+        compilation = agreement.slowest_compilation(self._team, self._compiler.measure(batches, short))
+        self._compiling = time.perf_counter() - began
+        self._prober.deadline += self._compiling
+        self._findings += self._compiler.findings
+        self._model.compilation = compilation
+        if compilation is not None and compilation.agrees is not False:
+            self.space.levers = replace(self.space.levers, compile=True)
+
+    def search(self) -> None:
+        self._ready = []
+        self._tuning = Tuning(
+            Advisor(self.space, self._model),
+            self._measure,
+            budget=self._budget,
+            clock=lambda: max(self._team.gather(self._elapsed())),
+            vet=self._vet,
+        )
+        self._tuning.run()
+
+    def explain(self) -> Record:
+        if self._tuning is None:
+            return self.record()
+        tuning, advisor = self._tuning, self._tuning.advisor
+        best, stock = tuning.picks()
+        explained, skipped = notes.explain(advisor, best.config)
+        self._findings += [*explained, *tuning.objections, notes.noise_finding(tuning.trials)]
+        self._findings += [notes.job_length_finding(advisor, best.config)]
+        for lever in ("persistent", "threads") if not self._source.iterable else ("persistent",):
+            if better := notes.best_with_lever(advisor, best.config, lever):
+                trial = None if better.threads else tuning.aside(better)
+                self._findings.append(notes.lever_finding(advisor.model, best.config, better, trial))
+        if tuning.out_of_time:
+            self._findings.append(notes.budget_finding(advisor, best, self._budget))
+        return replace(self.record(), best=best, stock=stock, skipped=tuple(skipped))
+
+    def record(self, *extra: Finding) -> Record:
+        """What is known so far, with the user's settings if they can stand."""
+        space, tuning = self.space, self._tuning
+        if space.objection(space.baseline) is None:
+            pick = Pick(config=space.baseline)
+        else:
+            pick = Pick(config=min(space.allowed(), key=footprint, default=space.baseline))
+        return Record(
+            mode="probe",
+            version=__version__,
+            work=space.work,
+            machine=space.machine,
+            baseline=self._data.baseline,
+            best=pick,
+            stock=pick,
+            findings=notes.in_order([*notes.hazard_findings(space), *extra, *self._findings]),
+            trials=tuple(tuning.trials) if tuning else (),
+            costs=tuning.model.costs if tuning else None,
+            compilation=tuning.model.compilation if tuning else None,
+            stages=self.verdict.stages,
+            seconds=self._elapsed(),
+        )
+
+    def _look_at_machine(self, work: Work) -> Space:
+        training, source, baseline = self._training, self._source, self._data.baseline
+        gpu = look_at_gpu(training.device, self._nvml, training.gpu_bytes)
+        machine = look_at_machine(source.method, local_ranks=self._team.local_ranks, gpu=gpu)
+        self._findings += device_notes(training, gpu)
+        if not training.has_step:
+            message = "Only the delivery of batches was timed. Training gains at most that much."
+            self._findings.append(finding("delivery-only", message))
+        if not devices.can_pin(devices.accelerator()):
+            # torch ignores it here too.
+            baseline = replace(baseline, pin_memory=False)
+        may_persist = "persistent_workers" in work.allow or baseline.persistent_workers
+        levers = Levers(
+            persistent=may_persist and work.epoch_count > 1,
+            threads="threads" in work.allow and not source.iterable,
+            gather=plain_tensors(source) is not None,
+            pin_memory=devices.can_pin(training.device),
+            device_prefetch=devices.has_streams(training.device),
+        )
+        return Space(work, agreement.tightest_machine(self._team, machine), baseline, levers)
+
+    @property
+    def _simplest(self) -> Config:
+        return Config(num_workers=int(any(hazard.min_workers for hazard in self.space.hazards)))
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._began - self._compiling
+
+    def _too_slow(self, batch_seconds: float) -> bool:
+        needed = max(2 * self._budget, _AMPLE_BATCHES * batch_seconds)
+        message = (
+            f"One batch takes about {units.seconds(batch_seconds)}, too long for a budget of "
+            f"{self._budget:g} s. Tuning needs a budget of about {needed:.0f} s."
+        )
+        self._findings.append(finding("too-slow", message, budget=needed))
+        return False
+
+    def _meet_batches(self, batches: list[Any]) -> None:
+        space, self._ready = self.space, batches
+        largest = max(map(bytes_of, batches))
+        space.work = replace(space.work, shapes=shapes_of(batches[0]), batch_bytes=largest)
+        space.batch_tensors = len(tensors_in(batches[0]))
+        if space.levers.pin_memory and (hazard := static_checks.pinning_hazard(batches[0])):
+            space.hazards.append(hazard)
+
+    def _count_stream(self) -> None:
+        space, source = self.space, self._source
+        if not source.iterable:
+            return
+        trusted = self._simplest if space.objection(space.baseline) else space.baseline
+        self._census = Census(source, self.verdict, trusted.num_workers, _CENSUS_SHARE * self._budget)
+        if space.work.epoch_batches is None:
+            self._progress.show("counting the samples in an epoch")
+            if samples := self._census.samples():
+                batches = count_batches(source, samples) or None
+                space.work = replace(space.work, samples=samples, epoch_batches=batches)
+
+    def _agree_on_space(self) -> None:
+        space, team = self.space, self._team
+        space.work = agreement.largest_work(team, space.work)
+        space.batch_tensors = max(team.gather(space.batch_tensors))
+        space.hazards = max(team.gather(space.hazards), key=len)
+
+    def _has_short_batch(self) -> bool:
+        source, size = self._source, self._data.loader.batch_size
+        samples = None if source.iterable else length_of(self._data.loader.sampler)
+        return bool(size and samples and samples > size and samples % size and not source.drop_last)
+
+    def _compile_batches(self) -> list[Any]:
+        """The ready batches of full size, then the short last one if an epoch has one."""
+        if not self._has_short_batch():
+            return self._ready
+        size = self._data.loader.batch_size or 1
+        full = [keys for keys in self._prober.items(len(self._ready) + 1) if len(keys) == size]
+        items = [*full, full[0][: (length_of(self._data.loader.sampler) or 0) % size]]
+        self._prober.deadline, deadline = float("inf"), self._prober.deadline
+        batches = [parcel.batch for parcel in self._prober.read(iter(items), self._simplest)]
+        self._prober.deadline = deadline
+        return batches
+
+    def _measure(self, config: Config) -> Trial:
+        assert self._tuning is not None
+        self._progress.show(
+            f"trial {len(self._tuning.trials) + 1}, {label(config)} "
+            f"({self._elapsed():.0f} s of at most {self._budget:g})"
+        )
+        # Ranks start together, so that they compete for cores as they will in training.
+        self._team.gather(None)
+        trial = self._prober.measure(config, self.space.work, self._model.costs, self._compiler)
+        return agreement.slowest_trial(self._team, trial)
+
+    def _vet(self, config: Config) -> Finding | None:
+        if self._census is None:
+            return None
+        self._progress.show(f"checking that {label(config)} give the same samples")
+        return next(filter(None, self._team.gather(self._census.objection(config.num_workers))), None)

@@ -1,0 +1,80 @@
+"""The forward pass for a model that came with no `step`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from loadtune.records.errors import LoadtuneError
+from loadtune.screen.summary import shapes_of, tensors_in
+
+HOW_TO_WRITE_STEP = """Pass a step that returns the loss:
+
+    def step(model, batch):
+        x, y = batch[:2]
+        return torch.nn.functional.cross_entropy(model(x), y)
+
+    loadtune.autotune(data, model=model, step=step)"""
+
+
+def is_lightning(model: Any) -> bool:
+    return hasattr(model, "training_step") and hasattr(model, "configure_optimizers")
+
+
+def default_step(model: Any, batch: Any) -> Any:
+    if is_lightning(model):
+        return model.training_step(*_lightning_arguments(model, batch))
+    if isinstance(batch, Mapping):
+        output = model(**batch)
+    elif isinstance(batch, torch.Tensor):
+        output = model(batch)
+    elif isinstance(batch, list | tuple) and len(batch) in (1, 2) and torch.is_tensor(batch[0]):
+        output = model(batch[0])
+    else:
+        raise LoadtuneError(
+            f"loadtune cannot tell how to give the model a {type(batch).__name__} of "
+            f"{shapes_of(batch)}. {HOW_TO_WRITE_STEP}"
+        )
+    if not torch.is_tensor(output) and (loss := carried_loss(output)) is not None:
+        return loss
+    # Any loss gives the same backward pass through the model, and this one fits any target.
+    parts = [part for part in tensors_in(output) if part.requires_grad]
+    return sum(part.float().square().mean() for part in parts) if parts else output
+
+
+def carried_loss(output: Any) -> torch.Tensor | None:
+    if isinstance(output, torch.Tensor):
+        return output
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, torch.Tensor) else None
+
+
+def prepare_lightning(model: Any) -> list[torch.optim.Optimizer]:
+    """Lets `training_step` run with no Trainer, and returns the module's own optimizers."""
+    if not getattr(model, "automatic_optimization", True):
+        raise LoadtuneError(
+            "This LightningModule optimizes by hand, which needs its Trainer. Pass train_step, "
+            "with the optimizers in restore."
+        )
+    vars(model).update(log=_ignore, log_dict=_ignore)
+    try:
+        return _optimizers_in(model.configure_optimizers())
+    except (RuntimeError, AttributeError):
+        # It asked its Trainer for something, such as the number of steps. Plain SGD will do.
+        return []
+
+
+def _lightning_arguments(model: Any, batch: Any) -> tuple[Any, ...]:
+    code = getattr(model.training_step, "__code__", None)
+    return (batch,) if code is not None and code.co_argcount == 2 else (batch, 0)
+
+
+def _optimizers_in(item: Any) -> list[torch.optim.Optimizer]:
+    if isinstance(item, torch.optim.Optimizer):
+        return [item]
+    parts = item.values() if isinstance(item, dict) else item
+    return [o for part in parts for o in _optimizers_in(part)] if isinstance(item, dict | list | tuple) else []
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    """Logging needs a Trainer."""

@@ -1,0 +1,208 @@
+"""The user's training step, run for real and then undone."""
+
+import itertools
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from loadtune.probe import steps
+from loadtune.probe.state import keep_deeply, keep_state_dict
+from loadtune.records.errors import LoadtuneError, describe_error
+from loadtune.screen.summary import shapes_of
+from loadtune.system import devices, torch_internals
+from loadtune.system.snapshot import Snapshot
+
+Step = Callable[[Any, Any], Any]
+
+# Small enough that the probe's weights stay in their usual range.
+_LEARNING_RATE = 1e-4
+
+
+class StepError(LoadtuneError):
+    """The user's step raised."""
+
+
+class Training:
+    def __init__(
+        self,
+        model: Any,
+        step: Step | None,
+        train_step: Step | None,
+        optimizer: Any,
+        restore: Any,
+        device: Any,
+    ) -> None:
+        self._optimizers, self._restore = _as_list(optimizer), _as_list(restore)
+        _check(model, step, train_step, self._optimizers, self._restore)
+        self.model: torch.nn.Module | None = model
+        self._step, self._train_step = step, train_step
+        self.has_step = model is not None or train_step is not None
+        self.device = _default_device(model) if device is None else devices.parse_device(device)
+        self._parameters = [p for p in model.parameters() if p.requires_grad] if model is not None else []
+        self._snapshot = Snapshot()
+        self._thread = threading.get_ident()
+        self.gpu_bytes = 0
+
+    @property
+    def name(self) -> str | None:
+        return None if self.model is None else type(self.model).__qualname__
+
+    def signature(self) -> str:
+        """Changes with the model's shapes and with the kind of step."""
+        tensors = _tensors(self.model) if self.model is not None else ()
+        shapes = [(tuple(t.shape), str(t.dtype), t.requires_grad) for t in tensors]
+        function = self._train_step or self._step
+        kinds = [type(optimizer).__name__ for optimizer in self._optimizers]
+        name = getattr(function, "__name__", type(function).__name__)
+        return f"{self.name} {name} {kinds} {zlib.crc32(repr(shapes).encode()):08x}"
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self._snapshot.restore)
+            for item in (self.model, *self._optimizers, *self._restore):
+                self.gpu_bytes += keep_deeply(self._snapshot, item)
+            for item in self._restore:
+                keep_state_dict(self._snapshot, item)
+            if self.model is not None:
+                self._prepare(self.model)
+            stack.enter_context(register_optimizer_step_pre_hook(self._stop_unknown_optimizer))
+            if self._train_step is None:
+                stack.enter_context(torch.enable_grad())
+            yield
+
+    @contextmanager
+    def keeping_other_modules(self) -> Iterator[None]:
+        """Saves any module that the step calls beside the model, such as a teacher or a loss."""
+
+        def keep(module: torch.nn.Module, inputs: Any) -> None:
+            if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+                keep_deeply(self._snapshot, module)
+
+        with ExitStack() as stack:
+            # A hook would make the user's own compiled code compile again.
+            if self.model is None or not any(map(torch_internals.is_compiled, self.model.modules())):
+                stack.enter_context(register_module_forward_pre_hook(keep))
+            yield
+
+    def train(self, batch: Any) -> None:
+        """One whole step on a batch that is on the device."""
+        try:
+            if self._train_step is not None:
+                self._train_step(self.model, batch)
+            elif self.model is not None:
+                self._learn((self._step or steps.default_step)(self.model, batch))
+        except LoadtuneError:
+            raise
+        except Exception as error:
+            own = self._train_step or self._step or steps.is_lightning(self.model)
+            raise StepError(
+                f"The {'step' if own else 'model'} raised {describe_error(error)}, on a batch of "
+                f"{shapes_of(batch)}. {'Fix that and tune again.' if own else steps.HOW_TO_WRITE_STEP}"
+            ) from error
+
+    def _learn(self, output: Any) -> None:
+        loss = steps.carried_loss(output)
+        if loss is None or not loss.requires_grad:
+            what = "a tensor with no gradient" if loss is not None else f"a {type(output).__name__}"
+            raise LoadtuneError(
+                f"The step gave {what}, not a loss. Return the loss tensor; or, for inference or "
+                "a backward pass of your own, pass train_step instead of step."
+            )
+        (loss if loss.ndim == 0 else loss.mean()).backward()
+        for optimizer in self._optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        if not self._optimizers:
+            self._plain_sgd()
+
+    def _plain_sgd(self) -> None:
+        """Making a torch optimizer imports the compiler, which takes longer than most tuning."""
+        with torch.no_grad():
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    parameter.add_(parameter.grad, alpha=-_LEARNING_RATE)
+                    parameter.grad = None
+
+    def _prepare(self, model: torch.nn.Module) -> None:
+        """The snapshot undoes all of this."""
+        if self._train_step is None and not model.training:
+            model.train()
+        if self._train_step is None and self._step is None and steps.is_lightning(model):
+            own = steps.prepare_lightning(model)
+            self._optimizers = self._optimizers or own
+            for optimizer in own:
+                keep_deeply(self._snapshot, optimizer)
+        # Ranks take different numbers of steps in a trial, so no step may wait for another rank.
+        for module in model.modules():
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+                vars(module)["forward"] = module.module
+            elif isinstance(module, torch.nn.SyncBatchNorm):
+                module.eval()
+
+    def _stop_unknown_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if optimizer not in self._snapshot and threading.get_ident() == self._thread:
+            raise LoadtuneError(
+                f"The step uses an optimizer ({type(optimizer).__name__}) that loadtune could not "
+                "put back, so it was stopped before its first update. Pass it as optimizer, or "
+                "list it in restore=[...]."
+            )
+
+
+def _as_list(items: Any) -> list[Any]:
+    return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    return itertools.chain(model.parameters(), model.buffers())
+
+
+def _default_device(model: torch.nn.Module | None) -> torch.device:
+    if model is None:
+        return devices.accelerator() or devices.CPU
+    return next((tensor.device for tensor in _tensors(model)), devices.CPU)
+
+
+def _check(model: Any, step: Any, train_step: Any, optimizers: list[Any], restore: list[Any]) -> None:
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise LoadtuneError(
+            f"model must be a torch.nn.Module, not a {type(model).__name__}. For anything else, "
+            "call it from train_step."
+        )
+    if step is not None and train_step is not None:
+        raise LoadtuneError("Pass step or train_step, not both.")
+    for name, function in (("step", step), ("train_step", train_step)):
+        if function is not None and not callable(function):
+            raise LoadtuneError(f"{name} must be a function of (model, batch), not {function!r}.")
+    if model is None and train_step is None and (step is not None or optimizers):
+        raise LoadtuneError("step and optimizer need a model. Pass model, or use train_step.")
+    for item in optimizers:
+        if not all(hasattr(item, name) for name in ("step", "zero_grad", "state_dict")):
+            raise LoadtuneError(f"optimizer must be an optimizer, not a {type(item).__name__}.")
+    for item in restore:
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise LoadtuneError(
+                f"restore takes objects with state_dict and load_state_dict; a "
+                f"{type(item).__name__} has none."
+            )
+    for module in (item for item in (model, *restore) if isinstance(item, torch.nn.Module)):
+        _check_restorable(module)
+
+
+def _check_restorable(model: torch.nn.Module) -> None:
+    if any(map(torch.nn.parameter.is_lazy, _tensors(model))):
+        raise LoadtuneError(
+            "The model has lazy layers that the first batch would set up for good. Run one "
+            "forward pass, then call autotune."
+        )
+    if any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules()):
+        raise LoadtuneError(
+            "A sharded (FSDP) model cannot take steps on one rank at a time. Tune before you "
+            "shard it, or train with loadtune.DataLoader."
+        )
