@@ -8,6 +8,7 @@ from loadtune.loader.dataloader import DataLoader
 from loadtune.records.errors import LoadtuneError
 from loadtune.report.wording import stock_settings
 from loadtune.result import Result, record_of
+from loadtune.screen.source import custom_loader_finding
 from loadtune.system import torch_internals
 
 
@@ -17,10 +18,6 @@ def apply(result: Result, target: Any) -> Any:
     if isinstance(target, torch.utils.data.DataLoader):
         return _twin(result, target)
     raise LoadtuneError(f"apply takes a DataLoader or a model, not a {type(target).__name__}.")
-
-
-def is_custom(loader: Any) -> bool:
-    return type(loader) not in (torch.utils.data.DataLoader, DataLoader)
 
 
 def _compile(result: Result, model: torch.nn.Module) -> torch.nn.Module:
@@ -40,7 +37,7 @@ def _compile(result: Result, model: torch.nn.Module) -> torch.nn.Module:
 
 
 def _twin(result: Result, loader: Any) -> DataLoader[Any]:
-    if is_custom(loader):
+    if custom_loader_finding(loader):
         raise LoadtuneError(
             f"A {type(loader).__name__} has behaviour of its own that loadtune's loader would "
             f"lose. Pass it these settings instead: {', '.join(stock_settings(record_of(result)))}"

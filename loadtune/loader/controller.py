@@ -65,7 +65,9 @@ class Controller:
             return False
         costs = self._costs(trial, step_cpu)
         if self.advisor is None:
-            self.advisor = Advisor(self.space, CostModel(costs, self.space.work, self.space.machine))
+            self.advisor = Advisor(
+                self.space, CostModel(costs, self.space.work, self.space.machine)
+            )
             self.advisor.failed = self._failed
         model = self.advisor.model
         model.costs = costs

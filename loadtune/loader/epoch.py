@@ -240,11 +240,17 @@ class Epoch:
     def _fall_back(
         self, stretch: _Stretch, reason: str, grace: float, position: int | None = None
     ) -> None:
-        culprits = [s.config for s in (stretch, *self._stretches) if s.config != self._steering.home]
+        culprits = [
+            s.config for s in (stretch, *self._stretches) if s.config != self._steering.home
+        ]
         self._drop_stretches(grace)
         upcoming = self._tasks.peek()
         if culprits and upcoming is not None:
-            self._suspect = (culprits[0], reason, upcoming.position if position is None else position)
+            self._suspect = (
+                culprits[0],
+                reason,
+                upcoming.position if position is None else position,
+            )
         self._add_stretch(self._steering.home)
 
     def _drop_stretches(self, grace: float) -> None:

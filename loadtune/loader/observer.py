@@ -10,7 +10,7 @@ from loadtune.loader.live_record import live_record
 from loadtune.loader.tally import scored
 from loadtune.loader.windows import Windows
 from loadtune.records.config import Config, footprint
-from loadtune.records.findings import finding
+from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Costs, Machine, Record, Trial, Work
 from loadtune.screen.census import known_shards
 from loadtune.screen.evidence import Verdict
@@ -56,6 +56,7 @@ class Observer:
         self._worker_cpu: float | None = None
         self._next_cpu_sample = self._waited = self._looped = 0.0
         self.batches = 0
+        self.notes: list[Finding] = []
         if shards := known_shards(source):
             space.limit_to_shards(shards)
 
@@ -101,11 +102,12 @@ class Observer:
             self._rough = self._windows.so_far() or self._rough
         if trial := self._windows.epoch_ended(config, complete, closing):
             self._trials = [*self._trials[1 - _KEPT_WINDOWS :], trial]
-        if self._guard.finish(wait=complete):
-            self._hear_verdict()
+        # Under `loadtune run` the screen may outlast an epoch: the report waits for it.
+        if self._mode == "live":
+            self.finish_screen(wait=complete)
 
-    def finish_screen(self) -> None:
-        if self._guard.finish(wait=True):
+    def finish_screen(self, *, wait: bool = True) -> None:
+        if self._guard.finish(wait=wait):
             self._hear_verdict()
 
     def record(self) -> Record:
@@ -122,7 +124,7 @@ class Observer:
                 caution = finding("unverified-shards", message)
         return replace(
             record,
-            findings=in_order([*record.findings, caution]),
+            findings=in_order([*record.findings, caution, *self.notes]),
             seconds=self._waited + self._looped if self.batches else None,
             waited_seconds=self._waited if self.batches else None,
             delivered_batches=self.batches,
@@ -139,7 +141,9 @@ class Observer:
         space, verdict = self._space, self._guard.verdict
         allowed, baseline = space.allowed(), space.baseline
         if advisor is None or not allowed or (verdict and (verdict.stop or verdict.refusal)):
-            return baseline if baseline in allowed else min(allowed, key=footprint, default=baseline)
+            return (
+                baseline if baseline in allowed else min(allowed, key=footprint, default=baseline)
+            )
         predict = advisor.model.predict
         best = lightest_near_best(allowed, predict, TIE)
         if baseline in allowed and predict(baseline) < _WORTH_ADVISING * predict(best):

@@ -133,7 +133,10 @@ class Pilot(Steering):
             closing = self._last[2]
         if trial := self._windows.epoch_ended(self.config, complete, closing):
             self._observe(trial)
-        if self._guard.finish(wait=complete):
+        self.finish_screen(wait=complete)
+
+    def finish_screen(self, *, wait: bool = True) -> None:
+        if self._guard.finish(wait=wait):
             self._apply_verdict()
 
     def record(self) -> Record:
@@ -196,7 +199,9 @@ class Pilot(Steering):
         space.dataset_bytes = verdict.python_bytes
         self._controller.startup_seconds = verdict.startup_seconds
         for cause in hazard_findings(space):
-            if cause.severity == "error" and any(h.finding.code == cause.code for h in verdict.hazards):
+            if cause.severity == "error" and any(
+                h.finding.code == cause.code for h in verdict.hazards
+            ):
                 warn_of(cause, "Batches so far may have been wrong.")
         self._leave_unsafe_settings()
         self._is_due = True
@@ -277,7 +282,9 @@ class Pilot(Steering):
         self.config = self.home if move.config == self.home else move.config
         self._windows.length = SHORTEST_SECONDS
         self._choices.append(
-            Choice(seconds=self._elapsed, batch=self._batches, config=move.config, reason=move.reason)
+            Choice(
+                seconds=self._elapsed, batch=self._batches, config=move.config, reason=move.reason
+            )
         )
         if len(self._choices) > _KEPT_CHOICES:
             self._choices.popleft()

@@ -32,7 +32,9 @@ def pins(config: Config) -> bool:
     return config.pin_memory and devices.can_pin(devices.accelerator())
 
 
-def open_pool(source: Source, config: Config, device: torch.device | None, worker_seed: int) -> Pool:
+def open_pool(
+    source: Source, config: Config, device: torch.device | None, worker_seed: int
+) -> Pool:
     if config.num_workers:
         dataset = WorkerDataset(source, use_gather=config.gather, disposable=False)
         return WorkerPool(dataset, config, device, worker_seed)

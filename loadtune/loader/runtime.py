@@ -17,9 +17,15 @@ from loadtune.records.config import Config
 from loadtune.records.record import Machine, Record, Work
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import spread_keys
-from loadtune.screen.source import Source, describe_work, length_of, settings_of
+from loadtune.screen.source import (
+    Source,
+    custom_loader_finding,
+    describe_work,
+    length_of,
+    settings_of,
+)
 from loadtune.search.space import Space
-from loadtune.system import devices, torch_internals
+from loadtune.system import devices, fork, torch_internals
 from loadtune.system.gpu import look_at_gpu
 from loadtune.system.machine import look_at_machine
 from loadtune.system.random_streams import derive_seed
@@ -54,6 +60,19 @@ def survey(loader: StockLoader, source: Source, options: Options) -> tuple[Work,
     if torch.cuda.is_initialized():
         gpu = look_at_gpu(options.device or torch.device("cuda"), None, None)
     return work, look_at_machine(source.method, gpu=gpu)
+
+
+def observe(loader: StockLoader, source: Source, options: Options) -> Observer:
+    """For a loader that must run exactly as it is."""
+    work, machine = survey(loader, source, options)
+    keys = spread_keys(loader)
+    # A spawned screen would import the script again, and repeat whatever that prints.
+    screens = fork.can_isolate(source.method) and (source.iterable or bool(keys))
+    observer = Observer(
+        source, settings_of(loader), work, machine, mode="watch", screens=screens, keys=keys
+    )
+    observer.notes += filter(None, [custom_loader_finding(loader)])
+    return observer
 
 
 class Runtime:
@@ -120,7 +139,13 @@ class Runtime:
             self._shelf.clear()
             work, machine = survey(loader, source, options)
             self.reporter = Pilot(
-                source, settings, work, machine, options.device, keys=spread_keys(loader), has_timeout=loader.timeout > 0
+                source,
+                settings,
+                work,
+                machine,
+                options.device,
+                keys=spread_keys(loader),
+                has_timeout=loader.timeout > 0,
             )
         return self.reporter
 

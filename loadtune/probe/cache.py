@@ -15,7 +15,9 @@ from loadtune.search.space import Space
 _UNFINISHED = {"too-slow", "too-large-to-copy", "interrupted"}
 
 
-def cache_key(space: Space, verdict: Verdict, step: str, try_compile: bool | None) -> dict[str, str]:
+def cache_key(
+    space: Space, verdict: Verdict, step: str, try_compile: bool | None
+) -> dict[str, str]:
     work, machine = space.work, space.machine
     parts = {
         "dataset": (work.dataset, work.samples),

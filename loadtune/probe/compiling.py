@@ -47,7 +47,9 @@ class Compiler:
         """`short_batch` is an epoch's last, if that is smaller than the rest."""
         names = self._modules_called(batches[0])
         if not names:
-            return self._nothing("The step calls no part of the model in a way that can be compiled.")
+            return self._nothing(
+                "The step calls no part of the model in a way that can be compiled."
+            )
         try:
             with _no_compiler_left():
                 return self._measure(names, batches, short_batch)
@@ -101,7 +103,9 @@ class Compiler:
             return self._nothing("torch.compile found no graph in the model.")
         eager = compiled = float("inf")
         for _ in range(2):
-            eager = min(eager, time_calls(training.train, batches, training, _TIMING_SECONDS).seconds)
+            eager = min(
+                eager, time_calls(training.train, batches, training, _TIMING_SECONDS).seconds
+            )
             with self.applied():
                 pace = time_calls(training.train, batches, training, _TIMING_SECONDS)
             compiled = min(compiled, pace.seconds)
@@ -156,14 +160,18 @@ class Compiler:
         return False if False in answers.values() else None if None in answers.values() else True
 
 
-def _compare(module: torch.nn.Module, eager: Any, compiled: Any, args: Any, kwargs: Any) -> bool | None:
+def _compare(
+    module: torch.nn.Module, eager: Any, compiled: Any, args: Any, kwargs: Any
+) -> bool | None:
     def output(call: Any) -> list[torch.Tensor]:
         own_args, own_kwargs = devices.map_tensors((args, kwargs), _cloned)
         return [part.detach().clone() for part in tensors_in(call(*own_args, **own_kwargs))]
 
     def check() -> bool | None:
         one, other = output(eager), output(eager)
-        is_steady = all(a.shape == b.shape and torch.allclose(a, b) for a, b in zip(one, other, strict=False))
+        is_steady = all(
+            a.shape == b.shape and torch.allclose(a, b) for a, b in zip(one, other, strict=False)
+        )
         return _close(one, output(compiled)) if is_steady else None
 
     answer = check()
@@ -190,7 +198,9 @@ def _close(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
     for one, other in zip(ours, theirs, strict=True):
         if one.numel() and one.is_floating_point():
             allowed = _TOLERANCES.get(one.dtype, _TOLERANCE) * one.nan_to_num(0, 0, 0).abs().max()
-            if not torch.allclose(one, other.to(one.dtype), 0, float(allowed) + 1e-6, equal_nan=True):
+            if not torch.allclose(
+                one, other.to(one.dtype), 0, float(allowed) + 1e-6, equal_nan=True
+            ):
                 return False
     return True
 

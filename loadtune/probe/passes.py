@@ -116,7 +116,9 @@ class Pass:
         idle = None
         if self._meter is not None:
             idle = self._meter.idle_share(first, last, max(0.0, sum(self._off_clock[first:last])))
-        return replace(trial, whole_epoch=self.whole, gpu_idle=idle, gpu_utilisation=self.gpu_utilisation)
+        return replace(
+            trial, whole_epoch=self.whole, gpu_idle=idle, gpu_utilisation=self.gpu_utilisation
+        )
 
     def _batches(self) -> Iterator[Any]:
         rules = self.rules
@@ -191,7 +193,9 @@ class Pass:
         drain_counts = self.config.num_workers > 0 and not (rules.step_uses_cpu and busy)
         ahead = queued if drain_counts else 0
         count = len(tally) + ahead - self._first
-        seconds = count * pace if len(tally) < self._first else now - self._window_began + ahead * pace
+        seconds = (
+            count * pace if len(tally) < self._first else now - self._window_began + ahead * pace
+        )
         if count < unit * (1 if making > SHORTEST_SECONDS / 2 and unit > 1 else 2):
             return False
         if not self._is_long_enough(seconds, pace):

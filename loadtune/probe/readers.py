@@ -68,7 +68,9 @@ class LockStep:
 
     def __init__(self, source: Source, config: Config, device: torch.device) -> None:
         self._iterable, self._pins, self._device = source.iterable, pins(config), device
-        self._child: fork.Child | None = fork.Child(partial(_serve, source, torch.get_num_threads()))
+        self._child: fork.Child | None = fork.Child(
+            partial(_serve, source, torch.get_num_threads())
+        )
         self.pids = [self._child.pid]
         self.off_clock = 0.0
         self._ready: deque[Parcel] = deque()
@@ -103,7 +105,9 @@ class LockStep:
         devices.synchronize(self._device)
         began = time.perf_counter()
         if not self._asked:
-            wanted = self._chunk if self._iterable else list(itertools.islice(self._feed, self._chunk))
+            wanted = (
+                self._chunk if self._iterable else list(itertools.islice(self._feed, self._chunk))
+            )
             if not wanted:
                 raise StopIteration
             self._child.line.send((self._restart, wanted))
@@ -158,5 +162,7 @@ class _ByValue:
 
 def _own_storage(part: Any) -> Any:
     """Pickling a slice would send all of the tensor that it is cut from."""
-    is_dense = isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested
+    is_dense = (
+        isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested
+    )
     return part.clone() if is_dense and part.untyped_storage().nbytes() > part.nbytes else part

@@ -11,11 +11,17 @@ from typing import Any
 
 import torch
 
-from loadtune.loader.apply import context_of, is_custom
+from loadtune.loader.apply import context_of
 from loadtune.records.config import Config, whole_number
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import Finding, finding
-from loadtune.screen.source import Source, count_batches, length_of, settings_of
+from loadtune.screen.source import (
+    Source,
+    count_batches,
+    custom_loader_finding,
+    length_of,
+    settings_of,
+)
 from loadtune.system.workers import QuietLoader
 
 ASSUMED_BATCH_SIZE = 32
@@ -40,7 +46,7 @@ def read_data(data: Any, keywords: dict[str, Any]) -> Data:
     _check_keywords(keywords)
     settings = {name: keywords.pop(name) for name in _SETTINGS if name in keywords}
     context = _context(keywords.pop("multiprocessing_context", None))
-    notes = []
+    notes: list[Finding] = []
     if isinstance(data, torch.utils.data.DataLoader):
         if keywords:
             raise LoadtuneError(
@@ -48,9 +54,7 @@ def read_data(data: Any, keywords: dict[str, Any]) -> Data:
             )
         loader, context = data, context or context_of(data)
         settings = {name: getattr(settings_of(data), name) for name in _SETTINGS} | settings
-        if is_custom(data):
-            message = f"Your loader is a {type(data).__name__}; torch's own was timed in its place."
-            notes.append(finding("custom-loader", message))
+        notes += filter(None, [custom_loader_finding(data)])
     else:
         if "batch_size" not in keywords and keywords.get("batch_sampler") is None:
             keywords["batch_size"] = ASSUMED_BATCH_SIZE

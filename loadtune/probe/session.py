@@ -87,7 +87,9 @@ class Session:
         if shards := known_shards(source):
             space.limit_to_shards(shards)
         self._findings += [*verdict.notes, verdict.stop]
-        self._prober = Prober(source, self._keys, self._training, verdict, space.machine, self._nvml)
+        self._prober = Prober(
+            source, self._keys, self._training, verdict, space.machine, self._nvml
+        )
         self._prober.deadline = self._began + _HARD_STOP * self._budget
         if verdict.unreadable and not verdict.stop:
             # If the main process cannot read these either, that is the error to report.
@@ -105,7 +107,9 @@ class Session:
         self._progress.show("timing a batch and the step, each alone")
         costs, began = None, time.perf_counter()
         try:
-            ready = ends.ready_batches(prober.read(prober.items(ends.MOST_READY_BATCHES), self._simplest))
+            ready = ends.ready_batches(
+                prober.read(prober.items(ends.MOST_READY_BATCHES), self._simplest)
+            )
             if not ready:
                 raise no_batch_error(self._source)
             self._meet_batches([parcel.batch for parcel in ready])
@@ -136,7 +140,9 @@ class Session:
         batches = [devices.to_device(b, self._training.device) for b in self._compile_batches()]
         short = batches.pop() if self._has_short_batch() else None
         began, self._compiler = time.perf_counter(), Compiler(self._training)
-        compilation = agreement.slowest_compilation(self._team, self._compiler.measure(batches, short))
+        compilation = agreement.slowest_compilation(
+            self._team, self._compiler.measure(batches, short)
+        )
         self._compiling = time.perf_counter() - began
         self._prober.deadline += self._compiling
         self._findings += self._compiler.findings
@@ -166,7 +172,9 @@ class Session:
         for lever in ("persistent", "threads") if not self._source.iterable else ("persistent",):
             if better := notes.best_with_lever(advisor, best.config, lever):
                 trial = None if better.threads else tuning.aside(better)
-                self._findings.append(notes.lever_finding(advisor.model, best.config, better, trial))
+                self._findings.append(
+                    notes.lever_finding(advisor.model, best.config, better, trial)
+                )
         if tuning.out_of_time:
             self._findings.append(notes.budget_finding(advisor, best, self._budget))
         return replace(self.record(), best=best, stock=stock, skipped=tuple(skipped))
@@ -244,7 +252,9 @@ class Session:
         if not source.iterable:
             return
         trusted = self._simplest if space.objection(space.baseline) else space.baseline
-        self._census = Census(source, self.verdict, trusted.num_workers, _CENSUS_SHARE * self._budget)
+        self._census = Census(
+            source, self.verdict, trusted.num_workers, _CENSUS_SHARE * self._budget
+        )
         if space.work.epoch_batches is None:
             self._progress.show("counting the samples in an epoch")
             if samples := self._census.samples():
@@ -289,4 +299,6 @@ class Session:
         if self._census is None:
             return None
         self._progress.show(f"checking that {label(config)} give the same samples")
-        return next(filter(None, self._team.gather(self._census.objection(config.num_workers))), None)
+        return next(
+            filter(None, self._team.gather(self._census.objection(config.num_workers))), None
+        )

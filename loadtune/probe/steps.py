@@ -73,7 +73,11 @@ def _optimizers_in(item: Any) -> list[torch.optim.Optimizer]:
     if isinstance(item, torch.optim.Optimizer):
         return [item]
     parts = item.values() if isinstance(item, dict) else item
-    return [o for part in parts for o in _optimizers_in(part)] if isinstance(item, dict | list | tuple) else []
+    return (
+        [o for part in parts for o in _optimizers_in(part)]
+        if isinstance(item, dict | list | tuple)
+        else []
+    )
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

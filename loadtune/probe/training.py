@@ -44,7 +44,9 @@ class Training:
         self._step, self._train_step = step, train_step
         self.has_step = model is not None or train_step is not None
         self.device = _default_device(model) if device is None else devices.parse_device(device)
-        self._parameters = [p for p in model.parameters() if p.requires_grad] if model is not None else []
+        self._parameters = (
+            [p for p in model.parameters() if p.requires_grad] if model is not None else []
+        )
         self._snapshot = Snapshot()
         self._thread = threading.get_ident()
         self.gpu_bytes = 0
@@ -87,7 +89,9 @@ class Training:
 
         with ExitStack() as stack:
             # A hook would make the user's own compiled code compile again.
-            if self.model is None or not any(map(torch_internals.is_compiled, self.model.modules())):
+            if self.model is None or not any(
+                map(torch_internals.is_compiled, self.model.modules())
+            ):
                 stack.enter_context(register_module_forward_pre_hook(keep))
             yield
 
@@ -169,7 +173,9 @@ def _default_device(model: torch.nn.Module | None) -> torch.device:
     return next((tensor.device for tensor in _tensors(model)), devices.CPU)
 
 
-def _check(model: Any, step: Any, train_step: Any, optimizers: list[Any], restore: list[Any]) -> None:
+def _check(
+    model: Any, step: Any, train_step: Any, optimizers: list[Any], restore: list[Any]
+) -> None:
     if model is not None and not isinstance(model, torch.nn.Module):
         raise LoadtuneError(
             f"model must be a torch.nn.Module, not a {type(model).__name__}. For anything else, "
@@ -201,7 +207,9 @@ def _check_restorable(model: torch.nn.Module) -> None:
             "The model has lazy layers that the first batch would set up for good. Run one "
             "forward pass, then call autotune."
         )
-    if any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules()):
+    if any(
+        type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules()
+    ):
         raise LoadtuneError(
             "A sharded (FSDP) model cannot take steps on one rank at a time. Tune before you "
             "shard it, or train with loadtune.DataLoader."

@@ -144,7 +144,11 @@ class Prober:
             with self._reader(config) as pool:
                 load, own = usage.Load(), list[Pass]()
                 while not own or (keeps_readers and wants_another()):
-                    again = self._keys.again(passes[0].read) if passes and warms and self._keys else None
+                    again = (
+                        self._keys.again(passes[0].read)
+                        if passes and warms and self._keys
+                        else None
+                    )
                     own.append(Pass(rules, pool, config, again or self.items(work.batches)).run())
                     passes.append(own[-1])
                     if not own[-1].tally.steps:

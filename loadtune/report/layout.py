@@ -34,7 +34,9 @@ class Page:
         self._console.print()
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-        table = Table(box=_RULE_UNDER_HEADINGS, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+        table = Table(
+            box=_RULE_UNDER_HEADINGS, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False
+        )
         for place, heading in enumerate(headings):
             # Headings wrap before figures do.
             cells = [len(row[place]) for row in rows] + list(map(len, heading.split()))

@@ -42,11 +42,15 @@ def render(record: Record) -> str:
 def _trials(page: Page, record: Record) -> None:
     if record.trials:
         headings, rows = wording.table(record)
-        on_gpu = [place for place, heading in enumerate(headings) if heading in ("GPU use", "GPU mem")]
+        on_gpu = [
+            place for place, heading in enumerate(headings) if heading in ("GPU use", "GPU mem")
+        ]
         # Eleven columns do not fit, so these two get a table of their own.
         for places in ([p for p in range(len(headings)) if p not in on_gpu], [0, *on_gpu]):
             if len(places) > 1:
-                page.table([headings[p] for p in places], [[row[p] for p in places] for row in rows])
+                page.table(
+                    [headings[p] for p in places], [[row[p] for p in places] for row in rows]
+                )
         page.say(wording.legend(record))
     for line in wording.left_out(record):
         page.say(line)

@@ -93,7 +93,11 @@ def describe_job(record: Record) -> str:
     parts.append(
         units.count(work.steps, "step") if work.steps else units.count(work.epochs or 1, "epoch")
     )
-    where = [units.count(machine.cores, "usable core"), machine.start_method, f"torch {machine.torch}"]
+    where = [
+        units.count(machine.cores, "usable core"),
+        machine.start_method,
+        f"torch {machine.torch}",
+    ]
     where += [machine.gpu.name] if machine.gpu else []
     where += [units.count(work.ranks, "rank")] if work.ranks > 1 else []
     return f"{', '.join(parts)}; {', '.join(where)}."
@@ -208,7 +212,9 @@ def rows(record: Record) -> list[Row]:
                 memory=_median(t.memory_bytes for t in trials),
             )
         )
-    return sorted(table, key=lambda row: (row.config.threads, readers(row.config), label(row.config)))
+    return sorted(
+        table, key=lambda row: (row.config.threads, readers(row.config), label(row.config))
+    )
 
 
 def table(record: Record) -> tuple[list[str], list[list[str]]]:
@@ -226,10 +232,15 @@ def table(record: Record) -> tuple[list[str], list[list[str]]]:
         "Memory": lambda row: (units.size, row.memory),
     }
     body = rows(record)
-    shown = {k: cell for k, cell in columns.items() if any(cell(row)[1] is not None for row in body)}
+    shown = {
+        k: cell for k, cell in columns.items() if any(cell(row)[1] is not None for row in body)
+    }
     cells = [
         [f"{label(row.config)} {row.mark}".strip()]
-        + ["-" if value is None else show(value) for show, value in (c(row) for c in shown.values())]
+        + [
+            "-" if value is None else show(value)
+            for show, value in (c(row) for c in shown.values())
+        ]
         for row in body
     ]
     return ["Settings", *shown], cells

@@ -27,7 +27,9 @@ def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict
         verdict.rule_out_workers(connection_finding(f"Reading uses {seen}"))
         verdict.refusal = str(one_shot_error(seen)) if source.iterable else None
     elif first is None:
-        verdict.refusal = f"The dataset could not be read: {evidence.crash}. Fix that and try again."
+        verdict.refusal = (
+            f"The dataset could not be read: {evidence.crash}. Fix that and try again."
+        )
     elif uses_device(first):
         verdict.forkable = False
         verdict.hazards.append(device_hazard("Making a batch uses the GPU."))
@@ -129,7 +131,9 @@ def _check_generators(first: Reading, workers: list[Reading], verdict: Verdict) 
 def _check_batch(report: WorkerReport, sender: Reading, verdict: Verdict) -> None:
     if report.batch_trouble:
         verdict.forkable = False
-        cause = finding("unpicklable-batch", f"A batch cannot leave a worker: {report.batch_trouble}.")
+        cause = finding(
+            "unpicklable-batch", f"A batch cannot leave a worker: {report.batch_trouble}."
+        )
         verdict.hazards.append(Hazard(cause, max_workers=0))
     elif sender.collated and report.batch is not None:
         if changed := differing(sender.collated[-1], report.batch):

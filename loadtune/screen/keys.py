@@ -76,7 +76,9 @@ class Keys:
         keys = [key for item in items for key in item] if self._batched else list(items)
         self._random.shuffle(keys)
         rest = iter(keys)
-        return (list(itertools.islice(rest, len(item))) for item in items) if self._batched else rest
+        return (
+            (list(itertools.islice(rest, len(item))) for item in items) if self._batched else rest
+        )
 
     def _stock_items(self, sampler: Any, size: int) -> Iterator[Any]:
         batches: Any = self._loader.batch_sampler

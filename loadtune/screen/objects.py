@@ -135,7 +135,9 @@ def _parts(node: Node) -> Iterator[tuple[str, Any]]:
         yield f"{path}.__self__", item.__self__
         yield f"{path}.__func__", getattr(item, "__func__", None)
     elif isinstance(item, functools.partial):
-        yield from ((f"{path}.{name}", getattr(item, name)) for name in ("func", "args", "keywords"))
+        yield from (
+            (f"{path}.{name}", getattr(item, name)) for name in ("func", "args", "keywords")
+        )
     elif isinstance(item, staticmethod | classmethod | property):
         yield path, item.fget if isinstance(item, property) else item.__func__
     elif isinstance(item, type):

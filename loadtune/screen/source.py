@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from loadtune.records.config import Config
+from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Work
 from loadtune.system import torch_internals
 from loadtune.system.failure import Failure
@@ -96,6 +97,13 @@ def settings_of(loader: DataLoader[Any]) -> Config:
         pin_memory=bool(loader.pin_memory),
         persistent_workers=bool(loader.persistent_workers),
     )
+
+
+def custom_loader_finding(loader: DataLoader[Any]) -> Finding | None:
+    kind = type(loader)
+    if kind is DataLoader or kind.__module__.startswith("loadtune."):
+        return None
+    return finding("custom-loader", f"A {kind.__name__} has behaviour that torch's loader lacks.")
 
 
 def length_of(item: Any) -> int | None:

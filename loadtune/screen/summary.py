@@ -107,9 +107,8 @@ def _crc(values: Any) -> int:
 
 def _is_array(item: Any) -> bool:
     kind = type(item)
-    return (
-        isinstance(item, torch.Tensor | np.ndarray | np.generic)
-        or hasattr(kind, "__array_interface__")
+    return isinstance(item, torch.Tensor | np.ndarray | np.generic) or hasattr(
+        kind, "__array_interface__"
     )
 
 

@@ -150,7 +150,9 @@ class CostModel:
             rounds * lane + last_round,
             (batches - count) * steady + latency + min(last_round, count * steady) / 2,
         )
-        return Shape(own.startup_unit * self._startup_units(config.num_workers), latency, steady, busy)
+        return Shape(
+            own.startup_unit * self._startup_units(config.num_workers), latency, steady, busy
+        )
 
     def _structural(self, config: Config) -> float:
         compiling = self.compilation.seconds if config.compile and self.compilation else 0.0

@@ -84,7 +84,9 @@ def _dataset_limit(model: CostModel, lead: str) -> Finding:
     held_back = machine.cores * machine.local_ranks < 0.75 * machine.host_cores
     if held_back or machine.cores <= 1 or (lead and step_cores > 0.6 * machine.cores):
         of_host = f" of the machine's {machine.host_cores}" if held_back else ""
-        message = f"{lead}A batch takes {seconds(cpu)} of CPU{step}, and they share {cores}{of_host}."
+        message = (
+            f"{lead}A batch takes {seconds(cpu)} of CPU{step}, and they share {cores}{of_host}."
+        )
         return finding("limit-cores", message, cores=machine.cores, cpu=cpu)
     message = f"{lead}A batch takes {seconds(cpu)} of CPU in the dataset, on {cores}{step}."
     return finding("limit-cpu", message, cpu=cpu, cores=machine.cores)

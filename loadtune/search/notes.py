@@ -78,7 +78,9 @@ def best_with_lever(advisor: Advisor, config: Config, lever: str) -> Config | No
     return best if model.predict(config) > _WORTH_A_MENTION * model.predict(best) else None
 
 
-def lever_finding(model: CostModel, config: Config, better: Config, trial: Trial | None) -> Finding | None:
+def lever_finding(
+    model: CostModel, config: Config, better: Config, trial: Trial | None
+) -> Finding | None:
     measured = trial.job_seconds if trial else None
     gain = model.predict(config) / (measured or model.predict(better))
     if gain < _WORTH_A_MENTION or (trial and trial.error):
@@ -110,7 +112,9 @@ def job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
             other_first, other_later = first_and_later(other)
             if other_later * (1 + TIE) < later:
                 behind = other_first * (1 + TIE) - first
-                turns.append((1 + math.ceil(max(behind, 1e-9) / (later - other_later * (1 + TIE))), other))
+                turns.append(
+                    (1 + math.ceil(max(behind, 1e-9) / (later - other_later * (1 + TIE))), other)
+                )
     epochs, other = min(turns, key=lambda turn: turn[0], default=(math.inf, config))
     if epochs > _LONGEST_JOB_EPOCHS:
         return finding("job-length", f"{message} More epochs would not change these settings.")
@@ -127,7 +131,9 @@ def budget_finding(advisor: Advisor, best: Pick, budget: float) -> Finding:
         f"The budget of {budget:g} s ran out before the search was done. It needs a budget of "
         f"about {needed:.0f} s."
     )
-    return finding("too-slow" if best.config == baseline else "budget-spent", message, budget=needed)
+    return finding(
+        "too-slow" if best.config == baseline else "budget-spent", message, budget=needed
+    )
 
 
 def in_order(findings: Iterable[Finding | None]) -> tuple[Finding, ...]:

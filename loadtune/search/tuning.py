@@ -108,7 +108,9 @@ class Tuning:
         if not untried or any(trial.config.num_workers for trial in self.trials):
             return None
         config = lightest_near_best(untried, self.model.predict, TIE)
-        return config if self.model.trial_seconds(config) < min(left, _CHEAP_TRIAL_SECONDS) else None
+        return (
+            config if self.model.trial_seconds(config) < min(left, _CHEAP_TRIAL_SECONDS) else None
+        )
 
     def _needs_vetting(self, config: Config) -> bool:
         return self.space.work.iterable and config.num_workers > 1
@@ -128,7 +130,11 @@ class Tuning:
                 self.space.hazards.append(Hazard(cause, max_workers=1, harmful=False))
 
     def _shortlist(self) -> list[Config]:
-        ranking, baseline, seconds = self.advisor.ranking(), self.space.baseline, self.model.measured
+        ranking, baseline, seconds = (
+            self.advisor.ranking(),
+            self.space.baseline,
+            self.model.measured,
+        )
         chosen: list[Config] = []
         if ranking:
             chosen = [lightest_near_best(ranking, seconds, self.advisor.tie), ranking[0]]
@@ -188,7 +194,9 @@ class Tuning:
     def _losers(self, running: list[Config]) -> list[Config]:
         runs = [self._confirmed[config] for config in running if config in self._confirmed]
         best = min(runs, key=statistics.median, default=[])
-        return [c for c in running if c in self._confirmed and clearly_faster(self._confirmed[c], best)]
+        return [
+            c for c in running if c in self._confirmed and clearly_faster(self._confirmed[c], best)
+        ]
 
     def _is_clear(self, running: list[Config]) -> bool:
         runs = [self._confirmed[config] for config in running if config in self._confirmed]

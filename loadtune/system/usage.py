@@ -112,7 +112,11 @@ class Load:
     """Cores in use from now on."""
 
     def __init__(self) -> None:
-        self._began, self._own, self._all = time.perf_counter(), time.process_time(), _busy_seconds()
+        self._began, self._own, self._all = (
+            time.perf_counter(),
+            time.process_time(),
+            _busy_seconds(),
+        )
 
     def read(self, pids: list[int], machine: Machine) -> tuple[float, float | None]:
         """The cores used by this process tree, and the share of its cores that others used."""
@@ -128,4 +132,6 @@ class Load:
 def _busy_seconds() -> float:
     cores = allowed_cores()
     times = psutil.cpu_times(percpu=True)
-    return sum(t.user + t.system + getattr(t, "nice", 0.0) for at, t in enumerate(times) if at in cores)
+    return sum(
+        t.user + t.system + getattr(t, "nice", 0.0) for at, t in enumerate(times) if at in cores
+    )

@@ -1,0 +1,51 @@
+"""Prints the tables of docs/benchmarks.md. Run it on an otherwise idle machine."""
+
+import argparse
+import platform
+import tempfile
+import warnings
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from benchmarks import live, picks, resources, simulation, timing
+from benchmarks.workloads import WORKLOADS
+from loadtune.system.machine import look_at_machine
+
+PARTS = ("picks", "noise", "live", "resources", "simulation")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--live-repeats", type=int, default=1, help="runs of each long job")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    machine = look_at_machine("fork")
+    print(f"{machine.cpu}, {machine.cores:g} cores, {machine.system}", end=", ")
+    print(f"Python {platform.python_version()}, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as scratch:
+        workload = cache(lambda name: WORKLOADS[name](Path(scratch)))
+        best = cache(lambda name: timing.best_of_grid(workload(name)))
+
+        def each(function):
+            return {name: function(name) for name in options.workloads}
+
+        if "picks" in options.parts:
+            picks.run(each(workload), each(best))
+        if "live" in options.parts:
+            live.run(each(workload), each(best), options.live_repeats)
+            if "wait-8ms" in options.workloads:
+                live.run_pinned_threads(workload("wait-8ms"), best("wait-8ms"))
+        if "noise" in options.parts:
+            picks.run_with_noise("text", workload("text"), best("text"))
+        if "resources" in options.parts:
+            resources.run(workload("jpeg-225").dataset)
+        if "simulation" in options.parts:
+            simulation.run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Times whole training jobs side by side."""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+import loadtune
+from benchmarks.workloads import Workload
+from loadtune import Config
+from loadtune.records.config import loader_kwargs
+
+Job = Callable[[], float]
+
+_GRID_WORKERS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_GRID_PREFETCH = (2, 8)
+# A run of the grid is stopped once it has taken this many times the best so far.
+_HOPELESS = 1.1
+
+
+def train(work: Workload, make: Callable[[], Any], epochs: int, limit: float = math.inf) -> float:
+    """Seconds from making the loader until its workers have gone."""
+    gc.collect()
+    began = time.perf_counter()
+    loader = make()
+    for _ in range(epochs):
+        for batch in loader:
+            work.train_step(work.model, batch)
+            if time.perf_counter() - began > limit:
+                return math.inf
+    del loader
+    return time.perf_counter() - began
+
+
+def stock(work: Workload, config: Config) -> Callable[[], Any]:
+    context = work.context if config.num_workers else None
+    return lambda: torch.utils.data.DataLoader(
+        work.dataset, multiprocessing_context=context, **work.arguments, **loader_kwargs(config)
+    )
+
+
+def ours(work: Workload, **extra: Any) -> Callable[[], Any]:
+    return lambda: loadtune.DataLoader(
+        work.dataset, multiprocessing_context=work.context, **work.arguments, **extra
+    )
+
+
+def step_alone(work: Workload) -> Callable[[], Any]:
+    batches = list(torch.utils.data.DataLoader(work.dataset, **work.arguments))
+    return lambda: [batches[0]] * len(batches) if work.sleep else batches
+
+
+def tune(work: Workload, **extra: Any) -> tuple[loadtune.Result, float]:
+    began = time.perf_counter()
+    result = loadtune.autotune(
+        work.dataset,
+        model=work.model,
+        train_step=work.train_step,
+        optimizer=work.optimizer,
+        epochs=work.epochs,
+        try_compile=False,
+        multiprocessing_context=work.context,
+        progress=False,
+        **work.arguments,
+        **extra,
+    )
+    return result, time.perf_counter() - began
+
+
+def best_of_grid(work: Workload) -> Config:
+    """One run of every point, then two more of the three fastest."""
+    is_sized = hasattr(work.dataset, "__len__")
+    batches = len(stock(work, Config())()) if is_sized else max(_GRID_WORKERS)
+    # A spawned worker takes longer to start than this whole job takes with none.
+    most = 2 if work.context == "spawn" else batches
+    grid = [
+        Config(num_workers=workers, prefetch_factor=depth)
+        for workers in sorted(_GRID_WORKERS, key=lambda count: abs(count - 3) if count else 1)
+        for depth in _GRID_PREFETCH
+        if workers <= most and (depth == 2 or 2 * workers < batches and not work.context)
+    ]
+    seconds: dict[Config, float] = {}
+    for config in dict.fromkeys(grid):
+        limit = _HOPELESS * min(seconds.values(), default=math.inf)
+        seconds[config] = train(work, stock(work, config), work.epochs, limit)
+    limit = _HOPELESS * min(seconds.values())
+    top = [config for config in sorted(seconds, key=seconds.get)[:3] if seconds[config] < limit]
+    if len(top) == 1:
+        return top[0]
+    runs = interleaved(work, {config: stock(work, config) for config in top}, work.epochs, 2)
+    return min(top, key=lambda config: statistics.median([seconds[config], *runs[config]]))
+
+
+def interleaved(
+    work: Workload, loaders: Mapping[Hashable, Callable[[], Any]], epochs: int, repeats: int
+) -> dict[Any, list[float]]:
+    runs: dict[Any, list[float]] = {name: [] for name in loaders}
+    for repeat in range(repeats):
+        for name in list(loaders)[:: -1 if repeat % 2 else 1]:
+            runs[name].append(train(work, loaders[name], epochs))
+    return runs
+
+
+def shown(runs: list[float]) -> str:
+    """The median, with half the range."""
+    spread = f" ±{(max(runs) - min(runs)) / 2:.2f}" if len(runs) > 1 else ""
+    return f"{statistics.median(runs):.2f}{spread}"
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_head(title: str, *headings: str) -> None:
+    print(f"\n## {title}\n")
+    print_row(*headings)
+    print("|---" * len(headings) + "|")

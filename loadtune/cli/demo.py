@@ -1,0 +1,83 @@
+"""`loadtune demo`"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from loadtune.api import autotune
+from loadtune.cli.images import ImageFiles, training_transform
+from loadtune.cli.outputs import Outputs
+from loadtune.cli.photographs import CREDIT, write_crops
+from loadtune.cli.tune import report
+from loadtune.loader.dataloader import DataLoader
+from loadtune.records.config import label
+from loadtune.system import devices
+
+_IMAGES, _STORED_SIZE, _CROP = 640, (800, 600), 48
+_BATCH_SIZE, _EPOCHS = 32, 3
+
+
+def run(options: argparse.Namespace) -> int:
+    outputs = Outputs(options)
+    stream = sys.stderr if outputs.json_only else sys.stdout
+    device = devices.accelerator() or devices.CPU
+    print(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n", file=stream, flush=True)
+    with tempfile.TemporaryDirectory(prefix="loadtune-demo-") as folder:
+        write_crops(Path(folder), _IMAGES, _STORED_SIZE)
+        dataset = ImageFiles(folder, training_transform(_CROP))
+        model = _small_cnn(len(dataset.classes)).to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        starting = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True)
+        result = report(
+            lambda: autotune(
+                starting, model=model, step=_loss, optimizer=optimizer, epochs=_EPOCHS
+            ),
+            outputs,
+        )
+        print(f"\nTraining for {_EPOCHS} epochs with each:", file=stream, flush=True)
+        before = _train(model, optimizer, starting, device)
+        print(
+            f"  starting settings, {label(result.baseline)}: {before:.2f} s",
+            file=stream,
+            flush=True,
+        )
+        tuned = DataLoader(dataset, _BATCH_SIZE, shuffle=True, config=result)
+        after = _train(result.apply(model), optimizer, tuned, device)
+        print(f"  tuned settings, {label(result.config)}: {after:.2f} s", file=stream)
+        print(f"  measured speed-up: {before / after:.2f}", file=stream)
+    return 0
+
+
+def _small_cnn(classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, stride=2),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 16, 3, stride=2),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(16, classes),
+    )
+
+
+def _loss(model: nn.Module, batch: Any) -> torch.Tensor:
+    images, labels = batch
+    return nn.functional.cross_entropy(model(images), labels)
+
+
+def _train(model: nn.Module, optimizer: Any, loader: Any, device: torch.device) -> float:
+    began = time.perf_counter()
+    for _ in range(_EPOCHS):
+        for batch in loader:
+            _loss(model, devices.to_device(batch, device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    devices.synchronize(device)
+    return time.perf_counter() - began

@@ -1,0 +1,156 @@
+"""Parses the command line. It imports no torch, so that `--help` answers at once."""
+
+import argparse
+import importlib
+import io
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from loadtune.records.errors import LoadtuneError
+from loadtune.records.options import LEVERS
+from loadtune.records.version import __version__
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+_EXAMPLES = {
+    "demo": ["loadtune demo"],
+    "tune": [
+        "loadtune tune photos/ --model resnet18 --batch-size 64 --epochs 10",
+        "loadtune tune data.py:train_set --num-workers 8 --html report.html",
+    ],
+    "run": ["loadtune run --max-batches 200 train.py --lr 0.1", "loadtune run --tune -m my.train"],
+    "show": ["loadtune show result.json --html report.html"],
+    "compare": ["loadtune compare pc.json cluster.json"],
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        parser.print_help()
+        return 0
+    if options.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        # A name in another script must not end the report on a cp1252 console.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = importlib.import_module(f"loadtune.cli.{options.command}").run(options)
+        sys.stdout.flush()
+        return status
+    except LoadtuneError as error:
+        from loadtune.report.wording import printable
+
+        print("loadtune:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="loadtune",
+        description="Measures which PyTorch DataLoader settings are fastest, and says why.",
+        **_help([examples[0] for examples in _EXAMPLES.values()]),
+    )
+    parser.add_argument("--version", action="version", version=f"loadtune {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary, **_help(_EXAMPLES[name])
+        )
+
+    _add_outputs(command("demo", "tune and train on bundled photographs"))
+    _add_tune(command("tune", "find the fastest settings for a dataset"))
+    _add_run(command("run", "report on the loaders of an unmodified script"))
+    show = command("show", "draw a saved result again")
+    show.add_argument("result", metavar="RESULT.json")
+    _add_outputs(show)
+    compare = command("compare", "say why one saved result is slower than another")
+    compare.add_argument("first", metavar="A.json")
+    compare.add_argument("second", metavar="B.json")
+    return parser
+
+
+def _help(examples: list[str]) -> dict[str, Any]:
+    return {
+        "epilog": "examples:\n" + "".join(f"  {example}\n" for example in examples),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
+
+
+def _add_tune(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="a folder of images, or file.py:name or module:name")
+    add("--batch-size", type=_positive, metavar="N", help="default: 32")
+    add("--budget", type=_seconds, default=30.0, metavar="S", help="most seconds (default: 30)")
+    add("--model", metavar="NAME", help="a torchvision model, or file.py:name")
+    add(
+        "--image-size", type=_positive, default=224, metavar="N", help="for a folder (default: 224)"
+    )
+    add("--device", help="default: the accelerator, if there is one")
+    compiling = parser.add_mutually_exclusive_group().add_argument
+    compiling("--try-compile", action="store_true", default=None, help="always time torch.compile")
+    compiling("--no-compile", action="store_false", dest="try_compile", help="never time it")
+    _add_job(parser)
+    baseline = parser.add_argument_group("your present settings").add_argument
+    baseline("--num-workers", type=int, metavar="N")
+    baseline("--prefetch-factor", type=_positive, metavar="N")
+    baseline("--pin-memory", action="store_true", default=None)
+    baseline("--persistent-workers", action="store_true", default=None)
+    baseline("--multiprocessing-context", choices=("fork", "spawn", "forkserver"))
+    _add_outputs(parser)
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tune", action="store_true", help="let the loaders tune themselves")
+    add("--max-batches", type=_positive, metavar="N", help="stop when a loader has given N")
+    _add_job(parser)
+    _add_outputs(parser)
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
+    add("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
+
+
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--epochs", type=_positive, metavar="N", help="the job's length")
+    length("--steps", type=_positive, metavar="N", help="or its length in steps")
+    parser.add_argument(
+        "--allow",
+        type=lambda text: [name.strip().replace("-", "_") for name in text.split(",")],
+        action="extend",
+        default=[],
+        metavar="LEVERS",
+        help=f"any of {','.join(LEVERS)}",
+    )
+
+
+def _add_outputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("output").add_argument
+    add("--json", metavar="PATH", help="save the result; - writes only it to standard output")
+    add("--html", metavar="PATH", help="save the report as one page")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")

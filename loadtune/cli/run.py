@@ -1,0 +1,39 @@
+"""`loadtune run`"""
+
+import argparse
+import os
+import sys
+
+from loadtune.cli import script
+from loadtune.cli.main import INTERRUPTED
+from loadtune.cli.outputs import Outputs
+from loadtune.cli.patching import Enough, Spy, after_importing_torch
+from loadtune.records.errors import LoadtuneError
+from loadtune.records.options import allowed_levers
+
+
+def run(options: argparse.Namespace) -> int:
+    is_module = options.module is not None
+    command = [*options.module, *options.script] if is_module else options.script
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise LoadtuneError("Name the script to run: loadtune run train.py [its arguments]")
+    program = (script.find_module if is_module else script.find_script)(command[0])
+    outputs, own_pid, stderr = Outputs(options), os.getpid(), sys.stderr
+    allow = allowed_levers(options.allow)
+    spy = Spy(options.tune, options.max_batches, allow, options.epochs, options.steps)
+    after_importing_torch(spy.patch)
+    status = 0
+    with outputs.standard_output_kept_clear():
+        try:
+            status = script.execute(program, command)
+        except Enough:
+            print(f"loadtune: stopped after {options.max_batches} batches.", file=stderr)
+        except BaseException as error:
+            script.print_as_python_would(error)
+            status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+    # A child that the script forked can unwind to here too.
+    if os.getpid() == own_pid and os.environ.get("RANK", "0") == "0":
+        sys.stdout.flush()
+        outputs.write(spy.records(), stderr, as_loaders=True)
+    return status

@@ -1,0 +1,112 @@
+"""Turns the names on a command line into a dataset and a model."""
+
+import difflib
+import importlib
+import importlib.util
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from loadtune.records.errors import LoadtuneError, describe_error
+
+_DEFAULT_CLASSES = 1000
+
+
+def load_data(target: str, image_size: int) -> Any:
+    if os.path.isdir(target):
+        from loadtune.cli.images import ImageFiles, training_transform
+
+        return ImageFiles(target, training_transform(image_size))
+    if not _is_reference(target):
+        problem = "is a file, not a folder" if os.path.exists(target) else "does not exist"
+        raise LoadtuneError(
+            f"{target} {problem}. Give a folder of images, or name a dataset as file.py:name."
+        )
+    found = _resolve(target)
+    is_data = isinstance(found, torch.utils.data.Dataset | torch.utils.data.DataLoader)
+    is_data |= not isinstance(found, type) and hasattr(found, "__getitem__")
+    return _call(found, target) if callable(found) and not is_data else found
+
+
+def load_model(name: str, classes: int | None) -> torch.nn.Module:
+    if _is_reference(name):
+        found = _resolve(name)
+        model = (
+            found
+            if isinstance(found, torch.nn.Module) or not callable(found)
+            else _call(found, name)
+        )
+        if not isinstance(model, torch.nn.Module):
+            raise LoadtuneError(f"{name} gives a {type(model).__name__}, not a torch.nn.Module.")
+        return model
+    from torchvision import models
+
+    # Classifiers only: the other kinds download a backbone's weights.
+    known = models.list_models(module=models)
+    if name.lower() not in known:
+        close = difflib.get_close_matches(name.lower(), known, n=3) or ["resnet18"]
+        raise LoadtuneError(
+            f"torchvision has no classifier named {name}. Try {' or '.join(close)}, or name your "
+            "own as file.py:name."
+        )
+    return models.get_model(name, weights=None, num_classes=classes or _DEFAULT_CLASSES)
+
+
+def _is_reference(text: str) -> bool:
+    module, _, name = text.rpartition(":")
+    return bool(module) and all(part.isidentifier() for part in name.split("."))
+
+
+def _resolve(reference: str) -> Any:
+    where, _, name = reference.rpartition(":")
+    is_file = where.endswith(".py")
+    if is_file and not os.path.isfile(where):
+        raise LoadtuneError(f"The file {where} does not exist. Check the path in {reference}.")
+    try:
+        found = _import_file(where) if is_file else _import_module(where)
+    except (Exception, SystemExit) as error:
+        raise LoadtuneError(
+            f"Importing {where} raised {describe_error(error)}. It must import without error; put "
+            'any training under if __name__ == "__main__".'
+        ) from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            close = difflib.get_close_matches(part, dir(found), n=1)
+            hint = f"Did you mean {close[0]}?" if close else "Name something at its top level."
+            raise LoadtuneError(f"{where} has nothing named {name}. {hint}")
+        found = getattr(found, part)
+    return found
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: str) -> ModuleType:
+    """Under its own name where that is free, so that spawned workers can import it too."""
+    path = os.path.abspath(path)
+    folder, file = os.path.split(path)
+    name = file.removesuffix(".py")
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == path:
+            return sys.modules[name]
+        name += "_"
+    sys.path.insert(0, folder)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _call(function: Any, reference: str) -> Any:
+    try:
+        return function()
+    except (Exception, SystemExit) as error:
+        raise LoadtuneError(
+            f"Calling {reference}() raised {describe_error(error)}. It must work with no arguments."
+        ) from error

@@ -1,0 +1,175 @@
+"""Why the same work is slower in one result than in another."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loadtune.records import units
+from loadtune.records.config import label, readers
+from loadtune.records.record import Record
+from loadtune.report import wording
+from loadtune.report.layout import Page
+
+_CAUSES = {
+    "step": "step time",
+    "cpu": "CPU time per sample",
+    "wait": "storage wait",
+    "startup": "worker start-up",
+    "cores": "usable cores",
+}
+_LEAST_NOISE = 0.05
+# Causes that leave more than this share of the difference unexplained are not to be trusted.
+_MOST_UNEXPLAINED = 0.5
+
+
+@dataclass(frozen=True)
+class _Side:
+    """Seconds per sample, with the tuned settings."""
+
+    name: str
+    record: Record
+    seconds: float
+    spread: float | None
+    factors: dict[str, float]
+
+
+def render_comparison(names: tuple[str, str], records: tuple[Record, Record]) -> str:
+    page = Page()
+    sides = [side for pair in zip(names, records, strict=True) if (side := _side(*pair))]
+    if len(sides) == 2:
+        _explain(page, *sorted(sides, key=lambda side: side.seconds))
+    else:
+        bare = [name for name in names if name not in [side.name for side in sides]]
+        page.say(f"The evidence is too thin: {bare[0]} holds no timings. Run loadtune tune there.")
+    if differences := _different_work(*records):
+        page.gap()
+        page.say(f"Warning: the two runs are not the same work. They differ in {differences}.")
+    page.gap()
+    page.table(["", *names], [[name, *map(show, records)] for name, show in _FACTS.items()])
+    return str(page)
+
+
+def _side(name: str, record: Record) -> _Side | None:
+    rows = [row for row in wording.rows(record) if row.job]
+    row = next((row for row in rows if row.config == record.best.config), next(iter(rows), None))
+    if row is None or row.job is None or record.costs is None:
+        return None
+    costs, work = record.costs, record.work
+    size = work.batch_size or 1
+    starts = 1 if row.config.persistent_workers else work.epoch_count
+    factors = {
+        "step": (costs.step or 0.0) / size,
+        "cpu": costs.batch_cpu / size,
+        "wait": costs.batch_wait / size,
+        "cores": record.machine.cores,
+        "readers": readers(row.config),
+        "step_cores": min(1.0, (costs.step_cpu or 0.0) / costs.step) if costs.step else 0.0,
+    }
+    if (startup := _startup_per_worker(record)) is not None:
+        factors["startup"] = startup * starts / work.total_batches / size
+    return _Side(name, record, row.job / work.total_batches / size, row.spread, factors)
+
+
+def _startup_per_worker(record: Record) -> float | None:
+    each = [
+        trial.startup_seconds / trial.config.num_workers
+        for trial in record.trials
+        if trial.startup_seconds and trial.config.num_workers
+    ]
+    if each:
+        return sum(each) / len(each)
+    return record.costs.startup / 2 if record.costs and record.costs.startup else None
+
+
+def _tuned_seconds(factors: dict[str, float], most_workers: int) -> float:
+    """What these costs allow at the best worker count."""
+    step, cpu, wait = factors["step"], factors["cpu"], factors["wait"]
+    shared = (cpu + step * factors["step_cores"]) / factors["cores"]
+    with_workers = (
+        max(step, shared, (cpu + wait) / workers) + workers * factors.get("startup", 0.0)
+        for workers in range(1, min(most_workers, 256) + 1)
+    )
+    return min(step + cpu + wait, min(with_workers, default=math.inf))
+
+
+def _shares(fast: _Side, slow: _Side) -> dict[str, float]:
+    """Causes interact, so each gets its mean effect over every order of applying them."""
+    causes = [name for name in _CAUSES if name in fast.factors and name in slow.factors]
+    most = int(max(fast.factors["readers"], slow.factors["readers"]))
+    orders = list(itertools.permutations(causes))
+    shares = dict.fromkeys(causes, 0.0)
+    for order in orders:
+        factors = slow.factors | fast.factors
+        for cause in order:
+            before = _tuned_seconds(factors, most)
+            factors[cause] = slow.factors[cause]
+            shares[cause] += (_tuned_seconds(factors, most) - before) / len(orders)
+    return shares
+
+
+def _explain(page: Page, fast: _Side, slow: _Side) -> None:
+    gap, ratio = slow.seconds - fast.seconds, slow.seconds / fast.seconds
+    noise = max(_LEAST_NOISE, (fast.spread or _LEAST_NOISE) + (slow.spread or _LEAST_NOISE))
+    if ratio - 1 <= noise:
+        page.say(
+            f"The evidence is too thin to call either slower: they differ by "
+            f"{units.percent(ratio - 1)}, which is within the noise of {units.percent(noise)}."
+        )
+        return
+    shares = _shares(fast, slow)
+    rest = gap - sum(shares.values())
+    largest = max(shares, key=lambda cause: shares[cause])
+    lead = f"{slow.name} takes {ratio:.2f} times as long per sample as {fast.name}, both tuned."
+    if shares[largest] <= 0 or (rest > _MOST_UNEXPLAINED * gap and shares[largest] < rest / 2):
+        page.say(f"{lead} The evidence is too thin to name a cause.")
+    else:
+        page.say(f"{lead} The largest cause is {_CAUSES[largest]}.")
+    page.gap()
+    parts = [(_CAUSES[c], shares[c]) for c in sorted(shares, key=lambda cause: -shares[cause])]
+    rows = [
+        [name, ("-" if part < 0 else "+") + units.seconds(abs(part)), f"{round(100 * part / gap)}%"]
+        for name, part in [*parts, ("not explained", rest)]
+    ]
+    rows += [[_CAUSES[c], units.NOT_MEASURED, ""] for c in _CAUSES if c not in shares]
+    page.table(["Cause (predicted from the measured costs)", "Per sample", "Share"], rows)
+
+
+def _different_work(one: Record, other: Record) -> str:
+    names = {
+        "dataset": "dataset",
+        "samples": "dataset length",
+        "batch_size": "batch size",
+        "shapes": "batch shapes",
+        "model": "model",
+        "has_step": "whether a step was timed",
+        "total_batches": "job length",
+    }
+    different = (
+        n for key, n in names.items() if getattr(one.work, key) != getattr(other.work, key)
+    )
+    return ", ".join(different)
+
+
+def _per_sample(record: Record, name: str) -> str:
+    if record.costs is None:
+        return units.NOT_MEASURED
+    return units.seconds(getattr(record.costs, name) / (record.work.batch_size or 1))
+
+
+_FACTS: dict[str, Callable[[Record], str]] = {
+    "Settings": lambda r: label(r.best.config),
+    "Step time": lambda r: units.seconds(r.costs.step if r.costs else None),
+    "CPU time per sample": lambda r: _per_sample(r, "batch_cpu"),
+    "Storage wait per sample": lambda r: _per_sample(r, "batch_wait"),
+    "Start-up per worker": lambda r: units.seconds(_startup_per_worker(r)),
+    "Usable cores": lambda r: f"{r.machine.cores:g} of {r.machine.host_cores}",
+    "CPU quota": lambda r: f"{r.machine.cpu_quota:g}" if r.machine.cpu_quota else "none",
+    "CPU": lambda r: r.machine.cpu,
+    "GPU": lambda r: r.machine.gpu.name if r.machine.gpu else "none used",
+    "Start method": lambda r: r.machine.start_method,
+    "System": lambda r: r.machine.system,
+    "Python": lambda r: r.machine.python,
+    "torch": lambda r: r.machine.torch,
+    "loadtune": lambda r: r.version,
+}
