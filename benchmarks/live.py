@@ -40,7 +40,9 @@ def run(workloads: dict[str, Workload], best: dict[str, Config], repeats: int) -
         runs = timing.interleaved(work, loaders, epochs, repeats)
         stock = median(runs["stock", config])
         fastest = min((config, kept), key=lambda c: median(runs["stock", c]))
-        gains.append(median(runs["stock", fastest]) / median(runs.get("levers") or runs["live", config]))
+        gains.append(
+            median(runs["stock", fastest]) / median(runs.get("levers") or runs["live", config])
+        )
         print_row(
             *(name, work.stand_ins, epochs, f"{shown(runs['stock', config])} ({label(config)})"),
             *(f"{median(runs['live', s]) / stock:.2f}" if s else "not run" for s in starts),

@@ -43,7 +43,9 @@ def run(ordinary: torch.utils.data.Dataset) -> None:
             pass
     print_row("100 live epochs", *_growth(before))
 
-    print_head("Dataset length, with shuffle=True", "Samples", "Tuning, s", "Peak Python memory, MiB")
+    print_head(
+        "Dataset length, with shuffle=True", "Samples", "Tuning, s", "Peak Python memory, MiB"
+    )
     for length in (10_000, 100_000_000):
         dataset = Waiting(length, 0.0005)
         arguments = {"shuffle": True, "train_step": lambda model, batch: time.sleep(0.01)}
@@ -52,7 +54,9 @@ def run(ordinary: torch.utils.data.Dataset) -> None:
         seconds = time.perf_counter() - began
         tracemalloc.start()
         loadtune.autotune(dataset, **arguments)
-        print_row(f"{length:,}", f"{seconds:.1f}", f"{tracemalloc.get_traced_memory()[1] / 2**20:.2f}")
+        print_row(
+            f"{length:,}", f"{seconds:.1f}", f"{tracemalloc.get_traced_memory()[1] / 2**20:.2f}"
+        )
         tracemalloc.stop()
 
     described = torch.utils.data.DataLoader(ordinary, batch_size=32)

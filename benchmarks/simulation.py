@@ -31,20 +31,33 @@ class Costly(torch.utils.data.Dataset):
 
 
 def run() -> None:
-    worlds = [simulator.random_world(seed) for seed in range(_MACHINES)]
+    # The tests hold the search to the first seeds, so it has been fitted to them. Not so the rest.
+    for first in (0, 1000):
+        _compare_searches(first)
+    _check_against_real_runs()
+
+
+def _compare_searches(first: int) -> None:
+    worlds = [simulator.random_world(first + seed) for seed in range(_MACHINES)]
     tunings = [simulator.tune(world, seed) for seed, world in enumerate(worlds)]
     searches = {
         "loadtune": [tuning.picks()[0].config for tuning in tunings],
         "Optuna's TPE alone": [simulator.optuna_alone(w, s, _TRIALS) for s, w in enumerate(worlds)],
         "Random search": [simulator.random_search(w, s, _TRIALS) for s, w in enumerate(worlds)],
     }
-    print_head(f"{_MACHINES} simulated machines", "Search", "Within 5% of the best", "Worst ÷ best")
+    print_head(
+        f"{_MACHINES} simulated machines, from seed {first}",
+        "Search",
+        "Within 5% of the best",
+        "Worst ÷ best",
+    )
     for name, picks in searches.items():
         regrets = list(map(simulator.regret, worlds, picks))
         print_row(name, f"{sum(r <= 1.05 for r in regrets) / _MACHINES:.1%}", f"{max(regrets):.2f}")
     counts = [len(tuning.trials) for tuning in tunings]
-    print(f"\nloadtune's trials, confirming included: median {median(counts):g}, most {max(counts)}.")
-    _check_against_real_runs()
+    print(
+        f"\nloadtune's trials, confirming included: median {median(counts):g}, most {max(counts)}."
+    )
 
 
 def _check_against_real_runs() -> None:

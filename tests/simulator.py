@@ -228,7 +228,10 @@ def space_for(world, baseline=None, levers=None):
         start_method="spawn" if world.boot > 0.5 else "fork",
         memory_free_bytes=world.memory,
     )
-    return Space(work, machine, baseline or Config(), levers or Levers())
+    # The screen measures a worker's memory before any trial.
+    space = Space(work, machine, baseline or Config(), levers or Levers())
+    space.measured_worker_bytes = world.worker_memory
+    return space
 
 
 def tune(world, seed=0, *, space=None, budget=1e6, noise=NOISE, fake=None):

@@ -26,7 +26,7 @@ _PAGEABLE_BYTES_PER_SECOND = 8e9
 @dataclass(frozen=True)
 class Position:
     elapsed: float
-    # Batches that a change could still speed up: the job's if its length is known, else the epoch's.
+    # What a change could still speed up: the rest of the job if that is known, or of the epoch.
     batches_left: int
     between_epochs: bool
 
@@ -108,7 +108,7 @@ class Controller:
         return None
 
     def leader(self, current: Config) -> Config:
-        """The current settings stay unless beaten, and the user's own win a tie with heavier ones."""
+        """The current settings stay unless beaten. The user's own win a tie with heavier ones."""
         assert self.advisor is not None
         ranking, seconds = self.advisor.ranking(), self.advisor.model.measured
         if not ranking:
@@ -140,7 +140,7 @@ class Controller:
         return max(0.3, self.advisor.model.trial_seconds(config))
 
     def _costs(self, trial: Trial, step_cpu: float) -> Costs:
-        """The truest window is one with no workers. Steps are slower beside workers, never faster."""
+        """The truest window has no workers: a step is slower beside them, never faster."""
         step = trial.step_seconds or 0.0
         size = self.space.work.batch_bytes or 0
         fresh = Costs(

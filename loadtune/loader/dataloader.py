@@ -155,8 +155,8 @@ def _warn_if_foreign(record: Record, source: Source) -> None:
     changes = [f"{name} was {old}, is {new}" for name, (old, new) in pairs.items() if old != new]
     if changes:
         warnings.warn(
-            f"loadtune: this result comes from another machine or batch size ({'; '.join(changes)})."
-            " Its settings are used, but may not be the fastest. Run autotune again here.",
+            f"loadtune: this result comes from another machine or batch size "
+            f"({'; '.join(changes)}). Its settings are used, but may not be the fastest here.",
             stacklevel=3,
         )
 

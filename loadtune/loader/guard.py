@@ -69,7 +69,7 @@ class Guard:
         return False
 
     def clears_workers(self, source: Source) -> bool:
-        """Whether the last screen tried workers on the dataset as it now is. If not, asks for one."""
+        """Whether a screen has tried workers on the dataset as it now is. If not, asks for one."""
         if not self._wanted and self._screened != handles_held(source):
             self._wanted = self._with_workers = True
         return not self._wanted

@@ -134,7 +134,10 @@ class Observer:
         verdict = self._guard.verdict
         assert verdict is not None
         self._space.hazards += verdict.hazards
-        self._space.dataset_bytes = verdict.python_bytes
+        self._space.dataset_bytes, self._space.measured_worker_bytes = (
+            verdict.python_bytes,
+            verdict.worker_bytes,
+        )
         self._on_verdict(verdict)
 
     def _advice(self, advisor: Advisor | None) -> Config:

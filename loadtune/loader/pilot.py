@@ -63,6 +63,8 @@ class Pilot(Steering):
         self._began: float | None = None
         self._batches = self._epochs = self._epoch_batches = self._next_descriptor_check = 0
         self._waited = self._elapsed = self._opening = 0.0
+        self._opened_at = self._asked_at = self._left_at = 0.0
+        self._thread_mark = self._process_mark = 0.0
         self._last: tuple[Config, Cost, float, float] | None = None
         self._starting: tuple[Config, float, int] | None = None
         self._batched, self._has_timeout = source.batched, has_timeout
@@ -196,7 +198,10 @@ class Pilot(Steering):
         kept = [hazard for hazard in space.hazards if hazard not in self._screen_hazards]
         self._screen_hazards = [*verdict.hazards, *self._cautions(verdict)]
         space.hazards = kept + self._screen_hazards
-        space.dataset_bytes = verdict.python_bytes
+        space.dataset_bytes, space.measured_worker_bytes = (
+            verdict.python_bytes,
+            verdict.worker_bytes,
+        )
         self._controller.startup_seconds = verdict.startup_seconds
         for cause in hazard_findings(space):
             if cause.severity == "error" and any(

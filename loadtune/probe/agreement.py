@@ -35,6 +35,7 @@ def joint_verdict(team: Team, verdict: Verdict) -> Verdict:
         stop=next((v.stop for v in verdicts if v.stop), None),
         refusal=next((v.refusal for v in verdicts if v.refusal), None),
         forkable=verdict.forkable,
+        traceless=verdict.traceless,
         unreadable=verdict.unreadable,
     )
 

@@ -47,9 +47,8 @@ class Compiler:
         """`short_batch` is an epoch's last, if that is smaller than the rest."""
         names = self._modules_called(batches[0])
         if not names:
-            return self._nothing(
-                "The step calls no part of the model in a way that can be compiled."
-            )
+            self._nothing("The step calls no part of the model in a way that can be compiled.")
+            return None
         try:
             with _no_compiler_left():
                 return self._measure(names, batches, short_batch)
@@ -100,7 +99,8 @@ class Compiler:
             final, _ = self._graphs_after([] if short is None else [short])
         ended = time.perf_counter()
         if not first:
-            return self._nothing("torch.compile found no graph in the model.")
+            self._nothing("torch.compile found no graph in the model.")
+            return None
         eager = compiled = float("inf")
         for _ in range(2):
             eager = min(

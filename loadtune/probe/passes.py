@@ -82,7 +82,7 @@ class Pass:
     gpu_utilisation: float | None = None
 
     def run(self) -> "Pass":
-        rules, config, device = self.rules, self.config, self.rules.training.device
+        config, device = self.config, self.rules.training.device
         self.tally = Tally(config)
         self._tasks = Tasks(self.items)
         self._feed = Feed(self._tasks)
@@ -196,6 +196,8 @@ class Pass:
         seconds = (
             count * pace if len(tally) < self._first else now - self._window_began + ahead * pace
         )
+        # A child that reads ahead runs the real clock faster than the trial's.
+        seconds = min(seconds, 3 * count * pace)
         if count < unit * (1 if making > SHORTEST_SECONDS / 2 and unit > 1 else 2):
             return False
         if not self._is_long_enough(seconds, pace):

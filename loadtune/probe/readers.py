@@ -34,7 +34,7 @@ _MOST_IN_CHUNK = 32
 
 @contextmanager
 def trial_reader(
-    source: Source, config: Config, device: torch.device, *, forkable: bool, deadline: float
+    source: Source, config: Config, device: torch.device, *, in_child: bool, deadline: float
 ) -> Iterator[Pool]:
     is_plain = plain_tensors(source) is not None
     with ExitStack() as stack:
@@ -51,7 +51,7 @@ def trial_reader(
             # Kept alive, so that they can be measured first and their stopping timed apart.
             alive = replace(config, persistent_workers=True)
             pool = WorkerPool(dataset, alive, device, time.perf_counter_ns() % 2**31, deadline)
-        elif forkable and not is_plain and not config.threads:
+        elif in_child and not is_plain and not config.threads:
             pool = LockStep(source, config, device)
         else:
             twin = source if is_plain else stack.enter_context(protected(source))

@@ -83,7 +83,10 @@ class Session:
         if verdict.refusal:
             raise LoadtuneError(verdict.refusal)
         space.hazards += verdict.hazards
-        space.dataset_bytes = verdict.python_bytes
+        space.dataset_bytes, space.measured_worker_bytes = (
+            verdict.python_bytes,
+            verdict.worker_bytes,
+        )
         if shards := known_shards(source):
             space.limit_to_shards(shards)
         self._findings += [*verdict.notes, verdict.stop]

@@ -106,9 +106,10 @@ class Training:
             raise
         except Exception as error:
             own = self._train_step or self._step or steps.is_lightning(self.model)
+            fix = "Fix that and tune again." if own else steps.HOW_TO_WRITE_STEP
             raise StepError(
                 f"The {'step' if own else 'model'} raised {describe_error(error)}, on a batch of "
-                f"{shapes_of(batch)}. {'Fix that and tune again.' if own else steps.HOW_TO_WRITE_STEP}"
+                f"{shapes_of(batch)}. {fix}"
             ) from error
 
     def _learn(self, output: Any) -> None:

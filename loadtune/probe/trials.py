@@ -19,6 +19,7 @@ from loadtune.probe.training import StepError, Training
 from loadtune.records.config import Config, readers
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.record import Costs, Machine, Trial, Work
+from loadtune.screen.copies import is_cheap_to_copy
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import Keys
 from loadtune.screen.source import Source
@@ -45,6 +46,9 @@ class Prober:
     ) -> None:
         self._source, self._keys, self._training = source, keys, training
         self._verdict, self._machine, self._nvml = verdict, machine, nvml
+        # A copy in this process is timed most truly: a child's memory is colder. A child is for
+        # when reading would leave something behind here, or a copy would cost too much.
+        self._in_child = verdict.forkable and not (verdict.traceless and is_cheap_to_copy(source))
         self._best_pace = math.inf
         self.deadline = math.inf
 
@@ -92,8 +96,13 @@ class Prober:
         return replace(trial, seconds=time.perf_counter() - began)
 
     def _reader(self, config: Config) -> AbstractContextManager[Pool]:
-        device, forkable = self._training.device, self._verdict.forkable
-        return trial_reader(self._source, config, device, forkable=forkable, deadline=self.deadline)
+        return trial_reader(
+            self._source,
+            config,
+            self._training.device,
+            in_child=self._in_child,
+            deadline=self.deadline,
+        )
 
     def _blame_dataset(self, error: BatchFailed, config: Config) -> None:
         """Raises if the batch is bad under any settings, and not just under these."""
@@ -149,10 +158,14 @@ class Prober:
                         if passes and warms and self._keys
                         else None
                     )
-                    own.append(Pass(rules, pool, config, again or self.items(work.batches)).run())
-                    passes.append(own[-1])
-                    if not own[-1].tally.steps:
+                    one = Pass(rules, pool, config, again or self.items(work.batches)).run()
+                    if not one.tally.steps and not own:
                         raise no_batch_error(self._source)
+                    if not one.tally.steps:
+                        # The stream could be read only once, so the next pass needs a new copy.
+                        break
+                    own.append(one)
+                    passes.append(one)
                 self._drain(pool, rules, config)
                 trial = trial or self._describe(own, pool, load)
                 closing = self._close(pool, config, own[-1])

@@ -87,6 +87,7 @@ NOTES = {
     "cv2.setNumThreads(0).",
     "workers-one-core": "Remove the CPU binding (KMP_AFFINITY, OMP_PROC_BIND, or "
     "os.sched_setaffinity in worker_init_fn).",
+    "step-crowded": "Leave the workers some cores with torch.set_num_threads, and tune again.",
     "slow-samples": "Find and shrink the slow samples. A deeper prefetch_factor hides part of the "
     "wait and keeps the order.",
     "noisy": "Close other programs and measure again for a sharper answer.",

@@ -1,8 +1,10 @@
 """The sentences and rows that the text and HTML reports share."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
+
+from typing import Any
 
 from loadtune.records import units
 from loadtune.records.config import Config, is_stock, label, loader_kwargs, readers
@@ -73,7 +75,8 @@ def snippets(record: Record) -> list[tuple[str, str]]:
         pieces = [
             (
                 "Settings to paste:",
-                f"config = loadtune.Config({inner})\nloadtune.DataLoader(..., config=config{device})",
+                f"config = loadtune.Config({inner})\n"
+                f"loadtune.DataLoader(..., config=config{device})",
             ),
             (f"With torch's own loader, {label(stock)} ({gain(record, record.stock)}):", code),
         ]
@@ -219,7 +222,7 @@ def rows(record: Record) -> list[Row]:
 
 def table(record: Record) -> tuple[list[str], list[list[str]]]:
     """Headings and cells. A column with nothing measured is left out."""
-    columns = {
+    columns: dict[str, Callable[[Row], tuple[Callable[[Any], str], Any]]] = {
         "Job time": lambda row: (units.seconds, row.job),
         "Spread": lambda row: (units.percent, row.spread),
         "Runs": lambda row: (str, len(row.times)),

@@ -78,6 +78,9 @@ def _judge_readable(
         stream_checks.check(evidence, first, workers, source, verdict)
     else:
         map_checks.check(evidence, first, workers, source, baseline, verdict)
+    effects = first.effects
+    traces = (effects.changed, effects.opened_handle, effects.started_threads, verdict.caches)
+    verdict.traceless = not (any(traces) or verdict.hazards or evidence.shares_memory)
     if workers and evidence.workers:
         _check_batch(evidence.workers, workers[0], verdict)
         _check_cores(first, workers, verdict)
@@ -109,6 +112,7 @@ def _working_readings(
         verdict.rule_out_workers(cause, harmful=False)
     else:
         verdict.startup_seconds = report.startup_seconds
+        verdict.worker_bytes = report.worker_bytes or 0
         return report.readings
     return []
 
@@ -135,12 +139,11 @@ def _check_batch(report: WorkerReport, sender: Reading, verdict: Verdict) -> Non
             "unpicklable-batch", f"A batch cannot leave a worker: {report.batch_trouble}."
         )
         verdict.hazards.append(Hazard(cause, max_workers=0))
-    elif sender.collated and report.batch is not None:
-        if changed := differing(sender.collated[-1], report.batch):
-            verdict.forkable = False
-            where = min(changed) or "its top level"
-            cause = finding("batch-changes", f"A batch from a worker arrives changed at {where}.")
-            verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
+    elif sender.collated and (changed := differing(sender.collated[-1], report.batch or {})):
+        verdict.forkable = False
+        where = min(changed) or "its top level"
+        cause = finding("batch-changes", f"A batch from a worker arrives changed at {where}.")
+        verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
 
 
 def _check_cores(first: Reading, workers: list[Reading], verdict: Verdict) -> None:

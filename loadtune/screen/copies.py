@@ -12,13 +12,15 @@ import numpy as np
 import torch
 
 from loadtune.records.errors import LoadtuneError
-from loadtune.screen.objects import PRIMITIVES, attributes, walk
+from loadtune.screen.objects import PRIMITIVES, array_bytes, attributes, python_bytes, walk
 from loadtune.screen.source import Source
 from loadtune.system.random_streams import streams_kept
 from loadtune.system.snapshot import Snapshot
 
 T = TypeVar("T")
 
+_CHEAP_PYTHON_BYTES = 8 * 2**20
+_CHEAP_ARRAY_BYTES = 128 * 2**20
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
@@ -84,6 +86,11 @@ def disposable_copy(item: T, shared: Sequence[Any] = ()) -> T:
     unpacker = _Unpacker(buffer)
     unpacker.held = packer.held
     return unpacker.load()
+
+
+def is_cheap_to_copy(source: Source) -> bool:
+    nodes = walk(source)
+    return python_bytes(nodes) < _CHEAP_PYTHON_BYTES and array_bytes(nodes) < _CHEAP_ARRAY_BYTES
 
 
 def is_used_up_by_reading(item: Any) -> bool:

@@ -33,6 +33,8 @@ class Verdict:
     refusal: str | None = None
     # Whether a forked child may stand in for reading in the main process.
     forkable: bool = False
+    # Whether reading was seen to leave nothing behind: no change, handle, cache or thread.
+    traceless: bool = False
     # Whether reading failed both with and without workers, which says nothing about either.
     unreadable: bool = False
     caches: bool = False
@@ -43,6 +45,7 @@ class Verdict:
     startup_seconds: float | None = None
     outline: str = ""
     python_bytes: int = 0
+    worker_bytes: int = 0
     stages: tuple[Stage, ...] = ()
 
     def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:

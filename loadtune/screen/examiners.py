@@ -17,7 +17,7 @@ from loadtune.records.errors import describe_error
 from loadtune.screen.source import Source
 from loadtune.screen.summary import Summary, summarise
 from loadtune.screen.watch import fingerprint
-from loadtune.system import fork
+from loadtune.system import fork, usage
 from loadtune.system.failure import Failure
 from loadtune.system.parcel import Parcel
 from loadtune.system.start_methods import script_that_children_run
@@ -112,6 +112,7 @@ class WorkerReport:
     readings: list[Any] = field(default_factory=list)
     batch: Summary | None = None
     startup_seconds: float | None = None
+    worker_bytes: int | None = None
     cannot_send: str | None = None
     batch_trouble: str | None = None
     trouble: str | None = None
@@ -173,6 +174,7 @@ class Examiners:
             self._note_trouble(str(parcel.failure))
         elif parcel.position == self._count:
             report.batch, self._done = summarise(parcel.batch), True
+            report.worker_bytes = usage.memory_bytes(self._workers.pids)[1]
         else:
             report.readings.append(pickle.loads(parcel.batch))
             report.startup_seconds = max(r.ready_at for r in report.readings) - self._began

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from loadtune.screen.objects import PRIMITIVES, walk
@@ -34,6 +35,7 @@ class Effects:
     generators: dict[str, int] = field(default_factory=dict)
     moved_files: set[str] = field(default_factory=set)
     opened_handle: bool = False
+    started_threads: bool = False
     asked_worker_info: bool = False
     started_cuda: bool = False
     cores: frozenset[int] = frozenset()
@@ -74,6 +76,7 @@ class Watch:
         self._offsets = {descriptor: _offset(descriptor) for descriptor in self._files}
         self._before = self._half_way = fingerprint(source, keys)
         self._descriptors = limits.descriptors_free()
+        self._threads = psutil.Process().num_threads()
         self._had_cuda = torch.cuda.is_initialized()
 
     @contextlib.contextmanager
@@ -119,6 +122,7 @@ class Watch:
             if kind == "generator"
         }
         effects.opened_handle = (limits.descriptors_free() or 0) < (self._descriptors or 0)
+        effects.started_threads = psutil.Process().num_threads() > self._threads
         effects.started_cuda = torch.cuda.is_initialized() and not self._had_cuda
         return effects
 

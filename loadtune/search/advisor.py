@@ -1,9 +1,10 @@
 """Which configuration leads, and which one is worth measuring next."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from loadtune.records.config import Config, footprint, readers
+from loadtune.records.config import DEFAULT_PREFETCH, Config, footprint, readers
 from loadtune.records.record import Trial
 from loadtune.search.cost_model import CostModel, distance, kind_of
 from loadtune.search.space import Space
@@ -42,7 +43,21 @@ class Advisor:
 
     def untried(self) -> list[Config]:
         done = self.model.trials.keys() | self.failed
-        return [config for config in self.space.allowed() if config not in done]
+        most = self._most_to_risk()
+        deepest = math.inf if self.model.uneven else DEFAULT_PREFETCH
+        return [
+            config
+            for config in self.space.allowed()
+            if config not in done
+            and config.num_workers <= most
+            and (config.prefetch_factor or 0) <= deepest
+        ]
+
+    def _most_to_risk(self) -> float:
+        """After a count has failed, the next is at most half-way up from one that worked."""
+        failed = [config.num_workers for config in self.failed if config.num_workers]
+        worked = [config.num_workers for config in self.ranking()]
+        return (min(failed) + max(worked, default=0)) / 2 if failed else math.inf
 
     def worth_trying(self, among: Callable[[Config], bool]) -> Config | None:
         """An untried configuration that could be faster than the best, or as fast and lighter."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from loadtune.records.config import Config, batches_in_flight, readers
 from loadtune.records.record import Compilation, Costs, Machine, Trial, Work
+from loadtune.search.statistics import variation
 
 # Guesses that stand until a trial has measured the real thing.
 _FORK_SECONDS = 0.02
@@ -21,6 +22,7 @@ _CROWDING = 0.015
 # A kind of reader that has not been tried may beat its prediction by this much.
 _UNTRIED_HOPE = 0.85
 _SLOW_BATCH = 2.0
+_UNEVEN = 0.3
 _SATURATED = 1.2
 
 
@@ -62,6 +64,8 @@ class CostModel:
         self.trials: dict[Config, list[Trial]] = {}
         self._storage_floor = 0.0
         self.tail = (0.0, 0.0)
+        # Whether batches differ enough in cost for a deeper queue to matter.
+        self.uneven = False
         self._errors: dict[Config, float] = {}
         self._readers: dict[tuple[str, int], _Readers] = {}
 
@@ -79,6 +83,7 @@ class CostModel:
         every = [trial for trials in self.trials.values() for trial in trials]
         self._readers = {}
         self.tail = _tail_of(every)
+        self.uneven = self.tail[0] > 0 or statistics.median(map(_unevenness, every)) > _UNEVEN
         self._storage_floor = 0.0 if self.tail[0] else self._find_storage_floor(every)
         self._errors = {
             config: math.log(self.measured(config) / self._structural(config))
@@ -99,8 +104,9 @@ class CostModel:
         error, nearest = self._error_near(config)
         if nearest is None:
             return self._structural(config) * _UNTRIED_HOPE
-        # What slowed a trial may not apply far from it.
-        return self._structural(config) * math.exp(min(error, error * math.exp(-nearest / 2)))
+        # What slowed a trial may not apply far from it. Shards make even the next count differ.
+        fading = math.exp(-nearest * (4.0 if self.work.iterable else 0.7))
+        return self._structural(config) * math.exp(min(error, error * fading))
 
     def floor(self, compiled: bool = False) -> float | None:
         """The job with data that costs nothing."""
@@ -185,7 +191,7 @@ class CostModel:
         """Forks happen one after another. Spawned workers import side by side, a core each."""
         if self.machine.start_method == "fork":
             return 1.0 + workers
-        return max(1.0, workers / self.machine.cores) + 0.03 * workers
+        return max(1.0, workers / self.machine.cores) + 0.01 * workers
 
     def _reader_costs(self, config: Config) -> _Readers:
         key = (kind_of(config), readers(config))
@@ -252,12 +258,20 @@ class CostModel:
         return pace + max(0.0, seconds - depth * pace) * share / (1 + share * (depth - 1))
 
 
+def _settled_batches(trial: Trial) -> tuple[float, ...]:
+    """A reader's first batch is slow for reasons that do not last."""
+    return trial.batch_seconds[max(1, trial.config.num_workers) :]
+
+
+def _unevenness(trial: Trial) -> float:
+    return variation(_settled_batches(trial))
+
+
 def _tail_of(trials: list[Trial]) -> tuple[float, float]:
     """The share of batches that are much slower than the rest of their trial, and their time."""
     slow, count = [], 0
     for trial in trials:
-        # A reader's first batch is slow for reasons that do not last.
-        seconds = trial.batch_seconds[max(1, trial.config.num_workers) :]
+        seconds = _settled_batches(trial)
         if len(seconds) >= 4 and not trial.config.threads:
             usual = statistics.median(seconds)
             slow += [s for s in seconds if s > _SLOW_BATCH * usual and s > usual + 0.03]

@@ -15,6 +15,7 @@ from loadtune.search.space import Space
 from loadtune.search.statistics import NOISY, TIE, variation
 
 _WORTH_A_MENTION = 1.08
+_CROWDED = 2.5
 _BUSY_NEIGHBOURS = 0.25
 _LONGEST_JOB_EPOCHS = 10_000
 
@@ -43,6 +44,14 @@ def explain(advisor: Advisor, config: Config) -> tuple[list[Finding], list[Skip]
         if cause := space.objection(skipped):
             skips.append(Skip(config=skipped, reason=cause.message))
             findings.append(cause)
+    beside = [t.step_seconds or 0.0 for t in model.trials.get(config, ()) if config.num_workers]
+    alone = model.costs.step or 0.0
+    if beside and (model.costs.step_cpu or 0.0) > 1.2 * alone and min(beside) > _CROWDED * alone:
+        message = (
+            f"The step takes {seconds(alone)} alone and {seconds(min(beside))} beside the workers, "
+            "because its threads have to queue for cores."
+        )
+        findings.append(finding("step-crowded", message, alone=alone, beside=min(beside)))
     share, slow = model.tail
     if share and share * slow > 0.2 * (model.costs.batch_cpu + model.costs.batch_wait):
         message = f"{percent(share)} of batches are far slower than the rest, at {seconds(slow)}."
@@ -69,6 +78,10 @@ def noise_finding(trials: Sequence[Trial]) -> Finding | None:
 def best_with_lever(advisor: Advisor, config: Config, lever: str) -> Config | None:
     """The settings to use if `lever` were allowed, where it is predicted to be worth it."""
     space, model = advisor.space, advisor.model
+    waits = model.costs.batch_wait > model.costs.batch_cpu
+    if lever == "threads" and not waits and space.machine.start_method == "fork":
+        # Whether CPU work gains from threads depends on the GIL, which only a trial can tell.
+        return None
     wider = replace(space, levers=replace(space.levers, **{lever: True}))
     field = "persistent_workers" if lever == "persistent" else lever
     using = [c for c in wider.allowed() if getattr(c, field) and c.compile == config.compile]

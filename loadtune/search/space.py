@@ -21,7 +21,7 @@ _SPAWNED_WORKER_BYTES = 300 * 2**20
 _DESCRIPTORS_PER_WORKER = 5
 _SPARE_DESCRIPTORS = 16
 # The part of a limit that loadtune's own choices may fill. The user's may fill it all.
-_HEADROOM = 0.8
+_HEADROOM = 0.95
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 TIE = 0.03
 DELIVERY_TIE = 0.10
 NOISY = 0.10
+# A gain of fewer standard errors than this is a tie.
+_CLEAR_ERRORS = 1.65
 # Two runs can agree by luck, so no timing is trusted to better than this.
 _LEAST_ERROR = 0.005
 
@@ -34,7 +36,7 @@ def ratio(slow: Sequence[float], fast: Sequence[float]) -> tuple[float, float | 
 
 def clearly_faster(slow: Sequence[float], fast: Sequence[float]) -> bool:
     value, error = ratio(slow, fast)
-    return math.log(value) > max(TIE, NOISY if error is None else 2 * error / value)
+    return math.log(value) > max(TIE, NOISY if error is None else _CLEAR_ERRORS * error / value)
 
 
 def block_means(times: Sequence[float], unit: int, most: int = 8) -> list[float]:

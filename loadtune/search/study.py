@@ -55,7 +55,8 @@ def run_study(
             asked = study.ask(_SPACE)
         except _Exhausted:
             return
-        settings = asked.params | {"prefetch_factor": asked.params["prefetch_factor"] or None}
+        settings = asked.params
+        settings["prefetch_factor"] = settings["prefetch_factor"] or None
         seconds = measure(Config(**settings)).job_seconds
         with _quiet("optuna.study.study"):
             study.tell(asked, seconds, None if seconds else optuna.trial.TrialState.FAIL)

@@ -21,11 +21,18 @@ _ALL_TRIALS = 12
 _LEAST_ROUNDS = 2
 _MOST_ROUNDS = 5
 # A runner-up this close may be the real winner.
-_CLOSE = 0.06
+_CLOSE = 0.08
+# The lead that it takes to replace a baseline that was too costly to run.
+_PREDICTED_LEAD = 1.25
+_FURTHER = 1.4
+_STILL_WAITING = 0.15
 # The search leaves the rest of the budget for confirming.
 _SEARCH_SHARE = 0.6
 # Past this part of the budget, only work that the answer needs is done.
-_LEISURE_SHARE = 0.25
+_LEISURE_SHARE = 0.3
+# Nor does a short job get much more of that work than it would take to run.
+_LEISURE_JOBS = 6
+_LEAST_LEISURE_SECONDS = 2.0
 _CHEAP_TRIAL_SECONDS = 1.0
 
 
@@ -68,7 +75,7 @@ class Tuning:
 
     def aside(self, config: Config) -> Trial | None:
         """Measures settings that are not candidates, if there is time to spare."""
-        if not self._fits(2 * self.model.trial_seconds(config), _LEISURE_SHARE):
+        if self._clock() + 2 * self.model.trial_seconds(config) > self._leisure():
             return None
         self.trials.append(self._measure(config))
         return self.trials[-1]
@@ -81,8 +88,9 @@ class Tuning:
             self.advisor.learn(trial)
         return trial
 
-    def _fits(self, seconds: float, share: float) -> bool:
-        return self._clock() + seconds <= share * self._budget
+    def _leisure(self) -> float:
+        job = min(map(self.model.measured, self.model.trials), default=0.0)
+        return min(_LEISURE_SHARE * self._budget, max(_LEAST_LEISURE_SECONDS, _LEISURE_JOBS * job))
 
     def _propose(self) -> Config | None:
         if self.out_of_time:
@@ -100,7 +108,23 @@ class Tuning:
                 return config
         if self.advisor.worth_trying(lambda config: True):
             self.out_of_time = True
-        return self._witness(left)
+        return self._witness(left) or self._one_step_further()
+
+    def _one_step_further(self) -> Config | None:
+        """If the loop still waits and there is time to spare, checks the model on more workers."""
+        ranking = [config for config in self.advisor.ranking() if config.num_workers]
+        if not ranking or ranking[0] != self.advisor.ranking()[0]:
+            return None
+        best, most = ranking[0], max(config.num_workers for config in ranking)
+        more = [c for c in self.advisor.untried() if c.num_workers >= _FURTHER * most]
+        waits = self.model.trials[best][-1].wait_share or 0.0
+        if not more or best.num_workers < most or waits < _STILL_WAITING:
+            return None
+        config = min(more, key=self.model.predict)
+        confirming = sum(map(self.model.trial_seconds, (best, self.space.baseline)))
+        done = self._clock() + self.model.trial_seconds(config) + _LEAST_ROUNDS * confirming
+        close = self.model.predict(config) < (1 + _CLOSE) * self.model.measured(best)
+        return config if close and done < self._leisure() else None
 
     def _witness(self, left: float) -> Config | None:
         """Workers that are sure to lose still get one cheap trial, so the report can show it."""
@@ -140,7 +164,8 @@ class Tuning:
             chosen = [lightest_near_best(ranking, seconds, self.advisor.tie), ranking[0]]
             if chosen[0] == chosen[1]:
                 limit = seconds(ranking[0]) * (1 + _CLOSE)
-                chosen += [config for config in ranking[1:2] if seconds(config) < limit]
+                close = [config for config in ranking[1:] if seconds(config) < limit]
+                chosen += sorted(close, key=footprint)[:1]
             if (stock := list(filter(is_stock, ranking))) and not is_stock(chosen[0]):
                 chosen.append(lightest_near_best(stock, seconds, self.advisor.tie))
             if self._cache_went_warm() and Config() in ranking:
@@ -166,7 +191,7 @@ class Tuning:
             room = len(self.trials) + len(running) <= _ALL_TRIALS + 4 * self._extra_levers
             if not needed and (self._is_clear(running) or not room):
                 return
-            if not self._fits(seconds, 1.0 if needed else _LEISURE_SHARE):
+            if self._clock() + seconds > (self._budget if needed else self._leisure()):
                 self.out_of_time |= needed
                 return
             # Alternating the order cancels a steady drift, such as a warming cache.
@@ -209,11 +234,14 @@ class Tuning:
                 return False
         return True
 
-    def _seconds(self, config: Config) -> float:
-        """Ranks finalists on every comparable run. The reported speed-up uses confirm runs only."""
+    def _runs(self, config: Config) -> list[float]:
+        """Every comparable run decides the pick. The reported speed-up uses confirm runs only."""
         if self._cache_went_warm() and config in self._confirmed:
-            return statistics.median(self._confirmed[config])
-        return self.model.measured(config)
+            return self._confirmed[config]
+        return [trial.job_seconds or 0.0 for trial in self.model.trials[config]]
+
+    def _seconds(self, config: Config) -> float:
+        return statistics.median(self._runs(config))
 
     def _choose(self, configs: list[Config]) -> Pick:
         baseline = self.space.baseline
@@ -233,13 +261,12 @@ class Tuning:
         baseline = self.space.baseline
         if config == baseline:
             return True
-        ours = self._confirmed[config]
         if baseline not in self._confirmed:
-            return self.model.predict(baseline) > 1.25 * statistics.median(ours)
-        theirs = self._confirmed[baseline]
+            return self.model.predict(baseline) > _PREDICTED_LEAD * self._seconds(config)
+        confirmed = ratio(self._confirmed[baseline], self._confirmed[config])[0]
         if footprint(config) < footprint(baseline):
-            return ratio(theirs, ours)[0] >= 1 - TIE / 2
-        return clearly_faster(theirs, ours)
+            return confirmed >= 1 - TIE / 2
+        return confirmed > 1 and clearly_faster(self._runs(baseline), self._runs(config))
 
     def _pick(self, config: Config, has_baseline: bool) -> Pick:
         baseline = self.space.baseline

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 
 _MT19937_STATE_BYTES = 625 * 4
+# NumPy's type stubs leave out the functions that swap its global generator.
+_numpy_random: Any = np.random
 
 
 def derive_seed(*parts: object) -> int:
@@ -67,14 +69,14 @@ class SideStreams:
     def __enter__(self) -> None:
         self._python = random.getstate()
         self._torch = torch.default_generator.get_state()
-        self._numpy = np.random.get_bit_generator()
+        self._numpy = _numpy_random.get_bit_generator()
         self._numpy_state = self._state_if_needed()
-        np.random.set_bit_generator(self._spare)
+        _numpy_random.set_bit_generator(self._spare)
 
     def __exit__(self, *_: object) -> None:
         random.setstate(self._python)
         torch.default_generator.set_state(self._torch)
-        np.random.set_bit_generator(self._numpy)
+        _numpy_random.set_bit_generator(self._numpy)
         if self._numpy_state is not None:
             np.random.set_state(self._numpy_state)
 

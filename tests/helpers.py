@@ -1,0 +1,109 @@
+import copy
+import multiprocessing
+import random
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import loadtune
+from loadtune.screen.keys import Keys
+from loadtune.screen.screening import Screening
+from loadtune.screen.source import Source, settings_of
+
+needs_fork = pytest.mark.skipif(
+    sys.platform != "linux" or multiprocessing.get_all_start_methods()[0] != "fork",
+    reason="needs fork as the default start method",
+)
+
+
+def tune(data, **arguments):
+    """The budget is a ceiling, so a generous one costs nothing and rides out a busy machine."""
+    if not isinstance(data, torch.utils.data.DataLoader) and "batch_sampler" not in arguments:
+        arguments.setdefault("batch_size", 4)
+    arguments.setdefault("budget", 60)
+    return loadtune.autotune(data, progress=False, **arguments)
+
+
+def screen(dataset, context=None, **arguments):
+    loader = torch.utils.data.DataLoader(dataset, **{"batch_size": 4, **arguments})
+    source = Source.of(loader, context)
+    keys = [] if source.iterable else Keys(loader).for_screen()
+    return Screening(source, keys, settings_of(loader), 90).wait()
+
+
+def hazards(verdict):
+    return {hazard.finding.code for hazard in verdict.hazards}
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
+
+
+def found(result, code):
+    return {finding.code: finding for finding in result.findings}[code]
+
+
+def counts_tried(result):
+    return {trial["config"]["num_workers"] for trial in result.to_dict()["trials"]}
+
+
+def flat(report):
+    return " ".join(str(report).split())
+
+
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def draw_all():
+    return random.random(), float(np.random.randn()), torch.rand(1).item()
+
+
+def tensors(rows=64):
+    generator = torch.Generator().manual_seed(0)
+    return torch.utils.data.TensorDataset(
+        torch.randn(rows, 8, generator=generator), torch.arange(rows) % 3
+    )
+
+
+def small_model():
+    return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.3), nn.Linear(16, 3))
+
+
+def loss_of(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def sleep_step(seconds):
+    return lambda model, batch: time.sleep(seconds)
+
+
+def state_of(*items):
+    return copy.deepcopy([item.state_dict() for item in items])
+
+
+def assert_same(one, other):
+    assert type(one) is type(other)
+    if isinstance(one, torch.Tensor):
+        assert one.dtype == other.dtype and torch.equal(one, other)
+    elif isinstance(one, dict):
+        assert list(one) == list(other)
+        assert_same(list(one.values()), list(other.values()))
+    elif isinstance(one, list | tuple):
+        assert len(one) == len(other)
+        for pair in zip(one, other, strict=True):
+            assert_same(*pair)
+    else:
+        assert one == other
+
+
+def burn(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass

@@ -1,0 +1,149 @@
+"""One test runs the real compiler. The rest use torch's tracer with a quick backend."""
+
+import functools
+import multiprocessing
+import os
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import loadtune
+from loadtune.result import record_of
+from loadtune.system import torch_internals
+from tests.helpers import assert_same, codes, flat, found, state_of, tensors, tune
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.unused = Block(), Block()
+
+    def forward(self, x):
+        return self.encoder(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = nn.Linear(8, 3), nn.Dropout(0.0)
+
+    def forward(self, x):
+        return self.dropout(self.linear(x)).sin()
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    def use(function="eager"):
+        monkeypatch.setattr(torch, "compile", functools.partial(real, backend=function))
+
+    real = torch.compile
+    torch.compiler.reset()
+    use()
+    return use
+
+
+def test_the_real_compiler_is_timed_and_the_model_left_eager(capfd):
+    model = Net()
+    before, environment = state_of(model), dict(os.environ)
+    result = loadtune.autotune(
+        tensors(16), batch_size=8, model=model, try_compile=True, progress=True
+    )
+    assert "compiling the model" in capfd.readouterr().err
+    if "compile-failed" in codes(result) and os.name == "nt":
+        pytest.skip("no C++ compiler")
+    compilation = record_of(result).compilation
+    assert compilation.agrees and min(compilation.seconds, compilation.compiled_step) > 0
+    assert "eager and" in flat(result) and "of compiling" in flat(result)
+    assert not result.config.compile and not torch_internals.is_compiled(result.apply(model))
+    assert_same(state_of(model), before)
+    assert dict(os.environ) == environment and multiprocessing.active_children() == []
+
+
+def test_a_part_that_the_step_calls_is_compiled_and_the_real_run_reuses_it(backend):
+    def step(model, batch):
+        return model.encoder(batch[0]).sum()
+
+    @torch.compiler.disable
+    def slow_unless_compiled(module, inputs):
+        if not torch_internals.is_compiled(module):
+            time.sleep(0.02)
+
+    model = Net()
+    model.encoder.register_forward_pre_hook(slow_unless_compiled)
+    keys = list(model.state_dict())
+    result = tune(tensors(16), model=model, step=step, epochs=100_000)
+    assert record_of(result).compilation.modules == ("encoder",)
+    assert result.config.compile and result.trainer_kwargs["torch_compile"]
+    assert not torch_internals.is_compiled(model.encoder)
+    graphs = torch_internals.compile_counts()[0]
+    assert result.apply(model) is model and torch_internals.is_compiled(model.encoder)
+    step(model, tensors()[torch.arange(4)]).backward()
+    assert torch_internals.compile_counts()[0] == graphs and list(model.state_dict()) == keys
+    with pytest.raises(loadtune.LoadtuneError, match="another model"):
+        result.apply(nn.Linear(1, 1))
+
+
+def test_a_step_that_calls_no_module_compiles_nothing(backend):
+    result = tune(
+        tensors(4), model=nn.Linear(8, 1), step=lambda m, b: m.forward(b[0]), try_compile=True
+    )
+    assert "Nothing was compiled" in found(result, "compile-nothing").message
+
+
+def test_a_failing_compiler_is_a_finding(backend):
+    def missing(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    backend(missing)
+    model = Net()
+    result = tune(tensors(4), model=model, try_compile=True)
+    assert "compile-failed" in codes(result) and not result.config.compile
+    assert not torch_internals.is_compiled(model)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_wrong_output_is_never_recommended(backend, dropout):
+    backend(lambda graph, inputs: lambda *args: [out + 1 for out in graph(*args)])
+    model = Net()
+    model.encoder.dropout.p = dropout
+    result = tune(tensors(4), model=model, try_compile=True, epochs=100_000)
+    assert "compile-differs" in codes(result)
+    assert not any(trial.config.compile for trial in record_of(result).trials)
+
+
+def test_graph_breaks_and_a_short_last_batch(backend):
+    class Breaking(Net):
+        def forward(self, x):
+            x = x * 2
+            torch._dynamo.graph_break()
+            return self.encoder(x)
+
+    result = tune(tensors(10), model=Breaking(), try_compile=True)
+    assert "compile-graph-breaks" in codes(result)
+    assert "drop_last" in found(result, "compile-short-batch").advice
+
+
+def test_changing_shapes(backend):
+    dataset = [torch.ones(length, 8) for length in range(2, 10)]
+    assert "compile-recompiles" in codes(tune(dataset, batch_size=1, model=Net(), try_compile=True))
+
+
+def test_the_users_own_compiled_model_is_left_alone(backend):
+    model = Net()
+    model.compile()
+    call = torch_internals.compiled_call(model)
+    assert "already-compiled" in codes(tune(tensors(4), model=model, try_compile=True))
+    assert torch_internals.compiled_call(model) is call
+
+
+def test_ctrl_c_ends_a_compile(backend):
+    def interrupted(graph, inputs):
+        raise KeyboardInterrupt
+
+    backend(interrupted)
+    model = Net()
+    with pytest.raises(KeyboardInterrupt):
+        tune(tensors(4), model=model, try_compile=True)
+    assert not torch_internals.is_compiled(model)
