@@ -66,7 +66,7 @@ def test_positional_reads_and_memory_maps_are_safe(tmp_path):
     lmdb = pytest.importorskip("lmdb")
     np.arange(64, dtype=np.uint8).tofile(tmp_path / "a")
     mapped = np.memmap(tmp_path / "a", mode="r")
-    with open(tmp_path / "a", "rb") as file, lmdb.open(str(tmp_path / "db")) as store:
+    with open(tmp_path / "a", "rb") as file, lmdb.open(str(tmp_path / "db"), lock=False) as store:
         with store.begin(write=True) as transaction:
             transaction.put(b"k", b"v")
 
@@ -75,6 +75,13 @@ def test_positional_reads_and_memory_maps_are_safe(tmp_path):
                 return os.pread(file.fileno(), 1, index), int(mapped[index]), transaction.get(b"k")
 
         assert hazards(screen(Reads(read))) == set()
+
+
+def test_an_lmdb_with_a_table_of_readers_is_not_forked(tmp_path):
+    with pytest.importorskip("lmdb").open(str(tmp_path)) as store:
+        assert hazards(screen(Reads(lambda index: store.begin().get(b"k", 0)))) == {
+            "shared-connection"
+        }
 
 
 def test_a_lazy_handle_gets_workers_and_stays_unopened(tmp_path):

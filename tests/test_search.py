@@ -19,8 +19,8 @@ STEP_BOUND = World(cores=8, cpu=0.0005, read=0.0, step=0.1)
 
 
 def test_the_simulator_agrees_with_arithmetic():
-    world = World(2, 0.02, 0.03, 0.01, batches=1000, send=0, receive=0, launch=0, boot=0)
-    for workers, pace in ((0, 0.06), (1, 0.05), (50, 0.01)):
+    world = World(2, 0.03, 0.02, 0.01, batches=1000, send=0, receive=0, launch=0, boot=0)
+    for workers, pace in ((0, 0.06), (1, 0.05), (10, 0.015)):
         seconds = simulator.job_seconds(world, Config(num_workers=workers))
         assert seconds == pytest.approx(1000 * pace, rel=0.06)
 

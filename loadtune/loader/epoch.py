@@ -172,7 +172,8 @@ class Epoch:
             if parcel.failure is None:
                 self._steering.blame(config, reason)
         if parcel.failure is not None:
-            raise parcel.failure.exception()
+            # A parcel that kept its exception would form a cycle, and keep the workers alive.
+            raise parcel.take_error()
         if parcel.cost.seconds > self._slowest:
             self._slowest = parcel.cost.seconds
         self._steering.after_batch(stretch.config, parcel, task.keys)

@@ -208,7 +208,12 @@ class Session:
     def _look_at_machine(self, work: Work) -> Space:
         training, source, baseline = self._training, self._source, self._data.baseline
         gpu = look_at_gpu(training.device, self._nvml, training.gpu_bytes)
-        machine = look_at_machine(source.method, local_ranks=self._team.local_ranks, gpu=gpu)
+        machine = look_at_machine(
+            source.method,
+            local_ranks=self._team.local_ranks,
+            core_sharers=self._team.core_sharers,
+            gpu=gpu,
+        )
         self._findings += device_notes(training, gpu)
         if not training.has_step:
             message = "Only the delivery of batches was timed. Training gains at most that much."

@@ -101,6 +101,11 @@ def _is_connection(item: Any) -> bool:
         with contextlib.suppress(OSError):
             item.getpeername()
             return item.type == socket.SOCK_STREAM
+    lmdb = sys.modules.get("lmdb")
+    if lmdb is not None and isinstance(item, lmdb.Environment):
+        # Its table of readers is shared, and forked readers fill it. With no lock it has none.
+        with contextlib.suppress(lmdb.Error):
+            return bool(item.flags()["lock"])
     sqlite = sys.modules.get("sqlite3")
     return sqlite is not None and isinstance(item, sqlite.Connection)
 

@@ -20,15 +20,17 @@ def allowed_cores() -> frozenset[int]:
 
 
 def look_at_machine(
-    start_method: str, *, local_ranks: int | None = None, gpu: Gpu | None = None
+    start_method: str,
+    *,
+    local_ranks: int | None = None,
+    core_sharers: int | None = None,
+    gpu: Gpu | None = None,
 ) -> Machine:
     """Ranks on one node share its cores and memory, so each gets its part."""
     ranks = local_ranks or _from_environment("LOCAL_WORLD_SIZE") or 1
     host = os.cpu_count() or 1
     quota = limits.cpu_quota()
-    own = float(len(allowed_cores()))
-    # A rank bound to its own few cores already has its part.
-    cores = own if own * ranks <= host else own / ranks
+    cores = len(allowed_cores()) / (core_sharers or ranks)
     if quota:
         cores = min(cores, quota / ranks)
     if per_task := _from_environment("SLURM_CPUS_PER_TASK"):

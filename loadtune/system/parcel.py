@@ -23,6 +23,11 @@ class Parcel:
     def pin_memory(self) -> "Parcel":
         return replace(self, batch=pin_batch(self.batch))
 
+    def take_error(self) -> BaseException:
+        failure, self.failure = self.failure, None
+        assert failure is not None
+        return failure.exception()
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker's queue drops what it cannot pickle, and the loop then waits for ever.
         try:

@@ -10,6 +10,7 @@ import torch
 
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.system import torch_internals
+from loadtune.system.machine import allowed_cores
 
 T = TypeVar("T")
 
@@ -32,6 +33,8 @@ class Team:
     rank = 0
     size = 1
     local_ranks: int | None = None
+    # Ranks that may run on the same cores as this one. A launcher may bind each to its own.
+    core_sharers: int | None = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. No rank goes on until all have given theirs."""
@@ -56,7 +59,7 @@ class DistributedTeam(Team):
         self._round = 0
         self._patience = patience
         try:
-            hosts = self.gather(socket.gethostname())
+            places = self.gather((socket.gethostname(), allowed_cores()))
         except TimeoutError:
             self._store.delete_key(f"1/{self.rank}")
             raise LoadtuneError(
@@ -65,7 +68,10 @@ class DistributedTeam(Team):
                 "this process alone."
             ) from None
         _calls[group] = call + 1
-        self.local_ranks = hosts.count(hosts[self.rank])
+        own_host, own_cores = places[self.rank]
+        neighbours = [cores for host, cores in places if host == own_host]
+        self.local_ranks = len(neighbours)
+        self.core_sharers = sum(bool(cores & own_cores) for cores in neighbours)
         # From here on a rank may be compiling, which takes as long as it takes.
         self._patience = torch.distributed.default_pg_timeout.total_seconds()
 

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-examples lint bench
+
+demo: $(VENV)/.has-loadtune
+	$(BIN)/loadtune demo
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q -n 2 -m "not examples"
+
+test-examples: $(VENV)/.has-test
+	$(BIN)/pytest -q -n 2 -m examples
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/.has-loadtune: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-loadtune
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
