@@ -14,6 +14,7 @@ from loadtune.search.statistics import TIE
 _RISK_SHARE = 0.02
 # A predicted gain must be this many times what trying it costs.
 _RETURN_WANTED = 1.5
+_MISPREDICTION = 0.15
 _MOST_TRIES = 10
 _KEPT_WINDOWS = 5
 # Conditions have changed when this many windows in a row differ by this much.
@@ -86,7 +87,7 @@ class Controller:
             return (pace - model.predict(config) / model.work.total_batches) * position.batches_left
 
         def risk(config: Config) -> float:
-            slower = max(TIE, model.predict(config) / model.measured(leader) - 1)
+            slower = max(0.0, model.predict(config) / model.measured(leader) - 1 + _MISPREDICTION)
             return self._switch_seconds(config, position) + slower * self._try_seconds(config)
 
         def affordable(config: Config) -> bool:

@@ -45,7 +45,7 @@ class Steering:
         """`config` failed on a batch that `home` then made."""
         self.config = self.home
 
-    def epoch_ended(self, complete: bool) -> None:
+    def epoch_ended(self, source: Source, complete: bool) -> None:
         """All workers but persistent ones have stopped."""
 
 
@@ -157,7 +157,9 @@ class Epoch:
                 self._retire(self._stretches.popleft(), _GRACE_SECONDS)
         finally:
             self._drop_stretches(grace=0.0)
-        self._steering.epoch_ended(complete or self._delivered == self._setup.length)
+        self._steering.epoch_ended(
+            self._setup.source, complete or self._delivered == self._setup.length
+        )
 
     __del__ = close
 

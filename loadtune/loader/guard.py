@@ -42,8 +42,13 @@ class Guard:
         if self._needs_keys and len(self._keys) < KEYS_WANTED:
             self._keys += list(keys[: KEYS_WANTED - len(self._keys)])
 
-    def tick(self, source: Source) -> bool:
+    @property
+    def is_running(self) -> bool:
+        return self._screening is not None
+
+    def tick(self, source: Source, head_start: float = 0.0) -> bool:
         """Starts or polls the screen. True when a new verdict has come."""
+        wait = 0.0
         if not self._wanted or time.perf_counter() < self._next_poll:
             return False
         self._next_poll = time.perf_counter() + _POLL_SECONDS
@@ -52,11 +57,12 @@ class Guard:
                 return False
             try:
                 self._start(source)
+                wait = head_start
             except Exception as error:
                 cause = finding("not-screened", f"The screen failed: {describe_error(error)}.")
                 return self._accept(Verdict(stop=cause))
         assert self._screening is not None
-        return self._accept(self._screening.poll())
+        return self._accept(self._screening.poll(wait))
 
     def finish(self, *, wait: bool) -> bool:
         """At an epoch's end no child may be left, so the screen is waited for or dropped."""

@@ -33,6 +33,8 @@ _KEPT_CHOICES = 200
 # With no length given, persistent workers are scored as if the job had this many epochs.
 _ASSUMED_EPOCHS = 10
 _CLEAR_GAIN = 1.3
+_MOSTLY_WAITING = 0.7
+_SCREEN_HEAD_START = 1.0
 _SPARE_DESCRIPTORS = 24
 _MOST_BATCHES_UNCHECKED = 256
 # Stopping workers is not seen in the middle of an epoch. It takes about half as long as starting.
@@ -94,8 +96,8 @@ class Pilot(Steering):
             trial = self._windows.add(config, wait, step, step_cpu, receive, cost)
             if trial is not None:
                 self._observe(trial)
-            if self._guard.busy and self._guard.tick(source):
-                self._apply_verdict()
+            if self._guard.busy:
+                self._run_screen(source, config, cost)
             if config.num_workers and self._batches >= self._next_descriptor_check:
                 self._watch_descriptors(config)
             if self._is_due and config == self.config:
@@ -128,13 +130,15 @@ class Pilot(Steering):
         self._notes["fell-back"] = finding("fell-back", message)
         self._move(Move(self.home, f"{label(config)} failed"))
 
-    def epoch_ended(self, complete: bool) -> None:
+    def epoch_ended(self, source: Source, complete: bool) -> None:
         closing = time.perf_counter() - self._asked_at if self._epoch_batches else 0.0
         if self._last is not None:
             # The loop stopped at len(), so the last step is not seen to end.
             closing = self._last[2]
         if trial := self._windows.epoch_ended(self.config, complete, closing):
             self._observe(trial)
+        if complete and self._batches and self._guard.busy and self._guard.tick(source):
+            self._apply_verdict()
         self.finish_screen(wait=complete)
 
     def finish_screen(self, *, wait: bool = True) -> None:
@@ -187,6 +191,19 @@ class Pilot(Steering):
             self._windows.note_startup(config, (parcel.cost.began - began) * _WITH_STOPPING)
             self._starting = None
 
+    def _run_screen(self, source: Source, config: Config, cost: Cost) -> None:
+        """A screen that takes a core from a busy main process can slow it severalfold. So that
+        process is timed first, and then stands still for a moment while the screen runs."""
+        competes = not config.num_workers and cost.waiting < _MOSTLY_WAITING * cost.seconds
+        if competes and self._controller.advisor is None and not self._guard.is_running:
+            return
+        few_cores = torch.get_num_threads() >= self._space.machine.cores
+        done = self._guard.tick(source, _SCREEN_HEAD_START if competes and few_cores else 0.0)
+        if competes:
+            self._windows.restart(config)
+        if done:
+            self._apply_verdict()
+
     def _observe(self, trial: Trial) -> None:
         if self._controller.observe(trial, self._windows.step_cpu):
             self._windows.length = SHORTEST_SECONDS
@@ -211,8 +228,8 @@ class Pilot(Steering):
         self._leave_unsafe_settings()
         self._is_due = True
         advisor = self._controller.advisor
-        if advisor is not None and len(advisor.model.trials) == 1:
-            # Windows timed beside the screen are too slow. They can only show a large gain.
+        if advisor is not None and 0 < self.config.num_workers <= 2 * space.machine.cores:
+            # Beside the screen, a few workers look too slow. That can only show a large gain.
             best = min(map(advisor.model.predict, space.allowed()), default=float("inf"))
             if advisor.model.predict(self.config) < _CLEAR_GAIN * best:
                 self._controller.forget()

@@ -14,8 +14,9 @@ SHORTEST_SECONDS = 0.3
 _PAUSE_FACTOR = 5.0
 _PAUSE_SECONDS = 0.05
 _SLOW_BATCH_SECONDS = 0.1
-# An epoch shorter than this many windows is timed whole, which takes in its start and end.
-_SHORT_EPOCH = 4
+# A short epoch is timed whole, which takes in its start and end. The first cannot wait as long.
+_SHORT_FIRST_EPOCH_SECONDS = 1.2
+_SHORT_EPOCH_SECONDS = 2.5
 
 
 class Windows:
@@ -28,6 +29,7 @@ class Windows:
         self._pauses_in_a_row = 0
         self._startups: dict[Config, float] = {}
         self._latency = 0.0
+        self._short_epoch = _SHORT_FIRST_EPOCH_SECONDS
         self._epoch_seconds = float("inf")
         self._begin(Config(), whole=False)
 
@@ -78,6 +80,7 @@ class Windows:
 
     def epoch_ended(self, config: Config, complete: bool, closing_seconds: float) -> Trial | None:
         tally = self._tally
+        self._short_epoch = _SHORT_EPOCH_SECONDS if complete else 0.0
         if not (complete and self._whole and tally.steps and config == tally.config):
             self._begin(config, whole=False)
             return None
@@ -101,7 +104,7 @@ class Windows:
         if not self._whole:
             return False
         expected = self._seconds / (len(self._tally) - self._first) * self.work.batches
-        return bool(self._epochs) or expected < _SHORT_EPOCH * SHORTEST_SECONDS
+        return bool(self._epochs) or expected < self._short_epoch
 
     def _note_step(self, step: float) -> None:
         self._recent_steps.append(step)

@@ -14,7 +14,7 @@ from loadtune.screen.watch import Effects, Watch
 from loadtune.system.failure import Failure
 from loadtune.system.random_streams import Streams, derive_seed, seed_streams
 
-PASS_SECONDS = 0.08
+PASS_SECONDS = 0.05
 _MAX_STREAM_SAMPLES = 512
 _REREAD_STREAM_SAMPLES = 8
 
@@ -158,7 +158,7 @@ def _read_stream(source: Source, reading: Reading, watch: Watch) -> Any:
             samples += [sample] if len(samples) < 4 else []
             watch.after_sample()
             read, took = len(reading.stream), time.perf_counter() - began
-            if read >= _MAX_STREAM_SAMPLES or (read >= 4 and took > 3 * PASS_SECONDS):
+            if read >= _MAX_STREAM_SAMPLES or (read >= 4 and took > 4 * PASS_SECONDS):
                 break
             sample = next(iterator)
     except StopIteration:

@@ -1,0 +1,62 @@
+"""The manual says what the code does."""
+
+import argparse
+import dataclasses
+import re
+
+import pytest
+import torch
+
+from loadtune.cli.main import build_parser
+from loadtune.records.findings import ADVICE
+from loadtune.records.record import Record, Trial
+from tests.conftest import ROOT
+from tests.helpers import loss_of, small_model, tensors
+
+PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+
+
+def page(name):
+    return PAGES[ROOT / "docs" / name]
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in sorted(PAGES) if "```python" in PAGES[p]], ids=lambda p: p.name
+)
+def test_the_snippets_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, dataset = small_model(), tensors()
+    names = {
+        "dataset": dataset,
+        "loader": torch.utils.data.DataLoader(dataset, 16),
+        "model": model,
+        "step": loss_of,
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
+    }
+    for snippet in re.findall(r"```python\n(.*?)```", PAGES[path], re.DOTALL):
+        exec(snippet, names)
+    assert names["result"].speedup >= 0.98
+
+
+def test_every_finding_is_listed_with_its_fix():
+    rows = re.findall(
+        r"^\| (\S+) \| .* \| (.*) \|$", page("findings.md").replace("`", ""), re.MULTILINE
+    )
+    assert {code: advice for code, advice in rows if code != "Code"} == ADVICE
+
+
+def test_every_flag_and_saved_field_is_described():
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    flags = {
+        f for parser in commands.choices.values() for a in parser._actions for f in a.option_strings
+    }
+    assert [flag for flag in flags - {"-h", "--help"} if flag not in page("command-line.md")] == []
+    fields = [field.name for kind in (Record, Trial) for field in dataclasses.fields(kind)]
+    assert [name for name in fields if f"`{name}`" not in page("format.md")] == []
+
+
+def test_links_lead_somewhere():
+    links = [
+        (p, link) for p, text in PAGES.items() for link in re.findall(r"\]\(([^):#]+)[)#]", text)
+    ]
+    assert links and [link for path, link in links if not (path.parent / link).exists()] == []
