@@ -81,7 +81,7 @@ def best_of_grid(work: Workload) -> Config:
         Config(num_workers=workers, prefetch_factor=depth)
         for workers in sorted(_GRID_WORKERS, key=lambda count: abs(count - 3) if count else 1)
         for depth in _GRID_PREFETCH
-        if workers <= most and (depth == 2 or 2 * workers < batches and not work.context)
+        if workers <= most and (depth == 2 or (2 * workers < batches and not work.context))
     ]
     seconds: dict[Config, float] = {}
     for config in dict.fromkeys(grid):

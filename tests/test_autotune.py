@@ -8,8 +8,17 @@ from torch import nn
 
 import loadtune
 from tests.helpers import (
-    assert_same, codes, counts_tried, flat, found, loss_of, needs_fork, sleep_step, small_model,
-    tensors, tune,
+    assert_same,
+    codes,
+    counts_tried,
+    flat,
+    found,
+    loss_of,
+    needs_fork,
+    sleep_step,
+    small_model,
+    tensors,
+    tune,
 )  # fmt: skip
 from tests.samples import FailsAt, Numbers, Stream
 

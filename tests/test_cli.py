@@ -148,7 +148,11 @@ def test_bad_input_is_exit_code_2_and_one_message(folder, capsys, arguments, wor
 
 
 def test_help_and_show_import_no_torch():
-    check = "from loadtune.cli.main import main\nimport sys\ntry: main({})\nfinally: assert 'torch' not in sys.modules"
+    check = (
+        "import sys; from loadtune.cli.main import main\n"
+        "try: main({})\n"
+        "finally: assert 'torch' not in sys.modules"
+    )
     for arguments, words in (
         (["--help"], "examples:"),
         (["tune", "--help"], "loadtune tune photos/"),
@@ -188,8 +192,11 @@ TRAINING = """
         loader = torch.utils.data.DataLoader(Noisy(), 4, True)
         for epoch in range(2):
             print([batch.sum().item() for batch in loader], torch.rand(1))
-            checks = torch.utils.data.DataLoader(Noisy(), 16, num_workers=1, multiprocessing_context=sys.argv[1])
-            print([batch.sum().item() for batch in checks] if epoch or sys.argv[1] == "fork" else "")
+            checks = torch.utils.data.DataLoader(
+                Noisy(), 16, num_workers=1, multiprocessing_context=sys.argv[1]
+            )
+            if epoch or sys.argv[1] == "fork":
+                print([batch.sum().item() for batch in checks])
         {ending}
 """
 NEIGHBOUR = """

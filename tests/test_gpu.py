@@ -17,7 +17,7 @@ from loadtune.probe.device_notes import device_notes
 from loadtune.probe.training import Training
 from loadtune.records.record import Gpu
 from loadtune.result import record_of
-from loadtune.screen.static_checks import pinning_hazard
+from loadtune.screen.narrowing import pinning_hazard
 from loadtune.system import devices, gpu
 from tests.conftest import FIXTURE
 from tests.helpers import assert_same, loss_of, small_model, state_of, tensors, tune
@@ -161,7 +161,7 @@ def test_pinning_happens_on_the_loaders_own_gpu(cuda, monkeypatch):
         Numbers(1), collate_fn=lambda _: batch, device=SECOND_GPU, config=Config(pin_memory=True)
     )
     assert list(loader) == ["cuda:1"]
-    assert pinning_hazard(batch).covers(Config(pin_memory=True))
+    assert pinning_hazard(batch, SECOND_GPU).covers(Config(pin_memory=True))
 
 
 def test_a_whole_run_on_a_pretend_gpu(cuda, monkeypatch):

@@ -19,7 +19,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 import loadtune
 from tests import samples
 from tests.helpers import (
-    burn, codes, counts_tried, flat, found, hazards, needs_fork, screen, sleep_step, tune,
+    burn,
+    codes,
+    counts_tried,
+    flat,
+    found,
+    hazards,
+    needs_fork,
+    screen,
+    sleep_step,
+    tune,
 )  # fmt: skip
 from tests.samples import Numbers, Stream
 
@@ -432,3 +441,19 @@ def test_a_loader_subclass_is_never_replaced():
     assert "worker count" in found(result, "custom-loader").advice
     with pytest.raises(loadtune.LoadtuneError, match="num_workers=0"):
         result.apply(loader)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_exotic_samples_pass_the_screen():
+    def read(index):
+        return {
+            "half": torch.ones(2, dtype=torch.bfloat16),
+            "float8": torch.ones(2).to(torch.float8_e4m3fn),
+            "complex": torch.ones(2, dtype=torch.complex64).conj(),
+            "dates": np.array(["2020-01-01"], dtype="datetime64[D]"),
+            "objects": np.array([None, "a"], dtype=object),
+            "nothing": torch.ones(0, 3),
+        }
+
+    verdict = screen(Reads(read), collate_fn=len)
+    assert verdict.refusal is None and verdict.hazards == [] and verdict.startup_seconds

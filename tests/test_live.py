@@ -1,6 +1,7 @@
 """The live loader with real workers. Its decisions are tested in test_controller.py."""
 
 import dataclasses
+import threading
 import time
 import warnings
 
@@ -161,3 +162,19 @@ def test_a_result_from_another_machine_or_batch_size_warns():
     elsewhere = dataclasses.replace(record, machine=dataclasses.replace(record.machine, cores=977))
     with pytest.warns(UserWarning, match="usable cores was 977"):
         loadtune.DataLoader(Numbers(), 32, config=loadtune.Result(elsewhere))
+
+
+def test_training_goes_on_if_the_screen_itself_fails(monkeypatch):
+    monkeypatch.setattr("loadtune.screen.checks.judge", None)
+    loader = loadtune.DataLoader(Numbers(), 4)
+    assert torch.cat(list(loader)).tolist() == list(range(64))
+    assert "not-screened" in codes(loader.result) and loader.result.config == Config()
+
+
+def test_a_background_thread_never_rewinds_the_loops_stream():
+    batches = iter(loadtune.DataLoader(samples.Augmented(), 4, config=Config()))
+    before = torch.get_rng_state()
+    thread = threading.Thread(target=next, args=(batches,))
+    thread.start()
+    thread.join()
+    assert not torch.equal(torch.get_rng_state(), before)

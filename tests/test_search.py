@@ -41,6 +41,7 @@ def test_a_gain_within_noise_is_a_tie():
         assert tune(STEP_BOUND, seed, noise=0.01).picks()[0].config == Config()
     assert not statistics.clearly_faster([1.0, 1.3], [0.9, 1.2])
     assert statistics.clearly_faster([1.3, 1.31], [1.2, 1.21])
+    assert statistics.clearly_faster([2.8, 8.5, 2.8], [1.5, 1.5, 1.5]), "one wild run"
 
 
 def test_the_speedup_comes_from_interleaved_confirm_runs_only():

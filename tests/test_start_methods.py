@@ -38,7 +38,8 @@ def test_a_guarded_script_gets_workers_and_leaves_nothing(script, method):
             dataset = Slow()
             step = lambda model, batch: time.sleep(0.008)
             result = loadtune.autotune(
-                dataset, batch_size=4, train_step=step, multiprocessing_context={method!r}, budget=200
+                dataset, batch_size=4, train_step=step, budget=200,
+                multiprocessing_context={method!r},
             )
             assert result.config.num_workers > 0, result
             assert not dataset.data.is_shared()

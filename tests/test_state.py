@@ -14,7 +14,15 @@ from torch import nn
 
 import loadtune
 from tests.helpers import (
-    assert_same, codes, draw_all, loss_of, needs_fork, seed_all, small_model, state_of, tensors,
+    assert_same,
+    codes,
+    draw_all,
+    loss_of,
+    needs_fork,
+    seed_all,
+    small_model,
+    state_of,
+    tensors,
     tune,
 )  # fmt: skip
 from tests.samples import Augmented, Numbers

@@ -42,11 +42,17 @@ class Controller:
     def __init__(self, space: Space) -> None:
         self.space = space
         self.advisor: Advisor | None = None
-        self.startup_seconds: float | None = None
+        self._startup_seconds: float | None = None
         self._spent = 0.0
         self._tries = 0
         self._shifts: list[int] = []
         self._failed: set[Config] = set()
+
+    def note_startup(self, seconds: float | None) -> None:
+        """How long the screen's two workers took to start."""
+        self._startup_seconds = seconds
+        if self.advisor is not None:
+            self.advisor.model.set_costs(replace(self.advisor.model.costs, startup=seconds))
 
     def forget(self) -> None:
         self.advisor, self._tries, self._shifts = None, 0, []
@@ -71,7 +77,7 @@ class Controller:
             )
             self.advisor.failed = self._failed
         model = self.advisor.model
-        model.costs = costs
+        model.set_costs(costs)
         del model.trials.get(trial.config, [])[: 1 - _KEPT_WINDOWS]
         model.learn(trial)
         return changed
@@ -149,7 +155,7 @@ class Controller:
             batch_wait=trial.batch_wait_seconds or 0.0,
             step=step,
             step_cpu=min(step_cpu, step) if trial.config.threads else step_cpu,
-            startup=self.startup_seconds,
+            startup=self._startup_seconds,
             copy=size / _PAGEABLE_BYTES_PER_SECOND if self.space.levers.pin_memory else None,
         )
         if self.advisor is None or kind_of(trial.config) == "inline":

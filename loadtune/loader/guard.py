@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from loadtune.records.config import Config
@@ -38,9 +39,9 @@ class Guard:
     def busy(self) -> bool:
         return self._wanted
 
-    def offer_keys(self, keys: Sequence[Any]) -> None:
+    def offer_keys(self, keys: Iterable[Any]) -> None:
         if self._needs_keys and len(self._keys) < KEYS_WANTED:
-            self._keys += list(keys[: KEYS_WANTED - len(self._keys)])
+            self._keys += islice(keys, KEYS_WANTED - len(self._keys))
 
     @property
     def is_running(self) -> bool:
@@ -48,21 +49,14 @@ class Guard:
 
     def tick(self, source: Source, head_start: float = 0.0) -> bool:
         """Starts or polls the screen. True when a new verdict has come."""
-        wait = 0.0
         if not self._wanted or time.perf_counter() < self._next_poll:
             return False
         self._next_poll = time.perf_counter() + _POLL_SECONDS
-        if self._screening is None:
-            if self._needs_keys and not source.iterable and len(self._keys) < _LEAST_KEYS:
-                return False
-            try:
-                self._start(source)
-                wait = head_start
-            except Exception as error:
-                cause = finding("not-screened", f"The screen failed: {describe_error(error)}.")
-                return self._accept(Verdict(stop=cause))
-        assert self._screening is not None
-        return self._accept(self._screening.poll(wait))
+        if self._needs_keys and not source.iterable and len(self._keys) < _LEAST_KEYS:
+            return False
+        if self._screening is not None:
+            return self._hear(self._screening.poll)
+        return self._hear(lambda: self._start(source).poll(head_start))
 
     def finish(self, *, wait: bool) -> bool:
         """At an epoch's end no child may be left, so the screen is waited for or dropped."""
@@ -70,7 +64,7 @@ class Guard:
             return False
         screening, self._screening = self._screening, None
         if wait:
-            return self._accept(screening.wait())
+            return self._hear(screening.wait)
         screening.close()
         return False
 
@@ -83,16 +77,23 @@ class Guard:
     def __del__(self) -> None:
         self.finish(wait=False)
 
-    def _start(self, source: Source) -> None:
+    def _start(self, source: Source) -> Screening:
         full = self._with_workers or source.method == "fork"
         self._screened = handles_held(source) if full else None
         with streams_kept():
             self._screening = Screening(
                 source, self._keys, self._baseline, _SCREEN_SECONDS, spawn_workers=full
             )
+        return self._screening
 
-    def _accept(self, verdict: Verdict | None) -> bool:
-        if verdict is None:
-            return False
-        self.verdict, self._screening, self._wanted = verdict, None, False
-        return True
+    def _hear(self, ask: Callable[[], Verdict | None]) -> bool:
+        try:
+            verdict = ask()
+        except Exception as error:
+            # Training must not fail for the screen's sake. It goes on with the user's settings.
+            self.finish(wait=False)
+            cause = finding("not-screened", f"The screen failed: {describe_error(error)}.")
+            verdict = Verdict(stop=cause)
+        if verdict is not None:
+            self.verdict, self._screening, self._wanted = verdict, None, False
+        return verdict is not None

@@ -14,8 +14,8 @@ from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Costs, Machine, Record, Trial, Work
 from loadtune.screen.census import known_shards
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.narrowing import note_batch, note_verdict
 from loadtune.screen.source import Source
-from loadtune.screen.summary import bytes_of, shapes_of, tensors_in
 from loadtune.search.advisor import Advisor, lightest_near_best
 from loadtune.search.cost_model import CostModel
 from loadtune.search.notes import in_order
@@ -81,8 +81,7 @@ class Observer:
     def note_arrival(self, batch: Any, seconds: float, iterator: Any, count: int) -> None:
         space = self._space
         if not self.batches:
-            space.work = replace(space.work, shapes=shapes_of(batch), batch_bytes=bytes_of(batch))
-            space.batch_tensors = len(tensors_in(batch))
+            note_batch(space, batch, None)
         self.batches += 1
         self._waited += seconds
         pids, now = torch_internals.worker_pids(iterator), time.perf_counter()
@@ -133,11 +132,7 @@ class Observer:
     def _hear_verdict(self) -> None:
         verdict = self._guard.verdict
         assert verdict is not None
-        self._space.hazards += verdict.hazards
-        self._space.dataset_bytes, self._space.measured_worker_bytes = (
-            verdict.python_bytes,
-            verdict.worker_bytes,
-        )
+        note_verdict(self._space, verdict)
         self._on_verdict(verdict)
 
     def _advice(self, advisor: Advisor | None) -> Config:

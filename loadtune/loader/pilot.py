@@ -12,15 +12,15 @@ from loadtune.loader.controller import Controller, Move, Position
 from loadtune.loader.epoch import Steering
 from loadtune.loader.guard import Guard
 from loadtune.loader.live_record import live_record, warn_of
+from loadtune.loader.pools import pins
 from loadtune.loader.windows import SHORTEST_SECONDS, Windows
 from loadtune.records.config import Config, batches_in_flight, footprint, label
 from loadtune.records.findings import Finding, finding
 from loadtune.records.hazard import Hazard
 from loadtune.records.record import Choice, Machine, Record, Trial, Work
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.narrowing import note_batch, note_verdict
 from loadtune.screen.source import Source
-from loadtune.screen.static_checks import pinning_hazard
-from loadtune.screen.summary import bytes_of, shapes_of, tensors_in
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.notes import hazard_findings
 from loadtune.search.space import Levers, Space
@@ -169,18 +169,14 @@ class Pilot(Steering):
             persistent="persistent_workers" in allow or self._space.baseline.persistent_workers,
             threads="threads" in allow,
             gather=plain_tensors(source) is not None,
-            pin_memory=devices.can_pin(device),
+            pin_memory=devices.can_pin(device) or pins(self._space.baseline),
             device_prefetch=devices.has_streams(self._device),
         )
 
     def _meet_batch(self, batch: Any, keys: Any) -> None:
         self._guard.offer_keys(keys if self._batched else [keys])
         if not self._batches:
-            space = self._space
-            space.work = replace(space.work, shapes=shapes_of(batch), batch_bytes=bytes_of(batch))
-            space.batch_tensors = len(tensors_in(batch))
-            if space.levers.pin_memory and (hazard := pinning_hazard(batch)):
-                space.hazards.append(hazard)
+            note_batch(self._space, batch, self._device)
 
     def _time_startup(self, parcel: Parcel) -> None:
         """Workers are all running once each has begun its first batch."""
@@ -212,14 +208,11 @@ class Pilot(Steering):
     def _apply_verdict(self) -> None:
         verdict, space = self._guard.verdict, self._space
         assert verdict is not None
-        kept = [hazard for hazard in space.hazards if hazard not in self._screen_hazards]
-        self._screen_hazards = [*verdict.hazards, *self._cautions(verdict)]
-        space.hazards = kept + self._screen_hazards
-        space.dataset_bytes, space.measured_worker_bytes = (
-            verdict.python_bytes,
-            verdict.worker_bytes,
-        )
-        self._controller.startup_seconds = verdict.startup_seconds
+        cautions = self._cautions(verdict)
+        space.hazards = [h for h in space.hazards if h not in self._screen_hazards] + cautions
+        self._screen_hazards = [*verdict.hazards, *cautions]
+        note_verdict(space, verdict)
+        self._controller.note_startup(verdict.startup_seconds)
         for cause in hazard_findings(space):
             if cause.severity == "error" and any(
                 h.finding.code == cause.code for h in verdict.hazards

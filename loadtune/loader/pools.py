@@ -1,6 +1,7 @@
 """The readers of a map-style dataset: this thread, or worker processes."""
 
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -55,7 +56,8 @@ class InlinePool:
 
     def take(self, seconds: float) -> Any:
         position, keys = next(self._feed)
-        if self._side is None or self._seed is None:
+        # From a background thread, lending the streams would rewind the loop's own draws.
+        if self._side is None or self._seed is None or threading.get_ident() != self._feed.thread:
             parcel = self._maker.make(position, keys, None)
         else:
             with self._side:

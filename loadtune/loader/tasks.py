@@ -1,6 +1,7 @@
 """The batches of one epoch, as tasks that any reader can make with the same result."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Task(NamedTuple):
 class Tasks:
     def __init__(self, items: Iterator[Any]) -> None:
         self._items: Iterator[Task] = itertools.starmap(Task, enumerate(items))
+        self.thread = threading.get_ident()
         self._waiting: deque[Task] = deque()
         # Held back, so that the loop meets it after the same batch whatever the prefetch depth.
         self.sampler_error: Exception | None = None
@@ -59,6 +61,7 @@ class Feed:
 
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
+        self.thread = tasks.thread
         self.is_cut = False
         self.outstanding: dict[int, Task] = {}
 

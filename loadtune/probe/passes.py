@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -12,7 +13,7 @@ from loadtune.loader.tally import Tally, round_of, warm_up_batches
 from loadtune.loader.tasks import Feed, Tasks
 from loadtune.loader.to_device import OnDevice
 from loadtune.probe.training import Training
-from loadtune.records.config import Config, batches_in_flight
+from loadtune.records.config import Config, batches_in_flight, readers
 from loadtune.records.record import Trial
 from loadtune.search.statistics import TIE, relative_error
 from loadtune.system import devices
@@ -24,7 +25,7 @@ from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 SHORTEST_SECONDS = 0.25
 _LONGEST_SECONDS = 0.7
 _CHECK_SECONDS = 0.03
-_HOPELESS = 1.5
+_HOPELESS = 3.0
 _CHEAP_SECONDS = 0.15
 
 
@@ -50,6 +51,8 @@ class Rules:
     # The pace of the best trial so far, in seconds per batch.
     best_pace: float = math.inf
     step_uses_cpu: bool = True
+    # Whether a short window could miss the batches that cost most.
+    uneven: bool = False
     nvml: Nvml | None = None
 
 
@@ -78,6 +81,7 @@ class Pass:
     whole: bool = True
     read: list[Any] = field(default_factory=list)
     starts: dict[int, float] = field(default_factory=dict)
+    shares: Counter[int] = field(default_factory=Counter)
     own_cpu: float = 0.0
     gpu_utilisation: float | None = None
 
@@ -103,9 +107,11 @@ class Pass:
         """What was run, and the rest of the epoch at its steady pace."""
         made, epoch = len(self.tally), self.rules.epoch_batches
         seconds = self.opening + self.tally.seconds + closing
-        if self.whole:
-            return seconds * epoch / made
-        return seconds + (epoch - made) * (self.as_trial().steady_seconds or 0.0)
+        steady = self.as_trial().steady_seconds or 0.0
+        if not readers(self.config) and made > 2 and not self.rules.uneven:
+            # After the probe's own forks, this process pays to write to its memory again.
+            seconds -= max(0.0, self.tally.waits[0] + self.tally.steps[0] - steady)
+        return seconds * epoch / made if self.whole else seconds + (epoch - made) * steady
 
     def as_trial(self) -> Trial:
         made = len(self.tally)
@@ -131,6 +137,7 @@ class Pass:
                 return
             self.read.append(keys)
             self.starts.setdefault(parcel.worker, parcel.cost.began)
+            self.shares[parcel.worker] += 1
             self._arrived.append(Parcel(parcel.position, None, parcel.cost))
             yield parcel.batch
 
@@ -200,7 +207,7 @@ class Pass:
         seconds = min(seconds, 3 * count * pace)
         if count < unit * (1 if making > SHORTEST_SECONDS / 2 and unit > 1 else 2):
             return False
-        if not self._is_long_enough(seconds, pace):
+        if not self._is_long_enough(seconds):
             return False
         if (rules.epoch_batches - len(tally) - queued) * pace < _CHEAP_SECONDS:
             return False
@@ -211,10 +218,13 @@ class Pass:
         self._last = len(tally)
         return rules.iterable or batches_in_flight(self.config) * step > _CHEAP_SECONDS
 
-    def _is_long_enough(self, seconds: float, pace: float) -> bool:
-        if seconds < SHORTEST_SECONDS:
-            return seconds > SHORTEST_SECONDS / 2 and pace > 2 * _HOPELESS * self.rules.best_pace
-        windows = self.tally.windows(self._first, len(self.tally), self._unit)
-        if seconds > _LONGEST_SECONDS or len(windows) < 2:
+    def _is_long_enough(self, seconds: float) -> bool:
+        if seconds > _LONGEST_SECONDS:
             return True
-        return relative_error(windows) < TIE or min(windows) > _HOPELESS * self.rules.best_pace
+        if seconds < SHORTEST_SECONDS / 2 or self.rules.uneven:
+            return False
+        windows = self.tally.windows(self._first, len(self.tally), self._unit)
+        if len(windows) >= 2 and min(windows) > _HOPELESS * self.rules.best_pace:
+            return True
+        steady = len(windows) < 2 or relative_error(windows) < TIE
+        return seconds > SHORTEST_SECONDS and steady

@@ -22,10 +22,11 @@ from loadtune.screen.census import Census, known_shards
 from loadtune.screen.copies import protected
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import Keys
+from loadtune.screen.narrowing import note_batch, note_verdict
 from loadtune.screen.readings import check_readable
 from loadtune.screen.screening import Screening
 from loadtune.screen.source import count_batches, length_of
-from loadtune.screen.summary import bytes_of, shapes_of, tensors_in
+from loadtune.screen.summary import bytes_of
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search import notes
 from loadtune.search.advisor import Advisor
@@ -82,11 +83,7 @@ class Session:
         self.verdict = verdict = agreement.joint_verdict(self._team, verdict)
         if verdict.refusal:
             raise LoadtuneError(verdict.refusal)
-        space.hazards += verdict.hazards
-        space.dataset_bytes, space.measured_worker_bytes = (
-            verdict.python_bytes,
-            verdict.worker_bytes,
-        )
+        note_verdict(space, verdict)
         if shards := known_shards(source):
             space.limit_to_shards(shards)
         self._findings += [*verdict.notes, verdict.stop]
@@ -115,7 +112,8 @@ class Session:
             )
             if not ready:
                 raise no_batch_error(self._source)
-            self._meet_batches([parcel.batch for parcel in ready])
+            self._ready = [parcel.batch for parcel in ready]
+            note_batch(space, max(self._ready, key=bytes_of), self._training.device)
             pins = space.levers.pin_memory and all(hazard.pin_memory for hazard in space.hazards)
             costs = ends.measure_ends(
                 ready, self._training, verdict.startup_seconds, prober.deadline, pins=pins
@@ -247,21 +245,17 @@ class Session:
         self._findings.append(finding("too-slow", message, budget=needed))
         return False
 
-    def _meet_batches(self, batches: list[Any]) -> None:
-        space, self._ready = self.space, batches
-        largest = max(map(bytes_of, batches))
-        space.work = replace(space.work, shapes=shapes_of(batches[0]), batch_bytes=largest)
-        space.batch_tensors = len(tensors_in(batches[0]))
-        if space.levers.pin_memory and (hazard := static_checks.pinning_hazard(batches[0])):
-            space.hazards.append(hazard)
-
     def _count_stream(self) -> None:
         space, source = self.space, self._source
         if not source.iterable:
             return
         trusted = self._simplest if space.objection(space.baseline) else space.baseline
         self._census = Census(
-            source, self.verdict, trusted.num_workers, _CENSUS_SHARE * self._budget
+            source,
+            self.verdict,
+            trusted.num_workers,
+            _CENSUS_SHARE * self._budget,
+            self._prober.deadline,
         )
         if space.work.epoch_batches is None:
             self._progress.show("counting the samples in an epoch")
@@ -300,7 +294,7 @@ class Session:
         )
         # Ranks start together, so that they compete for cores as they will in training.
         self._team.gather(None)
-        trial = self._prober.measure(config, self.space.work, self._model.costs, self._compiler)
+        trial = self._prober.measure(config, self._model, self._compiler)
         return agreement.slowest_trial(self._team, trial)
 
     def _vet(self, config: Config) -> Finding | None:

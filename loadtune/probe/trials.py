@@ -12,19 +12,19 @@ from loadtune.loader.pools import Pool
 from loadtune.loader.tally import scored
 from loadtune.loader.tasks import Feed, Tasks
 from loadtune.probe.compiling import Compiler
-from loadtune.probe.passes import SHORTEST_SECONDS, BatchFailed, Hung, Pass, Rules, take_parcel
+from loadtune.probe.passes import SHORTEST_SECONDS, BatchFailed, Pass, Rules, take_parcel
 from loadtune.probe.readers import trial_reader
 from loadtune.probe.request import no_batch_error
 from loadtune.probe.training import StepError, Training
 from loadtune.records.config import Config, readers
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.record import Costs, Machine, Trial, Work
+from loadtune.records.record import Machine, Trial
 from loadtune.screen.copies import is_cheap_to_copy
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import Keys
 from loadtune.screen.source import Source
+from loadtune.search.cost_model import CostModel
 from loadtune.system import usage
-from loadtune.system.fork import ChildDied
 from loadtune.system.gpu import Nvml
 from loadtune.system.parcel import Parcel
 from loadtune.system.workers import OutOfTime
@@ -32,6 +32,10 @@ from loadtune.system.workers import OutOfTime
 _LEAST_PATIENCE_SECONDS = 3.0
 _PATIENCE_IN_BATCHES = 8
 _MOST_PASSES = 200
+
+
+def _unreadable(error: Exception) -> LoadtuneError:
+    return LoadtuneError(f"The dataset could not be read: {describe_error(error).rstrip('.')}.")
 
 
 class Prober:
@@ -64,18 +68,20 @@ class Prober:
             return
         except BatchFailed as error:
             failure = error.failure
-        except ChildDied as error:
-            raise LoadtuneError(f"The dataset could not be read: {error}.") from None
+        except (LoadtuneError, OutOfTime):
+            raise
+        except Exception as error:
+            raise _unreadable(error) from error
         raise failure.as_loadtune_error()
 
     def items(self, count: int) -> Iterator[Any]:
         return iter(()) if self._keys is None else self._keys.take(count)
 
-    def measure(self, config: Config, work: Work, costs: Costs, compiler: Compiler | None) -> Trial:
-        began = time.perf_counter()
+    def measure(self, config: Config, model: CostModel, compiler: Compiler | None) -> Trial:
+        began, work = time.perf_counter(), model.work
         try:
             with compiler.applied() if compiler and config.compile else nullcontext():
-                trial = self._run(config, work, costs)
+                trial = self._run(config, model)
         except OutOfTime:
             trial = Trial(config=config, error="the budget ran out", at_fault=False)
         except BatchFailed as error:
@@ -85,9 +91,11 @@ class Prober:
             if not config.compile:
                 raise
             trial = Trial(config=config, error=describe_error(error.__cause__ or error))
-        except (Hung, ChildDied, RuntimeError, OSError, MemoryError, EOFError) as error:
+        except LoadtuneError:
+            raise
+        except Exception as error:
             if not readers(config) and not config.pin_memory:
-                raise LoadtuneError(f"The dataset could not be read: {error}.") from error
+                raise _unreadable(error) from error
             trial = Trial(config=config, error=describe_error(error).removeprefix("Hung: "))
         if trial.job_seconds is not None:
             self._best_pace = min(self._best_pace, trial.job_seconds / work.total_batches)
@@ -116,7 +124,8 @@ class Prober:
             except OutOfTime:
                 return
 
-    def _rules(self, config: Config, work: Work, costs: Costs) -> Rules:
+    def _rules(self, config: Config, model: CostModel) -> Rules:
+        work, costs = model.work, model.costs
         crowding = max(1.0, config.num_workers / self._machine.cores)
         making = costs.batch_wait + costs.batch_cpu * crowding
         patience = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * making)
@@ -130,11 +139,12 @@ class Prober:
             patience=patience if config.num_workers else math.inf,
             best_pace=self._best_pace,
             step_uses_cpu=(costs.step_cpu or 0.0) > 0.25 * (costs.step or 0.0),
+            uneven=model.tail[0] > 0,
             nvml=self._nvml,
         )
 
-    def _run(self, config: Config, work: Work, costs: Costs) -> Trial:
-        rules, verdict = self._rules(config, work, costs), self._verdict
+    def _run(self, config: Config, model: CostModel) -> Trial:
+        rules, verdict, work = self._rules(config, model), self._verdict, model.work
         keeps_readers = config.persistent_workers or not config.num_workers
         warms = verdict.storage_warms or (verdict.caches and keeps_readers)
         later_differs = work.epoch_count > 1 and (warms or config.persistent_workers)
@@ -206,7 +216,7 @@ class Prober:
         typical = passes[-1] if len(passes) > 2 and not self._verdict.caches else passes[0]
         return replace(
             typical.as_trial(),
-            active_workers=len(passes[0].starts) if seen_all else None,
+            worker_batches=tuple(passes[0].shares.values()) if seen_all else (),
             cpu_load=min(1.0, spent / cores),
             others_load=others,
             memory_bytes=memory,

@@ -106,7 +106,7 @@ class Trial:
     batch_cpu_seconds: Amount | None = None
     batch_wait_seconds: Amount | None = None
     batch_seconds: tuple[Amount, ...] = ()
-    active_workers: Count | None = None
+    worker_batches: tuple[Length, ...] = ()
     cpu_load: Amount | None = None
     others_load: Amount | None = None
     memory_bytes: Count | None = None

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
-
 from typing import Any
 
 from loadtune.records import units

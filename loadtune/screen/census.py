@@ -1,5 +1,6 @@
 """Whether an iterable dataset gives the same samples at another worker count."""
 
+import math
 import time
 
 from loadtune.records.findings import Finding, finding
@@ -12,7 +13,7 @@ from loadtune.screen.source import Source, length_of
 from loadtune.system import fork
 from loadtune.system.workers import NOTHING
 
-_GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 0.3
 
 
 def known_shards(source: Source) -> int | None:
@@ -30,9 +31,16 @@ class Census:
     """Reads whole epochs, for up to `seconds` in all, and compares them with the one at `trusted`
     workers."""
 
-    def __init__(self, source: Source, verdict: Verdict, trusted: int, seconds: float) -> None:
+    def __init__(
+        self,
+        source: Source,
+        verdict: Verdict,
+        trusted: int,
+        seconds: float,
+        deadline: float = math.inf,
+    ) -> None:
         self._source, self._verdict, self._trusted = source, verdict, trusted
-        self._seconds_left = seconds
+        self._seconds_left, self._deadline = seconds, deadline
         self._counts: dict[int, list[Count] | None] = {}
 
     def samples(self) -> int | None:
@@ -71,7 +79,8 @@ class Census:
     @property
     def _allowance(self) -> float:
         """The first count leaves time for those that it is to be compared with."""
-        return self._seconds_left if self._counts else self._seconds_left / 2
+        share = self._seconds_left if self._counts else self._seconds_left / 2
+        return min(share, self._deadline - _GRACE_SECONDS - time.perf_counter())
 
     def _dropped(self, counts: list[Count]) -> int:
         size = self._source.batch_size if self._source.drop_last else None

@@ -107,6 +107,9 @@ def _working_readings(
         cause = finding("workers-fail", f"With 2 workers, {trouble.rstrip('.')}.")
         verdict.hazards.append(Hazard(cause, max_workers=1))
         verdict.rule_out_workers(cause, harmful=False)
+    elif report.timed_out and source.method != "fork":
+        message = f"Under {source.method}, two workers did not start within the budget. Double it."
+        verdict.hazards.append(Hazard(finding("too-slow", message), max_workers=0, harmful=False))
     elif report.timed_out:
         cause = finding("workers-fail", "Two workers gave no answer in the time that they had.")
         verdict.rule_out_workers(cause, harmful=False)

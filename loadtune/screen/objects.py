@@ -1,5 +1,6 @@
 """A bounded walk over what a dataset can reach. Its cost does not grow with the dataset."""
 
+import contextlib
 import functools
 import io
 import logging
@@ -96,7 +97,9 @@ def array_addresses(nodes: list[Node]) -> list[int]:
     addresses = []
     for _, item, _ in nodes:
         if isinstance(item, torch.Tensor) and item.layout == torch.strided and item.is_cpu:
-            addresses.append(item.data_ptr())
+            # Some subclasses have no memory of their own.
+            with contextlib.suppress(RuntimeError):
+                addresses.append(item.data_ptr())
         elif isinstance(item, np.ndarray):
             addresses.append(item.ctypes.data)
     return addresses

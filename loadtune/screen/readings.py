@@ -1,6 +1,7 @@
 """Reads a few samples from a disposable dataset, and notes what happened."""
 
 import contextlib
+import math
 import time
 import zlib
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from loadtune.screen.summary import Summary, digests, summarise, tensors_in
 from loadtune.screen.watch import Effects, Watch
 from loadtune.system.failure import Failure
 from loadtune.system.random_streams import Streams, derive_seed, seed_streams
+from loadtune.system.workers import OutOfTime
 
 PASS_SECONDS = 0.05
 _MAX_STREAM_SAMPLES = 512
@@ -52,6 +54,8 @@ class Plan:
     keys: Sequence[Any]
     count: int | None = None
     backwards: bool = False
+    # For reading in the user's own process, which cannot be killed. Raises OutOfTime.
+    deadline: float = math.inf
 
     def __call__(self, source: Source) -> tuple[Reading, Any]:
         """The reading, and a small batch made from it."""
@@ -59,7 +63,7 @@ class Plan:
         watch = Watch(source, self.keys)
         try:
             if source.iterable:
-                samples = _read_stream(source, reading, watch)
+                samples = _read_stream(source, reading, watch, self.deadline)
             else:
                 samples = self._read_keys(source, reading, watch)
             one = samples[:1] if isinstance(samples, list) else samples
@@ -107,7 +111,8 @@ class Plan:
         self, source: Source, place: int, summaries: list[Summary], seconds: list[float]
     ) -> Any:
         seed_streams(derive_seed(place))
-        began = time.perf_counter()
+        if (began := time.perf_counter()) > self.deadline:
+            raise OutOfTime
         sample = source.read(item_for(source, self.keys[place]))
         seconds.append(time.perf_counter() - began)
         summaries.append(summarise(sample))
@@ -145,7 +150,7 @@ def _collate(source: Source, samples: Any, reading: Reading) -> Any:
     return None
 
 
-def _read_stream(source: Source, reading: Reading, watch: Watch) -> Any:
+def _read_stream(source: Source, reading: Reading, watch: Watch, deadline: float) -> Any:
     samples: list[Any] = []
     streams = Streams()
     began = time.perf_counter()
@@ -160,9 +165,13 @@ def _read_stream(source: Source, reading: Reading, watch: Watch) -> Any:
             read, took = len(reading.stream), time.perf_counter() - began
             if read >= _MAX_STREAM_SAMPLES or (read >= 4 and took > 4 * PASS_SECONDS):
                 break
+            if began + took > deadline:
+                raise OutOfTime
             sample = next(iterator)
     except StopIteration:
         reading.ended = True
+    except OutOfTime:
+        raise
     except Exception as error:
         raise ReadError(Failure(error, f"reading sample {len(reading.stream)}")) from None
     reading.seconds = [(time.perf_counter() - began) / max(1, len(reading.stream))]

@@ -1,7 +1,9 @@
 """Runs the screen. It can be waited for, or polled from a training loop."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +22,7 @@ from loadtune.screen.summary import shapes_of
 from loadtune.screen.tensors import plain_tensors
 from loadtune.system import fork
 from loadtune.system.random_streams import seed_streams
-from loadtune.system.workers import NOTHING, POLL_SECONDS
+from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
 _COMPARED_KEYS = 17
 _FORKED_WORKER_SECONDS = 3.0
@@ -116,14 +118,14 @@ class Screening:
 
         def run(task: Task) -> Any:
             if time.perf_counter() > self._deadline:
-                raise TimeoutError
+                raise OutOfTime
             with protected(source) as twin:
                 return task(twin)
 
         evidence = Evidence()
         try:
-            plan = _read_without_workers(evidence, source, keys, run)
-        except TimeoutError:
+            plan = _read_without_workers(evidence, source, keys, run, self._deadline)
+        except OutOfTime:
             self._give_up()
         except LoadtuneError as error:
             verdict.refusal = str(error)
@@ -139,21 +141,25 @@ class Screening:
 
 
 def _read_without_workers(
-    evidence: Evidence, source: Source, keys: Sequence[Any], run: Callable[[Task], Any]
+    evidence: Evidence,
+    source: Source,
+    keys: Sequence[Any],
+    run: Callable[[Task], Any],
+    deadline: float = math.inf,
 ) -> Plan | None:
     """Fills in `evidence`. Returns the plan for workers, unless they are already ruled out."""
-    plan = Plan(keys[:_COMPARED_KEYS])
+    plan = Plan(keys[:_COMPARED_KEYS], deadline=deadline)
     evidence.first = first = run(partial(_read, plan))
     if checks.uses_device(first):
         return None
     if first.failure is None:
-        plan = Plan(plan.keys, len(first.first))
+        plan = replace(plan, count=len(first.first))
         evidence.second = run(partial(_read, plan))
         if map_checks.drift(first):
-            evidence.backwards = run(partial(_read, Plan(plan.keys, plan.count, backwards=True)))
+            evidence.backwards = run(partial(_read, replace(plan, backwards=True)))
         if not source.iterable:
             evidence.stages = run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
-    return None if first.effects.moved_files else plan
+    return None if first.effects.moved_files else replace(plan, deadline=math.inf)
 
 
 def _read(plan: Plan, source: Source) -> Reading:

@@ -19,8 +19,7 @@ from loadtune.screen.copies import is_used_up_by_reading, one_shot_error
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.objects import Node, array_bytes, python_bytes, walk
 from loadtune.screen.source import Source
-from loadtune.screen.summary import differing, summarise
-from loadtune.system import fork, limits, torch_internals
+from loadtune.system import fork, limits
 from loadtune.system.start_methods import why_no_children
 
 _QUEUES = (
@@ -68,18 +67,6 @@ def connection_finding(seen: str) -> Finding:
     return finding(
         "shared-connection", f"{seen}. Forked workers would share it and get each other's replies."
     )
-
-
-def pinning_hazard(batch: Any) -> Hazard | None:
-    try:
-        pinned = torch_internals.pin_batch(batch)
-        changed = differing(summarise(batch), summarise(pinned))
-        trouble = f"changes the batch at {min(changed) or 'its top level'}" if changed else None
-    except Exception as error:
-        trouble = f"fails with {type(error).__name__}"
-    if trouble is None:
-        return None
-    return Hazard(finding("batch-changes", f"Pinning {trouble}."), pin_memory=False, harmful=False)
 
 
 def handles_held(source: Source) -> frozenset[tuple[str, type]]:

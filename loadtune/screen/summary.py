@@ -1,8 +1,10 @@
 """Small stand-ins for samples and batches, to compare across processes."""
 
+import contextlib
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from loadtune.screen.objects import PRIMITIVES, attributes
 
 _MAX_ITEMS = 64
 _MAX_DEPTH = 8
+_MAX_PARTS = 100_000
 _PROBES = 64
 _HASHED_VALUES = 2**20
 # Wide enough for sums that depend on the number of threads.
@@ -63,7 +66,7 @@ def flatten(
     if not depth or isinstance(item, PRIMITIVES) or _is_array(item) or _is_flat(item):
         return
     if isinstance(item, Mapping):
-        parts = [(f"[{key!r}]", item[key]) for key in item]
+        parts = [(f"[{key!r}]", part) for key, part in islice(item.items(), limit)]
     elif isinstance(item, list | tuple):
         parts = [(f"[{place}]", part) for place, part in enumerate(item[:limit])]
     else:
@@ -72,8 +75,12 @@ def flatten(
         yield from flatten(part, path + name, depth - 1, limit)
 
 
+def _every_part(item: Any) -> Iterator[Any]:
+    return (part for _, part in islice(flatten(item, limit=None), _MAX_PARTS))
+
+
 def tensors_in(item: Any) -> list[torch.Tensor]:
-    return [part for _, part in flatten(item, limit=None) if isinstance(part, torch.Tensor)]
+    return [part for part in _every_part(item) if isinstance(part, torch.Tensor)]
 
 
 def shapes_of(batch: Any) -> str:
@@ -84,7 +91,7 @@ def shapes_of(batch: Any) -> str:
 
 def bytes_of(batch: Any) -> int:
     total = 0
-    for _, part in flatten(batch, limit=None):
+    for part in _every_part(batch):
         if isinstance(part, torch.Tensor):
             total += _dense_part(part).nbytes
         elif isinstance(part, np.ndarray):
@@ -126,24 +133,24 @@ def _shape(array: Any) -> list[int] | str:
 
 
 def _dense_part(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_sparse:
-        return tensor.coalesce().values()
-    if tensor.is_quantized:
-        return tensor.int_repr()
-    return tensor.values() if tensor.layout != torch.strided or tensor.is_nested else tensor
+    with contextlib.suppress(RuntimeError):
+        if tensor.is_sparse:
+            return tensor.coalesce().values()
+        if tensor.is_quantized:
+            return tensor.int_repr()
+        return tensor.values() if tensor.layout != torch.strided or tensor.is_nested else tensor
+    return torch.zeros(0)
 
 
 def _values(array: Any) -> Any:
-    if isinstance(array, torch.Tensor):
-        if array.is_meta:
-            return np.zeros(0)
+    """Nothing, for the kinds whose values cannot be read: they are compared by type and shape."""
+    with contextlib.suppress(Exception):
+        if not isinstance(array, torch.Tensor):
+            values = np.asarray(array)
+            return _thinned(values, values.size).reshape(-1)
         tensor = _thinned(_dense_part(array.detach()), array.numel()).cpu()
-        try:
-            return tensor.numpy().reshape(-1)
-        except (TypeError, RuntimeError):
-            return tensor.resolve_conj().float().numpy().reshape(-1)
-    values = np.asarray(array)
-    return _thinned(values, values.size).reshape(-1)
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().reshape(-1)
+    return np.zeros(0)
 
 
 def _thinned(array: Any, size: int) -> Any:

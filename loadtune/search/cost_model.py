@@ -63,11 +63,15 @@ class CostModel:
         self.costs, self.work, self.machine, self.compilation = costs, work, machine, compilation
         self.trials: dict[Config, list[Trial]] = {}
         self._storage_floor = 0.0
+        self._shards = 0
         self.tail = (0.0, 0.0)
         # Whether batches differ enough in cost for a deeper queue to matter.
         self.uneven = False
         self._errors: dict[Config, float] = {}
         self._readers: dict[tuple[str, int], _Readers] = {}
+
+    def set_costs(self, costs: Costs) -> None:
+        self.costs, self._readers = costs, {}
 
     def learn(self, trial: Trial) -> None:
         if trial.job_seconds is None:
@@ -82,6 +86,7 @@ class CostModel:
             )
         every = [trial for trials in self.trials.values() for trial in trials]
         self._readers = {}
+        self._shards = max(map(_shards_of, every)) if self.work.iterable else 0
         self.tail = _tail_of(every)
         self.uneven = self.tail[0] > 0 or statistics.median(map(_unevenness, every)) > _UNEVEN
         self._storage_floor = 0.0 if self.tail[0] else self._find_storage_floor(every)
@@ -104,8 +109,8 @@ class CostModel:
         error, nearest = self._error_near(config)
         if nearest is None:
             return self._structural(config) * _UNTRIED_HOPE
-        # What slowed a trial may not apply far from it. Shards make even the next count differ.
-        fading = math.exp(-nearest * (4.0 if self.work.iterable else 0.7))
+        # What slowed a trial may not apply far from it.
+        fading = math.exp(-0.7 * nearest)
         return self._structural(config) * math.exp(min(error, error * fading))
 
     def floor(self, compiled: bool = False) -> float | None:
@@ -139,6 +144,9 @@ class CostModel:
         own = self._reader_costs(config)
         count = min(config.num_workers, batches) or config.threads
         loop, lane = step + own.receive, own.cpu + own.wait
+        if self._shards and config.num_workers:
+            # The epoch lasts as long as the worker with the most shards takes.
+            count = max(1, round(self._shards / math.ceil(self._shards / count)))
         step_cpu = (costs.step_cpu or 0.0) * step / max(self._step(Config()), 1e-12)
         crowding = 1 + _CROWDING * max(0.0, math.log2(count / cores))
         shared = max((own.cpu + own.receive + step_cpu) / cores * crowding, self._storage_floor)
@@ -256,6 +264,14 @@ class CostModel:
         usual = max(0.0, own.cpu + own.wait - share * seconds) / (1 - share)
         pace = max(loop, usual / config.num_workers)
         return pace + max(0.0, seconds - depth * pace) * share / (1 + share * (depth - 1))
+
+
+def _shards_of(trial: Trial) -> int:
+    """Workers with one shard and with two show how many equal shards there are. 0 if unknown."""
+    shares = trial.worker_batches
+    if not trial.whole_epoch or not shares or max(shares) < max(1.5 * min(shares), min(shares) + 2):
+        return 0
+    return round(sum(shares) / (max(shares) - min(shares)))
 
 
 def _settled_batches(trial: Trial) -> tuple[float, ...]:

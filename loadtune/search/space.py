@@ -94,8 +94,8 @@ class Space:
         if trial.worker_bytes:
             held = (trial.config.prefetch_factor or 0) * (self.work.batch_bytes or 0)
             self.measured_worker_bytes = max(self.measured_worker_bytes, trial.worker_bytes - held)
-        if self.work.iterable and trial.active_workers and trial.active_workers < workers:
-            self.limit_to_shards(trial.active_workers)
+        if self.work.iterable and 0 < len(trial.worker_batches) < workers:
+            self.limit_to_shards(len(trial.worker_batches))
 
     def limit_to_shards(self, shards: int) -> None:
         message = f"The dataset has work for only {units.count(shards, 'worker')}."

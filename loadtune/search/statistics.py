@@ -10,6 +10,7 @@ DELIVERY_TIE = 0.10
 NOISY = 0.10
 # A gain of fewer standard errors than this is a tie.
 _CLEAR_ERRORS = 1.65
+_LEAST_PAIRS = 3
 # Two runs can agree by luck, so no timing is trusted to better than this.
 _LEAST_ERROR = 0.005
 
@@ -35,8 +36,16 @@ def ratio(slow: Sequence[float], fast: Sequence[float]) -> tuple[float, float | 
 
 
 def clearly_faster(slow: Sequence[float], fast: Sequence[float]) -> bool:
+    """Runs at the same place in the two lists were taken side by side."""
     value, error = ratio(slow, fast)
-    return math.log(value) > max(TIE, NOISY if error is None else _CLEAR_ERRORS * error / value)
+    if error is None:
+        return math.log(value) > NOISY
+    error /= value
+    if len(slow) == len(fast) >= _LEAST_PAIRS:
+        # Pairs cancel a drift in the machine's speed, and one wild run cannot hide a clean sweep.
+        pairs = [one / other for one, other in zip(slow, fast, strict=True)]
+        error = 0.0 if min(pairs) > 1 + TIE else min(error, relative_error(pairs))
+    return math.log(value) > max(TIE, _CLEAR_ERRORS * error)
 
 
 def block_means(times: Sequence[float], unit: int, most: int = 8) -> list[float]:
