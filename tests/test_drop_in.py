@@ -133,17 +133,19 @@ def test_iterable_datasets(make):
 
 
 def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind):
-    before = children()
-    loader = kind(Numbers(40), 2, num_workers=2)
+    # A new loader each time, with too few batches for ours to change its settings.
+    build, before = functools.partial(kind, Numbers(8), 2, num_workers=2), children()
+    loader = build()
     assert children() == before
     list(loader)
     assert children() == before
+    loader = build()
     batches = iter(loader)
     next(batches), next(batches), next(batches)
     assert len(children()) >= len(before) + 2
     del batches
     assert children() == before
-    loader = kind(Numbers(40), 2, num_workers=2, persistent_workers=True)
+    loader = build(persistent_workers=True)
     list(loader)
     assert len(children()) == len(before) + 2
     del loader

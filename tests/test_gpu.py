@@ -168,7 +168,7 @@ def test_a_whole_run_on_a_pretend_gpu(cuda, monkeypatch):
     """The meta device stands in for the GPU's memory."""
     monkeypatch.setattr(devices, "can_pin", lambda device: device is not None)
     monkeypatch.setattr(devices, "has_streams", lambda device: device is not None)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *device: self)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, stream: None)
     monkeypatch.setattr(type(cuda), "clock", property(lambda _: 1000 * time.perf_counter()), False)
     cuda.log.append("start")

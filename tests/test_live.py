@@ -136,11 +136,12 @@ def test_a_loop_that_keeps_its_batches_does_not_run_out_of_descriptors():
         "-c",
         "import resource, torch, loadtune\n"
         "resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))\n"
-        "loader = loadtune.DataLoader([torch.ones(2)] * 600, num_workers=2)\n"
+        "from tests.samples import Numbers\n"
+        "loader = loadtune.DataLoader(Numbers(400, wait=0.005), num_workers=2)\n"
         "kept = list(loader)\n"
         "print(len(kept), *[finding.code for finding in loader.result.findings])",
     )
-    assert done.stdout.startswith("600 descriptor-limit"), done.stderr
+    assert done.stdout.startswith("400 descriptor-limit"), done.stdout + done.stderr
 
 
 def test_config_overrides_the_worker_arguments():
