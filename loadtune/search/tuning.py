@@ -166,6 +166,10 @@ class Tuning:
                 limit = seconds(ranking[0]) * (1 + _CLOSE)
                 close = [config for config in ranking[1:] if seconds(config) < limit]
                 chosen += sorted(close, key=footprint)[:1]
+            # The runner-up is at most a few percent better, which is not worth a long wait.
+            rounds = _LEAST_ROUNDS * sum(map(self.model.trial_seconds, {*chosen, baseline}))
+            if self.space.work.iterable or self._clock() + rounds > _LEISURE_SHARE * self._budget:
+                chosen = chosen[:1]
             if (stock := list(filter(is_stock, ranking))) and not is_stock(chosen[0]):
                 chosen.append(lightest_near_best(stock, seconds, self.advisor.tie))
             if self._cache_went_warm() and Config() in ranking:
