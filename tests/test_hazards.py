@@ -457,3 +457,28 @@ def test_exotic_samples_pass_the_screen():
 
     verdict = screen(Reads(read), collate_fn=len)
     assert verdict.refusal is None and verdict.hazards == [] and verdict.startup_seconds
+
+
+def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
+    def read(index):
+        marker = tmp_path / str(index)
+        if not marker.exists():
+            time.sleep(0.02)
+            marker.touch()
+        return index
+
+    result = tune(
+        Reads(read, length=1_000_000), shuffle=True, epochs=2, train_step=sleep_step(0.02)
+    )
+    trials = [t for t in result.to_dict()["trials"] if t["job_seconds"]]
+    assert not any(trial["whole_epoch"] for trial in trials)
+    assert trials[0]["later_epoch_seconds"] < trials[0]["first_epoch_seconds"]
+    steps = 250_000 * 0.02
+    assert min(t["later_epoch_seconds"] for t in trials if t["config"]["num_workers"]) < 10 * steps
+
+
+def test_a_dataset_too_large_to_copy_gets_no_thread_trial(monkeypatch):
+    monkeypatch.setattr("loadtune.screen.static_checks.array_bytes", lambda nodes: 2**60)
+    result = tune(Numbers(8), allow=("threads",))
+    assert "too-large-to-copy" in codes(result) and result.speedup
+    assert not any(trial["config"]["threads"] for trial in result.to_dict()["trials"])

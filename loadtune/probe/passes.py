@@ -101,6 +101,8 @@ class Pass:
         self._train(OnDevice(self._batches(), device, lambda: config.device_prefetch))
         if self._tasks.sampler_error is not None:
             raise self._tasks.sampler_error
+        # A second look at the samples of a first pass ends long before an epoch would.
+        self.whole &= self.rules.iterable or len(self.tally) >= self.rules.epoch_batches
         return self
 
     def epoch_seconds(self, closing: float) -> float:

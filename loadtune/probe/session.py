@@ -15,6 +15,7 @@ from loadtune.records import units
 from loadtune.records.config import Config, footprint, label
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, finding
+from loadtune.records.hazard import Hazard
 from loadtune.records.record import Pick, Record, Trial, Work
 from loadtune.records.version import __version__
 from loadtune.screen import static_checks
@@ -77,9 +78,7 @@ class Session:
         keys = self._keys.for_screen() if self._keys else []
         space, source = self.space, self._source
         verdict = Screening(source, keys, space.baseline, _SCREEN_SHARE * self._budget).wait()
-        reads_in_place = plain_tensors(source) is not None and source.method == "fork"
-        if not verdict.forkable and not reads_in_place:
-            static_checks.check_room_for_copy(source, verdict)
+        self._check_room_for_copies(verdict)
         self.verdict = verdict = agreement.joint_verdict(self._team, verdict)
         if verdict.refusal:
             raise LoadtuneError(verdict.refusal)
@@ -228,6 +227,19 @@ class Session:
             device_prefetch=devices.has_streams(training.device),
         )
         return Space(work, agreement.tightest_machine(self._team, machine), baseline, levers)
+
+    def _check_room_for_copies(self, verdict: Verdict) -> None:
+        source = self._source
+        is_plain, spawns = plain_tensors(source) is not None, source.method != "fork"
+        needs_copy = spawns if is_plain else self.space.levers.threads or not verdict.forkable
+        if not needs_copy or (cause := static_checks.no_room_for_copy(source)) is None:
+            return
+        if is_plain:
+            verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
+        elif verdict.forkable:
+            verdict.hazards.append(Hazard(cause, threads=False, harmful=False))
+        else:
+            verdict.stop = cause
 
     @property
     def _simplest(self) -> Config:

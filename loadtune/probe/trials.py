@@ -146,7 +146,9 @@ class Prober:
     def _run(self, config: Config, model: CostModel) -> Trial:
         rules, verdict, work = self._rules(config, model), self._verdict, model.work
         keeps_readers = config.persistent_workers or not config.num_workers
-        warms = verdict.storage_warms or (verdict.caches and keeps_readers)
+        # No cache helps a later epoch of a dataset that is larger than memory.
+        fits = (work.batch_bytes or 0) * work.batches < (self._machine.memory_free_bytes or 0)
+        warms = fits and (verdict.storage_warms or (verdict.caches and keeps_readers))
         later_differs = work.epoch_count > 1 and (warms or config.persistent_workers)
         fresh = self._keys is not None and self._keys.fresh and verdict.storage_warms
         began, epochs = time.perf_counter(), list[float]()

@@ -12,7 +12,14 @@ import numpy as np
 import torch
 
 from loadtune.records.errors import LoadtuneError
-from loadtune.screen.objects import PRIMITIVES, array_bytes, attributes, python_bytes, walk
+from loadtune.screen.objects import (
+    PRIMITIVES,
+    array_bytes,
+    attributes,
+    is_users_class,
+    python_bytes,
+    walk,
+)
 from loadtune.screen.source import Source
 from loadtune.system.random_streams import streams_kept
 from loadtune.system.snapshot import Snapshot
@@ -115,6 +122,7 @@ def protected(source: Source) -> Iterator[Source]:
             raise one_shot_error(path)
         if not isinstance(item, np.memmap):
             snapshot.keep(item)
+        if is_users_class(type(item)):
             snapshot.keep(attributes(item))
     try:
         with streams_kept():

@@ -112,7 +112,7 @@ class Screening:
 
     def _look_in_process(self, keys: Sequence[Any], spawn_workers: bool) -> None:
         source, verdict = self._source, self._verdict
-        static_checks.check_room_for_copy(source, verdict)
+        verdict.stop = static_checks.no_room_for_copy(source)
         if verdict.stop:
             return
 

@@ -48,14 +48,13 @@ def inspect(source: Source) -> Verdict:
     return verdict
 
 
-def check_room_for_copy(source: Source, verdict: Verdict) -> None:
-    needed = array_bytes(walk(source)) + verdict.python_bytes
-    if needed > limits.memory_free() / 3:
-        verdict.stop = finding(
-            "too-large-to-copy",
-            f"Tuning here reads a copy of the dataset, and {units.size(needed)} would not fit.",
-            bytes=needed,
-        )
+def no_room_for_copy(source: Source) -> Finding | None:
+    nodes = walk(source)
+    needed = array_bytes(nodes) + python_bytes(nodes)
+    if needed <= limits.memory_free() / 3:
+        return None
+    message = f"Trials here read a copy of the dataset, and {units.size(needed)} would not fit."
+    return finding("too-large-to-copy", message, bytes=needed)
 
 
 def device_hazard(seen: str) -> Hazard:
