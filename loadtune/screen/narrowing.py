@@ -20,7 +20,11 @@ def note_verdict(space: Space, verdict: Verdict) -> None:
 
 def note_batch(space: Space, batch: Any, device: torch.device | None) -> None:
     space.work = replace(space.work, shapes=shapes_of(batch), batch_bytes=bytes_of(batch))
-    space.batch_tensors = len(tensors_in(batch))
+    tensors = tensors_in(batch)
+    space.batch_tensors = len(tensors)
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        # A sparse tensor's memory cannot be guarded across streams.
+        space.levers = replace(space.levers, device_prefetch=False)
     if space.levers.pin_memory and (hazard := pinning_hazard(batch, device)):
         space.hazards.append(hazard)
 
