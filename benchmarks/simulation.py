@@ -66,9 +66,14 @@ def _check_against_real_runs() -> None:
         "Simulated ÷ real job time (sleep stands in for the step and storage)",
         *("Per batch", *(f"{count} workers" for count in counts)),
     )
+    # What a fork costs depends on the size of this process, so it is measured on an empty job.
+    empty = Workload([0] * 4, 1, sleep=0.0, arguments={"batch_size": 1})
+    launch = timing.train(empty, timing.stock(empty, Config(num_workers=4)), 3) / 12
     for cpu, wait in ((0.03, 0.0), (0.002, 0.04), (0.015, 0.015)):
         work = Workload(Costly(cpu, wait), 1, sleep=0.01, arguments={"batch_size": 1})
-        world = simulator.World(len(allowed_cores()), cpu, wait, step=0.01, batches=40)
+        world = simulator.World(
+            len(allowed_cores()), cpu, wait, step=0.01, batches=40, launch=launch
+        )
         ratios = [
             simulator.job_seconds(world, config) / timing.train(work, timing.stock(work, config), 1)
             for config in (Config(num_workers=count) for count in counts)
