@@ -98,6 +98,7 @@ def slowed(factor, *, machine=None, **costs):
         (slowed(2, batch_wait=1.5), "largest cause is storage wait"),
         (slowed(2, batch_cpu=0.3), "largest cause is CPU time per sample"),
         (slowed(3, step=0.3), "largest cause is step time"),
+        (slowed(2, step=None, batch_cpu=0.3), "step time not measured"),
         (slowed(1.02), "within the noise"),
         (slowed(3), "too thin to name a cause"),
         (replace(RECORD, trials=()), "holds no timings"),

@@ -59,13 +59,14 @@ def _side(name: str, record: Record) -> _Side | None:
     size = work.batch_size or 1
     starts = 1 if row.config.persistent_workers else work.epoch_count
     factors = {
-        "step": (costs.step or 0.0) / size,
         "cpu": costs.batch_cpu / size,
         "wait": costs.batch_wait / size,
         "cores": record.machine.cores,
         "readers": readers(row.config),
         "step_cores": min(1.0, (costs.step_cpu or 0.0) / costs.step) if costs.step else 0.0,
     }
+    if costs.step is not None:
+        factors["step"] = costs.step / size
     if (startup := _startup_per_worker(record)) is not None:
         factors["startup"] = startup * starts / work.total_batches / size
     return _Side(name, record, row.job / work.total_batches / size, row.spread, factors)
@@ -84,7 +85,7 @@ def _startup_per_worker(record: Record) -> float | None:
 
 def _tuned_seconds(factors: dict[str, float], most_workers: int) -> float:
     """What these costs allow at the best worker count."""
-    step, cpu, wait = factors["step"], factors["cpu"], factors["wait"]
+    step, cpu, wait = factors.get("step", 0.0), factors["cpu"], factors["wait"]
     shared = (cpu + step * factors["step_cores"]) / factors["cores"]
     with_workers = (
         max(step, shared, (cpu + wait) / workers) + workers * factors.get("startup", 0.0)
