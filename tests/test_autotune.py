@@ -60,7 +60,7 @@ def test_every_trial_has_its_figures_and_none_for_a_missing_gpu(digits_result):
 
 @needs_fork
 def test_waiting_storage_gets_many_workers():
-    result = tune(Numbers(256, wait=0.008), batch_size=16)
+    result = tune(Numbers(4096, wait=0.008), batch_size=16)
     assert result.config.num_workers >= 4
     assert {"limit-storage", "limit-startup"} & set(codes(result))
     assert "delivery-only" in codes(result) and "batches arrive" in flat(result)

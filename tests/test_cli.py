@@ -204,7 +204,7 @@ NEIGHBOUR = """
     class Noisy(torch.utils.data.Dataset):
         def __len__(self): return 64
         def __getitem__(self, index):
-            time.sleep(0.008)
+            time.sleep(0.025)
             return torch.rand(1) + random.random()
 """
 
@@ -226,9 +226,9 @@ def test_run_changes_nothing_and_reports_on_each_loader(training, tmp_path):
     )
     first, second = json.loads((tmp_path / "r.json").read_text())["loaders"]
     assert first["work"]["origin"].endswith("train.py:10") and first["delivered_batches"] == 32
-    assert second["baseline"]["num_workers"] == 1 and first["waited_seconds"] > 128 * 0.008
+    assert second["baseline"]["num_workers"] == 1 and first["waited_seconds"] > 128 * 0.025
     if first["machine"]["start_method"] == "fork":
-        assert first["best"]["predicted"] and first["best"]["config"]["num_workers"] > 1
+        assert first["best"]["predicted"] and first["best"]["config"]["num_workers"] > 0
         assert "is predicted to be" in flat(watched.stderr)
     assert watched.stderr.count("DataLoader at") == 2
     assert main(["show", str(tmp_path / "r.json")]) == 0

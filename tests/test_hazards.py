@@ -94,7 +94,7 @@ def test_an_lmdb_with_a_table_of_readers_is_not_forked(tmp_path):
 
 
 def test_a_lazy_handle_gets_workers_and_stays_unopened(tmp_path):
-    dataset = samples.SharedFile(tmp_path / "a", lazy=True, wait=0.01)
+    dataset = samples.SharedFile(tmp_path / "a", lazy=True, wait=0.05)
     assert tune(dataset).config.num_workers > 0
     assert dataset.file is None
 
@@ -222,7 +222,7 @@ def test_other_ways_of_not_sharding(make, harmful):
 
 
 def test_workers_stop_at_the_shard_count():
-    result = tune(Stream(96, shards=3, wait=0.008))
+    result = tune(Stream(96, shards=3, wait=0.04))
     assert result.config.num_workers in (2, 3)
     assert result.to_dict()["work"]["samples"] == 96
 
@@ -293,7 +293,7 @@ def test_data_on_a_device_stays_at_0_unpinned():
     ("how", "words"), [("raise", "too many readers"), ("die", "exited"), ("hang", "no batch came")]
 )
 def test_a_failing_count_loses_its_trial_and_rules_out_those_above(how, words):
-    result = tune(samples.BreaksInCrowds(how, length=32, wait=0.02))
+    result = tune(samples.BreaksInCrowds(how, length=96, wait=0.04))
     errors = [t for t in result.to_dict()["trials"] if t["error"]]
     assert errors and all(words in trial["error"] for trial in errors)
     counts = [trial["config"]["num_workers"] for trial in errors]
@@ -308,7 +308,7 @@ def test_workers_stop_at_the_batch_count(length, most):
 
 def test_python_records_limit_the_worker_count(monkeypatch):
     records = [{"path": f"{index:0200}"} for index in range(200_000)]
-    dataset = Reads(lambda index: len(records[index]), length=64, wait=0.01)
+    dataset = Reads(lambda index: len(records[index]), length=2000, wait=0.01)
     assert 60e6 < screen(dataset).python_bytes < 150e6
     monkeypatch.setattr("loadtune.system.limits.memory_free", lambda: 330 * 2**20)
     result = tune(dataset)

@@ -95,7 +95,7 @@ def test_the_dataset_is_screened_again_when_it_has_gained_a_handle(tmp_path):
         def read(self, index):
             return super().read(index) if self.file else index
 
-    dataset = OpensLater(tmp_path / "a", lazy=True, wait=0.01)
+    dataset = OpensLater(tmp_path / "a", lazy=True, wait=0.04)
     loader = loadtune.DataLoader(dataset, 4)
     epochs_until(loader, lambda result: result.config.num_workers)
     with open(dataset.path, "rb") as dataset.file:
@@ -116,9 +116,9 @@ def test_a_dataset_that_needs_its_init_keeps_workers():
 
 
 def test_it_backs_off_from_storage_that_refuses_readers():
-    loader = loadtune.DataLoader(samples.BreaksInCrowds("raise", length=200, wait=0.008), 4)
+    loader = loadtune.DataLoader(samples.BreaksInCrowds("raise", length=400, wait=0.012), 4)
     for epoch in epochs_until(loader, lambda result: "fell-back" in codes(result)):
-        assert torch.cat(epoch).tolist() == list(range(200))
+        assert torch.cat(epoch).tolist() == list(range(400))
     assert "too many readers" in flat(loader.result)
 
 
