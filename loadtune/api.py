@@ -1,6 +1,7 @@
 """`autotune`: the steps of the method, in order."""
 
 import os
+import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -59,7 +60,7 @@ def autotune(
             other objects with a `state_dict` that it changes.
         device: where batches go. By default the model's device, or else the accelerator.
         epochs, steps: the job's length, over which start-up and compile time are spread.
-        budget: the most seconds to search. Compile time is extra.
+        budget: the most seconds that the call takes. Compile time is extra.
         try_compile: None times `torch.compile` unless it cannot pay; True always; False never.
         allow: levers that can change what a program does: "persistent_workers", "threads".
         cache: a file in which to keep the result, and to reuse it from.
@@ -71,7 +72,7 @@ def autotune(
     Raises:
         LoadtuneError: for bad input, or when the dataset or the step raises.
     """
-    budget = check_budget(budget)
+    began, budget = time.perf_counter(), check_budget(budget)
     check_switch("distributed", distributed)
     team = join_team(distributed, max(budget, _LEAST_PATIENCE_SECONDS))
     with ExitStack() as stack:
@@ -99,7 +100,8 @@ def autotune(
         stack.callback(display.close)
         stack.enter_context(training.undone())
         nvml = stack.enter_context(open_nvml(training.device))
-        session = Session(given, work, training, budget, team, display, nvml)
+        session = Session(given, work, training, budget, team, display, nvml, began)
+        stack.callback(session.close)
         try:
             return Result(_tune(session, team, training.signature(), try_compile, cache))
         except KeyboardInterrupt as interrupt:

@@ -50,11 +50,14 @@ class Result:
         """Most serious first."""
         return self._record.findings
 
-    def apply(self, target: T) -> T:
-        """A tuned twin of a loader; or the model itself, compiled in place if that won."""
+    def apply(self, target: T, device: Any = None) -> T:
+        """A tuned twin of a loader; or the model itself, compiled in place if that won.
+
+        The twin delivers its batches on `device`. With none, they stay where they are made.
+        """
         from loadtune.loader.apply import apply
 
-        return apply(self, target)
+        return apply(self, target, device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         storage.write_text(path, storage.to_json(self._record))

@@ -1,5 +1,5 @@
-"""A discrete-event model of workers, their queues and the step. It shares no formula with the
-product: times come out of events on contended cores and a disk with a few channels."""
+"""A discrete-event model of workers, their queues, the step and a GPU. It shares no formula with
+the product: times come out of events on contended cores and a disk with a few channels."""
 
 import heapq
 import itertools
@@ -10,11 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from loadtune.records.config import Config
-from loadtune.records.record import Costs, Machine, Trial, Work
-from loadtune.search.advisor import Advisor
-from loadtune.search.cost_model import CostModel
-from loadtune.search.space import Levers, Space
-from loadtune.search.tuning import Tuning
+from loadtune.system.usage import Cost
+from tests.fake_gpu import FakeGpu
 
 NOISE = 0.05
 MIB = 2**20
@@ -27,6 +24,7 @@ class World:
     cores: int
     cpu: float
     read: float
+    # On a GPU, the host's time to launch the step. `busy` is then the device's.
     step: float
     batches: int = 300
     epochs: int = 1
@@ -40,6 +38,18 @@ class World:
     worker_memory: int = 100 * MIB
     slow_every: int = 0
     slow_seconds: float = 0.0
+    batch_size: int = 32
+    batch_bytes: int = 2**16
+    busy: float | None = None
+    copy: float = 0.0
+    copy_pinned: float = 0.0
+    # Each reader pays this before its first sample, and a worker `stop` to end.
+    first_use: float = 0.0
+    stop: float = 0.0
+    # How much more CPU time work takes when every core is busy, as with shared caches.
+    crowded: float = 1.0
+    # Rows of a TensorDataset, which one operation can gather.
+    plain: bool = False
 
 
 class Engine:
@@ -56,25 +66,47 @@ class Engine:
         self.happened.add(key)
         self.ready.extend(self.waiters.pop(key, ()))
 
-    def run(self):
-        while self.ready or self.timers or self.running:
+    def do(self, task):
+        """Runs everything until `task` has ended, and returns what it returned."""
+        done, answer = object(), []
+
+        def whole():
+            answer.append((yield from task))
+            self.signal(done)
+
+        self.ready.append(whole())
+        self.run(done)
+        return answer[0]
+
+    def run(self, until, seconds=math.inf):
+        """Whether `until` was signalled in time."""
+        limit = self.now + seconds
+        while True:
             while self.ready:
                 self._advance(self.ready.popleft())
+            if until in self.happened:
+                return True
             # Every running task gets an equal share of the cores.
             rate = min(1.0, self.cores / max(1, len(self.running)))
             by_cpu = (self.running[0][0] - self.service) / rate if self.running else math.inf
             by_timer = self.timers[0][0] - self.now if self.timers else math.inf
-            passed = min(by_cpu, by_timer)
-            if passed == math.inf:
-                return
+            passed = min(by_cpu, by_timer, limit - self.now)
+            assert passed < math.inf, "nothing is left that could end the wait"
             self.now, self.service = self.now + passed, self.service + passed * rate
-            if by_cpu <= by_timer:
+            if passed == by_cpu:
                 self.ready.append(heapq.heappop(self.running)[2])
-            else:
+            elif passed == by_timer:
                 _, _, task, held_disk = heapq.heappop(self.timers)
                 self.ready.append(task)
                 self.free_channels += held_disk
                 self._serve_disk()
+            else:
+                return False
+
+    def end_all_tasks(self):
+        self.free_channels += sum(timer[3] for timer in self.timers)
+        for tasks in (self.timers, self.running, self.disk_queue, self.waiters, self.ready):
+            tasks.clear()
 
     def _serve_disk(self):
         while self.free_channels and self.disk_queue:
@@ -97,51 +129,172 @@ class Engine:
             self.waiters.setdefault(value, []).append(task)
 
 
-@cache
-def simulate_epoch(world, workers, prefetch):
-    """What a stopwatch would see in one epoch."""
-    engine, draw = Engine(world.cores, world.channels), random.Random(1)
-    sizes = [draw.uniform(0.9, 1.1) for _ in range(world.batches)]
-    seen = {"reads": [], "waits": [], "up": 0.0}
+class Host:
+    """The training process on a world's machine. Its speed drifts by `noise` at each `drift()`."""
 
-    def make(index):
-        began = engine.now
-        yield "disk", world.read * sizes[index]
-        if world.slow_every and index % world.slow_every == world.slow_every // 2:
+    def __init__(self, world, seed=1, noise=0.0):
+        self.world, self.draw, self.noise = world, random.Random(seed), noise
+        self.engine = Engine(world.cores, world.channels)
+        self.cpu_seconds, self.speed, self.made = 0.0, 1.0, 0
+        self.gpu = None
+        if world.busy is not None:
+            self.gpu = FakeGpu(world.copy, world.copy_pinned, self.now, self.work, self.sleep)
+
+    def now(self):
+        return self.engine.now
+
+    def drift(self):
+        self.speed = math.exp(self.draw.gauss(0, self.noise))
+
+    def sleep(self, seconds):
+        self.engine.run(None, seconds)
+
+    def work(self, seconds):
+        self.cpu_seconds += seconds
+        if len(self.engine.running) < self.world.cores / 2:
+            # It has a core to itself, or as good as; this is quicker to simulate.
+            self.sleep(seconds)
+        else:
+            self.engine.do(iter([("cpu", seconds)]))
+
+    def step(self):
+        seconds = self.world.step * self.speed
+        if self.gpu is not None:
+            self.gpu.step(seconds, self.world.busy)
+        else:
+            (self.work if self.world.step_on_cpu else self.sleep)(seconds)
+
+    def make(self, share=1.0, extra_cpu=0.0, gather=False):
+        """A task that reads `share` of a batch, turning between the disk and the CPU."""
+        world, engine, began = self.world, self.engine, self.now()
+        size = share * self.speed * self.draw.uniform(0.9, 1.1) * (0.05 if gather else 1)
+        turns = 3 if world.read and (world.read + world.cpu) * share > 0.3 else 1
+        before, cpu, waiting = self.draw.random(), 0.0, 0.0
+        self.made += share == 1
+        if share == 1 and world.slow_every and self.made % world.slow_every == world.slow_every // 2:
             yield "sleep", world.slow_seconds
-        seen["reads"].append(engine.now - began)
-        yield "cpu", world.cpu * sizes[index] + (world.send if workers else 0)
+            waiting += world.slow_seconds
+        for turn, part in enumerate([before, *[1] * (turns - 1), 1 - before]):
+            if world.read:
+                asked = self.now()
+                yield "disk", world.read * size * part / turns
+                waiting += self.now() - asked
+            if turn < turns:
+                load = min(1.0, len(engine.running) / world.cores)
+                seconds = (world.cpu * size * (1 + (world.crowded - 1) * load) + extra_cpu) / turns
+                yield "cpu", seconds
+                cpu += seconds
+        return Cost(began, self.now() - began, cpu, waiting)
 
-    def worker(number):
-        yield "cpu", world.boot
-        for index in range(number, world.batches, workers):
-            yield "until", ("asked", index)
-            if index == number:
-                seen["up"] = max(seen["up"], engine.now)
-            yield from make(index)
-            engine.signal(("made", index))
 
-    def loop():
-        for number in range(workers):
-            yield "cpu", world.launch
-            engine.ready.append(worker(number))
-        for index in range(workers * prefetch):
-            engine.signal(("asked", index))
-        for index in range(world.batches):
-            began = engine.now
-            if workers:
-                yield "until", ("made", index)
-                yield "cpu", world.receive
-                engine.signal(("asked", index + workers * prefetch))
+class Loader:
+    """torch's loader: orders go round the workers, and come back in order."""
+
+    def __init__(self, host, config, make=None):
+        self.host, self.config, self.engine = host, config, host.engine
+        send = host.world.send if config.num_workers else 0.0
+        self._make = make or (lambda order: host.make(1.0, send, config.gather))
+        self._started, self.up_at, self._epoch = False, 0.0, None
+        self._set_up = set()
+
+    def begin(self, orders):
+        host, config = self.host, self.config
+        self._orders, self._asked, self._made, self._taken = iter(orders), [], {}, 0
+        self._epoch = epoch = object()
+        for number in range(config.num_workers):
+            if not self._started:
+                host.work(host.world.launch)
+            self.engine.ready.append(self._worker(number, epoch, boots=not self._started))
+        if config.num_workers and config.pin_memory:
+            self._to_pin = deque()
+            self.engine.ready.append(self._pinner(epoch))
+        self._started = True
+        for _ in range(config.num_workers * (config.prefetch_factor or 0)):
+            self._ask()
+
+    def is_ready(self):
+        return self.config.pin_memory and (self._epoch, "made", self._taken) in self.engine.happened
+
+    def take(self, seconds=math.inf):
+        """The next order with its worker and cost; None after `seconds`."""
+        host, world, place = self.host, self.host.world, self._taken
+        if not self.config.num_workers:
+            order = next(self._orders)
+            cost = self.engine.do(self._first_use_and_make(0, order))
+            host.cpu_seconds += cost.cpu
+            host.work(world.copy * self.config.pin_memory)
+            return order, 0, cost
+        if place == len(self._asked):
+            raise StopIteration
+        if not self.engine.run((self._epoch, "made", place), seconds):
+            return None
+        host.work(world.receive / (4 if self.config.pin_memory else 1))
+        self._taken += 1
+        self._ask()
+        return self._asked[place], place % self.config.num_workers, self._made.pop(place)
+
+    def give_up(self):
+        self.engine.end_all_tasks()
+        if self.config.num_workers and self._started:
+            del self._asked[self._taken :]
+
+    def close(self):
+        self.give_up()
+        if self._started:
+            self._started = False
+            self.host.sleep(self.host.world.stop * self.config.num_workers)
+
+    def _ask(self):
+        for order in itertools.islice(self._orders, 1):
+            self.engine.signal((self._epoch, "asked", len(self._asked)))
+            self._asked.append(order)
+
+    def _first_use_and_make(self, number, order):
+        if number not in self._set_up and self.host.world.first_use:
+            self._set_up.add(number)
+            yield "cpu", self.host.world.first_use
+        return (yield from self._make(order))
+
+    def _worker(self, number, epoch, boots):
+        if boots:
+            yield "cpu", self.host.world.boot
+        for place in itertools.count(number, self.config.num_workers):
+            yield "until", (epoch, "asked", place)
+            if place == number and boots:
+                self.up_at = max(self.up_at, self.host.now())
+            self._made[place] = yield from self._first_use_and_make(number, self._asked[place])
+            if self.config.pin_memory:
+                self.engine.signal((epoch, "sent", len(self._to_pin)))
+                self._to_pin.append(place)
             else:
-                yield from make(index)
-            seen["waits"].append(engine.now - began)
-            yield ("cpu" if world.step_on_cpu else "sleep"), world.step
-        seen["seconds"] = engine.now
+                self.engine.signal((epoch, "made", place))
 
-    engine.ready.append(loop())
-    engine.run()
-    return seen
+    def _pinner(self, epoch):
+        for count in itertools.count():
+            yield "until", (epoch, "sent", count)
+            yield "cpu", self.host.world.copy + self.host.world.receive
+            self.engine.signal((epoch, "made", self._to_pin[count]))
+
+
+@cache
+def simulate_epoch(world, config):
+    """What a stopwatch would see in one epoch of a plain training loop."""
+    host, costs, waited = Host(world), [], 0.0
+    loader, gpu = Loader(host, config), host.gpu
+    loader.begin(range(world.batches))
+    for _ in range(world.batches):
+        asked, hidden = host.now(), config.device_prefetch and loader.is_ready()
+        costs.append(loader.take()[2])
+        waited += host.now() - asked
+        if gpu is not None and not hidden:
+            gpu.move(config.pin_memory)
+        host.step()
+    if gpu is not None:
+        gpu.synchronize()
+    busy_until = host.now()
+    loader.close()
+    overhead = loader.up_at + host.now() - busy_until
+    return {"seconds": host.now(), "up": overhead, "costs": costs, "waited": waited}
 
 
 def fits(world, config):
@@ -151,152 +304,124 @@ def fits(world, config):
 def job_seconds(world, config):
     if not fits(world, config):
         return math.inf
-    seen = simulate_epoch(world, config.num_workers, config.prefetch_factor or 0)
-    starts = 1 if config.persistent_workers else world.epochs
-    return (seen["seconds"] - seen["up"]) * world.epochs + seen["up"] * starts
-
-
-def measure(world, config, draw, noise=NOISE):
-    """A trial as the probe would report it. Every figure has its own noise."""
-    if not fits(world, config):
-        return Trial(config=config, error="killed for memory", seconds=1.0)
-
-    def noisy(value):
-        return value * math.exp(draw.gauss(0, noise))
-
-    workers = config.num_workers
-    seen = simulate_epoch(world, workers, config.prefetch_factor or 0)
-    job, cpu = noisy(job_seconds(world, config)), world.cpu + (world.send if workers else 0)
-    steady = (seen["seconds"] - seen["up"]) / world.batches
-    return Trial(
-        config=config,
-        seconds=seen["up"] + max(0.3, min(world.batches, 5 * workers + 3) * steady),
-        job_seconds=job,
-        first_epoch_seconds=job / world.epochs,
-        later_epoch_seconds=job / world.epochs,
-        startup_seconds=noisy(seen["up"]) if workers else None,
-        steady_seconds=noisy(steady),
-        wait_seconds=sum(seen["waits"]) / world.batches,
-        step_seconds=world.step,
-        receive_seconds=noisy(world.receive) if workers else None,
-        batch_cpu_seconds=noisy(cpu),
-        batch_wait_seconds=noisy(sum(seen["reads"]) / world.batches),
-        batch_seconds=tuple(cpu + read for read in seen["reads"][:64]),
-        worker_bytes=world.worker_memory if workers else None,
-    )
-
-
-def random_world(seed):
-    draw = random.Random(seed)
-
-    def between(low, high):
-        return math.exp(draw.uniform(math.log(low), math.log(high)))
-
-    step, cores = between(0.003, 0.2), draw.choice([2, 4, 8, 12, 16, 32, 64, 128])
-    world = World(
-        cores=cores,
-        step=step,
-        cpu=step * between(0.05, 40),
-        read=step * between(0.02, 40) if draw.random() < 0.6 else 0.0,
-        batches=round(between(20, 500)),
-        epochs=draw.choice([1, 3, 20]),
-        channels=draw.choice([2, 4, 8, 16, 1000]),
-        step_on_cpu=draw.random() < 0.3,
-        send=between(0.0002, 0.004),
-        receive=between(0.0002, 0.002),
-        launch=between(0.005, 0.04),
-    )
-    if draw.random() < 0.25:
-        world = replace(world, boot=between(1, 4), worker_memory=300 * MIB)
-    if draw.random() < 0.25:
-        world = replace(world, memory=round(world.worker_memory * between(3, 40)))
-    return world
-
-
-def space_for(world, baseline=None, levers=None):
-    work = Work(
-        dataset="simulated",
-        batch_size=32,
-        epoch_batches=world.batches,
-        epochs=world.epochs,
-        batch_bytes=2**16,
-        has_step=True,
-    )
-    machine = Machine(
-        cores=world.cores,
-        host_cores=world.cores,
-        start_method="spawn" if world.boot > 0.5 else "fork",
-        memory_free_bytes=world.memory,
-    )
-    # The screen measures a worker's memory before any trial.
-    space = Space(work, machine, baseline or Config(), levers or Levers())
-    space.measured_worker_bytes = world.worker_memory
-    return space
-
-
-def tune(world, seed=0, *, space=None, budget=1e6, noise=NOISE, fake=None):
-    """The product's search on this world, with a clock that only trials advance."""
-    draw, space, used = random.Random(seed), space or space_for(world), [0.0]
-    costs = Costs(
-        batch_cpu=world.cpu * math.exp(draw.gauss(0, noise)),
-        batch_wait=world.read * math.exp(draw.gauss(0, noise)),
-        step=world.step,
-        step_cpu=world.step if world.step_on_cpu else 0.0,
-        startup=simulate_epoch(world, 2, 2)["up"],
-    )
-
-    def timed(config):
-        trial = (fake and fake(config)) or measure(world, config, draw, noise)
-        used[0] += trial.seconds
-        return trial
-
-    advisor = Advisor(space, CostModel(costs, space.work, space.machine))
-    tuning = Tuning(advisor, timed, budget=budget, clock=lambda: used[0])
-    tuning.run()
-    return tuning
+    once = replace(config, persistent_workers=False)
+    first = simulate_epoch(world, once)["seconds"]
+    if config.num_workers and not config.persistent_workers:
+        return first * world.epochs
+    warm = simulate_epoch(replace(world, first_use=0.0), once)
+    return first + (warm["seconds"] - warm["up"]) * (world.epochs - 1)
 
 
 def grid(world):
     """Its own ladder of counts, so that a gap in the product's would show."""
     counts = {round(1.2**power) for power in range(31)} | {world.cores}
-    return [Config()] + [
-        Config(num_workers=count, prefetch_factor=depth)
-        for count in sorted(counts)
+    return [
+        Config(num_workers=count, prefetch_factor=depth, pin_memory=pinned)
+        for count in sorted({0} | counts)
         for depth in (2, 8)
-        if count <= world.batches and (depth == 2 or count <= 16)
+        for pinned in ((False,) if world.busy is None else (False, True))
+        if count <= world.batches and (depth == 2 or 0 < count <= 16)
     ]
 
 
+@cache
+def best_stock_seconds(world):
+    def at_least(config):
+        count, device = config.num_workers, world.busy or 0.0
+        making = (world.cpu + world.read) / max(1, count)
+        pace = max(world.step, device, making, world.cpu / world.cores, world.read / world.channels)
+        return world.epochs * (count * (world.launch + world.stop) + 0.97 * world.batches * pace)
+
+    best = math.inf
+    for config in sorted(grid(world), key=at_least):
+        if at_least(config) < best:
+            best = min(best, job_seconds(world, config))
+    return best
+
+
 def regret(world, config):
-    """How many times the best job time these settings take."""
-    return job_seconds(world, config) / min(job_seconds(world, other) for other in grid(world))
+    """How many times the best stock setting's job time these settings take."""
+    return job_seconds(world, config) / best_stock_seconds(world)
 
 
-def random_search(world, seed, trials):
+def _between(draw, low, high):
+    return math.exp(draw.uniform(math.log(low), math.log(high)))
+
+
+def random_world(seed):
+    """Batches of a fraction of a millisecond to several seconds; no GPU."""
     draw = random.Random(seed)
-    tried = draw.sample(grid(world), min(trials, len(grid(world))))
-    return min(tried, key=lambda config: measure(world, config, draw).job_seconds or math.inf)
+    step, cores = _between(draw, 0.003, 0.2), draw.choice([2, 4, 8, 12, 16, 32, 64, 128])
+    world = World(
+        cores=cores,
+        step=step,
+        cpu=step * _between(draw, 0.05, 40),
+        read=step * _between(draw, 0.02, 40) if draw.random() < 0.6 else 0.0,
+        batches=round(_between(draw, 20, 500)),
+        epochs=draw.choice([1, 3, 20]),
+        channels=draw.choice([2, 4, 8, 16, 1000]),
+        step_on_cpu=draw.random() < 0.3,
+        send=_between(draw, 0.0002, 0.004),
+        receive=_between(draw, 0.0002, 0.002),
+        launch=_between(draw, 0.005, 0.04),
+    )
+    if draw.random() < 0.25:
+        world = replace(world, boot=_between(draw, 1, 4), worker_memory=300 * MIB)
+    if draw.random() < 0.25:
+        world = replace(world, memory=round(world.worker_memory * _between(draw, 3, 40)))
+    return world
 
 
-def optuna_alone(world, seed, trials):
-    import optuna
+def random_gpu_world(seed, heaviest=5.0):
+    """A GPU, many cores, and batches of 50 ms up to `heaviest` seconds."""
+    draw = random.Random(-1 - seed)
+    making, waiting = _between(draw, 0.05, heaviest), draw.choice([0, 0, 0.1, 0.5, 0.85])
+    busy, size = _between(draw, 0.002, 0.15), round(making * _between(draw, 5, 80) * MIB)
+    size = min(size, 160 * MIB)
+    world = World(
+        cores=draw.choice([8, 12, 16, 16, 32, 64]),
+        cpu=making * (1 - waiting),
+        read=making * waiting,
+        step=_between(draw, 0.003, 0.025),
+        busy=busy,
+        batches=round(_between(draw, 30, 400)),
+        epochs=draw.choice([1, 3, 20]),
+        channels=draw.choice([4, 16, 1000, 1000]),
+        batch_size=draw.choice([32, 64, 128, 256]),
+        batch_bytes=size,
+        send=0.0005 + size / _between(draw, 1e9, 4e9),
+        copy=size / 7e9,
+        copy_pinned=size / 5e10,
+        launch=_between(draw, 0.01, 0.03),
+        stop=_between(draw, 0.002, 0.01),
+        first_use=draw.choice([0, 0, 0.05, 0.3]),
+        crowded=draw.uniform(1.0, 1.4),
+    )
+    if draw.random() < 0.15:
+        world = replace(world, boot=_between(draw, 1, 3), worker_memory=300 * MIB)
+    return world
 
-    draw, verbosity = random.Random(seed), optuna.logging.get_verbosity()
 
-    def config_of(params):
-        return Config(num_workers=params["slots"] - 1, prefetch_factor=params["depth"])
+def _measured(size, **figures):
+    copies = {"copy": 2e-5 + size / 7.3e9, "copy_pinned": 1e-5 + size / 5.5e10}
+    usual = {"read": 0.0, "send": 0.0005 + size / 2e9, "receive": 0.0008, "crowded": 1.15}
+    return World(16, batch_bytes=size, launch=0.02, stop=0.008, **copies, **usual | figures)
 
-    def objective(trial):
-        trial.suggest_int("slots", 1, min(256, world.batches) + 1, log=True)
-        trial.suggest_categorical("depth", [2, 8])
-        return measure(world, config_of(trial.params), draw).job_seconds or 1e12
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        # With its default of 10 random trials first, TPE would barely start.
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=4)
-        study = optuna.create_study(sampler=sampler)
-        study.optimize(objective, n_trials=trials)
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-    return config_of(study.best_params)
+_PHOTOS = {"cpu": 0.88, "batches": 100, "batch_size": 128, "first_use": 0.05}
+# Jobs timed on an H200 with 16 cores. The tests hold each to the best stock time seen there.
+MEASURED_JOBS = {
+    "small": _measured(1_600_000, cpu=0.15, step=0.0038, busy=0.0007, batches=8, epochs=5),
+    "table": _measured(
+        135_000, cpu=0.004, step=0.0022, busy=0.00016, batches=500, epochs=2, batch_size=512,
+        plain=True,
+    ),
+    "tiles": _measured(
+        3_100_000, cpu=0.065, step=0.0135, busy=0.003, batches=196, epochs=2, batch_size=256
+    ),
+    "photos-18": _measured(77_000_000, step=0.012, busy=0.0235, **_PHOTOS),
+    "photos-50": _measured(77_000_000, step=0.025, busy=0.0555, **_PHOTOS),
+    "remote": _measured(
+        38_500_000, cpu=0.4, read=1.9, step=0.012, busy=0.013, batches=125, batch_size=64
+    ),
+}  # fmt: skip

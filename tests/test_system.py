@@ -124,7 +124,7 @@ def test_compiled_modules_are_recognised_and_can_be_uncompiled():
     assert torch_internals.is_compiled(module)
     torch_internals.set_compiled_call(module, lambda x: "replaced")
     assert (
-        module(None) == "replaced" and torch_internals.eager_call(module)(torch.ones(2)).ndim == 1
+        module(None) == "replaced" and torch_internals.call_eagerly(module, torch.ones(2)).ndim == 1
     )
     torch_internals.set_compiled_call(module, None)
     assert not torch_internals.is_compiled(module)

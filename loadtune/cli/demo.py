@@ -15,7 +15,6 @@ from loadtune.cli.images import ImageFiles, training_transform
 from loadtune.cli.outputs import Outputs
 from loadtune.cli.photographs import CREDIT, write_crops
 from loadtune.cli.tune import report
-from loadtune.loader.dataloader import DataLoader
 from loadtune.records.config import label
 from loadtune.system import devices
 
@@ -47,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             file=stream,
             flush=True,
         )
-        tuned = DataLoader(dataset, _BATCH_SIZE, shuffle=True, config=result)
+        tuned = result.apply(starting, device=device)
         after = _train(result.apply(model), optimizer, tuned, device)
         print(f"  tuned settings, {label(result.config)}: {after:.2f} s", file=stream)
         print(f"  measured speed-up: {before / after:.2f}", file=stream)

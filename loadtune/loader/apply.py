@@ -10,13 +10,16 @@ from loadtune.report.wording import stock_settings
 from loadtune.result import Result, record_of
 from loadtune.screen.source import custom_loader_finding
 from loadtune.system import torch_internals
+from loadtune.system.compiled_modules import compile_in_place
 
 
-def apply(result: Result, target: Any) -> Any:
+def apply(result: Result, target: Any, device: Any) -> Any:
     if isinstance(target, torch.nn.Module):
+        if device is not None:
+            raise LoadtuneError("device is for a loader. Move a model with model.to(device).")
         return _compile(result, target)
     if isinstance(target, torch.utils.data.DataLoader):
-        return _twin(result, target)
+        return _twin(result, target, device)
     raise LoadtuneError(f"apply takes a DataLoader or a model, not a {type(target).__name__}.")
 
 
@@ -32,11 +35,11 @@ def _compile(result: Result, model: torch.nn.Module) -> torch.nn.Module:
         ) from error
     for module in modules:
         if not torch_internals.is_compiled(module):
-            module.compile()
+            compile_in_place(module)
     return model
 
 
-def _twin(result: Result, loader: Any) -> DataLoader[Any]:
+def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
     if custom_loader_finding(loader):
         raise LoadtuneError(
             f"A {type(loader).__name__} has behaviour of its own that loadtune's loader would "
@@ -49,6 +52,8 @@ def _twin(result: Result, loader: Any) -> DataLoader[Any]:
         arguments["sampler"] = loader.sampler
     if isinstance(loader, DataLoader):
         arguments.update(device=loader.device, allow=loader.allow)
+    if device is not None:
+        arguments["device"] = device
     return DataLoader(
         loader.dataset,
         collate_fn=loader.collate_fn,

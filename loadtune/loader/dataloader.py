@@ -4,15 +4,16 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from loadtune.loader.runtime import Options, Runtime
-from loadtune.records.config import Config, is_stock, loader_kwargs
+from loadtune.records.config import Config, is_stock, label, loader_kwargs, needs_device
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, job_length
-from loadtune.records.record import Record
+from loadtune.records.record import Pick, Record
 from loadtune.result import Result, record_of
 from loadtune.screen.source import Source
 from loadtune.system import devices
@@ -60,7 +61,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         steps: int | None = None,
     ) -> None:
         given = _load(config)
-        pinned = given.config if isinstance(given, Result) else given
+        target = None if device is None else devices.parse_device(device)
+        pinned = None if given is None else _settings_for(given, target)
         settings: dict[str, Any] = {
             "num_workers": num_workers,
             "prefetch_factor": prefetch_factor,
@@ -89,7 +91,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         # Lightning rebuilds a loader from the attributes that are named as its parameters.
         self.config = given
         self.allow = allowed_levers(allow)
-        self.device = None if device is None else devices.parse_device(device)
+        self.device = target
         self.epochs, self.steps = job_length(epochs, steps)
         context = None if has_workers else multiprocessing_context
         self._runtime = Runtime(
@@ -140,6 +142,23 @@ def _load(config: Any) -> Result | Config | None:
         f"config takes a Result, a Config or the path of a saved result, not a "
         f"{type(config).__name__}. For settings of your own, pass loadtune.Config(num_workers=...)."
     )
+
+
+def _settings_for(given: Result | Config, device: torch.device | None) -> Config:
+    """The settings to run. Those that need a CUDA device are never dropped in silence."""
+    config = given.config if isinstance(given, Result) else given
+    if not needs_device(config) or devices.has_streams(device):
+        return config
+    pick = record_of(given).without_device if isinstance(given, Result) else None
+    pick = pick or Pick(config=replace(config, device_prefetch=False))
+    gain = f", {pick.speedup:.2f} times as fast as your settings" if pick.speedup else ""
+    warnings.warn(
+        f"loadtune: device prefetch needs a CUDA device, so this loader runs {label(pick.config)}"
+        f'{" (predicted)" if pick.predicted else ""}{gain}. Pass device="cuda" for all of the '
+        "settings.",
+        stacklevel=3,
+    )
+    return pick.config
 
 
 def _warn_if_foreign(record: Record, source: Source) -> None:

@@ -13,6 +13,7 @@ from loadtune.loader.tasks import Feed, Tasks
 from loadtune.records.config import Config
 from loadtune.records.errors import describe_error
 from loadtune.screen.source import Source
+from loadtune.system.deaths import describe_loss
 from loadtune.system.parcel import Parcel
 from loadtune.system.workers import NOTHING
 
@@ -132,7 +133,7 @@ class Epoch:
             except Exception as error:
                 if self._is_trusted(stretch):
                     raise
-                self._fall_back(stretch, describe_error(error), grace=0.0)
+                self._fall_back(stretch, describe_loss(error)[0], grace=0.0)
                 continue
             if parcel.failure is not None and not self._is_trusted(stretch):
                 self._fall_back(stretch, str(parcel.failure), _GRACE_SECONDS, parcel.position)
@@ -142,6 +143,11 @@ class Epoch:
         if self._tasks.sampler_error is not None:
             raise self._tasks.sampler_error
         raise StopIteration
+
+    def is_ready(self) -> bool:
+        """Whether the next batch has arrived."""
+        pool = self._stretches[0].pool if self._stretches else None
+        return pool is not None and pool.is_ready()
 
     def stop_steering(self) -> None:
         """A newer iterator has taken over the tuning. This one goes on with what it has."""

@@ -9,6 +9,7 @@ from loadtune.records.findings import Finding
 from loadtune.records.record import Pick, Record, Work
 from loadtune.records.version import __version__
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.stages import scaled_to
 from loadtune.search.advisor import Advisor, lightest_near_best
 from loadtune.search.notes import explain, hazard_findings, in_order
 from loadtune.search.space import Space
@@ -69,4 +70,5 @@ def live_record(
         trials=tuple(trials),
         skipped=tuple(skipped),
         costs=replace(model.costs, copy=None),
+        stages=scaled_to(verdict.stages, model.costs, work),
     )

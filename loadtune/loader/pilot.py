@@ -147,9 +147,7 @@ class Pilot(Steering):
 
     def record(self) -> Record:
         verdict = self._guard.verdict or Verdict()
-        work = replace(
-            self._work, shapes=self._space.work.shapes, batch_bytes=self._space.work.batch_bytes
-        )
+        work = replace(self._space.work, epochs=self._work.epochs, steps=self._work.steps)
         record = live_record(
             "live", work, self._space, self._controller.advisor, verdict, self.config
         )

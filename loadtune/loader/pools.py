@@ -26,6 +26,9 @@ class Pool(Protocol):
     def take(self, seconds: float) -> Any:
         """The next Parcel, or NOTHING after `seconds`. Raises StopIteration when all are taken."""
 
+    def is_ready(self) -> bool:
+        """Whether `take` would give a good, pinned batch at once."""
+
     def close(self, grace: float = 0.0) -> None: ...
 
 
@@ -37,17 +40,17 @@ def open_pool(
     source: Source, config: Config, device: torch.device | None, worker_seed: int
 ) -> Pool:
     if config.num_workers:
-        dataset = WorkerDataset(source, use_gather=config.gather, disposable=False)
-        return WorkerPool(dataset, config, device, worker_seed)
+        maker = Maker(source, use_gather=config.gather, alone=True)
+        return WorkerPool(WorkerDataset(maker, disposable=False), config, device, worker_seed)
     if config.threads:
         return ThreadPool(source, config.threads, pins(config), device)
-    return InlinePool(source, config, device)
+    return InlinePool(Maker(source, use_gather=config.gather), config, device)
 
 
 class InlinePool:
-    def __init__(self, source: Source, config: Config, device: torch.device | None) -> None:
+    def __init__(self, maker: Maker, config: Config, device: torch.device | None) -> None:
         self.pids: list[int] = []
-        self._maker = Maker(source, use_gather=config.gather)
+        self._maker = maker
         self._pins, self._device = pins(config), device
         self._side = None if self._maker.gathers else SideStreams()
 
@@ -66,6 +69,9 @@ class InlinePool:
             with devices.selected(self._device):
                 return parcel.pin_memory()
         return parcel
+
+    def is_ready(self) -> bool:
+        return False
 
     def close(self, grace: float = 0.0) -> None:
         """There is nothing to stop."""
@@ -111,6 +117,9 @@ class WorkerPool:
     @property
     def pids(self) -> list[int]:
         return self._workers.pids
+
+    def is_ready(self) -> bool:
+        return any(parcel.failure is None for parcel in self._workers.arrived_next())
 
     def begin(self, feed: Feed, seed: int | None) -> None:
         self._orders.feed, self._orders.seed = feed, seed

@@ -12,7 +12,7 @@ from loadtune.loader.live_record import live_record, warn_of
 from loadtune.loader.observer import Observer
 from loadtune.loader.pilot import Pilot
 from loadtune.loader.tasks import Tasks, sampler_items
-from loadtune.loader.to_device import OnDevice
+from loadtune.loader.to_device import CopyStream, OnDevice
 from loadtune.records.config import Config
 from loadtune.records.record import Machine, Record, Work
 from loadtune.screen.evidence import Verdict
@@ -27,6 +27,7 @@ from loadtune.screen.source import (
 from loadtune.search.space import Space
 from loadtune.system import devices, fork, torch_internals
 from loadtune.system.gpu import look_at_gpu
+from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.machine import look_at_machine
 from loadtune.system.random_streams import derive_seed
 from loadtune.system.team import own_rank
@@ -86,17 +87,27 @@ class Runtime:
         self._epochs = 0
         self._steered: Callable[[], Epoch | None] = lambda: None
         self._stream_workers: list[int] = []
+        self._copy_stream = None if options.device is None else CopyStream(options.device)
 
     def iterate(self, loader: StockLoader, stock_iter: Callable[[], Any]) -> Iterator[Any]:
         source = Source.of(loader, self.options.context)
         if source.iterable:
-            batches = self._iterate_stream(loader, source, stock_iter)
+            with inherited_objects_kept():
+                batches = self._iterate_stream(loader, source, stock_iter)
             steering = Steering(self.options.pinned or Config())
         else:
             batches, steering = self._iterate_map(loader, source)
-        if self.options.device is None:
+        if self._copy_stream is None:
             return batches
-        return OnDevice(batches, self.options.device, lambda: steering.config.device_prefetch)
+
+        def look_ahead() -> bool:
+            if not steering.config.device_prefetch:
+                return False
+            if isinstance(batches, Epoch):
+                return batches.is_ready()
+            return bool(torch_internals.arrived_next(batches))
+
+        return OnDevice(batches, self._copy_stream, look_ahead)
 
     def record(self, loader: StockLoader) -> Record:
         if self.reporter is not None:

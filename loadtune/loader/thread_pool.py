@@ -60,6 +60,10 @@ class ThreadPool:
         self._fill()
         return batch.parcel
 
+    def is_ready(self) -> bool:
+        parcel = self._pending[0].parcel if self._pending else None
+        return self._pins and parcel is not None and parcel.failure is None
+
     def close(self, grace: float = 0.0) -> None:
         """A thread cannot be killed. With no grace, each is left to finish its sample."""
         self._open = False

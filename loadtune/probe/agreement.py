@@ -49,7 +49,7 @@ def slowest_costs(team: Team, costs: Costs | None) -> Costs | None:
 
 def slowest_trial(team: Team, trial: Trial) -> Trial:
     trials = team.gather(trial)
-    slowest = max(trials, key=lambda t: (t.error is not None, t.job_seconds or 0.0))
+    slowest = max(trials, key=lambda t: (bool(t.error), t.job_seconds or t.steady_seconds or 0.0))
     return replace(slowest, seconds=max(t.seconds for t in trials))
 
 

@@ -13,6 +13,8 @@ from loadtune.search.space import Space
 
 # An answer that more time would have changed is not worth keeping.
 _UNFINISHED = {"too-slow", "too-large-to-copy", "interrupted"}
+# Raise it when picks made before a change to the method should be made again.
+_METHOD = 2
 
 
 def cache_key(
@@ -20,6 +22,7 @@ def cache_key(
 ) -> dict[str, str]:
     work, machine = space.work, space.machine
     parts = {
+        "method": _METHOD,
         "dataset": (work.dataset, work.samples),
         "sample": verdict.outline,
         "batches": (work.batch_size, work.epoch_batches),

@@ -4,12 +4,13 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
 
-from loadtune.probe.ends import time_calls
+from loadtune.probe.ends import busy_seconds, time_calls
 from loadtune.probe.training import StepError, Training
 from loadtune.records.errors import describe_error
 from loadtune.records.findings import Finding, finding
@@ -17,6 +18,7 @@ from loadtune.records.record import Compilation
 from loadtune.records.units import count, seconds
 from loadtune.screen.summary import tensors_in
 from loadtune.system import devices, torch_internals
+from loadtune.system.compiled_modules import compile_in_place, has_graphs
 
 _TIMING_SECONDS = 0.2
 # Relative to the largest value. Compiled code reorders sums, and may keep more precision.
@@ -45,18 +47,24 @@ class Compiler:
 
     def measure(self, batches: Sequence[Any], short_batch: Any) -> Compilation | None:
         """`short_batch` is an epoch's last, if that is smaller than the rest."""
+        try:
+            return self._measure_on_device(batches, short_batch)
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, StepError) else None
+            message = f"torch.compile failed: {describe_error(cause or error).rstrip('.')}."
+            code = "gpu-memory" if devices.is_out_of_memory(error) else "compile-failed"
+            self.findings.append(finding(code, message))
+        self._training.free_memory()
+        return None
+
+    def _measure_on_device(self, batches: Sequence[Any], short: Any) -> Compilation | None:
+        *batches, short = (devices.to_device(b, self._training.device) for b in (*batches, short))
         names = self._modules_called(batches[0])
         if not names:
             self._nothing("The step calls no part of the model in a way that can be compiled.")
             return None
-        try:
-            with _no_compiler_left():
-                return self._measure(names, batches, short_batch)
-        except Exception as error:
-            cause = error.__cause__ if isinstance(error, StepError) else None
-            message = f"torch.compile failed: {describe_error(cause or error).rstrip('.')}."
-            self.findings.append(finding("compile-failed", message))
-            return None
+        with _no_compiler_left():
+            return self._measure(names, batches, short)
 
     def _nothing(self, message: str) -> None:
         self.findings.append(finding("compile-nothing", f"Nothing was compiled. {message}"))
@@ -90,7 +98,7 @@ class Compiler:
         before, breaks_before = torch_internals.compile_counts()
         for module in map(self._model.get_submodule, names):
             self._calls[module] = None
-            module.compile()
+            compile_in_place(module)
             self._calls[module] = torch_internals.compiled_call(module)
         with self.applied():
             first, breaks = self._graphs_after([batches[0], batches[0]])
@@ -98,7 +106,8 @@ class Compiler:
             short_began = time.perf_counter()
             final, _ = self._graphs_after([] if short is None else [short])
         ended = time.perf_counter()
-        if not first:
+        # Graphs from an earlier call are reused, and are not counted again.
+        if first == before and not any(map(has_graphs, self._calls)):
             self._nothing("torch.compile found no graph in the model.")
             return None
         eager = compiled = float("inf")
@@ -109,6 +118,8 @@ class Compiler:
             with self.applied():
                 pace = time_calls(training.train, batches, training, _TIMING_SECONDS)
             compiled = min(compiled, pace.seconds)
+        with self.applied():
+            busy = busy_seconds(training, batches, compiled)
         self.seconds = max(0.0, ended - began - compiled * (len(batches) + 1))
         if breaks > breaks_before:
             found = count(breaks - breaks_before, "graph break")
@@ -128,6 +139,7 @@ class Compiler:
             seconds=self.seconds,
             eager_step=eager,
             compiled_step=compiled,
+            compiled_busy=busy,
             modules=tuple(names),
             agrees=agrees,
         )
@@ -144,7 +156,7 @@ class Compiler:
         answers: dict[torch.nn.Module, bool | None] = {}
 
         def checking(module: torch.nn.Module, compiled: Any) -> Callable[..., Any]:
-            eager = torch_internals.eager_call(module)
+            eager = partial(torch_internals.call_eagerly, module)
 
             def call(*args: Any, **kwargs: Any) -> Any:
                 if module not in answers:

@@ -9,70 +9,80 @@ from statistics import fmean
 from typing import Any
 
 from loadtune.loader.pools import Pool
-from loadtune.loader.tally import Tally, round_of, warm_up_batches
+from loadtune.loader.tally import Tally, round_of
 from loadtune.loader.tasks import Feed, Tasks
-from loadtune.loader.to_device import OnDevice
+from loadtune.loader.to_device import CopyStream, OnDevice
 from loadtune.probe.training import Training
-from loadtune.records.config import Config, batches_in_flight, readers
+from loadtune.records.config import Config, readers
 from loadtune.records.record import Trial
-from loadtune.search.statistics import TIE, relative_error
+from loadtune.search.epoch_shape import Rounds
+from loadtune.search.statistics import SHORTEST_WINDOW_SECONDS, TIE, relative_error
 from loadtune.system import devices
+from loadtune.system.deaths import ReaderLost
 from loadtune.system.failure import Failure
-from loadtune.system.gpu import IdleMeter, Nvml
+from loadtune.system.gpu_timing import StepSpans
 from loadtune.system.parcel import Parcel
 from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
-SHORTEST_SECONDS = 0.25
 _LONGEST_SECONDS = 0.7
 _CHECK_SECONDS = 0.03
 _HOPELESS = 3.0
 _CHEAP_SECONDS = 0.15
+# Workers that make batches this many times faster than the loop takes them are plainly ahead.
+_FAR_AHEAD = 2.0
 
 
 class BatchFailed(Exception):
+    """The dataset raised for `keys`."""
+
     def __init__(self, failure: Failure, keys: Any) -> None:
         super().__init__(str(failure))
         self.failure, self.keys = failure, keys
 
 
-class Hung(Exception):
-    pass
-
-
 @dataclass(frozen=True)
 class Rules:
+    """What a pass trains, and when it may or must stop."""
+
     training: Training
+    stream: CopyStream
     epoch_batches: int
     iterable: bool
     deadline: float
     # How long a worker may take over its first batch, and over any other.
     first_patience: float
     patience: float
+    # Expected seconds for the step with its copy, and for one worker alone to make a batch.
+    step: float
+    making: float
     # The pace of the best trial so far, in seconds per batch.
     best_pace: float = math.inf
-    step_uses_cpu: bool = True
     # Whether a short window could miss the batches that cost most.
     uneven: bool = False
-    nvml: Nvml | None = None
 
 
 def take_parcel(pool: Pool, feed: Feed, patience: float, deadline: float) -> tuple[Parcel, Any]:
     """The next good parcel with its keys."""
-    began = time.perf_counter()
-    while (parcel := pool.take(POLL_SECONDS)) is NOTHING:
-        if time.perf_counter() > deadline:
+    now = began = time.perf_counter()
+    while (parcel := pool.take(max(0.0, min(POLL_SECONDS, deadline - now)))) is NOTHING:
+        if (now := time.perf_counter()) > deadline:
             raise OutOfTime
-        if time.perf_counter() - began > patience:
-            raise Hung(f"no batch came for {patience:.0f} s")
+        if now - began > patience:
+            raise ReaderLost(f"no batch came for {patience:.0f} s", "hang")
     task = feed.outstanding.pop(parcel.position, None)
     keys = None if task is None else task.keys
     if parcel.failure is not None:
         raise BatchFailed(parcel.failure, keys)
+    if time.perf_counter() > deadline:
+        # A reader in this process gives up its batch at the deadline.
+        raise OutOfTime
     return parcel, keys
 
 
 @dataclass
 class Pass:
+    """Warms up on the workers' first round of batches, then times a window of whole rounds."""
+
     rules: Rules
     pool: Pool
     config: Config
@@ -83,58 +93,109 @@ class Pass:
     starts: dict[int, float] = field(default_factory=dict)
     shares: Counter[int] = field(default_factory=Counter)
     own_cpu: float = 0.0
-    gpu_utilisation: float | None = None
 
     def run(self) -> "Pass":
-        config, device = self.config, self.rules.training.device
-        self.tally = Tally(config)
-        self._tasks = Tasks(self.items)
-        self._feed = Feed(self._tasks)
-        self._first, self._unit = warm_up_batches(config), round_of(config)
-        self._last: int | None = None
+        rules, device = self.rules, self.rules.training.device
+        self.tally, self._tasks = Tally(self.config), Tasks(self.items)
+        self.feed = Feed(self._tasks)
+        # The window starts at batch `_first`, and grows by `_unit`.
+        self._first, self._unit = 0, round_of(self.config)
         self._arrived: list[Parcel] = []
-        self._meter = IdleMeter(device) if devices.has_streams(device) else None
-        self._off_clock: list[float] = []
+        self._spans = StepSpans(device) if devices.has_streams(device) else None
         self.began = self._next_check = self._window_began = time.perf_counter()
-        self.pool.begin(self._feed, None)
-        self.opening = time.perf_counter() - self.began
-        self._train(OnDevice(self._batches(), device, lambda: config.device_prefetch))
+        self.pool.begin(self.feed, None)
+        self._opening = time.perf_counter() - self.began
+        try:
+            self._train(OnDevice(self._batches(), rules.stream, self._looks_ahead))
+            if time.perf_counter() > rules.deadline and rules.iterable:
+                raise OutOfTime
+        except OutOfTime:
+            # One round says much more than none.
+            if len(self.tally) < (self._unit if self.config.num_workers else 2):
+                raise
+            self.whole = False
+        self._synchronize()
+        self.feed.is_cut = True
         if self._tasks.sampler_error is not None:
             raise self._tasks.sampler_error
         # A second look at the samples of a first pass ends long before an epoch would.
-        self.whole &= self.rules.iterable or len(self.tally) >= self.rules.epoch_batches
+        self.whole &= rules.iterable or len(self.tally) >= rules.epoch_batches
         return self
 
-    def epoch_seconds(self, closing: float) -> float:
+    @property
+    def lead_in(self) -> float:
+        """From `iter()` to the first batch."""
+        return self._opening + self.tally.waits[0]
+
+    def epoch_seconds(self) -> float:
         """What was run, and the rest of the epoch at its steady pace."""
-        made, epoch = len(self.tally), self.rules.epoch_batches
-        seconds = self.opening + self.tally.seconds + closing
-        steady = self.as_trial().steady_seconds or 0.0
-        if not readers(self.config) and made > 2 and not self.rules.uneven:
+        tally, epoch = self.tally, self.rules.epoch_batches
+        made, seconds = len(tally), self._opening + tally.seconds
+        if not readers(self.config) and made > 1 and not self.rules.uneven:
             # After the probe's own forks, this process pays to write to its memory again.
-            seconds -= max(0.0, self.tally.waits[0] + self.tally.steps[0] - steady)
-        return seconds * epoch / made if self.whole else seconds + (epoch - made) * steady
+            seconds -= max(0.0, tally.waits[0] + tally.steps[0] - self._pace())
+        if self.whole:
+            return seconds * epoch / made
+        rounds = self._rounds()
+        return seconds + rounds.seconds(epoch) - rounds.seconds(made)
+
+    def warm_epoch_seconds(self) -> float:
+        """The epoch with workers that are already running."""
+        return self._rounds().seconds(self.rules.epoch_batches)
 
     def as_trial(self) -> Trial:
-        made = len(self.tally)
-        first, last = self._first, self._last or made
-        if last - first < self._unit:
-            first = 0
-        trial = self.tally.as_trial(first, last, self._unit)
-        idle = None
-        if self._meter is not None:
-            idle = self._meter.idle_share(first, last, max(0.0, sum(self._off_clock[first:last])))
+        first, last = self._window()
+        trial, pace = self.tally.as_trial(first, last, self._unit), self._pace()
+        step = trial.step_seconds or 0.0
+        # On an accelerator the host has only queued the step.
+        if self._spans is not None:
+            step = self._spans.mean_seconds(first, last)
+        elif self.rules.training.device.type != "cpu":
+            step = max(step, min(pace, self.rules.step))
         return replace(
-            trial, whole_epoch=self.whole, gpu_idle=idle, gpu_utilisation=self.gpu_utilisation
+            trial,
+            whole_epoch=self.whole,
+            steady_seconds=pace,
+            step_seconds=step,
+            wait_seconds=max(0.0, pace - step),
         )
+
+    def _window(self) -> tuple[int, int]:
+        made = len(self.tally)
+        last = made if self.whole else made - (made - self._first) % self._unit
+        return (self._first, last) if last - self._first >= self._unit else (0, made)
+
+    def _pace(self) -> float:
+        tally, span = self.tally, slice(*self._window())
+        workers = min(self.config.num_workers, self.rules.epoch_batches)
+        # With no window, the wait is for the first batches, and is no measure of the rest.
+        waits = tally.receives if workers and not span.start else tally.waits
+        seen = fmean(waits[span]) + fmean(tally.steps[span])
+        # Batches that were made during the warm-up can flatter the window, but not the workers.
+        return max(seen, self._making() / workers) if workers else seen
+
+    def _making(self) -> float:
+        return fmean(cost.seconds for cost in self.tally.costs[slice(*self._window())])
+
+    def _rounds(self) -> Rounds:
+        tally, span, pace = self.tally, slice(*self._window()), self._pace()
+        if self._unit == 1:
+            return Rounds(1, self._making(), pace, pace, pace)
+        loop = max(self.rules.step, fmean(tally.steps[span]) + fmean(tally.receives[span]))
+        return Rounds(
+            self._unit, self._making(), self._unit * pace, self.rules.making, min(loop, pace)
+        )
+
+    def _looks_ahead(self) -> bool:
+        return self.config.device_prefetch and self.pool.is_ready()
 
     def _batches(self) -> Iterator[Any]:
         rules = self.rules
         while not rules.iterable or len(self._arrived) < rules.epoch_batches:
-            started = len(self._arrived) >= self._unit
+            started = len(self._arrived) >= round_of(self.config)
             patience = rules.patience if started else rules.first_patience
             try:
-                parcel, keys = take_parcel(self.pool, self._feed, patience, rules.deadline)
+                parcel, keys = take_parcel(self.pool, self.feed, patience, rules.deadline)
             except StopIteration:
                 return
             self.read.append(keys)
@@ -144,89 +205,84 @@ class Pass:
             yield parcel.batch
 
     def _train(self, batches: Iterator[Any]) -> None:
-        training, tally, pool, meter = self.rules.training, self.tally, self.pool, self._meter
-        device, stands_in = training.device, hasattr(pool, "off_clock")
-        cpu_at_start = time.process_time()
+        training, tally, pool, spans = self.rules.training, self.tally, self.pool, self._spans
+        stands_in = hasattr(pool, "off_clock")
+        # An accelerator finishes a step this much later than the one before, however far ahead
+        # the host has run.
+        queued_step = 0.0 if training.device.type == "cpu" else self.rules.step
+        cpu_at_start, finished = time.process_time(), 0.0
         while True:
-            if meter is not None:
-                meter.mark()
             off_clock = getattr(pool, "off_clock", 0.0)
             thread, asked = time.thread_time(), time.perf_counter()
             batch = next(batches, NOTHING)
             got, receive = time.perf_counter(), time.thread_time() - thread
             if batch is NOTHING:
-                break
-            if meter is not None:
-                meter.mark()
+                return
             off_clock = getattr(pool, "off_clock", 0.0) - off_clock
-            cpu = time.process_time() if stands_in else 0.0
-            training.train(batch)
-            if len(tally) + 1 == self._first:
-                devices.synchronize(device)
-                self._window_began = time.perf_counter()
-            now = time.perf_counter()
-            cost = self._arrived[len(tally)].cost
-            self.own_cpu += time.process_time() - cpu + cost.cpu if stands_in else 0.0
-            self._off_clock.append(off_clock)
+            cpu = time.process_time() if stands_in else cpu_at_start
+            if spans is None:
+                training.train(batch)
+            else:
+                with spans:
+                    training.train(batch)
+            now, cost = time.perf_counter(), self._arrived[len(tally)].cost
+            used = time.process_time() - cpu
+            self.own_cpu = self.own_cpu + used + cost.cpu if stands_in else used
             tally.add(max(0.0, got - asked - off_clock), now - got, receive, cost)
-            if now > self._next_check and self._should_stop(now):
-                break
-        self._synchronize()
-        if not stands_in:
-            self.own_cpu = time.process_time() - cpu_at_start
+            finished = max(now, max(finished, got) + queued_step)
+            if finished + self.rules.step > self.rules.deadline:
+                raise OutOfTime
+            if not self._first:
+                self._end_warm_up_if_due()
+            elif finished > self._next_check and self._is_done(finished):
+                self.whole = False
+                return
 
     def _synchronize(self) -> None:
         """Work still queued on the device belongs to the steps so far."""
         began = time.perf_counter()
-        if self.rules.nvml is not None:
-            self.gpu_utilisation = self.rules.nvml.utilisation()
         devices.synchronize(self.rules.training.device)
         if self.tally.steps:
             self.tally.steps[-1] += time.perf_counter() - began
 
-    def _should_stop(self, now: float) -> bool:
-        """Cuts the feed once the window will be long enough. True to stop training at once."""
+    def _end_warm_up_if_due(self) -> None:
+        tally, workers, step = self.tally, self.config.num_workers, self.rules.step
+        if len(tally) < self._unit:
+            making = max(cost.seconds for cost in tally.costs)
+            filling = making * ((self.config.prefetch_factor or 1) - 1)
+            is_long = workers * step > SHORTEST_WINDOW_SECONDS and not self.rules.uneven
+            if not (is_long and workers * step > _FAR_AHEAD * making):
+                return
+            if len(tally) * step < filling:
+                return
+            # The queue is full, and will stay so. There are no rounds to wait for.
+            self._unit = 1
+        self._synchronize()
+        self._first, self._window_began = len(tally), time.perf_counter()
+
+    def _is_done(self, now: float) -> bool:
         rules, tally, unit = self.rules, self.tally, self._unit
-        if now > rules.deadline:
-            raise OutOfTime
-        if not self.whole or len(tally) % unit:
+        count = len(tally) - self._first
+        if count % unit:
             return False
         self._next_check = now + _CHECK_SECONDS
-        queued = 0 if rules.iterable else len(self._feed.outstanding)
-        recent = tally.costs[-max(unit, 4) :]
-        making = fmean(cost.seconds for cost in recent)
-        step = fmean(tally.steps[-8:])
-        pace = max(step, making / unit) if self.config.num_workers else tally.seconds / len(tally)
-        # While the queue drains, workers fall idle. That speeds up only a step that needs the CPU.
-        busy = fmean(cost.cpu for cost in recent) > 0.1 * making
-        drain_counts = self.config.num_workers > 0 and not (rules.step_uses_cpu and busy)
-        ahead = queued if drain_counts else 0
-        count = len(tally) + ahead - self._first
-        seconds = (
-            count * pace if len(tally) < self._first else now - self._window_began + ahead * pace
-        )
-        # A child that reads ahead runs the real clock faster than the trial's.
-        seconds = min(seconds, 3 * count * pace)
-        if count < unit * (1 if making > SHORTEST_SECONDS / 2 and unit > 1 else 2):
+        # A child that reads in lock-step runs the real clock faster than the trial's.
+        pace = max(self._pace(), rules.step)
+        seconds = min(now - self._window_began, 3 * count * pace)
+        if count < 2 * unit and seconds < SHORTEST_WINDOW_SECONDS:
             return False
-        if not self._is_long_enough(seconds):
-            return False
-        if (rules.epoch_batches - len(tally) - queued) * pace < _CHEAP_SECONDS:
-            return False
-        self.whole, self._feed.is_cut = False, True
-        if drain_counts and not rules.iterable:
-            return False
-        self._synchronize()
-        self._last = len(tally)
-        return rules.iterable or batches_in_flight(self.config) * step > _CHEAP_SECONDS
+        is_nearly_whole = (rules.epoch_batches - len(tally)) * pace < _CHEAP_SECONDS
+        return self._is_long_enough(seconds) and not is_nearly_whole
 
     def _is_long_enough(self, seconds: float) -> bool:
         if seconds > _LONGEST_SECONDS:
             return True
-        if seconds < SHORTEST_SECONDS / 2 or self.rules.uneven:
+        if seconds < SHORTEST_WINDOW_SECONDS / 2 or self.rules.uneven:
             return False
         windows = self.tally.windows(self._first, len(self.tally), self._unit)
         if len(windows) >= 2 and min(windows) > _HOPELESS * self.rules.best_pace:
             return True
-        steady = len(windows) < 2 or relative_error(windows) < TIE
-        return seconds > SHORTEST_SECONDS and steady
+        # While the host runs ahead of an accelerator, its own times say nothing about steadiness.
+        runs_ahead = fmean(windows) < self.rules.step / 2
+        steady = len(windows) < 2 or runs_ahead or relative_error(windows) < TIE
+        return seconds > SHORTEST_WINDOW_SECONDS and steady

@@ -1,6 +1,8 @@
 """One call of `autotune`: each step of the method, and what they share."""
 
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +10,7 @@ from loadtune.probe import agreement, ends
 from loadtune.probe.compiling import Compiler
 from loadtune.probe.device_notes import device_notes
 from loadtune.probe.progress import Progress
+from loadtune.probe.readers import Reading
 from loadtune.probe.request import Data, no_batch_error
 from loadtune.probe.training import Training
 from loadtune.probe.trials import Prober
@@ -15,8 +18,9 @@ from loadtune.records import units
 from loadtune.records.config import Config, footprint, label
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, finding
+from loadtune.records.gpu_time import with_gpu_time
 from loadtune.records.hazard import Hazard
-from loadtune.records.record import Pick, Record, Trial, Work
+from loadtune.records.record import Costs, Pick, Record, Trial, Work
 from loadtune.records.version import __version__
 from loadtune.screen import static_checks
 from loadtune.screen.census import Census, known_shards
@@ -27,6 +31,7 @@ from loadtune.screen.narrowing import note_batch, note_verdict
 from loadtune.screen.readings import check_readable
 from loadtune.screen.screening import Screening
 from loadtune.screen.source import count_batches, length_of
+from loadtune.screen.stages import scaled_to
 from loadtune.screen.summary import bytes_of
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search import notes
@@ -34,6 +39,7 @@ from loadtune.search.advisor import Advisor
 from loadtune.search.compile_choice import why_compile_cannot_pay
 from loadtune.search.cost_model import CostModel
 from loadtune.search.space import Levers, Space
+from loadtune.search.statistics import EXCERPT_SECONDS
 from loadtune.search.tuning import Tuning
 from loadtune.system import devices, torch_internals
 from loadtune.system.gpu import Nvml, look_at_gpu
@@ -44,13 +50,14 @@ from loadtune.system.workers import OutOfTime
 # Parts of the budget.
 _SCREEN_SHARE = 0.6
 _CENSUS_SHARE = 0.3
-_HARD_STOP = 1.1
-# Reading and confirming take at least this many batches' time; a full search, the larger number.
-_LEAST_BATCHES = 7
-_AMPLE_BATCHES = 25
+# Kept for stopping the last trial's workers and putting the model back.
+_RESERVE_SHARE = 0.1
+_MOST_RESERVE_SECONDS = 1.5
 
 
 class Session:
+    """Also the `Bench` on which the search runs its trials."""
+
     def __init__(
         self,
         data: Data,
@@ -60,10 +67,13 @@ class Session:
         team: Team,
         progress: Progress,
         nvml: Nvml | None,
+        began: float,
     ) -> None:
         self._data, self._source, self._training = data, data.source, training
         self._budget, self._team, self._progress, self._nvml = budget, team, progress, nvml
-        self._began, self._compiling = time.perf_counter(), 0.0
+        self._began, self._compiling = began, 0.0
+        self._reserve = min(_MOST_RESERVE_SECONDS, _RESERVE_SHARE * budget)
+        self._prober: Prober | None = None
         self._findings: list[Finding | None] = list(data.notes)
         self._keys = None if data.source.iterable else Keys(data.loader)
         self._ready: list[Any] = []
@@ -89,7 +99,8 @@ class Session:
         self._prober = Prober(
             source, self._keys, self._training, verdict, space.machine, self._nvml
         )
-        self._prober.deadline = self._began + _HARD_STOP * self._budget
+        self._prober.deadline = self._began + self._budget - self._reserve
+        self._reading = self._first_reading()
         if verdict.unreadable and not verdict.stop:
             # If the main process cannot read these either, that is the error to report.
             with protected(source) as twin:
@@ -97,32 +108,28 @@ class Session:
 
     def measure_ends(self) -> bool:
         """False if there is nothing to search, or no time for it."""
-        space, verdict, prober = self.space, self.verdict, self._prober
-        batch_seconds = (verdict.sample_seconds or 0.0) * (space.work.batch_size or 1)
+        space, verdict = self.space, self.verdict
         if verdict.stop or not space.allowed():
             return False
-        if _LEAST_BATCHES * batch_seconds > self._budget:
-            return self._too_slow(batch_seconds)
         self._progress.show("timing a batch and the step, each alone")
-        costs, began = None, time.perf_counter()
-        try:
-            ready = ends.ready_batches(
-                prober.read(prober.items(ends.MOST_READY_BATCHES), self._simplest)
-            )
-            if not ready:
-                raise no_batch_error(self._source)
-            self._ready = [parcel.batch for parcel in ready]
-            note_batch(space, max(self._ready, key=bytes_of), self._training.device)
-            pins = space.levers.pin_memory and all(hazard.pin_memory for hazard in space.hazards)
-            costs = ends.measure_ends(
-                ready, self._training, verdict.startup_seconds, prober.deadline, pins=pins
-            )
-        except OutOfTime:
-            batch_seconds = time.perf_counter() - began
+        costs = None
+        with suppress(OutOfTime):
+            try:
+                costs = self._time_ends()
+            except LoadtuneError:
+                # The collate_fn or the step may have refused samples that repeat.
+                if self._reading == Reading.BATCHES:
+                    raise
+                self._reading = Reading.BATCHES
+            costs = costs or self._time_ends()
         self._count_stream()
         self._agree_on_space()
         if (costs := agreement.slowest_costs(self._team, costs)) is None:
-            return self._too_slow(batch_seconds)
+            message = (
+                f"A few samples and one step took longer than the budget of {self._budget:g} s."
+            )
+            self._findings.append(finding("too-slow", message, budget=4 * self._budget))
+            return False
         self._model = CostModel(costs, space.work, space.machine)
         return True
 
@@ -137,14 +144,14 @@ class Session:
             self._findings.append(reason)
             return
         self._progress.show("compiling the model; this can take minutes, and Ctrl-C ends it")
-        batches = [devices.to_device(b, self._training.device) for b in self._compile_batches()]
+        batches = self._compile_batches()
         short = batches.pop() if self._has_short_batch() else None
         began, self._compiler = time.perf_counter(), Compiler(self._training)
         compilation = agreement.slowest_compilation(
             self._team, self._compiler.measure(batches, short)
         )
         self._compiling = time.perf_counter() - began
-        self._prober.deadline += self._compiling
+        self._probing.deadline += self._compiling
         self._findings += self._compiler.findings
         self._model.compilation = compilation
         if compilation is not None and compilation.agrees is not False:
@@ -152,36 +159,58 @@ class Session:
 
     def search(self) -> None:
         self._ready = []
-        self._tuning = Tuning(
-            Advisor(self.space, self._model),
-            self._measure,
-            budget=self._budget,
-            clock=lambda: max(self._team.gather(self._elapsed())),
-            vet=self._vet,
-        )
+        # The prober stops a trial at its deadline, so none is begun that would run past it.
+        budget = self._budget - self._reserve
+        self._tuning = Tuning(Advisor(self.space, self._model), self, budget=budget)
         self._tuning.run()
 
+    def close(self) -> None:
+        """Ends the readers, and lets go of batches: the search and this session form a cycle."""
+        self._ready = []
+        if self._prober is not None:
+            self._prober.close()
+
+    def elapsed(self) -> float:
+        return max(self._team.gather(self._own_elapsed()))
+
+    def measure(self, configs: Sequence[Config]) -> list[Trial]:
+        self._announce(label(configs[0]))
+        trials = self._probing.measure(configs, self._model, self._compiler)
+        return [agreement.slowest_trial(self._team, trial) for trial in trials]
+
+    def sample(self, workers: int) -> Trial | None:
+        self._announce(f"samples from {units.count(workers, 'worker')}")
+        trial = self._probing.sample(workers, self._model)
+        return trial and agreement.slowest_trial(self._team, trial)
+
+    def vet(self, config: Config) -> Finding | None:
+        if self._census is None:
+            return None
+        self._progress.show(f"checking that {label(config)} give the same samples")
+        return next(
+            filter(None, self._team.gather(self._census.objection(config.num_workers))), None
+        )
+
     def explain(self) -> Record:
+        self.close()
         if self._tuning is None:
             return self.record()
-        tuning, advisor = self._tuning, self._tuning.advisor
-        best, stock = tuning.picks()
-        explained, skipped = notes.explain(advisor, best.config)
-        self._findings += [*explained, *tuning.objections, notes.noise_finding(tuning.trials)]
-        self._findings += [notes.job_length_finding(advisor, best.config)]
-        for lever in ("persistent", "threads") if not self._source.iterable else ("persistent",):
-            if better := notes.best_with_lever(advisor, best.config, lever):
-                trial = None if better.threads else tuning.aside(better)
-                self._findings.append(
-                    notes.lever_finding(advisor.model, best.config, better, trial)
-                )
-        if tuning.out_of_time:
-            self._findings.append(notes.budget_finding(advisor, best, self._budget))
-        return replace(self.record(), best=best, stock=stock, skipped=tuple(skipped))
+        tuning = self._tuning
+        best, stock, without_device = tuning.picks()
+        explained, skipped = notes.explain_search(tuning, best, self._budget)
+        self._findings += explained
+        return replace(
+            self.record(),
+            best=best,
+            stock=stock,
+            without_device=without_device,
+            skipped=tuple(skipped),
+        )
 
     def record(self, *extra: Finding) -> Record:
         """What is known so far, with the user's settings if they can stand."""
         space, tuning = self.space, self._tuning
+        costs = tuning.model.costs if tuning else None
         if space.objection(space.baseline) is None:
             pick = Pick(config=space.baseline)
         else:
@@ -195,12 +224,28 @@ class Session:
             best=pick,
             stock=pick,
             findings=notes.in_order([*notes.hazard_findings(space), *extra, *self._findings]),
-            trials=tuple(tuning.trials) if tuning else (),
-            costs=tuning.model.costs if tuning else None,
+            trials=tuple(self._trials(tuning)) if tuning else (),
+            costs=costs,
             compilation=tuning.model.compilation if tuning else None,
-            stages=self.verdict.stages,
-            seconds=self._elapsed(),
+            stages=scaled_to(self.verdict.stages, costs, space.work),
+            seconds=self._own_elapsed(),
         )
+
+    def _trials(self, tuning: Tuning) -> Iterator[Trial]:
+        """The search's, after the samples that were read with no workers if no trial did that."""
+        model, trials = tuning.model, tuning.trials
+        if tuning.advisor.usable(Config()) and all(t.config != Config() for t in trials):
+            cpu, wait = model.costs.batch_cpu, model.costs.batch_wait
+            alone = Trial(
+                config=Config(), phase="sample", batch_cpu_seconds=cpu, batch_wait_seconds=wait
+            )
+            trials = [alone, *trials]
+        for trial in trials:
+            if trial.phase == "sample" and not trial.error:
+                trial = replace(trial, job_seconds=model.predict(trial.config))
+                if devices.has_streams(self._training.device):
+                    trial = with_gpu_time(trial, model.work, model.costs, model.compilation)
+            yield trial
 
     def _look_at_machine(self, work: Work) -> Space:
         training, source, baseline = self._training, self._source, self._data.baseline
@@ -242,32 +287,55 @@ class Session:
             verdict.stop = cause
 
     @property
-    def _simplest(self) -> Config:
-        return Config(num_workers=int(any(hazard.min_workers for hazard in self.space.hazards)))
+    def _probing(self) -> Prober:
+        assert self._prober is not None
+        return self._prober
 
-    def _elapsed(self) -> float:
+    def _own_elapsed(self) -> float:
         return time.perf_counter() - self._began - self._compiling
 
-    def _too_slow(self, batch_seconds: float) -> bool:
-        needed = max(2 * self._budget, _AMPLE_BATCHES * batch_seconds)
-        message = (
-            f"One batch takes about {units.seconds(batch_seconds)}, too long for a budget of "
-            f"{self._budget:g} s. Tuning needs a budget of about {needed:.0f} s."
+    def _announce(self, what: str) -> None:
+        assert self._tuning is not None
+        self._progress.show(
+            f"trial {len(self._tuning.trials) + 1}, {what} "
+            f"({self._own_elapsed():.0f} s of at most {self._budget:g})"
         )
-        self._findings.append(finding("too-slow", message, budget=needed))
-        return False
+        # Ranks start together, so that they compete for cores as they will in training.
+        self._team.gather(None)
+
+    def _first_reading(self) -> Reading:
+        """An excerpt of a light batch is all of it. Reading in chunks pays only for a heavy one."""
+        source = self._source
+        if not source.batched or source.batch_size == 1 or plain_tensors(source) is not None:
+            return Reading.BATCHES
+        heavy = (self.verdict.sample_seconds or 0.0) * (source.batch_size or 1) > EXCERPT_SECONDS
+        return Reading.EXCERPTS if heavy or source.reads_one_by_one else Reading.BATCHES
+
+    def _time_ends(self) -> Costs:
+        space, prober, training = self.space, self._probing, self._training
+        ready = ends.ready_batches(
+            prober.read(prober.items(ends.MOST_READY_BATCHES), self._reading),
+            first_is_warm=self._reading == Reading.EXCERPTS,
+        )
+        if not ready:
+            raise no_batch_error(self._source)
+        self._ready = [parcel.batch for parcel in ready]
+        note_batch(space, max(self._ready, key=bytes_of), training.device)
+        pins = space.levers.pin_memory and all(hazard.pin_memory for hazard in space.hazards)
+        startup = self.verdict.startup_seconds
+        return ends.measure_ends(ready, training, startup, prober.deadline, pins=pins)
 
     def _count_stream(self) -> None:
         space, source = self.space, self._source
         if not source.iterable:
             return
-        trusted = self._simplest if space.objection(space.baseline) else space.baseline
+        trusted = self._probing.simplest if space.objection(space.baseline) else space.baseline
         self._census = Census(
             source,
             self.verdict,
             trusted.num_workers,
             _CENSUS_SHARE * self._budget,
-            self._prober.deadline,
+            self._probing.deadline,
         )
         if space.work.epoch_batches is None:
             self._progress.show("counting the samples in an epoch")
@@ -291,28 +359,10 @@ class Session:
         if not self._has_short_batch():
             return self._ready
         size = self._data.loader.batch_size or 1
-        full = [keys for keys in self._prober.items(len(self._ready) + 1) if len(keys) == size]
+        prober = self._probing
+        full = [keys for keys in prober.items(len(self._ready) + 1) if len(keys) == size]
         items = [*full, full[0][: (length_of(self._data.loader.sampler) or 0) % size]]
-        self._prober.deadline, deadline = float("inf"), self._prober.deadline
-        batches = [parcel.batch for parcel in self._prober.read(iter(items), self._simplest)]
-        self._prober.deadline = deadline
+        prober.deadline, deadline = float("inf"), prober.deadline
+        batches = [parcel.batch for parcel in prober.read(iter(items), self._reading)]
+        prober.deadline = deadline
         return batches
-
-    def _measure(self, config: Config) -> Trial:
-        assert self._tuning is not None
-        self._progress.show(
-            f"trial {len(self._tuning.trials) + 1}, {label(config)} "
-            f"({self._elapsed():.0f} s of at most {self._budget:g})"
-        )
-        # Ranks start together, so that they compete for cores as they will in training.
-        self._team.gather(None)
-        trial = self._prober.measure(config, self._model, self._compiler)
-        return agreement.slowest_trial(self._team, trial)
-
-    def _vet(self, config: Config) -> Finding | None:
-        if self._census is None:
-            return None
-        self._progress.show(f"checking that {label(config)} give the same samples")
-        return next(
-            filter(None, self._team.gather(self._census.objection(config.num_workers))), None
-        )

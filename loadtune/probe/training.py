@@ -29,6 +29,8 @@ class StepError(LoadtuneError):
 
 
 class Training:
+    """The model, its step and everything that the step changes."""
+
     def __init__(
         self,
         model: Any,
@@ -105,12 +107,20 @@ class Training:
         except LoadtuneError:
             raise
         except Exception as error:
+            if devices.is_out_of_memory(error):
+                raise
             own = self._train_step or self._step or steps.is_lightning(self.model)
             fix = "Fix that and tune again." if own else steps.HOW_TO_WRITE_STEP
             raise StepError(
                 f"The {'step' if own else 'model'} raised {describe_error(error)}, on a batch of "
                 f"{shapes_of(batch)}. {fix}"
             ) from error
+
+    def free_memory(self) -> None:
+        """After a step that ran out of memory half-way."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        devices.release_memory(self.device)
 
     def _learn(self, output: Any) -> None:
         loss = steps.carried_loss(output)
@@ -170,7 +180,7 @@ def _tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
 
 def _default_device(model: torch.nn.Module | None) -> torch.device:
     if model is None:
-        return devices.accelerator() or devices.CPU
+        return devices.usable_device()
     return next((tensor.device for tensor in _tensors(model)), devices.CPU)
 
 

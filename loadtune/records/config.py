@@ -60,6 +60,16 @@ def is_stock(config: Config) -> bool:
     return config == stock_part(config)
 
 
+def needs_device(config: Config) -> bool:
+    """Whether the loader must be told where batches go."""
+    return config.device_prefetch
+
+
+def reading_part(config: Config) -> Config:
+    """`config` without what happens once a batch has reached the loop."""
+    return replace(config, compile=False, device_prefetch=False)
+
+
 def readers(config: Config) -> int:
     """How many workers or threads read beside the training loop."""
     return config.num_workers or config.threads

@@ -1,6 +1,6 @@
 """Every finding's code, with what to do about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Severity = Literal["error", "warning", "info"]
@@ -22,17 +22,42 @@ class Finding:
 
 # What limits the job. A report with timings has exactly one of these.
 LIMITS = {
-    "limit-step": "More workers cannot help. Make the step faster: mixed precision, a smaller "
-    "model or a faster device.",
-    "limit-cpu": "Make samples cheaper: resize or decode them once and store the result, or move "
-    "transforms to the GPU.",
+    "limit-step": "No loader setting can help much. Make the step faster: mixed precision, a "
+    "smaller model or a faster device.",
+    "limit-launch": 'Launch fewer kernels: torch.compile(model, mode="reduce-overhead"), a fused '
+    "optimizer or a larger batch.",
+    "limit-cpu": "Make samples cheaper: do the work that is the same every epoch once, and store "
+    "the result.",
     "limit-storage": "Copy the data to a local disk, or pack small files into larger ones.",
-    "limit-startup": "The dataset is too small for workers to repay their start-up each epoch. "
-    "Use as few as recommended.",
-    "limit-transfer": "Send less between processes: keep images as uint8 and convert them in the "
-    "step, and return few tensors per sample.",
-    "limit-cores": "Ask for more cores (docker --cpus, sbatch --cpus-per-task, taskset), or make "
-    "samples cheaper.",
+    "limit-startup": "Start workers less often: keep them between epochs, or make each epoch "
+    "longer.",
+    "limit-transfer": "Send less between processes: use narrower types, and return few tensors per "
+    "sample.",
+    "limit-cores": "Ask for more cores (docker --cpus, sbatch --cpus-per-task, taskset).",
+}
+
+# In place of a limit's usual advice, where more is known.
+SPECIAL_ADVICE = {
+    "cheaper-images": "Make samples cheaper: resize or decode the images once and store the "
+    "result, or move transforms to the GPU.",
+    "smaller-images": "Send less between processes: keep images as uint8, and convert them in the "
+    "step.",
+    "gathered": "The loader has nothing left to gain.",
+    "paid-once": "Start-up is paid only once, so a longer job will not feel it.",
+}
+
+# Notes that ask nothing of most users. The text report gives them only this line.
+BRIEFLY = {
+    "compile-skipped": "torch.compile was not timed, since it cannot pay here.",
+    "already-compiled": "Your model was timed as you compiled it.",
+    "assumed-batch-size": "A batch size was assumed. Pass batch_size.",
+    "delivery-only": "Only delivery was timed. Pass model and step.",
+    "job-length": "One epoch was scored. Pass epochs or steps.",
+    "cache-reused": "This result was reused. Delete its file to measure again.",
+    "dataset-caches": "The dataset keeps what it reads; that is scored.",
+    "lazy-handle": "Read no sample before the workers start.",
+    "gradient-sync": "The step was timed without exchanging gradients.",
+    "compile-graph-breaks": "The model compiles in pieces.",
 }
 
 # These narrow the search.
@@ -67,7 +92,7 @@ HAZARDS = {
     "too-slow": "Raise budget, or tune on a Subset. A child that deadlocks after fork looks the "
     'same: try multiprocessing_context="spawn".',
     "too-large-to-copy": "Tune on a smaller dataset of the same kind, or use a memory map.",
-    "worker-failure": "Check how many readers the storage accepts, and the memory left.",
+    "worker-failure": "Fix that error to use more workers. Storage may accept only a few readers.",
     "memory-limit": "Raise the memory limit (docker --memory, sbatch --mem), or keep records in "
     "NumPy or Arrow arrays, which workers share.",
     "shm-limit": "Raise shared memory (docker run --shm-size=8g, or --ipc=host).",
@@ -114,9 +139,30 @@ NOTES = {
     "gradient-sync": "The real step is longer by that exchange, so the gain may be smaller.",
     "cache-reused": "Delete the file to measure again.",
     "cache-unusable": "Give cache a new path in a folder that you can write to.",
+    "gpu-memory": "Free some of it, or lower the batch size. The trials that fitted decided.",
     "fell-back": "No batch was lost. If it repeats, pin settings with config.",
     "not-screened": "Run loadtune.autotune on the dataset before you add workers.",
 }
+
+_CRASH = (
+    "Native code crashed in it. A library that was set up before the fork, such as CUDA, can do "
+    'that: try multiprocessing_context="spawn".'
+)
+# What to do about a lost reader, by `Trial.cause`.
+ADVICE_BY_CAUSE = {
+    "SIGKILL": "The system does that when memory runs out. Raise the memory limit (docker "
+    "--memory, sbatch --mem), or use fewer workers.",
+    "SIGBUS": "Shared memory ran out, or a memory-mapped file shrank. " + HAZARDS["shm-limit"],
+    "SIGABRT": _CRASH,
+    "SIGSEGV": _CRASH,
+    "SIGILL": _CRASH,
+    "SIGFPE": _CRASH,
+    "exit": "The dataset or one of its libraries ended the process. Its output above may say why.",
+    "hang": "Look for a read with no time-out, or a lock that was held when the worker was "
+    'forked: try multiprocessing_context="spawn".',
+    "pinning": "Its traceback above says why. Until that is fixed, use pin_memory=False.",
+}
+_SIGNALLED = "Something outside loadtune sent that signal, such as a scheduler or a limit."
 
 ADVICE = LIMITS | HAZARDS | NOTES
 
@@ -129,3 +175,8 @@ def finding(code: str, message: str, **numbers: float) -> Finding:
         severity="warning" if code in HAZARDS else "info",
         numbers={name: float(value) for name, value in numbers.items()},
     )
+
+
+def with_advice_for(cause: str | None, item: Finding) -> Finding:
+    """`item`, with advice that fits how a reader was lost."""
+    return item if cause is None else replace(item, advice=ADVICE_BY_CAUSE.get(cause, _SIGNALLED))

@@ -14,7 +14,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Positive = Annotated[float, Meta(ge=1e-12, le=1e18)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Length = Annotated[int, Meta(ge=1, le=2**62)]
-Phase = Literal["search", "confirm", "live"]
+Phase = Literal["sample", "search", "confirm", "live"]
 
 # Stands in for the length of an epoch that has no `len` and was not seen to end.
 ASSUMED_EPOCH_BATCHES = 1000
@@ -56,6 +56,7 @@ class Work:
     steps: Length | None = None
     shapes: str = ""
     batch_bytes: Count | None = None
+    float_images: bool = False
     model: str | None = None
     has_step: bool = False
     device: str = "cpu"
@@ -83,13 +84,18 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One run of one configuration. The `*_seconds` from `steady` on are per batch."""
+    """One run of one configuration. The `*_seconds` from `steady` on are per batch.
+
+    In the "sample" phase only samples were read, so its job's figures are predictions.
+    """
 
     config: Config
     phase: Phase = "search"
     error: str | None = None
     # False when loadtune ended the trial, so that the error says nothing about the settings.
     at_fault: bool = True
+    # A signal's name, "exit", "hang", "pinning", "gpu-memory" or "budget". None for an exception.
+    cause: str | None = None
     batches: Count = 0
     seconds: Amount = 0.0
     whole_epoch: bool = False
@@ -111,7 +117,12 @@ class Trial:
     others_load: Amount | None = None
     memory_bytes: Count | None = None
     worker_bytes: Count | None = None
+    # Shares of the whole job. The first three add up to 1, and idle is the two waits together.
+    gpu_busy: Amount | None = None
+    gpu_data_wait: Amount | None = None
+    gpu_launch_wait: Amount | None = None
     gpu_idle: Amount | None = None
+    # Only in results of format 1.
     gpu_utilisation: Amount | None = None
     gpu_memory_bytes: Count | None = None
 
@@ -131,7 +142,10 @@ class Costs:
     batch_wait: Amount
     step: Amount | None = None
     step_cpu: Amount | None = None
+    # The part of the step in which the GPU runs kernels.
+    step_busy: Amount | None = None
     startup: Amount | None = None
+    # Never set; a field of format 1.
     transfer: Amount | None = None
     copy: Amount | None = None
     copy_pinned: Amount | None = None
@@ -142,6 +156,7 @@ class Compilation:
     seconds: Amount
     eager_step: Amount
     compiled_step: Amount
+    compiled_busy: Amount | None = None
     modules: tuple[str, ...] = ("",)
     agrees: bool | None = None
 
@@ -195,6 +210,8 @@ class Record:
     baseline: Config
     best: Pick
     stock: Pick
+    # The best settings for a loader that is given no device, where `best` needs one.
+    without_device: Pick | None = None
     findings: tuple[Finding, ...] = ()
     trials: tuple[Trial, ...] = ()
     skipped: tuple[Skip, ...] = ()

@@ -4,6 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Record
 
 FORMAT = "loadtune"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 20
 
@@ -41,7 +42,8 @@ def read_records(path: PathLike) -> list[Record]:
         parts = document.get("loaders", [document])
         if not isinstance(parts, list):
             raise LoadtuneError("'loaders' must be a list")
-        return [msgspec.convert(part, Record) for part in parts]
+        records = [msgspec.convert(part, Record) for part in parts]
+        return list(map(_from_format_1, records)) if document["format_version"] == 1 else records
     except (LoadtuneError, msgspec.ValidationError, UnicodeError) as error:
         raise LoadtuneError(f"Cannot load {os.fspath(path)}: {str(error).rstrip('.')}.") from error
 
@@ -88,6 +90,12 @@ def _write(path: PathLike, text: str | None) -> None:
     except OSError as error:
         reason = error.strerror or error
         raise LoadtuneError(f"Cannot write {os.fspath(path)}: {reason}.") from error
+
+
+def _from_format_1(record: Record) -> Record:
+    """Its `gpu_idle` saw only the wait for data, never the gaps between kernels."""
+    trials = (replace(t, gpu_data_wait=t.gpu_idle, gpu_idle=None) for t in record.trials)
+    return replace(record, trials=tuple(trials))
 
 
 def _header() -> dict[str, Any]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from loadtune.records import units
 from loadtune.records.config import Config, label, readers
 from loadtune.records.record import Record
-from loadtune.report import wording
+from loadtune.report import trial_table, wording
+from loadtune.report.trial_table import Row
 
 # Narrow enough that the labels stay legible when it is scaled to a phone.
 WIDTH, HEIGHT = 360, 220
@@ -22,6 +23,7 @@ class Dot:
     high: float
     style: str
     title: str
+    predicted: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def _is_plain(config: Config) -> bool:
 
 
 def job_chart(record: Record) -> Chart | None:
-    rows = [row for row in wording.rows(record) if row.job]
+    rows = [row for row in trial_table.rows(record) if row.job]
     if not rows:
         return None
     floor = wording.floor_seconds(record)
@@ -97,9 +99,8 @@ def job_chart(record: Record) -> Chart | None:
         title = f"{label(row.config)}: {units.seconds(row.job)}"
         style = "best" if "*" in row.mark else "one"
         place = x(readers(row.config))
-        chart.dots.append(
-            Dot(place, y(row.job or 0), y(min(row.times)), y(max(row.times)), style, title)
-        )
+        low, high = y(min(row.times)), y(max(row.times))
+        chart.dots.append(Dot(place, y(row.job or 0), low, high, style, title, row.predicted))
     plain = [
         (dot.x, dot.y) for dot, row in zip(chart.dots, rows, strict=True) if _is_plain(row.config)
     ]
@@ -111,30 +112,53 @@ def job_chart(record: Record) -> Chart | None:
 
 
 def load_chart(record: Record) -> Chart | None:
-    rows = [row for row in wording.rows(record) if row.job and not row.config.threads]
-    fastest = {r.config.num_workers: r for r in sorted(rows, key=lambda row: -(row.job or 0))}
-    on_gpu = any(row.gpu_idle is not None for row in rows)
-    idle_name = "GPU idle" if on_gpu else "data wait"
-    series = {
-        ("one", "CPU load"): {n: row.cpu for n, row in fastest.items()},
-        ("two", idle_name): {n: row.gpu_idle if on_gpu else row.wait for n, row in fastest.items()},
+    rows = [row for row in trial_table.rows(record) if row.job and not row.config.threads]
+    # For each count, the fastest that was measured.
+    ranked = sorted(rows, key=lambda row: (not row.predicted, -(row.job or 0)))
+    fastest = {row.config.num_workers: row for row in ranked}
+    series: dict[tuple[str, str], Callable[[Row], float | None]] = {
+        ("one", "CPU load"): lambda row: row.cpu
     }
+    caption = "Waiting with CPU to spare calls for more workers. With none to spare, it does not."
+    if any(row.gpu_idle is not None for row in rows):
+        series["three", "GPU idle"] = lambda row: row.gpu_idle
+        caption += " Idle time beyond the wait for data is the wait for the host's launches."
+    on_gpu = any(row.gpu_data_wait is not None for row in rows)
+    series["two", "data wait"] = lambda row: row.gpu_data_wait if on_gpu else row.wait
     x, x_ticks = _count_axis(list(fastest))
     y = _scale(0, 1, BOTTOM, TOP)
     y_ticks = [(y(share), units.percent(share)) for share in (0, 0.25, 0.5, 0.75, 1)]
-    caption = "Waiting with CPU to spare calls for more workers. With none to spare, it does not."
     chart = Chart("", caption, "workers", x_ticks, y_ticks)
-    for (style, name), values in series.items():
-        known = sorted((n, min(1.0, value)) for n, value in values.items() if value is not None)
+    for (style, name), figure in series.items():
+        values = ((workers, figure(row)) for workers, row in fastest.items())
+        known = sorted((n, min(1.0, value)) for n, value in values if value is not None)
         for workers, value in known:
+            level, guessed = y(value), fastest[workers].predicted
             title = f"{units.count(workers, 'worker')}: {name} {units.percent(value)}"
-            chart.dots.append(Dot(x(workers), y(value), y(value), y(value), style, title))
+            chart.dots.append(Dot(x(workers), level, level, level, style, title, guessed))
         if known:
             chart.lines.append(Line([(x(n), y(value)) for n, value in known], style))
             chart.key.append((style, name))
-    title = " against ".join(name for _, name in chart.key)
+    title = " against ".join(name for _, name in chart.key[:2])
     chart.title = title[:1].upper() + title[1:]
     return chart if chart.dots else None
+
+
+def gpu_bars(record: Record) -> list[tuple[str, list[tuple[str, str, float]]]]:
+    """For each of the settings tried: the style, name and share of each part of GPU time."""
+    bars = []
+    for row in trial_table.rows(record):
+        parts = [
+            ("best", "busy", row.gpu_busy),
+            ("two", "waiting for data", row.gpu_data_wait),
+            ("three", "waiting for launches", row.gpu_launch_wait),
+        ]
+        known = [
+            (style, name, min(1.0, share)) for style, name, share in parts if share is not None
+        ]
+        if len(known) == len(parts):
+            bars.append((row.name + (" (predicted)" if row.predicted else ""), known))
+    return bars
 
 
 def compile_chart(record: Record) -> Chart | None:
@@ -190,4 +214,8 @@ def choices_chart(record: Record) -> Chart | None:
 
 def charts_for(record: Record) -> list[Chart]:
     makers = (job_chart, load_chart, compile_chart, choices_chart)
-    return [chart for make in makers if (chart := make(record))]
+    charts = [chart for make in makers if (chart := make(record))]
+    for chart in charts:
+        if any(dot.predicted for dot in chart.dots):
+            chart.caption += " Hollow points are predicted."
+    return charts

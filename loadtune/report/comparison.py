@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from loadtune.records import units
 from loadtune.records.config import label, readers
 from loadtune.records.record import Record
-from loadtune.report import wording
+from loadtune.report import trial_table
 from loadtune.report.layout import Page
 
 _CAUSES = {
@@ -51,8 +51,9 @@ def render_comparison(names: tuple[str, str], records: tuple[Record, Record]) ->
 
 
 def _side(name: str, record: Record) -> _Side | None:
-    rows = [row for row in wording.rows(record) if row.job]
-    row = next((row for row in rows if row.config == record.best.config), next(iter(rows), None))
+    rows = [row for row in trial_table.rows(record) if row.job]
+    row = next((row for row in rows if row.config == record.best.config), None)
+    row = row or min(rows, key=lambda row: row.job or 0.0, default=None)
     if row is None or row.job is None or record.costs is None:
         return None
     costs, work = record.costs, record.work

@@ -7,7 +7,7 @@ import jinja2
 
 from loadtune.records import units
 from loadtune.records.record import Record
-from loadtune.report import charts, wording
+from loadtune.report import charts, trial_table, wording
 
 
 @cache
@@ -19,7 +19,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, charts=charts, units=units)
+    environment.globals.update(wording=wording, trial_table=trial_table, charts=charts, units=units)
     return environment
 
 

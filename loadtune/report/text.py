@@ -2,8 +2,9 @@
 
 from loadtune.records import units
 from loadtune.records.config import label
+from loadtune.records.findings import BRIEFLY
 from loadtune.records.record import Record
-from loadtune.report import wording
+from loadtune.report import trial_table, wording
 from loadtune.report.layout import Page
 
 _BAR_WIDTH = 20
@@ -20,8 +21,10 @@ def render(record: Record) -> str:
             is_bug = cause.severity == "error"
             page.say(f"{'Bug' if is_bug else 'Why'}: {cause.message}")
             page.say(f"{'Fix' if is_bug else 'Next'}: {cause.advice} [{cause.code}]")
+    if sentence := wording.gpu_sentence(record):
+        page.say(sentence)
+    page.gap()
     for caption, code in wording.snippets(record):
-        page.gap()
         page.say(caption)
         for line in code.splitlines():
             page.say(line, indent=2)
@@ -32,27 +35,26 @@ def render(record: Record) -> str:
         page.say(line)
     _stages(page, record)
     _choices(page, record)
-    for item in wording.other_findings(record):
+    _findings(page, record)
+    return str(page)
+
+
+def _findings(page: Page, record: Record) -> None:
+    items = wording.other_findings(record)
+    for item in (item for item in items if item.code not in BRIEFLY):
         page.gap()
         page.say(f"{'Warning' if item.severity == 'warning' else 'Note'}: {item.message}")
         page.say(f"{item.advice} [{item.code}]", indent=2)
-    return str(page)
+    page.gap()
+    for item in (item for item in items if item.code in BRIEFLY):
+        page.say(f"{BRIEFLY[item.code]} [{item.code}]")
 
 
 def _trials(page: Page, record: Record) -> None:
     if record.trials:
-        headings, rows = wording.table(record)
-        on_gpu = [
-            place for place, heading in enumerate(headings) if heading in ("GPU use", "GPU mem")
-        ]
-        # Eleven columns do not fit, so these two get a table of their own.
-        for places in ([p for p in range(len(headings)) if p not in on_gpu], [0, *on_gpu]):
-            if len(places) > 1:
-                page.table(
-                    [headings[p] for p in places], [[row[p] for p in places] for row in rows]
-                )
-        page.say(wording.legend(record))
-    for line in wording.left_out(record):
+        page.table(*trial_table.table(record))
+        page.say(trial_table.legend(record))
+    for line in trial_table.left_out(record):
         page.say(line)
     page.gap()
 

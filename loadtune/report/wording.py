@@ -1,14 +1,13 @@
-"""The sentences and rows that the text and HTML reports share."""
+"""The sentences that the text and HTML reports share."""
 
-import statistics
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
 
 from loadtune.records import units
-from loadtune.records.config import Config, is_stock, label, loader_kwargs, readers
+from loadtune.records.config import Config, is_stock, label, loader_kwargs, needs_device
 from loadtune.records.findings import LIMITS, Finding
+from loadtune.records.gpu_time import with_gpu_time
 from loadtune.records.record import Pick, Record, Trial
+from loadtune.report.trial_table import Row, row_of, rows
 
 _DATASET_LIMITS = {"limit-cpu", "limit-storage", "limit-cores"}
 
@@ -27,7 +26,15 @@ def limit(record: Record) -> Finding | None:
 
 
 def other_findings(record: Record) -> list[Finding]:
-    return [f for f in record.findings if f.severity != "error" and f.code not in LIMITS]
+    """Without a lever's note, where the diagnosis has already given its advice."""
+    cause = limit(record)
+    return [
+        item
+        for item in record.findings
+        if item.severity != "error"
+        and item.code not in LIMITS
+        and not (item.severity == "info" and cause and cause.advice.startswith(item.advice))
+    ]
 
 
 def verdict(record: Record) -> str:
@@ -37,12 +44,25 @@ def verdict(record: Record) -> str:
             return "Your training has a bug that no loader setting avoids."
         return f"Your settings ({yours}) are not safe here. Use {label(best.config)}."
     if best.speedup is None:
+        if best.config != record.baseline and record.mode == "probe":
+            return f"Use {label(best.config)}: your settings ({yours}) could not be timed."
         return f"Keep your settings ({yours}): no comparison was finished."
     if best.speedup == 1.0 or best.config == record.baseline:
-        found = "is predicted to be" if record.mode == "watch" else "measured"
-        return f"Keep your settings ({label(best.config)}): nothing {found} faster."
+        return f"Keep your settings ({label(best.config)}): {_why_keep(record)}."
     moved = record.mode == "live" and not record.work.iterable
     return f"{'Now at' if moved else 'Use'} {label(best.config)}: {gain(record, best)} ({yours})."
+
+
+def _why_keep(record: Record) -> str:
+    timed = {row.config: row.job for row in rows(record) if row.job and not row.predicted}
+    own = timed.pop(record.best.config, None)
+    if own is None or not timed or record.mode == "watch":
+        if any(item.severity == "warning" for item in record.findings) or record.skipped:
+            return "nothing that is safe here is predicted to be clearly faster"
+        return "nothing is predicted to be clearly faster"
+    if min(timed.values()) >= own:
+        return "nothing measured faster"
+    return "nothing usable measured clearly faster"
 
 
 def gain(record: Record, pick: Pick) -> str:
@@ -69,19 +89,63 @@ def snippets(record: Record) -> list[tuple[str, str]]:
     if not is_stock(best):
         defaults = asdict(Config()) | {"compile": best.compile, "prefetch_factor": 2}
         changed = [f"{k}={v}" for k, v in asdict(best).items() if v and v != defaults[k]]
-        inner = ",\n                         ".join(changed)
-        device = f", device={record.work.device!r}" if best.device_prefetch else ""
+        pairs = (", ".join(changed[at : at + 2]) for at in range(0, len(changed), 2))
+        inner = ",\n                         ".join(pairs)
+        device = f", device={record.work.device!r}" if needs_device(best) else ""
         pieces = [
             (
                 "Settings to paste:",
                 f"config = loadtune.Config({inner})\n"
                 f"loadtune.DataLoader(..., config=config{device})",
             ),
-            (f"With torch's own loader, {label(stock)} ({gain(record, record.stock)}):", code),
+            (f"With torch's own loader{_briefly(record.stock)}:", code),
         ]
+    if stock.pin_memory and record.mode == "probe":
+        caption, code = pieces.pop()
+        pieces.append((caption, f"{code}\n# and in the loop: x.to(device, non_blocking=True)"))
     if best.compile:
         pieces.append(("Compile the model in place:", "model = result.apply(model)"))
     return pieces
+
+
+def _briefly(pick: Pick) -> str:
+    predicted = ", predicted" if pick.predicted else ""
+    return "" if pick.speedup is None else f" ({pick.speedup:.2f} times as fast{predicted})"
+
+
+def gpu_sentence(record: Record) -> str | None:
+    """The three parts of GPU time, for the chosen settings and for the user's own."""
+    if not record.work.device.startswith("cuda") or not record.work.has_step:
+        return None
+    if record.mode != "probe" or record.costs is None:
+        return None
+    best = record.best
+    chosen = _gpu_row(record, best.config, best.job_seconds)
+    if chosen is None or chosen.gpu_data_wait is None:
+        return f"GPU time: {units.NOT_MEASURED}."
+    data = f"{units.percent(chosen.gpu_data_wait)} waiting for data"
+    text = f"GPU time{' (predicted)' if chosen.predicted else ''}: "
+    if chosen.gpu_idle is None:
+        return f"{text}{data}. Busy time, and so idle time: {units.NOT_MEASURED}."
+    text += (
+        f"{units.percent(chosen.gpu_busy)} busy, {data}, "
+        f"{units.percent(chosen.gpu_launch_wait)} waiting for the host's launches. It idles "
+        f"{units.percent(chosen.gpu_idle)} of the job"
+    )
+    job = best.speedup and best.job_seconds and best.speedup * best.job_seconds
+    yours = _gpu_row(record, record.baseline, job) if record.baseline != best.config else None
+    if yours is not None and yours.gpu_idle is not None:
+        predicted = " (predicted)" if yours.predicted else ""
+        text += f"; with your settings, {units.percent(yours.gpu_idle)}{predicted}"
+    return f"{text}."
+
+
+def _gpu_row(record: Record, config: Config, job: float | None) -> Row | None:
+    row = next((row for row in rows(record) if row.config == config and row.job), None)
+    if row is not None or job is None or record.costs is None:
+        return row
+    guess = Trial(config=config, phase="sample", job_seconds=job)
+    return row_of(record, [with_gpu_time(guess, record.work, record.costs, record.compilation)])
 
 
 def describe_job(record: Record) -> str:
@@ -124,8 +188,9 @@ def facts(record: Record) -> list[str]:
             f"{units.percent(min(1.0, record.waited_seconds / record.seconds))} of its time."
         )
     if floor and record.best.job_seconds:
+        takes = "is predicted to take" if record.best.config not in _timed(record) else "takes"
         lines.append(
-            f"The step alone would take {units.seconds(floor)}; the job takes "
+            f"The step alone would take {units.seconds(floor)}; the job {takes} "
             f"{record.best.job_seconds / floor:.2f} times that."
         )
     if costs is not None and costs.copy is not None:
@@ -133,11 +198,23 @@ def facts(record: Record) -> list[str]:
             f"Copying a batch to the device takes {units.seconds(costs.copy)}; "
             f"pinned, {units.seconds(costs.copy_pinned)}."
         )
+    if (other := record.without_device) is not None:
+        lines.append(f"Given no device, the loader runs {label(other.config)}{_briefly(other)}.")
+    chosen = _timed(record).get(record.best.config)
+    if chosen is not None and chosen.gpu_memory is not None:
+        lines.append(
+            f"Memory in use: {units.size(chosen.memory)}, and {units.size(chosen.gpu_memory)} "
+            "on the GPU."
+        )
     if sentence := compile_sentence(record):
         lines.append(sentence)
     if record.mode == "probe" and record.seconds is not None:
         lines.append(f"Tuning took {units.seconds(record.seconds)}, compile time apart.")
     return lines
+
+
+def _timed(record: Record) -> dict[Config, Row]:
+    return {row.config: row for row in rows(record) if not row.predicted}
 
 
 def compile_sentence(record: Record) -> str | None:
@@ -158,109 +235,7 @@ def compile_sentence(record: Record) -> str | None:
 def stage_shares(record: Record, *, always: bool = False) -> list[tuple[str, float, float]]:
     """Name, seconds and share of each part of a sample, when the dataset matters to the job."""
     cause, total = limit(record), sum(stage.seconds for stage in record.stages)
-    matters = cause is not None and (cause.code in _DATASET_LIMITS or readers(record.best.config))
+    matters = cause is not None and cause.code in _DATASET_LIMITS
     if not total or not (always or matters):
         return []
     return [(stage.name, stage.seconds, stage.seconds / total) for stage in record.stages]
-
-
-@dataclass(frozen=True)
-class Row:
-    """All the runs of one configuration. Figures are medians."""
-
-    config: Config
-    mark: str
-    times: list[float]
-    error: str | None
-    step: float | None
-    wait: float | None
-    gpu_idle: float | None
-    gpu_utilisation: float | None
-    gpu_memory: float | None
-    cpu: float | None
-    memory: float | None
-
-    @property
-    def job(self) -> float | None:
-        return _median(self.times)
-
-    @property
-    def spread(self) -> float | None:
-        """Half the range of the runs, over their median."""
-        job = self.job
-        return (max(self.times) - min(self.times)) / 2 / job if job and self.times[1:] else None
-
-
-def rows(record: Record) -> list[Row]:
-    groups: dict[Config, list[Trial]] = {}
-    for trial in record.trials:
-        groups.setdefault(trial.config, []).append(trial)
-    table = []
-    for config, every in groups.items():
-        trials = [t for t in every if t.phase == "confirm" and not t.error] or every
-        is_best, is_yours = config == record.best.config, config == record.baseline
-        table.append(
-            Row(
-                config=config,
-                mark=("*" if is_best else "") + ("=" if is_yours else ""),
-                times=[t.job_seconds for t in trials if t.job_seconds],
-                error=next((t.error for t in every if t.error), None),
-                step=_median(t.step_seconds for t in trials) if record.work.has_step else None,
-                wait=_median(t.wait_share for t in trials) if record.work.has_step else None,
-                gpu_idle=_median(t.gpu_idle for t in trials),
-                gpu_utilisation=_median(t.gpu_utilisation for t in trials),
-                gpu_memory=_median(t.gpu_memory_bytes for t in trials),
-                cpu=_median(t.cpu_load for t in trials),
-                memory=_median(t.memory_bytes for t in trials),
-            )
-        )
-    return sorted(
-        table, key=lambda row: (row.config.threads, readers(row.config), label(row.config))
-    )
-
-
-def table(record: Record) -> tuple[list[str], list[list[str]]]:
-    """Headings and cells. A column with nothing measured is left out."""
-    columns: dict[str, Callable[[Row], tuple[Callable[[Any], str], Any]]] = {
-        "Job time": lambda row: (units.seconds, row.job),
-        "Spread": lambda row: (units.percent, row.spread),
-        "Runs": lambda row: (str, len(row.times)),
-        "Step": lambda row: (units.seconds, row.step),
-        "Data wait": lambda row: (units.percent, row.wait),
-        "GPU idle": lambda row: (units.percent, row.gpu_idle),
-        "GPU use": lambda row: (units.percent, row.gpu_utilisation),
-        "GPU mem": lambda row: (units.size, row.gpu_memory),
-        "CPU load": lambda row: (units.percent, row.cpu),
-        "Memory": lambda row: (units.size, row.memory),
-    }
-    body = rows(record)
-    shown = {
-        k: cell for k, cell in columns.items() if any(cell(row)[1] is not None for row in body)
-    }
-    cells = [
-        [f"{label(row.config)} {row.mark}".strip()]
-        + [
-            "-" if value is None else show(value)
-            for show, value in (c(row) for c in shown.values())
-        ]
-        for row in body
-    ]
-    return ["Settings", *shown], cells
-
-
-def legend(record: Record) -> str:
-    whole = all(trial.whole_epoch for trial in record.trials if not trial.error)
-    basis = "whole epochs that were timed" if whole else "a timed part of an epoch"
-    text = f"* chosen, = yours, - not measured. Job time is projected from {basis}"
-    text += "; spread is half the range of the runs."
-    return text + (" +/- is one standard error." if record.best.speedup_error else "")
-
-
-def left_out(record: Record) -> list[str]:
-    failed = [f"{label(row.config)} failed: {row.error}" for row in rows(record) if row.error]
-    return failed + [f"{label(skip.config)} not tried: {skip.reason}" for skip in record.skipped]
-
-
-def _median(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.median(known) if known else None

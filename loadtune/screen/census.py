@@ -11,6 +11,7 @@ from loadtune.screen.objects import walk
 from loadtune.screen.readings import Count, CountPlan
 from loadtune.screen.source import Source, length_of
 from loadtune.system import fork
+from loadtune.system.deaths import ReaderLost
 from loadtune.system.workers import NOTHING
 
 _GRACE_SECONDS = 0.3
@@ -116,7 +117,7 @@ class Census:
         try:
             count = child.receive(seconds)
             return [] if count is NOTHING else [count]
-        except fork.ChildDied:
+        except ReaderLost:
             return []
         finally:
             child.close()

@@ -4,7 +4,7 @@ import os
 import statistics
 
 from loadtune.records.config import Config
-from loadtune.records.findings import finding
+from loadtune.records.findings import finding, with_advice_for
 from loadtune.records.hazard import Hazard
 from loadtune.screen import map_checks, stream_checks
 from loadtune.screen.copies import one_shot_error
@@ -12,7 +12,7 @@ from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.examiners import WorkerReport
 from loadtune.screen.readings import Reading
 from loadtune.screen.source import Source
-from loadtune.screen.static_checks import connection_finding, device_hazard
+from loadtune.screen.static_checks import connection_finding
 from loadtune.screen.summary import differing
 
 _BUSY_THREADS = 1.5
@@ -30,18 +30,12 @@ def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict
         verdict.refusal = (
             f"The dataset could not be read: {evidence.crash}. Fix that and try again."
         )
-    elif uses_device(first):
-        verdict.forkable = False
-        verdict.hazards.append(device_hazard("Making a batch uses the GPU."))
+    elif first.uses_device:
+        verdict.rule_out_device_data("Making a batch uses the GPU.")
     elif first.failure is not None:
         _judge_failure(first, report, verdict)
     else:
         _judge_readable(evidence, first, source, baseline, verdict)
-
-
-def uses_device(reading: Reading) -> bool:
-    failed_on_cuda = reading.failure is not None and "CUDA" in str(reading.failure.error)
-    return reading.on_device or reading.effects.started_cuda or failed_on_cuda
 
 
 def _judge_failure(first: Reading, report: WorkerReport | None, verdict: Verdict) -> None:
@@ -105,6 +99,7 @@ def _working_readings(
     elif trouble := _trouble(report):
         # One worker may do where two do not, as with storage that takes a single reader.
         cause = finding("workers-fail", f"With 2 workers, {trouble.rstrip('.')}.")
+        cause = with_advice_for(report.cause, cause)
         verdict.hazards.append(Hazard(cause, max_workers=1))
         verdict.rule_out_workers(cause, harmful=False)
     elif report.timed_out and source.method != "fork":
@@ -141,6 +136,7 @@ def _check_batch(report: WorkerReport, sender: Reading, verdict: Verdict) -> Non
         cause = finding(
             "unpicklable-batch", f"A batch cannot leave a worker: {report.batch_trouble}."
         )
+        cause = with_advice_for(report.cause, cause)
         verdict.hazards.append(Hazard(cause, max_workers=0))
     elif sender.collated and (changed := differing(sender.collated[-1], report.batch or {})):
         verdict.forkable = False

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from loadtune.records.errors import LoadtuneError
+from loadtune.screen.device_use import reaches_device
 from loadtune.screen.objects import (
     PRIMITIVES,
     array_bytes,
@@ -97,7 +98,8 @@ def disposable_copy(item: T, shared: Sequence[Any] = ()) -> T:
 
 def is_cheap_to_copy(source: Source) -> bool:
     nodes = walk(source)
-    return python_bytes(nodes) < _CHEAP_PYTHON_BYTES and array_bytes(nodes) < _CHEAP_ARRAY_BYTES
+    small = python_bytes(nodes) < _CHEAP_PYTHON_BYTES and array_bytes(nodes) < _CHEAP_ARRAY_BYTES
+    return small and not reaches_device(nodes)
 
 
 def is_used_up_by_reading(item: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from loadtune.records.findings import Finding
+from loadtune.records.findings import Finding, finding
 from loadtune.records.hazard import Hazard
 from loadtune.records.record import Stage
 from loadtune.screen.examiners import WorkerReport
@@ -50,3 +50,8 @@ class Verdict:
 
     def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:
         self.hazards.append(Hazard(cause, max_workers=0, threads=False, harmful=harmful))
+
+    def rule_out_device_data(self, seen: str) -> None:
+        cause = finding("device-data", f"{seen} Workers and pinning both fail on such data.")
+        self.hazards.append(Hazard(cause, max_workers=0, threads=False, pin_memory=False))
+        self.forkable = False

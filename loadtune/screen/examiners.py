@@ -18,6 +18,7 @@ from loadtune.screen.source import Source
 from loadtune.screen.summary import Summary, summarise
 from loadtune.screen.watch import fingerprint
 from loadtune.system import fork, usage
+from loadtune.system.deaths import describe_loss
 from loadtune.system.failure import Failure
 from loadtune.system.parcel import Parcel
 from loadtune.system.start_methods import script_that_children_run
@@ -116,6 +117,8 @@ class WorkerReport:
     cannot_send: str | None = None
     batch_trouble: str | None = None
     trouble: str | None = None
+    # As in `Trial.cause`.
+    cause: str | None = None
     timed_out: bool = False
 
 
@@ -152,7 +155,8 @@ class Examiners:
             try:
                 parcel = self._workers.take(min(until, self._deadline) - time.perf_counter())
             except Exception as error:
-                self._note_trouble(describe_error(error))
+                text, self._report.cause = describe_loss(error)
+                self._note_trouble(text)
                 break
             if parcel is not NOTHING:
                 self._note(parcel)

@@ -19,14 +19,23 @@ def note_verdict(space: Space, verdict: Verdict) -> None:
 
 
 def note_batch(space: Space, batch: Any, device: torch.device | None) -> None:
-    space.work = replace(space.work, shapes=shapes_of(batch), batch_bytes=bytes_of(batch))
     tensors = tensors_in(batch)
+    space.work = replace(
+        space.work,
+        shapes=shapes_of(batch),
+        batch_bytes=bytes_of(batch),
+        float_images=any(map(_looks_like_float_images, tensors)),
+    )
     space.batch_tensors = len(tensors)
-    if any(tensor.layout != torch.strided for tensor in tensors):
-        # A sparse tensor's memory cannot be guarded across streams.
-        space.levers = replace(space.levers, device_prefetch=False)
     if space.levers.pin_memory and (hazard := pinning_hazard(batch, device)):
         space.hazards.append(hazard)
+
+
+def _looks_like_float_images(tensor: torch.Tensor) -> bool:
+    """Three colour channels, first or last. One channel could as well be a spectrogram."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    is_float = is_dense and tensor.is_floating_point()
+    return is_float and tensor.ndim == 4 and 3 in (tensor.shape[1], tensor.shape[3])
 
 
 def pinning_hazard(batch: Any, device: torch.device | None) -> Hazard | None:

@@ -1,6 +1,5 @@
 """Reads a few samples from a disposable dataset, and notes what happened."""
 
-import contextlib
 import math
 import time
 import zlib
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from loadtune.screen.device_use import is_on_device
 from loadtune.screen.source import ReadError, Source
 from loadtune.screen.summary import Summary, digests, summarise, tensors_in
 from loadtune.screen.watch import Effects, Watch
@@ -34,7 +34,7 @@ class Reading:
     collated: list[Summary] = field(default_factory=list)
     # CPU time of the process over that of the reading thread.
     thread_ratio: float = 1.0
-    on_device: bool = False
+    uses_device: bool = False
     # The types and shapes of one sample.
     outline: str = ""
     # Iterable: the digests of each sample's parts, from two passes.
@@ -68,15 +68,17 @@ class Plan:
                 samples = self._read_keys(source, reading, watch)
             one = samples[:1] if isinstance(samples, list) else samples
             reading.outline = " ".join(leaf.kind for leaf in summarise(one).values())
-            batch = _collate(source, samples, reading)
+            batch = _collate(source, samples, reading, watch)
             if not source.iterable:
                 watch.half_way()
                 samples = self._read_again(source, reading)
-                batch = _collate(source, samples, reading)
-            reading.on_device = any(not part.is_cpu for part in tensors_in([samples, batch]))
+                batch = _collate(source, samples, reading, watch)
+            reading.uses_device |= any(map(is_on_device, tensors_in([samples, batch])))
         except ReadError as error:
             reading.failure = error.failure
+            reading.uses_device |= _is_about_cuda(error)
         reading.effects = watch.finish()
+        reading.uses_device |= reading.effects.used_device
         return reading, batch
 
     def _places(self, count: int | None) -> list[int]:
@@ -84,7 +86,7 @@ class Plan:
         return places[::-1] if self.backwards else places
 
     def _read_keys(self, source: Source, reading: Reading, watch: Watch) -> Any:
-        with watch.closely():
+        with watch.closely(), watch.for_device_use():
             source.read(item_for(source, self.keys[0]))
         process, thread = time.process_time(), time.thread_time()
         samples = []
@@ -140,14 +142,22 @@ def _joined(source: Source, reads: list[Any]) -> Any:
     return reads[0]
 
 
-def _collate(source: Source, samples: Any, reading: Reading) -> Any:
+def _collate(source: Source, samples: Any, reading: Reading, watch: Watch) -> Any:
     seed_streams(0)
-    # A collate_fn may insist on a whole batch. The trials report a real fault.
-    with contextlib.suppress(ReadError):
-        batch = source.collate(samples, [])
-        reading.collated.append(summarise(batch))
-        return batch
-    return None
+    try:
+        with watch.for_device_use():
+            batch = source.collate(samples, [])
+    except ReadError as error:
+        # A collate_fn may insist on a whole batch. The trials report a real fault.
+        reading.uses_device |= _is_about_cuda(error)
+        return None
+    reading.collated.append(summarise(batch))
+    return batch
+
+
+def _is_about_cuda(error: ReadError) -> bool:
+    """CUDA refuses to start in a forked child."""
+    return "CUDA" in str(error.failure.error)
 
 
 def _read_stream(source: Source, reading: Reading, watch: Watch, deadline: float) -> Any:
@@ -155,7 +165,7 @@ def _read_stream(source: Source, reading: Reading, watch: Watch, deadline: float
     streams = Streams()
     began = time.perf_counter()
     try:
-        with watch.closely():
+        with watch.closely(), watch.for_device_use():
             iterator = iter(source.dataset)
             sample = next(iterator)
         while True:

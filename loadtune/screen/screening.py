@@ -12,6 +12,7 @@ from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import finding
 from loadtune.screen import checks, map_checks, static_checks
 from loadtune.screen.copies import protected
+from loadtune.screen.device_use import is_on_device
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.examiners import Examiners
 from loadtune.screen.objects import array_addresses, walk
@@ -21,6 +22,7 @@ from loadtune.screen.stages import time_stages
 from loadtune.screen.summary import shapes_of
 from loadtune.screen.tensors import plain_tensors
 from loadtune.system import fork
+from loadtune.system.deaths import ReaderLost
 from loadtune.system.random_streams import seed_streams
 from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
@@ -53,7 +55,10 @@ class Screening:
         self._examiners: Examiners | None = None
         if verdict.refusal or verdict.stop:
             return
-        if (tensors := plain_tensors(source)) and source.worker_init_fn is None:
+        tensors = plain_tensors(source) or ()
+        if on_device := any(map(is_on_device, tensors)):
+            verdict.rule_out_device_data("The dataset's tensors are not on the CPU.")
+        if on_device or (tensors and source.worker_init_fn is None):
             verdict.outline = shapes_of(tensors)
             return
         if verdict.forkable:
@@ -92,7 +97,7 @@ class Screening:
     def _hear_child(self, child: fork.Child, seconds: float) -> bool:
         try:
             message = child.receive(seconds)
-        except fork.ChildDied as error:
+        except ReaderLost as error:
             message = Evidence(crash=str(error))
         if message is not NOTHING:
             self._evidence = message
@@ -150,7 +155,7 @@ def _read_without_workers(
     """Fills in `evidence`. Returns the plan for workers, unless they are already ruled out."""
     plan = Plan(keys[:_COMPARED_KEYS], deadline=deadline)
     evidence.first = first = run(partial(_read, plan))
-    if checks.uses_device(first):
+    if first.uses_device:
         return None
     if first.failure is None:
         plan = replace(plan, count=len(first.first))
@@ -194,6 +199,6 @@ def _supervise(source: Source, keys: Sequence[Any], deadline: float, line: fork.
             evidence.workers = Examiners(source, plan, 2, patience).poll(patience + 1)
     except _Tripped:
         evidence.used_connection = True
-    except fork.ChildDied as error:
+    except ReaderLost as error:
         evidence.first, evidence.crash = None, str(error)
     line.send(evidence)

@@ -1,11 +1,11 @@
 """Where a sample's time goes. This rewires the dataset, so it takes only a disposable one."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from loadtune.records.record import Stage
+from loadtune.records.record import Costs, Stage, Work
 from loadtune.screen.objects import attributes, walk
 from loadtune.screen.readings import PASS_SECONDS, item_for
 from loadtune.screen.source import ReadError, Source
@@ -15,7 +15,7 @@ from loadtune.system.usage import Stopwatch
 class _Timed:
     def __init__(self, transform: Callable[..., Any]) -> None:
         self.transform = transform
-        self.seconds = self.waiting = 0.0
+        self.seconds = 0.0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for argument in args:
@@ -27,40 +27,54 @@ class _Timed:
         try:
             return self.transform(*args, **kwargs)
         finally:
-            cost = stopwatch.stop()
-            self.seconds += cost.seconds
-            self.waiting += cost.waiting
+            self.seconds += stopwatch.stop().cpu
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.transform, name)
 
 
 def time_stages(source: Source, keys: Sequence[Any]) -> tuple[Stage, ...]:
-    """Seconds per sample, or nothing if the dataset does not take to being timed."""
+    """Seconds per sample: all the waiting, then each part's CPU time. Nothing if a read fails."""
     timers = _wire(source)
     stopwatch, samples = Stopwatch(alone=True), []
     seconds = waiting = 0.0
     try:
-        for key in keys:
+        # The first read pays for imports, indexes and connections.
+        source.read(item_for(source, keys[0]))
+        for timer in timers:
+            timer.seconds = 0.0
+        for key in keys[1:] or keys:
             stopwatch.start()
             samples.append(source.read(item_for(source, key)))
             cost = stopwatch.stop()
-            seconds, waiting = seconds + cost.seconds, waiting + cost.waiting
-            if seconds > PASS_SECONDS:
+            seconds, waiting = seconds + cost.cpu, waiting + cost.waiting
+            if seconds + waiting > PASS_SECONDS:
                 break
     except ReadError:
         return ()
-    waiting -= sum(timer.waiting for timer in timers)
-    own = seconds - waiting - sum(timer.seconds for timer in timers)
+    own = seconds - sum(timer.seconds for timer in timers)
     totals = [("reading (waiting on storage)", waiting), ("decoding and other dataset code", own)]
     totals += [(_name(timer.transform), timer.seconds) for timer in timers if timer.seconds]
     if source.batched and all(isinstance(read, list) for read in samples):
         with contextlib.suppress(ReadError):
-            began = time.perf_counter()
+            stopwatch.start()
             source.collate([sample for read in samples for sample in read], [])
-            totals.append(("collating", time.perf_counter() - began))
+            totals.append(("collating", stopwatch.stop().cpu))
     count = max(1, len(samples))
     return tuple(Stage(name=name, seconds=max(0.0, total) / count) for name, total in totals)
+
+
+def scaled_to(stages: tuple[Stage, ...], costs: Costs | None, work: Work) -> tuple[Stage, ...]:
+    """The screen's few samples give the shares. The cost of whole batches gives the sum."""
+    cpu = sum(stage.seconds for stage in stages[1:])
+    if costs is None or not cpu or work.batch_size is None:
+        return stages
+    waiting, *working = stages
+    scale = costs.batch_cpu / work.batch_size / cpu
+    return (
+        replace(waiting, seconds=costs.batch_wait / work.batch_size),
+        *(replace(stage, seconds=stage.seconds * scale) for stage in working),
+    )
 
 
 def _wire(source: Source) -> list[_Timed]:

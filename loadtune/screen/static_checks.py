@@ -36,8 +36,6 @@ def inspect(source: Source) -> Verdict:
     verdict = Verdict(python_bytes=python_bytes(nodes))
     if blocker := why_no_children(source.method):
         verdict.hazards.append(Hazard(blocker, max_workers=0))
-    if path := _first(nodes, lambda item: isinstance(item, torch.Tensor) and not item.is_cpu):
-        verdict.hazards.append(device_hazard(f"{path} is not on the CPU."))
     if source.iterable and (path := _first(nodes, _is_stream)):
         verdict.refusal = str(one_shot_error(path))
     elif source.method == "fork" and (path := _first(nodes, _is_connection)):
@@ -55,11 +53,6 @@ def no_room_for_copy(source: Source) -> Finding | None:
         return None
     message = f"Trials here read a copy of the dataset, and {units.size(needed)} would not fit."
     return finding("too-large-to-copy", message, bytes=needed)
-
-
-def device_hazard(seen: str) -> Hazard:
-    cause = finding("device-data", f"{seen} Workers and pinning both fail on such data.")
-    return Hazard(cause, max_workers=0, threads=False, pin_memory=False)
 
 
 def connection_finding(seen: str) -> Finding:

@@ -148,8 +148,11 @@ def _values(array: Any) -> Any:
         if not isinstance(array, torch.Tensor):
             values = np.asarray(array)
             return _thinned(values, values.size).reshape(-1)
-        tensor = _thinned(_dense_part(array.detach()), array.numel()).cpu()
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().reshape(-1)
+        # Reading a device's memory could abort a forked child.
+        if array.is_cpu:
+            tensor = _thinned(_dense_part(array.detach()), array.numel())
+            tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+            return tensor.numpy().reshape(-1)
     return np.zeros(0)
 
 

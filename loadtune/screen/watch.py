@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 
+from loadtune.screen.device_use import DeviceUse, is_on_device, reaches_device
 from loadtune.screen.objects import PRIMITIVES, walk
 from loadtune.screen.source import Source
 from loadtune.screen.summary import array_digest
@@ -37,7 +38,7 @@ class Effects:
     opened_handle: bool = False
     started_threads: bool = False
     asked_worker_info: bool = False
-    started_cuda: bool = False
+    used_device: bool = False
     cores: frozenset[int] = frozenset()
 
 
@@ -50,7 +51,7 @@ def fingerprint(source: Source, keys: Sequence[Any] = ()) -> Fingerprint:
             state = state.numpy() if isinstance(state, torch.Tensor) else state
             prints[path] = ("generator", zlib.crc32(pickle.dumps(state)))
         elif isinstance(item, torch.Tensor | np.ndarray) and not isinstance(item, np.memmap):
-            if (arrays := arrays + 1) <= _HASHED_ARRAYS:
+            if not is_on_device(item) and (arrays := arrays + 1) <= _HASHED_ARRAYS:
                 kind = "tensor" if isinstance(item, torch.Tensor) else "array"
                 prints[path] = (kind, array_digest(item))
         elif isinstance(item, dict | list | set):
@@ -78,6 +79,11 @@ class Watch:
         self._descriptors = limits.descriptors_free()
         self._threads = psutil.Process().num_threads()
         self._had_cuda = torch.cuda.is_initialized()
+        self._device_use = DeviceUse() if reaches_device(walk(source, keys)) else None
+
+    def for_device_use(self) -> contextlib.AbstractContextManager[Any]:
+        """Slow too, so it is on only where a device's tensor is within reach."""
+        return self._device_use or contextlib.nullcontext()
 
     @contextlib.contextmanager
     def closely(self) -> Iterator[None]:
@@ -123,7 +129,8 @@ class Watch:
         }
         effects.opened_handle = (limits.descriptors_free() or 0) < (self._descriptors or 0)
         effects.started_threads = psutil.Process().num_threads() > self._threads
-        effects.started_cuda = torch.cuda.is_initialized() and not self._had_cuda
+        started_cuda = torch.cuda.is_initialized() and not self._had_cuda
+        effects.used_device = started_cuda or bool(self._device_use and self._device_use.seen)
         return effects
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from loadtune.records.config import DEFAULT_PREFETCH, Config, footprint, readers
 from loadtune.records.record import Trial
@@ -23,26 +22,35 @@ def lightest_near_best(
 
 
 class Advisor:
+    """Joins what may be run with what the model expects of it."""
+
     def __init__(self, space: Space, model: CostModel) -> None:
         self.space, self.model = space, model
         self.tie = TIE if space.work.has_step else DELIVERY_TIE
         self.failed: set[Config] = set()
+        self._lost: set[Config] = set()
 
     def learn(self, trial: Trial) -> None:
         self.space.learn(trial)
         self.model.learn(trial)
         if trial.error:
-            self.failed.add(trial.config)
+            # The step that ran out of GPU memory is no sign that the user's loader is at fault.
+            stands = trial.cause == "gpu-memory" and trial.config == self.space.baseline
+            (self._lost if stands else self.failed).add(trial.config)
 
     def usable(self, config: Config) -> bool:
         return config not in self.failed and self.space.objection(config) is None
+
+    def is_open(self, config: Config) -> bool:
+        """Usable, and not yet tried."""
+        return self.usable(config) and config not in self.model.trials and config not in self._lost
 
     def ranking(self) -> list[Config]:
         """The usable measured configurations, fastest first."""
         return sorted(filter(self.usable, self.model.trials), key=self.model.measured)
 
     def untried(self) -> list[Config]:
-        done = self.model.trials.keys() | self.failed
+        done = self.model.trials.keys() | self.failed | self._lost
         most = self._most_to_risk()
         deepest = math.inf if self.model.uneven else DEFAULT_PREFETCH
         return [
@@ -55,15 +63,21 @@ class Advisor:
 
     def _most_to_risk(self) -> float:
         """After a count has failed, the next is at most half-way up from one that worked."""
-        failed = [config.num_workers for config in self.failed if config.num_workers]
+        hazards = (h for h in self.space.hazards if h.finding.code == "worker-failure")
+        failed = [hazard.max_workers + 1 for hazard in hazards if hazard.max_workers is not None]
         worked = [config.num_workers for config in self.ranking()]
         return (min(failed) + max(worked, default=0)) / 2 if failed else math.inf
+
+    def contenders(self, among: Callable[[Config], bool]) -> list[Config]:
+        """The untried configurations that the trials so far do not already speak for."""
+        ranking = [config for config in self.ranking() if among(config)]
+        return [c for c in self.untried() if among(c) and not self._settled(c, ranking)]
 
     def worth_trying(self, among: Callable[[Config], bool]) -> Config | None:
         """An untried configuration that could be faster than the best, or as fast and lighter."""
         model = self.model
         ranking = [config for config in self.ranking() if among(config)]
-        untried = [c for c in self.untried() if among(c) and not self._settled(c, ranking)]
+        untried = self.contenders(among)
         if not ranking:
             return lightest_near_best(untried, model.predict, TIE / 2) if untried else None
         best = model.measured(ranking[0])
@@ -96,6 +110,5 @@ class Advisor:
 
 
 def _same_but_for_count(one: Config, other: Config) -> bool:
-    return kind_of(one) == kind_of(other) and one == replace(
-        other, num_workers=one.num_workers, threads=one.threads
-    )
+    counts = {"num_workers": 0, "threads": 0}
+    return kind_of(one) == kind_of(other) and vars(one) | counts == vars(other) | counts

@@ -2,12 +2,13 @@
 
 import math
 import statistics
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from loadtune.records.config import Config, batches_in_flight, readers
+from loadtune.records.config import Config, readers
 from loadtune.records.record import Compilation, Costs, Machine, Trial, Work
-from loadtune.search.statistics import variation
+from loadtune.search.epoch_shape import Parts, Shape, shape_of
+from loadtune.search.statistics import EXCERPT_SECONDS, SHORTEST_WINDOW_SECONDS, variation
 
 # Guesses that stand until a trial has measured the real thing.
 _FORK_SECONDS = 0.02
@@ -15,15 +16,23 @@ _SPAWN_SECONDS = 2.0
 _HANDOVER_SECONDS = 0.0004
 _COPY_BYTES_PER_SECOND = 2e9
 _THREAD_TASK_SECONDS = 3e-5
+_THREAD_START_SECONDS = 2e-4
 _GATHER_SHARE = 0.15
 
-# Each doubling of workers past the core count costs this share in switching.
-_CROWDING = 0.015
 # A kind of reader that has not been tried may beat its prediction by this much.
 _UNTRIED_HOPE = 0.85
 _SLOW_BATCH = 2.0
 _UNEVEN = 0.3
 _SATURATED = 1.2
+# How far apart a lever puts two settings, in doublings of the reader count. The last three leave
+# the workers as they are, so a trial with one of them says much about the same count without.
+_LEVER_DISTANCES = {
+    "prefetch_factor": 0.5,
+    "pin_memory": 0.5,
+    "persistent_workers": 0.15,
+    "compile": 0.15,
+    "device_prefetch": 0.15,
+}
 
 
 def kind_of(config: Config) -> str:
@@ -33,65 +42,43 @@ def kind_of(config: Config) -> str:
 
 
 def distance(one: Config, other: Config) -> float:
-    """In doublings of the reader count. Any other difference counts for half of one."""
-    levers = ("prefetch_factor", "pin_memory", "persistent_workers", "compile", "device_prefetch")
+    """In doublings of the reader count."""
     apart = abs(math.log2(max(1, readers(one)) / max(1, readers(other))))
-    return apart + sum(getattr(one, name) != getattr(other, name) for name in levers) / 2
-
-
-class Shape(NamedTuple):
-    """An epoch is `startup + busy` seconds. `latency` is the wait for the first batch."""
-
-    startup: float
-    latency: float
-    steady: float
-    busy: float
-
-
-@dataclass(frozen=True)
-class _Readers:
-    cpu: float
-    wait: float
-    receive: float
-    startup_unit: float
+    return apart + sum(
+        gap for name, gap in _LEVER_DISTANCES.items() if getattr(one, name) != getattr(other, name)
+    )
 
 
 class CostModel:
+    """Trials on whole batches correct its answers. Those on samples only correct its costs."""
+
     def __init__(
         self, costs: Costs, work: Work, machine: Machine, compilation: Compilation | None = None
     ) -> None:
         self.costs, self.work, self.machine, self.compilation = costs, work, machine, compilation
         self.trials: dict[Config, list[Trial]] = {}
-        self._storage_floor = 0.0
+        self.sampled: list[Trial] = []
         self._shards = 0
         self.tail = (0.0, 0.0)
         # Whether batches differ enough in cost for a deeper queue to matter.
         self.uneven = False
         self._errors: dict[Config, float] = {}
-        self._readers: dict[tuple[str, int], _Readers] = {}
+        self._readers: dict[tuple[str, int], Parts] = {}
+        self._predictions: dict[Config, tuple[float, float]] = {}
 
     def set_costs(self, costs: Costs) -> None:
-        self.costs, self._readers = costs, {}
+        self.costs, self._readers, self._predictions = costs, {}, {}
 
     def learn(self, trial: Trial) -> None:
-        if trial.job_seconds is None:
+        if trial.phase == "sample" and not trial.error:
+            self.sampled.append(trial)
+        elif trial.job_seconds is None:
             return
-        self.trials.setdefault(trial.config, []).append(trial)
-        if kind_of(trial.config) == "inline":
-            alike = self.trials[trial.config]
-            self.costs = replace(
-                self.costs,
-                batch_cpu=statistics.median(t.batch_cpu_seconds or 0.0 for t in alike),
-                batch_wait=statistics.median(t.batch_wait_seconds or 0.0 for t in alike),
-            )
-        every = [trial for trials in self.trials.values() for trial in trials]
-        self._readers = {}
-        self._shards = max(map(_shards_of, every)) if self.work.iterable else 0
-        self.tail = _tail_of(every)
-        self.uneven = self.tail[0] > 0 or statistics.median(map(_unevenness, every)) > _UNEVEN
-        self._storage_floor = 0.0 if self.tail[0] else self._find_storage_floor(every)
+        else:
+            self._learn_whole_batches(trial)
+        self.set_costs(self.costs)
         self._errors = {
-            config: math.log(self.measured(config) / self._structural(config))
+            config: math.log(self.measured(config) / self.structural(config))
             for config in self.trials
         }
 
@@ -100,100 +87,110 @@ class CostModel:
 
     def predict(self, config: Config) -> float:
         """Whole-job seconds: the structure's answer, corrected by its errors on nearby trials."""
-        if config in self.trials:
-            return self.measured(config)
-        return self._structural(config) * math.exp(self._error_near(config)[0])
+        return self.measured(config) if config in self.trials else self._prediction(config)[0]
 
     def hope(self, config: Config) -> float:
         """The best that an untried configuration could plausibly do."""
-        error, nearest = self._error_near(config)
-        if nearest is None:
-            return self._structural(config) * _UNTRIED_HOPE
-        # What slowed a trial may not apply far from it.
-        fading = math.exp(-0.7 * nearest)
-        return self._structural(config) * math.exp(min(error, error * fading))
+        return self._prediction(config)[1]
+
+    def structural(self, config: Config, change: Callable[[Parts], Parts] | None = None) -> float:
+        """Whole-job seconds from the parts alone, or from the parts as `change` would have them."""
+        compiling = self.compilation.seconds if config.compile and self.compilation else 0.0
+        return self.work.job_seconds(*self.shape(config, change).epochs(config)) + compiling
 
     def floor(self, compiled: bool = False) -> float | None:
         """The job with data that costs nothing."""
         if self.costs.step is None:
             return None
-        return self._step(Config(compile=compiled)) * self.work.total_batches
+        return self.step_alone(compiled)[0] * self.work.total_batches
 
     def epochs(self, config: Config) -> tuple[float, float]:
-        """Predicted seconds for the first epoch and for a later one."""
-        shape = self.shape(config)
-        first = shape.startup + shape.busy
-        return first, shape.busy if config.persistent_workers else first
+        return self.shape(config).epochs(config)
 
     def trial_seconds(self, config: Config) -> float:
-        """Roughly the least time that measuring this would take."""
+        """About how long a trial on whole batches would take."""
         if config in self.trials:
             return statistics.median(trial.seconds for trial in self.trials[config])
-        shape = self.shape(config)
-        batches = min(self.work.batches, 2 * batches_in_flight(config) + config.num_workers + 3)
-        passes = 2 if config.persistent_workers else 1
-        return shape.startup + passes * (shape.latency + batches * shape.steady)
+        shape, loop = self.shape(config), self.parts(config).step
+        one_round = max(1, config.num_workers) * shape.steady
+        window = max(one_round, 1.5 * SHORTEST_WINDOW_SECONDS)
+        part = shape.latency + max(1, config.num_workers) * loop + window
+        return shape.startup + max(SHORTEST_WINDOW_SECONDS, min(part, shape.busy))
 
-    def shape(self, config: Config) -> Shape:
-        costs, batches, cores = self.costs, self.work.batches, self.machine.cores
-        step = self._step(config)
-        if not readers(config):
-            share = _GATHER_SHARE if config.gather else 1.0
-            batch = max(1e-7, (costs.batch_cpu + costs.batch_wait) * share)
-            return Shape(0.0, batch, batch + step, batches * (batch + step))
-        own = self._reader_costs(config)
-        count = min(config.num_workers, batches) or config.threads
-        loop, lane = step + own.receive, own.cpu + own.wait
-        if self._shards and config.num_workers:
-            # The epoch lasts as long as the worker with the most shards takes.
-            count = max(1, round(self._shards / math.ceil(self._shards / count)))
-        step_cpu = (costs.step_cpu or 0.0) * step / max(self._step(Config()), 1e-12)
-        crowding = 1 + _CROWDING * max(0.0, math.log2(count / cores))
-        shared = max((own.cpu + own.receive + step_cpu) / cores * crowding, self._storage_floor)
-        # Near the knee, where supply just meets demand, each side sometimes waits for the other.
-        steady = max(shared, (loop**12 + (lane / count) ** 12) ** (1 / 12))
-        if config.threads:
-            latency = max(lane / min(count, self.work.batch_size or 1), own.cpu / cores)
-            return Shape(own.startup_unit * count, latency, steady, latency + batches * steady)
-        steady = max(steady, self._with_stalls(config, loop))
-        latency = max(own.wait + own.cpu * max(1, count / cores), self._storage_floor * count)
-        rounds = math.ceil(batches / count)
-        last_round = (batches - (rounds - 1) * count) * loop
-        busy = max(
-            latency + batches * loop,
-            rounds * lane + last_round,
-            (batches - count) * steady + latency + min(last_round, count * steady) / 2,
-        )
-        return Shape(
-            own.startup_unit * self._startup_units(config.num_workers), latency, steady, busy
-        )
+    def sampling_seconds(self, workers: int) -> float:
+        """The same for a trial on samples. It needs no start-up if a larger one has been run."""
+        shape = self.shape(Config(num_workers=workers))
+        running = any(trial.config.num_workers >= workers for trial in self.sampled)
+        one_sample = shape.latency / (self.work.batch_size or 1)
+        return (0.0 if running else shape.startup) + EXCERPT_SECONDS + 2 * one_sample
 
-    def _structural(self, config: Config) -> float:
-        compiling = self.compilation.seconds if config.compile and self.compilation else 0.0
-        return self.work.job_seconds(*self.epochs(config)) + compiling
+    def shape(self, config: Config, change: Callable[[Parts], Parts] | None = None) -> Shape:
+        parts = self.parts(config)
+        parts = change(parts) if change else parts
+        return shape_of(parts, config, self.work, self.machine.cores, self._shards)
 
-    def _step(self, config: Config) -> float:
-        """What the loop spends on a batch that is ready, its copy to the device included."""
-        costs = self.costs
-        step, copy = costs.step or 0.0, costs.copy or 0.0
-        if config.compile and self.compilation:
-            step *= self.compilation.compiled_step / max(self.compilation.eager_step, 1e-12)
+    def parts(self, config: Config) -> Parts:
+        key = (kind_of(config), readers(config))
+        if key not in self._readers:
+            self._readers[key] = self._reader_parts(*key)
+        costs, step = self.costs, self.step_alone(config.compile)[0]
+        step_cpu = (costs.step_cpu or 0.0) * step / max(costs.step or 0.0, 1e-12)
+        # Pinned or not, some thread copies the batch on the host.
+        step_cpu += costs.copy or 0.0
+        return self._readers[key]._replace(step=self._step_with_copy(config), step_cpu=step_cpu)
+
+    def step_alone(self, compiled: bool) -> tuple[float, float | None]:
+        """The step's seconds, and those in which a GPU is busy."""
+        step, compilation = self.costs.step or 0.0, self.compilation
+        if not (compiled and compilation):
+            return step, self.costs.step_busy
+        speed = compilation.compiled_step / max(compilation.eager_step, 1e-12)
+        return step * speed, compilation.compiled_busy
+
+    def _step_with_copy(self, config: Config) -> float:
+        (step, busy), copy = self.step_alone(config.compile), self.costs.copy or 0.0
         if not config.pin_memory:
             return step + copy
-        pinned = copy / 2 if costs.copy_pinned is None else costs.copy_pinned
-        pinning = 0.0 if readers(config) else copy / 2
-        return pinning + (max(step, pinned) if config.device_prefetch else step + pinned)
+        pinned = copy / 2 if self.costs.copy_pinned is None else self.costs.copy_pinned
+        if not readers(config):
+            return step + pinned + copy / 2
+        # A pinned copy takes the device's time only, so it can hide behind the host's launches.
+        before = 0.0 if config.device_prefetch else step if busy is None else busy
+        return max(step, before + pinned)
 
-    def _error_near(self, config: Config) -> tuple[float, float | None]:
-        near = [
-            (max(distance(config, tried), 0.05), error)
-            for tried, error in self._errors.items()
-            if kind_of(tried) == kind_of(config)
-        ]
-        if not near:
-            return 0.0, None
-        total = sum(gap**-2 for gap, _ in near)
-        return sum(error * gap**-2 for gap, error in near) / total, min(near)[0]
+    def _learn_whole_batches(self, trial: Trial) -> None:
+        self.trials.setdefault(trial.config, []).append(trial)
+        if kind_of(trial.config) == "inline":
+            alike = self._trials_of("inline")
+            self.costs = replace(
+                self.costs,
+                batch_cpu=statistics.median(t.batch_cpu_seconds or 0.0 for t in alike),
+                batch_wait=statistics.median(t.batch_wait_seconds or 0.0 for t in alike),
+            )
+        every = [trial for trials in self.trials.values() for trial in trials]
+        self._shards = max(map(_shards_of, every)) if self.work.iterable else 0
+        self.tail = _tail_of(every)
+        self.uneven = self.tail[0] > 0 or statistics.median(map(_unevenness, every)) > _UNEVEN
+
+    def _trials_of(self, kind: str) -> list[Trial]:
+        return [t for config, ts in self.trials.items() if kind_of(config) == kind for t in ts]
+
+    def _prediction(self, config: Config) -> tuple[float, float]:
+        """The likeliest time, and the hope."""
+        if config not in self._predictions:
+            near = [
+                (max(distance(config, tried), 0.05), error)
+                for tried, error in self._errors.items()
+                if kind_of(tried) == kind_of(config)
+            ]
+            error = _weighted((gap**-2, error) for gap, error in near) or 0.0
+            # What slowed a trial may not apply far from it.
+            faded = error * math.exp(-0.7 * min(near)[0]) if near else math.log(_UNTRIED_HOPE)
+            structural = self.structural(config)
+            hope = max(structural * math.exp(min(error, faded)), self.floor(config.compile) or 0.0)
+            likeliest = structural * math.exp(error)
+            self._predictions[config] = likeliest, min(hope, likeliest)
+        return self._predictions[config]
 
     def _startup_units(self, workers: int) -> float:
         """Forks happen one after another. Spawned workers import side by side, a core each."""
@@ -201,69 +198,77 @@ class CostModel:
             return 1.0 + workers
         return max(1.0, workers / self.machine.cores) + 0.01 * workers
 
-    def _reader_costs(self, config: Config) -> _Readers:
-        key = (kind_of(config), readers(config))
-        if key not in self._readers:
-            self._readers[key] = self._estimate_reader_costs(*key)
-        return self._readers[key]
-
-    def _estimate_reader_costs(self, kind: str, count: int) -> _Readers:
-        costs = self.costs
+    def _reader_parts(self, kind: str, count: int) -> Parts:
+        alone = Parts(0.0, 0.0, self.costs.batch_cpu, self.costs.batch_wait)
+        if kind == "workers":
+            return self._worker_parts(count)
         if kind == "threads":
             tasks = min(count, self.work.batch_size or 1) * _THREAD_TASK_SECONDS
-            return _Readers(costs.batch_cpu + tasks, costs.batch_wait, tasks, 2e-4)
-        tried = [t for config, ts in self.trials.items() if config.num_workers for t in ts]
+            startup, storage = count * _THREAD_START_SECONDS, self._storage_pace(count)
+            return alone._replace(send=tasks, receive=tasks, startup=startup, storage=storage)
+        if kind == "gather":
+            seen = [t.batch_cpu_seconds or 0.0 for t in self._trials_of("gather")]
+            cpu = statistics.median(seen) if seen else alone.cpu * _GATHER_SHARE
+            return alone._replace(cpu=cpu, wait=0.0)
+        return alone
+
+    def _worker_parts(self, count: int) -> Parts:
+        costs, whole = self.costs, self._trials_of("workers")
+        every = [*whole, *self.sampled]
         unit = _FORK_SECONDS if self.machine.start_method == "fork" else _SPAWN_SECONDS
         if costs.startup is not None:
             unit = costs.startup / self._startup_units(2)
-        sending = _HANDOVER_SECONDS + (self.work.batch_bytes or 0) / _COPY_BYTES_PER_SECOND
+        # A trial on samples sends no batch, and does not see its workers stop.
+        send = _HANDOVER_SECONDS + (self.work.batch_bytes or 0) / _COPY_BYTES_PER_SECOND
+        starts = whole or self.sampled
 
-        def learnt(name: str, guess: float, per_unit: bool = False) -> float:
-            weighed = [
-                (
-                    (0.5 + abs(math.log2(trial.config.num_workers / count))) ** -2,
-                    value / (self._startup_units(trial.config.num_workers) if per_unit else 1),
-                )
-                for trial in tried
-                if (value := getattr(trial, name)) is not None
-            ]
-            total = sum(weight for weight, _ in weighed)
-            return sum(weight * value for weight, value in weighed) / total if weighed else guess
+        def cpu_of(trial: Trial) -> float | None:
+            cpu = trial.batch_cpu_seconds
+            return cpu + send if cpu is not None and trial.phase == "sample" else cpu
 
-        unqueued = [t.batch_wait_seconds for t in tried if t.batch_wait_seconds is not None]
-        return _Readers(
-            cpu=learnt("batch_cpu_seconds", costs.batch_cpu + sending),
-            wait=(
-                min(costs.batch_wait, *unqueued)
-                if self._storage_floor
-                else learnt("batch_wait_seconds", costs.batch_wait)
-            ),
-            receive=learnt("receive_seconds", costs.transfer or _HANDOVER_SECONDS),
-            startup_unit=learnt("startup_seconds", unit, per_unit=True),
-        )
+        def unit_of(trial: Trial) -> float | None:
+            seconds = trial.startup_seconds
+            return seconds and seconds / self._startup_units(trial.config.num_workers)
 
-    def _find_storage_floor(self, trials: list[Trial]) -> float:
+        cpu = _near(count, every, cpu_of, costs.batch_cpu + send)
+        wait = _near(count, every, lambda t: t.batch_wait_seconds, costs.batch_wait)
+        receive = _near(count, whole, lambda t: t.receive_seconds, _HANDOVER_SECONDS)
+        if storage := self._storage_pace(count):
+            wait = min(costs.batch_wait, wait)
+        # A worker's extra CPU time is partly sending, and partly cores that slow when all are busy.
+        send = min(max(0.0, cpu - costs.batch_cpu), max(5 * send, 2 * receive))
+        startup = _near(count, starts, unit_of, unit) * self._startup_units(count)
+        return Parts(0.0, 0.0, cpu - send, wait, send, receive, startup, storage, *self.tail)
+
+    def _storage_pace(self, count: int) -> float:
         """Storage is full when a read waits longer among many readers than it does alone."""
-        alone = self.costs.batch_wait
-        paces = [
-            trial.steady_seconds
-            for trial in trials
-            if trial.config.num_workers > 1
-            and trial.steady_seconds
-            and (wait := trial.batch_wait_seconds or 0.0) > _SATURATED * alone
-            and wait - alone > 0.15 * trial.steady_seconds * trial.config.num_workers
-        ]
-        return statistics.median(paces) if paces else 0.0
 
-    def _with_stalls(self, config: Config, loop: float) -> float:
-        """A slow batch stops the loop once the batches queued behind it are all made."""
-        share, seconds = self.tail
-        if not share:
-            return 0.0
-        own, depth = self._reader_costs(config), batches_in_flight(config)
-        usual = max(0.0, own.cpu + own.wait - share * seconds) / (1 - share)
-        pace = max(loop, usual / config.num_workers)
-        return pace + max(0.0, seconds - depth * pace) * share / (1 + share * (depth - 1))
+        def pace_if_full(trial: Trial) -> float | None:
+            workers, wait = trial.config.num_workers, trial.batch_wait_seconds or 0.0
+            lane, alone = wait + (trial.batch_cpu_seconds or 0.0), self.costs.batch_wait
+            is_full = workers > 1 and wait > _SATURATED * alone and wait - alone > 0.15 * lane
+            return min(lane / workers, trial.steady_seconds or math.inf) if is_full else None
+
+        trials = [*self._trials_of("workers"), *self.sampled]
+        return 0.0 if self.tail[0] else _near(count, trials, pace_if_full, 0.0)
+
+
+def _weighted(pairs: Iterable[tuple[float, float]]) -> float | None:
+    weighed = list(pairs)
+    total = sum(weight for weight, _ in weighed)
+    return sum(weight * value for weight, value in weighed) / total if weighed else None
+
+
+def _near(
+    count: int, trials: list[Trial], figure: Callable[[Trial], float | None], guess: float
+) -> float:
+    """A figure at `count` workers, mostly from the trials at the nearest counts."""
+    value = _weighted(
+        ((0.5 + abs(math.log2(trial.config.num_workers / count))) ** -2, value)
+        for trial in trials
+        if (value := figure(trial)) is not None
+    )
+    return guess if value is None else value
 
 
 def _shards_of(trial: Trial) -> int:

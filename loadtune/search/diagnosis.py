@@ -1,92 +1,233 @@
-"""What limits the job under the chosen settings, with the number behind it."""
+"""What limits the job under the chosen settings, and the largest gain still to be had."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from loadtune.records.config import Config, label, readers
-from loadtune.records.findings import Finding, finding
+from loadtune.records.findings import ADVICE, SPECIAL_ADVICE, Finding, finding
 from loadtune.records.units import count, percent, seconds
-from loadtune.search.cost_model import CostModel
+from loadtune.search.advisor import Advisor
+from loadtune.search.epoch_shape import Parts
 
 # Within this of the step alone, the loader is not the problem.
 _NEAR_FLOOR = 1.2
-_LARGE_SHARE = 0.3
+# A step is launch-bound if the GPU is busy for less of it than this. Measured steps were either
+# under 30% or over 95%.
+_LAUNCH_BOUND = 0.7
+# With fewer of the cores in use than this share, more workers would beat cheaper samples.
+_CORES_IN_USE = 0.75
+
+Change = Callable[[Parts], Parts]
 
 
-def diagnose(model: CostModel, config: Config, *, workers_possible: bool) -> Finding:
-    costs, job, floor = model.costs, model.predict(config), model.floor(config.compile)
-    if config.compile and model.compilation:
-        job = max(job - model.compilation.seconds, 1e-9)
-    lead, rival = "", None
-    if not readers(config) and workers_possible:
-        rival = _best_with_workers(model)
-        if model.predict(rival) > job:
-            how = "took" if rival in model.trials else "are predicted to take"
-            lead = (
-                f"Workers cost more than they save here: with {label(rival)}, runs {how} "
-                f"{model.predict(rival) / job:.2f} times as long. "
+class Opening(NamedTuple):
+    """Faster settings that a hazard, a limit or `allow` keeps shut."""
+
+    config: Config
+    gain: float
+    advice: str
+
+
+def diagnose(advisor: Advisor, config: Config, openings: Sequence[Opening] = ()) -> Finding:
+    return _Diagnosis(advisor, config).finding(openings)
+
+
+def _scaled(share: float, *names: str) -> Change:
+    return lambda parts: parts._replace(**{name: share * getattr(parts, name) for name in names})
+
+
+class _Diagnosis:
+    """Each cause is weighed by what halving it would gain, with the settings chosen anew."""
+
+    def __init__(self, advisor: Advisor, config: Config) -> None:
+        self._model, self._config = advisor.model, config
+        self._costs, self._work = advisor.model.costs, advisor.model.work
+        self._step, self._busy = self._model.step_alone(config.compile)
+        compilation = self._model.compilation
+        compiling = compilation.seconds if config.compile and compilation else 0.0
+        self._job = max(self._model.predict(config) - compiling, 1e-9)
+        rivals = [*advisor.ranking(), *advisor.untried()]
+        self._rivals = [config, *(c for c in rivals if c.compile == config.compile)]
+        self._compiling = compiling
+        self._best = self._fastest(None)
+        with_workers = [config] if config.num_workers else [c for c in rivals if c.num_workers]
+        tried = [c for c in with_workers if c in self._model.trials]
+        self._workers = min(tried or with_workers, key=self._model.predict, default=None)
+
+    def finding(self, openings: Sequence[Opening]) -> Finding:
+        floor = self._model.floor(self._config.compile)
+        causes: list[tuple[Callable[[], Finding], tuple[str, ...]]] = []
+        if floor is not None:
+            causes.append((self._step_limit, ("step", "step_cpu")))
+        if floor is None or self._job > _NEAR_FLOOR * floor:
+            causes += self._loader_causes()
+        if not causes:
+            causes.append((self._cpu_limit, ()))
+
+        def weight(cause: tuple[Callable[[], Finding], tuple[str, ...]]) -> tuple[float, float]:
+            halved, removed = (self._gain(_scaled(share, *cause[1])) for share in (0.5, 0.0))
+            return round(halved, 2), removed
+
+        limit = max(causes, key=weight)[0]()
+        opening = max(openings, key=lambda opening: opening.gain, default=None)
+        # A change of one argument comes before work of about the same promise.
+        if opening is not None and opening.gain**2 > limit.numbers["gain"]:
+            limit = self._opened(opening)
+        return replace(limit, message=self._lead() + limit.message)
+
+    def _loader_causes(self) -> list[tuple[Callable[[], Finding], tuple[str, ...]]]:
+        causes: list[tuple[Callable[[], Finding], tuple[str, ...]]] = []
+        if self._uses_the_cores() and not self._config.gather:
+            causes.append((self._cpu_limit, ("cpu",)))
+        if self._costs.batch_wait > 0.1 * self._costs.batch_cpu and not self._config.gather:
+            causes.append((self._storage_limit, ("wait", "storage", "slow_seconds")))
+        if self._workers is not None and not self._config.gather:
+            causes.append((self._startup_limit, ("startup",)))
+            causes.append((self._transfer_limit, ("send", "receive")))
+        return causes
+
+    def _fastest(self, change: Change | None) -> float:
+        jobs = (self._model.structural(config, change) for config in self._rivals)
+        return max(min(jobs) - self._compiling, 1e-9)
+
+    def _gain(self, change: Change) -> float:
+        return max(1.0, self._best / self._fastest(change))
+
+    def _step_cores(self) -> float:
+        return (self._costs.step_cpu or 0.0) / self._costs.step if self._costs.step else 0.0
+
+    def _uses_the_cores(self) -> bool:
+        """Where workers are ruled out, one core is all that reading can have."""
+        beside = readers(self._config)
+        used = beside + self._step_cores() if beside else max(1.0, self._step_cores())
+        return self._workers is None or used >= _CORES_IN_USE * self._model.machine.cores
+
+    def _lead(self) -> str:
+        model, rival = self._model, self._workers
+        if readers(self._config) or rival is None or model.predict(rival) <= self._job:
+            return ""
+        how = "took" if {rival, self._config} <= model.trials.keys() else "are predicted to take"
+        return (
+            f"Workers cost more than they save here: with {label(rival)}, runs {how} "
+            f"{model.predict(rival) / model.predict(self._config):.2f} times as long. "
+        )
+
+    def _advised(self, item: Finding, advice: str, promise: str, gain: float) -> Finding:
+        """`promise` says what would give the gain."""
+        whole = "the job" if self._work.has_step else "delivery"
+        size = f"{promise.format(whole)} {gain:.{2 if gain < 2 else 1}f} times as fast (predicted)."
+        return replace(item, advice=f"{advice} {size}", numbers=item.numbers | {"gain": gain})
+
+    def _halved(self, item: Finding, what: str, *parts: str, advice: str = "") -> Finding:
+        promise = f"Half the {what} would make {{}}"
+        return self._advised(item, advice or item.advice, promise, self._gain(_scaled(0.5, *parts)))
+
+    def _opened(self, opening: Opening) -> Finding:
+        costs = self._costs
+        if opening.config.persistent_workers and not self._config.persistent_workers:
+            limit = self._startup_limit(replace(opening.config, persistent_workers=False))
+        else:
+            limit = (
+                self._storage_limit() if costs.batch_wait > costs.batch_cpu else self._one_core()
             )
-    if floor is not None and job <= _NEAR_FLOOR * floor:
-        share = min(1.0, floor / job)
-        hidden = ""
-        if readers(config):
-            hidden = (
-                f" A batch takes {seconds(costs.batch_cpu)} of CPU and {seconds(costs.batch_wait)}"
-                f" of waiting on storage, which these settings hide."
+        promise = f"With {label(opening.config)}, {{}} would be"
+        return self._advised(limit, opening.advice, promise, opening.gain)
+
+    def _step_limit(self) -> Finding:
+        step, busy = self._step, self._busy
+        share = min(1.0, step * self._work.total_batches / self._job)
+        message = f"The step itself, {seconds(step)}, is {percent(share)} of the job."
+        if busy is None or busy > _LAUNCH_BOUND * step:
+            item = finding("limit-step", message, step=step, share=share)
+            return self._halved(item, "step", "step", "step_cpu")
+        message += (
+            f" The GPU is busy for only {seconds(busy)} of it, and waits for the host to launch "
+            "kernels."
+        )
+        item = finding("limit-launch", message, step=step, busy=busy, share=share)
+        gain = self._gain(lambda parts: parts._replace(step=max(busy, parts.step - step + busy)))
+        return self._advised(item, item.advice, "CUDA graphs could make {} at most", gain)
+
+    def _beside_step(self) -> str:
+        return f"; the step takes {seconds(self._step)}" if self._work.has_step else ""
+
+    def _one_core(self) -> Finding:
+        cpu, used = self._costs.batch_cpu, max(1, readers(self._config))
+        message = (
+            f"A batch takes {seconds(cpu)} of CPU, and reading has {used} of "
+            f"{count(self._model.machine.cores, 'usable core')}{self._beside_step()}."
+        )
+        return finding("limit-cpu", message, cpu=cpu, cores=self._model.machine.cores)
+
+    def _cpu_limit(self) -> Finding:
+        cpu, machine = self._model.parts(self._config).cpu, self._model.machine
+        if self._config.gather:
+            message = f"A batch is one indexing operation, which takes {seconds(cpu)}."
+            item = finding("limit-cpu", message, cpu=cpu, cores=machine.cores, gain=1.0)
+            return replace(item, advice=SPECIAL_ADVICE["gathered"])
+        cpu, cores = self._costs.batch_cpu, count(machine.cores, "usable core")
+        held_back = machine.cores * machine.local_ranks < _CORES_IN_USE * machine.host_cores
+        step_needs_them = not readers(self._config) and self._step_cores() > 0.6 * machine.cores
+        if self._workers is None:
+            item = self._one_core()
+        elif held_back or machine.cores <= 1 or step_needs_them:
+            of_host = f" of the machine's {machine.host_cores}" if held_back else ""
+            message = (
+                f"A batch takes {seconds(cpu)} of CPU{self._beside_step()}, and they share "
+                f"{cores}{of_host}."
             )
-        message = f"{lead}The step itself, {seconds(costs.step)}, is {percent(share)} of the job."
-        return finding("limit-step", message + hidden, step=costs.step or 0.0, share=share)
-    with_workers = config if config.num_workers else rival
-    overhead = _worker_overhead(model, with_workers, lead) if with_workers else None
-    return overhead or _dataset_limit(model, lead)
+            item = finding("limit-cores", message, cores=machine.cores, cpu=cpu)
+            gain = self._gain(_scaled(0.5, "cpu", "send", "step_cpu"))
+            return self._advised(item, item.advice, "Twice the cores would make {} up to", gain)
+        else:
+            message = (
+                f"A batch takes {seconds(cpu)} of CPU in the dataset, on {cores}"
+                f"{self._beside_step()}."
+            )
+            item = finding("limit-cpu", message, cpu=cpu, cores=machine.cores)
+        advice = SPECIAL_ADVICE["cheaper-images"] if self._work.float_images else ""
+        return self._halved(item, "CPU time", "cpu", advice=advice)
 
-
-def _best_with_workers(model: CostModel) -> Config:
-    tried = [config for config in model.trials if config.num_workers]
-    return min(tried or [Config(num_workers=1), Config(num_workers=2)], key=model.predict)
-
-
-def _worker_overhead(model: CostModel, config: Config, lead: str) -> Finding | None:
-    """Start-up or transfer, where either outweighs making the batches."""
-    costs, shape, work = model.costs, model.shape(config), model.work
-    making = costs.batch_cpu + costs.batch_wait
-    starts = 1 if config.persistent_workers else work.epoch_count
-    startup = shape.startup * starts / work.total_batches
-    trial = model.trials.get(config, [None])[-1]
-    moving = 0.0
-    if trial is not None:
-        in_worker = max(0.0, (trial.batch_cpu_seconds or 0.0) - costs.batch_cpu)
-        moving = (trial.receive_seconds or 0.0) + in_worker
-    pace = model.predict(config) / work.total_batches
-    if startup > _LARGE_SHARE * pace and (startup > moving or startup > making):
-        about = "" if trial is not None else "an estimated "
+    def _storage_limit(self) -> Finding:
+        cpu, wait = self._costs.batch_cpu, self._costs.batch_wait
         message = (
-            f"{lead}Starting and stopping {count(config.num_workers, 'worker')} takes {about}"
-            f"{seconds(shape.startup)}, and making a whole epoch's batches takes "
-            f"{seconds(making * work.batches)}."
+            f"A batch waits {seconds(wait)} on storage and uses {seconds(cpu)} of CPU"
+            f"{self._beside_step()}."
         )
-        return finding("limit-startup", message, startup=shape.startup)
-    if moving > 0.8 * making:
-        message = (
-            f"{lead}Moving a batch between processes takes {seconds(moving)} of CPU, and making "
-            f"it takes {seconds(making)}."
-        )
-        return finding("limit-transfer", message, transfer=moving, making=making)
-    return None
+        item = finding("limit-storage", message, wait=wait, cpu=cpu)
+        return self._halved(item, "wait", "wait", "storage", "slow_seconds")
 
-
-def _dataset_limit(model: CostModel, lead: str) -> Finding:
-    costs, machine = model.costs, model.machine
-    cpu, wait = costs.batch_cpu, costs.batch_wait
-    step = "" if costs.step is None else f"; the step takes {seconds(costs.step)}"
-    if wait > cpu:
-        message = f"{lead}A batch waits {seconds(wait)} on storage and uses {seconds(cpu)} of CPU"
-        return finding("limit-storage", f"{message}{step}.", wait=wait, cpu=cpu)
-    cores = count(machine.cores, "usable core")
-    step_cores = (costs.step_cpu or 0.0) / costs.step if costs.step else 0.0
-    held_back = machine.cores * machine.local_ranks < 0.75 * machine.host_cores
-    if held_back or machine.cores <= 1 or (lead and step_cores > 0.6 * machine.cores):
-        of_host = f" of the machine's {machine.host_cores}" if held_back else ""
+    def _startup_limit(self, config: Config | None = None) -> Finding:
+        config, work = config or self._workers, self._work
+        assert config is not None
+        shape, making = self._model.shape(config), self._costs.batch_cpu + self._costs.batch_wait
+        seen = any(tried.num_workers for tried in self._model.trials)
+        restarts = work.epoch_count > 1 and not config.persistent_workers
         message = (
-            f"{lead}A batch takes {seconds(cpu)} of CPU{step}, and they share {cores}{of_host}."
+            f"Starting and stopping {count(config.num_workers, 'worker')} takes "
+            f"{'' if seen else 'an estimated '}{seconds(shape.startup)}"
+            f"{' each epoch' if restarts else ''}, and "
         )
-        return finding("limit-cores", message, cores=machine.cores, cpu=cpu)
-    message = f"{lead}A batch takes {seconds(cpu)} of CPU in the dataset, on {cores}{step}."
-    return finding("limit-cpu", message, cpu=cpu, cores=machine.cores)
+        if self._config.num_workers:
+            message += f"the rest of an epoch {seconds(shape.busy)}."
+        else:
+            message += (
+                f"making a whole epoch's batches without them {seconds(making * work.batches)}."
+            )
+        item = finding("limit-startup", message, startup=shape.startup)
+        advice = ADVICE["limit-startup"] if restarts else SPECIAL_ADVICE["paid-once"]
+        gain = self._gain(_scaled(0.0, "startup"))
+        return self._advised(item, advice, "With none at all, {} would be", gain)
+
+    def _transfer_limit(self) -> Finding:
+        assert self._workers is not None
+        parts = self._model.parts(self._workers)
+        moving, making = parts.send + parts.receive, self._costs.batch_cpu + self._costs.batch_wait
+        message = (
+            f"Moving a batch between processes takes {seconds(moving)} of CPU, and making it "
+            f"takes {seconds(making)}."
+        )
+        item = finding("limit-transfer", message, transfer=moving, making=making)
+        advice = SPECIAL_ADVICE["smaller-images"] if self._work.float_images else ""
+        return self._halved(item, "transfer", "send", "receive", advice=advice)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from loadtune.records.config import Config, label
-from loadtune.records.findings import LIMITS, Finding, finding
+from loadtune.records.findings import ADVICE, LIMITS, Finding, finding
 from loadtune.records.record import Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor, lightest_near_best
-from loadtune.search.cost_model import CostModel
-from loadtune.search.diagnosis import diagnose
+from loadtune.search.diagnosis import Opening, diagnose
 from loadtune.search.space import Space
 from loadtune.search.statistics import NOISY, TIE, variation
+from loadtune.search.tuning import Tuning
 
 _WORTH_A_MENTION = 1.08
 _CROWDED = 2.5
@@ -28,11 +28,30 @@ def hazard_findings(space: Space) -> list[Finding]:
     return [replace(cause, severity="error") for cause in own] + [h.finding for h in space.hazards]
 
 
-def explain(advisor: Advisor, config: Config) -> tuple[list[Finding], list[Skip]]:
+def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Finding], list[Skip]]:
+    """Everything that a finished search has to say about its pick."""
+    advisor, config = tuning.advisor, best.config
+    levers = ("persistent",) if advisor.space.work.iterable else ("persistent", "threads")
+    unasked = list(filter(None, (lever_opening(advisor, config, lever) for lever in levers)))
+    findings, skips = explain(advisor, config, unasked)
+    more = [
+        *tuning.objections,
+        *map(_lever_finding, unasked),
+        noise_finding(tuning.trials),
+        job_length_finding(advisor, config),
+        _memory_finding(tuning.trials),
+    ]
+    if tuning.unaffordable is not None:
+        more.append(budget_finding(advisor, tuning.unaffordable, best, budget))
+    return [*findings, *filter(None, more)], skips
+
+
+def explain(
+    advisor: Advisor, config: Config, unasked: Sequence[Opening] = ()
+) -> tuple[list[Finding], list[Skip]]:
     """The diagnosis, and the faster settings that were ruled out."""
     space, model = advisor.space, advisor.model
-    possible = any(candidate.num_workers for candidate in space.allowed())
-    findings = [diagnose(model, config, workers_possible=possible)]
+    findings, openings = list[Finding](), list(unasked)
     blocked: dict[str, list[Config]] = {}
     for candidate in space.candidates():
         promising = model.predict(candidate) < model.predict(config) / (1 + TIE)
@@ -44,6 +63,10 @@ def explain(advisor: Advisor, config: Config) -> tuple[list[Finding], list[Skip]
         if cause := space.objection(skipped):
             skips.append(Skip(config=skipped, reason=cause.message))
             findings.append(cause)
+            gain = model.predict(config) / model.predict(skipped)
+            if gain > _WORTH_A_MENTION and skipped in configs:
+                openings.append(Opening(skipped, gain, f"See [{cause.code}]. {cause.advice}"))
+    findings.insert(0, diagnose(advisor, config, openings))
     beside = [t.step_seconds or 0.0 for t in model.trials.get(config, ()) if config.num_workers]
     alone = model.costs.step or 0.0
     if beside and (model.costs.step_cpu or 0.0) > 1.2 * alone and min(beside) > _CROWDED * alone:
@@ -75,7 +98,7 @@ def noise_finding(trials: Sequence[Trial]) -> Finding | None:
     return finding("noisy", " ".join(seen), spread=spread) if seen else None
 
 
-def best_with_lever(advisor: Advisor, config: Config, lever: str) -> Config | None:
+def lever_opening(advisor: Advisor, config: Config, lever: str) -> Opening | None:
     """The settings to use if `lever` were allowed, where it is predicted to be worth it."""
     space, model = advisor.space, advisor.model
     waits = model.costs.batch_wait > model.costs.batch_cpu
@@ -84,23 +107,28 @@ def best_with_lever(advisor: Advisor, config: Config, lever: str) -> Config | No
         return None
     wider = replace(space, levers=replace(space.levers, **{lever: True}))
     field = "persistent_workers" if lever == "persistent" else lever
-    using = [c for c in wider.allowed() if getattr(c, field) and c.compile == config.compile]
-    if getattr(space.levers, lever) or not using:
+    alike = [c for c in wider.allowed() if c.compile == config.compile]
+    using, without = ([c for c in alike if bool(getattr(c, field)) is on] for on in (True, False))
+    if getattr(space.levers, lever) or not using or not without:
         return None
-    best = lightest_near_best(using, model.predict, TIE)
-    return best if model.predict(config) > _WORTH_A_MENTION * model.predict(best) else None
+    best = lightest_near_best(using, model.structural, TIE)
+    # Against the best count without the lever, so that none of a count's gain is credited to it.
+    gain = min(map(model.structural, without)) / model.structural(best)
+    advice = ADVICE[f"{lever}-would-help"]
+    return Opening(best, gain, advice) if gain > _WORTH_A_MENTION else None
 
 
-def lever_finding(
-    model: CostModel, config: Config, better: Config, trial: Trial | None
-) -> Finding | None:
-    measured = trial.job_seconds if trial else None
-    gain = model.predict(config) / (measured or model.predict(better))
-    if gain < _WORTH_A_MENTION or (trial and trial.error):
-        return None
-    how = "measured" if measured else "is predicted to be up to"
-    code = "threads-would-help" if better.threads else "persistent-would-help"
-    return finding(code, f"Using {label(better)} {how} {gain:.2f} times faster still.", gain=gain)
+def _lever_finding(opening: Opening) -> Finding:
+    config, gain, _ = opening
+    message = f"Using {label(config)} is predicted to be up to {gain:.2f} times as fast again."
+    code = "threads-would-help" if config.threads else "persistent-would-help"
+    return finding(code, message, gain=gain)
+
+
+def _memory_finding(trials: Sequence[Trial]) -> Finding | None:
+    lost = list(dict.fromkeys(label(t.config) for t in trials if t.cause == "gpu-memory"))
+    message = f"The GPU ran out of memory with {'; '.join(lost)}."
+    return finding("gpu-memory", message) if lost else None
 
 
 def job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
@@ -135,18 +163,17 @@ def job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
     return finding("job-length", message, epochs=epochs)
 
 
-def budget_finding(advisor: Advisor, best: Pick, budget: float) -> Finding:
-    """For a search that the budget cut short."""
+def budget_finding(advisor: Advisor, wanted: Config, best: Pick, budget: float) -> Finding:
+    """For a search that had no time left to try `wanted`."""
     model, baseline = advisor.model, advisor.space.baseline
-    hoped = min(advisor.space.allowed(), key=model.predict, default=baseline)
-    needed = max(2 * budget, 8 * (model.trial_seconds(hoped) + model.trial_seconds(baseline)))
+    trial = model.trial_seconds(wanted)
+    needed = math.ceil(budget + 2 * trial + model.trial_seconds(baseline))
     message = (
-        f"The budget of {budget:g} s ran out before the search was done. It needs a budget of "
-        f"about {needed:.0f} s."
+        f"A trial of {label(wanted)} takes about {seconds(trial)}, which the budget of "
+        f"{budget:g} s had no room for. About {needed} s would do."
     )
-    return finding(
-        "too-slow" if best.config == baseline else "budget-spent", message, budget=needed
-    )
+    unanswered = best.config == baseline and not model.trials
+    return finding("too-slow" if unanswered else "budget-spent", message, budget=needed)
 
 
 def in_order(findings: Iterable[Finding | None]) -> tuple[Finding, ...]:

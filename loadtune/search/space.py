@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from loadtune.records import units
 from loadtune.records.config import DEFAULT_PREFETCH, Config, batches_in_flight
-from loadtune.records.findings import Finding, finding
+from loadtune.records.findings import Finding, finding, with_advice_for
 from loadtune.records.hazard import Hazard
 from loadtune.records.record import Machine, Trial, Work
 
@@ -45,9 +45,18 @@ class Space:
     # What each worker comes to copy from the dataset.
     dataset_bytes: int = 0
     measured_worker_bytes: int = 0
+    _candidates: tuple[object, list[Config]] = field(default=(None, []), repr=False)
 
     def candidates(self) -> list[Config]:
         """Everything that the levers can express, ruled out or not."""
+        limits = tuple(hazard.max_workers for hazard in self.hazards)
+        made_for: tuple[object, ...] = (self.levers, self.work, self.machine, self.baseline, limits)
+        made_for += (self.batch_tensors, self.dataset_bytes, self.measured_worker_bytes)
+        if self._candidates[0] != made_for:
+            self._candidates = (made_for, self._make_candidates())
+        return self._candidates[1]
+
+    def _make_candidates(self) -> list[Config]:
         levers = self.levers
         readers = [Config()]
         readers += [Config(gather=True)] if levers.gather else []
@@ -70,7 +79,8 @@ class Space:
         configs = [
             replace(config, pin_memory=pin, device_prefetch=ahead, compile=compiled)
             for config, pin, ahead, compiled in extras
-            if pin or not ahead
+            # With no reader beside the loop, the next batch is never there to be copied early.
+            if not ahead or (pin and (config.num_workers or config.threads))
         ]
         return list(dict.fromkeys([*configs, self.baseline]))
 
@@ -78,7 +88,7 @@ class Space:
         return [config for config in self.candidates() if self.objection(config) is None]
 
     def objection(self, config: Config) -> Finding | None:
-        is_baseline = replace(config, compile=False) == self.baseline
+        is_baseline = vars(config) | {"compile": False} == vars(self.baseline)
         for hazard in self.hazards:
             if hazard.covers(config) and (hazard.harmful or not is_baseline):
                 return hazard.finding
@@ -87,12 +97,24 @@ class Space:
     def learn(self, trial: Trial) -> None:
         """Narrows the space by what a trial showed."""
         workers = trial.config.num_workers
-        if trial.error and trial.at_fault and workers and not trial.config.compile:
+        if trial.cause == "gpu-memory":
+            # Only these two take more of it. The workers take none.
+            self.levers = replace(
+                self.levers,
+                compile=self.levers.compile and not trial.config.compile,
+                device_prefetch=self.levers.device_prefetch and not trial.config.device_prefetch,
+            )
+        elif trial.error and trial.at_fault and workers and not trial.config.compile:
             message = f"{units.count(workers, 'worker')} failed: {trial.error.rstrip('.')}."
             cause = finding("worker-failure", message, workers=workers)
-            self.hazards.append(Hazard(cause, max_workers=workers - 1))
+            cause = with_advice_for(trial.cause, cause)
+            if trial.cause == "pinning":
+                self.hazards.append(Hazard(cause, pin_memory=False))
+            else:
+                self.hazards.append(Hazard(cause, max_workers=workers - 1))
         if trial.worker_bytes:
-            held = (trial.config.prefetch_factor or 0) * (self.work.batch_bytes or 0)
+            depth = 0 if trial.phase == "sample" else trial.config.prefetch_factor or 0
+            held = depth * (self.work.batch_bytes or 0)
             self.measured_worker_bytes = max(self.measured_worker_bytes, trial.worker_bytes - held)
         if self.work.iterable and 0 < len(trial.worker_batches) < workers:
             self.limit_to_shards(len(trial.worker_batches))
@@ -135,7 +157,7 @@ class Space:
         counts = {*_WORKERS, *_MANY_WORKERS, cores, cores - 1, self.baseline.num_workers}
         counts |= {hazard.max_workers or 0 for hazard in self.hazards}
         # In a short epoch, these leave no worker idle in the last round.
-        counts |= {math.ceil(batches / rounds) for rounds in (1, 2, 3, 4)}
+        counts |= {math.ceil(batches / rounds) for rounds in range(1, 9)}
         most = min(batches, max(64, 4 * cores), _MANY_WORKERS[-1])
         return sorted(count for count in counts if 1 <= count <= most)
 

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 TIE = 0.03
 DELIVERY_TIE = 0.10
 NOISY = 0.10
+# How long a trial is timed at the least, and how long a reader takes over a part of a batch.
+SHORTEST_WINDOW_SECONDS = 0.25
+EXCERPT_SECONDS = 0.2
 # A gain of fewer standard errors than this is a tie.
 _CLEAR_ERRORS = 1.65
 _LEAST_PAIRS = 3

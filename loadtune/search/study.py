@@ -10,7 +10,6 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from loadtune.records.config import Config
-from loadtune.records.record import Trial
 
 _SWITCH = CategoricalDistribution([False, True])
 _COUNT = IntDistribution(0, 2**20)
@@ -46,7 +45,7 @@ class ModelSampler(optuna.samplers.BaseSampler):
 
 
 def run_study(
-    propose: Callable[[], Config | None], measure: Callable[[Config], Trial], trials: int
+    propose: Callable[[], Config | None], measure: Callable[[Config], float | None], trials: int
 ) -> None:
     with _quiet("optuna.storages._in_memory"):
         study = optuna.create_study(direction="minimize", sampler=ModelSampler(propose))
@@ -57,7 +56,7 @@ def run_study(
             return
         settings = asked.params
         settings["prefetch_factor"] = settings["prefetch_factor"] or None
-        seconds = measure(Config(**settings)).job_seconds
+        seconds = measure(Config(**settings))
         with _quiet("optuna.study.study"):
             study.tell(asked, seconds, None if seconds else optuna.trial.TrialState.FAIL)
 

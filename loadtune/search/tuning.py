@@ -1,286 +1,305 @@
-"""The search from first trial to confirmed pick, within a budget."""
+"""Decides which trials to run: on samples first, then on whole batches, then to confirm."""
 
-import statistics
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import astuple, replace
+from typing import Protocol
 
-from loadtune.records.config import Config, footprint, is_stock
+from loadtune.records.config import Config, is_stock, needs_device, reading_part, stock_part
 from loadtune.records.findings import Finding
 from loadtune.records.hazard import Hazard
 from loadtune.records.record import Phase, Pick, Trial
 from loadtune.search.advisor import Advisor, lightest_near_best
+from loadtune.search.choice import Among, Chooser
 from loadtune.search.statistics import TIE, clearly_faster, ratio
 
-Measure = Callable[[Config], Trial]
-# Returns why a configuration must not be recommended, or None. It may be slow.
-Vet = Callable[[Config], Finding | None]
-
-# Each lever beyond workers and prefetch adds to both.
+# Each lever beyond workers and prefetch adds two trials to the search.
 _SEARCH_TRIALS = 6
-_ALL_TRIALS = 12
-_LEAST_ROUNDS = 2
+_SAMPLE_TRIALS = 4
 _MOST_ROUNDS = 5
+# Workers whose first batches may take longer than this are first tried on samples.
+_DEAR_ROUND_SECONDS = 0.3
+# A count this close to a sampled one, as a ratio, would show nothing new.
+_SAMPLED_NEARBY = 1.3
+# A lead this large needs no second look; nor, if it is only predicted, one of several times.
+_CLEAR_LEAD = 1.25
+_SEVERAL_TIMES = 3.0
 # A runner-up this close may be the real winner.
 _CLOSE = 0.08
-# The lead that it takes to replace a baseline that was too costly to run.
-_PREDICTED_LEAD = 1.25
 _FURTHER = 1.4
 _STILL_WAITING = 0.15
-# The search leaves the rest of the budget for confirming.
-_SEARCH_SHARE = 0.6
-# Past this part of the budget, only work that the answer needs is done.
+_CHEAP_TRIAL_SECONDS = 0.75
+
+# The budget is a ceiling. Gains of a few percent are chased for only this long, or for this share
+# of a larger budget.
+_EFFORT_SECONDS = 11.0
+_EFFORT_SHARE = 0.36
+_LARGE_GAIN = 1.15
+# Error bars and second opinions get as long as one core needs for this many batches, or the least.
+_LEISURE_BATCHES = 40
+_LEAST_LEISURE_SECONDS = 2.5
 _LEISURE_SHARE = 0.3
-# Nor does a short job get much more of that work than it would take to run.
-_LEISURE_JOBS = 6
-_LEAST_LEISURE_SECONDS = 2.0
-_CHEAP_TRIAL_SECONDS = 1.0
+
+
+class Bench(Protocol):
+    """Where trials are run."""
+
+    def elapsed(self) -> float:
+        """Seconds of the budget used so far."""
+
+    def measure(self, configs: Sequence[Config]) -> list[Trial]:
+        """Trains under each of `configs`, which have the same `reading_part`, on one pool."""
+
+    def sample(self, workers: int) -> Trial | None:
+        """Has `workers` read samples side by side. None if only whole batches can be read."""
+
+    def vet(self, config: Config) -> Finding | None:
+        """Why `config` must not be recommended, if there is a reason. It may be slow."""
+
+
+def anything(config: Config) -> bool:
+    return True
 
 
 class Tuning:
-    """`clock` gives the seconds of `budget` used so far."""
+    """One search. `picks` has an answer at any moment, and each trial improves it."""
 
-    def __init__(
-        self,
-        advisor: Advisor,
-        measure: Measure,
-        *,
-        budget: float,
-        clock: Callable[[], float],
-        vet: Vet = lambda config: None,
-    ) -> None:
+    def __init__(self, advisor: Advisor, bench: Bench, *, budget: float) -> None:
         self.advisor, self.model, self.space = advisor, advisor.model, advisor.space
-        self._measure, self._budget, self._clock, self._vet = measure, budget, clock, vet
+        self._bench, self._budget, self._chooser = bench, budget, Chooser(advisor)
+        self._effort = min(budget, max(_EFFORT_SECONDS, _EFFORT_SHARE * budget))
         self.trials: list[Trial] = []
         self.objections: list[Finding] = []
-        self.out_of_time = False
-        self._confirmed: dict[Config, list[float]] = {}
-        self._extra_levers = sum(astuple(self.space.levers))
+        # A trial that could have changed the answer, and for which the budget had no room.
+        self.unaffordable: Config | None = None
 
     def run(self) -> None:
+        self._search(anything)
+        # What the stock loader can do is a second answer.
+        if not is_stock(self._leader(anything)):
+            self._search(is_stock)
+        self._vet()
+        self._run_baseline()
+        self._run_witness()
+        self._confirm()
+        self._vet()
+
+    def picks(self) -> tuple[Pick, Pick, Pick | None]:
+        """The best settings; the best for the stock loader; and the best that need no device."""
+        choose = self._chooser.pick
+        best = choose(anything)
+        stock = best if is_stock(best.config) else choose(is_stock)
+        return best, stock, choose(_needs_no_device) if needs_device(best.config) else None
+
+    def _leader(self, among: Among) -> Config:
+        return next(iter(self._chooser.leaders(among)), self.space.baseline)
+
+    def _fits(self, seconds: float, limit: float) -> bool:
+        return self._bench.elapsed() + seconds <= limit
+
+    def _leisure(self) -> float:
+        costs = self.model.costs
+        batches = _LEISURE_BATCHES * (costs.batch_cpu + costs.batch_wait)
+        if self._chooser.is_step_bound(self._leader(anything)):
+            batches = 0.0
+        wanted = max(_LEAST_LEISURE_SECONDS, min(batches, _LEISURE_SHARE * self._budget))
+        return min(self._budget, wanted)
+
+    def _try(self, configs: Sequence[Config], phase: Phase) -> None:
+        """Settings that differ only after the workers share them."""
+        pools: dict[Config, list[Config]] = {}
+        for config in dict.fromkeys(configs):
+            pools.setdefault(reading_part(config), []).append(config)
+        for sharing in pools.values():
+            for trial in self._bench.measure(sharing):
+                self._note(replace(trial, phase=phase))
+
+    def _note(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        if trial.cause == "budget":
+            self.unaffordable = trial.config
+        else:
+            self.advisor.learn(trial)
+
+    def _search(self, among: Among) -> None:
         # Optuna is imported here, so that workers and the live loader never pay for it.
         from loadtune.search.study import run_study
 
-        trials = _SEARCH_TRIALS + 2 * self._extra_levers
-        run_study(self._propose, lambda config: self._try(config, "search"), trials)
-        self._confirm(self._finalists())
+        def measure(config: Config) -> float | None:
+            self._try([config, *self._companions(config)], "search")
+            return self.model.measured(config) if config in self.model.trials else None
 
-    def picks(self) -> tuple[Pick, Pick]:
-        """The best settings, and the best that the stock loader can express."""
-        done = [config for config in self._confirmed if self.advisor.usable(config)]
-        if not done and not self.advisor.usable(self.space.baseline):
-            # The user's own settings cannot stand, so an unconfirmed answer is better than none.
-            done = [c for c in self.advisor.ranking() if not self._needs_vetting(c)]
-        best = self._choose(done)
-        return best, best if is_stock(best.config) else self._choose(list(filter(is_stock, done)))
+        trials = _SEARCH_TRIALS + 2 * sum(astuple(self.space.levers))
+        run_study(lambda: self._propose(among), measure, trials)
 
-    def aside(self, config: Config) -> Trial | None:
-        """Measures settings that are not candidates, if there is time to spare."""
-        if self._clock() + 2 * self.model.trial_seconds(config) > self._leisure():
+    def _companions(self, config: Config) -> list[Config]:
+        """The same workers without our own levers, which is likely the best stock setting."""
+        stock = stock_part(config)
+        shares = reading_part(stock) == reading_part(config) and stock not in self.model.trials
+        seconds = 2 * self.model.trial_seconds(config)
+        return [stock] if shares and self._fits(seconds, self._effort) else []
+
+    def _propose(self, among: Among) -> Config | None:
+        if any(trial.cause == "budget" for trial in self.trials):
             return None
-        self.trials.append(self._measure(config))
-        return self.trials[-1]
-
-    def _try(self, config: Config, phase: Phase) -> Trial:
-        trial = replace(self._measure(config), phase=phase)
-        self.trials.append(trial)
-        self.out_of_time |= not trial.at_fault
-        if trial.at_fault:
-            self.advisor.learn(trial)
-        return trial
-
-    def _leisure(self) -> float:
-        job = min(map(self.model.measured, self.model.trials), default=0.0)
-        return min(_LEISURE_SHARE * self._budget, max(_LEAST_LEISURE_SECONDS, _LEISURE_JOBS * job))
-
-    def _propose(self) -> Config | None:
-        if self.out_of_time:
+        ranking = list(filter(among, self.advisor.ranking()))
+        is_step_bound = bool(ranking) and self._chooser.is_step_bound(ranking[0])
+        if is_step_bound and not self.space.levers.compile:
             return None
-        if not self.trials and self.advisor.usable(Config()):
-            return Config()
-        left = _SEARCH_SHARE * self._budget - self._clock()
+        wanted = self._wanted(among)
+        if wanted is None:
+            return self._one_step_further(ranking)
+        model = self.model
+        best = model.measured(ranking[0]) if ranking else float("inf")
+        limit = self._budget if best > _LARGE_GAIN * model.predict(wanted) else self._effort
+        if self._fits(model.trial_seconds(wanted), limit):
+            return wanted
+        if limit == self._budget:
+            self.unaffordable = wanted
+        left = self._effort - self._bench.elapsed()
+        nearly = _LARGE_GAIN * model.predict(wanted)
 
-        def affordable(config: Config) -> bool:
-            return config in self.model.trials or self.model.trial_seconds(config) <= left
+        def is_cheaper_and_near(config: Config) -> bool:
+            fits = model.trial_seconds(config) <= left and model.predict(config) < nearly
+            return among(config) and (config in model.trials or fits)
 
-        # What the stock loader can do is a second answer, so it gets its own search.
-        for among in (affordable, lambda config: affordable(config) and is_stock(config)):
-            if config := self.advisor.worth_trying(among):
-                return config
-        if self.advisor.worth_trying(lambda config: True):
-            self.out_of_time = True
-        return self._witness(left) or self._one_step_further()
+        return self.advisor.worth_trying(is_cheaper_and_near)
 
-    def _one_step_further(self) -> Config | None:
+    def _wanted(self, among: Among) -> Config | None:
+        """The trial most worth running, once samples have corrected the prediction behind it."""
+        model, baseline = self.model, self.space.baseline
+        while True:
+            wanted = self.advisor.worth_trying(among)
+            if wanted is None:
+                return None
+            is_open = self.advisor.is_open(baseline) and among(baseline)
+            if is_open and model.predict(baseline) <= (1 + TIE) * model.predict(wanted):
+                # The user's settings have to be run anyway, and may settle the matter.
+                wanted = baseline
+            if not self._sample(wanted):
+                return wanted
+
+    def _sample(self, config: Config) -> bool:
+        model, workers = self.model, config.num_workers
+        parts = model.parts(config)
+        # Storage that takes only a few readers at once would make a round this long.
+        worst_round = parts.cpu + parts.wait * max(1.0, workers / 4)
+        known = [t.config.num_workers for t in self.trials if t.config.num_workers and not t.error]
+        if (
+            workers < 2
+            or worst_round < _DEAR_ROUND_SECONDS
+            or any(max(workers, count) < _SAMPLED_NEARBY * min(workers, count) for count in known)
+            or sum(trial.phase == "sample" for trial in self.trials) >= _SAMPLE_TRIALS
+        ):
+            return False
+        limit = self._effort if model.trials else self._budget
+        # Where not all of them can be started in time, as many as can say the most.
+        while workers > 1 and not self._fits(1.25 * model.sampling_seconds(workers), limit):
+            workers = workers * 3 // 4
+        if workers < 2 or (workers < config.num_workers and workers <= max(known, default=0)):
+            return False
+        if (trial := self._bench.sample(workers)) is not None:
+            self._note(trial)
+        return trial is not None and trial.cause != "budget"
+
+    def _one_step_further(self, ranking: list[Config]) -> Config | None:
         """If the loop still waits and there is time to spare, checks the model on more workers."""
-        ranking = [config for config in self.advisor.ranking() if config.num_workers]
-        if not ranking or ranking[0] != self.advisor.ranking()[0]:
+        if not ranking or not ranking[0].num_workers:
             return None
         best, most = ranking[0], max(config.num_workers for config in ranking)
-        more = [c for c in self.advisor.untried() if c.num_workers >= _FURTHER * most]
-        waits = self.model.trials[best][-1].wait_share or 0.0
-        if not more or best.num_workers < most or waits < _STILL_WAITING:
+        more = [
+            config
+            for config in self.advisor.untried()
+            if config.num_workers >= _FURTHER * most and replace(config, num_workers=most) == best
+        ]
+        if not more or (self.model.trials[best][-1].wait_share or 0.0) < _STILL_WAITING:
             return None
         config = min(more, key=self.model.predict)
-        confirming = sum(map(self.model.trial_seconds, (best, self.space.baseline)))
-        done = self._clock() + self.model.trial_seconds(config) + _LEAST_ROUNDS * confirming
         close = self.model.predict(config) < (1 + _CLOSE) * self.model.measured(best)
-        return config if close and done < self._leisure() else None
+        fits = self._fits(self.model.trial_seconds(config), self._leisure())
+        return config if close and fits else None
 
-    def _witness(self, left: float) -> Config | None:
-        """Workers that are sure to lose still get one cheap trial, so the report can show it."""
-        untried = [config for config in self.advisor.untried() if config.num_workers]
-        if not untried or any(trial.config.num_workers for trial in self.trials):
-            return None
-        config = lightest_near_best(untried, self.model.predict, TIE)
-        return (
-            config if self.model.trial_seconds(config) < min(left, _CHEAP_TRIAL_SECONDS) else None
-        )
-
-    def _needs_vetting(self, config: Config) -> bool:
-        return self.space.work.iterable and config.num_workers > 1
-
-    def _finalists(self) -> list[Config]:
+    def _vet(self) -> None:
+        """An iterable dataset may give other samples at the count that won."""
         while True:
-            finalists = self._shortlist()
-            objections = ((config, self._vet(config)) for config in finalists)
+            finalists = {self._leader(anything), *(p.config for p in self.picks() if p)}
+            objections = ((c, self._bench.vet(c)) for c in sorted(finalists, key=str))
             config, cause = next(((c, o) for c, o in objections if o), (Config(), None))
-            if cause is None:
-                return finalists
+            if cause is None or config in self.advisor.failed:
+                return
             self.objections.append(cause)
             self.advisor.failed |= {
-                tried for tried in self.model.trials if tried.num_workers == config.num_workers
+                other for other in self.space.allowed() if other.num_workers == config.num_workers
             }
             if cause.code == "unverified-shards":
                 self.space.hazards.append(Hazard(cause, max_workers=1, harmful=False))
+            self._search(anything)
 
-    def _shortlist(self) -> list[Config]:
-        ranking, baseline, seconds = (
-            self.advisor.ranking(),
-            self.space.baseline,
-            self.model.measured,
-        )
-        chosen: list[Config] = []
-        if ranking:
-            chosen = [lightest_near_best(ranking, seconds, self.advisor.tie), ranking[0]]
-            if chosen[0] == chosen[1]:
-                limit = seconds(ranking[0]) * (1 + _CLOSE)
-                close = [config for config in ranking[1:] if seconds(config) < limit]
-                chosen += sorted(close, key=footprint)[:1]
-            # The runner-up is at most a few percent better, which is not worth a long wait.
-            rounds = _LEAST_ROUNDS * sum(map(self.model.trial_seconds, {*chosen, baseline}))
-            if self.space.work.iterable or self._clock() + rounds > _LEISURE_SHARE * self._budget:
-                chosen = chosen[:1]
-            if (stock := list(filter(is_stock, ranking))) and not is_stock(chosen[0]):
-                chosen.append(lightest_near_best(stock, seconds, self.advisor.tie))
-            if self._cache_went_warm() and Config() in ranking:
-                chosen.append(Config())
-        if self.advisor.usable(baseline):
-            chosen.append(baseline)
-        return list(dict.fromkeys(chosen))
-
-    def _cache_went_warm(self) -> bool:
-        """Whether later trials had to read samples again, which makes the first look slow."""
-        return len({trial.fresh for trial in self.trials if trial.job_seconds}) > 1
-
-    def _confirm(self, finalists: list[Config]) -> None:
-        baseline = self.space.baseline
-        if len(finalists) == 1 and finalists[0] in self.model.trials:
-            self._confirmed[finalists[0]] = [self.model.measured(finalists[0])]
+    def _run_baseline(self) -> None:
+        model, baseline, leader = self.model, self.space.baseline, self._leader(anything)
+        if not self.advisor.is_open(baseline):
             return
-        running = self._affordable(finalists)
+        behind = model.predict(baseline) / model.predict(leader)
+        seconds, is_step_bound = model.trial_seconds(baseline), self._chooser.is_step_bound(leader)
+        if behind < _CLEAR_LEAD and not is_step_bound:
+            limit = self._budget if leader != baseline else self._effort
+        elif seconds < _CHEAP_TRIAL_SECONDS:
+            limit = self._effort
+        else:
+            limit = self._leisure() if behind < _SEVERAL_TIMES else 0.0
+        if self._fits(seconds, limit):
+            self._try([baseline], "search")
+        elif limit == self._budget and behind < _CLEAR_LEAD:
+            self.unaffordable = baseline
+
+    def _run_witness(self) -> None:
+        """Workers that are sure to lose still get one cheap trial, so the report can show it."""
+        untried = [config for config in self.advisor.untried() if config.num_workers]
+        if untried and not any(trial.config.num_workers for trial in self.trials):
+            config = lightest_near_best(untried, self.model.predict, TIE)
+            seconds = self.model.trial_seconds(config)
+            if seconds < _CHEAP_TRIAL_SECONDS and self._fits(seconds, self._leisure()):
+                self._try([config], "search")
+
+    def _confirm(self) -> None:
+        """Runs the finalists side by side: while a pick is in doubt, then while time is spare."""
         for done in range(_MOST_ROUNDS):
-            running = [config for config in running if self.advisor.usable(config)]
-            seconds = sum(map(self.model.trial_seconds, running))
-            needed = done < _LEAST_ROUNDS
-            room = len(self.trials) + len(running) <= _ALL_TRIALS + 4 * self._extra_levers
-            if not needed and (self._is_clear(running) or not room):
-                return
-            if self._clock() + seconds > (self._budget if needed else self._leisure()):
-                self.out_of_time |= needed
+            doubts = [pair for among in (anything, is_stock) for pair in self._in_doubt(among)]
+            running = list(dict.fromkeys(config for pair in doubts for config in pair))
+            limit = self._effort if done < 2 else self._leisure()
+            if done < 2 and self._round_fits(spare := self._finalists(), self._leisure(), 2 - done):
+                running = list(dict.fromkeys([*spare, *running]))
+            if len(running) < 2 or not self._round_fits(running, limit):
                 return
             # Alternating the order cancels a steady drift, such as a warming cache.
-            for config in running[:: -1 if done % 2 else 1]:
-                if (measured := self._try(config, "confirm").job_seconds) is not None:
-                    self._confirmed.setdefault(config, []).append(measured)
-            if done and (losers := self._losers(running)):
-                running = [c for c in running if c not in losers or c == baseline]
+            self._try(running[:: -1 if done % 2 else 1], "confirm")
 
-    def _affordable(self, finalists: list[Config]) -> list[Config]:
-        """Drops the costliest until two rounds fit. A dropped baseline is predicted instead."""
-        left, running = self._budget - self._clock(), list(finalists)
-        baseline, cost = self.space.baseline, self.model.trial_seconds
-        while len(running) > 1 and _LEAST_ROUNDS * sum(map(cost, running)) > left:
-            costliest = max(running[1:], key=cost)
-            hopeless = self.model.predict(baseline) > 2 * self.model.predict(running[0])
-            others = [config for config in running[1:] if config != baseline]
-            if costliest == baseline and not hopeless:
-                if not others:
-                    break
-                costliest = max(others, key=cost)
-            running.remove(costliest)
-        return running
+    def _round_fits(self, configs: list[Config], limit: float, rounds: int = 1) -> bool:
+        return self._fits(rounds * sum(map(self.model.trial_seconds, configs)), limit)
 
-    def _losers(self, running: list[Config]) -> list[Config]:
-        runs = [self._confirmed[config] for config in running if config in self._confirmed]
-        best = min(runs, key=statistics.median, default=[])
-        return [
-            c for c in running if c in self._confirmed and clearly_faster(self._confirmed[c], best)
-        ]
+    def _finalists(self) -> list[Config]:
+        ranking, seconds = self.advisor.ranking(), self.model.measured
+        leaders = [self._leader(anything), self._leader(is_stock), self.space.baseline]
+        close = [c for c in ranking[:2] if seconds(c) < (1 + _CLOSE) * seconds(ranking[0])]
+        # Another count of an iterable's workers would have to be vetted first.
+        wanted = [*leaders, *([] if self.space.work.iterable else close)]
+        return [config for config in dict.fromkeys(wanted) if config in ranking]
 
-    def _is_clear(self, running: list[Config]) -> bool:
-        runs = [self._confirmed[config] for config in running if config in self._confirmed]
-        best = min(runs, key=statistics.median, default=[])
-        for other in runs:
-            value, error = ratio(other, best)
-            steady = error is not None and error / value < TIE / 2
-            precise = error is not None and error / value < 2 * TIE
-            if other is not best and not (steady or (precise and clearly_faster(other, best))):
-                return False
-        return True
+    def _in_doubt(self, among: Among) -> list[tuple[Config, Config]]:
+        """The leader with the user's settings, if the runs so far cannot tell them apart."""
+        leader, baseline, ranking = self._leader(among), self.space.baseline, self.advisor.ranking()
+        if leader == baseline or leader not in ranking or baseline not in ranking:
+            return []
+        theirs, ours = self._chooser.runs(baseline), self._chooser.runs(leader)
+        lead, error = ratio(theirs, ours)
+        cache_went_warm = len({t.fresh for t in self.trials if t.job_seconds}) > 1
+        if cache_went_warm and not any(trial.phase == "confirm" for trial in self.trials):
+            return [(leader, baseline)]
+        if lead > _CLEAR_LEAD or self._chooser.is_step_bound(leader):
+            return []
+        if error is not None and (error / lead < TIE / 2 or clearly_faster(theirs, ours)):
+            return []
+        return [(leader, baseline)] if lead > 1 else []
 
-    def _runs(self, config: Config) -> list[float]:
-        """Every comparable run decides the pick. The reported speed-up uses confirm runs only."""
-        if self._cache_went_warm() and config in self._confirmed:
-            return self._confirmed[config]
-        return [trial.job_seconds or 0.0 for trial in self.model.trials[config]]
 
-    def _seconds(self, config: Config) -> float:
-        return statistics.median(self._runs(config))
-
-    def _choose(self, configs: list[Config]) -> Pick:
-        baseline = self.space.baseline
-        can_stand = self.advisor.usable(baseline)
-        if configs:
-            limit = min(map(self._seconds, configs)) * (1 + self.advisor.tie)
-            for config in sorted(configs, key=footprint):
-                if self._seconds(config) <= limit and (not can_stand or self._beats(config)):
-                    return self._pick(config, can_stand)
-        if can_stand:
-            return self._pick(baseline, can_stand)
-        safe = [config for config in self.space.allowed() if is_stock(config)]
-        return Pick(config=min(filter(self.advisor.usable, safe), key=footprint, default=baseline))
-
-    def _beats(self, config: Config) -> bool:
-        """Heavier settings must be faster beyond noise. Lighter ones must be no slower."""
-        baseline = self.space.baseline
-        if config == baseline:
-            return True
-        if baseline not in self._confirmed:
-            return self.model.predict(baseline) > _PREDICTED_LEAD * self._seconds(config)
-        confirmed = ratio(self._confirmed[baseline], self._confirmed[config])[0]
-        if footprint(config) < footprint(baseline):
-            return confirmed >= 1 - TIE / 2
-        return confirmed > 1 and clearly_faster(self._runs(baseline), self._runs(config))
-
-    def _pick(self, config: Config, has_baseline: bool) -> Pick:
-        baseline = self.space.baseline
-        ours = self._confirmed.get(config)
-        known = ours or [t.job_seconds or 0.0 for t in self.model.trials.get(config, ())]
-        pick = Pick(config=config, job_seconds=statistics.median(known) if known else None)
-        if not has_baseline:
-            return pick
-        if config == baseline or ours is None:
-            return replace(pick, speedup=1.0)
-        theirs = self._confirmed.get(baseline)
-        speedup, error = ratio(theirs or [self.model.predict(baseline)], ours)
-        return replace(pick, speedup=speedup, speedup_error=error, predicted=theirs is None)
+def _needs_no_device(config: Config) -> bool:
+    return not needs_device(config)

@@ -9,15 +9,40 @@ from typing import Any
 import torch
 
 from loadtune.records.errors import LoadtuneError
+from loadtune.system import torch_internals
 
 CPU = torch.device("cpu")
+# MPS has no doubles, and the default collate makes them from Python floats.
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def accelerator() -> torch.device | None:
     """The accelerator that is really there: a CUDA build names `cuda` even with no GPU."""
-    if not torch.accelerator.is_available():
-        return None
-    return torch.accelerator.current_accelerator()
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return None if device is None or torch_internals.is_forked_after(device) else device
+
+
+def usable_device() -> torch.device:
+    """The accelerator if this process can start it, which this does; otherwise the CPU."""
+    device = accelerator() or CPU
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError:
+        return CPU
+    return device
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only torch's allocator raises its own type. cuDNN, cuBLAS, the driver and MPS use words."""
+    words = ("out of memory", "_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
+def release_memory(device: torch.device) -> None:
+    if has_streams(device):
+        torch.cuda.empty_cache()
 
 
 def parse_device(name: Any) -> torch.device:
@@ -27,7 +52,10 @@ def parse_device(name: Any) -> torch.device:
         raise LoadtuneError(f"{name!r} is not a device. Use 'cpu' or, say, 'cuda:0'.") from error
     present = accelerator()
     if device.type not in ("cpu", "meta") and (present is None or present.type != device.type):
-        raise LoadtuneError(f"There is no {device.type} device on this machine. Use device='cpu'.")
+        raise LoadtuneError(
+            f"There is no {device.type} device that this process can use. Use device='cpu'; or, "
+            "if this process was forked after its parent used the device, start it with spawn."
+        )
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise LoadtuneError(f"There is no {device}: {torch.cuda.device_count()} GPUs are visible.")
     return device
@@ -82,8 +110,11 @@ def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            return item.to(device, non_blocking=can_pin(device))
-        return item.to(device)
+        if not isinstance(item, torch.Tensor):
+            # Some classes move themselves in place.
+            return item if (moved := item.to(device)) is None else moved
+        if device.type == "mps" and item.dtype in _ON_MPS:
+            item = item.to(_ON_MPS[item.dtype])
+        return item.to(device, non_blocking=can_pin(device))
 
     return map_tensors(batch, move)

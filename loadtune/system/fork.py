@@ -20,14 +20,12 @@ from typing import Any
 import torch
 
 from loadtune.system import torch_internals
+from loadtune.system.deaths import death_of
+from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
 from loadtune.system.workers import NOTHING, POLL_SECONDS
 
 _MAP_FIXED = 0x10
-
-
-class ChildDied(Exception):
-    pass
 
 
 def can_isolate(method: str) -> bool:
@@ -48,7 +46,7 @@ class Child:
             target=_run, args=(work, theirs, os.getpid(), own_group), daemon=True
         )
         try:
-            with ctrl_c_deferred():
+            with ctrl_c_deferred(), inherited_objects_kept():
                 self._process.start()
                 self.pid = self._process.pid or 0
         except BaseException:
@@ -71,7 +69,7 @@ class Child:
                 if seconds <= 0:
                     return NOTHING
         self._process.join(1)
-        raise ChildDied(f"the process reading it died with exit code {self._process.exitcode}")
+        raise death_of("the process reading it", self._process.exitcode)
 
     def close(self) -> None:
         with ctrl_c_deferred():

@@ -1,4 +1,4 @@
-"""What a CUDA device is doing: idle time from device events, the rest from NVML."""
+"""A CUDA device's name and memory, and who holds that."""
 
 import contextlib
 import os
@@ -10,43 +10,10 @@ import torch
 from loadtune.records.record import Gpu
 
 
-class IdleMeter:
-    """The device reaches the event before `next()` when its work is done, and the one after it
-    when it is given more. The gaps are its idle time, read afterwards with no sync per step."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._events: list[Any] = []
-
-    def mark(self) -> None:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        self._events.append(event)
-
-    def idle_share(self, first: int, last: int, off_clock: float = 0.0) -> float | None:
-        """Over the batches from `first` up to `last`, each marked before and after its wait.
-
-        `off_clock` seconds of that waiting were the probe's own.
-        """
-        events = self._events[2 * first : 2 * last + 1]
-        if len(events) < 3:
-            return None
-        events[-1].synchronize()
-        pairs = zip(events[::2], events[1::2], strict=False)
-        idle = sum(before.elapsed_time(after) for before, after in pairs) - 1000 * off_clock
-        total = events[0].elapsed_time(events[-1]) - 1000 * off_clock
-        return min(1.0, max(0.0, idle / total)) if total > 0 else None
-
-
 class Nvml:
     def __init__(self, library: Any, handle: Any) -> None:
         self._library = library
         self._handle = handle
-
-    def utilisation(self) -> float | None:
-        with contextlib.suppress(self._library.NVMLError):
-            return self._library.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
-        return None
 
     def used_bytes(self) -> int | None:
         with contextlib.suppress(self._library.NVMLError):

@@ -4,12 +4,14 @@ import multiprocessing
 import sys
 import traceback
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import pin_memory as _pinning
 from torch.utils.data._utils import signal_handling as _signal_handling
+from torch.utils.data._utils.worker import _IterableDatasetStopIteration
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 _NOT_WAITED_FOR = SimpleNamespace(join=lambda timeout=None: None, is_alive=lambda: False)
@@ -32,6 +34,23 @@ def set_timeout(iterator: Any, seconds: float) -> None:
 def is_timeout(error: BaseException) -> bool:
     """Whether `next()` gave up waiting. It can then be called again."""
     return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
+
+
+def pinning_thread_died(iterator: Any) -> bool:
+    """With a time-out set, torch never checks."""
+    thread = getattr(iterator, "_pin_memory_thread", None)
+    return thread is not None and not thread.is_alive()
+
+
+def arrived_next(iterator: Any) -> list[Any]:
+    """The item that `next()` would give without waiting, in a list; or an empty list."""
+    if not hasattr(iterator, "_pin_memory_thread") or iterator._shutdown:
+        return []
+    wanted, queue = iterator._rcvd_idx, iterator._data_queue
+    with queue.mutex:
+        items = [item for place, item in queue.queue if place == wanted or not iterator._in_order]
+    items = [*iterator._task_info.get(wanted, ())[1:], *items][:1]
+    return [i for i in items if not isinstance(i, ExceptionWrapper | _IterableDatasetStopIteration)]
 
 
 def report_deaths_in_next(iterator: Any) -> None:
@@ -63,6 +82,21 @@ def worker_pids(iterator: Any) -> list[int]:
     return [worker.pid for worker in getattr(iterator, "_workers", ())]
 
 
+def is_forked_after(device: torch.device) -> bool:
+    """Whether the parent of this process had started the device, which a fork cannot inherit."""
+    check = getattr(torch.get_device_module(device), "_is_in_bad_fork", None)
+    return check is not None and bool(check())
+
+
+def hold_stream(cycles: int) -> None:
+    """Keeps the current CUDA stream busy, so that work queues up behind it."""
+    torch.cuda._sleep(cycles)
+
+
+def profiler_is_running() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled()
+
+
 def compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
     return module._compiled_call_impl
 
@@ -75,8 +109,9 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) 
         module._compiled_call_impl = call
 
 
-def eager_call(module: torch.nn.Module) -> Callable[..., Any]:
-    return module._call_impl
+def call_eagerly(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """`module(...)`, hooks included, whether or not it is compiled."""
+    return module._call_impl(*args, **kwargs)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -93,6 +128,13 @@ def compile_counts() -> tuple[int, int]:
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+def graphs_held(code: CodeType) -> int:
+    """How many compiled versions of this code dynamo has kept."""
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+
+    return len(_debug_get_cache_entry_list(code))
 
 
 def shut_down_compile_workers() -> None:

@@ -109,12 +109,12 @@ def memory_bytes(pids: Iterable[int]) -> tuple[int | None, int | None]:
 
 
 class Load:
-    """Cores in use from now on."""
+    """Cores in use from now on. `running` are children that have already used some."""
 
-    def __init__(self) -> None:
+    def __init__(self, running: Iterable[int] = ()) -> None:
         self._began, self._own, self._all = (
             time.perf_counter(),
-            time.process_time(),
+            time.process_time() + cpu_seconds(running),
             _busy_seconds(),
         )
 

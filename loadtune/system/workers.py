@@ -5,16 +5,20 @@ import math
 import multiprocessing
 import time
 import weakref
+from multiprocessing import connection
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 
 from loadtune.system import torch_internals
+from loadtune.system.deaths import ReaderLost, death_of
+from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
 
 POLL_SECONDS = 0.2
 NOTHING = object()
+_DYING_SECONDS = 0.1
 
 # Queues and events not yet collected. multiprocessing's helpers must outlive them.
 live_channels: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -89,7 +93,8 @@ class Workers:
             torch_internals.set_timeout(self._iterator, 0)
         with ctrl_c_deferred() if self._method == "fork" else contextlib.nullcontext():
             try:
-                self._iterator = iter(self._loader)
+                with inherited_objects_kept():
+                    self._iterator = iter(self._loader)
             except BaseException as error:
                 torch_internals.disarm_half_built_iterator(error)
                 raise
@@ -102,12 +107,33 @@ class Workers:
             torch_internals.set_timeout(self._iterator, max(1e-4, min(POLL_SECONDS, seconds)))
             try:
                 return next(self._iterator)
-            except RuntimeError as error:
-                if not torch_internals.is_timeout(error):
+            except StopIteration:
+                raise
+            except Exception as error:
+                timed_out = torch_internals.is_timeout(error)
+                pinning_died = timed_out and torch_internals.pinning_thread_died(self._iterator)
+                if pinning_died or not timed_out:
+                    self._raise_if_one_died()
+                    if pinning_died:
+                        raise ReaderLost("the thread that pins batches died", "pinning") from None
                     raise
             seconds = deadline - time.perf_counter()
             if seconds <= 0:
                 return NOTHING
+
+    def arrived_next(self) -> list[Any]:
+        return torch_internals.arrived_next(self._iterator)
+
+    def _raise_if_one_died(self) -> None:
+        """A dying worker first shows as a broken connection, or takes the pinning thread along."""
+        processes = self._context.processes
+        ended = connection.wait([process.sentinel for process in processes], _DYING_SECONDS)
+        dead = [process for process in processes if process.sentinel in ended]
+        for process in dead:
+            process.join(_DYING_SECONDS)
+        # A worker whose share of a stream is done leaves with 0.
+        if dead := [process for process in dead if process.exitcode]:
+            raise death_of("a DataLoader worker", dead[0].exitcode)
 
     def close(self, grace: float = 0.0) -> None:
         """Workers get `grace` seconds in all to finish the batch in hand, and are then killed."""

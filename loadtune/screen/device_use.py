@@ -1,0 +1,33 @@
+"""Tells using a tensor that is not on the CPU from merely being able to reach one."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from loadtune.screen.objects import Node
+from loadtune.screen.summary import tensors_in
+
+# These read a tensor's description, which lives on the host. `__get__` is any property.
+_DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "element_size"}
+
+
+def is_on_device(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and not item.is_cpu
+
+
+def reaches_device(nodes: list[Node]) -> bool:
+    return any(is_on_device(node.item) for node in nodes)
+
+
+class DeviceUse(TorchFunctionMode):
+    """Refuses any operation on a device's tensor: in a forked child it could abort the process."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        describes = getattr(func, "__name__", "") in _DESCRIBING
+        if not describes and any(map(is_on_device, tensors_in([args, kwargs]))):
+            self.seen = True
+            raise RuntimeError("a tensor on the GPU was used")
+        return func(*args, **kwargs or {})

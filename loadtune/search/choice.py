@@ -1,0 +1,113 @@
+"""The answer, from whatever is known so far. There always is one."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+
+from loadtune.records.config import Config, footprint
+from loadtune.records.record import Pick
+from loadtune.search.advisor import Advisor
+from loadtune.search.statistics import TIE, clearly_faster, ratio
+
+Among = Callable[[Config], bool]
+
+# Untried settings must promise this much more than measured ones.
+_BENEFIT_OF_A_TRIAL = 1.06
+# The lead that it takes to replace the user's settings when either side is only predicted.
+_PREDICTED_LEAD = 1.15
+# A step with threads of its own can slow severalfold beside workers, which only a trial shows.
+_PREDICTED_LEAD_BESIDE_THREADS = 1.6
+_THREADED_STEP_CORES = 1.2
+# A job this close to its step alone has nothing left for a loader to win.
+_STEP_BOUND = 1.05
+
+
+class Chooser:
+    """Weighs measured settings against predicted ones, and both against the user's own."""
+
+    def __init__(self, advisor: Advisor) -> None:
+        self._advisor, self._model, self._space = advisor, advisor.model, advisor.space
+
+    def leaders(self, among: Among) -> list[Config]:
+        """The settings that tie for the best time, lightest first."""
+        advisor, model, baseline = self._advisor, self._model, self._space.baseline
+        seconds = {config: self._seconds(config) for config in filter(among, advisor.ranking())}
+        untried = {c: model.predict(c) for c in advisor.contenders(among)}
+        if advisor.usable(baseline) and baseline not in seconds and among(baseline):
+            untried[baseline] = model.predict(baseline)
+        tie = advisor.tie
+        if untried and _BENEFIT_OF_A_TRIAL * min(untried.values()) < min(
+            seconds.values(), default=float("inf")
+        ):
+            seconds, tie = untried, tie / 2
+        limit = min(seconds.values(), default=0.0) * (1 + tie)
+        return sorted((config for config in seconds if seconds[config] <= limit), key=footprint)
+
+    def pick(self, among: Among) -> Pick:
+        baseline = self._space.baseline
+        if not self._advisor.usable(baseline):
+            config = next(iter(self.leaders(among)), baseline)
+            known = config in self._model.trials
+            return Pick(config=config, job_seconds=self._reported(config), predicted=not known)
+        config = next(filter(self._beats_baseline, self.leaders(among)), baseline)
+        pick = Pick(config=config, job_seconds=self._reported(config))
+        if config == baseline:
+            return replace(pick, speedup=1.0, predicted=config not in self._model.trials)
+        if not {config, baseline} <= self._model.trials.keys():
+            speedup = self._reported(baseline) / self._reported(config)
+            return replace(pick, speedup=speedup, predicted=True)
+        speedup, error = ratio(self._reported_runs(baseline), self._reported_runs(config))
+        return replace(pick, speedup=speedup, speedup_error=error)
+
+    def is_step_bound(self, config: Config) -> bool:
+        """Whether a trial ran at the step's own pace, so that no loader could do better."""
+        model = self._model
+        floor = model.floor(config.compile)
+        if config not in model.trials or not floor:
+            return False
+        compiling = model.compilation.seconds if config.compile and model.compilation else 0.0
+        job, last = model.measured(config) - compiling, model.trials[config][-1]
+        stepping = (last.step_seconds or 0.0) * model.work.total_batches
+        # With no reader beside it, the trial's step is the step alone. So that has two timings.
+        alone = stepping if not (config.num_workers or config.threads) else min(floor, stepping)
+        return job <= _STEP_BOUND * alone
+
+    def runs(self, config: Config) -> list[float]:
+        """Once trials have had to read samples again, the earliest look slow and are left out."""
+        every = [trial for trials in self._model.trials.values() for trial in trials]
+        went_warm = len({trial.fresh for trial in every}) > 1
+        return (went_warm and self._runs_in(config, "confirm")) or self._runs_in(config, None)
+
+    def _runs_in(self, config: Config, phase: str | None) -> list[float]:
+        trials = self._model.trials.get(config, ())
+        return [trial.job_seconds or 0.0 for trial in trials if phase in (None, trial.phase)]
+
+    def _seconds(self, config: Config) -> float:
+        return statistics.median(self.runs(config))
+
+    def _reported_runs(self, config: Config) -> list[float]:
+        """The run that made settings the winner was likelier than not a lucky one."""
+        confirming = self._runs_in(config, "confirm")
+        return confirming if len(confirming) > 1 else self.runs(config)
+
+    def _reported(self, config: Config) -> float:
+        runs = self._reported_runs(config)
+        return statistics.median(runs) if runs else self._model.predict(config)
+
+    def _beats_baseline(self, config: Config) -> bool:
+        """Heavier settings must be faster beyond noise. Lighter ones must be no slower."""
+        model, baseline = self._model, self._space.baseline
+        if config == baseline:
+            return True
+        lead = self._reported(baseline) / self._reported(config)
+        if self.is_step_bound(config) and not config.compile:
+            return lead > 1 + TIE or (lead >= 1 and footprint(config) < footprint(baseline))
+        if not {config, baseline} <= model.trials.keys():
+            threaded = (model.costs.step_cpu or 0.0) > _THREADED_STEP_CORES * (
+                model.costs.step or 0
+            )
+            risky = threaded and config not in model.trials
+            return lead > (_PREDICTED_LEAD_BESIDE_THREADS if risky else _PREDICTED_LEAD)
+        if footprint(config) < footprint(baseline):
+            return lead >= 1 - TIE / 2
+        return lead > 1 and clearly_faster(self.runs(baseline), self.runs(config))

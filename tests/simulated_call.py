@@ -1,0 +1,156 @@
+"""The whole of `autotune` on a simulated machine. Only the clock, the screen's evidence, the
+readers and the device are stand-ins: the ends, the trials, the search and the report are real."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+import loadtune
+from loadtune.probe.readers import Reading
+from loadtune.records.record import Machine, Stage
+from loadtune.screen.evidence import Verdict
+from loadtune.search.statistics import EXCERPT_SECONDS
+from loadtune.system.deaths import death_of
+from loadtune.system.parcel import Parcel
+from loadtune.system.usage import Cost
+from loadtune.system.workers import NOTHING, OutOfTime
+from tests import simulator
+from tests.samples import Numbers
+
+# The real screen forks seven times, and takes 0.3 s with samples that cost nothing.
+_SCREEN_SECONDS = 0.3
+_SCREEN_PASSES = 7
+
+
+class Pool:
+    """A trial's readers."""
+
+    def __init__(self, host, config, reading, deadline):
+        self.host, self.config, self.reading, self.deadline = host, config, reading, deadline
+        make = None if reading == Reading.BATCHES else self._excerpt
+        self.loader = simulator.Loader(host, config, make)
+        self.is_ready, self.pids, self._running = self.loader.is_ready, [], False
+
+    def begin(self, feed, seed):
+        host = self.host
+        host.drift()
+        launching = host.world.launch * self.config.num_workers
+        if not self._running and host.now() + launching > self.deadline:
+            host.sleep(max(0.0, self.deadline - host.now()))
+            raise OutOfTime
+        self._running = True
+        self.loader.give_up()
+        self.loader.begin(feed)
+
+    def take(self, seconds):
+        world = self.host.world
+        if not simulator.fits(world, self.config):
+            raise death_of("a DataLoader worker", -9)
+        whole = self.reading == Reading.BATCHES and not self.config.gather
+        if whole and not self.config.num_workers and world.cpu + world.read > 0.02:
+            # It would give up between two samples.
+            left = self.deadline - self.host.now()
+            if left < world.cpu + world.read:
+                self.host.sleep(max(0.0, left) + 1e-6)
+                return NOTHING
+        if (taken := self.loader.take(seconds + 1e-6)) is None:
+            return NOTHING
+        task, worker, cost = taken
+        batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device="meta")
+        batch = batch.pin_memory() if self.config.pin_memory else batch
+        return Parcel(task.position, batch, cost, None, worker)
+
+    def close(self, grace=0.0):
+        self.loader.close()
+
+    def _excerpt(self, task):
+        host, world, costs = self.host, self.host.world, []
+        # Samples so light that there would be thousands of events are read a few at a time.
+        share = max(1 / world.batch_size, min(0.5, 0.02 / (world.cpu + world.read)))
+        while task.keys and len(costs) * share < 1:
+            costs.append((yield from host.make(share)))
+            if len(costs) > 1 and host.now() - costs[1].began > EXCERPT_SECONDS:
+                break
+        timed = costs[1:]
+        parts = (sum(cost[at] for cost in timed) / (len(timed) or 1) / share for at in (1, 2, 3))
+        return Cost(host.now(), *parts)
+
+
+def _screen(host, seconds):
+    world = host.world
+    sample = (world.cpu + world.read) / world.batch_size
+    if world.plain:
+        return Verdict()
+    # Two workers side by side, as the real screen has.
+    startup = 2 * world.launch + world.boot
+    reading = min(17 * sample, max(0.05, 2 * sample))
+    took = _SCREEN_SECONDS + startup + _SCREEN_PASSES * reading + 4 * (world.first_use + sample)
+    host.sleep(min(took, seconds))
+    return Verdict(
+        sample_seconds=sample,
+        startup_seconds=startup,
+        worker_bytes=world.worker_memory,
+        stages=(
+            Stage(name="reading", seconds=world.read / world.batch_size),
+            Stage(name="decoding", seconds=world.cpu / world.batch_size),
+        ),
+    )
+
+
+def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
+    """The result, and the simulated seconds that the call took."""
+    host = simulator.Host(world, seed, noise)
+    machine = Machine(
+        cores=world.cores,
+        host_cores=arguments.pop("host_cores", world.cores),
+        start_method="spawn" if world.boot > 0.5 else "fork",
+        memory_free_bytes=world.memory,
+    )
+
+    @contextlib.contextmanager
+    def reader(source, config, device, reading, *, deadline, **_):
+        with contextlib.closing(Pool(host, config, reading, deadline)) as pool:
+            yield pool
+
+    def screening(source, keys, baseline, seconds):
+        return SimpleNamespace(wait=lambda: _screen(host, seconds))
+
+    def step(model, batch):
+        if on_step is not None:
+            on_step(host)
+        host.step()
+
+    load = SimpleNamespace(read=lambda pids, machine: (1.0, None))
+    stand_ins = {
+        "time.perf_counter": host.now,
+        "time.process_time": lambda: host.cpu_seconds,
+        "time.thread_time": lambda: host.cpu_seconds,
+        "loadtune.probe.session.Screening": screening,
+        "loadtune.probe.session.look_at_machine": lambda *_, **__: machine,
+        "loadtune.probe.trials.trial_reader": reader,
+        "loadtune.probe.trials.halt": lambda pool: pool.loader.give_up(),
+        "loadtune.system.usage.Load": lambda running=(): load,
+        "loadtune.system.usage.memory_bytes": lambda pids: (None, world.worker_memory),
+    }
+    if host.gpu is None:
+        stand_ins["loadtune.system.devices.accelerator"] = lambda: None
+    samples = world.batches * world.batch_size
+    plain = torch.utils.data.TensorDataset(torch.zeros(1).expand(samples))
+    with contextlib.ExitStack() as stack:
+        for name, stand_in in stand_ins.items():
+            stack.enter_context(mock.patch(name, stand_in))
+        if host.gpu is not None:
+            stack.enter_context(host.gpu.installed())
+        result = loadtune.autotune(
+            plain if world.plain else Numbers(samples),
+            batch_size=world.batch_size,
+            train_step=step,
+            device="cpu" if host.gpu is None else "cuda",
+            epochs=world.epochs,
+            progress=False,
+            multiprocessing_context="fork" if machine.start_method == "fork" else "spawn",
+            **arguments,
+        )
+    return result, host.now()
