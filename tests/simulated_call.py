@@ -58,7 +58,8 @@ class Pool:
         if (taken := self.loader.take(seconds + 1e-6)) is None:
             return NOTHING
         task, worker, cost = taken
-        batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device="meta")
+        place = "cpu" if self.host.gpu is None else "meta"
+        batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device=place)
         batch = batch.pin_memory() if self.config.pin_memory else batch
         return Parcel(task.position, batch, cost, None, worker)
 
@@ -146,11 +147,16 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
         result = loadtune.autotune(
             plain if world.plain else Numbers(samples),
             batch_size=world.batch_size,
-            train_step=step,
             device="cpu" if host.gpu is None else "cuda",
             epochs=world.epochs,
             progress=False,
             multiprocessing_context="fork" if machine.start_method == "fork" else "spawn",
-            **arguments,
+            **{"train_step": step} | arguments,
         )
     return result, host.now()
+
+
+def worse_regret(world, result):
+    """Of `config` and `loader_kwargs`, against the best stock setting."""
+    configs = (result.config, loadtune.Config(**result.loader_kwargs))
+    return max(simulator.regret(world, config) for config in configs)

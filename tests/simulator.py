@@ -171,7 +171,11 @@ class Host:
         turns = 3 if world.read and (world.read + world.cpu) * share > 0.3 else 1
         before, cpu, waiting = self.draw.random(), 0.0, 0.0
         self.made += share == 1
-        if share == 1 and world.slow_every and self.made % world.slow_every == world.slow_every // 2:
+        if (
+            share == 1
+            and world.slow_every
+            and self.made % world.slow_every == world.slow_every // 2
+        ):
             yield "sleep", world.slow_seconds
             waiting += world.slow_seconds
         for turn, part in enumerate([before, *[1] * (turns - 1), 1 - before]):
@@ -315,6 +319,7 @@ def job_seconds(world, config):
 def grid(world):
     """Its own ladder of counts, so that a gap in the product's would show."""
     counts = {round(1.2**power) for power in range(31)} | {world.cores}
+    counts |= {math.ceil(world.batches / rounds) for rounds in (1, 2, 3)}
     return [
         Config(num_workers=count, prefetch_factor=depth, pin_memory=pinned)
         for count in sorted({0} | counts)

@@ -1,21 +1,32 @@
-"""The search, on simulated machines with a clock that only trials advance."""
+"""Whole calls of `autotune` on simulated machines, with a clock that only their work advances."""
 
 from dataclasses import replace
 
 import pytest
+import torch
 
 from loadtune import Config
+from loadtune.records.config import stock_part
 from loadtune.records.record import Compilation, Costs, Trial
+from loadtune.result import record_of
 from loadtune.search import notes, statistics
 from loadtune.search.advisor import Advisor
 from loadtune.search.compile_choice import why_compile_cannot_pay
 from loadtune.search.cost_model import CostModel
+from loadtune.search.epoch_shape import Rounds
 from loadtune.search.space import Levers
-from tests import simulator
-from tests.simulator import World, regret, space_for, tune
+from tests import simulated_call, simulated_trials, simulator
+from tests.helpers import codes, flat, found
+from tests.simulated_call import call, worse_regret
+from tests.simulated_trials import space_for
+from tests.simulator import MEASURED_JOBS, World, regret
 
 CPU_BOUND = World(cores=8, cpu=0.2, read=0.0, step=0.01)
 STEP_BOUND = World(cores=8, cpu=0.0005, read=0.0, step=0.1)
+
+
+def trained(result):
+    return [trial for trial in record_of(result).trials if trial.phase != "sample"]
 
 
 def test_the_simulator_agrees_with_arithmetic():
@@ -25,28 +36,128 @@ def test_the_simulator_agrees_with_arithmetic():
         assert seconds == pytest.approx(1000 * pace, rel=0.06)
 
 
-def test_200_machines_within_5_percent_in_12_trials_and_ahead_of_the_rest():
+@pytest.mark.parametrize(
+    ("name", "seconds"),
+    [("small", 2.3), ("table", 3.2), ("tiles", 6.2), ("photos-18", 7.2), ("photos-50", 8.0)],
+)
+def test_the_simulator_agrees_with_a_real_gpu_on_the_best_stock_time(name, seconds):
+    assert simulator.best_stock_seconds(MEASURED_JOBS[name]) == pytest.approx(seconds, rel=0.22)
+
+
+@pytest.mark.parametrize("name", MEASURED_JOBS)
+def test_the_measured_jobs(name):
+    world = MEASURED_JOBS[name]
+    result, seconds = call(world)
+    assert worse_regret(world, result) <= 1.05
+    assert seconds <= (3 if name in ("table", "tiles") else 12)
+    result, seconds = call(world, budget=5)
+    assert worse_regret(world, result) <= 1.25 and seconds <= 5
+
+
+def test_200_machines_within_5_percent_and_ahead_of_the_rest():
     worlds = [simulator.random_world(seed) for seed in range(200)]
-    tunings = [tune(world, seed) for seed, world in enumerate(worlds)]
-    assert max(len(tuning.trials) for tuning in tunings) <= 12
-    hits = [regret(w, t.picks()[0].config) <= 1.05 for w, t in zip(worlds, tunings, strict=True)]
-    assert sum(hits) >= 190
-    for rival in (simulator.random_search, simulator.optuna_alone):
+    calls = [call(world, seed) for seed, world in enumerate(worlds)]
+    regrets = [worse_regret(w, result) for w, (result, _) in zip(worlds, calls, strict=True)]
+    assert sum(value <= 1.05 for value in regrets) >= 190 and max(regrets) <= 1.25
+    assert max(seconds for _, seconds in calls) <= 30
+    for rival in (simulated_trials.random_search, simulated_trials.optuna_alone):
         theirs = [regret(w, rival(w, seed, 12)) <= 1.05 for seed, w in enumerate(worlds[:50])]
-        assert sum(theirs) < sum(hits[:50])
+        assert sum(theirs) < sum(value <= 1.05 for value in regrets[:50])
+
+
+def test_gpu_machines_with_heavy_batches():
+    regrets = []
+    for seed in range(40):
+        world = simulator.random_gpu_world(seed)
+        result, seconds = call(world, seed)
+        regrets.append(worse_regret(world, result))
+        assert seconds <= (12 if world.cpu + world.read <= 1 else 30)
+    assert sum(value <= 1.05 for value in regrets) >= 38 and max(regrets) <= 1.25
+
+
+def test_a_budget_of_5_seconds_with_batches_of_up_to_one():
+    for seed in range(30):
+        world = simulator.random_gpu_world(seed, heaviest=1.0)
+        result, seconds = call(world, seed, budget=5)
+        assert worse_regret(world, result) <= 1.25 and seconds <= 5
+
+
+def test_with_no_time_for_a_batch_the_answer_is_predicted_and_says_so():
+    result, seconds = call(MEASURED_JOBS["remote"], budget=2)
+    assert seconds <= 2 and not trained(result)
+    assert worse_regret(MEASURED_JOBS["remote"], result) < 1.25
+    assert "is predicted to be" in flat(result).partition("Why:")[0]
+    assert found(result, "budget-spent").numbers["budget"] > 2
+    assert "GPU time (predicted)" in flat(result)
+
+
+def test_the_first_trial_is_the_predicted_best_and_a_hopeless_baseline_is_not_run():
+    world = MEASURED_JOBS["photos-50"]
+    result, _ = call(world)
+    assert regret(world, trained(result)[0].config) < 1.05
+    assert Config() not in [trial.config for trial in trained(result)]
+    true = simulator.job_seconds(world, Config()) / simulator.job_seconds(world, result.config)
+    assert record_of(result).best.predicted and result.speedup == pytest.approx(true, rel=0.2)
+    assert "budget-spent" not in codes(result)
+
+
+def test_samples_find_full_storage_before_a_round_of_batches_could_end():
+    # A round of 64 workers would take 32 s.
+    world = World(cores=16, cpu=0.05, read=2.0, step=0.01, channels=4, batch_size=64)
+    result, seconds = call(world)
+    assert result.config.num_workers <= 12 and regret(world, result.config) < 1.05
+    assert trained(result) and seconds < 15
+
+
+def test_settings_that_differ_only_after_the_workers_share_them(monkeypatch):
+    world = replace(MEASURED_JOBS["photos-18"], cpu=0.06, epochs=20, copy=0.02, copy_pinned=0.005)
+    pools, open_pool = [], simulated_call.Pool
+    monkeypatch.setattr(simulated_call, "Pool", lambda *a: pools.append(a[1]) or open_pool(*a))
+    result, _ = call(world, noise=0.0)
+    first, second = (trial.config for trial in trained(result)[:2])
+    assert first.device_prefetch and second == stock_part(first) and second not in pools
+    assert result.config.device_prefetch and worse_regret(world, result) < 1.05
+    assert record_of(result).without_device.speedup < result.speedup
+    assert "Given no device, the loader runs" in flat(result)
+
+
+@pytest.mark.parametrize("workers", [0, 8])
+@pytest.mark.parametrize("busy", [None, 0.2])
+def test_a_step_bound_job_is_answered_at_once(workers, busy):
+    world = replace(STEP_BOUND, busy=busy, step=0.01 if busy else 0.2)
+    result, seconds = call(world, num_workers=workers, noise=0.01)
+    assert result.config == result.baseline and seconds <= 3
+    assert codes(result)[0] == "limit-step"
+
+
+def test_nothing_measured_faster_is_said_only_of_what_was_measured():
+    alone, _ = call(STEP_BOUND, num_workers=8, noise=0.0)
+    assert {trial.config for trial in trained(alone)} == {alone.baseline}
+    assert "measured faster" not in flat(alone) and "nothing is predicted" in flat(alone)
+    compared, _ = call(World(8, 0.001, 0.0, 0.001, batches=8, epochs=50), noise=0.0)
+    assert len({trial.config for trial in trained(compared)}) > 1
+    assert "nothing measured faster" in flat(compared)
+
+
+def test_reading_that_hides_behind_the_device_gets_no_workers():
+    world = World(12, 0.05, 0.05, 0.016, busy=0.14, batches=175, boot=1.4)
+    result, _ = call(world, noise=0.0)
+    assert result.config.num_workers == 0
+    job = record_of(result).best.job_seconds
+    assert job == pytest.approx(simulator.job_seconds(world, result.config), rel=0.03)
 
 
 def test_a_gain_within_noise_is_a_tie():
     for seed in range(20):
-        assert tune(STEP_BOUND, seed, noise=0.01).picks()[0].config == Config()
+        assert call(STEP_BOUND, seed, noise=0.01)[0].config == Config()
     assert not statistics.clearly_faster([1.0, 1.3], [0.9, 1.2])
     assert statistics.clearly_faster([1.3, 1.31], [1.2, 1.21])
     assert statistics.clearly_faster([2.8, 8.5, 2.8], [1.5, 1.5, 1.5]), "one wild run"
 
 
-def test_the_speedup_comes_from_interleaved_confirm_runs_only():
-    tuning = tune(CPU_BOUND)
-    pick, confirm = tuning.picks()[0], [t for t in tuning.trials if t.phase == "confirm"]
+def test_the_speedup_comes_from_interleaved_confirm_runs_where_there_are_any():
+    record = record_of(call(replace(CPU_BOUND, cores=2))[0])
+    pick, confirm = record.best, [t for t in record.trials if t.phase == "confirm"]
     theirs, ours = (
         [t.job_seconds for t in confirm if t.config == c] for c in (Config(), pick.config)
     )
@@ -56,60 +167,65 @@ def test_the_speedup_comes_from_interleaved_confirm_runs_only():
 
 def test_start_up_counts_against_a_short_job():
     spawned = World(cores=12, cpu=0.05, read=0, step=0.01, batches=8, epochs=200, boot=3.0)
-    assert tune(spawned).picks()[0].config == Config()
-    kept = tune(spawned, space=space_for(spawned, levers=Levers(persistent=True))).picks()[0]
-    assert kept.config.persistent_workers
+    assert call(spawned)[0].config == Config()
+    assert call(spawned, allow="persistent_workers")[0].config.persistent_workers
 
 
 def test_a_baseline_too_costly_to_run_is_predicted():
-    world, baseline = World(2, 0.01, 0, 0.01, batches=200, boot=3.0), Config(num_workers=64)
-    tuning = tune(world, space=space_for(world, baseline), budget=30)
-    assert baseline not in [trial.config for trial in tuning.trials]
-    assert tuning.picks()[0].predicted and sum(trial.seconds for trial in tuning.trials) < 30
+    result, seconds = call(World(2, 0.01, 0, 0.01, batches=200, boot=3.0), num_workers=64)
+    assert result.baseline not in [trial.config for trial in trained(result)]
+    assert record_of(result).best.predicted and seconds < 30
 
 
-def test_a_failing_baseline_is_not_returned_and_has_no_speedup():
-    def fake(config):
-        return Trial(config=config, error="refused") if config.num_workers > 3 else None
-
-    tuning = tune(CPU_BOUND, space=space_for(CPU_BOUND, Config(num_workers=8)), fake=fake)
-    pick = tuning.picks()[0]
-    assert pick.config.num_workers in (2, 3) and pick.speedup is None
-    assert notes.hazard_findings(tuning.space)[0].severity == "error"
+def test_a_failing_baseline_is_not_returned_and_has_no_speedup(monkeypatch):
+    monkeypatch.setattr(simulator, "fits", lambda world, config: config.num_workers <= 3)
+    result, _ = call(CPU_BOUND, num_workers=8)
+    assert result.config.num_workers in (2, 3) and result.speedup is None
+    assert result.findings[0].severity == "error"
 
 
 def test_with_no_step_the_fewest_workers_within_10_percent_win():
     world = World(cores=64, cpu=0.001, read=0.05, step=0.0, channels=6, batches=2000)
-    space = space_for(world)
-    space.work = replace(space.work, has_step=False)
-    assert tune(world, space=space, noise=0.0).picks()[0].config.num_workers <= 7
+    assert 5 <= call(world, noise=0.0, train_step=None)[0].config.num_workers <= 7
 
 
 def test_a_few_slow_samples_get_a_deeper_queue():
-    world = World(8, 0.002, 0.0, 0.01, slow_every=20, slow_seconds=0.3, memory=450 * 2**20)
-    tuning = tune(world)
-    config = tuning.picks()[0].config
-    assert config.prefetch_factor > 2
-    assert "slow-samples" in [f.code for f in notes.explain(tuning.advisor, config)[0]]
+    world = World(8, 0.002, 0.0, 0.01, slow_every=10, slow_seconds=0.15, memory=450 * 2**20)
+    result, _ = call(world)
+    assert result.config.prefetch_factor > 2 and "slow-samples" in codes(result)
 
 
-@pytest.mark.parametrize(
-    ("code", "world", "host_cores"),
-    [
-        ("limit-step", STEP_BOUND, 8),
-        ("limit-cpu", CPU_BOUND, 8),
-        ("limit-cores", replace(CPU_BOUND, cores=2), 64),
-        ("limit-storage", World(8, 0.002, 0.2, 0.01, channels=4), 8),
-        ("limit-startup", World(8, 0.02, 0, 0.01, batches=8, boot=3.0), 8),
-        ("limit-transfer", World(8, 0.004, 0, 0.001, batches=2000, send=0.004, receive=0.008), 8),
-    ],
-)
-def test_each_diagnosis(code, world, host_cores):
-    space = space_for(world)
-    space.machine = replace(space.machine, host_cores=host_cores)
-    tuning = tune(world, space=space, noise=0.01)
-    diagnosis = notes.explain(tuning.advisor, tuning.picks()[0].config)[0][0]
-    assert diagnosis.code == code and diagnosis.numbers and diagnosis.advice
+def out_of_memory_when(condition):
+    def on_step(host):
+        if condition(host):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    return on_step
+
+
+def test_running_out_of_gpu_memory_loses_that_trial_and_no_workers():
+    world = replace(MEASURED_JOBS["photos-18"], cpu=0.06, epochs=20, copy=0.02, copy_pinned=0.005)
+    second_batch = out_of_memory_when(lambda host: host.gpu.copies[-1][0] is not host.gpu.main)
+    result, _ = call(world, on_step=second_batch)
+    assert not result.config.device_prefetch and worse_regret(world, result) < 1.05
+    assert "device prefetch" in found(result, "gpu-memory").message
+    assert "worker-failure" not in codes(result)
+
+
+@pytest.mark.parametrize("failing_step", [0, 3, 25, 40, 70])
+def test_the_call_survives_running_out_of_gpu_memory_at_any_step(failing_step):
+    steps, world = iter(range(10**6)), MEASURED_JOBS["tiles"]
+    once = out_of_memory_when(lambda host: next(steps) == failing_step)
+    result, _ = call(world, on_step=once, num_workers=6, pin_memory=True)
+    assert worse_regret(world, result) < 1.1 and result.speedup is not None
+
+
+def test_a_short_last_round_and_the_wait_for_the_first_are_counted():
+    rounds = Rounds(workers=4, first=2.0, later=1.0, alone=0.5, loop=0.01)
+    assert rounds.seconds(3) == pytest.approx(2.03)
+    assert rounds.seconds(8) == pytest.approx(3.04)
+    assert rounds.seconds(9) == pytest.approx(3.51)
+    assert rounds._replace(loop=1.0).seconds(9) == pytest.approx(11)
 
 
 def model_for(world, compilation=None):

@@ -22,14 +22,16 @@ _READING_SECONDS = 0.1
 _STEPPING_SECONDS = 0.15
 _WARM_UP_SECONDS = 0.05
 _COPYING_SECONDS = 0.02
+_ENOUGH_CALLS = 500
 
 
 @dataclass(frozen=True)
 class Pace:
-    """Seconds for one call, and the process's CPU seconds in it."""
+    """Seconds for one call; the process's CPU seconds; and how soon the first call returned."""
 
     seconds: float
     cpu: float
+    launch: float
 
 
 def ready_batches(parcels: Any, *, first_is_warm: bool) -> list[Parcel]:
@@ -54,14 +56,15 @@ def time_calls(
     calls: a host could queue a minute's work in that time."""
     devices.synchronize(training.device)
     each: Iterator[Any] = itertools.cycle(batches)
-    began, cpu, calls, group = time.perf_counter(), time.process_time(), 0, 1
-    while group:
+    began, cpu, calls, group, launch = time.perf_counter(), time.process_time(), 0, 1, 0.0
+    while group and calls < _ENOUGH_CALLS:
         for batch in itertools.islice(each, group):
             call(batch)
+        launch = launch if calls else time.perf_counter() - began
         devices.synchronize(training.device)
         calls, took = calls + group, time.perf_counter() - began
         group = max(0, min(4 * calls, round((seconds - took) * calls / max(took, 1e-9))))
-    return Pace(took / calls, (time.process_time() - cpu) / calls)
+    return Pace(took / calls, (time.process_time() - cpu) / calls, launch)
 
 
 def busy_seconds(training: Training, batches: Sequence[Any], step: float) -> float | None:
@@ -113,7 +116,8 @@ def _time_step(batches: list[Any], training: Training, deadline: float) -> dict[
         step = time_calls(training.train, moved, training, _STEPPING_SECONDS)
     has_time = time.perf_counter() + 2 * step.seconds < deadline
     busy = busy_seconds(training, moved, step.seconds) if has_time else None
-    return {"step": step.seconds, "step_cpu": step.cpu, "step_busy": busy}
+    launch = None if training.device.type == "cpu" else step.launch
+    return {"step": step.seconds, "step_cpu": step.cpu, "step_busy": busy, "step_launch": launch}
 
 
 def _time_copies(batches: list[Any], training: Training, pins: bool) -> dict[str, Any]:

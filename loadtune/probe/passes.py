@@ -55,6 +55,8 @@ class Rules:
     # Expected seconds for the step with its copy, and for one worker alone to make a batch.
     step: float
     making: float
+    # How long an accelerator works on after the host has queued a step.
+    slack: float = 0.0
     # The pace of the best trial so far, in seconds per batch.
     best_pace: float = math.inf
     # Whether a short window could miss the batches that cost most.
@@ -133,7 +135,7 @@ class Pass:
         made, seconds = len(tally), self._opening + tally.seconds
         if not readers(self.config) and made > 1 and not self.rules.uneven:
             # After the probe's own forks, this process pays to write to its memory again.
-            seconds -= max(0.0, tally.waits[0] + tally.steps[0] - self._pace())
+            seconds -= max(0.0, tally.waits[0] + tally.steps[0] - self._pace() - self.rules.slack)
         if self.whole:
             return seconds * epoch / made
         rounds = self._rounds()
@@ -171,6 +173,9 @@ class Pass:
         # With no window, the wait is for the first batches, and is no measure of the rest.
         waits = tally.receives if workers and not span.start else tally.waits
         seen = fmean(waits[span]) + fmean(tally.steps[span])
+        if not readers(self.config) and span.start:
+            # The window began on an idle device. Any later batch is read while it still works.
+            seen -= min(waits[span.start], self.rules.slack) / (span.stop - span.start)
         # Batches that were made during the warm-up can flatter the window, but not the workers.
         return max(seen, self._making() / workers) if workers else seen
 

@@ -186,6 +186,7 @@ class Prober:
             patience=patience if config.num_workers else math.inf,
             step=parts.step,
             making=parts.cpu + parts.send + parts.wait,
+            slack=parts.slack,
             best_pace=self._best_pace,
             uneven=model.tail[0] > 0,
         )

@@ -144,6 +144,8 @@ class Costs:
     step_cpu: Amount | None = None
     # The part of the step in which the GPU runs kernels.
     step_busy: Amount | None = None
+    # The host's time to queue it on an idle accelerator.
+    step_launch: Amount | None = None
     startup: Amount | None = None
     # Never set; a field of format 1.
     transfer: Amount | None = None

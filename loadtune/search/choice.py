@@ -1,5 +1,6 @@
 """The answer, from whatever is known so far. There always is one."""
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -101,7 +102,10 @@ class Chooser:
             return True
         lead = self._reported(baseline) / self._reported(config)
         if self.is_step_bound(config) and not config.compile:
-            return lead > 1 + TIE or (lead >= 1 and footprint(config) < footprint(baseline))
+            # It cannot be slower. So where one noisy run is all there is, the model has a say too.
+            expected = model.structural(baseline) / model.structural(config)
+            gains = max(lead, math.sqrt(lead * expected)) > 1 + TIE
+            return lead >= 1 and (gains or footprint(config) < footprint(baseline))
         if not {config, baseline} <= model.trials.keys():
             threaded = (model.costs.step_cpu or 0.0) > _THREADED_STEP_CORES * (
                 model.costs.step or 0

@@ -18,9 +18,13 @@ _COPY_BYTES_PER_SECOND = 2e9
 _THREAD_TASK_SECONDS = 3e-5
 _THREAD_START_SECONDS = 2e-4
 _GATHER_SHARE = 0.15
+# The pinning thread unpacks each batch, which leaves the loop about this share of receiving it.
+_PINNED_RECEIVE = 0.4
 
 # A kind of reader that has not been tried may beat its prediction by this much.
 _UNTRIED_HOPE = 0.85
+# Launching takes less than this share of a step that the device, not the host, makes long.
+_HOST_AHEAD = 0.8
 _SLOW_BATCH = 2.0
 _UNEVEN = 0.3
 _SATURATED = 1.2
@@ -59,11 +63,12 @@ class CostModel:
         self.trials: dict[Config, list[Trial]] = {}
         self.sampled: list[Trial] = []
         self._shards = 0
+        self._steps: list[float] = []
         self.tail = (0.0, 0.0)
         # Whether batches differ enough in cost for a deeper queue to matter.
         self.uneven = False
         self._errors: dict[Config, float] = {}
-        self._readers: dict[tuple[str, int], Parts] = {}
+        self._readers: dict[tuple[str, int, bool], Parts] = {}
         self._predictions: dict[Config, tuple[float, float]] = {}
 
     def set_costs(self, costs: Costs) -> None:
@@ -130,14 +135,19 @@ class CostModel:
         return shape_of(parts, config, self.work, self.machine.cores, self._shards)
 
     def parts(self, config: Config) -> Parts:
-        key = (kind_of(config), readers(config))
+        key = (kind_of(config), readers(config), config.pin_memory)
         if key not in self._readers:
             self._readers[key] = self._reader_parts(*key)
         costs, step = self.costs, self.step_alone(config.compile)[0]
         step_cpu = (costs.step_cpu or 0.0) * step / max(costs.step or 0.0, 1e-12)
         # Pinned or not, some thread copies the batch on the host.
         step_cpu += costs.copy or 0.0
-        return self._readers[key]._replace(step=self._step_with_copy(config), step_cpu=step_cpu)
+        launch = step if costs.step_launch is None else costs.step_launch
+        return self._readers[key]._replace(
+            step=self._step_with_copy(config),
+            step_cpu=step_cpu,
+            slack=step - launch if launch < _HOST_AHEAD * step else 0.0,
+        )
 
     def step_alone(self, compiled: bool) -> tuple[float, float | None]:
         """The step's seconds, and those in which a GPU is busy."""
@@ -167,10 +177,27 @@ class CostModel:
                 batch_cpu=statistics.median(t.batch_cpu_seconds or 0.0 for t in alike),
                 batch_wait=statistics.median(t.batch_wait_seconds or 0.0 for t in alike),
             )
+        self._learn_step(trial)
         every = [trial for trials in self.trials.values() for trial in trials]
         self._shards = max(map(_shards_of, every)) if self.work.iterable else 0
         self.tail = _tail_of(every)
         self.uneven = self.tail[0] > 0 or statistics.median(map(_unevenness, every)) > _UNEVEN
+
+    def _learn_step(self, trial: Trial) -> None:
+        """A probe's step that had cores to spare is one more timing of the step alone."""
+        costs, config = self.costs, trial.config
+        if trial.phase == "live" or config.compile or config.threads:
+            return
+        if not costs.step or not trial.step_seconds:
+            return
+        step_cores = (costs.step_cpu or 0.0) / costs.step
+        if config.num_workers and step_cores > 0.1:
+            used = min(config.num_workers, (trial.batch_cpu_seconds or 0.0) / trial.step_seconds)
+            if step_cores > 1.2 or used + step_cores > 0.75 * self.machine.cores:
+                return
+        self._steps = [*(self._steps or [costs.step]), trial.step_seconds]
+        step = max(statistics.median(self._steps), costs.step_busy or 0.0)
+        self.costs = replace(costs, step=step, step_cpu=costs.step_cpu and step_cores * step)
 
     def _trials_of(self, kind: str) -> list[Trial]:
         return [t for config, ts in self.trials.items() if kind_of(config) == kind for t in ts]
@@ -198,10 +225,10 @@ class CostModel:
             return 1.0 + workers
         return max(1.0, workers / self.machine.cores) + 0.01 * workers
 
-    def _reader_parts(self, kind: str, count: int) -> Parts:
+    def _reader_parts(self, kind: str, count: int, pinned: bool) -> Parts:
         alone = Parts(0.0, 0.0, self.costs.batch_cpu, self.costs.batch_wait)
         if kind == "workers":
-            return self._worker_parts(count)
+            return self._worker_parts(count, pinned)
         if kind == "threads":
             tasks = min(count, self.work.batch_size or 1) * _THREAD_TASK_SECONDS
             startup, storage = count * _THREAD_START_SECONDS, self._storage_pace(count)
@@ -212,7 +239,7 @@ class CostModel:
             return alone._replace(cpu=cpu, wait=0.0)
         return alone
 
-    def _worker_parts(self, count: int) -> Parts:
+    def _worker_parts(self, count: int, pinned: bool) -> Parts:
         costs, whole = self.costs, self._trials_of("workers")
         every = [*whole, *self.sampled]
         unit = _FORK_SECONDS if self.machine.start_method == "fork" else _SPAWN_SECONDS
@@ -232,7 +259,9 @@ class CostModel:
 
         cpu = _near(count, every, cpu_of, costs.batch_cpu + send)
         wait = _near(count, every, lambda t: t.batch_wait_seconds, costs.batch_wait)
-        receive = _near(count, whole, lambda t: t.receive_seconds, _HANDOVER_SECONDS)
+        receive = _near(count, whole, _receive_as(pinned), _HANDOVER_SECONDS * _receiving(pinned))
+        alike = [trial for trial in whole if trial.config.pin_memory == pinned]
+        receive = _near(count, alike, _receive_as(pinned), receive)
         if storage := self._storage_pace(count):
             wait = min(costs.batch_wait, wait)
         # A worker's extra CPU time is partly sending, and partly cores that slow when all are busy.
@@ -251,6 +280,18 @@ class CostModel:
 
         trials = [*self._trials_of("workers"), *self.sampled]
         return 0.0 if self.tail[0] else _near(count, trials, pace_if_full, 0.0)
+
+
+def _receiving(pinned: bool) -> float:
+    return _PINNED_RECEIVE if pinned else 1.0
+
+
+def _receive_as(pinned: bool) -> Callable[[Trial], float | None]:
+    """A trial's time to receive a batch, had it been pinned or not."""
+    return lambda trial: (
+        trial.receive_seconds
+        and (trial.receive_seconds * _receiving(pinned) / _receiving(trial.config.pin_memory))
+    )
 
 
 def _weighted(pairs: Iterable[tuple[float, float]]) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from loadtune.records.config import Config, label, readers
+from loadtune.records.config import Config, label, readers, stock_part
 from loadtune.records.findings import ADVICE, SPECIAL_ADVICE, Finding, finding
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor
@@ -105,12 +105,14 @@ class _Diagnosis:
 
     def _lead(self) -> str:
         model, rival = self._model, self._workers
-        if readers(self._config) or rival is None or model.predict(rival) <= self._job:
+        # Against plain reading: where only gather beats them, the stock loader still wants workers.
+        alone = stock_part(self._config)
+        if readers(self._config) or rival is None or model.predict(rival) <= model.predict(alone):
             return ""
-        how = "took" if {rival, self._config} <= model.trials.keys() else "are predicted to take"
+        how = "took" if {rival, alone} <= model.trials.keys() else "are predicted to take"
         return (
             f"Workers cost more than they save here: with {label(rival)}, runs {how} "
-            f"{model.predict(rival) / model.predict(self._config):.2f} times as long. "
+            f"{model.predict(rival) / model.predict(alone):.2f} times as long. "
         )
 
     def _advised(self, item: Finding, advice: str, promise: str, gain: float) -> Finding:

@@ -11,6 +11,8 @@ _CROWDING = 0.015
 # Near the knee, where supply just meets demand, each side sometimes waits for the other. With this
 # power an exact tie costs 6%.
 _KNEE = 12
+# What that costs one reader among a few; it falls with the root of their number.
+_QUEUEING = 0.3
 
 
 class Parts(NamedTuple):
@@ -28,6 +30,8 @@ class Parts(NamedTuple):
     storage: float = 0.0
     slow_share: float = 0.0
     slow_seconds: float = 0.0
+    # The part of the step in which the host is free, having queued it all.
+    slack: float = 0.0
 
 
 class Shape(NamedTuple):
@@ -71,15 +75,19 @@ class Rounds(NamedTuple):
 
 def shape_of(parts: Parts, config: Config, work: Work, cores: float, shards: int = 0) -> Shape:
     batches, cpu = work.batches, parts.cpu + parts.send
-    alone, loop = max(1e-7, cpu + parts.wait), parts.step + parts.receive
+    alone, slack = max(1e-7, cpu + parts.wait), min(parts.slack, parts.step)
     if not readers(config):
-        return Shape(0.0, alone, alone + loop, batches * (alone + loop))
+        steady = parts.step + max(0.0, alone - slack)
+        return Shape(0.0, alone, steady, batches * steady + min(alone, slack))
+    loop = parts.step + max(0.0, parts.receive - slack)
     count = min(config.num_workers, batches) or config.threads
     if shards and config.num_workers:
         # The epoch lasts as long as the worker with the most shards takes.
         count = max(1, round(shards / math.ceil(shards / count)))
     crowding = 1 + _CROWDING * max(0.0, math.log2(count / cores))
     shared = max((cpu + parts.receive + parts.step_cpu) / cores * crowding, parts.storage)
+    full = parts.wait if shared == parts.storage else cpu
+    shared = _with_queueing(alone / count, shared, min(1 - full / alone, _QUEUEING / count**0.5))
     steady = max(shared, (loop**_KNEE + (alone / count) ** _KNEE) ** (1 / _KNEE))
     if config.threads:
         latency = max(alone / min(count, work.batch_size or 1), cpu / cores)
@@ -88,6 +96,13 @@ def shape_of(parts: Parts, config: Config, work: Work, cores: float, shards: int
     latency = max(alone, count * max(cpu / cores * crowding, parts.storage))
     busy = Rounds(count, latency, count * steady, alone, loop).seconds(batches)
     return Shape(parts.startup, latency, steady, busy)
+
+
+def _with_queueing(free: float, full: float, most: float) -> float:
+    """The pace of readers that turn between two resources, one of them nearly `full`. Where their
+    `free` pace would just fill it, they queue for it at one moment and leave it idle the next."""
+    slower, faster = max(free, full), min(free, full)
+    return slower * (1 + max(0.0, most) * (faster / slower) ** 4)
 
 
 def _with_stalls(parts: Parts, config: Config, loop: float) -> float:

@@ -1,5 +1,6 @@
 """The settings worth considering, and why any one of them is ruled out."""
 
+import bisect
 import itertools
 import math
 from dataclasses import dataclass, field, replace
@@ -158,7 +159,15 @@ class Space:
         counts |= {hazard.max_workers or 0 for hazard in self.hazards}
         # In a short epoch, these leave no worker idle in the last round.
         counts |= {math.ceil(batches / rounds) for rounds in range(1, 9)}
-        most = min(batches, max(64, 4 * cores), _MANY_WORKERS[-1])
+        most = min(batches, max(64, 8 * cores), _MANY_WORKERS[-1])
+        # The largest count that the limits leave room for.
+        counts.add(
+            bisect.bisect(
+                range(1, most + 1),
+                False,
+                key=lambda n: bool(self.over_limit(Config(num_workers=n))),
+            )
+        )
         return sorted(count for count in counts if 1 <= count <= most)
 
 

@@ -1,0 +1,134 @@
+"""The report describes the chosen settings, agrees with itself, and gives true GPU figures."""
+
+import re
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from loadtune.records.findings import ADVICE, BRIEFLY, LIMITS
+from loadtune.result import record_of
+from tests import simulator
+from tests.helpers import codes, flat, found
+from tests.simulated_call import call
+from tests.simulator import MEASURED_JOBS, World
+
+CPU_BOUND = World(cores=8, cpu=0.2, read=0.0, step=0.01)
+
+
+@cache
+def tuned(name):
+    return call(MEASURED_JOBS[name], noise=0.01)[0]
+
+
+def diagnosis(result):
+    (only,) = (finding for finding in result.findings if finding.code in LIMITS)
+    return only
+
+
+@pytest.mark.parametrize(
+    ("code", "world", "host_cores"),
+    [
+        ("limit-step", World(8, 0.0005, 0.0, 0.1), 8),
+        ("limit-step", World(8, 0.05, 0.0, 0.01, busy=0.06), 8),
+        ("limit-launch", World(8, 0.01, 0.0, 0.02, busy=0.004), 8),
+        ("limit-cpu", CPU_BOUND, 8),
+        ("limit-cores", replace(CPU_BOUND, cores=2), 64),
+        ("limit-storage", World(8, 0.002, 0.2, 0.01, channels=4), 8),
+        ("limit-startup", World(8, 0.02, 0, 0.01, batches=8, boot=3.0), 8),
+        ("limit-transfer", World(8, 0.004, 0, 0.001, batches=2000, send=0.004, receive=0.008), 8),
+    ],
+)
+def test_each_diagnosis_comes_with_the_size_of_its_gain(code, world, host_cores):
+    limit = diagnosis(call(world, noise=0.01, host_cores=host_cores)[0])
+    assert limit.code == code and limit.numbers["gain"] > 1.1
+    assert re.search(r"\d times as fast \(predicted\)\.$", limit.advice)
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("small", "limit-startup"),
+        ("table", "limit-launch"),
+        ("tiles", "limit-launch"),
+        ("photos-18", "limit-cpu"),
+    ],
+)
+def test_the_measured_jobs_get_the_advice_that_fits(name, code):
+    result = tuned(name)
+    assert diagnosis(result).code == code
+    assert ("Make samples cheaper" in flat(result)) is (code == "limit-cpu")
+    assert "too small for workers" not in flat(result) and "image" not in flat(result)
+
+
+def test_the_most_that_cuda_graphs_could_gain_counts_the_loader_that_would_then_limit():
+    world = MEASURED_JOBS["tiles"]
+    graphed = replace(world, step=world.busy)
+    true = simulator.best_stock_seconds(world) / simulator.best_stock_seconds(graphed)
+    gain = diagnosis(tuned("tiles")).numbers["gain"]
+    assert gain == pytest.approx(true, rel=0.15) and gain < 0.7 * world.step / world.busy
+
+
+def test_no_cheaper_samples_with_cores_to_spare():
+    for seed in range(40):
+        world = simulator.random_world(seed)
+        result, _ = call(world, seed)
+        if diagnosis(result).advice.startswith("Make samples cheaper"):
+            assert result.config.num_workers + world.step_on_cpu >= 0.7 * world.cores
+
+
+def test_a_limit_on_workers_is_the_next_step_where_it_holds_back_the_most():
+    result, _ = call(replace(CPU_BOUND, cores=32, memory=450 * 2**20))
+    assert "[memory-limit]" in diagnosis(result).advice and diagnosis(result).numbers["gain"] > 3
+
+
+def test_persistence_is_credited_only_with_the_start_ups_that_it_saves():
+    world, result = MEASURED_JOBS["small"], tuned("small")
+    kept = replace(result.config, persistent_workers=True)
+    true = simulator.job_seconds(world, result.config) / simulator.job_seconds(world, kept)
+    assert found(result, "persistent-would-help").numbers["gain"] == pytest.approx(true, rel=0.1)
+    assert flat(result).count(ADVICE["persistent-would-help"]) == 1
+    # Here the budget leaves the count unproven, and workers start in no time.
+    long_epochs = World(16, 1.0, 0.0, 0.01, batches=5000, epochs=10)
+    assert "persistent-would-help" not in codes(call(long_epochs, budget=2)[0])
+
+
+@pytest.mark.parametrize("name", MEASURED_JOBS)
+def test_gpu_time_is_split_in_three_within_5_points(name):
+    world = MEASURED_JOBS[name]
+    trials = record_of(tuned(name)).trials
+    for trial in trials:
+        copy = world.copy_pinned if trial.config.pin_memory else world.copy
+        batches = world.batches * world.epochs / simulator.job_seconds(world, trial.config)
+        assert trial.gpu_idle == pytest.approx(1 - (world.busy + copy) * batches, abs=0.05)
+        launching = max(0.0, world.step - world.busy) * batches
+        assert trial.gpu_launch_wait == pytest.approx(launching, abs=0.05)
+        assert trial.gpu_busy + trial.gpu_data_wait + trial.gpu_launch_wait == pytest.approx(1)
+        assert trial.gpu_idle == pytest.approx(1 - trial.gpu_busy)
+    assert trials and "waiting for launches" in tuned(name).to_html()
+
+
+def test_step_and_transfer_times_are_the_devices():
+    world, record = MEASURED_JOBS["photos-50"], record_of(tuned("photos-50"))
+    costs, steps = record.costs, [t.step_seconds for t in record.trials if t.phase != "sample"]
+    assert (costs.copy, costs.copy_pinned) == pytest.approx((world.copy, world.copy_pinned), 0.02)
+    assert [costs.step, *steps] == pytest.approx([world.busy] * (1 + len(steps)), rel=0.05)
+    assert world.step < world.busy / 2
+
+
+@pytest.mark.parametrize("name", MEASURED_JOBS)
+def test_one_table_in_80_columns_and_the_answer_on_the_first_screen(name):
+    lines = str(tuned(name)).splitlines()
+    assert max(map(len, lines)) <= 80
+    (heading,) = (line for line in lines if line.startswith("Settings  "))
+    assert heading.split()[-4:] == ["busy", "wait", "wait", "load"]
+    first_screen = " ".join(lines[:24])
+    for part in ("Why:", "Next:", "GPU time", "persistent_workers=False)"):
+        assert part in first_screen
+
+
+def test_a_note_that_asks_nothing_fits_one_line():
+    assert max(len(f"{line} [{code}]") for code, line in BRIEFLY.items()) <= 80
+    result, _ = call(replace(CPU_BOUND, cpu=0.01), train_step=None)
+    assert f"{BRIEFLY['delivery-only']} [delivery-only]" in str(result).splitlines()
+    assert found(result, "delivery-only").message not in flat(result)
