@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-examples lint bench
+.PHONY: demo test test-examples lint bench bench-gpu
 
 demo: $(VENV)/.has-loadtune
 	$(BIN)/loadtune demo
@@ -21,6 +21,9 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.has-loadtune
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(VENV)/.has-loadtune: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -26,13 +26,14 @@ def run(workloads: dict[str, Workload], best: dict[str, Config]) -> None:
         *("Workload", "Sleep stands in for", "Defaults", "cpu_count", "Lightning"),
         *("Grid's best", "Pick", "Step alone", "Tuning"),
         *("Pick ÷ best", "Pick ÷ defaults", "Speed-up: reported, measured"),
+        "budget=5: pick ÷ best, tuning",
     )
     ratios = []
     for name, work in workloads.items():
-        result, tuning = timing.tune(work)
+        (result, tuning), (hurried, brief) = timing.tune(work), timing.tune(work, budget=5)
         rivals = [Config(num_workers=n) for n in (0, os.cpu_count(), suggested_max_num_workers(1))]
         columns = [*rivals, best[name], _pick(result)]
-        loaders = {config: timing.stock(work, config) for config in columns}
+        loaders = {config: timing.stock(work, config) for config in (*columns, _pick(hurried))}
         runs = timing.interleaved(work, loaders, work.epochs, _REPEATS)
         floor = timing.train(work, timing.step_alone(work), work.epochs)
         defaults, *_, grid, pick = (median(runs[config]) for config in columns)
@@ -42,6 +43,7 @@ def run(workloads: dict[str, Workload], best: dict[str, Config]) -> None:
             *(f"{shown(runs[config])} ({label(config)})" for config in columns[-2:]),
             *(f"{floor:.2f}", f"{tuning:.1f}", f"{pick / grid:.2f}", f"{pick / defaults:.2f}"),
             f"{result.to_dict()['stock']['speedup'] or float('nan'):.2f}, {defaults / pick:.2f}",
+            f"{median(runs[_pick(hurried)]) / grid:.2f}, {brief:.1f}",
         )
     print(f"\nPick ÷ best: geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.2f}.")
 

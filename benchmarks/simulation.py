@@ -11,8 +11,12 @@ from benchmarks.workloads import Workload
 from loadtune import Config
 from loadtune.system.machine import allowed_cores
 from tests import simulator
+from tests.simulated_call import call, worse_regret
+from tests.simulated_trials import optuna_alone, random_search
 
-_MACHINES, _TRIALS = 200, 12
+_MACHINES, _TRIALS, _REPEATS = 200, 12, 10
+# The tests hold the search to the first few hundred seeds, so it may be fitted to those.
+_FIRST_SEED = 1000
 
 
 class Costly(torch.utils.data.Dataset):
@@ -31,33 +35,55 @@ class Costly(torch.utils.data.Dataset):
 
 
 def run() -> None:
-    # The tests hold the search to the first seeds, so it has been fitted to them. Not so the rest.
-    for first in (0, 1000):
-        _compare_searches(first)
+    _measured_jobs()
+    print_head(
+        f"Whole calls on {_MACHINES} simulated machines of each kind, from seed {_FIRST_SEED}",
+        *("Machines", "Budget", "Within 5% of the best", "Worst ÷ best"),
+        *("The same, where memory is no limit", "Tuning, s: median, most"),
+        "Most with batches up to 1 s",
+    )
+    seeds = range(_FIRST_SEED, _FIRST_SEED + _MACHINES)
+    plain = {seed: simulator.random_world(seed) for seed in seeds}
+    _whole_calls("No GPU", plain, 30)
+    _whole_calls("GPU", {seed: simulator.random_gpu_world(seed) for seed in seeds}, 30)
+    light = {seed: simulator.random_gpu_world(seed, heaviest=1.0) for seed in seeds}
+    _whole_calls("GPU, batches up to 1 s", light, 5)
+    for name, search in (("Optuna's TPE alone", optuna_alone), ("random search", random_search)):
+        regrets = [simulator.regret(w, search(w, seed, _TRIALS)) for seed, w in plain.items()]
+        print_row(f"No GPU, {name}", f"{_TRIALS} trials", *_hits_and_worst(regrets), "", "", "")
     _check_against_real_runs()
 
 
-def _compare_searches(first: int) -> None:
-    worlds = [simulator.random_world(first + seed) for seed in range(_MACHINES)]
-    tunings = [simulator.tune(world, seed) for seed, world in enumerate(worlds)]
-    searches = {
-        "loadtune": [tuning.picks()[0].config for tuning in tunings],
-        "Optuna's TPE alone": [simulator.optuna_alone(w, s, _TRIALS) for s, w in enumerate(worlds)],
-        "Random search": [simulator.random_search(w, s, _TRIALS) for s, w in enumerate(worlds)],
-    }
+def _hits_and_worst(regrets: list[float]) -> tuple[str, str]:
+    return f"{sum(r <= 1.05 for r in regrets) / len(regrets):.1%}", f"{max(regrets):.2f}"
+
+
+def _whole_calls(name: str, worlds: dict[int, simulator.World], budget: float) -> None:
+    regrets, roomy, seconds, light = [], [], [], []
+    for seed, world in worlds.items():
+        result, took = call(world, seed, budget=budget)
+        regrets.append(worse_regret(world, result))
+        seconds.append(took)
+        roomy += regrets[-1:] * all(f.code != "memory-limit" for f in result.findings)
+        light += [took] * (world.cpu + world.read <= 1)
+    print_row(
+        *(name, f"{budget} s", *_hits_and_worst(regrets), ", ".join(_hits_and_worst(roomy))),
+        *(f"{median(seconds):.1f}, {max(seconds):.1f}", f"{max(light):.1f}"),
+    )
+
+
+def _measured_jobs() -> None:
     print_head(
-        f"{_MACHINES} simulated machines, from seed {first}",
-        "Search",
-        "Within 5% of the best",
-        "Worst ÷ best",
+        f"The five jobs on a simulated GPU with 16 cores: the worst of {_REPEATS} calls",
+        *("Job", "Best stock, s", "Pick or loader_kwargs ÷ best", "Tuning, s", "With budget=5"),
     )
-    for name, picks in searches.items():
-        regrets = list(map(simulator.regret, worlds, picks))
-        print_row(name, f"{sum(r <= 1.05 for r in regrets) / _MACHINES:.1%}", f"{max(regrets):.2f}")
-    counts = [len(tuning.trials) for tuning in tunings]
-    print(
-        f"\nloadtune's trials, confirming included: median {median(counts):g}, most {max(counts)}."
-    )
+    for name, world in simulator.MEASURED_JOBS.items():
+        full, hurried = ([call(world, s, budget=b) for s in range(_REPEATS)] for b in (30, 5))
+        worst = [max(worse_regret(world, result) for result, _ in c) for c in (full, hurried)]
+        print_row(
+            *(name, f"{simulator.best_stock_seconds(world):.1f}", f"{worst[0]:.2f}"),
+            *(f"{max(took for _, took in full):.1f}", f"{worst[1]:.2f}"),
+        )
 
 
 def _check_against_real_runs() -> None:

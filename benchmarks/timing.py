@@ -13,6 +13,7 @@ import loadtune
 from benchmarks.workloads import Workload
 from loadtune import Config
 from loadtune.records.config import loader_kwargs
+from loadtune.system import devices
 
 Job = Callable[[], float]
 
@@ -20,19 +21,25 @@ _GRID_WORKERS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _GRID_PREFETCH = (2, 8)
 # A run of the grid is stopped once it has taken this many times the best so far.
 _HOPELESS = 1.1
+# Settings that take this many times as long as the fastest beside them are not run again.
+_ONE_RUN_WILL_DO = 3.0
 
 
 def train(work: Workload, make: Callable[[], Any], epochs: int, limit: float = math.inf) -> float:
     """Seconds from making the loader until its workers have gone."""
     gc.collect()
+    devices.synchronize(work.device)
     began = time.perf_counter()
     loader = make()
     for _ in range(epochs):
         for batch in loader:
+            if work.device.type != "cpu":
+                batch = devices.to_device(batch, work.device)
             work.train_step(work.model, batch)
             if time.perf_counter() - began > limit:
                 return math.inf
     del loader
+    devices.synchronize(work.device)
     return time.perf_counter() - began
 
 
@@ -61,6 +68,7 @@ def tune(work: Workload, **extra: Any) -> tuple[loadtune.Result, float]:
         model=work.model,
         train_step=work.train_step,
         optimizer=work.optimizer,
+        device=work.device,
         epochs=work.epochs,
         try_compile=False,
         multiprocessing_context=work.context,
@@ -77,9 +85,13 @@ def best_of_grid(work: Workload) -> Config:
     batches = len(stock(work, Config())()) if is_sized else max(_GRID_WORKERS)
     # A spawned worker takes longer to start than this whole job takes with none.
     most = 2 if work.context == "spawn" else batches
+    # A good point early cuts the bad ones short.
+    likely = 12 if work.storage_is_sleep else 3
     grid = [
         Config(num_workers=workers, prefetch_factor=depth)
-        for workers in sorted(_GRID_WORKERS, key=lambda count: abs(count - 3) if count else 1)
+        for workers in sorted(
+            _GRID_WORKERS, key=lambda count: abs(count - likely) if count else likely - 2
+        )
         for depth in _GRID_PREFETCH
         if workers <= most and (depth == 2 or (2 * workers < batches and not work.context))
     ]
@@ -101,7 +113,8 @@ def interleaved(
     runs: dict[Any, list[float]] = {name: [] for name in loaders}
     for repeat in range(repeats):
         for name in list(loaders)[:: -1 if repeat % 2 else 1]:
-            runs[name].append(train(work, loaders[name], epochs))
+            if not repeat or runs[name][0] < _ONE_RUN_WILL_DO * min(r[0] for r in runs.values()):
+                runs[name].append(train(work, loaders[name], epochs))
     return runs
 
 

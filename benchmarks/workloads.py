@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, TensorDataset, get_worker_info
 
 from loadtune.cli.images import ImageFiles, training_transform
 from loadtune.cli.photographs import write_crops
@@ -22,7 +22,7 @@ from loadtune.cli.photographs import write_crops
 class Workload:
     dataset: Any
     epochs: int
-    # Seconds of sleep in place of a GPU step; None trains `model` on the CPU.
+    # Seconds of sleep in place of a GPU step; None trains `model` where it is.
     sleep: float | None = None
     model: nn.Module | None = None
     storage_is_sleep: bool = False
@@ -30,7 +30,10 @@ class Workload:
     arguments: dict[str, Any] = field(default_factory=lambda: {"batch_size": 32, "shuffle": True})
 
     def __post_init__(self) -> None:
-        self.optimizer = self.model and torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.optimizer, self.device = None, torch.device("cpu")
+        if self.model is not None:
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+            self.device = next(self.model.parameters()).device
 
     @property
     def stand_ins(self) -> str:
@@ -41,7 +44,9 @@ class Workload:
         if self.sleep is not None:
             time.sleep(self.sleep)
             return
-        nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
+            loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+        loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -57,6 +62,20 @@ class Waiting(Dataset):
         if index % self.every == 0:
             time.sleep(self.seconds)
         return torch.full((64,), float(index)), index % 10
+
+
+class Remote(Dataset):
+    """`files` behind a network's delay."""
+
+    def __init__(self, files: Dataset, seconds: float) -> None:
+        self.files, self.seconds = files, seconds
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Any:
+        time.sleep(self.seconds)
+        return self.files[index]
 
 
 class PurePython(Dataset):
@@ -115,15 +134,25 @@ class Shards(IterableDataset):
                 yield torch.full((64,), float(index)), index % 10
 
 
-def _photographs(scratch: Path, count: int) -> Path:
-    folder = scratch / f"photographs-{count}"
+def photographs(scratch: Path, count: int, size: tuple[int, int] = (500, 375)) -> Path:
+    folder = scratch / f"photographs-{count}-{size[0]}"
     if not folder.exists():
-        write_crops(folder, count, (500, 375))
+        write_crops(folder, count, size)
     return folder
 
 
 def _jpegs(scratch: Path, count: int) -> ImageFiles:
-    return ImageFiles(str(_photographs(scratch, count)), training_transform(224))
+    return ImageFiles(str(photographs(scratch, count)), training_transform(224))
+
+
+def _heavy_jpegs(scratch: Path) -> Workload:
+    dataset = ConcatDataset([_jpegs(scratch, 512)] * 6)
+    return Workload(dataset, 1, sleep=0.024, arguments={"batch_size": 128, "shuffle": True})
+
+
+def _heavy_wait(scratch: Path) -> Workload:
+    dataset = Remote(ConcatDataset([_jpegs(scratch, 512)] * 2), 0.026)
+    return Workload(dataset, 1, sleep=0.013, storage_is_sleep=True)
 
 
 def _tensors(scratch: Path) -> Workload:
@@ -140,7 +169,7 @@ def _cnn(scratch: Path) -> Workload:
         *(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 64, 3, 2), nn.ReLU()),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 5)),
     )
-    return Workload(Pixels(_photographs(scratch, 225), 1024, 32), 3, model=model)
+    return Workload(Pixels(photographs(scratch, 225), 1024, 32), 3, model=model)
 
 
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
@@ -154,11 +183,13 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "text": lambda _: Workload(
         Text(), 1, sleep=0.008, arguments={"batch_size": 32, "shuffle": True, "collate_fn": pad}
     ),
-    "large": lambda scratch: Workload(Pixels(_photographs(scratch, 225), 960, 288), 1, sleep=0.02),
+    "large": lambda scratch: Workload(Pixels(photographs(scratch, 225), 960, 288), 1, sleep=0.02),
     "slow-few": lambda _: Workload(
         Waiting(3200, 0.15, every=320), 1, sleep=0.01, storage_is_sleep=True
     ),
     "shards": lambda _: Workload(
         Shards(), 1, sleep=0.01, storage_is_sleep=True, arguments={"batch_size": 32}
     ),
+    "heavy-jpeg": _heavy_jpegs,
+    "heavy-wait": _heavy_wait,
 }

@@ -10,6 +10,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.fake_gpu import FakeGpu
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -27,6 +29,19 @@ FIXTURE = ROOT / "tests" / "fixtures" / "format_1.json"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def fake_gpu():
+    with FakeGpu().installed() as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """Runs a test on the stand-in, and again on hardware."""
+    if request.param == "stand-in":
+        request.getfixturevalue("fake_gpu")
 
 
 def children():

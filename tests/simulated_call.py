@@ -60,6 +60,7 @@ class Pool:
         task, worker, cost = taken
         place = "cpu" if self.host.gpu is None else "meta"
         batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device=place)
+        batch = torch.zeros(world.shape) if world.shape else batch
         batch = batch.pin_memory() if self.config.pin_memory else batch
         return Parcel(task.position, batch, cost, None, worker)
 

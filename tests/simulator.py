@@ -50,6 +50,8 @@ class World:
     crowded: float = 1.0
     # Rows of a TensorDataset, which one operation can gather.
     plain: bool = False
+    # The shape of a batch of floats, in place of `batch_bytes`.
+    shape: tuple[int, ...] = ()
 
 
 class Engine:

@@ -4,12 +4,15 @@ import functools
 import multiprocessing
 import os
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import loadtune
+from loadtune import Config
+from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.system import torch_internals
 from tests.helpers import assert_same, codes, flat, found, state_of, tensors, tune
@@ -90,6 +93,34 @@ def test_a_step_that_calls_no_module_compiles_nothing(backend):
         tensors(4), model=nn.Linear(8, 1), step=lambda m, b: m.forward(b[0]), try_compile=True
     )
     assert "Nothing was compiled" in found(result, "compile-nothing").message
+
+
+@pytest.mark.parametrize("make", [Net, lambda: nn.Sequential(nn.Linear(8, 3), nn.ReLU())])
+def test_compiled_means_that_graphs_run(backend, make):
+    runs = []
+    backend(lambda graph, inputs: lambda *args: runs.append(1) or graph(*args))
+    model = make()
+    for _ in range(2):
+        # The second call reuses the graphs of the first, and makes none.
+        assert record_of(tune(tensors(4), model=model, try_compile=True)).compilation
+    result = tune(tensors(4), model=model, try_compile=True)
+    record = record_of(result)
+    loadtune.Result(replace(record, best=Pick(config=Config(compile=True)))).apply(model)
+    runs.clear()
+    model(torch.ones(4, 8))
+    assert runs == [1]
+
+
+def test_graphs_of_another_model_do_not_count(backend):
+    class Untraced(Net):
+        run = torch.compiler.disable(Net.forward)
+
+        def forward(self, x):
+            return self.run(x)
+
+    tune(tensors(4), model=Net(), try_compile=True)
+    result = tune(tensors(4), model=Untraced(), try_compile=True)
+    assert "compile-nothing" in codes(result) and record_of(result).compilation is None
 
 
 def test_a_failing_compiler_is_a_finding(backend):

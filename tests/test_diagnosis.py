@@ -14,6 +14,7 @@ from tests.simulated_call import call
 from tests.simulator import MEASURED_JOBS, World
 
 CPU_BOUND = World(cores=8, cpu=0.2, read=0.0, step=0.01)
+SENDING_BOUND = World(8, 0.004, 0, 0.001, batches=2000, send=0.004, receive=0.008)
 
 
 @cache
@@ -36,7 +37,7 @@ def diagnosis(result):
         ("limit-cores", replace(CPU_BOUND, cores=2), 64),
         ("limit-storage", World(8, 0.002, 0.2, 0.01, channels=4), 8),
         ("limit-startup", World(8, 0.02, 0, 0.01, batches=8, boot=3.0), 8),
-        ("limit-transfer", World(8, 0.004, 0, 0.001, batches=2000, send=0.004, receive=0.008), 8),
+        ("limit-transfer", SENDING_BOUND, 8),
     ],
 )
 def test_each_diagnosis_comes_with_the_size_of_its_gain(code, world, host_cores):
@@ -59,6 +60,13 @@ def test_the_measured_jobs_get_the_advice_that_fits(name, code):
     assert diagnosis(result).code == code
     assert ("Make samples cheaper" in flat(result)) is (code == "limit-cpu")
     assert "too small for workers" not in flat(result) and "image" not in flat(result)
+
+
+@pytest.mark.parametrize("world", [CPU_BOUND, SENDING_BOUND], ids=["cpu", "transfer"])
+@pytest.mark.parametrize("shape", [(32, 3, 8, 8), (32, 8, 8, 3), (32, 64), (32, 1, 80, 9)], ids=str)
+def test_advice_about_images_is_for_images(world, shape):
+    result, _ = call(replace(world, shape=shape), noise=0.01)
+    assert ("images" in diagnosis(result).advice) is (3 in shape)
 
 
 def test_the_most_that_cuda_graphs_could_gain_counts_the_loader_that_would_then_limit():

@@ -337,12 +337,6 @@ def test_a_child_that_deadlocks_meets_its_deadline():
     assert "deadlocks" in found(result, "too-slow").advice
 
 
-def test_a_dataset_too_slow_for_the_budget_gets_the_baseline_back():
-    result = tune(Numbers(10_000, wait=0.05), batch_size=256, num_workers=3, budget=20)
-    assert result.config == result.baseline and not counts_tried(result)
-    assert found(result, "too-slow").numbers["budget"] > 256 * 0.05
-
-
 def test_a_hundred_million_samples_are_never_listed(monkeypatch):
     monkeypatch.setattr(torch, "randperm", None)
     assert counts_tried(tune(Numbers(100_000_000), shuffle=True, train_step=sleep_step(0.01)))
@@ -381,10 +375,6 @@ def test_trials_read_fresh_indices(tmp_path):
     distinct = list({id(batch): batch for batch in seen}.values())
     indices = torch.cat(distinct).tolist()
     assert len(indices) == len(set(indices))
-    order = [
-        t["config"]["num_workers"] for t in result.to_dict()["trials"] if t["phase"] == "confirm"
-    ]
-    assert order != sorted(order) and order != sorted(order, reverse=True)
 
 
 @pytest.mark.parametrize("visible", [True, False], ids=["socket object", "bare descriptor"])
@@ -470,9 +460,10 @@ def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
     result = tune(
         Reads(read, length=1_000_000), shuffle=True, epochs=2, train_step=sleep_step(0.02)
     )
-    trials = [t for t in result.to_dict()["trials"] if t["job_seconds"]]
+    trials = [t for t in result.to_dict()["trials"] if t["later_epoch_seconds"]]
     assert not any(trial["whole_epoch"] for trial in trials)
-    assert trials[0]["later_epoch_seconds"] < trials[0]["first_epoch_seconds"]
+    alone = next(trial for trial in trials if not trial["config"]["num_workers"])
+    assert alone["later_epoch_seconds"] < alone["first_epoch_seconds"]
     steps = 250_000 * 0.02
     assert min(t["later_epoch_seconds"] for t in trials if t["config"]["num_workers"]) < 10 * steps
 

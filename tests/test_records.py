@@ -38,6 +38,10 @@ trials = st.builds(
     wait_seconds=amounts,
     step_seconds=amounts,
     gpu_idle=amounts,
+    gpu_busy=amounts,
+    gpu_data_wait=amounts,
+    gpu_launch_wait=amounts,
+    phase=st.sampled_from(["sample", "search", "confirm"]),
     cpu_load=amounts,
     windows=st.lists(st.floats(0, 9), max_size=3).map(tuple),
 )
@@ -74,7 +78,8 @@ def test_config_refuses_bad_values(arguments):
         Config(**arguments)
 
 
-def test_format_1_opens_whole():
+@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
+def test_every_format_opens_whole(version):
     def contains(whole, part):
         if isinstance(part, dict):
             return all(contains(whole[key], value) for key, value in part.items())
@@ -82,7 +87,10 @@ def test_format_1_opens_whole():
             return len(whole) == len(part) and all(map(contains, whole, part))
         return whole == part
 
-    assert contains(Result.load(FIXTURE).to_dict(), json.loads(TEXT))
+    path = FIXTURE.with_name(f"format_{version}.json")
+    saved, result = json.loads(path.read_text()), Result.load(path)
+    assert saved.pop("format_version") == version and contains(result.to_dict(), saved)
+    assert "Settings to paste" in str(result) and "<svg" in result.to_html()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +117,7 @@ BROKEN = {
     "cut short": TEXT[:500],
     "not JSON": "",
     "not a loadtune result": "[1]",
-    "newer than": edited(format_version=2),
+    "newer than": edited(format_version=storage.FORMAT_VERSION + 1),
     "format_version must be": edited(format_version="1"),
     r"Expected `array`.*\$.trials": edited(trials=3),
     "num_workers must be": edited(baseline={"num_workers": -1}),
@@ -165,6 +173,13 @@ def reuses(cached_text, tmp_path, monkeypatch):
 
 def test_the_same_work_is_reused(reuses):
     assert reuses() and reuses()
+
+
+def test_a_pick_made_by_the_old_method_is_measured_again(reuses, cached_text, tmp_path):
+    old = json.loads(cached_text) | {"format_version": 1}
+    old["key"] = {name: old["key"][name] for name in RECORD.key}
+    (tmp_path / "a.json").write_text(json.dumps(old))
+    assert len(old["key"]) > 10 and not reuses()
 
 
 @pytest.mark.parametrize(

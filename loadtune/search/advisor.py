@@ -11,6 +11,8 @@ from loadtune.search.statistics import DELIVERY_TIE, TIE
 
 # Settings closer than this to a measured one, in doublings, are taken to have been measured.
 _SAME = 0.15
+# The first trial may be the only one. A worker too many costs little, and one too few costs much.
+_FIRST_TIE = TIE / 4
 
 
 def lightest_near_best(
@@ -79,7 +81,7 @@ class Advisor:
         ranking = [config for config in self.ranking() if among(config)]
         untried = self.contenders(among)
         if not ranking:
-            return lightest_near_best(untried, model.predict, TIE / 2) if untried else None
+            return lightest_near_best(untried, model.predict, _FIRST_TIE) if untried else None
         best = model.measured(ranking[0])
         hopeful = [config for config in untried if model.hope(config) < best / (1 + TIE)]
         if hopeful:

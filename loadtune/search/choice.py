@@ -101,10 +101,10 @@ class Chooser:
         if config == baseline:
             return True
         lead = self._reported(baseline) / self._reported(config)
+        expected = model.structural(baseline) / model.structural(config)
         if self.is_step_bound(config) and not config.compile:
             # It cannot be slower. So where one noisy run is all there is, the model has a say too.
-            expected = model.structural(baseline) / model.structural(config)
-            gains = max(lead, math.sqrt(lead * expected)) > 1 + TIE
+            gains = math.sqrt(lead * expected) > 1 + TIE
             return lead >= 1 and (gains or footprint(config) < footprint(baseline))
         if not {config, baseline} <= model.trials.keys():
             threaded = (model.costs.step_cpu or 0.0) > _THREADED_STEP_CORES * (
@@ -114,4 +114,8 @@ class Chooser:
             return lead > (_PREDICTED_LEAD_BESIDE_THREADS if risky else _PREDICTED_LEAD)
         if footprint(config) < footprint(baseline):
             return lead >= 1 - TIE / 2
-        return lead > 1 and clearly_faster(self.runs(baseline), self.runs(config))
+        theirs, ours = self.runs(baseline), self.runs(config)
+        # A gain that the model foresaw, and that every pair of runs then showed, is not noise.
+        foreseen = min(lead, expected) > 1 + TIE and min(len(theirs), len(ours)) > 1
+        swept = all(one > other for one, other in zip(theirs, ours, strict=False))
+        return lead > 1 and ((foreseen and swept) or clearly_faster(theirs, ours))

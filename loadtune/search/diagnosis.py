@@ -38,7 +38,7 @@ def _scaled(share: float, *names: str) -> Change:
 
 
 class _Diagnosis:
-    """Each cause is weighed by what halving it would gain, with the settings chosen anew."""
+    """Each cause is weighed by what cutting it to a quarter would gain, with the settings chosen anew."""
 
     def __init__(self, advisor: Advisor, config: Config) -> None:
         self._model, self._config = advisor.model, config
@@ -66,8 +66,8 @@ class _Diagnosis:
             causes.append((self._cpu_limit, ()))
 
         def weight(cause: tuple[Callable[[], Finding], tuple[str, ...]]) -> tuple[float, float]:
-            halved, removed = (self._gain(_scaled(share, *cause[1])) for share in (0.5, 0.0))
-            return round(halved, 2), removed
+            cut, removed = (self._gain(_scaled(share, *cause[1])) for share in (0.25, 0.0))
+            return round(cut, 2), removed
 
         limit = max(causes, key=weight)[0]()
         opening = max(openings, key=lambda opening: opening.gain, default=None)
@@ -231,5 +231,6 @@ class _Diagnosis:
             f"takes {seconds(making)}."
         )
         item = finding("limit-transfer", message, transfer=moving, making=making)
-        advice = SPECIAL_ADVICE["smaller-images"] if self._work.float_images else ""
-        return self._halved(item, "transfer", "send", "receive", advice=advice)
+        advice = SPECIAL_ADVICE["smaller-images"] if self._work.float_images else item.advice
+        gain = self._gain(_scaled(0.25, "send", "receive"))
+        return self._advised(item, advice, "A quarter of it would make {}", gain)

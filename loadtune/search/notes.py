@@ -33,7 +33,11 @@ def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Find
     advisor, config = tuning.advisor, best.config
     levers = ("persistent",) if advisor.space.work.iterable else ("persistent", "threads")
     unasked = list(filter(None, (lever_opening(advisor, config, lever) for lever in levers)))
-    findings, skips = explain(advisor, config, unasked)
+    # Threads gain on CPU work only where it lets go of the GIL, so that is not the next step.
+    waits = advisor.model.costs.batch_wait > advisor.model.costs.batch_cpu
+    findings, skips = explain(
+        advisor, config, [o for o in unasked if waits or not o.config.threads]
+    )
     more = [
         *tuning.objections,
         *map(_lever_finding, unasked),

@@ -1,5 +1,6 @@
 """Decides which trials to run: on samples first, then on whole batches, then to confirm."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from typing import Protocol
@@ -34,6 +35,7 @@ _CHEAP_TRIAL_SECONDS = 0.75
 _EFFORT_SECONDS = 11.0
 _EFFORT_SHARE = 0.36
 _LARGE_GAIN = 1.15
+_HEAVY_BATCH_SECONDS = 1.2
 # Error bars and second opinions get as long as one core needs for this many batches, or the least.
 _LEISURE_BATCHES = 40
 _LEAST_LEISURE_SECONDS = 2.5
@@ -149,8 +151,7 @@ class Tuning:
         if wanted is None:
             return self._one_step_further(ranking)
         model = self.model
-        best = model.measured(ranking[0]) if ranking else float("inf")
-        limit = self._budget if best > _LARGE_GAIN * model.predict(wanted) else self._effort
+        limit = self._budget if self._is_needed(wanted, ranking) else self._effort
         if self._fits(model.trial_seconds(wanted), limit):
             return wanted
         if limit == self._budget:
@@ -163,6 +164,15 @@ class Tuning:
             return among(config) and (config in model.trials or fits)
 
         return self.advisor.worth_trying(is_cheaper_and_near)
+
+    def _is_needed(self, config: Config, ranking: list[Config]) -> bool:
+        """Whether a trial may take longer than the usual effort. One of light batches may only
+        while the workers have been timed in no way at all."""
+        model = self.model
+        if model.costs.batch_cpu + model.costs.batch_wait < _HEAVY_BATCH_SECONDS:
+            return not (model.sampled or model.trials)
+        best = model.measured(ranking[0]) if ranking else math.inf
+        return not model.trials or _LARGE_GAIN * model.predict(config) < best < math.inf
 
     def _wanted(self, among: Among) -> Config | None:
         """The trial most worth running, once samples have corrected the prediction behind it."""
@@ -190,6 +200,10 @@ class Tuning:
             or any(max(workers, count) < _SAMPLED_NEARBY * min(workers, count) for count in known)
             or sum(trial.phase == "sample" for trial in self.trials) >= _SAMPLE_TRIALS
         ):
+            return False
+        # Where starting is most of a trial's cost, only storage that may be full is worth a look.
+        is_cheaper = model.sampling_seconds(workers) < model.trial_seconds(config) / 2
+        if not is_cheaper and parts.wait < parts.cpu:
             return False
         limit = self._effort if model.trials else self._budget
         # Where not all of them can be started in time, as many as can say the most.
@@ -266,15 +280,15 @@ class Tuning:
             doubts = [pair for among in (anything, is_stock) for pair in self._in_doubt(among)]
             running = list(dict.fromkeys(config for pair in doubts for config in pair))
             limit = self._effort if done < 2 else self._leisure()
-            if done < 2 and self._round_fits(spare := self._finalists(), self._leisure(), 2 - done):
+            if done < 2 and self._round_fits(spare := self._finalists(), self._leisure()):
                 running = list(dict.fromkeys([*spare, *running]))
             if len(running) < 2 or not self._round_fits(running, limit):
                 return
             # Alternating the order cancels a steady drift, such as a warming cache.
             self._try(running[:: -1 if done % 2 else 1], "confirm")
 
-    def _round_fits(self, configs: list[Config], limit: float, rounds: int = 1) -> bool:
-        return self._fits(rounds * sum(map(self.model.trial_seconds, configs)), limit)
+    def _round_fits(self, configs: list[Config], limit: float) -> bool:
+        return self._fits(sum(map(self.model.trial_seconds, configs)), limit)
 
     def _finalists(self) -> list[Config]:
         ranking, seconds = self.advisor.ranking(), self.model.measured

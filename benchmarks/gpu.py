@@ -1,0 +1,165 @@
+"""`autotune` on real models, side by side with a grid of stock settings. Nothing is downloaded."""
+
+import argparse
+import itertools
+import math
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import loadtune
+from benchmarks import timing
+from benchmarks.real_jobs import JOBS, Job
+from benchmarks.timing import print_head, print_row
+from benchmarks.workloads import Workload
+from loadtune import Config
+from loadtune.records.config import label
+from loadtune.records.units import percent
+from loadtune.report.trial_table import rows
+from loadtune.result import record_of
+from loadtune.system import devices
+from loadtune.system.gpu_timing import profiled_seconds
+from loadtune.system.machine import look_at_machine
+
+# Shared between the jobs. The rest of 8 minutes is for the runs that no job can leave out.
+_SECONDS = 380
+_HOPELESS = 1.15
+_PROFILED_STEPS = 10
+
+
+@dataclass
+class Outcome:
+    work: Workload
+    result: loadtune.Result
+    job_seconds: float
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--reports", action="store_true", help="print each job's report too")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    began, device = time.perf_counter(), devices.usable_device()
+    torch.backends.cudnn.benchmark = True
+    machine = look_at_machine("fork")
+    where = torch.cuda.get_device_name() if device.type == "cuda" else device.type
+    print(f"{where}, {machine.cpu}, {machine.cores:g} cores, torch {torch.__version__}")
+    if device.type == "cpu":
+        print("No GPU: these are small versions of the jobs, on the CPU. GPU idle is not measured.")
+    print_head(
+        "Whole jobs, in seconds",
+        *("Job", "Grid's best", "Pick", "loader_kwargs", "Pick ÷ best", "loader_kwargs ÷ best"),
+        *("Tuning", "budget=5: loader_kwargs ÷ best", "Its tuning", "Grid points", "Diagnosis"),
+    )
+    outcomes = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for done, name in enumerate(options.jobs):
+            now = time.perf_counter()
+            until = now + (began + _SECONDS - now) / (len(options.jobs) - done)
+            work = JOBS[name].make(Path(scratch), device)
+            outcomes[name] = _run(name, JOBS[name], work, machine.cores, until)
+        # Last, since launches can stay slower once the profiler has run.
+        _compare_idle_time(outcomes)
+    for name, outcome in outcomes.items() if options.reports else ():
+        print(f"\n## {name}\n\n{outcome.result}")
+    print(f"\nThis took {time.perf_counter() - began:.0f} s.")
+
+
+def _run(name: str, job: Job, work: Workload, cores: float, until: float) -> Outcome:
+    # cuDNN chooses its kernels once for each shape, which would be charged to the first run.
+    for batch in _batch_of_each_size(work):
+        work.train_step(work.model, devices.to_device(batch, work.device))
+    (result, tuning), (hurried, brief) = timing.tune(work), timing.tune(work, budget=5)
+    stock, quick = (Config(**r.loader_kwargs) for r in (result, hurried))
+    loaders = {config: timing.stock(work, config) for config in (stock, quick)}
+    if result.config != stock:
+        loaders[result.config] = timing.ours(work, config=result, device=work.device)
+    runs = timing.interleaved(work, loaders, work.epochs, 1)
+    grid = _grid(job, work, cores, until, runs)
+    best = min(grid, key=grid.get)
+    runs.setdefault(best, [grid[best]])
+    loaders[best] = timing.stock(work, best)
+    for _ in range(2):
+        if time.perf_counter() + sum(map(median, runs.values())) < until:
+            for config, more in timing.interleaved(work, loaders, work.epochs, 1).items():
+                runs[config] += more
+
+    def ratio(config: Config) -> str:
+        return f"{median(runs[config]) / median(runs[best]):.2f}"
+
+    print_row(
+        name,
+        *(f"{timing.shown(runs[c])} ({label(c)})" for c in (best, result.config, stock)),
+        *(ratio(result.config), ratio(stock), f"{tuning:.1f}", ratio(quick), f"{brief:.1f}"),
+        len(grid),
+        next((f.code for f in result.findings if f.code.startswith("limit-")), "none"),
+    )
+    return Outcome(work, result, median(runs[result.config]))
+
+
+def _batch_of_each_size(work: Workload) -> list:
+    size = work.arguments["batch_size"]
+    sizes = filter(None, (size, len(work.dataset) % size))
+    return [torch.utils.data.default_collate([work.dataset[0]] * count) for count in sizes]
+
+
+def _grid(
+    job: Job, work: Workload, cores: float, until: float, known: dict[Config, list[float]]
+) -> dict[Config, float]:
+    """One run of each point, the middle first. Past three, only while the job has time left."""
+    pins = work.device.type == "cuda"
+    counts = {math.ceil(count * cores / 16) for count in job.counts} | (set() if pins else {0})
+    counts = sorted(counts, key=lambda count: abs(count - median(counts)))
+    seconds: dict[Config, float] = {}
+
+    def run(config: Config) -> None:
+        fastest = min(seconds.values(), default=math.inf)
+        if config in known:
+            seconds[config] = known[config][0]
+        elif len(seconds) < 3 or time.perf_counter() + fastest < until:
+            limit = _HOPELESS * fastest
+            seconds[config] = timing.train(work, timing.stock(work, config), work.epochs, limit)
+
+    for pinned, count in itertools.product({pins, pins and job.heavy}, counts):
+        run(Config(num_workers=count, pin_memory=pinned))
+    if pins and job.heavy:
+        run(replace(min(seconds, key=seconds.get), pin_memory=False))
+    return seconds
+
+
+def _compare_idle_time(outcomes: dict[str, Outcome]) -> None:
+    print_head(
+        "GPU idle time with the pick, as a share of the whole job",
+        *("Job", "loadtune", "For data", "For launches", "torch's profiler", "Points apart"),
+    )
+    for name, outcome in outcomes.items():
+        record = record_of(outcome.result)
+        row = next((row for row in rows(record) if row.config == record.best.config), None)
+        ours = (row.gpu_idle, row.gpu_data_wait, row.gpu_launch_wait) if row else (None,) * 3
+        true = None
+        if outcome.work.device.type == "cuda":
+            true = 1 - _busy_seconds(outcome) * record.work.total_batches / outcome.job_seconds
+        apart = "not measured" if None in (true, ours[0]) else f"{100 * abs(ours[0] - true):.1f}"
+        print_row(name, *map(percent, (*ours, true)), apart)
+
+
+def _busy_seconds(outcome: Outcome) -> float:
+    """For each batch, its copy included. The job was timed unprofiled: profiling slows the host."""
+    work = outcome.work
+    batch = _batch_of_each_size(work)[0]
+    batch = [part.pin_memory() if outcome.result.config.pin_memory else part for part in batch]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(_PROFILED_STEPS):
+            work.train_step(work.model, devices.to_device(batch, work.device))
+        devices.synchronize(work.device)
+    return profiled_seconds(profile.events(), torch.cuda.current_device()) / _PROFILED_STEPS
+
+
+if __name__ == "__main__":
+    main()
