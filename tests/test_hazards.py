@@ -370,7 +370,7 @@ def test_trials_read_fresh_indices(tmp_path):
         return index
 
     dataset = Reads(read, length=1_000_000)
-    result = tune(dataset, shuffle=True, train_step=lambda _, b: (seen.append(b), time.sleep(0.01)))
+    tune(dataset, shuffle=True, train_step=lambda _, b: (seen.append(b), time.sleep(0.01)))
     # The step alone is timed on a few batches again and again; trials come after that.
     distinct = list({id(batch): batch for batch in seen}.values())
     indices = torch.cat(distinct).tolist()

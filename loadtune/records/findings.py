@@ -43,7 +43,7 @@ SPECIAL_ADVICE = {
     "smaller-images": "Send less between processes: keep images as uint8, and convert them in the "
     "step.",
     "gathered": "The loader has nothing left to gain.",
-    "paid-once": "Start-up is paid only once, so a longer job will not feel it.",
+    "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
 }
 
 # Notes that ask nothing of most users. The text report gives them only this line.

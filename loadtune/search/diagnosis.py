@@ -38,7 +38,7 @@ def _scaled(share: float, *names: str) -> Change:
 
 
 class _Diagnosis:
-    """Each cause is weighed by what cutting it to a quarter would gain, with the settings chosen anew."""
+    """Weighs each cause by what cutting it to a quarter would gain, with settings chosen anew."""
 
     def __init__(self, advisor: Advisor, config: Config) -> None:
         self._model, self._config = advisor.model, config
@@ -67,7 +67,9 @@ class _Diagnosis:
 
         def weight(cause: tuple[Callable[[], Finding], tuple[str, ...]]) -> tuple[float, float]:
             cut, removed = (self._gain(_scaled(share, *cause[1])) for share in (0.25, 0.0))
-            return round(cut, 2), removed
+            # Start-up that keeps workers out altogether has to go before they gain anything.
+            keeps_out = cause[1] == ("startup",) and not readers(self._config)
+            return round(removed if keeps_out else cut, 2), removed
 
         limit = max(causes, key=weight)[0]()
         opening = max(openings, key=lambda opening: opening.gain, default=None)
@@ -220,7 +222,7 @@ class _Diagnosis:
         item = finding("limit-startup", message, startup=shape.startup)
         advice = ADVICE["limit-startup"] if restarts else SPECIAL_ADVICE["paid-once"]
         gain = self._gain(_scaled(0.0, "startup"))
-        return self._advised(item, advice, "With none at all, {} would be", gain)
+        return self._advised(item, advice, "With no start-up, {} would be", gain)
 
     def _transfer_limit(self) -> Finding:
         assert self._workers is not None

@@ -49,7 +49,10 @@ def run_study(
 ) -> None:
     with _quiet("optuna.storages._in_memory"):
         study = optuna.create_study(direction="minimize", sampler=ModelSampler(propose))
-    for _ in range(trials):
+    # A failed trial only narrows the space, so as many again may fail.
+    for _ in range(2 * trials):
+        if len(study.get_trials(False, [optuna.trial.TrialState.COMPLETE])) == trials:
+            return
         try:
             asked = study.ask(_SPACE)
         except _Exhausted:

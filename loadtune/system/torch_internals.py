@@ -131,10 +131,11 @@ def compile_counts() -> tuple[int, int]:
 
 
 def graphs_held(code: CodeType) -> int:
-    """How many compiled versions of this code dynamo has kept."""
+    """How many versions of this code dynamo has kept that call a graph."""
     from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
-    return len(_debug_get_cache_entry_list(code))
+    versions = (entry.code.co_names for entry in _debug_get_cache_entry_list(code))
+    return sum(any(name.startswith("__compiled_fn") for name in names) for names in versions)
 
 
 def shut_down_compile_workers() -> None:
