@@ -114,7 +114,9 @@ def _grid(
 ) -> dict[Config, float]:
     """One run of each point, the middle first. Past three, only while the job has time left."""
     pins = work.device.type == "cuda"
-    counts = {math.ceil(count * cores / 16) for count in job.counts} | (set() if pins else {0})
+    counts = {math.ceil(count * cores / 16) for count in job.counts} | (
+        set() if pins else {0, 2, 3}
+    )
     counts = sorted(counts, key=lambda count: abs(count - median(counts)))
     seconds: dict[Config, float] = {}
 

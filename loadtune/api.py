@@ -1,5 +1,6 @@
 """`autotune`: the steps of the method, in order."""
 
+import gc
 import os
 import time
 import traceback
@@ -84,6 +85,9 @@ def autotune(
             raise LoadtuneError("try_compile=True needs a model to compile. Pass model.")
         epochs, steps = job_length(epochs, steps)
         training = Training(model, step, train_step, optimizer, restore, device)
+        if training.device.type != "cpu":
+            # The user's next loader forks, and a worker that collects a GPU tensor aborts.
+            stack.callback(gc.collect)
         stack.enter_context(process_kept(training.device))
         given = read_data(data, loader_arguments)
         work = describe_work(

@@ -126,6 +126,7 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
 
     load = SimpleNamespace(read=lambda pids, machine: (1.0, None))
     stand_ins = {
+        "gc.collect": lambda: 0,
         "time.perf_counter": host.now,
         "time.process_time": lambda: host.cpu_seconds,
         "time.thread_time": lambda: host.cpu_seconds,

@@ -126,16 +126,22 @@ def test_a_loader_keeps_no_batch_in_a_cycle(fake_gpu, no_collector, config, how)
     assert len(batches) >= 2 and [ref() for ref in batches] == [None] * len(batches)
 
 
-@pytest.mark.parametrize("budget", [60, 2])
-def test_autotune_keeps_no_batch_in_a_cycle(fake_gpu, no_collector, budget):
+def test_autotune_keeps_no_batch_in_a_cycle(no_collector):
     batches = []
+    tune(Numbers(64, wait=0.005), train_step=lambda _, batch: batches.append(weakref.ref(batch)))
+    assert batches and not any(ref() is not None for ref in batches)
 
+
+def test_autotune_leaves_no_gpu_garbage_for_the_users_own_workers(fake_gpu, no_collector, tmp_path):
     def step(model, batch):
-        batches.append(weakref.ref(batch))
+        leave_garbage(AbortsElsewhere(tmp_path / "aborted"))
         fake_gpu.step(0.001, 0.002)
 
-    tune(Numbers(64, wait=0.005), train_step=step, device="cuda", budget=budget)
-    assert not any(ref() is not None for ref in batches) and (batches or budget == 2)
+    tune(Numbers(16), train_step=step, device="cuda")
+    collate = CollectsInChildren().armed()
+    assert (
+        len(list(torch.utils.data.DataLoader(Numbers(4), num_workers=1, collate_fn=collate))) == 4
+    )
 
 
 class Dies(Numbers):

@@ -48,7 +48,7 @@ from loadtune.system.team import Team
 from loadtune.system.workers import OutOfTime
 
 # Parts of the budget.
-_SCREEN_SHARE = 0.6
+_SCREEN_SHARE = 0.7
 _CENSUS_SHARE = 0.3
 # Kept for stopping the last trial's workers and putting the model back.
 _RESERVE_SHARE = 0.1
@@ -169,6 +169,8 @@ class Session:
         self._ready = []
         if self._prober is not None:
             self._prober.close()
+        # Compiled code keeps tensors of its own.
+        self._prober = self._compiler = None
 
     def elapsed(self) -> float:
         return max(self._team.gather(self._own_elapsed()))

@@ -52,7 +52,7 @@ BRIEFLY = {
     "already-compiled": "Your model was timed as you compiled it.",
     "assumed-batch-size": "A batch size was assumed. Pass batch_size.",
     "delivery-only": "Only delivery was timed. Pass model and step.",
-    "job-length": "One epoch was scored. Pass epochs or steps.",
+    "job-length": "The job's length was assumed. Pass epochs or steps.",
     "cache-reused": "This result was reused. Delete its file to measure again.",
     "dataset-caches": "The dataset keeps what it reads; that is scored.",
     "lazy-handle": "Read no sample before the workers start.",
@@ -175,6 +175,12 @@ def finding(code: str, message: str, **numbers: float) -> Finding:
         severity="warning" if code in HAZARDS else "info",
         numbers={name: float(value) for name, value in numbers.items()},
     )
+
+
+def one_line(item: Finding) -> str | None:
+    """A note in brief. None for one that deserves its full text."""
+    changes_the_pick = item.code == "job-length" and "epochs" in item.numbers
+    return None if changes_the_pick else BRIEFLY.get(item.code)
 
 
 def with_advice_for(cause: str | None, item: Finding) -> Finding:

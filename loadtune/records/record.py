@@ -152,6 +152,11 @@ class Costs:
     copy: Amount | None = None
     copy_pinned: Amount | None = None
 
+    @property
+    def step_cores(self) -> float:
+        """How many cores the step keeps busy."""
+        return (self.step_cpu or 0.0) / self.step if self.step else 0.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compilation:

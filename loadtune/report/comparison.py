@@ -64,7 +64,7 @@ def _side(name: str, record: Record) -> _Side | None:
         "wait": costs.batch_wait / size,
         "cores": record.machine.cores,
         "readers": readers(row.config),
-        "step_cores": min(1.0, (costs.step_cpu or 0.0) / costs.step) if costs.step else 0.0,
+        "step_cores": min(1.0, costs.step_cores),
     }
     if costs.step is not None:
         factors["step"] = costs.step / size

@@ -2,7 +2,7 @@
 
 from loadtune.records import units
 from loadtune.records.config import label
-from loadtune.records.findings import BRIEFLY
+from loadtune.records.findings import one_line
 from loadtune.records.record import Record
 from loadtune.report import trial_table, wording
 from loadtune.report.layout import Page
@@ -41,13 +41,13 @@ def render(record: Record) -> str:
 
 def _findings(page: Page, record: Record) -> None:
     items = wording.other_findings(record)
-    for item in (item for item in items if item.code not in BRIEFLY):
+    for item in (item for item in items if one_line(item) is None):
         page.gap()
         page.say(f"{'Warning' if item.severity == 'warning' else 'Note'}: {item.message}")
         page.say(f"{item.advice} [{item.code}]", indent=2)
     page.gap()
-    for item in (item for item in items if item.code in BRIEFLY):
-        page.say(f"{BRIEFLY[item.code]} [{item.code}]")
+    for item in filter(one_line, items):
+        page.say(f"{one_line(item)} [{item.code}]")
 
 
 def _trials(page: Page, record: Record) -> None:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
-from loadtune.records.config import Config, footprint
+from loadtune.records.config import Config, footprint, readers
 from loadtune.records.record import Pick
 from loadtune.search.advisor import Advisor
 from loadtune.search.statistics import TIE, clearly_faster, ratio
@@ -16,11 +16,11 @@ Among = Callable[[Config], bool]
 _BENEFIT_OF_A_TRIAL = 1.06
 # The lead that it takes to replace the user's settings when either side is only predicted.
 _PREDICTED_LEAD = 1.15
-# A step with threads of its own can slow severalfold beside workers, which only a trial shows.
 _PREDICTED_LEAD_BESIDE_THREADS = 1.6
-_THREADED_STEP_CORES = 1.2
 # A job this close to its step alone has nothing left for a loader to win.
 _STEP_BOUND = 1.05
+# Nor has one whose reading is this small a part, if workers would take cores from the step.
+_CORE_BOUND = 0.15
 
 
 class Chooser:
@@ -70,8 +70,15 @@ class Chooser:
         job, last = model.measured(config) - compiling, model.trials[config][-1]
         stepping = (last.step_seconds or 0.0) * model.work.total_batches
         # With no reader beside it, the trial's step is the step alone. So that has two timings.
-        alone = stepping if not (config.num_workers or config.threads) else min(floor, stepping)
-        return job <= _STEP_BOUND * alone
+        alone = stepping if not readers(config) else min(floor, stepping)
+        return job <= self.step_bound(config) * alone
+
+    def step_bound(self, config: Config) -> float:
+        """How many times its step alone a job may take, and still be called step-bound."""
+        costs = self._model.costs
+        if readers(config) or not self._model.step_fills_cores:
+            return _STEP_BOUND
+        return _STEP_BOUND + min(_CORE_BOUND, costs.batch_cpu / (costs.step or 1.0))
 
     def runs(self, config: Config) -> list[float]:
         """Once trials have had to read samples again, the earliest look slow and are left out."""
@@ -107,10 +114,7 @@ class Chooser:
             gains = math.sqrt(lead * expected) > 1 + TIE
             return lead >= 1 and (gains or footprint(config) < footprint(baseline))
         if not {config, baseline} <= model.trials.keys():
-            threaded = (model.costs.step_cpu or 0.0) > _THREADED_STEP_CORES * (
-                model.costs.step or 0
-            )
-            risky = threaded and config not in model.trials
+            risky = model.step_is_threaded and config not in model.trials
             return lead > (_PREDICTED_LEAD_BESIDE_THREADS if risky else _PREDICTED_LEAD)
         if footprint(config) < footprint(baseline):
             return lead >= 1 - TIE / 2

@@ -25,6 +25,7 @@ _PINNED_RECEIVE = 0.4
 _UNTRIED_HOPE = 0.85
 # Launching takes less than this share of a step that the device, not the host, makes long.
 _HOST_AHEAD = 0.8
+_THREADED_STEP_CORES = 1.2
 _SLOW_BATCH = 2.0
 _UNEVEN = 0.3
 _SATURATED = 1.2
@@ -70,6 +71,15 @@ class CostModel:
         self._errors: dict[Config, float] = {}
         self._readers: dict[tuple[str, int, bool], Parts] = {}
         self._predictions: dict[Config, tuple[float, float]] = {}
+
+    @property
+    def step_is_threaded(self) -> bool:
+        """Such a step can slow severalfold beside workers, which only a trial shows."""
+        return self.costs.step_cores > _THREADED_STEP_CORES
+
+    @property
+    def step_fills_cores(self) -> bool:
+        return self.step_is_threaded and self.costs.step_cores > 0.75 * self.machine.cores
 
     def set_costs(self, costs: Costs) -> None:
         self.costs, self._readers, self._predictions = costs, {}, {}
@@ -139,9 +149,10 @@ class CostModel:
         if key not in self._readers:
             self._readers[key] = self._reader_parts(*key)
         costs, step = self.costs, self.step_alone(config.compile)[0]
-        step_cpu = (costs.step_cpu or 0.0) * step / max(costs.step or 0.0, 1e-12)
+        # Threads that wait for each other hold their cores, busy or not.
+        cores = self.machine.cores if self.step_fills_cores else costs.step_cores
         # Pinned or not, some thread copies the batch on the host.
-        step_cpu += costs.copy or 0.0
+        step_cpu = cores * step + (costs.copy or 0.0)
         launch = step if costs.step_launch is None else costs.step_launch
         return self._readers[key]._replace(
             step=self._step_with_copy(config),
@@ -190,13 +201,13 @@ class CostModel:
             return
         if not costs.step or not trial.step_seconds:
             return
-        step_cores = (costs.step_cpu or 0.0) / costs.step
+        step_cores = costs.step_cores
         if config.num_workers and step_cores > 0.1:
             used = min(config.num_workers, (trial.batch_cpu_seconds or 0.0) / trial.step_seconds)
-            if step_cores > 1.2 or used + step_cores > 0.75 * self.machine.cores:
+            if self.step_is_threaded or used + step_cores > 0.75 * self.machine.cores:
                 return
         self._steps = [*(self._steps or [costs.step]), trial.step_seconds]
-        step = max(statistics.median(self._steps), costs.step_busy or 0.0)
+        step = max(statistics.median_low(self._steps), costs.step_busy or 0.0)
         self.costs = replace(costs, step=step, step_cpu=costs.step_cpu and step_cores * step)
 
     def _trials_of(self, kind: str) -> list[Trial]:

@@ -96,13 +96,10 @@ class _Diagnosis:
     def _gain(self, change: Change) -> float:
         return max(1.0, self._best / self._fastest(change))
 
-    def _step_cores(self) -> float:
-        return (self._costs.step_cpu or 0.0) / self._costs.step if self._costs.step else 0.0
-
     def _uses_the_cores(self) -> bool:
         """Where workers are ruled out, one core is all that reading can have."""
         beside = readers(self._config)
-        used = beside + self._step_cores() if beside else max(1.0, self._step_cores())
+        used = beside + self._costs.step_cores if beside else max(1.0, self._costs.step_cores)
         return self._workers is None or used >= _CORES_IN_USE * self._model.machine.cores
 
     def _lead(self) -> str:
@@ -172,7 +169,7 @@ class _Diagnosis:
             return replace(item, advice=SPECIAL_ADVICE["gathered"])
         cpu, cores = self._costs.batch_cpu, count(machine.cores, "usable core")
         held_back = machine.cores * machine.local_ranks < _CORES_IN_USE * machine.host_cores
-        step_needs_them = not readers(self._config) and self._step_cores() > 0.6 * machine.cores
+        step_needs_them = not readers(self._config) and self._costs.step_cores > 0.6 * machine.cores
         if self._workers is None:
             item = self._one_core()
         elif held_back or machine.cores <= 1 or step_needs_them:

@@ -73,7 +73,7 @@ def explain(
     findings.insert(0, diagnose(advisor, config, openings))
     beside = [t.step_seconds or 0.0 for t in model.trials.get(config, ()) if config.num_workers]
     alone = model.costs.step or 0.0
-    if beside and (model.costs.step_cpu or 0.0) > 1.2 * alone and min(beside) > _CROWDED * alone:
+    if beside and model.step_is_threaded and min(beside) > _CROWDED * alone:
         message = (
             f"The step takes {seconds(alone)} alone and {seconds(min(beside))} beside the workers, "
             "because its threads have to queue for cores."

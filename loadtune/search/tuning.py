@@ -145,7 +145,8 @@ class Tuning:
             return None
         ranking = list(filter(among, self.advisor.ranking()))
         is_step_bound = bool(ranking) and self._chooser.is_step_bound(ranking[0])
-        if is_step_bound and not self.space.levers.compile:
+        # Gather needs no core, so it can still beat reading that workers could not.
+        if is_step_bound and not (self.space.levers.compile or self.space.levers.gather):
             return None
         wanted = self._wanted(among)
         if wanted is None:
@@ -182,7 +183,9 @@ class Tuning:
             if wanted is None:
                 return None
             is_open = self.advisor.is_open(baseline) and among(baseline)
-            if is_open and model.predict(baseline) <= (1 + TIE) * model.predict(wanted):
+            step_bound = self._chooser.step_bound(baseline) * (model.floor() or 0.0)
+            as_good = (1 + TIE) * model.predict(wanted)
+            if is_open and model.predict(baseline) <= max(as_good, step_bound):
                 # The user's settings have to be run anyway, and may settle the matter.
                 wanted = baseline
             if not self._sample(wanted):
