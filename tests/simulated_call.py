@@ -109,6 +109,7 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
         host_cores=arguments.pop("host_cores", world.cores),
         start_method="spawn" if world.boot > 0.5 else "fork",
         memory_free_bytes=world.memory,
+        torch="simulated",
     )
 
     @contextlib.contextmanager

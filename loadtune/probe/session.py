@@ -235,7 +235,7 @@ class Session:
 
     def _trials(self, tuning: Tuning) -> Iterator[Trial]:
         """The search's, after the samples that were read with no workers if no trial did that."""
-        model, trials = tuning.model, tuning.trials
+        model, trials, best = tuning.model, tuning.trials, tuning.picks()[0].config
         if tuning.advisor.usable(Config()) and all(t.config != Config() for t in trials):
             cpu, wait = model.costs.batch_cpu, model.costs.batch_wait
             alone = Trial(
@@ -244,7 +244,11 @@ class Session:
             trials = [alone, *trials]
         for trial in trials:
             if trial.phase == "sample" and not trial.error:
-                trial = replace(trial, job_seconds=model.predict(trial.config))
+                # Samples show only the count, so the rest is as chosen.
+                workers = trial.config.num_workers
+                like = replace(best, num_workers=workers) if workers and best.num_workers else None
+                config = like or trial.config
+                trial = replace(trial, config=config, job_seconds=model.predict(config))
                 if devices.has_streams(self._training.device):
                     trial = with_gpu_time(trial, model.work, model.costs, model.compilation)
             yield trial

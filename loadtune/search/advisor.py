@@ -11,8 +11,6 @@ from loadtune.search.statistics import DELIVERY_TIE, TIE
 
 # Settings closer than this to a measured one, in doublings, are taken to have been measured.
 _SAME = 0.15
-# The first trial may be the only one. A worker too many costs little, and one too few costs much.
-_FIRST_TIE = TIE / 4
 
 
 def lightest_near_best(
@@ -29,6 +27,8 @@ class Advisor:
     def __init__(self, space: Space, model: CostModel) -> None:
         self.space, self.model = space, model
         self.tie = TIE if space.work.has_step else DELIVERY_TIE
+        # The first trial may be the only one, and a worker too few costs more than one too many.
+        self._first_tie = TIE / 4 if space.work.has_step else DELIVERY_TIE / 2
         self.failed: set[Config] = set()
         self._lost: set[Config] = set()
 
@@ -81,7 +81,7 @@ class Advisor:
         ranking = [config for config in self.ranking() if among(config)]
         untried = self.contenders(among)
         if not ranking:
-            return lightest_near_best(untried, model.predict, _FIRST_TIE) if untried else None
+            return lightest_near_best(untried, model.predict, self._first_tie) if untried else None
         best = model.measured(ranking[0])
         hopeful = [config for config in untried if model.hope(config) < best / (1 + TIE)]
         if hopeful:

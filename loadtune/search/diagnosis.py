@@ -73,9 +73,10 @@ class _Diagnosis:
 
         limit = max(causes, key=weight)[0]()
         opening = max(openings, key=lambda opening: opening.gain, default=None)
-        # A change of one argument comes before work of about the same promise.
-        if opening is not None and opening.gain**2 > limit.numbers["gain"]:
-            limit = self._opened(opening)
+        if opening is not None:
+            is_the_cure = limit.code == "limit-startup" and opening.config.persistent_workers
+            if is_the_cure or opening.gain > limit.numbers["gain"]:
+                limit = self._opened(opening)
         return replace(limit, message=self._lead() + limit.message)
 
     def _loader_causes(self) -> list[tuple[Callable[[], Finding], tuple[str, ...]]]:

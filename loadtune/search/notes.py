@@ -111,7 +111,7 @@ def lever_opening(advisor: Advisor, config: Config, lever: str) -> Opening | Non
         return None
     wider = replace(space, levers=replace(space.levers, **{lever: True}))
     field = "persistent_workers" if lever == "persistent" else lever
-    alike = [c for c in wider.allowed() if c.compile == config.compile]
+    alike = [c for c in wider.allowed() if _loop_side(c) == _loop_side(config)]
     using, without = ([c for c in alike if bool(getattr(c, field)) is on] for on in (True, False))
     if getattr(space.levers, lever) or not using or not without:
         return None
@@ -120,6 +120,10 @@ def lever_opening(advisor: Advisor, config: Config, lever: str) -> Opening | Non
     gain = min(map(model.structural, without)) / model.structural(best)
     advice = ADVICE[f"{lever}-would-help"]
     return Opening(best, gain, advice) if gain > _WORTH_A_MENTION else None
+
+
+def _loop_side(config: Config) -> tuple[bool, ...]:
+    return config.compile, config.pin_memory, config.device_prefetch
 
 
 def _lever_finding(opening: Opening) -> Finding:

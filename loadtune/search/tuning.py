@@ -283,8 +283,9 @@ class Tuning:
             doubts = [pair for among in (anything, is_stock) for pair in self._in_doubt(among)]
             running = list(dict.fromkeys(config for pair in doubts for config in pair))
             limit = self._effort if done < 2 else self._leisure()
-            if done < 2 and self._round_fits(spare := self._finalists(), self._leisure()):
-                running = list(dict.fromkeys([*spare, *running]))
+            spares = [self._finalists(runner_up) for runner_up in (True, False) if done < 2]
+            spare = next((s for s in spares if self._round_fits(s, self._leisure())), [])
+            running = list(dict.fromkeys([*spare, *running]))
             if len(running) < 2 or not self._round_fits(running, limit):
                 return
             # Alternating the order cancels a steady drift, such as a warming cache.
@@ -293,12 +294,12 @@ class Tuning:
     def _round_fits(self, configs: list[Config], limit: float) -> bool:
         return self._fits(sum(map(self.model.trial_seconds, configs)), limit)
 
-    def _finalists(self) -> list[Config]:
+    def _finalists(self, runner_up: bool) -> list[Config]:
         ranking, seconds = self.advisor.ranking(), self.model.measured
         leaders = [self._leader(anything), self._leader(is_stock), self.space.baseline]
         close = [c for c in ranking[:2] if seconds(c) < (1 + _CLOSE) * seconds(ranking[0])]
         # Another count of an iterable's workers would have to be vetted first.
-        wanted = [*leaders, *([] if self.space.work.iterable else close)]
+        wanted = [*leaders, *(close if runner_up and not self.space.work.iterable else [])]
         return [config for config in dict.fromkeys(wanted) if config in ranking]
 
     def _in_doubt(self, among: Among) -> list[tuple[Config, Config]]:
