@@ -149,5 +149,5 @@ class FakeGpu:
         }
         with contextlib.ExitStack() as stack:
             for owner, names in fakes.items():
-                stack.enter_context(mock.patch.multiple(owner, **names))
+                stack.enter_context(mock.patch.multiple(owner, create=True, **names))
             yield self

@@ -200,7 +200,7 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(any_gpu):
     with pytest.raises(RuntimeError, match="thread that pins batches died"):
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     result = tune(
-        Numbers(8, wait=0.04),
+        Numbers(8, wait=0.12),
         num_workers=2,
         pin_memory=True,
         device="cuda",
@@ -260,7 +260,13 @@ def test_a_process_that_cannot_use_cuda_still_answers(fake_gpu, monkeypatch):
     def refuse(*arguments):
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
 
-    for name in ("_lazy_init", "get_rng_state_all", "get_device_properties"):
+    def empty(*sizes, device=None, **rest):
+        return refuse() if str(device) == "cuda" else real_empty(*sizes, device=device, **rest)
+
+    real_empty = torch.empty
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    for name in ("get_rng_state_all", "get_device_properties"):
         monkeypatch.setattr(torch.cuda, name, refuse)
     assert tune(Numbers(8)).to_dict()["work"]["device"] == "cpu"
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)

@@ -39,7 +39,7 @@ class SlowFirstRead(Numbers):
 
 class ReadsMany(Numbers):
     def __init__(self, per_call, per_key):
-        self.length, self.per_call, self.per_key = 1000, per_call, per_key
+        self.length, self.per_call, self.per_key = 8192, per_call, per_key
 
     def __getitems__(self, keys):
         time.sleep(self.per_call + self.per_key * len(keys))
@@ -74,11 +74,13 @@ def test_an_excerpt_of_a_stream_and_of_a_light_batch(clock):
     assert [parcel.batch.tolist() for parcel in light] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 
 
-def test_a_batch_longer_than_the_budget_still_gets_an_answer():
-    result = tune(Numbers(1_000_000, wait=0.05), batch_size=1024, budget=20)
+@pytest.mark.parametrize("dataset", [Numbers(8192, 0.05), ReadsMany(0, 0.05)], ids=["one", "many"])
+def test_a_batch_longer_than_the_budget_still_gets_an_answer(dataset):
+    result = tune(dataset, batch_size=1024, budget=20)
     assert result.loader_kwargs["num_workers"] >= 4 and result.speedup > 3
     assert "are predicted to arrive" in flat(result) and "budget-spent" in codes(result)
-    assert {trial.phase for trial in record_of(result).trials} == {"sample"}
+    trials = record_of(result).trials
+    assert {trial.phase for trial in trials} == {"sample"} and len(trials) > 1
 
 
 def test_a_step_that_refuses_repeated_samples_gets_real_batches():

@@ -156,7 +156,7 @@ def test_a_gain_within_noise_is_a_tie():
 
 
 def test_the_speedup_comes_from_interleaved_confirm_runs_where_there_are_any():
-    record = record_of(call(World(8, 0.0, 0.15, 0.01, channels=2))[0])
+    record = record_of(call(CPU_BOUND)[0])
     pick, confirm = record.best, [t for t in record.trials if t.phase == "confirm"]
     theirs, ours = (
         [t.job_seconds for t in confirm if t.config == c] for c in (Config(), pick.config)

@@ -54,7 +54,7 @@ class ExcerptMaker(Maker):
     def make(self, position: int, keys: Any, seed: int | None) -> Parcel:
         source, stopwatch, keys = self.source, self._stopwatch, list(keys)
         try:
-            if source.reads_one_by_one:
+            if source.reads_one_by_one or not keys:
                 reads = (source.read([key])[0] for key in keys)
                 samples, cost = take_excerpt(reads, max(1, len(keys)), stopwatch)
             else:

@@ -1,12 +1,12 @@
 """One call of `autotune`: each step of the method, and what they share."""
 
 import time
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from loadtune.probe import agreement, ends
+from loadtune.probe.bench import ProbeBench
 from loadtune.probe.compiling import Compiler
 from loadtune.probe.device_notes import device_notes
 from loadtune.probe.progress import Progress
@@ -14,13 +14,11 @@ from loadtune.probe.readers import Reading
 from loadtune.probe.request import Data, no_batch_error
 from loadtune.probe.training import Training
 from loadtune.probe.trials import Prober
-from loadtune.records import units
-from loadtune.records.config import Config, footprint, label
+from loadtune.records.config import footprint
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, finding
-from loadtune.records.gpu_time import with_gpu_time
 from loadtune.records.hazard import Hazard
-from loadtune.records.record import Costs, Pick, Record, Trial, Work
+from loadtune.records.record import Costs, Pick, Record, Work
 from loadtune.records.version import __version__
 from loadtune.screen import static_checks
 from loadtune.screen.census import Census, known_shards
@@ -38,6 +36,7 @@ from loadtune.search import notes
 from loadtune.search.advisor import Advisor
 from loadtune.search.compile_choice import why_compile_cannot_pay
 from loadtune.search.cost_model import CostModel
+from loadtune.search.sampled_jobs import trials_to_record
 from loadtune.search.space import Levers, Space
 from loadtune.search.statistics import EXCERPT_SECONDS
 from loadtune.search.tuning import Tuning
@@ -56,7 +55,7 @@ _MOST_RESERVE_SECONDS = 1.5
 
 
 class Session:
-    """Also the `Bench` on which the search runs its trials."""
+    """Holds what the steps of one call have found so far."""
 
     def __init__(
         self,
@@ -159,9 +158,19 @@ class Session:
 
     def search(self) -> None:
         self._ready = []
+        bench = ProbeBench(
+            self._probing,
+            self._model,
+            self._compiler,
+            self._census,
+            self._team,
+            self._progress,
+            self._own_elapsed,
+            self._budget,
+        )
         # The prober stops a trial at its deadline, so none is begun that would run past it.
         budget = self._budget - self._reserve
-        self._tuning = Tuning(Advisor(self.space, self._model), self, budget=budget)
+        self._tuning = Tuning(Advisor(self.space, self._model), bench, budget=budget)
         self._tuning.run()
 
     def close(self) -> None:
@@ -169,29 +178,6 @@ class Session:
         self._ready = []
         if self._prober is not None:
             self._prober.close()
-        # Compiled code keeps tensors of its own.
-        self._prober = self._compiler = None
-
-    def elapsed(self) -> float:
-        return max(self._team.gather(self._own_elapsed()))
-
-    def measure(self, configs: Sequence[Config]) -> list[Trial]:
-        self._announce(label(configs[0]))
-        trials = self._probing.measure(configs, self._model, self._compiler)
-        return [agreement.slowest_trial(self._team, trial) for trial in trials]
-
-    def sample(self, workers: int) -> Trial | None:
-        self._announce(f"samples from {units.count(workers, 'worker')}")
-        trial = self._probing.sample(workers, self._model)
-        return trial and agreement.slowest_trial(self._team, trial)
-
-    def vet(self, config: Config) -> Finding | None:
-        if self._census is None:
-            return None
-        self._progress.show(f"checking that {label(config)} give the same samples")
-        return next(
-            filter(None, self._team.gather(self._census.objection(config.num_workers))), None
-        )
 
     def explain(self) -> Record:
         self.close()
@@ -226,32 +212,12 @@ class Session:
             best=pick,
             stock=pick,
             findings=notes.in_order([*notes.hazard_findings(space), *extra, *self._findings]),
-            trials=tuple(self._trials(tuning)) if tuning else (),
+            trials=tuple(trials_to_record(tuning)) if tuning else (),
             costs=costs,
             compilation=tuning.model.compilation if tuning else None,
             stages=scaled_to(self.verdict.stages, costs, space.work),
             seconds=self._own_elapsed(),
         )
-
-    def _trials(self, tuning: Tuning) -> Iterator[Trial]:
-        """The search's, after the samples that were read with no workers if no trial did that."""
-        model, trials, best = tuning.model, tuning.trials, tuning.picks()[0].config
-        if tuning.advisor.usable(Config()) and all(t.config != Config() for t in trials):
-            cpu, wait = model.costs.batch_cpu, model.costs.batch_wait
-            alone = Trial(
-                config=Config(), phase="sample", batch_cpu_seconds=cpu, batch_wait_seconds=wait
-            )
-            trials = [alone, *trials]
-        for trial in trials:
-            if trial.phase == "sample" and not trial.error:
-                # Samples show only the count, so the rest is as chosen.
-                workers = trial.config.num_workers
-                like = replace(best, num_workers=workers) if workers and best.num_workers else None
-                config = like or trial.config
-                trial = replace(trial, config=config, job_seconds=model.predict(config))
-                if devices.has_streams(self._training.device):
-                    trial = with_gpu_time(trial, model.work, model.costs, model.compilation)
-            yield trial
 
     def _look_at_machine(self, work: Work) -> Space:
         training, source, baseline = self._training, self._source, self._data.baseline
@@ -299,15 +265,6 @@ class Session:
 
     def _own_elapsed(self) -> float:
         return time.perf_counter() - self._began - self._compiling
-
-    def _announce(self, what: str) -> None:
-        assert self._tuning is not None
-        self._progress.show(
-            f"trial {len(self._tuning.trials) + 1}, {what} "
-            f"({self._own_elapsed():.0f} s of at most {self._budget:g})"
-        )
-        # Ranks start together, so that they compete for cores as they will in training.
-        self._team.gather(None)
 
     def _first_reading(self) -> Reading:
         """An excerpt of a light batch is all of it. Reading in chunks pays only for a heavy one."""

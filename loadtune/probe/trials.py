@@ -93,11 +93,19 @@ class Prober:
     def items(self, count: int) -> Iterator[Any]:
         return iter(()) if self._keys is None else self._keys.take(count)
 
-    def sample(self, workers: int, model: CostModel) -> Trial | None:
-        if self._source.iterable or not self._source.reads_one_by_one:
-            return None
+    def can_sample(self, model: CostModel) -> bool:
+        """A dataset that reads many keys at once can be sampled if its cost is by the key."""
+        source, costs = self._source, model.costs
+        if source.iterable or not source.batched:
+            return False
+        by_key = (self._verdict.sample_seconds or math.inf) * (source.batch_size or 1)
+        return source.reads_one_by_one or by_key < 2 * (costs.batch_cpu + costs.batch_wait)
+
+    def sample(self, workers: int, model: CostModel) -> Trial:
         config, began = Config(num_workers=workers), time.perf_counter()
-        patience = self._rules(config, model).first_patience
+        # Storage may serve the workers one sample at a time.
+        in_turn = workers * model.costs.batch_wait / (model.work.batch_size or 1)
+        patience = self._rules(config, model).first_patience + 4 * in_turn
         try:
             trial = self._samplers.measure(list(self.items(workers)), patience, self.deadline)
         except Exception as error:
@@ -310,8 +318,6 @@ class Prober:
         self._best_pace = min(self._best_pace, job / model.work.total_batches)
         if compiler and trial.config.compile:
             trial = replace(trial, job_seconds=job + compiler.seconds)
-        if not devices.has_streams(self._training.device):
-            return trial
         return with_gpu_time(trial, model.work, model.costs, model.compilation)
 
     def _close(self, pool: Pool, passes: list[Pass]) -> float:

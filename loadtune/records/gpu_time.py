@@ -9,7 +9,7 @@ def with_gpu_time(trial: Trial, work: Work, costs: Costs, compilation: Compilati
     """Within a step the device is busy or waits for launches. Outside one, and outside the copy of
     a batch, it waits for data. A trial with no step time of its own gets that of the step alone."""
     job, step, busy = trial.job_seconds, costs.step, costs.step_busy
-    if job is None or step is None:
+    if job is None or step is None or not work.on_cuda:
         return trial
     if trial.config.compile and compilation:
         job, step = job - compilation.seconds, compilation.compiled_step

@@ -71,6 +71,10 @@ class Work:
         return min(whole, self.steps) if self.steps else whole
 
     @property
+    def on_cuda(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
     def total_batches(self) -> int:
         return self.steps or self.batches * (self.epochs or 1)
 

@@ -115,7 +115,7 @@ def _briefly(pick: Pick) -> str:
 
 def gpu_sentence(record: Record) -> str | None:
     """The three parts of GPU time, for the chosen settings and for the user's own."""
-    if not record.work.device.startswith("cuda") or not record.work.has_step:
+    if not record.work.on_cuda or not record.work.has_step:
         return None
     if record.mode != "probe" or record.costs is None:
         return None

@@ -81,10 +81,12 @@ class Chooser:
         return _STEP_BOUND + min(_CORE_BOUND, costs.batch_cpu / (costs.step or 1.0))
 
     def runs(self, config: Config) -> list[float]:
-        """Once trials have had to read samples again, the earliest look slow and are left out."""
-        every = [trial for trials in self._model.trials.values() for trial in trials]
-        went_warm = len({trial.fresh for trial in every}) > 1
-        return (went_warm and self._runs_in(config, "confirm")) or self._runs_in(config, None)
+        confirming = self._runs_in(config, "confirm") if self.cache_went_warm() else []
+        return confirming or self._runs_in(config, None)
+
+    def cache_went_warm(self) -> bool:
+        """Whether later trials had to read samples again, which makes the first look slow."""
+        return len({trial.fresh for trials in self._model.trials.values() for trial in trials}) > 1
 
     def _runs_in(self, config: Config, phase: str | None) -> list[float]:
         trials = self._model.trials.get(config, ())

@@ -148,7 +148,7 @@ class CostModel:
         key = (kind_of(config), readers(config), config.pin_memory)
         if key not in self._readers:
             self._readers[key] = self._reader_parts(*key)
-        costs, step = self.costs, self.step_alone(config.compile)[0]
+        costs, (step, busy) = self.costs, self.step_alone(config.compile)
         # Threads that wait for each other hold their cores, busy or not.
         cores = self.machine.cores if self.step_fills_cores else costs.step_cores
         # Pinned or not, some thread copies the batch on the host.
@@ -157,7 +157,7 @@ class CostModel:
         return self._readers[key]._replace(
             step=self._step_with_copy(config),
             step_cpu=step_cpu,
-            slack=step - launch if launch < _HOST_AHEAD * step else 0.0,
+            slack=step - launch if launch < _HOST_AHEAD * (busy or step) else 0.0,
         )
 
     def step_alone(self, compiled: bool) -> tuple[float, float | None]:

@@ -15,6 +15,8 @@ _NEAR_FLOOR = 1.2
 # A step is launch-bound if the GPU is busy for less of it than this. Measured steps were either
 # under 30% or over 95%.
 _LAUNCH_BOUND = 0.7
+# Two events with nothing between them are up to this far apart.
+_NO_KERNEL_SECONDS = 2e-5
 # With fewer of the cores in use than this share, more workers would beat cheaper samples.
 _CORES_IN_USE = 0.75
 
@@ -140,7 +142,7 @@ class _Diagnosis:
         step, busy = self._step, self._busy
         share = min(1.0, step * self._work.total_batches / self._job)
         message = f"The step itself, {seconds(step)}, is {percent(share)} of the job."
-        if busy is None or busy > _LAUNCH_BOUND * step:
+        if busy is None or not _NO_KERNEL_SECONDS < busy < _LAUNCH_BOUND * step:
             item = finding("limit-step", message, step=step, share=share)
             return self._halved(item, "step", "step", "step_cpu")
         message += (

@@ -252,7 +252,7 @@ class Tuning:
             self._search(anything)
 
     def _run_baseline(self) -> None:
-        model, baseline, leader = self.model, self.space.baseline, self._leader(anything)
+        model, baseline, leader = self.model, self.space.baseline, self._leader(is_stock)
         if not self.advisor.is_open(baseline):
             return
         behind = model.predict(baseline) / model.predict(leader)
@@ -261,8 +261,10 @@ class Tuning:
             limit = self._budget if leader != baseline else self._effort
         elif seconds < _CHEAP_TRIAL_SECONDS:
             limit = self._effort
+        elif behind < _SEVERAL_TIMES:
+            limit = self._leisure() if is_step_bound else self._effort
         else:
-            limit = self._leisure() if behind < _SEVERAL_TIMES else 0.0
+            return
         if self._fits(seconds, limit):
             self._try([baseline], "search")
         elif limit == self._budget and behind < _CLEAR_LEAD:
@@ -309,8 +311,9 @@ class Tuning:
             return []
         theirs, ours = self._chooser.runs(baseline), self._chooser.runs(leader)
         lead, error = ratio(theirs, ours)
-        cache_went_warm = len({t.fresh for t in self.trials if t.job_seconds}) > 1
-        if cache_went_warm and not any(trial.phase == "confirm" for trial in self.trials):
+        if self._chooser.cache_went_warm() and not any(
+            trial.phase == "confirm" for trial in self.trials
+        ):
             return [(leader, baseline)]
         if lead > _CLEAR_LEAD or self._chooser.is_step_bound(leader):
             return []
