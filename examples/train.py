@@ -26,11 +26,11 @@ def main():
 
     result = loadtune.autotune(loader, model=model, step=step, optimizer=optimizer, epochs=EPOCHS)
     print(result)
-    loader, model = result.apply(loader), result.apply(model)
+    loader, model = result.apply(loader, device=device), result.apply(model)
 
     for _ in range(EPOCHS):
         for batch in loader:
-            loss = step(model, [part.to(device) for part in batch])
+            loss = step(model, batch)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

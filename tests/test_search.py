@@ -122,9 +122,9 @@ def test_settings_that_differ_only_after_the_workers_share_them(monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [0, 8])
-@pytest.mark.parametrize("busy", [None, 0.2])
-def test_a_step_bound_job_is_answered_at_once(workers, busy):
-    world = replace(STEP_BOUND, busy=busy, step=0.01 if busy else 0.2)
+@pytest.mark.parametrize(("step", "busy"), [(0.2, None), (1.0, None), (0.01, 0.2), (0.01, 0.5)])
+def test_a_step_bound_job_is_answered_at_once(workers, step, busy):
+    world = replace(STEP_BOUND, busy=busy, step=step)
     result, seconds = call(world, num_workers=workers, noise=0.01)
     assert result.config == result.baseline and seconds <= 3
     assert codes(result)[0] == "limit-step"

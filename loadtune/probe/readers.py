@@ -34,6 +34,8 @@ _CHUNK_SECONDS = 0.02
 _ACCELERATOR_CHUNK_SECONDS = 0.3
 _MOST_IN_CHUNK = 32
 _HALT_CHECK_SECONDS = 0.005
+# What workers get to finish a sample when a trial has failed or the budget has run out.
+_LAST_GRACE_SECONDS = 0.1
 
 
 class Reading(enum.Enum):
@@ -78,7 +80,8 @@ def trial_reader(
                 pool = open_pool(twin, config, device, 0)
             else:
                 pool = InlinePool(_maker(twin, config, reading, False, wanted), config, device)
-        stack.callback(pool.close)
+        stack.callback(pool.close, _LAST_GRACE_SECONDS if config.num_workers else 0.0)
+        stack.callback(halt, pool)
         yield pool
 
 

@@ -71,9 +71,14 @@ class Chooser:
         stepping = (last.step_seconds or 0.0) * model.work.total_batches
         # With no reader beside it, the trial's step is the step alone. So that has two timings.
         alone = stepping if not readers(config) else min(floor, stepping)
-        return job <= self.step_bound(config) * alone
+        return job <= self._step_bound(config) * alone
 
-    def step_bound(self, config: Config) -> float:
+    def looks_step_bound(self, config: Config) -> bool:
+        """The same, as predicted."""
+        floor = self._model.floor(config.compile) or 0.0
+        return self._model.predict(config) <= self._step_bound(config) * floor
+
+    def _step_bound(self, config: Config) -> float:
         """How many times its step alone a job may take, and still be called step-bound."""
         costs = self._model.costs
         if readers(config) or not self._model.step_fills_cores:

@@ -87,7 +87,7 @@ class _Diagnosis:
             causes.append((self._cpu_limit, ("cpu",)))
         if self._costs.batch_wait > 0.1 * self._costs.batch_cpu and not self._config.gather:
             causes.append((self._storage_limit, ("wait", "storage", "slow_seconds")))
-        if self._workers is not None and not self._config.gather:
+        if self._workers is not None and not (self._config.gather or self._config.threads):
             causes.append((self._startup_limit, ("startup",)))
             causes.append((self._transfer_limit, ("send", "receive")))
         return causes

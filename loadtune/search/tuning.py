@@ -75,6 +75,8 @@ class Tuning:
         self.unaffordable: Config | None = None
 
     def run(self) -> None:
+        if self._is_answered():
+            return
         self._search(anything)
         # What the stock loader can do is a second answer.
         if not is_stock(self._leader(anything)):
@@ -91,6 +93,15 @@ class Tuning:
         best = choose(anything)
         stock = best if is_stock(best.config) else choose(is_stock)
         return best, stock, choose(_needs_no_device) if needs_device(best.config) else None
+
+    def _is_answered(self) -> bool:
+        """Where the user's settings already keep up with a long step, a trial only waits for it."""
+        model, baseline = self.model, self.space.baseline
+        if self.space.levers.compile or not self.advisor.usable(baseline):
+            return False
+        seconds = model.trial_seconds(baseline)
+        is_dear = seconds > _CHEAP_TRIAL_SECONDS and not self._fits(seconds, _LEAST_LEISURE_SECONDS)
+        return is_dear and self._chooser.looks_step_bound(baseline)
 
     def _leader(self, among: Among) -> Config:
         return next(iter(self._chooser.leaders(among)), self.space.baseline)
@@ -183,9 +194,8 @@ class Tuning:
             if wanted is None:
                 return None
             is_open = self.advisor.is_open(baseline) and among(baseline)
-            step_bound = self._chooser.step_bound(baseline) * (model.floor() or 0.0)
-            as_good = (1 + TIE) * model.predict(wanted)
-            if is_open and model.predict(baseline) <= max(as_good, step_bound):
+            as_good = model.predict(baseline) <= (1 + TIE) * model.predict(wanted)
+            if is_open and (as_good or self._chooser.looks_step_bound(baseline)):
                 # The user's settings have to be run anyway, and may settle the matter.
                 wanted = baseline
             if not self._sample(wanted):
