@@ -29,6 +29,8 @@ from loadtune.system.machine import look_at_machine
 # Shared between the jobs. The rest of 8 minutes is for the runs that no job can leave out.
 _SECONDS = 380
 _HOPELESS = 1.15
+# A bad pick would take minutes. It is stopped, and shown as inf.
+_LONGEST_RUN_SECONDS = 40
 _PROFILED_STEPS = 10
 
 
@@ -80,7 +82,7 @@ def _run(name: str, job: Job, work: Workload, cores: float, until: float) -> Out
     loaders = {config: timing.stock(work, config) for config in (stock, quick)}
     if result.config != stock:
         loaders[result.config] = timing.ours(work, config=result, device=work.device)
-    runs = timing.interleaved(work, loaders, work.epochs, 1)
+    runs = timing.interleaved(work, loaders, work.epochs, 1, _LONGEST_RUN_SECONDS)
     grid = _grid(job, work, cores, until, runs)
     best = min(grid, key=grid.get)
     runs.setdefault(best, [grid[best]])
@@ -122,7 +124,7 @@ def _grid(
 
     def run(config: Config) -> None:
         fastest = min(seconds.values(), default=math.inf)
-        if config in known:
+        if math.isfinite(known.get(config, [math.inf])[0]):
             seconds[config] = known[config][0]
         elif len(seconds) < 3 or time.perf_counter() + fastest < until:
             limit = _HOPELESS * fastest

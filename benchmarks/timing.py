@@ -108,13 +108,17 @@ def best_of_grid(work: Workload) -> Config:
 
 
 def interleaved(
-    work: Workload, loaders: Mapping[Hashable, Callable[[], Any]], epochs: int, repeats: int
+    work: Workload,
+    loaders: Mapping[Hashable, Callable[[], Any]],
+    epochs: int,
+    repeats: int,
+    limit: float = math.inf,
 ) -> dict[Any, list[float]]:
     runs: dict[Any, list[float]] = {name: [] for name in loaders}
     for repeat in range(repeats):
         for name in list(loaders)[:: -1 if repeat % 2 else 1]:
             if not repeat or runs[name][0] < _ONE_RUN_WILL_DO * min(r[0] for r in runs.values()):
-                runs[name].append(train(work, loaders[name], epochs))
+                runs[name].append(train(work, loaders[name], epochs, limit))
     return runs
 
 
