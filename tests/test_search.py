@@ -147,6 +147,19 @@ def test_reading_that_hides_behind_the_device_gets_no_workers():
     assert job == pytest.approx(simulator.job_seconds(world, result.config), rel=0.03)
 
 
+def test_one_stalled_trial_does_not_rule_out_workers():
+    stalls = [2.0]
+
+    def stall_once(host):
+        if stalls and host.made > 6:
+            host.sleep(stalls.pop())
+
+    world = World(2, 0.17, 0.0, 0.03, step_on_cpu=True, batches=8, epochs=2)
+    result, _ = call(world, noise=0.0, on_step=stall_once)
+    first, *later = (trial.job_seconds for trial in trained(result))
+    assert first > max(later) and regret(world, result.config) < 1.05
+
+
 def test_a_gain_within_noise_is_a_tie():
     for seed in range(20):
         assert call(STEP_BOUND, seed, noise=0.01)[0].config == Config()

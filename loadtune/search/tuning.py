@@ -26,6 +26,8 @@ _CLEAR_LEAD = 1.25
 _SEVERAL_TIMES = 3.0
 # A runner-up this close may be the real winner.
 _CLOSE = 0.08
+# One run this many times its prediction may have been a stall, as of a step's threads.
+_SURPRISE = 1.4
 _FURTHER = 1.4
 _STILL_WAITING = 0.15
 _CHEAP_TRIAL_SECONDS = 0.75
@@ -161,7 +163,7 @@ class Tuning:
             return None
         wanted = self._wanted(among)
         if wanted is None:
-            return self._one_step_further(ranking)
+            return self._second_look(ranking) or self._one_step_further(ranking)
         model = self.model
         limit = self._budget if self._is_needed(wanted, ranking) else self._effort
         if self._fits(model.trial_seconds(wanted), limit):
@@ -227,6 +229,18 @@ class Tuning:
         if (trial := self._bench.sample(workers)) is not None:
             self._note(trial)
         return trial is not None and trial.cause != "budget"
+
+    def _second_look(self, ranking: list[Config]) -> Config | None:
+        """Settings that should have won, and lost on one wild run, get up to two more."""
+        model = self.model
+        for config in ranking[1:]:
+            runs, expected = self._chooser.runs(config), model.structural(config)
+            to_beat = model.measured(ranking[0]) / (1 + _CLOSE)
+            surprised = len(runs) == 1 and expected < to_beat and runs[0] > _SURPRISE * expected
+            disagree = len(runs) == 2 and min(runs) < to_beat
+            if (surprised or disagree) and self._fits(model.trial_seconds(config), self._effort):
+                return config
+        return None
 
     def _one_step_further(self, ranking: list[Config]) -> Config | None:
         """If the loop still waits and there is time to spare, checks the model on more workers."""
