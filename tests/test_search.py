@@ -154,7 +154,7 @@ def test_one_stalled_trial_does_not_rule_out_workers():
         if stalls and host.made > 6:
             host.sleep(stalls.pop())
 
-    world = World(2, 0.17, 0.0, 0.03, step_on_cpu=True, batches=8, epochs=2)
+    world = World(2, 0.17, 0.0, 0.03, step_on_cpu=True, batches=8, epochs=2, memory=250 * 2**20)
     result, _ = call(world, noise=0.0, on_step=stall_once)
     first, *later = (trial.job_seconds for trial in trained(result))
     assert first > max(later) and regret(world, result.config) < 1.05
