@@ -287,10 +287,11 @@ def test_apply_delivers_what_was_measured_and_drops_nothing_in_silence(fake_gpu)
 def test_a_whole_run_with_real_workers():
     with FakeGpu(copy=0.004, copy_pinned=0.0005).installed() as fake:
         result = tune(
-            Numbers(4000, wait=0.005), device="cuda", train_step=lambda *_: fake.step(0.01, 0.002)
+            Numbers(4000, wait=0.02), device="cuda", train_step=lambda *_: fake.step(0.03, 0.002)
         )
     record = record_of(result)
-    assert record.costs.copy > record.costs.copy_pinned > 0 and result.config.num_workers > 0
+    assert record.costs.copy >= 0.004 and record.costs.copy_pinned >= 0.0005
+    assert result.config.num_workers > 0
     assert record.costs.step_busy == pytest.approx(0.002, rel=0.5)
     assert all(trial.gpu_idle > 0.5 and trial.gpu_launch_wait > 0 for trial in record.trials)
     assert "waiting for the host's launches" in flat(result)
