@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-examples lint bench bench-gpu
+.PHONY: demo test test-spawn test-examples lint bench bench-gpu
 
 demo: $(VENV)/.has-loadtune
 	$(BIN)/loadtune demo
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2 -m "not examples"
+
+test-spawn: $(VENV)/.has-test
+	$(BIN)/pytest -q -n 2 -m "not examples" --start-method spawn
 
 test-examples: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2 -m examples

@@ -18,12 +18,13 @@ from benchmarks.real_jobs import JOBS, Job
 from benchmarks.timing import print_head, print_row
 from benchmarks.workloads import Workload
 from loadtune import Config
+from loadtune.measure.gpu_timing import profiled_seconds
+from loadtune.pipeline.device import to_device
 from loadtune.records.config import label
 from loadtune.records.units import percent
 from loadtune.report.trial_table import rows
 from loadtune.result import record_of
 from loadtune.system import devices
-from loadtune.system.gpu_timing import profiled_seconds
 from loadtune.system.machine import look_at_machine
 
 # Shared between the jobs. The rest of 8 minutes is for the runs that no job can leave out.
@@ -76,7 +77,7 @@ def main() -> None:
 def _run(name: str, job: Job, work: Workload, cores: float, until: float) -> Outcome:
     # cuDNN chooses its kernels once for each shape, which would be charged to the first run.
     for batch in _batch_of_each_size(work):
-        work.train_step(work.model, devices.to_device(batch, work.device))
+        work.train_step(work.model, to_device(batch, work.device))
     (result, tuning), (hurried, brief) = timing.tune(work), timing.tune(work, budget=5)
     stock, quick = (Config(**r.loader_kwargs) for r in (result, hurried))
     loaders = {config: timing.stock(work, config) for config in (stock, quick)}
@@ -145,7 +146,7 @@ def _compare_idle_time(outcomes: dict[str, Outcome]) -> None:
     for name, outcome in outcomes.items():
         record = record_of(outcome.result)
         row = next((row for row in rows(record) if row.config == record.best.config), None)
-        ours = (row.gpu_idle, row.gpu_data_wait, row.gpu_launch_wait) if row else (None,) * 3
+        ours = [row and row.median(n) for n in ("gpu_idle", "gpu_data_wait", "gpu_launch_wait")]
         true = None
         if outcome.work.device.type == "cuda":
             true = 1 - _busy_seconds(outcome) * record.work.total_batches / outcome.job_seconds
@@ -160,7 +161,7 @@ def _busy_seconds(outcome: Outcome) -> float:
     batch = [part.pin_memory() if outcome.result.config.pin_memory else part for part in batch]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(_PROFILED_STEPS):
-            work.train_step(work.model, devices.to_device(batch, work.device))
+            work.train_step(work.model, to_device(batch, work.device))
         devices.synchronize(work.device)
     return profiled_seconds(profile.events(), torch.cuda.current_device()) / _PROFILED_STEPS
 

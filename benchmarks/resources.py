@@ -11,9 +11,9 @@ import torch
 import loadtune
 from benchmarks.timing import print_head, print_row
 from benchmarks.workloads import Waiting
+from loadtune.pipeline.source import Source
 from loadtune.screen.keys import spread_keys
 from loadtune.screen.screening import Screening
-from loadtune.screen.source import Source
 
 
 def _holdings() -> tuple[int, int, int, float]:

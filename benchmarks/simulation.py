@@ -1,7 +1,9 @@
 """The search on large simulated machines, and the simulator against real runs."""
 
+import random
 import time
-from statistics import median
+from statistics import fmean, median
+from unittest import mock
 
 import torch
 
@@ -9,6 +11,7 @@ from benchmarks import timing
 from benchmarks.timing import print_head, print_row
 from benchmarks.workloads import Workload
 from loadtune import Config
+from loadtune.search import tuning
 from loadtune.system.machine import allowed_cores
 from tests import simulator
 from tests.simulated_call import call, worse_regret
@@ -16,7 +19,7 @@ from tests.simulated_trials import optuna_alone, random_search
 
 _MACHINES, _TRIALS, _REPEATS = 200, 12, 10
 # The tests hold the search to the first few hundred seeds, so it may be fitted to those.
-_FIRST_SEED = 1000
+_FIRST_SEED = 5000
 
 
 class Costly(torch.utils.data.Dataset):
@@ -40,7 +43,7 @@ def run() -> None:
         f"Whole calls on {_MACHINES} simulated machines of each kind, from seed {_FIRST_SEED}",
         *("Machines", "Budget", "Within 5% of the best", "Worst ÷ best"),
         *("The same, where memory is no limit", "Tuning, s: median, most"),
-        "Most with batches up to 1 s",
+        *("Most with batches up to 1 s", "Trials, mean"),
     )
     seeds = range(_FIRST_SEED, _FIRST_SEED + _MACHINES)
     plain = {seed: simulator.random_world(seed) for seed in seeds}
@@ -48,10 +51,24 @@ def run() -> None:
     _whole_calls("GPU", {seed: simulator.random_gpu_world(seed) for seed in seeds}, 30)
     light = {seed: simulator.random_gpu_world(seed, heaviest=1.0) for seed in seeds}
     _whole_calls("GPU, batches up to 1 s", light, 5)
+    for name, make in (
+        ("A cliff", simulator.cliff_world),
+        ("Thrashing", simulator.thrashing_world),
+    ):
+        odd = {seed: make(seed) for seed in seeds}
+        _whole_calls(name, odd, 30)
+        with mock.patch.object(tuning.Tuning, "_ask_optuna", return_value=None):
+            _whole_calls(f"{name}, the cost model alone", odd, 30)
+        with mock.patch.object(tuning, "suggest_count", _any_of):
+            _whole_calls(f"{name}, at random in place of TPE", odd, 30)
     for name, search in (("Optuna's TPE alone", optuna_alone), ("random search", random_search)):
         regrets = [simulator.regret(w, search(w, seed, _TRIALS)) for seed, w in plain.items()]
-        print_row(f"No GPU, {name}", f"{_TRIALS} trials", *_hits_and_worst(regrets), "", "", "")
+        print_row(f"No GPU, {name}", f"{_TRIALS} trials", *_hits_and_worst(regrets), "", "", "", "")
     _check_against_real_runs()
+
+
+def _any_of(seconds: dict[int, float], counts: list[int]) -> int:
+    return random.Random(str(seconds)).choice(counts)
 
 
 def _hits_and_worst(regrets: list[float]) -> tuple[str, str]:
@@ -59,16 +76,18 @@ def _hits_and_worst(regrets: list[float]) -> tuple[str, str]:
 
 
 def _whole_calls(name: str, worlds: dict[int, simulator.World], budget: float) -> None:
-    regrets, roomy, seconds, light = [], [], [], []
+    regrets, roomy, seconds, light, trials = [], [], [], [], []
     for seed, world in worlds.items():
         result, took = call(world, seed, budget=budget)
         regrets.append(worse_regret(world, result))
         seconds.append(took)
+        trials.append(sum(t["phase"] != "sample" for t in result.to_dict()["trials"]))
         roomy += regrets[-1:] * all(f.code != "memory-limit" for f in result.findings)
         light += [took] * (world.cpu + world.read <= 1)
     print_row(
         *(name, f"{budget} s", *_hits_and_worst(regrets), ", ".join(_hits_and_worst(roomy))),
         *(f"{median(seconds):.1f}, {max(seconds):.1f}", f"{max(light):.1f}"),
+        f"{fmean(trials):.2f}",
     )
 
 

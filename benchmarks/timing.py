@@ -12,6 +12,7 @@ import torch
 import loadtune
 from benchmarks.workloads import Workload
 from loadtune import Config
+from loadtune.pipeline.device import to_device
 from loadtune.records.config import loader_kwargs
 from loadtune.system import devices
 
@@ -34,7 +35,7 @@ def train(work: Workload, make: Callable[[], Any], epochs: int, limit: float = m
     for _ in range(epochs):
         for batch in loader:
             if work.device.type != "cpu":
-                batch = devices.to_device(batch, work.device)
+                batch = to_device(batch, work.device)
             work.train_step(work.model, batch)
             if time.perf_counter() - began > limit:
                 return math.inf

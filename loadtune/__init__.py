@@ -7,7 +7,7 @@ from loadtune.records.version import __version__
 
 if _typing.TYPE_CHECKING:
     from loadtune.api import autotune
-    from loadtune.loader.dataloader import DataLoader
+    from loadtune.live.dataloader import DataLoader
     from loadtune.records.config import Config
     from loadtune.records.errors import LoadtuneError
     from loadtune.records.findings import Finding
@@ -18,7 +18,7 @@ __all__ = ["Config", "DataLoader", "Finding", "LoadtuneError", "Result", "__vers
 # Loaded on first use, so that `loadtune --help` needs no torch.
 _HOMES = {
     "autotune": "loadtune.api",
-    "DataLoader": "loadtune.loader.dataloader",
+    "DataLoader": "loadtune.live.dataloader",
     "Config": "loadtune.records.config",
     "LoadtuneError": "loadtune.records.errors",
     "Finding": "loadtune.records.findings",

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -11,21 +10,26 @@ from typing import Any
 
 import torch
 
+from loadtune.pipeline.source import describe_work
 from loadtune.probe import cache as saved
+from loadtune.probe.bench import search
+from loadtune.probe.budget import Budget
+from loadtune.probe.compile_step import time_compile
+from loadtune.probe.costs import measure_costs
+from loadtune.probe.probe import Probe
 from loadtune.probe.progress import Progress
-from loadtune.probe.request import check_budget, check_switch, read_data
-from loadtune.probe.session import Session
+from loadtune.probe.request import read_data
+from loadtune.probe.screening import screen
 from loadtune.probe.state import process_kept
 from loadtune.probe.training import Training
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import finding
-from loadtune.records.options import allowed_levers, job_length
+from loadtune.records.options import allowed_levers, check_budget, check_switch, job_length
 from loadtune.records.record import Record
 from loadtune.result import Result
-from loadtune.screen.source import describe_work
 from loadtune.search.notes import in_order
 from loadtune.system.gpu import open_nvml
-from loadtune.system.team import Team, join_team
+from loadtune.system.ranks import join_ranks
 
 # How long a rank waits for the others to call, however small the budget.
 _LEAST_PATIENCE_SECONDS = 10.0
@@ -52,7 +56,7 @@ def autotune(
 ) -> Result:
     """Measures loader settings on this machine, and returns the fastest with the reason.
 
-    The data, model, optimizer and random streams are left as they were.
+    The data, model, optimizer and random generators are left as they were.
 
     Args:
         data: a dataset, or a DataLoader whose settings are the baseline.
@@ -73,11 +77,11 @@ def autotune(
     Raises:
         LoadtuneError: for bad input, or when the dataset or the step raises.
     """
-    began, budget = time.perf_counter(), check_budget(budget)
+    allowance = Budget(check_budget(budget))
     check_switch("distributed", distributed)
-    team = join_team(distributed, max(budget, _LEAST_PATIENCE_SECONDS))
+    ranks = join_ranks(distributed, max(allowance.seconds, _LEAST_PATIENCE_SECONDS))
     with ExitStack() as stack:
-        stack.push(lambda kind, error, trace: team.leave(error))
+        stack.push(lambda kind, error, trace: ranks.leave(error))
         check_switch("try_compile", try_compile)
         if cache is not None and not isinstance(cache, str | os.PathLike):
             raise LoadtuneError(f"cache must be the path of a file, not {cache!r}.")
@@ -99,40 +103,34 @@ def autotune(
             has_step=training.has_step,
             device=str(training.device),
             allow=allowed_levers(allow),
+            ranks=ranks.size,
         )
-        display = Progress(progress if team.rank == 0 else False)
+        display = Progress(progress if ranks.rank == 0 else False)
         stack.callback(display.close)
         stack.enter_context(training.undone())
         nvml = stack.enter_context(open_nvml(training.device))
-        session = Session(given, work, training, budget, team, display, nvml, began)
-        stack.callback(session.close)
+        probe = Probe(given, work, training, allowance, ranks, display, nvml)
+        stack.callback(probe.close)
         try:
-            return Result(_tune(session, team, training.signature(), try_compile, cache))
+            return Result(_tune(probe, try_compile, cache))
         except KeyboardInterrupt as interrupt:
             # The frames hold the workers' queues, which keep multiprocessing's helpers alive.
             traceback.clear_frames(interrupt.__traceback__)
             note = finding("interrupted", "Tuning was interrupted, and your settings stand.")
-            vars(interrupt)["_loadtune_result"] = Result(session.record(note))
+            vars(interrupt)["_loadtune_result"] = Result(probe.record(note))
             raise
 
 
-def _tune(
-    session: Session,
-    team: Team,
-    step: str,
-    try_compile: bool | None,
-    cache: str | os.PathLike[str] | None,
-) -> Record:
-    session.screen()
-    key = saved.cache_key(session.space, session.verdict, step, try_compile)
-    uses_cache = cache is not None and team.rank == 0
-    reused = saved.reuse(cache, key, session.space) if cache is not None and uses_cache else None
-    if record := team.gather(reused)[0]:
+def _tune(probe: Probe, try_compile: bool | None, cache: str | os.PathLike[str] | None) -> Record:
+    verdict, cache = screen(probe), cache if probe.ranks.rank == 0 else None
+    key = saved.cache_key(probe.space, verdict, probe.training.signature(), try_compile)
+    reused = None if cache is None else saved.reuse(cache, key, probe.space)
+    if record := probe.ranks.exchange(reused)[0]:
         return record
-    if session.measure_ends():
-        session.time_compile(try_compile)
-        session.search()
-    record = replace(session.explain(), key=key)
-    if cache is not None and uses_cache:
+    if model := measure_costs(probe):
+        time_compile(probe, model, try_compile)
+        search(probe, model)
+    record = replace(probe.explain(), key=key)
+    if cache is not None:
         record = replace(record, findings=in_order([*record.findings, saved.store(cache, record)]))
-    return team.gather(record)[0]
+    return probe.ranks.exchange(record)[0]

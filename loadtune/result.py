@@ -55,7 +55,7 @@ class Result:
 
         The twin delivers its batches on `device`. With none, they stay where they are made.
         """
-        from loadtune.loader.apply import apply
+        from loadtune.live.apply import apply
 
         return apply(self, target, device)
 

@@ -1,8 +1,10 @@
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
@@ -10,7 +12,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from loadtune.system.fork import can_isolate
+from loadtune.system.start_methods import start_method
 from tests.fake_gpu import FakeGpu
+from tests.simulator import MEASURED_JOBS, Host
 
 settings.register_profile(
     "quick",
@@ -26,7 +31,18 @@ ROOT = Path(__file__).parent.parent
 FIXTURE = ROOT / "tests" / "fixtures" / "format_1.json"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--start-method", help="run as on a system whose default this is")
+
+
+def pytest_configure(config):
+    if method := config.getoption("--start-method"):
+        multiprocessing.set_start_method(method, force=True)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("fork") and not can_isolate(start_method(None)):
+        pytest.skip("needs fork as the start method, on Linux")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
@@ -35,6 +51,15 @@ def pytest_runtest_setup(item):
 def fake_gpu():
     with FakeGpu().installed() as gpu:
         yield gpu
+
+
+@pytest.fixture
+def timeline(monkeypatch):
+    """A GPU whose clock only its own work advances."""
+    host = Host(MEASURED_JOBS["tiles"])
+    monkeypatch.setattr(time, "perf_counter", host.now)
+    with host.gpu.installed():
+        yield host.gpu
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,23 +1,15 @@
 import copy
-import multiprocessing
 import random
-import sys
 import time
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 
 import loadtune
-from loadtune.screen.keys import Keys
+from loadtune.pipeline.source import Source, settings_of
+from loadtune.screen.keys import TrialKeys
 from loadtune.screen.screening import Screening
-from loadtune.screen.source import Source, settings_of
-
-needs_fork = pytest.mark.skipif(
-    sys.platform != "linux" or multiprocessing.get_all_start_methods()[0] != "fork",
-    reason="needs fork as the default start method",
-)
 
 
 def tune(data, **arguments):
@@ -31,7 +23,7 @@ def tune(data, **arguments):
 def screen(dataset, context=None, **arguments):
     loader = torch.utils.data.DataLoader(dataset, **{"batch_size": 4, **arguments})
     source = Source.of(loader, context)
-    keys = [] if source.iterable else Keys(loader).for_screen()
+    keys = [] if source.iterable else TrialKeys(loader).for_screen()
     return Screening(source, keys, settings_of(loader), 90).wait()
 
 

@@ -1,9 +1,11 @@
 """Datasets for the tests. They live in a module of their own so that spawned workers find them."""
 
+import multiprocessing
 import os
 import random
 import time
 
+import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
@@ -130,3 +132,32 @@ class OddError(Exception):
     def __init__(self, path, line):
         super().__init__(f"{path}:{line}")
         self.line = line
+
+
+class Portable:
+    """Takes its lambdas and closures to a spawned worker, which pickle alone would refuse."""
+
+    def __reduce_ex__(self, protocol):
+        if multiprocessing.context.get_spawning_popen() is None:
+            return super().__reduce_ex__(protocol)
+        return _rebuilt, (type(self), cloudpickle.dumps(vars(self)))
+
+
+def _rebuilt(kind, state):
+    item = kind.__new__(kind)
+    vars(item).update(cloudpickle.loads(state))
+    return item
+
+
+class Reads(Portable, Numbers):
+    def __init__(self, read, **arguments):
+        super().__init__(**arguments)
+        self.read = read
+
+
+class Yields(Portable, IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())

@@ -1,5 +1,5 @@
 """The whole of `autotune` on a simulated machine. Only the clock, the screen's evidence, the
-readers and the device are stand-ins: the ends, the trials, the search and the report are real."""
+readers and the device are stand-ins: the pipeline, trials, search and report are real."""
 
 import contextlib
 from types import SimpleNamespace
@@ -8,13 +8,14 @@ from unittest import mock
 import torch
 
 import loadtune
-from loadtune.probe.readers import Reading
-from loadtune.records.record import Machine, Stage
+from loadtune.pipeline.readers import Reader
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.probe.readers import Fetching
+from loadtune.records.record import Machine, SamplePart
 from loadtune.screen.evidence import Verdict
 from loadtune.search.statistics import EXCERPT_SECONDS
-from loadtune.system.deaths import death_of
-from loadtune.system.parcel import Parcel
-from loadtune.system.usage import Cost
+from loadtune.system.failures import death_of
+from loadtune.system.stopwatch import Cost
 from loadtune.system.workers import NOTHING, OutOfTime
 from tests import simulator
 from tests.samples import Numbers
@@ -24,16 +25,16 @@ _SCREEN_SECONDS = 0.3
 _SCREEN_PASSES = 7
 
 
-class Pool:
-    """A trial's readers."""
+class SimulatedReader(Reader):
+    """A trial's workers, or its loop's own reading."""
 
-    def __init__(self, host, config, reading, deadline):
-        self.host, self.config, self.reading, self.deadline = host, config, reading, deadline
-        make = None if reading == Reading.BATCHES else self._excerpt
+    def __init__(self, host, config, fetching, deadline):
+        self.host, self.config, self.fetching, self.deadline = host, config, fetching, deadline
+        make = None if fetching == Fetching.BATCHES else self._excerpt
         self.loader = simulator.Loader(host, config, make)
         self.is_ready, self.pids, self._running = self.loader.is_ready, [], False
 
-    def begin(self, feed, seed):
+    def begin(self, feed):
         host = self.host
         host.drift()
         launching = host.world.launch * self.config.num_workers
@@ -48,7 +49,7 @@ class Pool:
         world = self.host.world
         if not simulator.fits(world, self.config):
             raise death_of("a DataLoader worker", -9)
-        whole = self.reading == Reading.BATCHES and not self.config.gather
+        whole = self.fetching == Fetching.BATCHES and not self.config.gather
         if whole and not self.config.num_workers and world.cpu + world.read > 0.02:
             # It would give up between two samples.
             left = self.deadline - self.host.now()
@@ -57,21 +58,24 @@ class Pool:
                 return NOTHING
         if (taken := self.loader.take(seconds + 1e-6)) is None:
             return NOTHING
-        task, worker, cost = taken
+        request, worker, cost = taken
         place = "cpu" if self.host.gpu is None else "meta"
         batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device=place)
         batch = torch.zeros(world.shape) if world.shape else batch
         batch = batch.pin_memory() if self.config.pin_memory else batch
-        return Parcel(task.position, batch, cost, None, worker)
+        return FetchedBatch(request.number, batch, cost, None, worker)
+
+    def halt(self):
+        self.loader.give_up()
 
     def close(self, grace=0.0):
         self.loader.close()
 
-    def _excerpt(self, task):
+    def _excerpt(self, request):
         host, world, costs = self.host, self.host.world, []
         # Samples so light that there would be thousands of events are read a few at a time.
         share = max(1 / world.batch_size, min(0.5, 0.02 / (world.cpu + world.read)))
-        while task.keys and len(costs) * share < 1:
+        while request.keys and len(costs) * share < 1:
             costs.append((yield from host.make(share)))
             if len(costs) > 1 and host.now() - costs[1].began > EXCERPT_SECONDS:
                 break
@@ -95,8 +99,8 @@ def _screen(host, seconds):
         startup_seconds=startup,
         worker_bytes=world.worker_memory,
         stages=(
-            Stage(name="reading", seconds=world.read / world.batch_size),
-            Stage(name="decoding", seconds=world.cpu / world.batch_size),
+            SamplePart(name="reading", seconds=world.read / world.batch_size),
+            SamplePart(name="decoding", seconds=world.cpu / world.batch_size),
         ),
     )
 
@@ -113,9 +117,9 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
     )
 
     @contextlib.contextmanager
-    def reader(source, config, device, reading, *, deadline, **_):
-        with contextlib.closing(Pool(host, config, reading, deadline)) as pool:
-            yield pool
+    def reader(plan, fetching, in_child, deadline, interruptible):
+        with contextlib.closing(SimulatedReader(host, plan.config, fetching, deadline)) as opened:
+            yield opened
 
     def screening(source, keys, baseline, seconds):
         return SimpleNamespace(wait=lambda: _screen(host, seconds))
@@ -131,12 +135,11 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
         "time.perf_counter": host.now,
         "time.process_time": lambda: host.cpu_seconds,
         "time.thread_time": lambda: host.cpu_seconds,
-        "loadtune.probe.session.Screening": screening,
-        "loadtune.probe.session.look_at_machine": lambda *_, **__: machine,
+        "loadtune.probe.screening.Screening": screening,
+        "loadtune.probe.probe.look_at_machine": lambda *_, **__: machine,
         "loadtune.probe.trials.trial_reader": reader,
-        "loadtune.probe.trials.halt": lambda pool: pool.loader.give_up(),
-        "loadtune.system.usage.Load": lambda running=(): load,
-        "loadtune.system.usage.memory_bytes": lambda pids: (None, world.worker_memory),
+        "loadtune.measure.usage.Load": lambda running=(): load,
+        "loadtune.measure.usage.memory_bytes": lambda pids: (None, world.worker_memory),
     }
     if host.gpu is None:
         stand_ins["loadtune.system.devices.accelerator"] = lambda: None

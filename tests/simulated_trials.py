@@ -3,9 +3,10 @@
 import math
 import random
 
+from loadtune.levers import LEVERS
 from loadtune.records.config import Config
 from loadtune.records.record import Machine, Trial, Work
-from loadtune.search.space import Levers, Space
+from loadtune.search.space import Space
 from tests.simulator import NOISE, fits, grid, job_seconds, simulate_epoch
 
 
@@ -39,7 +40,7 @@ def measure(world, config, draw, noise=NOISE):
     )
 
 
-def space_for(world, baseline=None, levers=None):
+def space_for(world, baseline=None, also=()):
     work = Work(
         dataset="simulated",
         batch_size=32,
@@ -55,7 +56,8 @@ def space_for(world, baseline=None, levers=None):
         memory_free_bytes=world.memory,
     )
     # The screen measures a worker's memory before any trial.
-    space = Space(work, machine, baseline or Config(), levers or Levers())
+    offered = frozenset({"num_workers", "prefetch_factor", *also})
+    space = Space(work, machine, baseline or Config(), LEVERS, offered)
     space.measured_worker_bytes = world.worker_memory
     return space
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from loadtune.records.config import Config
-from loadtune.system.usage import Cost
+from loadtune.system.stopwatch import Cost
 from tests.fake_gpu import FakeGpu
 
 NOISE = 0.05
@@ -52,6 +52,15 @@ class World:
     plain: bool = False
     # The shape of a batch of floats, in place of `batch_bytes`.
     shape: tuple[int, ...] = ()
+    # With more workers than `cliff`, reading or else the step is `drop` times slower, as when
+    # memory starts to swap or the job spills onto a second socket.
+    cliff: float = math.inf
+    drop: float = 1.0
+    cliff_slows_step: bool = False
+    # Past `knee` readers at once, a read slows by their number to this power, as on a disk that
+    # seeks. Over 1, more readers get less done.
+    knee: float = math.inf
+    thrashing: float = 1.0
 
 
 class Engine:
@@ -137,7 +146,7 @@ class Host:
     def __init__(self, world, seed=1, noise=0.0):
         self.world, self.draw, self.noise = world, random.Random(seed), noise
         self.engine = Engine(world.cores, world.channels)
-        self.cpu_seconds, self.speed, self.made = 0.0, 1.0, 0
+        self.cpu_seconds, self.speed, self.made, self.workers = 0.0, 1.0, 0, 0
         self.gpu = None
         if world.busy is not None:
             self.gpu = FakeGpu(world.copy, world.copy_pinned, self.now, self.work, self.sleep)
@@ -159,8 +168,12 @@ class Host:
         else:
             self.engine.do(iter([("cpu", seconds)]))
 
+    def slowdown(self, *, of_step):
+        is_over = self.workers > self.world.cliff and of_step == self.world.cliff_slows_step
+        return self.world.drop if is_over else 1.0
+
     def step(self):
-        seconds = self.world.step * self.speed
+        seconds = self.world.step * self.speed * self.slowdown(of_step=True)
         if self.gpu is not None:
             self.gpu.step(seconds, self.world.busy)
         else:
@@ -170,6 +183,7 @@ class Host:
         """A task that reads `share` of a batch, turning between the disk and the CPU."""
         world, engine, began = self.world, self.engine, self.now()
         size = share * self.speed * self.draw.uniform(0.9, 1.1) * (0.05 if gather else 1)
+        size *= self.slowdown(of_step=False)
         turns = 3 if world.read and (world.read + world.cpu) * share > 0.3 else 1
         before, cpu, waiting = self.draw.random(), 0.0, 0.0
         self.made += share == 1
@@ -183,7 +197,9 @@ class Host:
         for turn, part in enumerate([before, *[1] * (turns - 1), 1 - before]):
             if world.read:
                 asked = self.now()
-                yield "disk", world.read * size * part / turns
+                readers = 1 + world.channels - engine.free_channels + len(engine.disk_queue)
+                seeking = max(1.0, readers / world.knee) ** world.thrashing
+                yield "disk", world.read * size * seeking * part / turns
                 waiting += self.now() - asked
             if turn < turns:
                 load = min(1.0, len(engine.running) / world.cores)
@@ -207,6 +223,7 @@ class Loader:
         host, config = self.host, self.config
         self._orders, self._asked, self._made, self._taken = iter(orders), [], {}, 0
         self._epoch = epoch = object()
+        host.workers = config.num_workers
         for number in range(config.num_workers):
             if not self._started:
                 host.work(host.world.launch)
@@ -247,7 +264,7 @@ class Loader:
     def close(self):
         self.give_up()
         if self._started:
-            self._started = False
+            self._started, self.host.workers = False, 0
             self.host.sleep(self.host.world.stop * self.config.num_workers)
 
     def _ask(self):
@@ -407,6 +424,41 @@ def random_gpu_world(seed, heaviest=5.0):
     if draw.random() < 0.15:
         world = replace(world, boot=_between(draw, 1, 3), worker_memory=300 * MIB)
     return world
+
+
+def _wants_many_workers(draw):
+    """A machine, and the count that would be best there if it behaved as predicted."""
+    cores = draw.choice([8, 12, 16, 32, 64])
+    step, wanted = _between(draw, 0.005, 0.04), round(_between(draw, 6, cores))
+    batches, epochs = round(_between(draw, 150, 500)), draw.choice([1, 3, 20])
+    return World(cores, step * wanted, 0.0, step, batches, epochs, launch=0.01), wanted
+
+
+def cliff_world(seed):
+    draw = random.Random(f"cliff {seed}")
+    world, wanted = _wants_many_workers(draw)
+    waiting = draw.choice([0, 0, 0.5, 0.85])
+    return replace(
+        world,
+        cpu=world.cpu * (1 - waiting),
+        read=world.cpu * waiting,
+        cliff=max(2, round(wanted * draw.uniform(0.3, 0.95))),
+        drop=_between(draw, 2, 6),
+        cliff_slows_step=draw.random() < 0.5,
+    )
+
+
+def thrashing_world(seed):
+    draw = random.Random(f"thrashing {seed}")
+    world, wanted = _wants_many_workers(draw)
+    waiting = draw.uniform(0.6, 0.95)
+    return replace(
+        world,
+        cpu=world.cpu * (1 - waiting),
+        read=world.cpu * waiting,
+        knee=max(2, wanted * draw.uniform(0.15, 0.7)),
+        thrashing=draw.uniform(1.3, 2.2),
+    )
 
 
 def _measured(size, **figures):

@@ -35,7 +35,9 @@ def test_the_snippets_run(path, tmp_path, monkeypatch):
     }
     for snippet in re.findall(r"```python\n(.*?)```", PAGES[path], re.DOTALL):
         exec(snippet, names)
-    assert names["result"].speedup >= 0.98
+    saved = names["result"].to_dict()
+    assert saved["work"]["model"] == type(names["model"]).__name__ and saved["costs"]["step"] > 0
+    assert sum(len(labels) for _, labels in names["loader"]) == len(names["dataset"])
 
 
 def test_every_finding_is_listed_with_its_fix():

@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,41 +16,39 @@ from loadtune.cli.images import ImageFiles, training_transform
 from loadtune.cli.outputs import Outputs
 from loadtune.cli.photographs import CREDIT, write_crops
 from loadtune.cli.tune import report
+from loadtune.pipeline.device import to_device
 from loadtune.records.config import label
 from loadtune.system import devices
 
+# Sized so that the demo takes under a minute on 2 cores.
 _IMAGES, _STORED_SIZE, _CROP = 640, (800, 600), 48
 _BATCH_SIZE, _EPOCHS = 32, 3
 
 
 def run(options: argparse.Namespace) -> int:
     outputs = Outputs(options)
-    stream = sys.stderr if outputs.json_only else sys.stdout
+    say = partial(print, file=sys.stderr if outputs.json_only else sys.stdout, flush=True)
     device = devices.accelerator() or devices.CPU
-    print(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n", file=stream, flush=True)
+    say(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n")
     with tempfile.TemporaryDirectory(prefix="loadtune-demo-") as folder:
-        write_crops(Path(folder), _IMAGES, _STORED_SIZE)
+        write_crops(
+            Path(folder),  # Sized so that the demo takes under a minute on 2 cores.
+            _IMAGES,
+            _STORED_SIZE,
+        )
         dataset = ImageFiles(folder, training_transform(_CROP))
         model = _small_cnn(len(dataset.classes)).to(device)
         optimizer = torch.optim.Adam(model.parameters())
         starting = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True)
-        result = report(
-            lambda: autotune(
-                starting, model=model, step=_loss, optimizer=optimizer, epochs=_EPOCHS
-            ),
-            outputs,
-        )
-        print(f"\nTraining for {_EPOCHS} epochs with each:", file=stream, flush=True)
+        training: dict[str, Any] = {"model": model, "step": _loss, "optimizer": optimizer}
+        result = report(partial(autotune, starting, epochs=_EPOCHS, **training), outputs)
+        say(f"\nTraining for {_EPOCHS} epochs with each:")
         before = _train(model, optimizer, starting, device)
-        print(
-            f"  starting settings, {label(result.baseline)}: {before:.2f} s",
-            file=stream,
-            flush=True,
-        )
+        say(f"  starting settings, {label(result.baseline)}: {before:.2f} s")
         tuned = result.apply(starting, device=device)
         after = _train(result.apply(model), optimizer, tuned, device)
-        print(f"  tuned settings, {label(result.config)}: {after:.2f} s", file=stream)
-        print(f"  measured speed-up: {before / after:.2f}", file=stream)
+        say(f"  tuned settings, {label(result.config)}: {after:.2f} s")
+        say(f"  measured speed-up: {before / after:.2f}")
     return 0
 
 
@@ -75,7 +74,7 @@ def _train(model: nn.Module, optimizer: Any, loader: Any, device: torch.device) 
     began = time.perf_counter()
     for _ in range(_EPOCHS):
         for batch in loader:
-            _loss(model, devices.to_device(batch, device)).backward()
+            _loss(model, to_device(batch, device)).backward()
             optimizer.step()
             optimizer.zero_grad()
     devices.synchronize(device)

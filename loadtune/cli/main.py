@@ -3,18 +3,18 @@
 import argparse
 import importlib
 import io
-import math
+import logging
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from loadtune.records.errors import LoadtuneError
+from loadtune.records.errors import LoadtuneError, printable
+from loadtune.records.log import log
 from loadtune.records.options import LEVERS
 from loadtune.records.version import __version__
 
-BAD_INPUT = 2
-INTERRUPTED = 130
+BAD_INPUT, INTERRUPTED = 2, 130
 
 _EXAMPLES = {
     "demo": ["loadtune demo"],
@@ -28,6 +28,13 @@ _EXAMPLES = {
 }
 
 
+class _LogLine(logging.Formatter):
+    """A log record as one line, whatever the user's text in it holds."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
     options = parser.parse_args(arguments)
@@ -37,13 +44,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
         # A name in another script must not end the report on a cp1252 console.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if getattr(options, "verbose", False):
+        # Not through the root logger, which is the script's to set up.
+        (handler := logging.StreamHandler()).setFormatter(_LogLine("loadtune: %(message)s"))
+        log.handlers, log.propagate = [handler], False
+        log.setLevel(logging.DEBUG)
     try:
         status = importlib.import_module(f"loadtune.cli.{options.command}").run(options)
         sys.stdout.flush()
         return status
     except LoadtuneError as error:
-        from loadtune.report.wording import printable
-
         print("loadtune:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
@@ -58,15 +68,16 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="loadtune",
         description="Measures which PyTorch DataLoader settings are fastest, and says why.",
-        **_help([examples[0] for examples in _EXAMPLES.values()]),
+        **_help(None),
     )
     parser.add_argument("--version", action="version", version=f"loadtune {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(
-            name, help=summary, description=summary, **_help(_EXAMPLES[name])
-        )
+        added = commands.add_parser(name, help=summary, description=summary, **_help(name))
+        if name in ("demo", "tune", "run"):
+            added.add_argument("--verbose", action="store_true", help="tell each decision")
+        return added
 
     _add_outputs(command("demo", "tune and train on bundled photographs"))
     _add_tune(command("tune", "find the fastest settings for a dataset"))
@@ -80,7 +91,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _help(examples: list[str]) -> dict[str, Any]:
+def _help(command: str | None) -> dict[str, Any]:
+    examples = _EXAMPLES[command] if command else [first for first, *_ in _EXAMPLES.values()]
     return {
         "epilog": "examples:\n" + "".join(f"  {example}\n" for example in examples),
         "formatter_class": argparse.RawDescriptionHelpFormatter,
@@ -92,11 +104,9 @@ def _add_tune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", metavar="TARGET", help="a folder of images, or file.py:name or module:name")
     add("--batch-size", type=_positive, metavar="N", help="default: 32")
-    add("--budget", type=_seconds, default=30.0, metavar="S", help="most seconds (default: 30)")
+    add("--budget", type=float, default=30.0, metavar="S", help="most seconds (default: 30)")
     add("--model", metavar="NAME", help="a torchvision model, or file.py:name")
-    add(
-        "--image-size", type=_positive, default=224, metavar="N", help="for a folder (default: 224)"
-    )
+    add("--image-size", type=_positive, default=224, metavar="N", help="for a folder; default: 224")
     add("--device", help="default: the accelerator, if there is one")
     compiling = parser.add_mutually_exclusive_group().add_argument
     compiling("--try-compile", action="store_true", default=None, help="always time torch.compile")
@@ -145,12 +155,3 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
     return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")

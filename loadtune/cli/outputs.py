@@ -23,14 +23,12 @@ class Outputs:
         if options.html == STANDARD_OUTPUT:
             raise LoadtuneError("--html takes the path of a file.")
         # Absolute, since the user's code may change the working folder.
-        self._json = (
-            None if self.json_only or options.json is None else os.path.abspath(options.json)
-        )
-        self._html = None if options.html is None else os.path.abspath(options.html)
+        paths = None if self.json_only else options.json, options.html
+        self._json, self._html = (None if path is None else os.path.abspath(path) for path in paths)
         if self._json is not None and self._json == self._html:
             raise LoadtuneError("--json and --html name the same file. Give each its own.")
         for path in filter(None, (self._json, self._html)):
-            storage.check_writable(path)
+            storage.write_text(path, None)
 
     @contextmanager
     def standard_output_kept_clear(self) -> Iterator[None]:
@@ -48,11 +46,11 @@ class Outputs:
             os.dup2(real, 1)
             os.close(real)
 
-    def write(self, records: Sequence[Record], stream: TextIO, *, as_loaders: bool = False) -> None:
+    def write(self, records: Sequence[Record], file: TextIO, *, as_loaders: bool = False) -> None:
         from loadtune.report.html import render_page
         from loadtune.report.text import render
 
-        json = storage.loaders_to_json(records) if as_loaders else storage.to_json(records[0])
+        json = storage.to_json(records if as_loaders else records[0])
         try:
             if self._json is not None:
                 storage.write_text(self._json, json)
@@ -62,5 +60,5 @@ class Outputs:
             text = f"\n\n{'=' * 80}\n".join(map(render, records)) or NO_LOADERS
             if self.json_only:
                 sys.stdout.write(json)
-            if not self.json_only or stream is not sys.stdout:
-                print(text, file=stream, flush=True)
+            if not self.json_only or file is not sys.stdout:
+                print(text, file=file, flush=True)

@@ -1,8 +1,6 @@
 """The one place that patches torch: for `loadtune run`, in its own process."""
 
 import functools
-import importlib.abc
-import importlib.util
 import os
 import sys
 import sysconfig
@@ -12,6 +10,8 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
+import wrapt
+
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Record
 
@@ -20,65 +20,27 @@ class Enough(BaseException):
     """Ends the script at --max-batches. Its `except Exception` cannot swallow this."""
 
 
-class _TorchFinder(importlib.abc.MetaPathFinder):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-        self._searching = False
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        execute = spec.loader.exec_module
-
-        def execute_then_act(module: Any) -> None:
-            execute(module)
-            sys.meta_path.remove(self)
-            self._action()
-
-        spec.loader.exec_module = execute_then_act
-        return spec
-
-
-def after_importing_torch(action: Callable[[], None]) -> None:
-    """The script imports torch itself, so variables that it sets before that still count."""
-    if "torch" in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _TorchFinder(action))
-
-
 @dataclass
 class _Site:
     """One loader, or the like loaders that one line makes anew each epoch."""
 
     origin: str
-    reporter: Any = None
+    monitor: Any = None
     batches: int = 0
 
 
-class Spy:
-    def __init__(
-        self,
-        tune: bool,
-        max_batches: int | None,
-        allow: tuple[str, ...],
-        epochs: int | None,
-        steps: int | None,
-    ) -> None:
-        self._tune, self._max_batches = tune, max_batches
-        self._job: dict[str, Any] = {"allow": allow, "epochs": epochs, "steps": steps}
+class LoaderPatch:
+    """Has every DataLoader that the script makes watched, or with `tune`, tuned."""
+
+    def __init__(self, tune: bool, max_batches: int | None, **job: Any) -> None:
+        self._tune, self._max_batches, self._job = tune, max_batches, job
         self._pid = os.getpid()
         self._sites: dict[object, _Site] = {}
         # By id, since a subclass of the user's may not be hashable.
         self._origins: dict[int, str] = {}
-        self._runtimes: dict[int, Any] = {}
+        self._epochs: dict[int, Any] = {}
 
-    def patch(self) -> None:
+    def patch(self, torch: object) -> None:
         from torch.utils.data import DataLoader
 
         stock_init, stock_iter = DataLoader.__init__, DataLoader.__iter__
@@ -99,22 +61,22 @@ class Spy:
         DataLoader.__init__, DataLoader.__iter__ = init, iterate  # type: ignore[method-assign,assignment]
 
     def records(self) -> list[Record]:
-        self._runtimes.clear()
+        self._epochs.clear()
         records = []
         for site in self._sites.values():
             if site.batches:
-                site.reporter.finish_screen()
-                record = site.reporter.record()
+                site.monitor.hear(site.monitor.screen.finish(wait=True))
+                record = site.monitor.record()
                 records.append(replace(record, work=replace(record.work, origin=site.origin)))
         return records
 
     def _forget(self, key: int) -> None:
         self._origins.pop(key, None)
-        self._runtimes.pop(key, None)
+        self._epochs.pop(key, None)
 
     def _iterate(self, loader: Any, stock_iter: Callable[[], Any]) -> Any:
-        from loadtune.loader.runtime import Options, Runtime, observe
-        from loadtune.screen.source import Source, custom_loader_finding, length_of, settings_of
+        from loadtune.live.epochs import Epochs, Options
+        from loadtune.pipeline.source import Source, custom_loader_finding, length_of, settings_of
 
         try:
             source, settings = Source.of(loader), settings_of(loader)
@@ -125,34 +87,33 @@ class Spy:
         size = None if source.iterable else length_of(source.dataset)
         key = (origin, type(source.dataset), size, source.batch_size, settings)
         site = self._sites.setdefault(key, _Site(origin))
-        if self._tune and not custom_loader_finding(loader):
-            runtime = self._runtimes.setdefault(id(loader), Runtime(Options(**self._job)))
-            batches = runtime.iterate(loader, stock_iter)
-            site.reporter = runtime.reporter
+        epochs, custom = Epochs(Options(**self._job)), custom_loader_finding(loader)
+        if self._tune and not custom:
+            epochs = self._epochs.setdefault(id(loader), epochs)
+            batches = epochs.start(loader, stock_iter)
         else:
-            site.reporter = site.reporter or observe(loader, source, Options(**self._job))
-            batches = site.reporter.watch(stock_iter, source, settings)
+            epochs.monitor = site.monitor
+            batches = epochs.watch(loader, stock_iter)
+        site.monitor = epochs.monitor
+        site.monitor.notes = [custom] if custom else site.monitor.notes
         return _Counted(batches, site, self._max_batches)
 
 
-class _Counted:
+class _Counted(wrapt.ObjectProxy):
+    """An iterator that ends the script once its site has given `limit` batches."""
+
     def __init__(self, batches: Iterator[Any], site: _Site, limit: int | None) -> None:
-        self._batches, self._site, self._limit = batches, site, limit
+        super().__init__(batches)
+        self._self_site, self._self_limit = site, limit
 
     def __iter__(self) -> "_Counted":
         return self
 
-    def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_batches"), name)
-
     def __next__(self) -> Any:
-        if self._site.batches == self._limit:
+        if self._self_site.batches == self._self_limit:
             raise Enough
-        batch = next(self._batches)
-        self._site.batches += 1
+        batch = next(self.__wrapped__)
+        self._self_site.batches += 1
         return batch
 
 
@@ -161,16 +122,12 @@ def _origin(start: FrameType, loader: Any) -> str:
     libraries = (sysconfig.get_path("stdlib"), os.path.dirname(__file__), "<frozen")
     frame: FrameType | None = start
     while frame is not None:
-        path = frame.f_code.co_filename
-        in_subclass = frame.f_code.co_name == "__init__" and _first_argument(frame) is loader
+        code, path = frame.f_code, frame.f_code.co_filename
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
+        in_subclass = code.co_name == "__init__" and owner is loader
         if not (in_subclass or path.startswith(libraries) or "-packages" in path):
             break
         frame = frame.f_back
     frame = frame or start
     path = frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)
     return f"{path}:{frame.f_lineno}"
-
-
-def _first_argument(frame: FrameType) -> Any:
-    names = frame.f_code.co_varnames
-    return frame.f_locals.get(names[0]) if names else None

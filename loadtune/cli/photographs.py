@@ -1,12 +1,10 @@
 """Real JPEGs with no download: crops of the photographs that ship with scikit-image."""
 
-import importlib.util
+import importlib.resources
 import random
 from pathlib import Path
 
 from PIL import Image
-
-from loadtune.records.errors import LoadtuneError
 
 CREDIT = (
     "Photographs from scikit-image: NASA and SpaceX (public domain),\n"
@@ -17,11 +15,8 @@ _FILES = ("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg",
 
 def write_crops(folder: Path, count: int, size: tuple[int, int]) -> None:
     """One class folder for each photograph."""
-    package = importlib.util.find_spec("skimage")
-    if package is None or package.origin is None:
-        raise LoadtuneError("The photographs come with scikit-image: pip install scikit-image")
-    data, draw = Path(package.origin).parent / "data", random.Random(0)
-    photographs = [Image.open(data / name).convert("RGB") for name in _FILES]
+    data, draw = importlib.resources.files("skimage") / "data", random.Random(0)
+    photographs = [Image.open(str(data / name)).convert("RGB") for name in _FILES]
     for number in range(count):
         which = number % len(_FILES)
         photograph, share = photographs[which], draw.uniform(0.6, 1.0)

@@ -4,10 +4,12 @@ import argparse
 import os
 import sys
 
+import wrapt
+
 from loadtune.cli import script
 from loadtune.cli.main import INTERRUPTED
 from loadtune.cli.outputs import Outputs
-from loadtune.cli.patching import Enough, Spy, after_importing_torch
+from loadtune.cli.patching import Enough, LoaderPatch
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers
 
@@ -20,9 +22,10 @@ def run(options: argparse.Namespace) -> int:
         raise LoadtuneError("Name the script to run: loadtune run train.py [its arguments]")
     program = (script.find_module if is_module else script.find_script)(command[0])
     outputs, own_pid, stderr = Outputs(options), os.getpid(), sys.stderr
-    allow = allowed_levers(options.allow)
-    spy = Spy(options.tune, options.max_batches, allow, options.epochs, options.steps)
-    after_importing_torch(spy.patch)
+    job = {"allow": allowed_levers(options.allow), "epochs": options.epochs, "steps": options.steps}
+    patch = LoaderPatch(options.tune, options.max_batches, **job)
+    # The script imports torch itself, so variables that it sets before that still count.
+    wrapt.register_post_import_hook(patch.patch, "torch")
     status = 0
     with outputs.standard_output_kept_clear():
         try:
@@ -35,5 +38,5 @@ def run(options: argparse.Namespace) -> int:
     # A child that the script forked can unwind to here too.
     if os.getpid() == own_pid and os.environ.get("RANK", "0") == "0":
         sys.stdout.flush()
-        outputs.write(spy.records(), stderr, as_loaders=True)
+        outputs.write(patch.records(), stderr, as_loaders=True)
     return status

@@ -34,16 +34,14 @@ def find_module(name: str) -> Program:
 def execute(program: Program, arguments: list[str]) -> int:
     """Returns the exit code. Exceptions but SystemExit pass through."""
     sys.argv = list(arguments)
-    status = 0
     try:
         program()
     except SystemExit as request:
         if isinstance(request.code, int | None):
-            status = request.code or 0
-        else:
-            print(request.code, file=sys.stderr)
-            status = 1
-    return status
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    return 0
 
 
 def print_as_python_would(error: BaseException) -> None:

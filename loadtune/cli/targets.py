@@ -12,6 +12,7 @@ import torch
 
 from loadtune.records.errors import LoadtuneError, describe_error
 
+# ImageNet's, as torchvision has it.
 _DEFAULT_CLASSES = 1000
 
 
@@ -34,11 +35,8 @@ def load_data(target: str, image_size: int) -> Any:
 def load_model(name: str, classes: int | None) -> torch.nn.Module:
     if _is_reference(name):
         found = _resolve(name)
-        model = (
-            found
-            if isinstance(found, torch.nn.Module) or not callable(found)
-            else _call(found, name)
-        )
+        is_factory = callable(found) and not isinstance(found, torch.nn.Module)
+        model = _call(found, name) if is_factory else found
         if not isinstance(model, torch.nn.Module):
             raise LoadtuneError(f"{name} gives a {type(model).__name__}, not a torch.nn.Module.")
         return model
@@ -66,7 +64,8 @@ def _resolve(reference: str) -> Any:
     if is_file and not os.path.isfile(where):
         raise LoadtuneError(f"The file {where} does not exist. Check the path in {reference}.")
     try:
-        found = _import_file(where) if is_file else _import_module(where)
+        sys.path.insert(0, os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd())
+        found = _import_file(where) if is_file else importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise LoadtuneError(
             f"Importing {where} raised {describe_error(error)}. It must import without error; put "
@@ -81,21 +80,13 @@ def _resolve(reference: str) -> Any:
     return found
 
 
-def _import_module(name: str) -> ModuleType:
-    sys.path.insert(0, os.getcwd())
-    return importlib.import_module(name)
-
-
 def _import_file(path: str) -> ModuleType:
     """Under its own name where that is free, so that spawned workers can import it too."""
-    path = os.path.abspath(path)
-    folder, file = os.path.split(path)
-    name = file.removesuffix(".py")
+    path, name = os.path.abspath(path), os.path.basename(path).removesuffix(".py")
     while name in sys.modules:
         if getattr(sys.modules[name], "__file__", None) == path:
             return sys.modules[name]
         name += "_"
-    sys.path.insert(0, folder)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

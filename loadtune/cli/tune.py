@@ -8,7 +8,7 @@ from typing import Any
 
 from loadtune.cli.outputs import Outputs
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers
+from loadtune.records.options import allowed_levers, check_budget
 from loadtune.result import Result, record_of
 
 _PASSED_ON = (
@@ -19,7 +19,7 @@ _PASSED_ON = (
 
 def run(options: argparse.Namespace) -> int:
     outputs = Outputs(options)
-    allowed_levers(options.allow)
+    allowed_levers(options.allow), check_budget(options.budget)
     if options.try_compile and options.model is None:
         raise LoadtuneError("--try-compile needs a model to compile. Add --model.")
     report(lambda: _tune(options), outputs)

@@ -1,14 +1,18 @@
 """Makes every rank see the same facts, so that all take the same decisions."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 
-from loadtune.records.record import Compilation, Costs, Machine, Trial, Work
+from loadtune.records.record import Machine, Trial
 from loadtune.screen.evidence import Verdict
-from loadtune.system.team import Team
+from loadtune.system.ranks import Ranks
+
+T = TypeVar("T")
 
 
-def tightest_machine(team: Team, machine: Machine) -> Machine:
-    machines = team.gather(machine)
+def tightest_machine(ranks: Ranks, machine: Machine) -> Machine:
+    machines = ranks.exchange(machine)
 
     def least(name: str) -> int | None:
         return min((v for m in machines if (v := getattr(m, name)) is not None), default=None)
@@ -21,13 +25,15 @@ def tightest_machine(team: Team, machine: Machine) -> Machine:
     )
 
 
-def largest_work(team: Team, work: Work) -> Work:
-    return max(team.gather(work), key=lambda w: (w.batches, w.batch_bytes or 0))
+def worst(ranks: Ranks, value: T | None, badness: Callable[[T], Any]) -> T | None:
+    """None if any rank has none."""
+    every = [each for each in ranks.exchange(value) if each is not None]
+    return max(every, key=badness) if len(every) == ranks.size else None
 
 
-def joint_verdict(team: Team, verdict: Verdict) -> Verdict:
+def joint_verdict(ranks: Ranks, verdict: Verdict) -> Verdict:
     """A hazard on any rank holds for all. How to read stays each rank's own matter."""
-    verdicts = team.gather(verdict)
+    verdicts = ranks.exchange(verdict)
     return replace(
         max(verdicts, key=lambda v: v.sample_seconds or 0.0),
         hazards=[hazard for v in verdicts for hazard in v.hazards],
@@ -40,21 +46,7 @@ def joint_verdict(team: Team, verdict: Verdict) -> Verdict:
     )
 
 
-def slowest_costs(team: Team, costs: Costs | None) -> Costs | None:
-    every = [c for c in team.gather(costs) if c is not None]
-    if len(every) < team.size:
-        return None
-    return max(every, key=lambda c: c.batch_cpu + c.batch_wait + (c.step or 0.0))
-
-
-def slowest_trial(team: Team, trial: Trial) -> Trial:
-    trials = team.gather(trial)
+def slowest_trial(ranks: Ranks, trial: Trial) -> Trial:
+    trials = ranks.exchange(trial)
     slowest = max(trials, key=lambda t: (bool(t.error), t.job_seconds or t.steady_seconds or 0.0))
     return replace(slowest, seconds=max(t.seconds for t in trials))
-
-
-def slowest_compilation(team: Team, compilation: Compilation | None) -> Compilation | None:
-    every = [c for c in team.gather(compilation) if c is not None]
-    if len(every) < team.size:
-        return None
-    return max(every, key=lambda c: (c.agrees is False, c.compiled_step))

@@ -1,59 +1,53 @@
-"""Where the search runs its trials: on every rank at once, with one answer for them all."""
+"""The last step: the search, with its trials run on every rank at once and one answer for all."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from loadtune.probe import agreement
-from loadtune.probe.compiling import Compiler
-from loadtune.probe.progress import Progress
-from loadtune.probe.trials import Prober
+from loadtune.probe.probe import Probe
 from loadtune.records import units
 from loadtune.records.config import Config, label
 from loadtune.records.findings import Finding
 from loadtune.records.record import Trial
-from loadtune.screen.census import Census
+from loadtune.search.advisor import Advisor
 from loadtune.search.cost_model import CostModel
-from loadtune.system.team import Team
+from loadtune.search.tuning import Tuning
 
 
-@dataclass
-class ProbeBench:
-    """The search's `Bench`. `clock` gives the seconds of `budget` that this rank has used."""
+def search(probe: Probe, model: CostModel) -> None:
+    probe.batches, bench = [], _Bench(probe, model)
+    probe.tuning = Tuning(Advisor(probe.space, model), bench, budget=probe.budget.usable)
+    probe.tuning.run()
 
-    prober: Prober
-    model: CostModel
-    compiler: Compiler | None
-    census: Census | None
-    team: Team
-    progress: Progress
-    clock: Callable[[], float]
-    budget: float
-    _begun: int = 0
+
+class _Bench:
+    """The search's `Bench`, on this machine."""
+
+    def __init__(self, probe: Probe, model: CostModel) -> None:
+        self._probe, self._ranks, self._model, self._begun = probe, probe.ranks, model, 0
 
     def elapsed(self) -> float:
-        return max(self.team.gather(self.clock()))
+        return max(self._ranks.exchange(self._probe.budget.elapsed()))
 
     def measure(self, configs: Sequence[Config]) -> list[Trial]:
         self._announce(label(configs[0]))
-        trials = self.prober.measure(configs, self.model, self.compiler)
-        return [agreement.slowest_trial(self.team, trial) for trial in trials]
+        trials = self._probe.runner.measure(configs, self._model)
+        return [agreement.slowest_trial(self._ranks, trial) for trial in trials]
 
     def sample(self, workers: int) -> Trial | None:
-        if not self.prober.can_sample(self.model):
+        if not self._probe.runner.can_sample(self._model):
             return None
         self._announce(f"samples from {units.count(workers, 'worker')}")
-        return agreement.slowest_trial(self.team, self.prober.sample(workers, self.model))
+        return agreement.slowest_trial(self._ranks, self._probe.runner.sample(workers, self._model))
 
     def vet(self, config: Config) -> Finding | None:
-        if self.census is None:
+        if (counter := self._probe.counter) is None:
             return None
-        self.progress.show(f"checking that {label(config)} give the same samples")
-        return next(filter(None, self.team.gather(self.census.objection(config.num_workers))), None)
+        self._probe.progress.show(f"checking that {label(config)} give the same samples")
+        return next(filter(None, self._ranks.exchange(counter.objection(config.num_workers))), None)
 
     def _announce(self, what: str) -> None:
-        self._begun += 1
-        self.progress.show(
-            f"trial {self._begun}, {what} ({self.clock():.0f} s of at most {self.budget:g})"
-        )
+        self._begun, budget = self._begun + 1, self._probe.budget
+        used = f"{budget.elapsed():.0f} s of at most {budget.seconds:g}"
+        self._probe.progress.show(f"trial {self._begun}, {what} ({used})")
         # Ranks start together, so that they compete for cores as they will in training.
-        self.team.gather(None)
+        self._ranks.exchange(None)

@@ -10,24 +10,26 @@ from typing import Any
 import psutil
 import torch
 
-from loadtune.probe.ends import busy_seconds, time_calls
+from loadtune.measure.calls import time_calls
+from loadtune.measure.gpu_timing import busy_seconds
+from loadtune.pipeline.device import to_device
+from loadtune.probe.compile_check import outputs_agree
 from loadtune.probe.training import StepError, Training
 from loadtune.records.errors import describe_error
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Compilation
 from loadtune.records.units import count, seconds
-from loadtune.screen.summary import tensors_in
 from loadtune.system import devices, torch_internals
 from loadtune.system.compiled_modules import compile_in_place, has_graphs
 
+# As long as a short trial; eager and compiled take two turns each.
 _TIMING_SECONDS = 0.2
-# Relative to the largest value. Compiled code reorders sums, and may keep more precision.
-_TOLERANCES = {torch.float16: 0.05, torch.bfloat16: 0.1}
-_TOLERANCE = 0.01
 _COMPILERS = ("cc1", "g++", "gcc", "c++", "clang", "collect2", "ptxas", "cl.exe")
 
 
 class Compiler:
+    """Compiles the modules that the step calls. They run compiled only inside `applied`."""
+
     def __init__(self, training: Training) -> None:
         assert training.model is not None
         self._training, self._model = training, training.model
@@ -58,7 +60,7 @@ class Compiler:
         return None
 
     def _measure_on_device(self, batches: Sequence[Any], short: Any) -> Compilation | None:
-        *batches, short = (devices.to_device(b, self._training.device) for b in (*batches, short))
+        *batches, short = (to_device(b, self._training.device) for b in (*batches, short))
         names = self._modules_called(batches[0])
         if not names:
             self._nothing("The step calls no part of the model in a way that can be compiled.")
@@ -111,15 +113,13 @@ class Compiler:
             self._nothing("torch.compile found no graph in the model.")
             return None
         eager = compiled = float("inf")
+        timed = partial(time_calls, training.train, batches, training.device, _TIMING_SECONDS)
         for _ in range(2):
-            eager = min(
-                eager, time_calls(training.train, batches, training, _TIMING_SECONDS).seconds
-            )
+            eager = min(eager, timed().seconds)
             with self.applied():
-                pace = time_calls(training.train, batches, training, _TIMING_SECONDS)
-            compiled = min(compiled, pace.seconds)
+                compiled = min(compiled, timed().seconds)
         with self.applied():
-            busy = busy_seconds(training, batches, compiled)
+            busy = busy_seconds(training.train, batches, compiled, training.device)
         self.seconds = max(0.0, ended - began - compiled * (len(batches) + 1))
         if breaks > breaks_before:
             found = count(breaks - breaks_before, "graph break")
@@ -131,7 +131,8 @@ class Compiler:
             extra = ended - short_began
             message = f"The short last batch compiles again, for {seconds(extra)}. That is counted."
             self.findings.append(finding("compile-short-batch", message, seconds=extra))
-        agrees = self._agrees(batches[0])
+        with self.applied():
+            agrees = outputs_agree(self._calls, partial(training.train, batches[0]))
         if agrees is False:
             message = "The compiled model's output differs from the eager one's."
             self.findings.append(finding("compile-differs", message))
@@ -149,72 +150,6 @@ class Compiler:
             self._training.train(batch)
         devices.synchronize(self._training.device)
         return torch_internals.compile_counts()
-
-    def _agrees(self, batch: Any) -> bool | None:
-        """None if the output is random even in eval mode. Runs inside the step, so that its
-        autocast applies."""
-        answers: dict[torch.nn.Module, bool | None] = {}
-
-        def checking(module: torch.nn.Module, compiled: Any) -> Callable[..., Any]:
-            eager = partial(torch_internals.call_eagerly, module)
-
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if module not in answers:
-                    answers[module] = _compare(module, eager, compiled, args, kwargs)
-                return eager(*args, **kwargs)
-
-            return call
-
-        with self.applied():
-            for module, compiled in self._calls.items():
-                torch_internals.set_compiled_call(module, checking(module, compiled))
-            self._training.train(batch)
-        return False if False in answers.values() else None if None in answers.values() else True
-
-
-def _compare(
-    module: torch.nn.Module, eager: Any, compiled: Any, args: Any, kwargs: Any
-) -> bool | None:
-    def output(call: Any) -> list[torch.Tensor]:
-        own_args, own_kwargs = devices.map_tensors((args, kwargs), _cloned)
-        return [part.detach().clone() for part in tensors_in(call(*own_args, **own_kwargs))]
-
-    def check() -> bool | None:
-        one, other = output(eager), output(eager)
-        is_steady = all(
-            a.shape == b.shape and torch.allclose(a, b) for a, b in zip(one, other, strict=False)
-        )
-        return _close(one, output(compiled)) if is_steady else None
-
-    answer = check()
-    if answer is None:
-        # Compiled dropout draws other numbers than eager dropout, so switch it off.
-        modes = {part: part.training for part in module.modules()}
-        module.eval()
-        try:
-            with torch.no_grad():
-                answer = check()
-        finally:
-            for part, mode in modes.items():
-                part.training = mode
-    return answer
-
-
-def _cloned(part: Any) -> Any:
-    return part.clone() if isinstance(part, torch.Tensor) else part
-
-
-def _close(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
-    if [part.shape for part in ours] != [part.shape for part in theirs]:
-        return False
-    for one, other in zip(ours, theirs, strict=True):
-        if one.numel() and one.is_floating_point():
-            allowed = _TOLERANCES.get(one.dtype, _TOLERANCE) * one.nan_to_num(0, 0, 0).abs().max()
-            if not torch.allclose(
-                one, other.to(one.dtype), 0, float(allowed) + 1e-6, equal_nan=True
-            ):
-                return False
-    return True
 
 
 @contextlib.contextmanager

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
 
-from loadtune.loader.maker import Maker
-from loadtune.screen.source import ReadError, Source
+from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import Source, failure_of
+from loadtune.pipeline.stage import FetchedBatch
 from loadtune.search.statistics import EXCERPT_SECONDS
-from loadtune.system.failure import Failure
-from loadtune.system.parcel import Parcel
-from loadtune.system.usage import Cost, Stopwatch
+from loadtune.system.stopwatch import Cost, Stopwatch
 
 # If four samples take less than this many times as long as one, the cost is in the call.
 _PER_CALL = 1.5
@@ -44,15 +44,18 @@ def timed_collate(
     return batch, _plus(cost, stopwatch.stop(), 1)
 
 
-class ExcerptMaker(Maker):
+class ExcerptFetcher(Fetcher):
     """Makes batches of the real size and shape from an excerpt; with `collates` off, only costs."""
 
-    def __init__(self, source: Source, *, alone: bool, collates: bool) -> None:
-        super().__init__(source, use_gather=False, alone=alone)
+    estimates = True
+
+    def __init__(self, source: Source, alone: bool, *, collates: bool) -> None:
+        super().__init__(source, alone)
         self._collates = collates
 
-    def make(self, position: int, keys: Any, seed: int | None) -> Parcel:
-        source, stopwatch, keys = self.source, self._stopwatch, list(keys)
+    def fetch(self, request: Request) -> FetchedBatch:
+        source, stopwatch = self.source, self._stopwatch
+        number, keys = request.number, list(request.keys)
         try:
             if source.reads_one_by_one or not keys:
                 reads = (source.read([key])[0] for key in keys)
@@ -60,12 +63,11 @@ class ExcerptMaker(Maker):
             else:
                 samples, cost = self._read_in_chunks(keys)
             if not self._collates:
-                return Parcel(position, None, cost)
-            return Parcel(position, *timed_collate(source, samples, keys, cost, stopwatch))
-        except ReadError as error:
-            return Parcel(position, None, stopwatch.stop(), error.failure)
+                return FetchedBatch(number, None, cost)
+            return FetchedBatch(number, *timed_collate(source, samples, keys, cost, stopwatch))
         except Exception as error:
-            return Parcel(position, None, stopwatch.stop(), Failure(error, "repeating a sample"))
+            failure = failure_of(error, "repeating a sample")
+            return FetchedBatch(number, None, stopwatch.stop(), failure)
 
     def _read_in_chunks(self, keys: list[Any]) -> tuple[Any, Cost]:
         """A dataset that reads many keys at once may cost by the call, or by the sample."""

@@ -1,13 +1,18 @@
 """One line that says what tuning is doing."""
 
+import logging
 import sys
 from typing import Any
+
+from loadtune.records.log import log
 
 
 class Progress:
     """`wanted` None shows it in a terminal or notebook only. It starts no thread."""
 
     def __init__(self, wanted: bool | None) -> None:
+        # The log says more, and would tear this line.
+        wanted = False if wanted is None and log.isEnabledFor(logging.DEBUG) else wanted
         self._in_notebook = wanted is not False and _in_notebook()
         self._in_terminal = wanted is not False and sys.stderr is not None and sys.stderr.isatty()
         self._plain = bool(wanted)
@@ -41,13 +46,8 @@ class Progress:
         from rich.text import Text
 
         if self._display is None:
-            self._display = Live(
-                console=Console(stderr=True),
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
+            off: Any = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)
+            self._display = Live(console=Console(stderr=True), transient=True, **off)
             self._display.start()
         self._display.update(Text(text), refresh=True)
 

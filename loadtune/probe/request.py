@@ -2,39 +2,33 @@
 
 import difflib
 import inspect
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import torch
 
-from loadtune.loader.apply import context_of
-from loadtune.records.config import Config, whole_number
-from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.findings import Finding, finding
-from loadtune.screen.source import (
+from loadtune.pipeline.source import (
     Source,
-    count_batches,
     custom_loader_finding,
+    epoch_length,
     length_of,
     settings_of,
 )
+from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs, whole_number
+from loadtune.records.errors import LoadtuneError, describe_error
+from loadtune.records.findings import Finding, finding
 from loadtune.system.workers import QuietLoader
 
+# The commonest in tutorials.
 ASSUMED_BATCH_SIZE = 32
-_SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
-_STOCK_KEYWORDS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters) - {
-    "self",
-    "dataset",
-}
+_LOADER_KEYWORDS = set(inspect.signature(QuietLoader.__init__).parameters) - {"self", "dataset"}
 
 
 @dataclass(frozen=True)
 class Data:
-    """`loader` only describes the batches. It is never iterated."""
+    """The data that `autotune` was given. `loader` only describes it, and is never iterated."""
 
     loader: torch.utils.data.DataLoader[Any]
     source: Source
@@ -44,16 +38,19 @@ class Data:
 
 def read_data(data: Any, keywords: dict[str, Any]) -> Data:
     _check_keywords(keywords)
-    settings = {name: keywords.pop(name) for name in _SETTINGS if name in keywords}
-    context = _context(keywords.pop("multiprocessing_context", None))
+    settings = {name: keywords.pop(name) for name in STOCK_KEYWORDS if name in keywords}
+    context = keywords.pop("multiprocessing_context", None)
+    methods = torch.multiprocessing.get_all_start_methods()
+    if not (context is None or context in methods or hasattr(context, "get_start_method")):
+        raise LoadtuneError(f"multiprocessing_context must be one of {methods}, not {context!r}.")
     notes: list[Finding] = []
     if isinstance(data, torch.utils.data.DataLoader):
         if keywords:
             raise LoadtuneError(
                 f"A DataLoader brings its own {min(keywords)}. Set it there, or pass the dataset."
             )
-        loader, context = data, context or context_of(data)
-        settings = {name: getattr(settings_of(data), name) for name in _SETTINGS} | settings
+        loader = data
+        settings = loader_kwargs(settings_of(data)) | settings
         notes += filter(None, [custom_loader_finding(data)])
     else:
         if "batch_size" not in keywords and keywords.get("batch_sampler") is None:
@@ -62,36 +59,28 @@ def read_data(data: Any, keywords: dict[str, Any]) -> Data:
             notes.append(finding("assumed-batch-size", message, batch_size=ASSUMED_BATCH_SIZE))
         loader = _build_loader(data, keywords)
     source = Source.of(loader, context)
-    _check_not_empty(loader, source)
+    _check_has_samples(source.dataset)
+    if epoch_length(loader, source) == 0:
+        raise no_batch_error(source)
     return Data(loader, source, Config(**settings), tuple(notes))
 
 
-def check_budget(budget: Any) -> float:
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
-        raise LoadtuneError(f"budget must be a number of seconds above 0, not {budget!r}.")
-    return float(budget)
-
-
-def check_switch(name: str, value: Any) -> None:
-    if value is not None and not isinstance(value, bool):
-        raise LoadtuneError(f"{name} must be True, False or None, not {value!r}.")
-
-
 def _check_keywords(keywords: dict[str, Any]) -> None:
-    for name in keywords.keys() - _STOCK_KEYWORDS:
-        known = [*_STOCK_KEYWORDS, "model", "optimizer", "epochs", "steps", "budget", "try_compile"]
+    for name in keywords.keys() - _LOADER_KEYWORDS:
+        known = [
+            *_LOADER_KEYWORDS,
+            "model",
+            "optimizer",
+            "epochs",
+            "steps",
+            "budget",
+            "try_compile",
+        ]
         close = difflib.get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise LoadtuneError(f"Neither autotune nor DataLoader takes {name}.{hint}")
     if keywords.get("batch_size") is not None:
         whole_number("batch_size", keywords["batch_size"], least=1)
-
-
-def _context(context: Any) -> Any:
-    methods = torch.multiprocessing.get_all_start_methods()
-    if context is None or context in methods or hasattr(context, "get_start_method"):
-        return context
-    raise LoadtuneError(f"multiprocessing_context must be one of {methods}, not {context!r}.")
 
 
 def _build_loader(data: Any, keywords: dict[str, Any]) -> torch.utils.data.DataLoader[Any]:
@@ -119,24 +108,13 @@ def _build_loader(data: Any, keywords: dict[str, Any]) -> torch.utils.data.DataL
         raise LoadtuneError(f"torch's DataLoader refuses these arguments: {error}") from error
 
 
-def _check_has_samples(dataset: Any) -> int | None:
+def _check_has_samples(dataset: Any) -> None:
     try:
         samples = length_of(dataset)
     except Exception as error:
         raise LoadtuneError(f"len(dataset) raised {describe_error(error)}.") from error
     if samples == 0:
         raise LoadtuneError("The dataset is empty. Check its path and any filter.")
-    return samples
-
-
-def _check_not_empty(loader: torch.utils.data.DataLoader[Any], source: Source) -> None:
-    samples = _check_has_samples(source.dataset)
-    if source.iterable:
-        batches = None if samples is None else count_batches(source, samples)
-    else:
-        batches = length_of(loader.batch_sampler if source.batched else loader.sampler)
-    if batches == 0:
-        raise no_batch_error(source)
 
 
 def no_batch_error(source: Source) -> LoadtuneError:

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from loadtune.screen.objects import PRIMITIVES, attributes, is_users_class
-from loadtune.system import devices, torch_internals
-from loadtune.system.random_streams import Streams
+from loadtune.pipeline.nested import PRIMITIVES, attributes, map_tensors
+from loadtune.screen.objects import is_users_class
+from loadtune.system import torch_internals
+from loadtune.system.rng import RngState
 from loadtune.system.snapshot import Snapshot
 from loadtune.system.workers import live_channels
 
@@ -47,13 +48,9 @@ def keep_deeply(snapshot: Snapshot, root: Any) -> int:
 def keep_state_dict(snapshot: Snapshot, item: Any) -> None:
     """For state that only the object's own methods can reach."""
     if not isinstance(item, _STATEFUL):
-        on_cpu = devices.map_tensors(item.state_dict(), _to_cpu)
-        state = copy.deepcopy(on_cpu)
-        snapshot.on_restore(lambda: item.load_state_dict(state))
-
-
-def _to_cpu(part: Any) -> Any:
-    return part.detach().cpu() if isinstance(part, torch.Tensor) else part
+        state = item.state_dict()
+        on_cpu = map_tensors(state, lambda p: p.detach().cpu() if torch.is_tensor(p) else p)
+        snapshot.on_restore(item.load_state_dict, copy.deepcopy(on_cpu))
 
 
 def _is_users_object(item: Any) -> bool:
@@ -64,19 +61,18 @@ def _set_gradient_aside(snapshot: Snapshot, tensor: torch.Tensor) -> torch.Tenso
     if not (tensor.is_leaf and tensor.requires_grad):
         return None
     gradient, tensor.grad = tensor.grad, None
-    snapshot.on_restore(lambda: setattr(tensor, "grad", gradient))
+    snapshot.on_restore(setattr, tensor, "grad", gradient)
     return gradient
 
 
 @contextmanager
 def process_kept(device: torch.device) -> Iterator[None]:
-    """Random streams and process-wide settings are the same afterwards, however it ends."""
+    """Random generators and process-wide settings are the same afterwards, however it ends."""
     snapshot = Snapshot()
-    snapshot.on_restore(Streams().restore)
-    _keep_device_streams(snapshot, device)
+    snapshot.on_restore(RngState().restore)
+    _keep_device_rngs(snapshot, device)
     _keep_settings(snapshot)
-    helpers = torch_internals.running_helpers()
-    snapshot.on_restore(lambda: _stop_new_helpers(helpers))
+    snapshot.on_restore(_stop_new_helpers, torch_internals.running_helpers())
     try:
         with warnings.catch_warnings():
             yield
@@ -84,14 +80,12 @@ def process_kept(device: torch.device) -> Iterator[None]:
         snapshot.restore()
 
 
-def _keep_device_streams(snapshot: Snapshot, device: torch.device) -> None:
+def _keep_device_rngs(snapshot: Snapshot, device: torch.device) -> None:
     if device.type == "cuda" or torch.cuda.is_initialized():
-        states = torch.cuda.get_rng_state_all()
-        snapshot.on_restore(lambda: torch.cuda.set_rng_state_all(states))
+        snapshot.on_restore(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
     elif device.type not in ("cpu", "meta"):
         module = torch.get_device_module(device)
-        state = module.get_rng_state(device)
-        snapshot.on_restore(lambda: module.set_rng_state(state, device))
+        snapshot.on_restore(module.set_rng_state, module.get_rng_state(device), device)
 
 
 def _keep_settings(snapshot: Snapshot) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from loadtune.pipeline.nested import parts_of, tensors_in
 from loadtune.records.errors import LoadtuneError
-from loadtune.screen.summary import shapes_of, tensors_in
+from loadtune.screen.summary import shapes_of
 
 HOW_TO_WRITE_STEP = """Pass a step that returns the loss:
 
@@ -23,7 +24,8 @@ def is_lightning(model: Any) -> bool:
 
 def default_step(model: Any, batch: Any) -> Any:
     if is_lightning(model):
-        return model.training_step(*_lightning_arguments(model, batch))
+        code = getattr(model.training_step, "__code__", None)
+        return model.training_step(*((batch,) if code and code.co_argcount == 2 else (batch, 0)))
     if isinstance(batch, Mapping):
         output = model(**batch)
     elif isinstance(batch, torch.Tensor):
@@ -56,7 +58,8 @@ def prepare_lightning(model: Any) -> list[torch.optim.Optimizer]:
             "This LightningModule optimizes by hand, which needs its Trainer. Pass train_step, "
             "with the optimizers in restore."
         )
-    vars(model).update(log=_ignore, log_dict=_ignore)
+    # Logging needs one.
+    vars(model).update(dict.fromkeys(("log", "log_dict"), lambda *args, **kwargs: None))
     try:
         return _optimizers_in(model.configure_optimizers())
     except (RuntimeError, AttributeError):
@@ -64,21 +67,8 @@ def prepare_lightning(model: Any) -> list[torch.optim.Optimizer]:
         return []
 
 
-def _lightning_arguments(model: Any, batch: Any) -> tuple[Any, ...]:
-    code = getattr(model.training_step, "__code__", None)
-    return (batch,) if code is not None and code.co_argcount == 2 else (batch, 0)
-
-
 def _optimizers_in(item: Any) -> list[torch.optim.Optimizer]:
     if isinstance(item, torch.optim.Optimizer):
         return [item]
-    parts = item.values() if isinstance(item, dict) else item
-    return (
-        [o for part in parts for o in _optimizers_in(part)]
-        if isinstance(item, dict | list | tuple)
-        else []
-    )
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """Logging needs a Trainer."""
+    parts = parts_of(item) if isinstance(item, dict | list | tuple) else ()
+    return [optimizer for _, part in parts for optimizer in _optimizers_in(part)]

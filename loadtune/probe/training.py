@@ -1,6 +1,5 @@
 """The user's training step, run for real and then undone."""
 
-import itertools
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from loadtune.probe.state import keep_deeply, keep_state_dict
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.screen.summary import shapes_of
 from loadtune.system import devices, torch_internals
+from loadtune.system.devices import parse_device
 from loadtune.system.snapshot import Snapshot
 
 Step = Callable[[Any, Any], Any]
@@ -45,10 +45,11 @@ class Training:
         self.model: torch.nn.Module | None = model
         self._step, self._train_step = step, train_step
         self.has_step = model is not None or train_step is not None
-        self.device = _default_device(model) if device is None else devices.parse_device(device)
-        self._parameters = (
-            [p for p in model.parameters() if p.requires_grad] if model is not None else []
-        )
+        if device is None and model is not None:
+            self.device = next((tensor.device for tensor in _tensors(model)), devices.CPU)
+        else:
+            self.device = devices.usable_device() if device is None else parse_device(device)
+        self._parameters = [p for p in _tensors(model) if p.requires_grad and p.is_leaf]
         self._snapshot = Snapshot()
         self._thread = threading.get_ident()
         self.gpu_bytes = 0
@@ -57,10 +58,15 @@ class Training:
     def name(self) -> str | None:
         return None if self.model is None else type(self.model).__qualname__
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.model is not None and any(
+            map(torch_internals.is_compiled, self.model.modules())
+        )
+
     def signature(self) -> str:
         """Changes with the model's shapes and with the kind of step."""
-        tensors = _tensors(self.model) if self.model is not None else ()
-        shapes = [(tuple(t.shape), str(t.dtype), t.requires_grad) for t in tensors]
+        shapes = [(tuple(t.shape), str(t.dtype), t.requires_grad) for t in _tensors(self.model)]
         function = self._train_step or self._step
         kinds = [type(optimizer).__name__ for optimizer in self._optimizers]
         name = getattr(function, "__name__", type(function).__name__)
@@ -91,9 +97,7 @@ class Training:
 
         with ExitStack() as stack:
             # A hook would make the user's own compiled code compile again.
-            if self.model is None or not any(
-                map(torch_internals.is_compiled, self.model.modules())
-            ):
+            if not self.is_compiled:
                 stack.enter_context(register_module_forward_pre_hook(keep))
             yield
 
@@ -120,7 +124,8 @@ class Training:
         """After a step that ran out of memory half-way."""
         for parameter in self._parameters:
             parameter.grad = None
-        devices.release_memory(self.device)
+        if devices.has_streams(self.device):
+            torch.cuda.empty_cache()
 
     def _learn(self, output: Any) -> None:
         loss = steps.carried_loss(output)
@@ -174,14 +179,8 @@ def _as_list(items: Any) -> list[Any]:
     return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
 
 
-def _tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    return itertools.chain(model.parameters(), model.buffers())
-
-
-def _default_device(model: torch.nn.Module | None) -> torch.device:
-    if model is None:
-        return devices.usable_device()
-    return next((tensor.device for tensor in _tensors(model)), devices.CPU)
+def _tensors(model: torch.nn.Module | None) -> list[torch.Tensor]:
+    return [] if model is None else [*model.parameters(), *model.buffers()]
 
 
 def _check(
@@ -218,9 +217,7 @@ def _check_restorable(model: torch.nn.Module) -> None:
             "The model has lazy layers that the first batch would set up for good. Run one "
             "forward pass, then call autotune."
         )
-    if any(
-        type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules()
-    ):
+    if any(type(part).__module__.startswith("torch.distributed.fsdp") for part in model.modules()):
         raise LoadtuneError(
             "A sharded (FSDP) model cannot take steps on one rank at a time. Tune before you "
             "shard it, or train with loadtune.DataLoader."

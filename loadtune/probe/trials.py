@@ -1,87 +1,87 @@
-"""`measure(configs)`: trains on real batches under settings that share their readers."""
+"""Runs trials: trains on real batches, from a disposable copy, under the settings to be timed."""
 
+import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
-from loadtune.loader.pools import Pool
-from loadtune.loader.tally import scored
-from loadtune.loader.tasks import Feed, Tasks
-from loadtune.loader.to_device import CopyStream
+from loadtune import levers
+from loadtune.measure import usage
+from loadtune.pipeline.device import CopyStream
+from loadtune.pipeline.keys import Keys
+from loadtune.pipeline.readers import Reader
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.pipeline.transport import GRACE_SECONDS, Patience
+from loadtune.probe.budget import Budget
 from loadtune.probe.compiling import Compiler
-from loadtune.probe.passes import BatchFailed, Pass, Rules, take_parcel
-from loadtune.probe.readers import Reading, halt, trial_reader
-from loadtune.probe.request import no_batch_error
+from loadtune.probe.lock_step import LockStep
+from loadtune.probe.readers import Fetching, trial_reader
+from loadtune.probe.request import Data, no_batch_error
 from loadtune.probe.sampling import SampleReaders
 from loadtune.probe.training import StepError, Training
+from loadtune.probe.trial_epoch import BatchFailed, Rules, TrialEpoch, good_batches, pipeline_on
 from loadtune.records.config import Config, readers
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.gpu_time import with_gpu_time
-from loadtune.records.record import Machine, Trial
+from loadtune.records.projection import scored, with_gpu_time
+from loadtune.records.record import Trial
 from loadtune.screen.copies import is_cheap_to_copy
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.keys import Keys
-from loadtune.screen.source import Source
+from loadtune.screen.keys import TrialKeys
+from loadtune.screen.tensors import plain_tensors
 from loadtune.search.cost_model import CostModel
-from loadtune.search.statistics import SHORTEST_WINDOW_SECONDS
-from loadtune.system import devices, usage
-from loadtune.system.deaths import describe_loss
+from loadtune.search.statistics import EXCERPT_SECONDS, SHORTEST_WINDOW_SECONDS
+from loadtune.system import devices
+from loadtune.system.failures import describe_loss
 from loadtune.system.gpu import Nvml
-from loadtune.system.parcel import Parcel
 from loadtune.system.workers import OutOfTime
 
+# Set by hand: a hang costs a tenth of the default budget, and a busy machine is not taken for one.
 _LEAST_PATIENCE_SECONDS = 3.0
 _PATIENCE_IN_BATCHES = 8
-_MOST_PASSES = 200
+# Ends the repeats of an epoch that takes no time.
+_MOST_EPOCHS = 200
 # A batch that takes less is not worth checking the deadline for between its samples.
 _SLOW_BATCH_SECONDS = 0.02
 
 
-def _unreadable(error: Exception) -> LoadtuneError:
-    return LoadtuneError(f"The dataset could not be read: {describe_error(error).rstrip('.')}.")
+class TrialRunner:
+    """Reads nothing until the screen has given it a `verdict`."""
 
-
-class Prober:
-    """Runs trials on disposable copies of the data."""
-
-    def __init__(
-        self,
-        source: Source,
-        keys: Keys | None,
-        training: Training,
-        verdict: Verdict,
-        machine: Machine,
-        nvml: Nvml | None,
-    ) -> None:
-        self._source, self._keys, self._training = source, keys, training
-        self._verdict, self._machine, self._nvml = verdict, machine, nvml
-        # A copy in this process is timed most truly: a child's memory is colder. A child is for
-        # when reading would leave something behind here, or a copy would cost too much.
-        self._in_child = verdict.forkable and not (verdict.traceless and is_cheap_to_copy(source))
-        self._stream = CopyStream(training.device)
-        self._samplers = SampleReaders(lambda config: self._reader(config, Reading.COSTS))
-        self._best_pace = math.inf
-        self.deadline = math.inf
+    def __init__(self, data: Data, training: Training, budget: Budget, nvml: Nvml | None) -> None:
+        self._source, self._training, self._budget, self._nvml = data.source, training, budget, nvml
+        self.keys = None if data.source.iterable else TrialKeys(data.loader)
+        self.verdict, self.allows_excerpts = Verdict(), True
+        self.compiler: Compiler | None = None
+        self._plan = partial(levers.plan_for, data.source, training.device)
+        self._stream, self._samplers = CopyStream(training.device), SampleReaders()
 
     @property
     def simplest(self) -> Config:
         """The fewest workers that the dataset can be read with."""
-        return Config(num_workers=int(any(h.min_workers for h in self._verdict.hazards)))
+        return Config(num_workers=int(any(h.min_workers for h in self.verdict.hazards)))
 
-    def read(self, items: Iterator[Any], reading: Reading) -> Iterator[Parcel]:
+    @property
+    def fetching(self) -> Fetching:
+        """An excerpt of a light batch is all of it. Reading in chunks pays only for a heavy one."""
+        source = self._source
+        heavy = (self.verdict.sample_seconds or 0.0) * (source.batch_size or 1) > EXCERPT_SECONDS
+        has_parts = source.batched and source.batch_size != 1 and plain_tensors(source) is None
+        pays = self.allows_excerpts and has_parts and (heavy or source.reads_one_by_one)
+        return Fetching.EXCERPTS if pays else Fetching.BATCHES
+
+    def read(self, items: Iterable[Any], fetching: Fetching) -> Generator[FetchedBatch, None, None]:
         """Batches with no training. A failure here is the dataset's own."""
+        patience = Patience(deadline=self._budget.deadline)
         try:
-            with self._reader(self.simplest, reading) as pool:
-                feed = Feed(Tasks(items))
-                pool.begin(feed, None)
-                while True:
-                    yield take_parcel(pool, feed, math.inf, self.deadline)[0]
-        except StopIteration:
-            return
+            with self._reader(self.simplest, fetching) as reader:
+                stage = pipeline_on(reader, self._plan(self.simplest), Keys(items), patience)
+                yield from good_batches(stage, patience.deadline)
+                return
         except BatchFailed as error:
             failure = error.failure
         except (LoadtuneError, OutOfTime):
@@ -91,63 +91,63 @@ class Prober:
         raise failure.as_loadtune_error()
 
     def items(self, count: int) -> Iterator[Any]:
-        return iter(()) if self._keys is None else self._keys.take(count)
+        return itertools.repeat(None) if self.keys is None else self.keys.take(count)
 
     def can_sample(self, model: CostModel) -> bool:
         """A dataset that reads many keys at once can be sampled if its cost is by the key."""
         source, costs = self._source, model.costs
         if source.iterable or not source.batched:
             return False
-        by_key = (self._verdict.sample_seconds or math.inf) * (source.batch_size or 1)
+        by_key = (self.verdict.sample_seconds or math.inf) * (source.batch_size or 1)
         return source.reads_one_by_one or by_key < 2 * (costs.batch_cpu + costs.batch_wait)
 
     def sample(self, workers: int, model: CostModel) -> Trial:
         config, began = Config(num_workers=workers), time.perf_counter()
         # Storage may serve the workers one sample at a time.
         in_turn = workers * model.costs.batch_wait / (model.work.batch_size or 1)
-        patience = self._rules(config, model).first_patience + 4 * in_turn
+        seconds, starting, deadline = self._patience(config, model)
+        patience, items = Patience(seconds + 4 * in_turn, starting, deadline), self.items(workers)
         try:
-            trial = self._samplers.measure(list(self.items(workers)), patience, self.deadline)
+            opener = partial(self._reader, config, Fetching.COSTS)
+            trial = self._samplers.measure(self._plan(config), list(items), patience, opener)
         except Exception as error:
-            self._samplers.close()
+            self.close()
             trial = self._lost(config, error)
         return replace(trial, phase="sample", seconds=time.perf_counter() - began)
 
-    def measure(
-        self, configs: Sequence[Config], model: CostModel, compiler: Compiler | None
-    ) -> list[Trial]:
-        """Where a later epoch finds caches warm, or there are no workers, nothing is shared."""
-        self._samplers.close()
+    def measure(self, configs: Sequence[Config], model: CostModel) -> list[Trial]:
+        """They share their workers, unless there are none or a later epoch finds caches warm."""
+        self.close()
         config, *others = configs
         if others and (not config.num_workers or self._warms(config, model)):
-            return [self.measure([each], model, compiler)[0] for each in configs]
+            return [self.measure([each], model)[0] for each in configs]
         began = time.perf_counter()
         try:
-            trial, shared = self._run(config, others, model, compiler)
+            trial, shared = self._run(config, others, model)
         except Exception as error:
             trial, shared = self._lost(config, error), []
         if trial.cause == "gpu-memory":
             # Only now has the traceback let go of the step's tensors.
             self._training.free_memory()
         seconds = time.perf_counter() - began - sum(other.seconds for other in shared)
-        shared += [self.measure([other], model, compiler)[0] for other in others[len(shared) :]]
+        shared += [self.measure([other], model)[0] for other in others[len(shared) :]]
         return [replace(trial, seconds=seconds), *shared]
 
     def close(self) -> None:
         self._samplers.close()
 
+    @cached_property
+    def _reads_in_child(self) -> bool:
+        """A copy in this process is timed most truly: a child's memory is colder. A child is for
+        when reading would leave something behind here, or a copy would cost too much."""
+        verdict = self.verdict
+        return verdict.forkable and not (verdict.traceless and is_cheap_to_copy(self._source))
+
     def _reader(
-        self, config: Config, reading: Reading, *, interruptible: bool = False
-    ) -> AbstractContextManager[Pool]:
-        return trial_reader(
-            self._source,
-            config,
-            self._training.device,
-            reading,
-            in_child=self._in_child,
-            deadline=self.deadline,
-            interruptible=interruptible,
-        )
+        self, config: Config, fetching: Fetching, interruptible: bool = False
+    ) -> AbstractContextManager[Reader]:
+        in_child, deadline = self._reads_in_child, self._budget.deadline
+        return trial_reader(self._plan(config), fetching, in_child, deadline, interruptible)
 
     def _lost(self, config: Config, error: Exception) -> Trial:
         """The trial that `error` ended. Raises if it would end training under any settings."""
@@ -173,182 +173,155 @@ class Prober:
             raise error.failure.as_loadtune_error()
         if error.keys is not None:
             try:
-                list(self.read(iter([error.keys]), Reading.BATCHES))
+                list(self.read([error.keys], Fetching.BATCHES))
             except OutOfTime:
                 return
 
-    def _rules(self, config: Config, model: CostModel) -> Rules:
-        work, parts, shape = model.work, model.parts(config), model.shape(config)
-        patience = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * shape.latency)
-        starting = 0.0
-        if self._source.method != "fork":
-            crowding = max(1.0, config.num_workers / self._machine.cores)
-            starting = 4 * (model.costs.startup or 5.0) * crowding
-        return Rules(
-            training=self._training,
-            stream=self._stream,
-            epoch_batches=work.batches,
-            iterable=work.iterable,
-            deadline=self.deadline,
-            first_patience=patience + starting if config.num_workers else math.inf,
-            patience=patience if config.num_workers else math.inf,
-            step=parts.step,
-            making=parts.cpu + parts.send + parts.wait,
-            slack=parts.slack,
-            best_pace=self._best_pace,
-            uneven=model.tail[0] > 0,
-        )
+    def _patience(self, config: Config, model: CostModel) -> Patience:
+        if not config.num_workers:
+            return Patience(deadline=self._budget.deadline)
+        seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * model.shape(config).latency)
+        crowding = max(1.0, config.num_workers / model.machine.cores)
+        starting = 0 if self._source.method == "fork" else 4 * (model.costs.startup or 5) * crowding
+        return Patience(seconds, starting, self._budget.deadline)
 
     def _warms(self, config: Config, model: CostModel) -> bool:
         """Whether reading a sample again is faster. No cache holds more than the memory does."""
-        work, verdict = model.work, self._verdict
-        fits = (work.batch_bytes or 0) * work.batches < (self._machine.memory_free_bytes or 0)
+        work, verdict = model.work, self.verdict
+        fits = (work.batch_bytes or 0) * work.batches < (model.machine.memory_free_bytes or 0)
         keeps_readers = config.persistent_workers or not config.num_workers
         return fits and (verdict.storage_warms or (verdict.caches and keeps_readers))
 
     def _run(
-        self, config: Config, others: list[Config], model: CostModel, compiler: Compiler | None
+        self, config: Config, others: list[Config], model: CostModel
     ) -> tuple[Trial, list[Trial]]:
         """`config`'s trial, and those of `others` that could be run on its workers."""
-        work, warms = model.work, self._warms(config, model)
+        work, warms, keys = model.work, self._warms(config, model), self.keys
         keeps_readers = config.persistent_workers or not config.num_workers
-        fresh = self._keys is not None and self._keys.fresh and self._verdict.storage_warms
+        fresh = keys is not None and keys.fresh and self.verdict.storage_warms
         slow = model.costs.batch_cpu + model.costs.batch_wait > _SLOW_BATCH_SECONDS
-        began, epochs, passes = time.perf_counter(), list[float](), list[Pass]()
+        began, seconds, epochs = time.perf_counter(), list[float](), list[TrialEpoch]()
         later_differs = work.epoch_count > 1 and (warms or config.persistent_workers)
 
         def wants_another() -> bool:
-            if not passes or (len(passes) == 1 and later_differs and (warms or passes[0].whole)):
+            times_later = later_differs and len(epochs) == 1 and (warms or epochs[0].window.whole)
+            if not epochs or times_later:
                 return True
             brief = time.perf_counter() - began < SHORTEST_WINDOW_SECONDS
-            repeats = brief and len(passes) < _MOST_PASSES and passes[-1].whole
+            repeats = brief and len(epochs) < _MOST_EPOCHS and epochs[-1].window.whole
             return repeats and (later_differs or not warms)
 
-        trial, sharing = None, list[tuple[Pass, Trial]]()
+        trial, sharing = None, list[tuple[TrialEpoch, Trial]]()
         while wants_another():
-            with self._reader(config, Reading.BATCHES, interruptible=slow) as pool:
-                load, own = usage.Load(), list[Pass]()
+            with self._reader(config, Fetching.BATCHES, slow) as reader:
+                load, own = usage.Load(), list[TrialEpoch]()
                 while not own or (keeps_readers and wants_another()):
-                    again = (
-                        self._keys.again(passes[0].read)
-                        if passes and warms and self._keys
-                        else None
-                    )
-                    one = self._pass(config, pool, model, compiler, own[-1:], again)
-                    if not one.tally.steps and not own:
+                    again = keys.again(epochs[0].read) if epochs and warms and keys else None
+                    epoch = self._epoch(config, reader, model, own[-1:], again)
+                    if not epoch.window.timings and not own:
                         raise no_batch_error(self._source)
-                    if not one.tally.steps:
-                        # The stream could be read only once, so the next pass needs a new copy.
+                    if not epoch.window.timings:
+                        # The dataset could be read only once, so the next epoch needs a new copy.
                         break
-                    own.append(one)
-                    passes.append(one)
-                halt(pool)
+                    own.append(epoch)
+                    epochs.append(epoch)
+                reader.halt()
                 if trial is None:
-                    trial = self._describe(own, pool, load)
-                    sharing = list(self._share(others, pool, model, compiler, own[-1]))
-                closing = self._close(pool, own)
-            epochs += [one.epoch_seconds() + closing * (one is own[0]) for one in own]
+                    trial = self._describe(own, reader, load, model)
+                    sharing = list(self._share(others, reader, model, own[-1]))
+                closing = self._stop(reader, own)
+            seconds += [epoch.epoch_seconds() + closing * (epoch is own[0]) for epoch in own]
         assert trial is not None
-        trial = replace(trial, fresh=fresh)
-        if config.num_workers:
-            trial = replace(trial, startup_seconds=_starting_seconds(passes[0]) + closing)
-        first = later = fmean(epochs)
+        startup = epochs[0].starting_seconds + closing if config.num_workers else None
+        first = later = fmean(seconds)
         if later_differs:
-            first, later = epochs[0], fmean(epochs[1:] or [passes[0].warm_epoch_seconds()])
-        shared = []
-        for one, other in sharing:
+            first, *rest = seconds
+            later = fmean(rest or [epochs[0].window.projected(work.batches)])
+        timed = [(trial, first, later)]
+        for epoch, other in sharing:
             # Its workers were running, and warm. In training they would start as the first's did.
-            cold = one.epoch_seconds() - one.lead_in + passes[0].lead_in + closing
-            warm = one.epoch_seconds() if config.persistent_workers else cold
-            other = replace(other, fresh=fresh, startup_seconds=trial.startup_seconds)
-            shared.append(self._scored(other, model, compiler, cold, warm))
-        return self._scored(trial, model, compiler, first, later), shared
+            lead_in = epochs[0].window.timings[0].wait - epoch.window.timings[0].wait
+            cold = epoch.epoch_seconds() + lead_in + closing
+            warm = epoch.epoch_seconds() if config.persistent_workers else cold
+            timed.append((other, cold, warm))
+        trial, *shared = (
+            self._scored(replace(each, fresh=fresh, startup_seconds=startup), model, first, later)
+            for each, first, later in timed
+        )
+        return trial, shared
 
-    def _pass(
+    def _epoch(
         self,
         config: Config,
-        pool: Pool,
+        reader: Reader,
         model: CostModel,
-        compiler: Compiler | None,
-        after: list[Pass],
+        after: list[TrialEpoch],
         items: Iterator[Any] | None = None,
-    ) -> Pass:
-        """`after` holds the pass that last used the pool, if there was one."""
-        rules = self._rules(config, model)
+    ) -> TrialEpoch:
+        """`after` holds the epoch that last used the reader, if there was one."""
         for last in after:
-            if not last.whole and readers(config):
-                self._drain(pool, last.feed, rules)
-        with compiler.applied() if compiler and config.compile else nullcontext():
-            return Pass(rules, pool, config, items or self.items(model.work.batches)).run()
-
-    def _drain(self, pool: Pool, feed: Feed, rules: Rules) -> None:
-        halt(pool)
-        try:
-            while True:
-                take_parcel(pool, feed, rules.patience, self.deadline)
-        except StopIteration:
-            return
+            reader.halt()
+            last.drain()
+        batches, patience = model.work.batches, self._patience(config, model)
+        expected = model.parts(config), model.tail[0] > 0
+        close_call = model.is_contradicted and config in model.trials
+        rules = Rules(self._training, self._stream, batches, patience, *expected, close_call)
+        with self.compiler.applied() if self.compiler and config.compile else nullcontext():
+            return TrialEpoch(rules, reader, self._plan(config), items or self.items(batches))
 
     def _share(
-        self,
-        configs: list[Config],
-        pool: Pool,
-        model: CostModel,
-        compiler: Compiler | None,
-        last: Pass,
-    ) -> Iterator[tuple[Pass, Trial]]:
+        self, configs: list[Config], reader: Reader, model: CostModel, last: TrialEpoch
+    ) -> Iterator[tuple[TrialEpoch, Trial]]:
         """Ends at the first trouble, which a trial of their own will then meet and name."""
         for config in configs:
-            began, load = time.perf_counter(), usage.Load(pool.pids)
+            began, load = time.perf_counter(), usage.Load(reader.pids)
             try:
-                last = self._pass(config, pool, model, compiler, [last])
+                last = self._epoch(config, reader, model, [last])
             except Exception:
                 return
-            halt(pool)
-            if not last.tally.steps:
+            reader.halt()
+            if not last.window.timings:
                 return
-            trial = self._describe([last], pool, load)
+            trial = self._describe([last], reader, load, model)
             yield last, replace(trial, seconds=time.perf_counter() - began)
 
-    def _scored(
-        self, trial: Trial, model: CostModel, compiler: Compiler | None, first: float, later: float
-    ) -> Trial:
-        trial = scored(trial, model.work, first, later)
-        job = trial.job_seconds or 0.0
-        self._best_pace = min(self._best_pace, job / model.work.total_batches)
-        if compiler and trial.config.compile:
-            trial = replace(trial, job_seconds=job + compiler.seconds)
+    def _scored(self, trial: Trial, model: CostModel, first: float, later: float) -> Trial:
+        setup = self.compiler.seconds if self.compiler and trial.config.compile else 0.0
+        trial = scored(trial, model.work, first, later, setup)
         return with_gpu_time(trial, model.work, model.costs, model.compilation)
 
-    def _close(self, pool: Pool, passes: list[Pass]) -> float:
-        began, config = time.perf_counter(), passes[0].config
-        pool.close(max(0.05, min(5.0, self.deadline - began)))
+    def _stop(self, reader: Reader, epochs: list[TrialEpoch]) -> float:
+        """The seconds that stopping it would add to an epoch."""
+        began, last = time.perf_counter(), epochs[-1].window
+        reader.close(max(0.05, min(GRACE_SECONDS, self._budget.deadline - began)))
         seconds = time.perf_counter() - began
-        if not passes[-1].whole and config.num_workers:
-            # A worker may have had a sample to finish, which at a real epoch's end it has not.
-            seconds = min(seconds, _starting_seconds(passes[0]))
-        return seconds if (passes[-1].whole and readers(config)) or config.num_workers else 0.0
+        if last.whole:
+            return seconds if readers(last.config) else 0.0
+        # A worker may have had a sample to finish, which at a real epoch's end it has not.
+        return min(seconds, epochs[0].starting_seconds) if last.config.num_workers else 0.0
 
-    def _describe(self, passes: list[Pass], pool: Pool, load: usage.Load) -> Trial:
-        config, cores = passes[0].config, self._machine.cores
-        spent, others = load.read(pool.pids, self._machine)
-        if hasattr(pool, "off_clock"):
-            spent = sum(one.own_cpu for one in passes) / sum(one.tally.seconds for one in passes)
-        memory, worker_memory = usage.memory_bytes(pool.pids)
-        seen_all = config.num_workers and len(passes[0].tally) >= config.num_workers
+    def _describe(
+        self, epochs: list[TrialEpoch], reader: Reader, load: usage.Load, model: CostModel
+    ) -> Trial:
+        workers, windows = epochs[0].window.config.num_workers, [epoch.window for epoch in epochs]
+        spent, others = load.read(reader.pids, model.machine)
+        if isinstance(reader, LockStep):
+            cpu = sum(t.cost.cpu + t.step_cpu for window in windows for t in window.timings)
+            spent = cpu / sum(window.seconds for window in windows)
+        memory, worker_memory = usage.memory_bytes(reader.pids)
         # The first of many very short epochs pays for warming up.
-        typical = passes[-1] if len(passes) > 2 and not self._verdict.caches else passes[0]
+        typical = epochs[-1] if len(epochs) > 2 and not self.verdict.caches else epochs[0]
+        seen_all = 0 < workers <= len(windows[0].timings)
         return replace(
             typical.as_trial(),
-            worker_batches=tuple(passes[0].shares.values()) if seen_all else (),
-            cpu_load=min(1.0, spent / cores),
+            worker_batches=tuple(epochs[0].shares.values()) if seen_all else (),
+            cpu_load=min(1.0, spent / model.machine.cores),
             others_load=others,
             memory_bytes=memory,
-            worker_bytes=worker_memory if config.num_workers else None,
+            worker_bytes=worker_memory if workers else None,
             gpu_memory_bytes=self._nvml.used_bytes() if self._nvml else None,
         )
 
 
-def _starting_seconds(first: Pass) -> float:
-    """Until each worker that was heard from had begun its first batch."""
-    return max(0.0, max(first.starts.values()) - first.began)
+def _unreadable(error: Exception) -> LoadtuneError:
+    return LoadtuneError(f"The dataset could not be read: {describe_error(error).rstrip('.')}.")

@@ -1,13 +1,41 @@
 """One set of loader settings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+from loadtune.records import units
 from loadtune.records.errors import LoadtuneError
 
+# torch's own.
 DEFAULT_PREFETCH = 2
-_SWITCHES = ("pin_memory", "persistent_workers", "compile", "gather", "device_prefetch")
+STOCK_KEYWORDS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+
+Part = Literal["reading", "queue", "pinning", "device", "step"]
+
+
+class About(NamedTuple):
+    """What any layer may know of a `Config` field. What the field does is in `levers`."""
+
+    word: str
+    acts_on: Part
+    # Whether it can be had with torch's own loader.
+    is_stock: bool = False
+    needs_allow: bool = False
+
+
+# Those that ask most of the user and the machine come first.
+ABOUT = {
+    "compile": About("compiled", "step", is_stock=True),
+    "num_workers": About("worker", "reading", is_stock=True),
+    "threads": About("thread", "reading", needs_allow=True),
+    "prefetch_factor": About("prefetch", "queue", is_stock=True),
+    "persistent_workers": About("persistent", "queue", is_stock=True, needs_allow=True),
+    "pin_memory": About("pinned", "pinning", is_stock=True),
+    "device_prefetch": About("device prefetch", "device"),
+    "gather": About("gather", "reading"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +73,10 @@ class Config:
             object.__setattr__(self, name, value)
 
 
+_SWITCHES = [field.name for field in fields(Config) if field.default is False]
+_OURS_OFF = {name: getattr(Config, name) for name, about in ABOUT.items() if not about.is_stock}
+
+
 def whole_number(name: str, value: Any, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise LoadtuneError(f"{name} must be a whole number, {least} or more, not {value!r}.")
@@ -53,21 +85,31 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
 
 def stock_part(config: Config) -> Config:
     """`config` without the levers that only loadtune's loader has."""
-    return replace(config, threads=0, gather=False, device_prefetch=False)
+    return replace(config, **_OURS_OFF)
 
 
 def is_stock(config: Config) -> bool:
-    return config == stock_part(config)
+    return not any(getattr(config, name) for name in _OURS_OFF)
+
+
+def settings_for(config: Config, *parts: Part) -> dict[str, Any]:
+    """The fields that act on these parts of a job."""
+    return {name: getattr(config, name) for name, about in ABOUT.items() if about.acts_on in parts}
 
 
 def needs_device(config: Config) -> bool:
     """Whether the loader must be told where batches go."""
-    return config.device_prefetch
+    return any(settings_for(config, "device").values())
 
 
-def reading_part(config: Config) -> Config:
-    """`config` without what happens once a batch has reached the loop."""
-    return replace(config, compile=False, device_prefetch=False)
+def changes_step(config: Config) -> bool:
+    return any(settings_for(config, "step").values())
+
+
+@lru_cache(maxsize=4096)
+def kind_of(config: Config) -> str | None:
+    """The field that decides how batches are read. None for torch's way with no workers."""
+    return next((name for name, value in settings_for(config, "reading").items() if value), None)
 
 
 def readers(config: Config) -> int:
@@ -81,34 +123,17 @@ def batches_in_flight(config: Config) -> int:
 
 def footprint(config: Config) -> tuple[int, ...]:
     """Orders settings from the fewest workers and least memory to the most."""
-    return (
-        config.compile,
-        config.num_workers,
-        config.threads,
-        batches_in_flight(config),
-        config.persistent_workers,
-        config.pin_memory,
-        config.device_prefetch,
-        config.gather,
-    )
+    return tuple(getattr(config, name) or 0 for name in ABOUT)
 
 
 def loader_kwargs(config: Config) -> dict[str, Any]:
     """Keywords for the stock loader. Every key is always there, so they override old values."""
-    return {
-        "num_workers": config.num_workers,
-        "prefetch_factor": config.prefetch_factor,
-        "pin_memory": config.pin_memory,
-        "persistent_workers": config.persistent_workers,
-    }
+    return {name: getattr(config, name) for name in STOCK_KEYWORDS}
 
 
 def label(config: Config) -> str:
     """A short name, such as "4 workers, prefetch 4, pinned"."""
-    noun = "thread" if config.threads else "worker"
-    parts = [f"{readers(config)} {noun}{'' if readers(config) == 1 else 's'}"]
+    parts = [units.count(readers(config), "thread" if config.threads else "worker")]
     if config.prefetch_factor not in (None, DEFAULT_PREFETCH):
-        parts.append(f"prefetch {config.prefetch_factor}")
-    words = ("pinned", "persistent", "compiled", "gather", "device prefetch")
-    parts += [word for name, word in zip(_SWITCHES, words, strict=True) if getattr(config, name)]
-    return ", ".join(parts)
+        parts.append(f"{ABOUT['prefetch_factor'].word} {config.prefetch_factor}")
+    return ", ".join([*parts, *(ABOUT[name].word for name in _SWITCHES if getattr(config, name))])

@@ -1,4 +1,4 @@
-"""The one exception that loadtune raises."""
+"""The one exception that loadtune raises, and the user's own errors as text."""
 
 
 class LoadtuneError(Exception):
@@ -10,3 +10,8 @@ def describe_error(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     name = type(error).__name__
     return f"{name}: {lines[0][:300]}" if lines else name
+
+
+def printable(text: str) -> str:
+    """Control characters in a name or a message could rewrite the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,7 +1,9 @@
-"""Every finding's code, with what to do about it."""
+"""Every finding's code, with what to do about it; and the hazards that findings stand for."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from loadtune.records.config import Config
 
 Severity = Literal["error", "warning", "info"]
 
@@ -42,7 +44,6 @@ SPECIAL_ADVICE = {
     "result, or move transforms to the GPU.",
     "smaller-images": "Send less between processes: keep images as uint8, and convert them in the "
     "step.",
-    "gathered": "The loader has nothing left to gain.",
     "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
 }
 
@@ -68,7 +69,7 @@ HAZARDS = {
     "dataset-mutates": "Copy before you change: x = self.data[i].clone(), or x = x - mean.",
     "order-dependent": "Make __getitem__ depend on its index alone, or use an IterableDataset "
     "that shards by worker.",
-    "private-generator": "Draw from the global streams (torch.rand, random, np.random), or reseed "
+    "private-generator": "Draw from the global generators (torch.rand, random, np.random), or reseed "
     "the generator in worker_init_fn from get_worker_info().seed.",
     "needs-workers": "To run without workers too, handle get_worker_info() being None and do the "
     "set-up on first use.",
@@ -186,3 +187,22 @@ def one_line(item: Finding) -> str | None:
 def with_advice_for(cause: str | None, item: Finding) -> Finding:
     """`item`, with advice that fits how a reader was lost."""
     return item if cause is None else replace(item, advice=ADVICE_BY_CAUSE.get(cause, _SIGNALLED))
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """A finding, with the settings that it rules out. `rules_out` names `Config` fields."""
+
+    finding: Finding
+    min_workers: int = 0
+    max_workers: int | None = None
+    rules_out: tuple[str, ...] = ()
+    # False where the settings are only unproven or wasteful: the user's own then stand.
+    harmful: bool = True
+
+    def covers(self, config: Config) -> bool:
+        return (
+            config.num_workers < self.min_workers
+            or (self.max_workers is not None and config.num_workers > self.max_workers)
+            or any(getattr(config, name) for name in self.rules_out)
+        )

@@ -1,11 +1,14 @@
-"""Checks for the arguments that `autotune` and the loader share."""
+"""Checks for the arguments of `autotune`, the loader and the commands."""
 
+import math
 from collections.abc import Iterable
+from numbers import Real
+from typing import Any
 
-from loadtune.records.config import whole_number
+from loadtune.records.config import ABOUT, whole_number
 from loadtune.records.errors import LoadtuneError
 
-LEVERS = ("persistent_workers", "threads")
+LEVERS = sorted(name for name, about in ABOUT.items() if about.needs_allow)
 
 
 def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -14,7 +17,7 @@ def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
     names = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
     for name in names:
         if name not in LEVERS:
-            raise LoadtuneError(f"allow takes 'persistent_workers' and 'threads', not {name!r}.")
+            raise LoadtuneError(f"allow takes {' and '.join(map(repr, LEVERS))}, not {name!r}.")
     return tuple(lever for lever in LEVERS if lever in names)
 
 
@@ -25,3 +28,14 @@ def job_length(epochs: int | None, steps: int | None) -> tuple[int | None, int |
         None if epochs is None else whole_number("epochs", epochs, least=1),
         None if steps is None else whole_number("steps", steps, least=1),
     )
+
+
+def check_budget(budget: Any) -> float:
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
+        raise LoadtuneError(f"budget must be a number of seconds above 0, not {budget!r}.")
+    return float(budget)
+
+
+def check_switch(name: str, value: Any) -> None:
+    if value is not None and not isinstance(value, bool):
+        raise LoadtuneError(f"{name} must be True, False or None, not {value!r}.")

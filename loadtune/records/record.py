@@ -22,6 +22,8 @@ ASSUMED_EPOCH_BATCHES = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
+    """A CUDA device, and the memory that others, or this process's leftovers, hold on it."""
+
     name: str
     memory_bytes: Count
     others_bytes: Count | None = None
@@ -30,6 +32,8 @@ class Gpu:
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
+    """What one rank may use."""
+
     cores: Positive
     host_cores: Length
     start_method: str
@@ -47,6 +51,8 @@ class Machine:
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
+    """The data, the step and the length of a job."""
+
     dataset: str
     iterable: bool = False
     samples: Count | None = None
@@ -157,6 +163,11 @@ class Costs:
     copy_pinned: Amount | None = None
 
     @property
+    def pinned_copy(self) -> float:
+        """As measured, or else a cautious guess."""
+        return (self.copy or 0.0) / 2 if self.copy_pinned is None else self.copy_pinned
+
+    @property
     def step_cores(self) -> float:
         """How many cores the step keeps busy."""
         return (self.step_cpu or 0.0) / self.step if self.step else 0.0
@@ -164,6 +175,8 @@ class Costs:
 
 @dataclass(frozen=True, kw_only=True)
 class Compilation:
+    """The step with and without `torch.compile`, and the `seconds` that compiling took."""
+
     seconds: Amount
     eager_step: Amount
     compiled_step: Amount
@@ -178,7 +191,7 @@ class Compilation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stage:
+class SamplePart:
     """One part of making a sample."""
 
     name: str
@@ -187,6 +200,8 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Skip:
+    """Settings that were ruled out, and why."""
+
     config: Config
     reason: str
 
@@ -214,6 +229,8 @@ class Pick:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """All that a result holds. Every view is drawn from this alone."""
+
     mode: Literal["probe", "live", "watch"]
     version: str
     work: Work
@@ -227,7 +244,7 @@ class Record:
     trials: tuple[Trial, ...] = ()
     skipped: tuple[Skip, ...] = ()
     costs: Costs | None = None
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[SamplePart, ...] = ()
     compilation: Compilation | None = None
     choices: tuple[Choice, ...] = ()
     seconds: Amount | None = None

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Sequence, ValuesView
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,37 +15,39 @@ from loadtune.records.record import Record
 
 FORMAT = "loadtune"
 FORMAT_VERSION = 2
-MAX_BYTES = 16 * 2**20
-MAX_DEPTH = 20
+_HEADER = {"format": FORMAT, "format_version": FORMAT_VERSION}
+# Far beyond any real result, which is tens of kilobytes and 6 levels deep.
+MAX_BYTES, MAX_DEPTH = 16 * 2**20, 20
 
 PathLike = str | os.PathLike[str]
 
 
 def to_dict(record: Record) -> dict[str, Any]:
     # Through text, so that the result holds lists where the record holds tuples.
-    return _header() | json.loads(json.dumps(msgspec.to_builtins(record)))
+    return _HEADER | json.loads(json.dumps(msgspec.to_builtins(record)))
 
 
-def to_json(record: Record) -> str:
-    return _dump(to_dict(record))
-
-
-def loaders_to_json(records: Sequence[Record]) -> str:
-    """The format of `loadtune run`: one result for each loader of a script."""
-    return _dump(_header() | {"loaders": [to_dict(record) for record in records]})
+def to_json(records: Record | Sequence[Record]) -> str:
+    """Of one result; or, as `loadtune run` saves them, of one for each loader of a script."""
+    if isinstance(records, Record):
+        return json.dumps(to_dict(records), indent=1, allow_nan=False) + "\n"
+    loaders = list(map(to_dict, records))
+    return json.dumps(_HEADER | {"loaders": loaders}, indent=1, allow_nan=False) + "\n"
 
 
 def read_records(path: PathLike) -> list[Record]:
     try:
-        document = _parse(_read_bytes(Path(path)))
+        with open(path, "rb") as file:
+            document = _parse(file.read(MAX_BYTES + 1))
         _check_header(document)
         parts = document.get("loaders", [document])
         if not isinstance(parts, list):
             raise LoadtuneError("'loaders' must be a list")
         records = [msgspec.convert(part, Record) for part in parts]
         return list(map(_from_format_1, records)) if document["format_version"] == 1 else records
-    except (LoadtuneError, msgspec.ValidationError, UnicodeError) as error:
-        raise LoadtuneError(f"Cannot load {os.fspath(path)}: {str(error).rstrip('.')}.") from error
+    except (LoadtuneError, msgspec.ValidationError, UnicodeError, OSError) as error:
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise LoadtuneError(f"Cannot load {os.fspath(path)}: {reason}.") from error
 
 
 def read_record(path: PathLike) -> Record:
@@ -58,17 +60,8 @@ def read_record(path: PathLike) -> Record:
     return records[0]
 
 
-def check_writable(path: PathLike) -> None:
-    """Refuses a path that `write_text` would fail on, and changes nothing."""
-    _write(path, None)
-
-
-def write_text(path: PathLike, text: str) -> None:
-    """Readers, and other writers, see the old file or the new one, never a part."""
-    _write(path, text)
-
-
-def _write(path: PathLike, text: str | None) -> None:
+def write_text(path: PathLike, text: str | None) -> None:
+    """Readers see the old file or the new one, never a part. None only tries whether it could."""
     target = Path(os.path.realpath(path))
     draft = target.parent / f".loadtune-{uuid.uuid4().hex}.tmp"
     try:
@@ -98,26 +91,9 @@ def _from_format_1(record: Record) -> Record:
     return replace(record, trials=tuple(trials))
 
 
-def _header() -> dict[str, Any]:
-    return {"format": FORMAT, "format_version": FORMAT_VERSION}
-
-
-def _dump(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=1, allow_nan=False) + "\n"
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise LoadtuneError(error.strerror or str(error)) from error
+def _parse(data: bytes) -> Any:
     if len(data) > MAX_BYTES:
         raise LoadtuneError(f"it is over the limit of {MAX_BYTES // 2**20} MiB for a result")
-    return data
-
-
-def _parse(data: bytes) -> Any:
     too_deep = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
     try:
         # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a BOM.
@@ -128,12 +104,8 @@ def _parse(data: bytes) -> Any:
         raise LoadtuneError(f"it is cut short or is not JSON ({error})") from error
     level = [document]
     for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for node in level
-            if isinstance(node, dict | list)
-            for child in (node.values() if isinstance(node, dict) else node)
-        ]
+        level = [node.values() if isinstance(node, dict) else node for node in level]
+        level = [part for node in level if isinstance(node, list | ValuesView) for part in node]
     if level:
         raise LoadtuneError(too_deep)
     return document

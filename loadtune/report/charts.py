@@ -3,20 +3,26 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from loadtune.records import units
 from loadtune.records.config import Config, label, readers
 from loadtune.records.record import Record
 from loadtune.report import trial_table, wording
-from loadtune.report.trial_table import Row
 
 # Narrow enough that the labels stay legible when it is scaled to a phone.
 WIDTH, HEIGHT = 360, 220
 LEFT, RIGHT, TOP, BOTTOM = 54, 344, 14, 180
+_GPU_PARTS = (
+    ("best", "busy", "gpu_busy"),
+    ("two", "waiting for data", "gpu_data_wait"),
+    ("three", "waiting for launches", "gpu_launch_wait"),
+)
 
 
-@dataclass(frozen=True)
-class Dot:
+class Dot(NamedTuple):
+    """A point, with a whisker from `low` to `high`."""
+
     x: float
     y: float
     low: float
@@ -26,14 +32,17 @@ class Dot:
     predicted: bool = False
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
+    """Points to join."""
+
     points: list[tuple[float, float]]
     style: str
 
 
 @dataclass
 class Chart:
+    """One figure, in the coordinates of its SVG."""
+
     title: str
     caption: str
     x_name: str
@@ -75,10 +84,6 @@ def _count_axis(counts: Sequence[int]) -> tuple[Scale, list[tuple[float, str]]]:
     return lambda count: scale(places[int(count)]), [(scale(p), str(c)) for c, p in places.items()]
 
 
-def _is_plain(config: Config) -> bool:
-    return config == Config(num_workers=config.num_workers, pin_memory=config.pin_memory)
-
-
 def job_chart(record: Record) -> Chart | None:
     rows = [row for row in trial_table.rows(record) if row.job]
     if not rows:
@@ -86,25 +91,20 @@ def job_chart(record: Record) -> Chart | None:
     floor = wording.floor_seconds(record)
     x, x_ticks = _count_axis([readers(row.config) for row in rows])
     y, y_ticks = _axis(max(floor or 0, *(max(row.times) for row in rows)), units.seconds, up=True)
-    threads = any(row.config.threads for row in rows)
-    chart = Chart(
-        "Job time by worker count",
-        "Lower is faster. Whiskers span the runs.",
-        "workers or threads" if threads else "workers",
-        x_ticks,
-        y_ticks,
-        key=[("best", "chosen"), ("one", "other settings")],
-    )
+    counted = "workers or threads" if any(row.config.threads for row in rows) else "workers"
+    caption, plain = "Lower is faster. Whiskers span the runs.", Line([], "one")
+    chart = Chart("Job time by worker count", caption, counted, x_ticks, y_ticks, [plain])
+    chart.key += [("best", "chosen"), ("one", "other settings")]
     for row in rows:
         title = f"{label(row.config)}: {units.seconds(row.job)}"
         style = "best" if "*" in row.mark else "one"
         place = x(readers(row.config))
         low, high = y(min(row.times)), y(max(row.times))
         chart.dots.append(Dot(place, y(row.job or 0), low, high, style, title, row.predicted))
-    plain = [
-        (dot.x, dot.y) for dot, row in zip(chart.dots, rows, strict=True) if _is_plain(row.config)
-    ]
-    chart.lines.append(Line(plain, "one"))
+        if row.config == Config(
+            num_workers=row.config.num_workers, pin_memory=row.config.pin_memory
+        ):
+            plain.points.append(chart.dots[-1][:2])
     if floor:
         chart.lines.append(Line([(LEFT, y(floor)), (RIGHT, y(floor))], "floor"))
         chart.key.append(("floor", "the step alone"))
@@ -116,21 +116,18 @@ def load_chart(record: Record) -> Chart | None:
     # For each count, the fastest that was measured.
     ranked = sorted(rows, key=lambda row: (not row.predicted, -(row.job or 0)))
     fastest = {row.config.num_workers: row for row in ranked}
-    series: dict[tuple[str, str], Callable[[Row], float | None]] = {
-        ("one", "CPU load"): lambda row: row.cpu
-    }
+    series = {("one", "CPU load"): "cpu_load"}
     caption = "Waiting with CPU to spare calls for more workers. With none to spare, it does not."
-    if any(row.gpu_idle is not None for row in rows):
-        series["three", "GPU idle"] = lambda row: row.gpu_idle
+    if any(row.median("gpu_idle") is not None for row in rows):
+        series["three", "GPU idle"] = "gpu_idle"
         caption += " Idle time beyond the wait for data is the wait for the host's launches."
-    on_gpu = any(row.gpu_data_wait is not None for row in rows)
-    series["two", "data wait"] = lambda row: row.gpu_data_wait if on_gpu else row.wait
+    series["two", "data wait"] = "data_wait"
     x, x_ticks = _count_axis(list(fastest))
     y = _scale(0, 1, BOTTOM, TOP)
     y_ticks = [(y(share), units.percent(share)) for share in (0, 0.25, 0.5, 0.75, 1)]
     chart = Chart("", caption, "workers", x_ticks, y_ticks)
     for (style, name), figure in series.items():
-        values = ((workers, figure(row)) for workers, row in fastest.items())
+        values = ((workers, row.median(figure)) for workers, row in fastest.items())
         known = sorted((n, min(1.0, value)) for n, value in values if value is not None)
         for workers, value in known:
             level, guessed = y(value), fastest[workers].predicted
@@ -148,15 +145,9 @@ def gpu_bars(record: Record) -> list[tuple[str, list[tuple[str, str, float]]]]:
     """For each of the settings tried: the style, name and share of each part of GPU time."""
     bars = []
     for row in trial_table.rows(record):
-        parts = [
-            ("best", "busy", row.gpu_busy),
-            ("two", "waiting for data", row.gpu_data_wait),
-            ("three", "waiting for launches", row.gpu_launch_wait),
-        ]
-        known = [
-            (style, name, min(1.0, share)) for style, name, share in parts if share is not None
-        ]
-        if len(known) == len(parts):
+        shares = [(style, name, row.median(figure)) for style, name, figure in _GPU_PARTS]
+        known = [(style, name, min(1.0, s)) for style, name, s in shares if s is not None]
+        if len(known) == len(shares):
             bars.append((row.name + (" (predicted)" if row.predicted else ""), known))
     return bars
 
@@ -165,32 +156,19 @@ def compile_chart(record: Record) -> Chart | None:
     compilation, steps = record.compilation, record.work.total_batches
     if compilation is None:
         return None
-
-    def eager(count: float) -> float:
-        return count * compilation.eager_step
-
-    def compiled(count: float) -> float:
-        return compilation.seconds + count * compilation.compiled_step
-
-    even = compilation.break_even_steps
-    span = _round_ticks(max(steps, 1.5 * (even or 0)), whole=True)[-1]
-    x, x_ticks = _axis(
-        span, lambda count: f"{count:,.0f}" if count < 1e6 else f"{count:.0e}", up=False, whole=True
-    )
-    y, y_ticks = _axis(max(eager(span), compiled(span)), units.seconds, up=True)
-    return Chart(
-        "When torch.compile pays",
-        wording.compile_sentence(record) or "",
-        "steps",
-        x_ticks,
-        y_ticks,
-        lines=[
-            Line([(x(0), y(0)), (x(span), y(eager(span)))], "one"),
-            Line([(x(0), y(compiled(0))), (x(span), y(compiled(span)))], "two"),
-            Line([(x(steps), TOP), (x(steps), BOTTOM)], "floor"),
-        ],
-        key=[("one", "eager"), ("two", "compiled"), ("floor", "this job")],
-    )
+    span = _round_ticks(max(steps, 1.5 * (compilation.break_even_steps or 0)), whole=True)[-1]
+    eager, setup = span * compilation.eager_step, compilation.seconds
+    compiled = setup + span * compilation.compiled_step
+    x, x_ticks = _axis(span, lambda n: f"{n:,.0f}" if n < 1e6 else f"{n:.0e}", up=False, whole=True)
+    y, y_ticks = _axis(max(eager, compiled), units.seconds, up=True)
+    lines = [
+        Line([(x(0), y(0)), (x(span), y(eager))], "one"),
+        Line([(x(0), y(setup)), (x(span), y(compiled))], "two"),
+        Line([(x(steps), TOP), (x(steps), BOTTOM)], "floor"),
+    ]
+    caption = wording.compile_sentence(record) or ""
+    key = [("one", "eager"), ("two", "compiled"), ("floor", "this job")]
+    return Chart("When torch.compile pays", caption, "steps", x_ticks, y_ticks, lines, key=key)
 
 
 def choices_chart(record: Record) -> Chart | None:

@@ -1,13 +1,15 @@
 """Why the same work is slower in one result than in another."""
 
-import itertools
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cache
+from itertools import permutations
+from statistics import fmean
+from typing import NamedTuple
 
 from loadtune.records import units
 from loadtune.records.config import label, readers
-from loadtune.records.record import Record
+from loadtune.records.projection import Parts, job_seconds
+from loadtune.records.record import Record, Work
 from loadtune.report import trial_table
 from loadtune.report.layout import Page
 
@@ -18,13 +20,14 @@ _CAUSES = {
     "startup": "worker start-up",
     "cores": "usable cores",
 }
+_PER_SAMPLE = ("cpu", "wait", "step", "startup")
+# As much as repeated runs differ on a quiet machine.
 _LEAST_NOISE = 0.05
 # Causes that leave more than this share of the difference unexplained are not to be trusted.
 _MOST_UNEXPLAINED = 0.5
 
 
-@dataclass(frozen=True)
-class _Side:
+class _Side(NamedTuple):
     """Seconds per sample, with the tuned settings."""
 
     name: str
@@ -74,40 +77,40 @@ def _side(name: str, record: Record) -> _Side | None:
 
 
 def _startup_per_worker(record: Record) -> float | None:
-    each = [
-        trial.startup_seconds / trial.config.num_workers
-        for trial in record.trials
-        if trial.startup_seconds and trial.config.num_workers
-    ]
-    if each:
-        return sum(each) / len(each)
+    pools = ((trial.startup_seconds, trial.config.num_workers) for trial in record.trials)
+    if each := [seconds / workers for seconds, workers in pools if seconds and workers]:
+        return fmean(each)
     return record.costs.startup / 2 if record.costs and record.costs.startup else None
 
 
-def _tuned_seconds(factors: dict[str, float], most_workers: int) -> float:
-    """What these costs allow at the best worker count."""
-    step, cpu, wait = factors.get("step", 0.0), factors["cpu"], factors["wait"]
-    shared = (cpu + step * factors["step_cores"]) / factors["cores"]
-    with_workers = (
-        max(step, shared, (cpu + wait) / workers) + workers * factors.get("startup", 0.0)
-        for workers in range(1, min(most_workers, 256) + 1)
+def _tuned_seconds(factors: dict[str, float], work: Work, most_workers: int) -> float:
+    """What these costs allow for a sample of `work`, at the best worker count."""
+    size = work.batch_size or 1
+    cpu, wait, step, startup = (size * factors.get(name, 0.0) for name in _PER_SAMPLE)
+    alone = Parts(cpu, wait, step, step * factors["step_cores"])
+    choices = (
+        alone._replace(readers=workers, startup=workers * startup * work.batches)
+        for workers in range(min(most_workers, work.batches, 256) + 1)
     )
-    return min(step + cpu + wait, min(with_workers, default=math.inf))
+    job = min(job_seconds(parts, work, factors["cores"]) for parts in choices)
+    return job / work.total_batches / size
 
 
 def _shares(fast: _Side, slow: _Side) -> dict[str, float]:
     """Causes interact, so each gets its mean effect over every order of applying them."""
     causes = [name for name in _CAUSES if name in fast.factors and name in slow.factors]
     most = int(max(fast.factors["readers"], slow.factors["readers"]))
-    orders = list(itertools.permutations(causes))
-    shares = dict.fromkeys(causes, 0.0)
-    for order in orders:
-        factors = slow.factors | fast.factors
-        for cause in order:
-            before = _tuned_seconds(factors, most)
-            factors[cause] = slow.factors[cause]
-            shares[cause] += (_tuned_seconds(factors, most) - before) / len(orders)
-    return shares
+
+    @cache
+    def seconds(applied: frozenset[str]) -> float:
+        factors = slow.factors | fast.factors | {name: slow.factors[name] for name in applied}
+        return _tuned_seconds(factors, slow.record.work, most)
+
+    def effect(cause: str, order: tuple[str, ...]) -> float:
+        before = frozenset(order[: order.index(cause)])
+        return seconds(before | {cause}) - seconds(before)
+
+    return {c: fmean(effect(c, order) for order in permutations(causes)) for c in causes}
 
 
 def _explain(page: Page, fast: _Side, slow: _Side) -> None:
@@ -147,10 +150,7 @@ def _different_work(one: Record, other: Record) -> str:
         "has_step": "whether a step was timed",
         "total_batches": "job length",
     }
-    different = (
-        n for key, n in names.items() if getattr(one.work, key) != getattr(other.work, key)
-    )
-    return ", ".join(different)
+    return ", ".join(n for k, n in names.items() if getattr(one.work, k) != getattr(other.work, k))
 
 
 def _per_sample(record: Record, name: str) -> str:

@@ -9,13 +9,15 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from loadtune.report.wording import printable
+from loadtune.records.errors import printable
 
 WIDTH = 80
-_RULE_UNDER_HEADINGS = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+_UNDERLINED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
 class Page:
+    """Collects paragraphs and tables."""
+
     def __init__(self) -> None:
         self._text = io.StringIO()
         self._console = Console(
@@ -34,9 +36,7 @@ class Page:
         self._console.print()
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-        table = Table(
-            box=_RULE_UNDER_HEADINGS, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False
-        )
+        table = Table(box=_UNDERLINED, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
         for place, heading in enumerate(headings):
             # Headings wrap before figures do.
             cells = [len(row[place]) for row in rows] + list(map(len, heading.split()))

@@ -7,8 +7,8 @@ from loadtune.records.record import Record
 from loadtune.report import trial_table, wording
 from loadtune.report.layout import Page
 
-_BAR_WIDTH = 20
-_LAST_CHOICES = 8
+# To fit 80 columns, and a screen.
+_BAR_WIDTH, _LAST_CHOICES = 20, 8
 
 
 def render(record: Record) -> str:
@@ -30,11 +30,15 @@ def render(record: Record) -> str:
             page.say(line, indent=2)
     page.gap()
     page.say(wording.describe_job(record))
-    _trials(page, record)
+    if record.trials:
+        page.table(*trial_table.table(record))
+        page.say(trial_table.legend(record))
+    for line in trial_table.left_out(record):
+        page.say(line)
+    page.gap()
     for line in wording.facts(record):
         page.say(line)
-    _stages(page, record)
-    _choices(page, record)
+    _parts_and_choices(page, record)
     _findings(page, record)
     return str(page)
 
@@ -50,34 +54,15 @@ def _findings(page: Page, record: Record) -> None:
         page.say(f"{one_line(item)} [{item.code}]")
 
 
-def _trials(page: Page, record: Record) -> None:
-    if record.trials:
-        page.table(*trial_table.table(record))
-        page.say(trial_table.legend(record))
-    for line in trial_table.left_out(record):
-        page.say(line)
-    page.gap()
-
-
-def _stages(page: Page, record: Record) -> None:
-    if shares := wording.stage_shares(record):
+def _parts_and_choices(page: Page, record: Record) -> None:
+    parts = [
+        [name, units.seconds(seconds), f"{share:4.0%} {'#' * round(_BAR_WIDTH * share)}"]
+        for name, seconds, share in wording.stage_shares(record)
+    ]
+    if parts:
         page.gap()
-        page.table(
-            ["Where a sample's time goes", "Time", "Share"],
-            [
-                [name, units.seconds(seconds), f"{share:4.0%} {'#' * round(_BAR_WIDTH * share)}"]
-                for name, seconds, share in shares
-            ],
-        )
-
-
-def _choices(page: Page, record: Record) -> None:
-    if len(record.choices) > 1:
+        page.table(["Where a sample's time goes", "Time", "Share"], parts)
+    choices = [[f"{c.seconds:.1f} s", label(c.config), c.reason] for c in record.choices]
+    if choices[1:]:
         page.gap()
-        page.table(
-            ["From", "Settings", "Why"],
-            [
-                [f"{choice.seconds:.1f} s", label(choice.config), choice.reason]
-                for choice in record.choices[-_LAST_CHOICES:]
-            ],
-        )
+        page.table(["From", "Settings", "Why"], choices[-_LAST_CHOICES:])

@@ -5,16 +5,11 @@ from dataclasses import asdict
 from loadtune.records import units
 from loadtune.records.config import Config, is_stock, label, loader_kwargs, needs_device
 from loadtune.records.findings import LIMITS, Finding
-from loadtune.records.gpu_time import with_gpu_time
+from loadtune.records.projection import with_gpu_time
 from loadtune.records.record import Pick, Record, Trial
-from loadtune.report.trial_table import Row, row_of, rows
+from loadtune.report.trial_table import Row, rows
 
 _DATASET_LIMITS = {"limit-cpu", "limit-storage", "limit-cores"}
-
-
-def printable(text: str) -> str:
-    """Control characters in a name or a message could rewrite the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def errors(record: Record) -> list[Finding]:
@@ -28,13 +23,9 @@ def limit(record: Record) -> Finding | None:
 def other_findings(record: Record) -> list[Finding]:
     """Without a lever's note, where the diagnosis has already given its advice."""
     cause = limit(record)
-    return [
-        item
-        for item in record.findings
-        if item.severity != "error"
-        and item.code not in LIMITS
-        and not (item.severity == "info" and cause and cause.advice.startswith(item.advice))
-    ]
+    rest = (f for f in record.findings if f.severity != "error" and f.code not in LIMITS)
+    said = cause.advice if cause else None
+    return [f for f in rest if not (f.severity == "info" and said and said.startswith(f.advice))]
 
 
 def verdict(record: Record) -> str:
@@ -92,14 +83,8 @@ def snippets(record: Record) -> list[tuple[str, str]]:
         pairs = (", ".join(changed[at : at + 2]) for at in range(0, len(changed), 2))
         inner = ",\n                         ".join(pairs)
         device = f", device={record.work.device!r}" if needs_device(best) else ""
-        pieces = [
-            (
-                "Settings to paste:",
-                f"config = loadtune.Config({inner})\n"
-                f"loadtune.DataLoader(..., config=config{device})",
-            ),
-            (f"With torch's own loader{_briefly(record.stock)}:", code),
-        ]
+        ours = f"config = loadtune.Config({inner})\nloadtune.DataLoader(..., config=config{device})"
+        pieces = [(pieces[0][0], ours), (f"With torch's own loader{_briefly(record.stock)}:", code)]
     if stock.pin_memory and record.mode == "probe":
         caption, code = pieces.pop()
         pieces.append((caption, f"{code}\n# and in the loop: x.to(device, non_blocking=True)"))
@@ -115,28 +100,26 @@ def _briefly(pick: Pick) -> str:
 
 def gpu_sentence(record: Record) -> str | None:
     """The three parts of GPU time, for the chosen settings and for the user's own."""
-    if not record.work.on_cuda or not record.work.has_step:
-        return None
-    if record.mode != "probe" or record.costs is None:
+    if not (
+        record.work.on_cuda and record.work.has_step and record.mode == "probe" and record.costs
+    ):
         return None
     best = record.best
     chosen = _gpu_row(record, best.config, best.job_seconds)
-    if chosen is None or chosen.gpu_data_wait is None:
+    if chosen is None or chosen.median("gpu_data_wait") is None:
         return f"GPU time: {units.NOT_MEASURED}."
-    data = f"{units.percent(chosen.gpu_data_wait)} waiting for data"
+    parts = ("gpu_busy", "gpu_data_wait", "gpu_launch_wait", "gpu_idle")
+    busy, data, launch, idle = (units.percent(chosen.median(part)) for part in parts)
     text = f"GPU time{' (predicted)' if chosen.predicted else ''}: "
-    if chosen.gpu_idle is None:
-        return f"{text}{data}. Busy time, and so idle time: {units.NOT_MEASURED}."
-    text += (
-        f"{units.percent(chosen.gpu_busy)} busy, {data}, "
-        f"{units.percent(chosen.gpu_launch_wait)} waiting for the host's launches. It idles "
-        f"{units.percent(chosen.gpu_idle)} of the job"
-    )
+    if idle == units.NOT_MEASURED:
+        return f"{text}{data} waiting for data. Busy time, and so idle time: {idle}."
+    text += f"{busy} busy, {data} waiting for data, {launch} waiting for the host's launches. "
+    text += f"It idles {idle} of the job"
     job = best.speedup and best.job_seconds and best.speedup * best.job_seconds
     yours = _gpu_row(record, record.baseline, job) if record.baseline != best.config else None
-    if yours is not None and yours.gpu_idle is not None:
+    if yours is not None and (share := yours.median("gpu_idle")) is not None:
         predicted = " (predicted)" if yours.predicted else ""
-        text += f"; with your settings, {units.percent(yours.gpu_idle)}{predicted}"
+        text += f"; with your settings, {units.percent(share)}{predicted}"
     return f"{text}."
 
 
@@ -145,7 +128,7 @@ def _gpu_row(record: Record, config: Config, job: float | None) -> Row | None:
     if row is not None or job is None or record.costs is None:
         return row
     guess = Trial(config=config, phase="sample", job_seconds=job)
-    return row_of(record, [with_gpu_time(guess, record.work, record.costs, record.compilation)])
+    return Row(record, [with_gpu_time(guess, record.work, record.costs, record.compilation)])
 
 
 def describe_job(record: Record) -> str:
@@ -156,15 +139,9 @@ def describe_job(record: Record) -> str:
     parts.append(f"batch size {work.batch_size}" if work.batch_size else "no fixed batch size")
     if work.model:
         parts.append(f"{work.model} on {work.device}")
-    parts.append(
-        units.count(work.steps, "step") if work.steps else units.count(work.epochs or 1, "epoch")
-    )
-    where = [
-        units.count(machine.cores, "usable core"),
-        machine.start_method,
-        f"torch {machine.torch}",
-    ]
-    where += [machine.gpu.name] if machine.gpu else []
+    parts.append(units.count(work.steps or work.epochs or 1, "step" if work.steps else "epoch"))
+    where = [units.count(machine.cores, "usable core"), machine.start_method]
+    where += [f"torch {machine.torch}", *([machine.gpu.name] if machine.gpu else [])]
     where += [units.count(work.ranks, "rank")] if work.ranks > 1 else []
     return f"{', '.join(parts)}; {', '.join(where)}."
 
@@ -181,6 +158,8 @@ def floor_seconds(record: Record) -> float | None:
 
 def facts(record: Record) -> list[str]:
     lines, costs, floor = [], record.costs, floor_seconds(record)
+    timed = (row for row in rows(record) if not row.predicted)
+    chosen = next((row for row in timed if row.config == record.best.config), None)
     if record.waited_seconds is not None and record.seconds:
         lines.append(
             f"The loop waited {units.seconds(record.waited_seconds)} for "
@@ -188,7 +167,7 @@ def facts(record: Record) -> list[str]:
             f"{units.percent(min(1.0, record.waited_seconds / record.seconds))} of its time."
         )
     if floor and record.best.job_seconds:
-        takes = "is predicted to take" if record.best.config not in _timed(record) else "takes"
+        takes = "takes" if chosen else "is predicted to take"
         lines.append(
             f"The step alone would take {units.seconds(floor)}; the job {takes} "
             f"{record.best.job_seconds / floor:.2f} times that."
@@ -200,21 +179,14 @@ def facts(record: Record) -> list[str]:
         )
     if (other := record.without_device) is not None:
         lines.append(f"Given no device, the loader runs {label(other.config)}{_briefly(other)}.")
-    chosen = _timed(record).get(record.best.config)
-    if chosen is not None and chosen.gpu_memory is not None:
-        lines.append(
-            f"Memory in use: {units.size(chosen.memory)}, and {units.size(chosen.gpu_memory)} "
-            "on the GPU."
-        )
+    if chosen is not None and (on_gpu := chosen.median("gpu_memory_bytes")) is not None:
+        on_host = units.size(chosen.median("memory_bytes"))
+        lines.append(f"Memory in use: {on_host}, and {units.size(on_gpu)} on the GPU.")
     if sentence := compile_sentence(record):
         lines.append(sentence)
     if record.mode == "probe" and record.seconds is not None:
         lines.append(f"Tuning took {units.seconds(record.seconds)}, compile time apart.")
     return lines
-
-
-def _timed(record: Record) -> dict[Config, Row]:
-    return {row.config: row for row in rows(record) if not row.predicted}
 
 
 def compile_sentence(record: Record) -> str | None:

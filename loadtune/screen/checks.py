@@ -3,18 +3,18 @@
 import os
 import statistics
 
+from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
-from loadtune.records.findings import finding, with_advice_for
-from loadtune.records.hazard import Hazard
-from loadtune.screen import map_checks, stream_checks
+from loadtune.records.findings import Hazard, finding, with_advice_for
+from loadtune.screen import iterable_checks, map_checks
 from loadtune.screen.copies import one_shot_error
 from loadtune.screen.evidence import Evidence, Verdict
-from loadtune.screen.examiners import WorkerReport
 from loadtune.screen.readings import Reading
-from loadtune.screen.source import Source
 from loadtune.screen.static_checks import connection_finding
 from loadtune.screen.summary import differing
+from loadtune.screen.worker_check import WorkerReport
 
+# Half-way between one busy thread and two.
 _BUSY_THREADS = 1.5
 
 
@@ -27,9 +27,8 @@ def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict
         verdict.rule_out_workers(connection_finding(f"Reading uses {seen}"))
         verdict.refusal = str(one_shot_error(seen)) if source.iterable else None
     elif first is None:
-        verdict.refusal = (
-            f"The dataset could not be read: {evidence.crash}. Fix that and try again."
-        )
+        crash = evidence.crash
+        verdict.refusal = f"The dataset could not be read: {crash}. Fix that and try again."
     elif first.uses_device:
         verdict.rule_out_device_data("Making a batch uses the GPU.")
     elif first.failure is not None:
@@ -41,7 +40,7 @@ def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict
 def _judge_failure(first: Reading, report: WorkerReport | None, verdict: Verdict) -> None:
     if report is not None and report.readings and not _trouble(report):
         cause = finding("needs-workers", f"Without workers, {first.failure}.")
-        verdict.hazards.append(Hazard(cause, min_workers=1, threads=False))
+        verdict.hazards.append(Hazard(cause, min_workers=1, rules_out=("threads",)))
         verdict.startup_seconds = report.startup_seconds
         verdict.outline = report.readings[0].outline
     else:
@@ -69,7 +68,7 @@ def _judge_readable(
     workers = _working_readings(evidence.workers, source, verdict)
     _check_generators(first, workers, verdict)
     if source.iterable:
-        stream_checks.check(evidence, first, workers, source, verdict)
+        iterable_checks.check(evidence, first, workers, source, verdict)
     else:
         map_checks.check(evidence, first, workers, source, baseline, verdict)
     effects = first.effects
@@ -91,10 +90,8 @@ def _working_readings(
     if report is None:
         return []
     if report.cannot_send:
-        cause = finding(
-            "unpicklable-dataset",
-            f"Under {source.method}, the dataset cannot be sent to a worker: {report.cannot_send}.",
-        )
+        message = f"Under {source.method}, the dataset cannot be sent to a worker"
+        cause = finding("unpicklable-dataset", f"{message}: {report.cannot_send}.")
         verdict.hazards.append(Hazard(cause, max_workers=0))
     elif trouble := _trouble(report):
         # One worker may do where two do not, as with storage that takes a single reader.
@@ -133,10 +130,8 @@ def _check_generators(first: Reading, workers: list[Reading], verdict: Verdict) 
 def _check_batch(report: WorkerReport, sender: Reading, verdict: Verdict) -> None:
     if report.batch_trouble:
         verdict.forkable = False
-        cause = finding(
-            "unpicklable-batch", f"A batch cannot leave a worker: {report.batch_trouble}."
-        )
-        cause = with_advice_for(report.cause, cause)
+        message = f"A batch cannot leave a worker: {report.batch_trouble}."
+        cause = with_advice_for(report.cause, finding("unpicklable-batch", message))
         verdict.hazards.append(Hazard(cause, max_workers=0))
     elif sender.collated and (changed := differing(sender.collated[-1], report.batch or {})):
         verdict.forkable = False

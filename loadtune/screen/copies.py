@@ -11,24 +11,18 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from loadtune.pipeline.nested import PRIMITIVES, attributes
+from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
 from loadtune.screen.device_use import reaches_device
-from loadtune.screen.objects import (
-    PRIMITIVES,
-    array_bytes,
-    attributes,
-    is_users_class,
-    python_bytes,
-    walk,
-)
-from loadtune.screen.source import Source
-from loadtune.system.random_streams import streams_kept
+from loadtune.screen.objects import array_bytes, is_users_class, python_bytes, walk
+from loadtune.system.rng import rng_kept
 from loadtune.system.snapshot import Snapshot
 
 T = TypeVar("T")
 
-_CHEAP_PYTHON_BYTES = 8 * 2**20
-_CHEAP_ARRAY_BYTES = 128 * 2**20
+# Set by hand, so that a copy for each trial takes less time than the trial.
+_CHEAP_PYTHON_BYTES, _CHEAP_ARRAY_BYTES = 8 * 2**20, 128 * 2**20
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
@@ -69,6 +63,8 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
+    """Reads what `_Packer` wrote."""
+
     held: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -127,7 +123,7 @@ def protected(source: Source) -> Iterator[Source]:
         if is_users_class(type(item)):
             snapshot.keep(attributes(item))
     try:
-        with streams_kept():
+        with rng_kept():
             yield twin
     finally:
         snapshot.restore()

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from loadtune.pipeline.nested import tensors_in
 from loadtune.screen.objects import Node
-from loadtune.screen.summary import tensors_in
 
 # These read a tensor's description, which lives on the host. `__get__` is any property.
 _DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "element_size"}

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from loadtune.records.findings import Finding, finding
-from loadtune.records.hazard import Hazard
-from loadtune.records.record import Stage
-from loadtune.screen.examiners import WorkerReport
+from loadtune.records.findings import Finding, Hazard, finding
+from loadtune.records.record import SamplePart
 from loadtune.screen.readings import Reading
+from loadtune.screen.worker_check import WorkerReport
 
 
 @dataclass
@@ -17,7 +16,7 @@ class Evidence:
     second: Reading | None = None
     backwards: Reading | None = None
     workers: WorkerReport | None = None
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[SamplePart, ...] = ()
     used_connection: bool = False
     shares_memory: bool = False
     crash: str | None = None
@@ -25,6 +24,8 @@ class Evidence:
 
 @dataclass
 class Verdict:
+    """What the screen rules out, and what it has learnt about reading."""
+
     hazards: list[Hazard] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     # Set when nothing can be measured, and the user's settings stand.
@@ -46,12 +47,12 @@ class Verdict:
     outline: str = ""
     python_bytes: int = 0
     worker_bytes: int = 0
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[SamplePart, ...] = ()
 
     def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:
-        self.hazards.append(Hazard(cause, max_workers=0, threads=False, harmful=harmful))
+        self.hazards.append(Hazard(cause, max_workers=0, rules_out=("threads",), harmful=harmful))
 
     def rule_out_device_data(self, seen: str) -> None:
         cause = finding("device-data", f"{seen} Workers and pinning both fail on such data.")
-        self.hazards.append(Hazard(cause, max_workers=0, threads=False, pin_memory=False))
+        self.hazards.append(Hazard(cause, max_workers=0, rules_out=("threads", "pin_memory")))
         self.forkable = False

@@ -8,14 +8,15 @@ from typing import Any
 
 from torch.utils import data
 
+from loadtune.pipeline.source import index_sampler, length_of
 from loadtune.records.errors import LoadtuneError
 from loadtune.screen.copies import disposable_copy, is_used_up_by_reading, one_shot_error
-from loadtune.screen.source import length_of
-from loadtune.system.failure import Failure
-from loadtune.system.random_streams import seed_streams, streams_kept
+from loadtune.system.failures import Failure
+from loadtune.system.rng import rng_kept, seed_rngs
 
+# One to warm up on, 16 to compare and 16 to time.
 KEYS_WANTED = 33
-_GOLDEN = 0.6180339887
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def _permutation(size: int, shift: int) -> Callable[[int], int]:
@@ -45,7 +46,7 @@ def spread_keys(loader: data.DataLoader[Any]) -> list[int]:
     return list(map(_permutation(size, 0), range(min(size, KEYS_WANTED)))) if size else []
 
 
-class Keys:
+class TrialKeys:
     """An endless run of the sampler's items, which repeats none until it has given them all."""
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
@@ -53,8 +54,8 @@ class Keys:
         self._batched = loader.batch_sampler is not None
         self._random = random.Random(0)
         self.fresh = True
-        stock = _stock_sampler(loader)
-        self._shuffles = stock is not None and _shuffles(stock[0])
+        sampler, _ = (stock := _stock_sampler(loader)) or (None, 0)
+        self._shuffles = getattr(sampler, "shuffle", type(sampler) is data.RandomSampler)
         self._items = self._stock_items(*stock) if stock else self._own_items()
 
     def take(self, count: int) -> Iterator[Any]:
@@ -62,8 +63,8 @@ class Keys:
 
     def for_screen(self) -> list[Any]:
         keys: list[Any] = spread_keys(self._loader)
-        with streams_kept():
-            seed_streams(0)
+        with rng_kept():
+            seed_rngs(0)
             while len(keys) < KEYS_WANTED and not _stock_sampler(self._loader):
                 item = next(self._items)
                 keys += list(item) if self._batched else [item]
@@ -76,9 +77,7 @@ class Keys:
         keys = [key for item in items for key in item] if self._batched else list(items)
         self._random.shuffle(keys)
         rest = iter(keys)
-        return (
-            (list(itertools.islice(rest, len(item))) for item in items) if self._batched else rest
-        )
+        return (list(itertools.islice(rest, len(i))) for i in items) if self._batched else rest
 
     def _stock_items(self, sampler: Any, size: int) -> Iterator[Any]:
         batches: Any = self._loader.batch_sampler
@@ -95,9 +94,10 @@ class Keys:
 
     def _own_items(self) -> Iterator[Any]:
         loader = self._loader
-        sampler: Any = loader.batch_sampler if self._batched else loader.sampler
+        sampler = index_sampler(loader)
         twin = disposable_copy(sampler, shared=[loader.dataset])
-        for part, copied in ((sampler, twin), (_inner(sampler), _inner(twin))):
+        inner = (getattr(each, "sampler", None) for each in (sampler, twin))
+        for part, copied in ((sampler, twin), inner):
             if part is copied and is_used_up_by_reading(part):
                 raise one_shot_error("a sampler that is an iterator")
         while True:
@@ -113,11 +113,3 @@ class Keys:
             if empty:
                 twin = disposable_copy(sampler, shared=[loader.dataset])
             self.fresh = False
-
-
-def _inner(sampler: Any) -> Any:
-    return getattr(sampler, "sampler", None)
-
-
-def _shuffles(sampler: Any) -> bool:
-    return isinstance(sampler, data.RandomSampler) or getattr(sampler, "shuffle", False)

@@ -2,12 +2,11 @@
 
 import statistics
 
+from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
-from loadtune.records.findings import finding
-from loadtune.records.hazard import Hazard
+from loadtune.records.findings import Hazard, finding
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
-from loadtune.screen.source import Source
 from loadtune.screen.summary import Summary, differing
 
 # A read must take this long before a faster second one is put down to a cache.
@@ -86,7 +85,7 @@ def _judge_drift(
     )
     limit = 0 if everywhere else None
     verdict.hazards.append(
-        Hazard(cause, min_workers=1, max_workers=limit, persistent=False, threads=False)
+        Hazard(cause, min_workers=1, max_workers=limit, rules_out=("persistent_workers", "threads"))
     )
 
 
@@ -121,7 +120,7 @@ def _check_workers(
     set_up_differs = differs and source.worker_init_fn and source.method == "fork"
     if baseline.num_workers and (aware or set_up_differs):
         cause = finding("needs-workers", "The dataset uses worker_init_fn or get_worker_info().")
-        verdict.hazards.append(Hazard(cause, min_workers=1, threads=False, harmful=False))
+        verdict.hazards.append(Hazard(cause, min_workers=1, rules_out=("threads",), harmful=False))
     elif differs:
         cause = finding(
             "samples-differ",

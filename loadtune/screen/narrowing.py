@@ -5,20 +5,18 @@ from typing import Any
 
 import torch
 
-from loadtune.records.findings import finding
-from loadtune.records.hazard import Hazard
+from loadtune.pipeline.nested import tensors_in
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.summary import bytes_of, differing, shapes_of, summarise, tensors_in
+from loadtune.screen.summary import bytes_of, shapes_of
 from loadtune.search.space import Space
-from loadtune.system import devices, torch_internals
 
 
 def note_verdict(space: Space, verdict: Verdict) -> None:
-    space.hazards += verdict.hazards
+    space.rule_out(*verdict.hazards)
     space.dataset_bytes, space.measured_worker_bytes = verdict.python_bytes, verdict.worker_bytes
 
 
-def note_batch(space: Space, batch: Any, device: torch.device | None) -> None:
+def note_batch(space: Space, batch: Any) -> None:
     tensors = tensors_in(batch)
     space.work = replace(
         space.work,
@@ -27,8 +25,6 @@ def note_batch(space: Space, batch: Any, device: torch.device | None) -> None:
         float_images=any(map(_looks_like_float_images, tensors)),
     )
     space.batch_tensors = len(tensors)
-    if space.levers.pin_memory and (hazard := pinning_hazard(batch, device)):
-        space.hazards.append(hazard)
 
 
 def _looks_like_float_images(tensor: torch.Tensor) -> bool:
@@ -36,15 +32,3 @@ def _looks_like_float_images(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     is_float = is_dense and tensor.is_floating_point()
     return is_float and tensor.ndim == 4 and 3 in (tensor.shape[1], tensor.shape[3])
-
-
-def pinning_hazard(batch: Any, device: torch.device | None) -> Hazard | None:
-    try:
-        with devices.selected(device):
-            changed = differing(summarise(batch), summarise(torch_internals.pin_batch(batch)))
-        trouble = f"changes the batch at {min(changed) or 'its top level'}" if changed else None
-    except Exception as error:
-        trouble = f"fails with {type(error).__name__}"
-    if trouble is None:
-        return None
-    return Hazard(finding("batch-changes", f"Pinning {trouble}."), pin_memory=False, harmful=False)

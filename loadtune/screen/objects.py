@@ -17,13 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loadtune.screen.source import Source
+from loadtune.pipeline.nested import PRIMITIVES, attributes
+from loadtune.pipeline.source import Source
 from loadtune.system.snapshot import GENERATORS
 
-PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, range)
-_MAX_NODES = 3000
-_MEMBERS = 12
-_MAX_SMALL = 64
+# Set by hand, to keep a walk to milliseconds: of a container over the small size, a few members.
+_MAX_NODES, _MAX_SMALL, _MEMBERS = 3000, 64, 12
 _LEAVES = (
     *PRIMITIVES,
     *GENERATORS,
@@ -37,7 +36,7 @@ _LEAVES = (
     BaseProxy,
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_GLOBAL_STREAMS = (
+_GLOBAL_RNGS = (
     torch.default_generator,
     getattr(np.random.rand, "__self__", None),
     getattr(sys.modules["random"].random, "__self__", None),
@@ -45,6 +44,8 @@ _GLOBAL_STREAMS = (
 
 
 class Node(NamedTuple):
+    """One object that the dataset can reach, and by what path."""
+
     path: str
     item: Any
     # How many like it the walk passed over, counting this one.
@@ -55,7 +56,7 @@ def walk(source: Source, keys: Sequence[Any] = ()) -> list[Node]:
     """Attributes, closures and globals, nearest first. Large containers are sampled at `keys`."""
     keys = [key for key in keys if isinstance(key, int | str)]
     queue = deque([Node("dataset", source.dataset, 1), Node("collate_fn", source.collate_fn, 1)])
-    seen = set(map(id, _GLOBAL_STREAMS))
+    seen = set(map(id, _GLOBAL_RNGS))
     nodes: list[Node] = []
     while queue and len(nodes) < _MAX_NODES:
         node = queue.popleft()
@@ -73,13 +74,8 @@ def walk(source: Source, keys: Sequence[Any] = ()) -> list[Node]:
 def python_bytes(nodes: list[Node]) -> int:
     """An estimate of the memory in Python objects, which each forked worker comes to copy."""
     arrays = (torch.Tensor, np.ndarray)
-    return int(
-        sum(
-            node.weight * (100 if isinstance(node.item, arrays) else sys.getsizeof(node.item, 0))
-            for node in nodes
-            if node.weight > 1 and not _is_interned(node.item)
-        )
-    )
+    many = ((item, weight) for _, item, weight in nodes if weight > 1 and not _is_interned(item))
+    return int(sum(n * (100 if isinstance(i, arrays) else sys.getsizeof(i, 0)) for i, n in many))
 
 
 def array_bytes(nodes: list[Node]) -> int:
@@ -138,9 +134,8 @@ def _parts(node: Node) -> Iterator[tuple[str, Any]]:
         yield f"{path}.__self__", item.__self__
         yield f"{path}.__func__", getattr(item, "__func__", None)
     elif isinstance(item, functools.partial):
-        yield from (
-            (f"{path}.{name}", getattr(item, name)) for name in ("func", "args", "keywords")
-        )
+        for name in ("func", "args", "keywords"):
+            yield f"{path}.{name}", getattr(item, name)
     elif isinstance(item, staticmethod | classmethod | property):
         yield path, item.fget if isinstance(item, property) else item.__func__
     elif isinstance(item, type):
@@ -155,25 +150,13 @@ def _parts(node: Node) -> Iterator[tuple[str, Any]]:
             yield type(item).__name__, type(item)
 
 
-def attributes(item: Any) -> dict[str, Any]:
-    """The instance's own dict where it has one; otherwise a copy of its slots."""
-    try:
-        own = object.__getattribute__(item, "__dict__")
-        return own if isinstance(own, dict) else {}
-    except AttributeError:
-        slots = [name for base in type(item).__mro__ for name in vars(base).get("__slots__", ())]
-        return {name: getattr(item, name) for name in slots if hasattr(item, name)}
-
-
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
     if _is_library(code.co_filename):
         return
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):
             yield name, cell.cell_contents
-        except ValueError:
-            continue
     yield f"{function.__name__}.__defaults__", function.__defaults__
     names = _names_used(code)
     for name in names:
@@ -201,13 +184,8 @@ def _is_library(path: str) -> bool:
     return path.startswith((*_LIBRARIES, "<frozen")) or "-packages" in path
 
 
-@functools.lru_cache(maxsize=512)
-def _is_users_module(name: str) -> bool:
-    module = sys.modules.get(name)
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(name := str(kind.__module__))
     if name == "__main__" or module is None:
         return True
     return not _is_library(getattr(module, "__file__", None) or _LIBRARIES[0])
-
-
-def is_users_class(kind: type) -> bool:
-    return _is_users_module(str(kind.__module__))

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from loadtune.pipeline.nested import tensors_in
+from loadtune.pipeline.source import ReadError, Source
 from loadtune.screen.device_use import is_on_device
-from loadtune.screen.source import ReadError, Source
-from loadtune.screen.summary import Summary, digests, summarise, tensors_in
+from loadtune.screen.summary import Summary, digests, summarise
 from loadtune.screen.watch import Effects, Watch
-from loadtune.system.failure import Failure
-from loadtune.system.random_streams import Streams, derive_seed, seed_streams
+from loadtune.system.failures import Failure
+from loadtune.system.rng import RngState, derive_seed, seed_rngs
 from loadtune.system.workers import OutOfTime
 
-PASS_SECONDS = 0.05
-_MAX_STREAM_SAMPLES = 512
-_REREAD_STREAM_SAMPLES = 8
+# Set by hand: the screen reads about seven times over, and should take under a second.
+READING_SECONDS, _MOST_ITERATED, _ITERATED_AGAIN = 0.05, 512, 8
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Reading:
     # The types and shapes of one sample.
     outline: str = ""
     # Iterable: the digests of each sample's parts, from two passes.
-    stream: list[dict[str, int]] = field(default_factory=list)
-    stream_again: list[dict[str, int]] = field(default_factory=list)
+    sequence: list[dict[str, int]] = field(default_factory=list)
+    sequence_again: list[dict[str, int]] = field(default_factory=list)
     ended: bool = False
     draws_random: bool = False
     # Set for a reading in a worker.
@@ -48,7 +48,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReadingPlan:
     """`keys[0]` warms the code up. `count` of the rest are read; None means as many as fit."""
 
     keys: Sequence[Any]
@@ -63,7 +63,7 @@ class Plan:
         watch = Watch(source, self.keys)
         try:
             if source.iterable:
-                samples = _read_stream(source, reading, watch, self.deadline)
+                samples = _read_iterable(source, reading, watch, self.deadline)
             else:
                 samples = self._read_keys(source, reading, watch)
             one = samples[:1] if isinstance(samples, list) else samples
@@ -93,10 +93,10 @@ class Plan:
         for place in self._places(self.count):
             samples.append(self._read_one(source, place, reading.first, reading.seconds))
             watch.after_sample()
-            if self.count is None and len(samples) >= 2 and sum(reading.seconds) > PASS_SECONDS:
+            if self.count is None and len(samples) >= 2 and sum(reading.seconds) > READING_SECONDS:
                 break
         used = time.process_time() - process
-        if used > PASS_SECONDS / 4:
+        if used > READING_SECONDS / 4:
             reading.thread_ratio = used / max(time.thread_time() - thread, 1e-3)
         if self.backwards:
             reading.first.reverse()
@@ -112,7 +112,7 @@ class Plan:
     def _read_one(
         self, source: Source, place: int, summaries: list[Summary], seconds: list[float]
     ) -> Any:
-        seed_streams(derive_seed(place))
+        seed_rngs(derive_seed(place))
         if (began := time.perf_counter()) > self.deadline:
             raise OutOfTime
         sample = source.read(item_for(source, self.keys[place]))
@@ -143,7 +143,7 @@ def _joined(source: Source, reads: list[Any]) -> Any:
 
 
 def _collate(source: Source, samples: Any, reading: Reading, watch: Watch) -> Any:
-    seed_streams(0)
+    seed_rngs(0)
     try:
         with watch.for_device_use():
             batch = source.collate(samples, [])
@@ -160,20 +160,20 @@ def _is_about_cuda(error: ReadError) -> bool:
     return "CUDA" in str(error.failure.error)
 
 
-def _read_stream(source: Source, reading: Reading, watch: Watch, deadline: float) -> Any:
+def _read_iterable(source: Source, reading: Reading, watch: Watch, deadline: float) -> Any:
     samples: list[Any] = []
-    streams = Streams()
+    rngs = RngState()
     began = time.perf_counter()
     try:
         with watch.closely(), watch.for_device_use():
             iterator = iter(source.dataset)
             sample = next(iterator)
         while True:
-            reading.stream.append(digests(sample))
+            reading.sequence.append(digests(sample))
             samples += [sample] if len(samples) < 4 else []
             watch.after_sample()
-            read, took = len(reading.stream), time.perf_counter() - began
-            if read >= _MAX_STREAM_SAMPLES or (read >= 4 and took > 4 * PASS_SECONDS):
+            read, took = len(reading.sequence), time.perf_counter() - began
+            if read >= _MOST_ITERATED or (read >= 4 and took > 4 * READING_SECONDS):
                 break
             if began + took > deadline:
                 raise OutOfTime
@@ -183,14 +183,14 @@ def _read_stream(source: Source, reading: Reading, watch: Watch, deadline: float
     except OutOfTime:
         raise
     except Exception as error:
-        raise ReadError(Failure(error, f"reading sample {len(reading.stream)}")) from None
-    reading.seconds = [(time.perf_counter() - began) / max(1, len(reading.stream))]
-    reading.draws_random = Streams().digests() != streams.digests()
+        raise ReadError(Failure(error, f"reading sample {len(reading.sequence)}")) from None
+    reading.seconds = [(time.perf_counter() - began) / max(1, len(reading.sequence))]
+    reading.draws_random = RngState().digests() != rngs.digests()
     watch.half_way()
-    streams.restore()
+    rngs.restore()
     try:
-        wanted = min(len(reading.stream), _REREAD_STREAM_SAMPLES)
-        reading.stream_again = [digests(sample) for sample in islice(source.dataset, wanted)]
+        wanted = min(len(reading.sequence), _ITERATED_AGAIN)
+        reading.sequence_again = [digests(sample) for sample in islice(source.dataset, wanted)]
     except Exception as error:
         raise ReadError(Failure(error, "starting a second epoch")) from None
     return samples if source.batched or not samples else samples[0]
@@ -214,6 +214,8 @@ class Count:
 
 @dataclass(frozen=True)
 class CountPlan:
+    """Counts an iterable's samples, for up to `seconds`."""
+
     seconds: float
 
     def __call__(self, source: Source) -> tuple[Count, None]:

@@ -7,52 +7,47 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import finding
 from loadtune.screen import checks, map_checks, static_checks
+from loadtune.screen.breakdown import time_stages
 from loadtune.screen.copies import protected
 from loadtune.screen.device_use import is_on_device
 from loadtune.screen.evidence import Evidence, Verdict
-from loadtune.screen.examiners import Examiners
 from loadtune.screen.objects import array_addresses, walk
-from loadtune.screen.readings import Plan, Reading
-from loadtune.screen.source import Source
-from loadtune.screen.stages import time_stages
+from loadtune.screen.readings import Reading, ReadingPlan
 from loadtune.screen.summary import shapes_of
 from loadtune.screen.tensors import plain_tensors
+from loadtune.screen.worker_check import WorkerCheck
 from loadtune.system import fork
-from loadtune.system.deaths import ReaderLost
-from loadtune.system.random_streams import seed_streams
+from loadtune.system.failures import ReaderLost
+from loadtune.system.rng import seed_rngs
 from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
-_COMPARED_KEYS = 17
-_FORKED_WORKER_SECONDS = 3.0
+# Half of the keys; and, set by hand, when two forked workers count as hung.
+_COMPARED_KEYS, _FORKED_WORKER_SECONDS = 17, 3.0
 
+Keys = Sequence[Any]
 Task = Callable[[Source], Any]
 
 
 class Screening:
     """`keys` are a few that the sampler gives. After `seconds`, the screen gives up.
 
-    Without `spawn_workers`, a screen that cannot fork leaves out the slow checks in workers.
+    Without `spawns`, a screen that cannot fork leaves out the slow checks in workers.
     """
 
     def __init__(
-        self,
-        source: Source,
-        keys: Sequence[Any],
-        baseline: Config,
-        seconds: float,
-        *,
-        spawn_workers: bool = True,
+        self, source: Source, keys: Keys, baseline: Config, seconds: float, spawns: bool = True
     ) -> None:
         self._source, self._baseline, self._seconds = source, baseline, seconds
         self._deadline = time.perf_counter() + seconds
         self._verdict = verdict = static_checks.inspect(source)
         self._evidence: Evidence | None = None
         self._child: fork.Child | None = None
-        self._examiners: Examiners | None = None
+        self._worker_check: WorkerCheck | None = None
         if verdict.refusal or verdict.stop:
             return
         tensors = plain_tensors(source) or ()
@@ -64,14 +59,14 @@ class Screening:
         if verdict.forkable:
             self._child = fork.Child(partial(_supervise, source, keys, self._deadline))
         else:
-            self._look_in_process(keys, spawn_workers)
+            self._look_in_process(keys, spawns)
 
     def poll(self, seconds: float = 0.0) -> Verdict | None:
         """The verdict, or None if it needs more than `seconds` more."""
         if self._child is not None and not self._hear_child(self._child, seconds):
             return None
-        if self._examiners is not None and self._evidence is not None:
-            self._evidence.workers = self._examiners.poll(seconds)
+        if self._worker_check is not None and self._evidence is not None:
+            self._evidence.workers = self._worker_check.poll(seconds)
             if self._evidence.workers is None:
                 return None
         self.close()
@@ -89,10 +84,10 @@ class Screening:
             self.close()
 
     def close(self) -> None:
-        for running in (self._child, self._examiners):
+        for running in (self._child, self._worker_check):
             if running is not None:
                 running.close()
-        self._child = self._examiners = None
+        self._child = self._worker_check = None
 
     def _hear_child(self, child: fork.Child, seconds: float) -> bool:
         try:
@@ -115,7 +110,7 @@ class Screening:
             budget=10 * self._seconds,
         )
 
-    def _look_in_process(self, keys: Sequence[Any], spawn_workers: bool) -> None:
+    def _look_in_process(self, keys: Keys, spawns: bool) -> None:
         source, verdict = self._source, self._verdict
         verdict.stop = static_checks.no_room_for_copy(source)
         if verdict.stop:
@@ -141,19 +136,16 @@ class Screening:
             )
         else:
             self._evidence = evidence
-            if plan is not None and spawn_workers and not verdict.hazards:
-                self._examiners = Examiners(source, plan, 2, self._deadline - time.perf_counter())
+            if plan is not None and spawns and not verdict.hazards:
+                seconds = self._deadline - time.perf_counter()
+                self._worker_check = WorkerCheck(source, plan, 2, seconds)
 
 
 def _read_without_workers(
-    evidence: Evidence,
-    source: Source,
-    keys: Sequence[Any],
-    run: Callable[[Task], Any],
-    deadline: float = math.inf,
-) -> Plan | None:
+    evidence: Evidence, source: Source, keys: Keys, run: Callable[[Task], Any], deadline: float
+) -> ReadingPlan | None:
     """Fills in `evidence`. Returns the plan for workers, unless they are already ruled out."""
-    plan = Plan(keys[:_COMPARED_KEYS], deadline=deadline)
+    plan = ReadingPlan(keys[:_COMPARED_KEYS], deadline=deadline)
     evidence.first = first = run(partial(_read, plan))
     if first.uses_device:
         return None
@@ -167,19 +159,19 @@ def _read_without_workers(
     return None if first.effects.moved_files else replace(plan, deadline=math.inf)
 
 
-def _read(plan: Plan, source: Source) -> Reading:
-    seed_streams(0)
+def _read(plan: ReadingPlan, source: Source) -> Reading:
+    seed_rngs(0)
     return plan(source)[0]
 
 
 class _Tripped(Exception):
-    pass
+    """Reading took something from a socket or pipe of the user's."""
 
 
-def _supervise(source: Source, keys: Sequence[Any], deadline: float, line: fork.Line) -> None:
+def _supervise(source: Source, keys: Keys, deadline: float, pipe: fork.Pipe) -> None:
     began = time.perf_counter()
     evidence = Evidence(shares_memory=fork.own_memory(array_addresses(walk(source))))
-    tripwire = fork.Tripwire(set(fork.inherited_streams()) - {line.connection.fileno()})
+    tripwire = fork.Tripwire(pipe)
 
     def run(task: Task) -> Any:
         child = fork.Child(lambda back: back.send(task(source)), own_group=False)
@@ -193,12 +185,12 @@ def _supervise(source: Source, keys: Sequence[Any], deadline: float, line: fork.
         return answer
 
     try:
-        if plan := _read_without_workers(evidence, source, keys, run):
+        if plan := _read_without_workers(evidence, source, keys, run, math.inf):
             now = time.perf_counter()
             patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
-            evidence.workers = Examiners(source, plan, 2, patience).poll(patience + 1)
+            evidence.workers = WorkerCheck(source, plan, 2, patience).poll(patience + 1)
     except _Tripped:
         evidence.used_connection = True
     except ReaderLost as error:
         evidence.first, evidence.crash = None, str(error)
-    line.send(evidence)
+    pipe.send(evidence)

@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
+from loadtune.pipeline.source import Source
 from loadtune.records import units
-from loadtune.records.findings import Finding, finding
-from loadtune.records.hazard import Hazard
+from loadtune.records.findings import Finding, Hazard, finding
 from loadtune.screen.copies import is_used_up_by_reading, one_shot_error
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.objects import Node, array_bytes, python_bytes, walk
-from loadtune.screen.source import Source
 from loadtune.system import fork, limits
 from loadtune.system.start_methods import why_no_children
 
@@ -36,7 +35,7 @@ def inspect(source: Source) -> Verdict:
     verdict = Verdict(python_bytes=python_bytes(nodes))
     if blocker := why_no_children(source.method):
         verdict.hazards.append(Hazard(blocker, max_workers=0))
-    if source.iterable and (path := _first(nodes, _is_stream)):
+    if source.iterable and (path := _first(nodes, _is_channel)):
         verdict.refusal = str(one_shot_error(path))
     elif source.method == "fork" and (path := _first(nodes, _is_connection)):
         verdict.rule_out_workers(connection_finding(f"{path} is an open connection"))
@@ -89,7 +88,7 @@ def _is_connection(item: Any) -> bool:
     return sqlite is not None and isinstance(item, sqlite.Connection)
 
 
-def _is_stream(item: Any) -> bool:
+def _is_channel(item: Any) -> bool:
     if isinstance(item, io.IOBase):
         return is_used_up_by_reading(item)
     is_socket = isinstance(item, socket.socket) and _is_connection(item)

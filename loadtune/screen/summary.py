@@ -2,19 +2,16 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from loadtune.screen.objects import PRIMITIVES, attributes
+from loadtune.pipeline.nested import PRIMITIVES, every_part, flatten, is_array, is_flat
 
-_MAX_ITEMS = 64
-_MAX_DEPTH = 8
-_MAX_PARTS = 100_000
+# Enough values to tell arrays apart, and few enough to take a millisecond.
 _PROBES = 64
 _HASHED_VALUES = 2**20
 # Wide enough for sums that depend on the number of threads.
@@ -23,6 +20,8 @@ _TOLERANCE = 1e-4
 
 @dataclass(frozen=True)
 class Leaf:
+    """One part of a sample: its type and shape, a checksum, and a few of its values."""
+
     kind: str
     digest: int = 0
     probes: tuple[float, ...] = ()
@@ -53,34 +52,9 @@ def differing(one: Summary, other: Summary, *, exact: bool = True) -> set[str]:
 
 def digests(item: Any) -> dict[str, int]:
     return {
-        path: array_digest(part) if _is_array(part) else _leaf(part).digest
+        path: array_digest(part) if is_array(part) else _leaf(part).digest
         for path, part in flatten(item)
     }
-
-
-def flatten(
-    item: Any, path: str = "", depth: int = _MAX_DEPTH, limit: int | None = _MAX_ITEMS
-) -> Iterator[tuple[str, Any]]:
-    """Each part of `item` with its path, taking at most `limit` from any one container."""
-    yield path, item
-    if not depth or isinstance(item, PRIMITIVES) or _is_array(item) or _is_flat(item):
-        return
-    if isinstance(item, Mapping):
-        parts = [(f"[{key!r}]", part) for key, part in islice(item.items(), limit)]
-    elif isinstance(item, list | tuple):
-        parts = [(f"[{place}]", part) for place, part in enumerate(item[:limit])]
-    else:
-        parts = [] if callable(item) else [(f".{k}", v) for k, v in attributes(item).items()]
-    for name, part in parts[:limit]:
-        yield from flatten(part, path + name, depth - 1, limit)
-
-
-def _every_part(item: Any) -> Iterator[Any]:
-    return (part for _, part in islice(flatten(item, limit=None), _MAX_PARTS))
-
-
-def tensors_in(item: Any) -> list[torch.Tensor]:
-    return [part for part in _every_part(item) if isinstance(part, torch.Tensor)]
 
 
 def shapes_of(batch: Any) -> str:
@@ -91,7 +65,7 @@ def shapes_of(batch: Any) -> str:
 
 def bytes_of(batch: Any) -> int:
     total = 0
-    for part in _every_part(batch):
+    for part in every_part(batch):
         if isinstance(part, torch.Tensor):
             total += _dense_part(part).nbytes
         elif isinstance(part, np.ndarray):
@@ -108,24 +82,8 @@ def array_digest(array: Any) -> int:
 
 def _crc(values: Any) -> int:
     if values.dtype.hasobject:
-        return zlib.crc32(repr([_leaf(value).digest for value in values[:_MAX_ITEMS]]).encode())
+        return zlib.crc32(repr([_leaf(value).digest for value in values[:_PROBES]]).encode())
     return zlib.crc32(np.ascontiguousarray(values).view(np.uint8).data)
-
-
-def _is_array(item: Any) -> bool:
-    kind = type(item)
-    return isinstance(item, torch.Tensor | np.ndarray | np.generic) or hasattr(
-        kind, "__array_interface__"
-    )
-
-
-def _is_flat(item: Any) -> bool:
-    """A long list of numbers or words, such as token ids."""
-    return (
-        isinstance(item, list | tuple)
-        and len(item) > 8
-        and all(isinstance(part, PRIMITIVES) for part in item)
-    )
 
 
 def _shape(array: Any) -> list[int] | str:
@@ -163,7 +121,7 @@ def _thinned(array: Any, size: int) -> Any:
 def _leaf(item: Any) -> Leaf:
     # A spawned worker names the script's module differently, so only the class name counts.
     kind = type(item).__name__
-    if _is_array(item):
+    if is_array(item):
         values = _values(item)
         probes: tuple[float, ...] = ()
         if values.dtype.kind == "f" and values.size:
@@ -171,7 +129,7 @@ def _leaf(item: Any) -> Leaf:
             with np.errstate(all="ignore"):
                 probes = (float(values.mean(dtype=np.float64)), *map(float, spread))
         return Leaf(f"{kind} {values.dtype} {_shape(item)}", _crc(values), probes)
-    if isinstance(item, PRIMITIVES) or _is_flat(item):
+    if isinstance(item, PRIMITIVES) or is_flat(item):
         digest = zlib.crc32(item if isinstance(item, bytes) else ascii(item).encode())
         return Leaf(kind, digest, (item,) if isinstance(item, float) else ())
     return Leaf(kind, len(item) if isinstance(item, Mapping | list | tuple) else 0)

@@ -1,12 +1,11 @@
-"""Plain tensors in memory: reading them runs no code of the user's, and can be one operation."""
+"""Plain tensors in memory: reading them runs no code of the user's."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from loadtune.screen.source import Source
+from loadtune.pipeline.source import Source
 
 
 def plain_tensors(source: Source) -> tuple[torch.Tensor, ...] | None:
@@ -25,32 +24,6 @@ def plain_tensors(source: Source) -> tuple[torch.Tensor, ...] | None:
         for tensor in dataset.tensors
     )
     return tuple(dataset.tensors) if plain else None
-
-
-def gather(dataset: Any, keys: Any) -> list[torch.Tensor] | None:
-    """The batch that `default_collate` would make, or None where the keys are not plain rows."""
-    try:
-        while isinstance(dataset, Subset):
-            indices: Any = dataset.indices
-            if isinstance(indices, torch.Tensor | np.ndarray):
-                keys = np.asarray(indices)[_rows(keys)]
-            else:
-                keys = [indices[key] for key in keys]
-            dataset = dataset.dataset
-        rows = torch.from_numpy(_rows(keys))
-        return [
-            tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
-            for tensor in dataset.tensors
-        ]
-    except (IndexError, TypeError, ValueError, RuntimeError):
-        return None
-
-
-def _rows(keys: Any) -> Any:
-    rows = np.array(keys) if isinstance(keys, list) else np.asarray(keys)
-    if rows.ndim != 1 or rows.dtype.kind != "i":
-        raise TypeError("not a list of row numbers")
-    return rows.astype(np.int64, copy=False)
 
 
 def _reads_like(dataset: Any, kind: type) -> bool:

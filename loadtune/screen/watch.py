@@ -14,14 +14,16 @@ import numpy as np
 import psutil
 import torch
 
+from loadtune.pipeline.nested import PRIMITIVES
+from loadtune.pipeline.source import Source
 from loadtune.screen.device_use import DeviceUse, is_on_device, reaches_device
-from loadtune.screen.objects import PRIMITIVES, walk
-from loadtune.screen.source import Source
+from loadtune.screen.objects import walk
 from loadtune.screen.summary import array_digest
 from loadtune.system import fork, limits
 from loadtune.system.machine import allowed_cores
 from loadtune.system.snapshot import generator_state, is_generator
 
+# Set by hand, to keep a fingerprint to a fraction of a second.
 _HASHED_ARRAYS = 200
 _FILE_MOVES = ("seek", "read", "readinto", "readline", "readlines")
 
@@ -30,6 +32,8 @@ Fingerprint = dict[str, tuple[str, int]]
 
 @dataclass
 class Effects:
+    """What reading changed, opened, started or asked for."""
+
     # The kind of thing at each path that changed: "tensor", "array", "container" or "value".
     changed: dict[str, str] = field(default_factory=dict)
     # Private generators that kept advancing, with the state that they reached.

@@ -2,27 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
-from loadtune.records.config import DEFAULT_PREFETCH, Config, footprint, readers
+from loadtune.records.config import Config, footprint, kind_of, readers, settings_for
 from loadtune.records.record import Trial
-from loadtune.search.cost_model import CostModel, distance, kind_of
+from loadtune.search.cost_model import CostModel
 from loadtune.search.space import Space
 from loadtune.search.statistics import DELIVERY_TIE, TIE
 
-# Settings closer than this to a measured one, in doublings, are taken to have been measured.
-_SAME = 0.15
+Among = Callable[[Config], bool]
 
 
-def lightest_near_best(
+def near_best(
     configs: Iterable[Config], seconds: Callable[[Config], float], tie: float
-) -> Config:
+) -> list[Config]:
+    """Those within `tie` of the fastest, lightest first. Every choice of a winner starts here."""
     timed = {config: seconds(config) for config in configs}
-    limit = min(timed.values()) * (1 + tie)
-    return min((config for config in timed if timed[config] <= limit), key=footprint)
+    limit = min(timed.values(), default=0.0) * (1 + tie)
+    return sorted((config for config in timed if timed[config] <= limit), key=footprint)
 
 
 class Advisor:
-    """Joins what may be run with what the model expects of it."""
+    """Ranks the settings that have been tried, and proposes the next from the predictions."""
 
     def __init__(self, space: Space, model: CostModel) -> None:
         self.space, self.model = space, model
@@ -54,13 +55,12 @@ class Advisor:
     def untried(self) -> list[Config]:
         done = self.model.trials.keys() | self.failed | self._lost
         most = self._most_to_risk()
-        deepest = math.inf if self.model.uneven else DEFAULT_PREFETCH
         return [
             config
             for config in self.space.allowed()
             if config not in done
             and config.num_workers <= most
-            and (config.prefetch_factor or 0) <= deepest
+            and all(on.is_worth_trying(config, self.model) for on in self.space.levers_in(config))
         ]
 
     def _most_to_risk(self) -> float:
@@ -70,23 +70,27 @@ class Advisor:
         worked = [config.num_workers for config in self.ranking()]
         return (min(failed) + max(worked, default=0)) / 2 if failed else math.inf
 
-    def contenders(self, among: Callable[[Config], bool]) -> list[Config]:
+    def contenders(self, among: Among) -> list[Config]:
         """The untried configurations that the trials so far do not already speak for."""
         ranking = [config for config in self.ranking() if among(config)]
-        return [c for c in self.untried() if among(c) and not self._settled(c, ranking)]
+        counts = {0, *(config.num_workers for config in ranking)}
+        known = (
+            c for c in self.untried() if c.num_workers in counts or not self.model.is_contradicted
+        )
+        return [c for c in known if among(c) and not self._settled(c, ranking)]
 
-    def worth_trying(self, among: Callable[[Config], bool]) -> Config | None:
+    def worth_trying(self, among: Among) -> Config | None:
         """An untried configuration that could be faster than the best, or as fast and lighter."""
         model = self.model
         ranking = [config for config in self.ranking() if among(config)]
         untried = self.contenders(among)
         if not ranking:
-            return lightest_near_best(untried, model.predict, self._first_tie) if untried else None
+            return near_best(untried, model.predict, self._first_tie)[0] if untried else None
         best = model.measured(ranking[0])
         hopeful = [config for config in untried if model.hope(config) < best / (1 + TIE)]
         if hopeful:
-            return lightest_near_best(hopeful, self._between, TIE / 2)
-        leader = lightest_near_best(ranking, model.measured, self.tie)
+            return near_best(hopeful, model.predict, TIE / 2)[0]
+        leader = near_best(ranking, model.measured, self.tie)[0]
         lighter = [
             config
             for config in untried
@@ -95,14 +99,9 @@ class Advisor:
         ]
         return min(lighter, key=footprint, default=None)
 
-    def _between(self, config: Config) -> float:
-        return (self.model.predict(config) + self.model.hope(config)) / 2
-
     def _settled(self, config: Config, ranking: list[Config]) -> bool:
         """Time falls and then rises with the count, so nothing past a loser can win."""
-        family = [tried for tried in ranking if _same_but_for_count(tried, config)]
-        if any(distance(config, tried) < _SAME for tried in family):
-            return True
+        family = [tried for tried in ranking if family_of(tried) == family_of(config)]
         if not family:
             return False
         best = family[0]
@@ -111,6 +110,7 @@ class Advisor:
         return any(low < readers(t) < high and self.model.measured(t) > limit for t in family)
 
 
-def _same_but_for_count(one: Config, other: Config) -> bool:
-    counts = {"num_workers": 0, "threads": 0}
-    return kind_of(one) == kind_of(other) and vars(one) | counts == vars(other) | counts
+@lru_cache(maxsize=4096)
+def family_of(config: Config) -> tuple[object, ...]:
+    """The same for settings that differ only in their count of readers."""
+    return kind_of(config), *settings_for(config, "queue", "pinning", "device", "step").values()

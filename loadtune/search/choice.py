@@ -2,16 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import replace
 
-from loadtune.records.config import Config, footprint, readers
+from loadtune.records.config import Config, changes_step, footprint, readers
 from loadtune.records.record import Pick
-from loadtune.search.advisor import Advisor
+from loadtune.search.advisor import Advisor, Among, near_best
 from loadtune.search.statistics import TIE, clearly_faster, ratio
 
-Among = Callable[[Config], bool]
-
+# These were set by hand, and the simulator and `make bench` check them.
 # Untried settings must promise this much more than measured ones.
 _BENEFIT_OF_A_TRIAL = 1.06
 # The lead that it takes to replace the user's settings when either side is only predicted.
@@ -36,13 +34,28 @@ class Chooser:
         untried = {c: model.predict(c) for c in advisor.contenders(among)}
         if advisor.usable(baseline) and baseline not in seconds and among(baseline):
             untried[baseline] = model.predict(baseline)
-        tie = advisor.tie
+        # Counts that contend have been run several times, so there the fastest simply wins.
+        tie = advisor.tie - TIE * model.is_contradicted
         if untried and _BENEFIT_OF_A_TRIAL * min(untried.values()) < min(
             seconds.values(), default=float("inf")
         ):
             seconds, tie = untried, tie / 2
-        limit = min(seconds.values(), default=0.0) * (1 + tie)
-        return sorted((config for config in seconds if seconds[config] <= limit), key=footprint)
+        return near_best(seconds, seconds.__getitem__, tie)
+
+    def keep_or_beat(self, current: Config) -> Config:
+        """For a running job, in which a move costs: `current` stays unless it has been beaten.
+        The user's own settings win a tie with heavier ones."""
+        near = near_best(self._advisor.ranking(), self._seconds, TIE)
+        leader = current if current in near else min(near, key=self._seconds, default=current)
+        return next((c for c in near if c in (leader, self._space.baseline)), leader)
+
+    def predicted(self, config: Config) -> Pick:
+        """For a running job, whose windows never make a confirmed speed-up."""
+        predict, baseline = self._model.predict, self._space.baseline
+        if self._space.objection(baseline):
+            return Pick(config=config)
+        speedup = predict(baseline) / predict(config)
+        return Pick(config=config, speedup=speedup, predicted=config != baseline)
 
     def pick(self, among: Among) -> Pick:
         baseline = self._space.baseline
@@ -63,11 +76,10 @@ class Chooser:
     def is_step_bound(self, config: Config) -> bool:
         """Whether a trial ran at the step's own pace, so that no loader could do better."""
         model = self._model
-        floor = model.floor(config.compile)
+        floor = model.floor(config)
         if config not in model.trials or not floor:
             return False
-        compiling = model.compilation.seconds if config.compile and model.compilation else 0.0
-        job, last = model.measured(config) - compiling, model.trials[config][-1]
+        job, last = model.measured(config) - model.parts(config).setup, model.trials[config][-1]
         stepping = (last.step_seconds or 0.0) * model.work.total_batches
         # With no reader beside it, the trial's step is the step alone. So that has two timings.
         alone = stepping if not readers(config) else min(floor, stepping)
@@ -75,8 +87,7 @@ class Chooser:
 
     def looks_step_bound(self, config: Config) -> bool:
         """The same, as predicted."""
-        floor = self._model.floor(config.compile) or 0.0
-        return self._model.predict(config) <= self._step_bound(config) * floor
+        return self._model.predict(config) <= self._step_bound(config) * self._model.floor(config)
 
     def _step_bound(self, config: Config) -> float:
         """How many times its step alone a job may take, and still be called step-bound."""
@@ -116,7 +127,7 @@ class Chooser:
             return True
         lead = self._reported(baseline) / self._reported(config)
         expected = model.structural(baseline) / model.structural(config)
-        if self.is_step_bound(config) and not config.compile:
+        if self.is_step_bound(config) and not changes_step(config):
             # It cannot be slower. So where one noisy run is all there is, the model has a say too.
             gains = math.sqrt(lead * expected) > 1 + TIE
             return lead >= 1 and (gains or footprint(config) < footprint(baseline))

@@ -4,13 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from loadtune.records.config import Config, label, readers, stock_part
+from loadtune.records.config import (
+    Config,
+    label,
+    readers,
+    settings_for,
+    stock_part,
+)
 from loadtune.records.findings import ADVICE, SPECIAL_ADVICE, Finding, finding
+from loadtune.records.projection import Parts
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor
-from loadtune.search.epoch_shape import Parts
 
-# Within this of the step alone, the loader is not the problem.
+# Within this of the step alone, no loader could gain enough to be worth the user's work.
 _NEAR_FLOOR = 1.2
 # A step is launch-bound if the GPU is busy for less of it than this. Measured steps were either
 # under 30% or over 95%.
@@ -21,6 +27,9 @@ _NO_KERNEL_SECONDS = 2e-5
 _CORES_IN_USE = 0.75
 
 Change = Callable[[Parts], Parts]
+# What describes a limit, and the parts that it is made of.
+Cause = tuple[Callable[[], Finding], tuple[str, ...]]
+_STEP = ("step", "copy", "step_cpu")
 
 
 class Opening(NamedTuple):
@@ -45,56 +54,53 @@ class _Diagnosis:
     def __init__(self, advisor: Advisor, config: Config) -> None:
         self._model, self._config = advisor.model, config
         self._costs, self._work = advisor.model.costs, advisor.model.work
-        self._step, self._busy = self._model.step_alone(config.compile)
-        compilation = self._model.compilation
-        compiling = compilation.seconds if config.compile and compilation else 0.0
-        self._job = max(self._model.predict(config) - compiling, 1e-9)
+        self._parts, step = self._model.parts(config), settings_for(config, "step")
+        self._step, self._busy = self._parts.step, self._parts.busy
+        self._job = max(self._model.predict(config) - self._parts.setup, 1e-9)
+        words = (on.last_word(config, self._model) for on in advisor.space.levers_in(config))
+        self._last_word = next(filter(None, words), None)
         rivals = [*advisor.ranking(), *advisor.untried()]
-        self._rivals = [config, *(c for c in rivals if c.compile == config.compile)]
-        self._compiling = compiling
+        self._rivals = [config, *(c for c in rivals if settings_for(c, "step") == step)]
         self._best = self._fastest(None)
         with_workers = [config] if config.num_workers else [c for c in rivals if c.num_workers]
         tried = [c for c in with_workers if c in self._model.trials]
         self._workers = min(tried or with_workers, key=self._model.predict, default=None)
 
     def finding(self, openings: Sequence[Opening]) -> Finding:
-        floor = self._model.floor(self._config.compile)
-        causes: list[tuple[Callable[[], Finding], tuple[str, ...]]] = []
-        if floor is not None:
-            causes.append((self._step_limit, ("step", "step_cpu")))
-        if floor is None or self._job > _NEAR_FLOOR * floor:
+        causes: list[Cause] = [] if self._costs.step is None else [(self._step_limit, _STEP)]
+        if self._job > _NEAR_FLOOR * self._model.floor(self._config) and not self._last_word:
             causes += self._loader_causes()
-        if not causes:
-            causes.append((self._cpu_limit, ()))
 
-        def weight(cause: tuple[Callable[[], Finding], tuple[str, ...]]) -> tuple[float, float]:
+        def weight(cause: Cause) -> tuple[float, float]:
             cut, removed = (self._gain(_scaled(share, *cause[1])) for share in (0.25, 0.0))
             # Start-up that keeps workers out altogether has to go before they gain anything.
             keeps_out = cause[1] == ("startup",) and not readers(self._config)
             return round(removed if keeps_out else cut, 2), removed
 
-        limit = max(causes, key=weight)[0]()
+        limit = max(causes, key=weight)[0]() if causes else self._last_word or self._cpu_limit()
         opening = max(openings, key=lambda opening: opening.gain, default=None)
         if opening is not None:
-            is_the_cure = limit.code == "limit-startup" and opening.config.persistent_workers
+            is_the_cure = (
+                limit.code == "limit-startup" and self._model.parts(opening.config).persists
+            )
             if is_the_cure or opening.gain > limit.numbers["gain"]:
                 limit = self._opened(opening)
         return replace(limit, message=self._lead() + limit.message)
 
-    def _loader_causes(self) -> list[tuple[Callable[[], Finding], tuple[str, ...]]]:
-        causes: list[tuple[Callable[[], Finding], tuple[str, ...]]] = []
-        if self._uses_the_cores() and not self._config.gather:
+    def _loader_causes(self) -> list[Cause]:
+        causes: list[Cause] = []
+        if self._uses_the_cores():
             causes.append((self._cpu_limit, ("cpu",)))
-        if self._costs.batch_wait > 0.1 * self._costs.batch_cpu and not self._config.gather:
+        if self._costs.batch_wait > 0.1 * self._costs.batch_cpu:
             causes.append((self._storage_limit, ("wait", "storage", "slow_seconds")))
-        if self._workers is not None and not (self._config.gather or self._config.threads):
+        if self._workers is not None and not self._parts.threaded:
             causes.append((self._startup_limit, ("startup",)))
             causes.append((self._transfer_limit, ("send", "receive")))
         return causes
 
     def _fastest(self, change: Change | None) -> float:
         jobs = (self._model.structural(config, change) for config in self._rivals)
-        return max(min(jobs) - self._compiling, 1e-9)
+        return max(min(jobs) - self._parts.setup, 1e-9)
 
     def _gain(self, change: Change) -> float:
         return max(1.0, self._best / self._fastest(change))
@@ -107,7 +113,7 @@ class _Diagnosis:
 
     def _lead(self) -> str:
         model, rival = self._model, self._workers
-        # Against plain reading: where only gather beats them, the stock loader still wants workers.
+        # Where only a lever of ours beats workers, the stock loader still wants them.
         alone = stock_part(self._config)
         if readers(self._config) or rival is None or model.predict(rival) <= model.predict(alone):
             return ""
@@ -129,8 +135,8 @@ class _Diagnosis:
 
     def _opened(self, opening: Opening) -> Finding:
         costs = self._costs
-        if opening.config.persistent_workers and not self._config.persistent_workers:
-            limit = self._startup_limit(replace(opening.config, persistent_workers=False))
+        if self._model.parts(opening.config).persists and not self._parts.persists:
+            limit = self._startup_limit(opening.config)
         else:
             limit = (
                 self._storage_limit() if costs.batch_wait > costs.batch_cpu else self._one_core()
@@ -144,13 +150,13 @@ class _Diagnosis:
         message = f"The step itself, {seconds(step)}, is {percent(share)} of the job."
         if busy is None or not _NO_KERNEL_SECONDS < busy < _LAUNCH_BOUND * step:
             item = finding("limit-step", message, step=step, share=share)
-            return self._halved(item, "step", "step", "step_cpu")
+            return self._halved(item, "step", *_STEP)
         message += (
             f" The GPU is busy for only {seconds(busy)} of it, and waits for the host to launch "
             "kernels."
         )
         item = finding("limit-launch", message, step=step, busy=busy, share=share)
-        gain = self._gain(lambda parts: parts._replace(step=max(busy, parts.step - step + busy)))
+        gain = self._gain(lambda parts: parts._replace(step=busy))
         return self._advised(item, item.advice, "CUDA graphs could make {} at most", gain)
 
     def _beside_step(self) -> str:
@@ -165,11 +171,7 @@ class _Diagnosis:
         return finding("limit-cpu", message, cpu=cpu, cores=self._model.machine.cores)
 
     def _cpu_limit(self) -> Finding:
-        cpu, machine = self._model.parts(self._config).cpu, self._model.machine
-        if self._config.gather:
-            message = f"A batch is one indexing operation, which takes {seconds(cpu)}."
-            item = finding("limit-cpu", message, cpu=cpu, cores=machine.cores, gain=1.0)
-            return replace(item, advice=SPECIAL_ADVICE["gathered"])
+        machine = self._model.machine
         cpu, cores = self._costs.batch_cpu, count(machine.cores, "usable core")
         held_back = machine.cores * machine.local_ranks < _CORES_IN_USE * machine.host_cores
         step_needs_them = not readers(self._config) and self._costs.step_cores > 0.6 * machine.cores
@@ -203,11 +205,13 @@ class _Diagnosis:
         return self._halved(item, "wait", "wait", "storage", "slow_seconds")
 
     def _startup_limit(self, config: Config | None = None) -> Finding:
+        """Of `config` if its workers did not persist; by default, of the workers as they are."""
+        persists = not config and self._workers and self._model.parts(self._workers).persists
         config, work = config or self._workers, self._work
         assert config is not None
         shape, making = self._model.shape(config), self._costs.batch_cpu + self._costs.batch_wait
         seen = any(tried.num_workers for tried in self._model.trials)
-        restarts = work.epoch_count > 1 and not config.persistent_workers
+        restarts = work.epoch_count > 1 and not persists
         message = (
             f"Starting and stopping {count(config.num_workers, 'worker')} takes "
             f"{'' if seen else 'an estimated '}{seconds(shape.startup)}"

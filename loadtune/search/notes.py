@@ -4,20 +4,24 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from loadtune.records.config import Config, label
+from loadtune.records.config import Config, Part, label, settings_for
 from loadtune.records.findings import ADVICE, LIMITS, Finding, finding
+from loadtune.records.projection import epoch_seconds
 from loadtune.records.record import Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
-from loadtune.search.advisor import Advisor, lightest_near_best
+from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.diagnosis import Opening, diagnose
+from loadtune.search.lever import SearchLever
 from loadtune.search.space import Space
 from loadtune.search.statistics import NOISY, TIE, variation
 from loadtune.search.tuning import Tuning
 
+# Each is where a user would begin to care, and is well clear of a trial's noise.
 _WORTH_A_MENTION = 1.08
 _CROWDED = 2.5
 _BUSY_NEIGHBOURS = 0.25
 _LONGEST_JOB_EPOCHS = 10_000
+_AFTER_READING: tuple[Part, ...] = ("pinning", "device", "step")
 
 
 def hazard_findings(space: Space) -> list[Finding]:
@@ -31,16 +35,13 @@ def hazard_findings(space: Space) -> list[Finding]:
 def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Finding], list[Skip]]:
     """Everything that a finished search has to say about its pick."""
     advisor, config = tuning.advisor, best.config
-    levers = ("persistent",) if advisor.space.work.iterable else ("persistent", "threads")
-    unasked = list(filter(None, (lever_opening(advisor, config, lever) for lever in levers)))
-    # Threads gain on CPU work only where it lets go of the GIL, so that is not the next step.
-    waits = advisor.model.costs.batch_wait > advisor.model.costs.batch_cpu
-    findings, skips = explain(
-        advisor, config, [o for o in unasked if waits or not o.config.threads]
-    )
+    locked = (lever for lever in advisor.space.levers if lever.field in advisor.space.locked)
+    unasked = {lever: found for lever in locked if (found := _opening(advisor, config, lever))}
+    sure = [opening for lever, opening in unasked.items() if lever.is_predictable(advisor.model)]
+    findings, skips = explain(advisor, config, sure)
     more = [
         *tuning.objections,
-        *map(_lever_finding, unasked),
+        *(_lever_finding(lever, opening) for lever, opening in unasked.items()),
         noise_finding(tuning.trials),
         job_length_finding(advisor, config),
         _memory_finding(tuning.trials),
@@ -57,11 +58,10 @@ def explain(
     space, model = advisor.space, advisor.model
     findings, openings = list[Finding](), list(unasked)
     blocked: dict[str, list[Config]] = {}
-    for candidate in space.candidates():
-        promising = model.predict(candidate) < model.predict(config) / (1 + TIE)
-        if promising and (cause := space.objection(candidate)):
+    for candidate, cause in space.candidates().items():
+        if cause and model.predict(candidate) < model.predict(config) / (1 + TIE):
             blocked.setdefault(cause.code, []).append(candidate)
-    configs = [lightest_near_best(group, model.predict, TIE) for group in blocked.values()]
+    configs = [near_best(group, model.predict, TIE)[0] for group in blocked.values()]
     skips = []
     for skipped in dict.fromkeys([space.baseline, *configs]):
         if cause := space.objection(skipped):
@@ -102,35 +102,29 @@ def noise_finding(trials: Sequence[Trial]) -> Finding | None:
     return finding("noisy", " ".join(seen), spread=spread) if seen else None
 
 
-def lever_opening(advisor: Advisor, config: Config, lever: str) -> Opening | None:
+def _opening(advisor: Advisor, config: Config, lever: SearchLever) -> Opening | None:
     """The settings to use if `lever` were allowed, where it is predicted to be worth it."""
     space, model = advisor.space, advisor.model
-    waits = model.costs.batch_wait > model.costs.batch_cpu
-    if lever == "threads" and not waits and space.machine.start_method == "fork":
-        # Whether CPU work gains from threads depends on the GIL, which only a trial can tell.
+    # Where workers take seconds to start, even an unsure gain is worth a note.
+    if not lever.is_predictable(model) and space.machine.start_method == "fork":
         return None
-    wider = replace(space, levers=replace(space.levers, **{lever: True}))
-    field = "persistent_workers" if lever == "persistent" else lever
-    alike = [c for c in wider.allowed() if _loop_side(c) == _loop_side(config)]
-    using, without = ([c for c in alike if bool(getattr(c, field)) is on] for on in (True, False))
-    if getattr(space.levers, lever) or not using or not without:
+    rest, wider = settings_for(config, *_AFTER_READING), space.offering(lever.field)
+    alike = [c for c in wider.allowed() if settings_for(c, *_AFTER_READING) == rest]
+    using, without = (
+        [c for c in alike if bool(vars(c)[lever.field]) is on] for on in (True, False)
+    )
+    if not using or not without:
         return None
-    best = lightest_near_best(using, model.structural, TIE)
+    best = near_best(using, model.structural, TIE)[0]
     # Against the best count without the lever, so that none of a count's gain is credited to it.
     gain = min(map(model.structural, without)) / model.structural(best)
-    advice = ADVICE[f"{lever}-would-help"]
-    return Opening(best, gain, advice) if gain > _WORTH_A_MENTION else None
+    return Opening(best, gain, ADVICE[lever.hint]) if gain > _WORTH_A_MENTION else None
 
 
-def _loop_side(config: Config) -> tuple[bool, ...]:
-    return config.compile, config.pin_memory, config.device_prefetch
-
-
-def _lever_finding(opening: Opening) -> Finding:
+def _lever_finding(lever: SearchLever, opening: Opening) -> Finding:
     config, gain, _ = opening
     message = f"Using {label(config)} is predicted to be up to {gain:.2f} times as fast again."
-    code = "threads-would-help" if config.threads else "persistent-would-help"
-    return finding(code, message, gain=gain)
+    return finding(lever.hint, message, gain=gain)
 
 
 def _memory_finding(trials: Sequence[Trial]) -> Finding | None:
@@ -148,22 +142,16 @@ def job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
         message = f"The epoch's length is unknown, so {work.batches:,} batches were scored."
 
     def first_and_later(settings: Config) -> tuple[float, float]:
-        first, later = model.epochs(settings)
-        extra = model.compilation.seconds if settings.compile and model.compilation else 0.0
-        return first + extra, later
+        parts = model.parts(settings)
+        first, later = epoch_seconds(parts, work, model.machine.cores)
+        return first + parts.setup, later
 
-    wider = replace(advisor.space, levers=replace(advisor.space.levers, persistent=True))
-    first, later = first_and_later(config)
-    turns = []
-    for other in wider.allowed():
-        permitted = not other.persistent_workers or "persistent_workers" in work.allow
-        if permitted and (other.persistent_workers or other.compile):
-            other_first, other_later = first_and_later(other)
-            if other_later * (1 + TIE) < later:
-                behind = other_first * (1 + TIE) - first
-                turns.append(
-                    (1 + math.ceil(max(behind, 1e-9) / (later - other_later * (1 + TIE))), other)
-                )
+    (first, later), turns = first_and_later(config), []
+    for other in replace(advisor.space, work=replace(work, epochs=2)).allowed():
+        other_first, other_later = (part * (1 + TIE) for part in first_and_later(other))
+        if other_later < min(later, other_first):
+            epochs_behind = max(other_first - first, 1e-9) / (later - other_later)
+            turns.append((1 + math.ceil(epochs_behind), other))
     epochs, other = min(turns, key=lambda turn: turn[0], default=(math.inf, config))
     if epochs > _LONGEST_JOB_EPOCHS:
         return finding("job-length", f"{message} More epochs would not change these settings.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadtune.records.config import Config
-from loadtune.records.gpu_time import with_gpu_time
+from loadtune.records.projection import with_gpu_time
 from loadtune.records.record import Trial
 from loadtune.search.tuning import Tuning
 

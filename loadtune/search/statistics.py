@@ -11,6 +11,10 @@ NOISY = 0.10
 # How long a trial is timed at the least, and how long a reader takes over a part of a batch.
 SHORTEST_WINDOW_SECONDS = 0.25
 EXCERPT_SECONDS = 0.2
+# Stopping workers takes about half as long as starting them, where only that was timed.
+WITH_STOPPING = 1.5
+# A running job is judged by its last few windows, whose median two wild ones cannot move.
+KEPT_WINDOWS = 5
 # A gain of fewer standard errors than this is a tie.
 _CLEAR_ERRORS = 1.65
 _LEAST_PAIRS = 3

@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Protocol
 
-from loadtune.records.config import Config, is_stock, needs_device, reading_part, stock_part
-from loadtune.records.findings import Finding
-from loadtune.records.hazard import Hazard
+from loadtune.records import units
+from loadtune.records.config import (
+    Config,
+    changes_step,
+    is_stock,
+    label,
+    needs_device,
+    settings_for,
+    stock_part,
+)
+from loadtune.records.findings import Finding, Hazard
+from loadtune.records.log import log
 from loadtune.records.record import Phase, Pick, Trial
-from loadtune.search.advisor import Advisor, lightest_near_best
-from loadtune.search.choice import Among, Chooser
+from loadtune.search.advisor import Advisor, Among, near_best
+from loadtune.search.choice import Chooser
 from loadtune.search.statistics import TIE, clearly_faster, ratio
+from loadtune.search.study import suggest_count
+from loadtune.search.surprises import Surprises
 
-# Each lever beyond workers and prefetch adds two trials to the search.
-_SEARCH_TRIALS = 6
-_SAMPLE_TRIALS = 4
-_MOST_ROUNDS = 5
+# These were set by hand, on the simulator. The first three bound a search that does not settle.
+_MOST_TRIALS, _SAMPLE_TRIALS, _MOST_ROUNDS = 30, 4, 5
 # Workers whose first batches may take longer than this are first tried on samples.
 _DEAR_ROUND_SECONDS = 0.3
 # A count this close to a sampled one, as a ratio, would show nothing new.
@@ -28,9 +37,11 @@ _SEVERAL_TIMES = 3.0
 _CLOSE = 0.08
 # One run this many times its prediction may have been a stall, as of a step's threads.
 _SURPRISE = 1.4
-_FURTHER = 1.4
-_STILL_WAITING = 0.15
+# A loop that waits this share of its time gets a try with this many times the workers.
+_STILL_WAITING, _FURTHER = 0.15, 1.4
 _CHEAP_TRIAL_SECONDS = 0.75
+# A contradiction this many times the least that counts is worth all of the budget.
+_STRONG = 1.1
 
 # The budget is a ceiling. Gains of a few percent are chased for only this long, or for this share
 # of a larger budget.
@@ -51,7 +62,7 @@ class Bench(Protocol):
         """Seconds of the budget used so far."""
 
     def measure(self, configs: Sequence[Config]) -> list[Trial]:
-        """Trains under each of `configs`, which have the same `reading_part`, on one pool."""
+        """Trains under each of `configs`. They differ only after the readers, which they share."""
 
     def sample(self, workers: int) -> Trial | None:
         """Has `workers` read samples side by side. None if only whole batches can be read."""
@@ -78,7 +89,7 @@ class Tuning:
 
     def run(self) -> None:
         if self._is_answered():
-            return
+            return log.debug("No trial: your settings are predicted to keep up with a long step")
         self._search(anything)
         # What the stock loader can do is a second answer.
         if not is_stock(self._leader(anything)):
@@ -88,6 +99,9 @@ class Tuning:
         self._run_witness()
         self._confirm()
         self._vet()
+        chosen, tied = self._chooser.pick(anything).config, self._chooser.leaders(anything)
+        why = "the lightest of the fastest" if chosen in tied else "nothing clearly beats yours"
+        log.debug("Chosen: %s: %s", label(chosen), why)
 
     def picks(self) -> tuple[Pick, Pick, Pick | None]:
         """The best settings; the best for the stock loader; and the best that need no device."""
@@ -99,7 +113,7 @@ class Tuning:
     def _is_answered(self) -> bool:
         """Where the user's settings already keep up with a long step, a trial only waits for it."""
         model, baseline = self.model, self.space.baseline
-        if self.space.levers.compile or not self.advisor.usable(baseline):
+        if any(map(changes_step, self.space.allowed())) or not self.advisor.usable(baseline):
             return False
         seconds = model.trial_seconds(baseline)
         is_dear = seconds > _CHEAP_TRIAL_SECONDS and not self._fits(seconds, _LEAST_LEISURE_SECONDS)
@@ -119,65 +133,93 @@ class Tuning:
         wanted = max(_LEAST_LEISURE_SECONDS, min(batches, _LEISURE_SHARE * self._budget))
         return min(self._budget, wanted)
 
-    def _try(self, configs: Sequence[Config], phase: Phase) -> None:
+    def _try(self, configs: Sequence[Config], why: str, phase: Phase = "search") -> None:
         """Settings that differ only after the workers share them."""
-        pools: dict[Config, list[Config]] = {}
+        log.debug("Trying %s: %s", "; ".join(map(label, configs)), why)
+        pools: dict[object, list[Config]] = {}
         for config in dict.fromkeys(configs):
-            pools.setdefault(reading_part(config), []).append(config)
+            pools.setdefault(_reading_part(config), []).append(config)
         for sharing in pools.values():
             for trial in self._bench.measure(sharing):
                 self._note(replace(trial, phase=phase))
 
     def _note(self, trial: Trial) -> None:
+        before = units.seconds(self.model.predict(trial.config))
         self.trials.append(trial)
         if trial.cause == "budget":
             self.unaffordable = trial.config
         else:
             self.advisor.learn(trial)
+        job = units.seconds(trial.job_seconds or self.model.predict(trial.config))
+        seen = trial.error or f"a job of {job}{'' if trial.job_seconds else ' (predicted)'}"
+        log.debug("With %s: %s, against %s before", label(trial.config), seen, before)
 
     def _search(self, among: Among) -> None:
-        # Optuna is imported here, so that workers and the live loader never pay for it.
-        from loadtune.search.study import run_study
+        for _ in range(_MOST_TRIALS):
+            if any(trial.cause == "budget" for trial in self.trials):
+                return log.debug("Stopping: the budget has run out")
+            config, why = self._propose(among)
+            if config is None:
+                return log.debug("Stopping: %s", why)
+            # The same workers without our own levers are likely the best stock setting.
+            stock, seconds = stock_part(config), 2 * self.model.trial_seconds(config)
+            shares = (
+                _reading_part(stock) == _reading_part(config) and stock not in self.model.trials
+            )
+            also = (
+                [stock] if shares and stock != config and self._fits(seconds, self._effort) else []
+            )
+            self._try([config, *also], why)
 
-        def measure(config: Config) -> float | None:
-            self._try([config, *self._companions(config)], "search")
-            return self.model.measured(config) if config in self.model.trials else None
-
-        trials = _SEARCH_TRIALS + 2 * sum(astuple(self.space.levers))
-        run_study(lambda: self._propose(among), measure, trials)
-
-    def _companions(self, config: Config) -> list[Config]:
-        """The same workers without our own levers, which is likely the best stock setting."""
-        stock = stock_part(config)
-        shares = reading_part(stock) == reading_part(config) and stock not in self.model.trials
-        seconds = 2 * self.model.trial_seconds(config)
-        return [stock] if shares and self._fits(seconds, self._effort) else []
-
-    def _propose(self, among: Among) -> Config | None:
-        if any(trial.cause == "budget" for trial in self.trials):
-            return None
-        ranking = list(filter(among, self.advisor.ranking()))
+    def _propose(self, among: Among) -> tuple[Config | None, str]:
+        """The next trial and its reason; or none, and why."""
+        model, ranking = self.model, list(filter(among, self.advisor.ranking()))
         is_step_bound = bool(ranking) and self._chooser.is_step_bound(ranking[0])
-        # Gather needs no core, so it can still beat reading that workers could not.
-        if is_step_bound and not (self.space.levers.compile or self.space.levers.gather):
-            return None
-        wanted = self._wanted(among)
-        if wanted is None:
-            return self._second_look(ranking) or self._one_step_further(ranking)
-        model = self.model
+        if is_step_bound and not any(on.helps_step_bound for on in self.space.offered_levers()):
+            return None, f"{label(ranking[0])} ran at the step's own pace"
+        if (proposal := self._ask_optuna(among)) is not None:
+            return proposal
+        if (wanted := self.advisor.worth_trying(among)) is None:
+            if again := self._second_look(ranking):
+                return again, "it should have won, and one wild run may be why it did not"
+            if more := self._one_step_further(ranking):
+                return more, "the loop still waits, and there is time to check the model"
+            return None, "nothing untried is predicted to win"
+        baseline = self.space.baseline
+        as_good = model.predict(baseline) <= (1 + TIE) * model.predict(wanted)
+        if (
+            self.advisor.is_open(baseline)
+            and among(baseline)
+            and (as_good or self._chooser.looks_step_bound(baseline))
+        ):
+            # The user's settings have to be run anyway, and may settle the matter.
+            wanted = baseline
+        if self._sample(wanted):
+            return self._propose(among)
         limit = self._budget if self._is_needed(wanted, ranking) else self._effort
         if self._fits(model.trial_seconds(wanted), limit):
-            return wanted
+            return wanted, "the cost model expects most of it"
         if limit == self._budget:
             self.unaffordable = wanted
-        left = self._effort - self._bench.elapsed()
-        nearly = _LARGE_GAIN * model.predict(wanted)
+        return None, f"there is no time for {label(wanted)}"
 
-        def is_cheaper_and_near(config: Config) -> bool:
-            fits = model.trial_seconds(config) <= left and model.predict(config) < nearly
-            return among(config) and (config in model.trials or fits)
-
-        return self.advisor.worth_trying(is_cheaper_and_near)
+    def _ask_optuna(self, among: Among) -> tuple[Config, str] | None:
+        """Only where the model is wrong. Another count of an iterable's would have to be vetted."""
+        tried = [*self.advisor.ranking(), *(trial.config for trial in self.model.sampled)]
+        like = next((config for config in tried if config.num_workers and among(config)), None)
+        if like is None or self.space.work.iterable:
+            return None
+        surprises = Surprises(self.advisor, like)
+        size, what = surprises.largest()
+        self.model.is_contradicted = size > 1
+        limit = self._budget if size > _STRONG else self._effort
+        counts = surprises.open_counts() if size > 1 else []
+        counts = [n for n in counts if self._fits(self.model.trial_seconds(surprises.at(n)), limit)]
+        if not counts:
+            return None
+        return surprises.at(
+            suggest_count(surprises.seconds(), counts)
+        ), f"Optuna's choice, since {what}"
 
     def _is_needed(self, config: Config, ranking: list[Config]) -> bool:
         """Whether a trial may take longer than the usual effort. One of light batches may only
@@ -187,21 +229,6 @@ class Tuning:
             return not (model.sampled or model.trials)
         best = model.measured(ranking[0]) if ranking else math.inf
         return not model.trials or _LARGE_GAIN * model.predict(config) < best < math.inf
-
-    def _wanted(self, among: Among) -> Config | None:
-        """The trial most worth running, once samples have corrected the prediction behind it."""
-        model, baseline = self.model, self.space.baseline
-        while True:
-            wanted = self.advisor.worth_trying(among)
-            if wanted is None:
-                return None
-            is_open = self.advisor.is_open(baseline) and among(baseline)
-            as_good = model.predict(baseline) <= (1 + TIE) * model.predict(wanted)
-            if is_open and (as_good or self._chooser.looks_step_bound(baseline)):
-                # The user's settings have to be run anyway, and may settle the matter.
-                wanted = baseline
-            if not self._sample(wanted):
-                return wanted
 
     def _sample(self, config: Config) -> bool:
         model, workers = self.model, config.num_workers
@@ -226,6 +253,7 @@ class Tuning:
             workers = workers * 3 // 4
         if workers < 2 or (workers < config.num_workers and workers <= max(known, default=0)):
             return False
+        log.debug("Sampling with %d workers: a round of whole batches would be slow", workers)
         if (trial := self._bench.sample(workers)) is not None:
             self._note(trial)
         return trial is not None and trial.cause != "budget"
@@ -247,11 +275,8 @@ class Tuning:
         if not ranking or not ranking[0].num_workers:
             return None
         best, most = ranking[0], max(config.num_workers for config in ranking)
-        more = [
-            config
-            for config in self.advisor.untried()
-            if config.num_workers >= _FURTHER * most and replace(config, num_workers=most) == best
-        ]
+        untried = (c for c in self.advisor.untried() if c.num_workers >= _FURTHER * most)
+        more = [config for config in untried if replace(config, num_workers=most) == best]
         if not more or (self.model.trials[best][-1].wait_share or 0.0) < _STILL_WAITING:
             return None
         config = min(more, key=self.model.predict)
@@ -267,12 +292,13 @@ class Tuning:
             config, cause = next(((c, o) for c, o in objections if o), (Config(), None))
             if cause is None or config in self.advisor.failed:
                 return
+            log.debug("Refusing %s: %s", label(config), cause.message)
             self.objections.append(cause)
             self.advisor.failed |= {
                 other for other in self.space.allowed() if other.num_workers == config.num_workers
             }
             if cause.code == "unverified-shards":
-                self.space.hazards.append(Hazard(cause, max_workers=1, harmful=False))
+                self.space.rule_out(Hazard(cause, max_workers=1, harmful=False))
             self._search(anything)
 
     def _run_baseline(self) -> None:
@@ -288,9 +314,9 @@ class Tuning:
         elif behind < _SEVERAL_TIMES:
             limit = self._leisure() if is_step_bound else self._effort
         else:
-            return
+            return log.debug("Your settings are not run: predicted %.1f times slower", behind)
         if self._fits(seconds, limit):
-            self._try([baseline], "search")
+            self._try([baseline], "they are your own settings")
         elif limit == self._budget and behind < _CLEAR_LEAD:
             self.unaffordable = baseline
 
@@ -298,10 +324,10 @@ class Tuning:
         """Workers that are sure to lose still get one cheap trial, so the report can show it."""
         untried = [config for config in self.advisor.untried() if config.num_workers]
         if untried and not any(trial.config.num_workers for trial in self.trials):
-            config = lightest_near_best(untried, self.model.predict, TIE)
+            config = near_best(untried, self.model.predict, TIE)[0]
             seconds = self.model.trial_seconds(config)
             if seconds < _CHEAP_TRIAL_SECONDS and self._fits(seconds, self._leisure()):
-                self._try([config], "search")
+                self._try([config], "to show what workers would cost")
 
     def _confirm(self) -> None:
         """Runs the finalists side by side: while a pick is in doubt, then while time is spare."""
@@ -315,7 +341,7 @@ class Tuning:
             if len(running) < 2 or not self._round_fits(running, limit):
                 return
             # Alternating the order cancels a steady drift, such as a warming cache.
-            self._try(running[:: -1 if done % 2 else 1], "confirm")
+            self._try(running[:: -1 if done % 2 else 1], "side by side, to confirm", "confirm")
 
     def _round_fits(self, configs: list[Config], limit: float) -> bool:
         return self._fits(sum(map(self.model.trial_seconds, configs)), limit)
@@ -344,6 +370,10 @@ class Tuning:
         if error is not None and (error / lead < TIE / 2 or clearly_faster(theirs, ours)):
             return []
         return [(leader, baseline)] if lead > 1 else []
+
+
+def _reading_part(config: Config) -> object:
+    return tuple(settings_for(config, "reading", "queue", "pinning").values())
 
 
 def _needs_no_device(config: Config) -> bool:

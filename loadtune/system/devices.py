@@ -1,9 +1,6 @@
-"""Finding the accelerator, and moving nested batches to it."""
+"""Finding the accelerator, and what it can do."""
 
 import contextlib
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -12,8 +9,6 @@ from loadtune.records.errors import LoadtuneError
 from loadtune.system import torch_internals
 
 CPU = torch.device("cpu")
-# MPS has no doubles, and the default collate makes them from Python floats.
-_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def accelerator() -> torch.device | None:
@@ -38,11 +33,6 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(word in str(error) for word in words)
     )
-
-
-def release_memory(device: torch.device) -> None:
-    if has_streams(device):
-        torch.cuda.empty_cache()
 
 
 def parse_device(name: Any) -> torch.device:
@@ -83,38 +73,3 @@ def with_index(device: torch.device | None) -> torch.device | None:
 def synchronize(device: torch.device) -> None:
     if device.type not in ("cpu", "meta"):
         torch.accelerator.synchronize(device)
-
-
-def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """`batch` with `change` applied to each tensor, and to each object with its own `to`."""
-    if isinstance(batch, torch.Tensor):
-        return change(batch)
-    if isinstance(batch, MutableMapping):
-        twin = copy.copy(batch)
-        twin.update({key: map_tensors(value, change) for key, value in batch.items()})
-        return twin
-    if isinstance(batch, Mapping):
-        return {key: map_tensors(value, change) for key, value in batch.items()}
-    if callable(getattr(batch, "to", None)):
-        return change(batch)
-    if isinstance(batch, list | tuple):
-        items = [map_tensors(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        clone = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(clone, field.name, map_tensors(getattr(batch, field.name), change))
-        return clone
-    return batch
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(item: Any) -> Any:
-        if not isinstance(item, torch.Tensor):
-            # Some classes move themselves in place.
-            return item if (moved := item.to(device)) is None else moved
-        if device.type == "mps" and item.dtype in _ON_MPS:
-            item = item.to(_ON_MPS[item.dtype])
-        return item.to(device, non_blocking=can_pin(device))
-
-    return map_tensors(batch, move)

@@ -15,12 +15,12 @@ import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from loadtune.system import torch_internals
-from loadtune.system.deaths import death_of
+from loadtune.system.failures import death_of
 from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
 from loadtune.system.workers import NOTHING, POLL_SECONDS
@@ -34,17 +34,16 @@ def can_isolate(method: str) -> bool:
 
 
 class Child:
-    """Runs `work(line)` in a fork. Messages are plain pickles, so no memory becomes shared."""
+    """Runs `work(pipe)` in a fork. Messages are plain pickles, so no memory becomes shared."""
 
-    def __init__(self, work: Callable[["Line"], None], *, own_group: bool = True) -> None:
+    def __init__(self, work: Callable[["Pipe"], None], *, own_group: bool = True) -> None:
         torch_internals.share_temp_folder()
         context = multiprocessing.get_context("fork")
         self._own_group = own_group
         ours, theirs = context.Pipe()
-        self.line = Line(ours)
-        self._process = context.Process(
-            target=_run, args=(work, theirs, os.getpid(), own_group), daemon=True
-        )
+        self.pipe = Pipe(ours)
+        arguments = (work, theirs, os.getpid(), own_group)
+        self._process = context.Process(target=_run, args=arguments, daemon=True)
         try:
             with ctrl_c_deferred(), inherited_objects_kept():
                 self._process.start()
@@ -61,8 +60,8 @@ class Child:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 alive = self._process.is_alive()
-                if self.line.connection.poll(max(0.0, min(POLL_SECONDS, seconds))):
-                    return self.line.receive()
+                if self.pipe.connection.poll(max(0.0, min(POLL_SECONDS, seconds))):
+                    return self.pipe.receive()
                 seconds = deadline - time.perf_counter()
                 if not alive:
                     break
@@ -80,12 +79,13 @@ class Child:
                 self._process.kill()
                 self._process.join()
             self._process.close()
-            self.line.connection.close()
+            self.pipe.connection.close()
 
 
-class Line:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+class Pipe(NamedTuple):
+    """One end of the connection between a child and its parent."""
+
+    connection: Connection
 
     def send(self, message: Any) -> None:
         self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
@@ -94,7 +94,7 @@ class Line:
         return pickle.loads(self.connection.recv_bytes())
 
 
-def _run(work: Callable[[Line], None], end: Connection, parent: int, own_group: bool) -> None:
+def _run(work: Callable[[Pipe], None], end: Connection, parent: int, own_group: bool) -> None:
     try:
         if own_group and sys.platform != "win32":
             os.setpgid(0, 0)
@@ -104,7 +104,7 @@ def _run(work: Callable[[Line], None], end: Connection, parent: int, own_group: 
         torch.set_num_threads(1)
         own_files()
         silence()
-        work(Line(end))
+        work(Pipe(end))
     finally:
         # A normal exit would flush the user's buffered files a second time.
         os._exit(0)
@@ -123,52 +123,41 @@ def silence() -> None:
         os.dup2(sys.stdout.fileno(), descriptor)
 
 
-def _descriptors() -> dict[int, tuple[int, int]]:
-    """The file type and open flags of each descriptor."""
-    found: dict[int, tuple[int, int]] = {}
+def _readable(*kinds: int) -> dict[int, int]:
+    """The descriptors of these file types that are open for reading, with their flags."""
+    found: dict[int, int] = {}
     if sys.platform == "linux":
         import fcntl
 
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
                 flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-                found[descriptor] = (stat.S_IFMT(os.fstat(descriptor).st_mode), flags)
+                if stat.S_IFMT(os.fstat(descriptor).st_mode) in kinds and not flags & os.O_WRONLY:
+                    found[descriptor] = flags
     return found
 
 
 def open_files() -> dict[int, str]:
     """Descriptors of the regular files open for reading, with their paths."""
-    return {
-        descriptor: os.readlink(f"/proc/self/fd/{descriptor}")
-        for descriptor, (kind, flags) in _descriptors().items()
-        if kind == stat.S_IFREG and not flags & os.O_WRONLY
-    }
+    return {number: os.readlink(f"/proc/self/fd/{number}") for number in _readable(stat.S_IFREG)}
 
 
 def own_files() -> None:
     """Gives this process its own offset in each inherited file."""
-    for descriptor, (kind, flags) in _descriptors().items():
-        if kind == stat.S_IFREG and not flags & os.O_WRONLY:
-            with contextlib.suppress(OSError):
-                private = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_RDWR | os.O_APPEND))
-                os.lseek(private, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(private, descriptor)
-                os.close(private)
-
-
-def inherited_streams() -> list[int]:
-    """Sockets and pipes that can be read. What a child takes from them, its parent never gets."""
-    return [
-        descriptor
-        for descriptor, (kind, flags) in _descriptors().items()
-        if kind in (stat.S_IFSOCK, stat.S_IFIFO) and not flags & os.O_WRONLY
-    ]
+    for descriptor, flags in _readable(stat.S_IFREG).items():
+        with contextlib.suppress(OSError):
+            private = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_RDWR | os.O_APPEND))
+            os.lseek(private, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(private, descriptor)
+            os.close(private)
 
 
 class Tripwire:
     """Replaces inherited sockets and pipes with one that shows whether anything read from it."""
 
-    def __init__(self, descriptors: Iterable[int]) -> None:
+    def __init__(self, spared: Pipe) -> None:
+        # What a child takes from them, its parent never gets.
+        descriptors = _readable(stat.S_IFSOCK, stat.S_IFIFO).keys() - {spared.connection.fileno()}
         self._decoy, self._far_end = socket.socketpair()
         self._far_end.sendall(b"\n")
         self._far_end.shutdown(socket.SHUT_WR)

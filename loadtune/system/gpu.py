@@ -3,27 +3,28 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import pynvml
 import torch
 
 from loadtune.records.record import Gpu
 
 
-class Nvml:
-    def __init__(self, library: Any, handle: Any) -> None:
-        self._library = library
-        self._handle = handle
+class Nvml(NamedTuple):
+    """The driver's view of one GPU."""
+
+    handle: Any
 
     def used_bytes(self) -> int | None:
-        with contextlib.suppress(self._library.NVMLError):
-            return int(self._library.nvmlDeviceGetMemoryInfo(self._handle).used)
+        with contextlib.suppress(pynvml.NVMLError):
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self.handle).used)
         return None
 
     def others_bytes(self) -> int | None:
         """None inside a container that hides which of the processes is this one."""
-        with contextlib.suppress(self._library.NVMLError):
-            running = self._library.nvmlDeviceGetComputeRunningProcesses(self._handle)
+        with contextlib.suppress(pynvml.NVMLError):
+            running = pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)
             others = [process.usedGpuMemory for process in running if process.pid != os.getpid()]
             if len(others) < len(running) and None not in others:
                 return sum(others)
@@ -33,19 +34,15 @@ class Nvml:
 @contextlib.contextmanager
 def open_nvml(device: torch.device) -> Iterator[Nvml | None]:
     """None, quietly, where there is no CUDA device or no driver."""
-    if device.type != "cuda":
-        yield None
-        return
-    import pynvml
-
     with contextlib.ExitStack() as stack:
         nvml = None
         with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            stack.callback(pynvml.nvmlShutdown)
-            # NVML numbers devices differently from CUDA, so only the UUID is sure.
-            uuid = torch.cuda.get_device_properties(device).uuid
-            nvml = Nvml(pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
+            if device.type == "cuda":
+                pynvml.nvmlInit()
+                stack.callback(pynvml.nvmlShutdown)
+                # NVML numbers devices differently from CUDA, so only the UUID is sure.
+                uuid = torch.cuda.get_device_properties(device).uuid
+                nvml = Nvml(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
         yield nvml
 
 

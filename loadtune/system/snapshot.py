@@ -37,16 +37,18 @@ def is_generator(item: Any) -> bool:
 
 
 class Snapshot:
+    """What was saved, and the actions that put it back."""
+
     def __init__(self) -> None:
         self._kept: dict[int, Any] = {}
-        self._undo: list[Callable[[], object]] = []
+        self._undo = contextlib.ExitStack()
 
     def __contains__(self, item: Any) -> bool:
         return id(item) in self._kept
 
-    def on_restore(self, action: Callable[[], object]) -> None:
-        """Actions run last in, first out."""
-        self._undo.append(action)
+    def on_restore(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Actions run last in, first out; and all of them, even if one raises."""
+        self._undo.callback(action, *arguments)
 
     def keep(self, item: Any) -> None:
         """Saves the contents of a tensor, array, generator or container, or a file's position."""
@@ -57,23 +59,14 @@ class Snapshot:
             self._keep_tensor(item)
         elif isinstance(item, np.ndarray):
             if item.flags.writeable:
-                values = np.array(item)
-                self.on_restore(lambda: np.copyto(item, values))
+                self.on_restore(np.copyto, item, np.array(item))
         elif is_generator(item):
-            state = generator_state(item)
-            self.on_restore(lambda: _set_generator_state(item, state))
+            self.on_restore(_set_generator_state, item, generator_state(item))
         elif isinstance(item, dict):
-            pairs = dict(item)
-            self.on_restore(lambda: _refill_dict(item, pairs))
+            self.on_restore(_refill_dict, item, dict(item))
         elif isinstance(item, list | set | deque):
-            members = list(item)
-            refill = item.update if isinstance(item, set) else item.extend
-
-            def refill_collection() -> None:
-                item.clear()
-                refill(members)
-
-            self.on_restore(refill_collection)
+            self.on_restore(item.update if isinstance(item, set) else item.extend, list(item))
+            self.on_restore(item.clear)
         elif isinstance(item, io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 if item.readable():
@@ -81,11 +74,8 @@ class Snapshot:
                     self.on_restore(lambda: item.closed or item.seek(position))
 
     def restore(self) -> None:
-        # The stack runs every action even if one raises.
-        with ctrl_c_deferred(), contextlib.ExitStack() as stack:
-            for action in self._undo:
-                stack.callback(action)
-            self._undo, self._kept = [], {}
+        with ctrl_c_deferred(), self._undo:
+            self._kept = {}
 
     def _keep_tensor(self, tensor: torch.Tensor) -> None:
         if tensor.is_meta or tensor.is_inference():

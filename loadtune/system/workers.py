@@ -12,25 +12,27 @@ from typing import Any
 import torch
 
 from loadtune.system import torch_internals
-from loadtune.system.deaths import ReaderLost, death_of
+from loadtune.system.failures import ReaderLost, death_of
 from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
 
-POLL_SECONDS = 0.2
+# Set by hand: how soon a wait notices a deadline, and how long an exit code may lag a broken pipe.
+POLL_SECONDS, _DYING_SECONDS = 0.2, 0.1
 NOTHING = object()
-_DYING_SECONDS = 0.1
 
 # Queues and events not yet collected. multiprocessing's helpers must outlive them.
 live_channels: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class OutOfTime(Exception):
-    pass
+    """The budget's deadline has passed."""
 
 
 class QuietLoader(torch.utils.data.DataLoader[Any]):
+    """torch's loader. More workers than cores is a measured choice, so its warning is not due."""
+
     def check_worker_number_rationality(self) -> None:
-        """More workers than cores is a measured choice here, so torch's warning is not due."""
+        pass
 
 
 class _RecordingContext(BaseContext):
@@ -75,7 +77,7 @@ class Workers:
             batch_size=None,
             collate_fn=unchanged,
             multiprocessing_context=self._context,
-            # Its own generator keeps the loader's seed out of the global stream.
+            # Its own generator keeps the loader's seed out of the global one.
             generator=torch.Generator().manual_seed(seed),
             **loader_arguments,
         )
@@ -131,7 +133,7 @@ class Workers:
         dead = [process for process in processes if process.sentinel in ended]
         for process in dead:
             process.join(_DYING_SECONDS)
-        # A worker whose share of a stream is done leaves with 0.
+        # A worker whose share of an iterable is done leaves with 0.
         if dead := [process for process in dead if process.exitcode]:
             raise death_of("a DataLoader worker", dead[0].exitcode)
 

@@ -1,0 +1,52 @@
+"""`compile`: the step runs under `torch.compile`. `Result.apply(model)` installs it."""
+
+from dataclasses import replace
+
+from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Space
+from loadtune.records.findings import Finding, finding
+from loadtune.records.units import count, percent, seconds
+from loadtune.search.statistics import TIE
+
+# Even a model of two layers takes longer than this to compile from cold.
+LEAST_COMPILE_SECONDS = 10.0
+
+
+class Compile(Lever):
+    """A faster step, for a compile time that the job has to repay."""
+
+    field = "compile"
+    distance = 0.15
+    failures = ("gpu-memory",)
+    helps_step_bound = True
+
+    def fits(self, job: Job) -> bool:
+        """It is offered only once a probe has compiled the model, and found the same output."""
+        return False
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        timed = model.compilation
+        assert timed is not None
+        step = parts.step * timed.compiled_step / max(timed.eager_step, 1e-12)
+        return parts._replace(step=step, busy=timed.compiled_busy, setup=timed.seconds)
+
+
+def why_compile_cannot_pay(space: Space, model: CostModel) -> Finding | None:
+    costs, allowed = model.costs, space.allowed()
+    stepping = (costs.step or 0.0) * space.work.total_batches
+    if stepping < LEAST_COMPILE_SECONDS:
+        steps = LEAST_COMPILE_SECONDS // max(costs.step or 0.0, 1e-9) + 1
+        message = (
+            f"torch.compile was not timed: the job's steps take {seconds(stepping)} in all, and "
+            f"compiling usually takes over {LEAST_COMPILE_SECONDS:.0f} s. It cannot pay before "
+            f"{count(steps, 'step')}."
+        )
+        return finding("compile-skipped", message, steps=steps)
+    free = CostModel(replace(costs, step=0.0, step_cpu=0.0), space)
+    now, at_best = (min(map(m.predict, allowed), default=1.0) for m in (model, free))
+    if now - at_best < max(TIE * now, LEAST_COMPILE_SECONDS):
+        message = (
+            "torch.compile was not timed: the loader could not feed a faster step. Even a step "
+            f"that took no time is predicted to save only {percent(max(0.0, 1 - at_best / now))}."
+        )
+        return finding("compile-skipped", message)
+    return None

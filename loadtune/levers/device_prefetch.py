@@ -1,0 +1,28 @@
+"""`device_prefetch`: the next batch is copied to a CUDA device while the step runs."""
+
+from dataclasses import replace
+
+from loadtune.levers.lever import CostModel, Job, Lever, Parts, Plan, Space
+from loadtune.records.config import Config, readers
+from loadtune.system import devices
+
+
+class DevicePrefetch(Lever):
+    """The copy hides behind the step, for the memory of one more batch."""
+
+    field = "device_prefetch"
+    distance = 0.15
+    failures = ("gpu-memory",)
+
+    def fits(self, job: Job) -> bool:
+        return devices.has_streams(job.delivers_to)
+
+    def install(self, plan: Plan) -> Plan:
+        return replace(plan, looks_ahead=True)
+
+    def values(self, base: Config, space: Space) -> list[bool]:
+        # With no reader beside the loop, the next batch is never there to be copied early.
+        return [True] if base.pin_memory and readers(base) else []
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        return parts._replace(copy=max(0.0, model.costs.pinned_copy - parts.step))

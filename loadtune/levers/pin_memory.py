@@ -1,0 +1,44 @@
+"""`pin_memory`: batches wait in memory that the device can copy from by itself."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Plan
+from loadtune.records.findings import Hazard, finding
+from loadtune.screen.summary import differing, summarise
+from loadtune.system import devices, torch_internals
+
+
+class PinMemory(Lever):
+    """The copy is faster, and no longer holds up the host."""
+
+    field = "pin_memory"
+    distance = 0.5
+    failures = ("pinning",)
+
+    def fits(self, job: Job) -> bool:
+        return devices.can_pin(job.trains_on)
+
+    def hazard(self, batch: Any, device: torch.device | None) -> Hazard | None:
+        try:
+            with devices.selected(device):
+                changed = differing(summarise(batch), summarise(torch_internals.pin_batch(batch)))
+            trouble = changed and f"changes the batch at {min(changed) or 'its top level'}"
+        except Exception as error:
+            trouble = f"fails with {type(error).__name__}"
+        cause = finding("batch-changes", f"Pinning {trouble}.")
+        return Hazard(cause, rules_out=(self.field,), harmful=False) if trouble else None
+
+    def install(self, plan: Plan) -> Plan:
+        return replace(plan, pins=devices.can_pin(devices.accelerator()))
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        pinned = model.costs.pinned_copy
+        if not parts.readers:
+            # The loop does the pinning itself.
+            return parts._replace(copy=pinned + parts.copy / 2)
+        # A pinned copy takes the device's time only, so it can hide behind the host's launches.
+        idle = 0.0 if parts.busy is None else parts.step - parts.busy
+        return parts._replace(copy=max(0.0, pinned - idle))

@@ -1,0 +1,116 @@
+"""`num_workers`: torch's worker processes."""
+
+import math
+from bisect import bisect
+from dataclasses import replace
+
+from loadtune.levers.lever import CostModel, Lever, Parts, Space
+from loadtune.pipeline.readers import Plan, WorkerReader
+from loadtune.records import units
+from loadtune.records.config import Config, batches_in_flight
+from loadtune.records.findings import Finding, finding
+from loadtune.records.record import Machine, Trial
+from loadtune.search.observations import near, shards_in
+
+# Steps of a quarter or less, from 4 up.
+_COUNTS = (*range(1, 8), *range(8, 20, 2), *range(20, 40, 4), *range(40, 64, 8))
+_COUNTS += (*range(64, 128, 16), 128, 160, 192, 256)
+
+# Round figures from Linux machines. They stand until the screen or a trial has measured its own.
+_FORK_SECONDS, _SPAWN_SECONDS = 0.02, 2.0
+_FORKED_BYTES, _SPAWNED_BYTES = 20 * 2**20, 300 * 2**20
+_HANDOVER_SECONDS, _SENT_BYTES_PER_SECOND = 0.0004, 2e9
+# The pipes of a worker and its queue; and room for the script's own files.
+_DESCRIPTORS_PER_WORKER, _SPARE_DESCRIPTORS = 5, 16
+
+
+class Workers(Lever):
+    """Gains by reading beside the step, on other cores. Pays to start, and to send each batch."""
+
+    field = "num_workers"
+
+    def install(self, plan: Plan) -> Plan:
+        return replace(plan, reader=WorkerReader)
+
+    def values(self, base: Config, space: Space) -> list[int]:
+        cores, batches = math.ceil(space.machine.cores), space.work.batches
+        counts = {*_COUNTS, cores, cores - 1, space.baseline.num_workers}
+        counts |= {hazard.max_workers or 0 for hazard in space.hazards}
+        # In a short epoch, these leave no worker idle in the last round.
+        counts |= {math.ceil(batches / rounds) for rounds in range(1, 9)}
+        every = range(1, min(batches, max(64, 8 * cores), _COUNTS[-1]) + 1)
+        fitting = bisect(every, 0, key=lambda n: bool(space.over_limit(Config(num_workers=n))))
+        return sorted(count for count in counts | {fitting} if count in every)
+
+    def objection(self, config: Config, space: Space, headroom: float) -> Finding | None:
+        machine, workers, batch = space.machine, config.num_workers, space.work.batch_bytes or 0
+        # The loop holds one batch while it takes the next.
+        in_flight = min(batches_in_flight(config) + 2, space.work.batches + 1)
+        own = _FORKED_BYTES if machine.start_method == "fork" else _SPAWNED_BYTES
+        own = max(own + space.dataset_bytes, space.measured_worker_bytes)
+        memory = workers * (own + batch) + in_flight * batch * (1 + config.pin_memory)
+        descriptors = workers * _DESCRIPTORS_PER_WORKER + in_flight * space.batch_tensors
+        descriptors += _SPARE_DESCRIPTORS
+        shared = in_flight * batch if space.batch_tensors else 0
+        for code, name, needed, free in (
+            ("shm-limit", "of shared memory", shared, machine.shm_free_bytes),
+            ("memory-limit", "of memory", memory, machine.memory_free_bytes),
+            ("descriptor-limit", "file descriptors", descriptors, machine.descriptors_free),
+        ):
+            if free is not None and needed > headroom * free:
+                show = str if code == "descriptor-limit" else units.size
+                message = (
+                    f"{units.count(workers, 'worker')} would need about {show(needed)} {name}, "
+                    f"and {show(free)} are free."
+                )
+                return finding(code, message, workers=workers, needed=needed, free=free)
+        return None
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        key = (self.field, config.num_workers, config.pin_memory)
+        if key not in model.memo:
+            model.memo[key] = self._predict(parts, config.num_workers, config.pin_memory, model)
+        return model.memo[key]
+
+    def _predict(self, parts: Parts, count: int, pinned: bool, model: CostModel) -> Parts:
+        costs, machine, whole = model.costs, model.machine, model.trials_of(self.field)
+        every = [*whole, *model.sampled]
+        unit = _FORK_SECONDS if machine.start_method == "fork" else _SPAWN_SECONDS
+        unit = unit if costs.startup is None else costs.startup / _startup_units(2, machine)
+        # A trial on samples sends no batch, and does not see its workers stop.
+        send = _HANDOVER_SECONDS + (model.work.batch_bytes or 0) / _SENT_BYTES_PER_SECOND
+
+        def cpu_of(trial: Trial) -> float | None:
+            cpu = trial.batch_cpu_seconds
+            return cpu + send if cpu is not None and trial.phase == "sample" else cpu
+
+        def unit_of(trial: Trial) -> float | None:
+            seconds = trial.startup_seconds
+            return seconds and seconds / _startup_units(trial.config.num_workers, machine)
+
+        cpu = near(count, every, cpu_of, parts.cpu + send)
+        wait = near(count, every, lambda trial: trial.batch_wait_seconds, parts.wait)
+        alike = [trial for trial in whole if trial.config.pin_memory == pinned]
+        receive = near(count, alike or whole, lambda t: t.receive_seconds, _HANDOVER_SECONDS)
+        storage, readers = model.storage_pace(count), min(count, model.work.batches)
+        if model.work.iterable and (shards := max(map(shards_in, whole), default=0)):
+            # The epoch lasts as long as the worker with the most shards takes.
+            readers = max(1, round(shards / math.ceil(shards / readers)))
+        # A worker's extra CPU time is partly sending, and partly cores that slow when all are busy.
+        send = min(max(0.0, cpu - parts.cpu), max(5 * send, 2 * receive))
+        return parts._replace(
+            readers=readers,
+            cpu=cpu - send,
+            wait=min(parts.wait, wait) if storage else wait,
+            send=send,
+            receive=receive,
+            startup=near(count, whole or every, unit_of, unit) * _startup_units(count, machine),
+            storage=storage,
+        )
+
+
+def _startup_units(workers: int, machine: Machine) -> float:
+    """Forks happen one after another. Spawned workers import side by side, a core each."""
+    if machine.start_method == "fork":
+        return 1.0 + workers
+    return max(1.0, workers / machine.cores) + 0.01 * workers

@@ -1,0 +1,186 @@
+"""The drop-in DataLoader."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from loadtune.live.epochs import Epochs, Options
+from loadtune.pipeline.source import Source
+from loadtune.records.config import ABOUT, Config, label, loader_kwargs, needs_device, settings_for
+from loadtune.records.errors import LoadtuneError
+from loadtune.records.options import allowed_levers, job_length
+from loadtune.records.record import Pick, Record
+from loadtune.result import Result, record_of
+from loadtune.system import devices
+from loadtune.system.machine import look_at_machine
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """torch's DataLoader, with settings that are measured rather than guessed.
+
+    With `config` (a Result, a Config or a saved result's path) it runs those settings. Without,
+    it starts from the settings given and tunes them during training.
+
+    Args:
+        allow: levers that can change what a program does: "persistent_workers", "threads".
+        device: where batches are delivered.
+        epochs, steps: the job's length, which tells it how much exploring can be repaid.
+    """
+
+    def __init__(
+        self,
+        dataset: torch.utils.data.Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        config: Result | Config | str | os.PathLike[str] | None = None,
+        allow: str | Iterable[str] = (),
+        device: str | int | torch.device | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+    ) -> None:
+        given = _load(config)
+        target = None if device is None else devices.parse_device(device)
+        pinned = None if given is None else _settings_for(given, target)
+        settings: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
+        settings |= {"pin_memory": pin_memory, "persistent_workers": persistent_workers}
+        settings = settings if pinned is None else loader_kwargs(pinned)
+        has_workers = settings["num_workers"] != 0
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            timeout=timeout if has_workers else min(timeout, 0),
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context if has_workers else None,
+            generator=generator,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+            **settings,
+        )
+        # Lightning rebuilds a loader from the attributes that are named as its parameters.
+        self.config = given
+        self.allow = allowed_levers(allow)
+        self.device = target
+        self.epochs, self.steps = job_length(epochs, steps)
+        self._loadtune_context = None if has_workers else multiprocessing_context
+        self._epochs = Epochs(Options(pinned, self.allow, self.device, self.epochs, self.steps))
+        if isinstance(given, Result):
+            _warn_if_foreign(record_of(given), Source.of(self))
+
+    def __iter__(self) -> Any:
+        return self._epochs.start(self, super().__iter__)
+
+    @property
+    def result(self) -> Result:
+        """The report so far."""
+        if isinstance(self.config, Result):
+            return self.config
+        return Result(self._epochs.record(self))
+
+    def check_worker_number_rationality(self) -> None:
+        """The worker count is measured here, so torch's warning about it is not due."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts afresh, with no workers and no timings."""
+        return vars(self) | {"_epochs": self._epochs.options, "_iterator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _epochs=Epochs(state["_epochs"]))
+
+    @property
+    def worker_init_fn(self) -> Any:
+        # Accelerator.prepare copies the stock attributes into a loader of its own, and drops this
+        # one without a word. Reading them is the only sign that it gives.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            _warn_of_accelerate(self._epochs.options)
+        return vars(self)["worker_init_fn"]
+
+    @worker_init_fn.setter
+    def worker_init_fn(self, value: Any) -> None:
+        vars(self)["worker_init_fn"] = value
+
+
+def _load(config: Any) -> Result | Config | None:
+    if config is None or isinstance(config, Result | Config):
+        return config
+    if isinstance(config, str | os.PathLike):
+        return Result.load(config)
+    raise LoadtuneError(
+        f"config takes a Result, a Config or the path of a saved result, not a "
+        f"{type(config).__name__}. For settings of your own, pass loadtune.Config(num_workers=...)."
+    )
+
+
+def _settings_for(given: Result | Config, device: torch.device | None) -> Config:
+    """The settings to run. Those that need a CUDA device are never dropped in silence."""
+    config = given.config if isinstance(given, Result) else given
+    if not needs_device(config) or devices.has_streams(device):
+        return config
+    pick = record_of(given).without_device if isinstance(given, Result) else None
+    pick = pick or Pick(config=replace(config, **settings_for(Config(), "device")))
+    needing = [ABOUT[name].word for name, on in settings_for(config, "device").items() if on]
+    gain = f", {pick.speedup:.2f} times as fast as your settings" if pick.speedup else ""
+    warnings.warn(
+        f"loadtune: {' and '.join(needing)} needs a CUDA device, so this loader runs "
+        f"{label(pick.config)}{' (predicted)' if pick.predicted else ''}{gain}. "
+        'Pass device="cuda" for all of the settings.',
+        stacklevel=3,
+    )
+    return pick.config
+
+
+def _warn_if_foreign(record: Record, source: Source) -> None:
+    then, now = record.machine, look_at_machine(source.method)
+    pairs = {
+        "batch size": (record.work.batch_size, source.batch_size),
+        "CPU": (then.cpu, now.cpu),
+        "system": (then.system, now.system),
+        "usable cores": (then.cores * then.local_ranks, now.cores * now.local_ranks),
+        "start method": (then.start_method, now.start_method),
+        "GPU": (then.gpu is not None, then.gpu is not None and torch.cuda.is_available()),
+    }
+    changes = [f"{name} was {old}, is {new}" for name, (old, new) in pairs.items() if old != new]
+    if changes:
+        warnings.warn(
+            f"loadtune: this result comes from another machine or batch size "
+            f"({'; '.join(changes)}). Its settings are used, but may not be the fastest here.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_accelerate(options: Options) -> None:
+    if options.pinned is None:
+        lost = "live tuning does not run. Call loadtune.autotune and pass config=result"
+    elif ours := [a.word for n, a in ABOUT.items() if vars(options.pinned)[n] and not a.is_stock]:
+        lost = f"these are lost: {', '.join(ours)}. Pass **result.loader_kwargs"
+    else:
+        return
+    warnings.warn(
+        f"loadtune: Accelerator.prepare replaces this loader with its own, so {lost}.", stacklevel=3
+    )

@@ -1,0 +1,1 @@
+"""The one meter and its windows; CPU load, memory and device time."""

@@ -1,0 +1,39 @@
+"""Times a call alone, with no loader beside it."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from loadtune.system import devices
+
+# More would sharpen nothing.
+_ENOUGH_CALLS = 500
+
+
+class Pace(NamedTuple):
+    """Seconds for one call; the process's CPU seconds; and how soon the first call returned."""
+
+    seconds: float
+    cpu: float
+    launch: float
+
+
+def time_calls(
+    call: Callable[[Any], object], batches: Sequence[Any], device: torch.device, seconds: float
+) -> Pace:
+    """Calls for about `seconds`, and at least once. It waits for the device after each group of
+    calls: a host could queue a minute's work in that time."""
+    devices.synchronize(device)
+    each = itertools.cycle(batches)
+    began, cpu, calls, group, launch = time.perf_counter(), time.process_time(), 0, 1, 0.0
+    while group and calls < _ENOUGH_CALLS:
+        for batch in itertools.islice(each, group):
+            call(batch)
+        launch = launch if calls else time.perf_counter() - began
+        devices.synchronize(device)
+        calls, took = calls + group, time.perf_counter() - began
+        group = max(0, min(4 * calls, round((seconds - took) * calls / max(took, 1e-9))))
+    return Pace(took / calls, (time.process_time() - cpu) / calls, launch)

@@ -1,0 +1,84 @@
+"""The one meter: for trials, the live loader and `loadtune run`."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loadtune.pipeline.stage import FetchedBatch, Stage
+from loadtune.records.config import Config
+from loadtune.system.stopwatch import Cost
+
+
+@dataclass(slots=True)
+class Timing:
+    """One batch: the loop's wait for it, of which `receive` was CPU time, and the loop's step."""
+
+    config: Config
+    cost: Cost
+    wait: float
+    receive: float
+    step: float = 0.0
+    step_cpu: float = 0.0
+
+
+class Meter(Stage):
+    """Goes round a transport. Time inside is waiting; time outside, the copy included, is the step.
+
+    It runs from when it is made, so the first wait takes in the readers' start.
+    """
+
+    def __init__(
+        self, clock: Callable[[], float], on_arrival: Callable[[FetchedBatch, Timing], None]
+    ) -> None:
+        self._clock, self._on_arrival = clock, on_arrival
+        self._arrived: deque[Timing] = deque()
+        self._left, self._cpu, self._step = clock(), 0.0, 0.0
+        # Waiting that belongs to no batch yet.
+        self._waited = 0.0
+
+    def around(self, transport: Stage) -> Stage:
+        self.upstream, self._waited = transport, self.skip()
+        self.opening = self._waited
+        return self
+
+    def __next__(self) -> FetchedBatch:
+        asked, thread = self._clock(), time.thread_time()
+        self._step += asked - self._left
+        try:
+            fetched = next(self.upstream)
+        finally:
+            self._left = self._clock()
+            self._waited += max(0.0, self._left - asked)
+        if fetched.failure is None:
+            timing = Timing(fetched.config, fetched.cost, self._waited, time.thread_time() - thread)
+            self._arrived.append(timing)
+            self._on_arrival(fetched, timing)
+        self._waited = 0.0
+        self.skip()
+        return fetched
+
+    def lap(self) -> Timing | None:
+        """Ends the step on the oldest batch that has arrived."""
+        if not self._arrived:
+            return None
+        timing, now = self._arrived.popleft(), self._clock()
+        timing.step = self._step + now - self._left
+        timing.step_cpu = time.process_time() - self._cpu
+        self._step, self._left = 0.0, now
+        return timing
+
+    def skip(self) -> float:
+        """Leaves out the time since the last lap or arrival, and returns it."""
+        self._cpu, left, self._left = time.process_time(), self._left, self._clock()
+        return self._left - left
+
+    def close(self) -> None:
+        self.skip()
+        self.upstream.close()
+        self._waited += self.skip()
+
+    @property
+    def closing(self) -> float:
+        """Waiting that no lap has told of: for the epoch's end, and for a batch with no step."""
+        return self._waited + sum(timing.wait for timing in self._arrived)

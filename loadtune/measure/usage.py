@@ -1,0 +1,73 @@
+"""The CPU load and memory of this process and its children."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+
+import psutil
+
+from loadtune.records.record import Machine
+from loadtune.system.machine import allowed_cores
+
+
+def _trees(pids: Iterable[int]) -> list[psutil.Process]:
+    roots, found = set(pids), []
+    with contextlib.suppress(psutil.Error):
+        # Parents come before their children in this list.
+        for process in psutil.Process().children(recursive=True) if roots else ():
+            with contextlib.suppress(psutil.Error):
+                if process.pid in roots or process.ppid() in roots:
+                    roots.add(process.pid)
+                    found.append(process)
+    return found
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """CPU time of these children, and of theirs, since they started."""
+    total = 0.0
+    for process in _trees(pids):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def memory_bytes(pids: Iterable[int]) -> tuple[int | None, int | None]:
+    """Memory of this process with these children, and the most that one child holds alone."""
+    total, private = 0, []
+    for process in (psutil.Process(), *_trees(pids)):
+        try:
+            info = process.memory_full_info()
+        except psutil.NoSuchProcess:
+            continue
+        except psutil.Error:
+            return None, None
+        is_child = process.pid != os.getpid()
+        # Summed RSS would count each shared page once for every worker.
+        total += getattr(info, "pss", info.uss if is_child else info.rss)
+        if is_child:
+            private.append(info.uss)
+    return total, max(private, default=None)
+
+
+class Load:
+    """Cores in use from now on. `running` are children that have already used some."""
+
+    def __init__(self, running: Iterable[int] = ()) -> None:
+        self._began, self._all = time.perf_counter(), _busy_seconds()
+        self._own = time.process_time() + cpu_seconds(running)
+
+    def read(self, pids: Iterable[int], machine: Machine) -> tuple[float, float | None]:
+        """The cores used by this process tree, and the share of its cores that others used."""
+        seconds, own = time.perf_counter() - self._began, time.process_time() - self._own
+        everything = _busy_seconds() - self._all
+        own += cpu_seconds(pids)
+        others = max(0.0, everything - own) / seconds / len(allowed_cores())
+        # Other ranks are part of the job, and a quota's cores are not any particular ones.
+        tells = machine.local_ranks == 1 and machine.cpu_quota is None
+        return own / seconds, others if tells else None
+
+
+def _busy_seconds() -> float:
+    cores, times = allowed_cores(), enumerate(psutil.cpu_times(percpu=True))
+    return sum(t.user + t.system + getattr(t, "nice", 0.0) for at, t in times if at in cores)

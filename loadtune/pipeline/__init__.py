@@ -1,0 +1,1 @@
+"""keys -> samples -> batch -> transport -> device. `build` chains the stages."""

@@ -1,0 +1,67 @@
+"""From keys to samples to a batch. This is all that runs in a worker."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import ReadError, Source
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.system.rng import derive_seed, seed_rngs
+from loadtune.system.stopwatch import Stopwatch
+
+
+class Fetcher:
+    """Reads and collates a batch. `alone` says that its process does nothing else."""
+
+    # Whether the user's code runs, and may draw random numbers.
+    draws = True
+    # Whether its costs are scaled up from a part of the batch.
+    estimates = False
+
+    def __init__(self, source: Source, alone: bool) -> None:
+        self.source, self._stopwatch = source, Stopwatch(alone=alone)
+
+    def fetch(self, request: Request) -> FetchedBatch:
+        self._stopwatch.start()
+        try:
+            batch = self._batch(request)
+        except ReadError as error:
+            return FetchedBatch(request.number, None, self._stopwatch.stop(), error.failure)
+        return FetchedBatch(request.number, batch, self._stopwatch.stop())
+
+    def _batch(self, request: Request) -> Any:
+        if request.seed is not None:
+            seed_rngs(derive_seed(request.seed, request.number))
+        return self.source.collate(self.source.read(request.keys), request.keys)
+
+
+class WorkerDataset(torch.utils.data.Dataset[FetchedBatch]):
+    """What torch's workers index, with a request as the index."""
+
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher, self._worker = fetcher, 0
+        self._cpu_mark: float | None = None
+
+    def enter(self, worker: int) -> None:
+        self._worker = worker
+        self._fetcher.source.enter_worker(worker)
+
+    def __getitem__(self, request: Request) -> FetchedBatch:
+        fetched = self._fetcher.fetch(request)
+        # All CPU time since the last batch takes in the cost of sending that one.
+        mark, self._cpu_mark = self._cpu_mark, time.process_time()
+        if mark is not None and not self._fetcher.estimates:
+            fetched.cost = fetched.cost._replace(cpu=self._cpu_mark - mark)
+        fetched.worker = self._worker
+        return fetched
+
+
+class IterableWorkerDataset(WorkerDataset, torch.utils.data.IterableDataset[FetchedBatch]):
+    """The same for an iterable dataset, whose fetcher ends with StopIteration."""
+
+    def __iter__(self) -> Iterator[FetchedBatch]:
+        return map(self.__getitem__, (Request(number, None) for number in itertools.count()))

@@ -1,0 +1,87 @@
+"""The one walk over a nested sample or batch.
+
+torch's pytree and optree see no further than a dataclass, a dict's subclass or a tokenizer's
+output, and those are common batches.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, range)
+# Bounds that no ordinary batch reaches, and that end the walk of one that holds itself.
+_DEEPEST = 8
+_MOST_PARTS = 100_000
+
+
+def attributes(item: Any) -> dict[str, Any]:
+    """The instance's own dict where it has one; otherwise a copy of its slots."""
+    try:
+        own = object.__getattribute__(item, "__dict__")
+        return own if isinstance(own, dict) else {}
+    except AttributeError:
+        slots = [name for base in type(item).__mro__ for name in vars(base).get("__slots__", ())]
+        return {name: getattr(item, name) for name in slots if hasattr(item, name)}
+
+
+def parts_of(item: Any) -> Iterable[tuple[Any, Any]]:
+    """One level: each key, place or attribute, with its value."""
+    if isinstance(item, Mapping):
+        return item.items()
+    return enumerate(item) if isinstance(item, list | tuple) else attributes(item).items()
+
+
+def is_array(item: Any) -> bool:
+    kinds = torch.Tensor | np.ndarray | np.generic
+    return isinstance(item, kinds) or hasattr(type(item), "__array_interface__")
+
+
+def is_flat(item: Any) -> bool:
+    """A long list of numbers or words, such as token ids."""
+    is_long = isinstance(item, list | tuple) and len(item) > 8
+    return is_long and all(isinstance(part, PRIMITIVES) for part in item)
+
+
+def flatten(
+    item: Any, limit: int | None = 64, path: str = "", depth: int = _DEEPEST
+) -> Iterator[tuple[str, Any]]:
+    """Each part of `item` with its path, taking at most `limit` from any one container."""
+    yield path, item
+    if not depth or isinstance(item, PRIMITIVES) or is_array(item) or is_flat(item):
+        return
+    is_indexed = isinstance(item, Mapping | list | tuple)
+    for key, part in islice(parts_of(item), limit if is_indexed or not callable(item) else 0):
+        yield from flatten(
+            part, limit, path + (f"[{key!r}]" if is_indexed else f".{key}"), depth - 1
+        )
+
+
+def every_part(item: Any) -> Iterator[Any]:
+    return (part for _, part in islice(flatten(item, None), _MOST_PARTS))
+
+
+def tensors_in(item: Any) -> list[torch.Tensor]:
+    return [part for part in every_part(item) if isinstance(part, torch.Tensor)]
+
+
+def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """`batch` with `change` applied to each tensor, and to each object with its own `to`."""
+    if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):
+        return change(batch)
+    if isinstance(batch, Mapping | list | tuple):
+        parts = {key: map_tensors(part, change) for key, part in parts_of(batch)}
+        if isinstance(batch, MutableMapping):
+            (twin := copy.copy(batch)).update(parts)
+            return twin
+        rebuild: Any = getattr(batch, "_make", type(batch))
+        return parts if isinstance(batch, Mapping) else rebuild(list(parts.values()))
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        batch = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(batch, field.name, map_tensors(getattr(batch, field.name), change))
+    return batch

@@ -1,0 +1,125 @@
+"""Where batches are fetched: on the loop's own thread, or in torch's workers."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerDataset
+from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.records.config import Config
+from loadtune.system import devices
+from loadtune.system.rng import BorrowedRngs
+from loadtune.system.workers import Workers
+
+
+class Reader:
+    """Fetches the requests of a feed. This one does it on the loop's thread, as 0 workers do."""
+
+    pids: Sequence[int] = ()
+
+    def __init__(self, plan: "Plan", seed: int = 0) -> None:
+        self._plan, self._fetcher = plan, plan.fetcher(plan.source, False)
+        self._rngs = BorrowedRngs() if self._fetcher.draws else None
+
+    def begin(self, feed: Feed) -> None:
+        self._feed = feed
+
+    def take(self, seconds: float) -> Any:
+        """The next fetched batch, or NOTHING after `seconds`. Raises StopIteration at the end."""
+        request = next(self._feed)
+        # From a background thread, borrowing the generators would rewind the loop's own draws.
+        in_background = threading.get_ident() != self._feed.keys.thread
+        if self._rngs is None or request.seed is None or in_background:
+            return self._plan.pinned(self._fetcher.fetch(Request(request.number, request.keys)))
+        with self._rngs:
+            fetched = self._fetcher.fetch(request)
+        return self._plan.pinned(fetched)
+
+    def is_ready(self) -> bool:
+        """Whether `take` would give a good, pinned batch at once."""
+        return False
+
+    def clock(self) -> float:
+        """The time, as a loop that is fed by this reader would see it."""
+        return time.perf_counter()
+
+    def halt(self) -> None:
+        """A trial's workers give up the batches that they were asked for, until `begin`."""
+
+    def close(self, grace: float = 0.0) -> None:
+        """Work in hand gets `grace` seconds to finish."""
+        vars(self).pop("_fetcher", None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How `config` is run. Each lever that is on fills in its part."""
+
+    source: Source
+    config: Config
+    device: torch.device | None = None
+    fetcher: Callable[[Source, bool], Fetcher] = Fetcher
+    reader: Callable[["Plan", int], Reader] = Reader
+    # Whether the reader outlives the epoch, and whether it starts threads in this process.
+    keeps_reader: bool = False
+    starts_threads: bool = False
+    pins: bool = False
+    looks_ahead: bool = False
+
+    def pinned(self, fetched: FetchedBatch) -> FetchedBatch:
+        if not self.pins:
+            return fetched
+        with devices.selected(self.device):
+            return fetched.pin_memory()
+
+
+class _FeedSampler:
+    """The workers' sampler. Persistent ones get a new feed through it each epoch."""
+
+    feed: Feed
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.feed
+
+
+class WorkerReader(Reader):
+    """torch's worker processes. None is started after `deadline`."""
+
+    def __init__(self, plan: Plan, seed: int, deadline: float = math.inf) -> None:
+        source, self._plan, self._deadline = plan.source, plan, deadline
+        kind = IterableWorkerDataset if source.iterable else WorkerDataset
+        dataset, self._sampler = kind(plan.fetcher(source, True)), _FeedSampler()
+        self._workers = Workers(
+            dataset,
+            method=source.method,
+            seed=seed,
+            sampler=None if source.iterable else self._sampler,
+            worker_init_fn=dataset.enter,
+            in_order=source.in_order,
+            num_workers=plan.config.num_workers,
+            prefetch_factor=plan.config.prefetch_factor,
+            persistent_workers=plan.keeps_reader,
+            pin_memory=plan.pins,
+        )
+
+    def begin(self, feed: Feed) -> None:
+        self._sampler.feed = feed
+        with devices.selected(self._plan.device if self._plan.pins else None):
+            self._workers.start_epoch(self._deadline)
+        self.pids = self._workers.pids
+
+    def take(self, seconds: float) -> Any:
+        return self._workers.take(seconds)
+
+    def is_ready(self) -> bool:
+        return any(fetched.failure is None for fetched in self._workers.arrived_next())
+
+    def close(self, grace: float = 0.0) -> None:
+        self._workers.close(grace)

@@ -1,0 +1,179 @@
+"""A dataset, with the loader arguments that say how its batches are made."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from loadtune.pipeline.nested import parts_of
+from loadtune.records.config import STOCK_KEYWORDS, Config
+from loadtune.records.findings import Finding, finding
+from loadtune.records.record import Work
+from loadtune.system import torch_internals
+from loadtune.system.failures import Failure
+from loadtune.system.start_methods import start_method
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a worker needs of a DataLoader to make its batches. `method` is the start method."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    in_order: bool
+    method: str
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], context: Any = None) -> "Source":
+        batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        return cls(
+            dataset=loader.dataset,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=loader.worker_init_fn,
+            batched=loader.batch_sampler is not None,
+            batch_size=batch_size if isinstance(batch_size, int) and batch_size > 0 else None,
+            drop_last=loader.drop_last,
+            in_order=loader.in_order,
+            method=start_method(context or context_of(loader)),
+        )
+
+    @property
+    def iterable(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def reads_one_by_one(self) -> bool:
+        """False if the dataset has its own way to read a whole batch."""
+        dataset = self.dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        return self.batched and not getattr(dataset, "__getitems__", None)
+
+    def is_wanted(self) -> bool:
+        """A trial's source may give up between two samples. A real job's never does."""
+        return True
+
+    def enter_worker(self, worker: int) -> None:
+        torch_internals.set_worker_dataset(self.dataset)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+
+    def read(self, keys: Any) -> Any:
+        """The samples for one item of the sampler. Raises ReadError."""
+        if self.batched and not self.reads_one_by_one:
+            try:
+                return self.dataset.__getitems__(keys)
+            except Exception as error:
+                raise ReadError(Failure(error, f"reading indices {_brief(keys)}")) from None
+        samples = []
+        for key in keys if self.batched else [keys]:
+            try:
+                samples.append(self.dataset[key])
+            except Exception as error:
+                raise ReadError(Failure(error, f"reading index {_brief(key)}")) from None
+        return samples if self.batched else samples[0]
+
+    def collate(self, samples: Any, keys: Any) -> Any:
+        """Raises ReadError."""
+        try:
+            return self.collate_fn(samples)
+        except Exception as error:
+            doing = f"collating indices {_brief(keys)}"
+            if self.batched and isinstance(samples, list) and isinstance(keys, Sequence):
+                doing += _odd_sample(samples, keys)
+            raise ReadError(Failure(error, doing)) from None
+
+
+class ReadError(Exception):
+    """Carries the dataset's own exception, with the index that it was raised for."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.failure = failure
+
+
+def failure_of(error: BaseException, doing: str) -> Failure:
+    return error.failure if isinstance(error, ReadError) else Failure(error, doing)
+
+
+def context_of(loader: DataLoader[Any]) -> Any:
+    """Ours keeps its start method at 0 workers, where torch's attribute cannot hold one."""
+    return loader.multiprocessing_context or getattr(loader, "_loadtune_context", None)
+
+
+def settings_of(loader: DataLoader[Any]) -> Config:
+    settings = {name: getattr(loader, name) for name in STOCK_KEYWORDS}
+    return Config(**settings | {n: bool(settings[n]) for n in ("pin_memory", "persistent_workers")})
+
+
+def custom_loader_finding(loader: DataLoader[Any]) -> Finding | None:
+    kind = type(loader)
+    if kind is DataLoader or kind.__module__.startswith("loadtune."):
+        return None
+    return finding("custom-loader", f"A {kind.__name__} has behaviour that torch's loader lacks.")
+
+
+def length_of(item: Any) -> int | None:
+    try:
+        return len(item)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def describe_work(loader: DataLoader[Any], source: Source, **rest: Any) -> Work:
+    return Work(
+        dataset=type(source.dataset).__qualname__,
+        iterable=source.iterable,
+        samples=length_of(source.dataset),
+        batch_size=source.batch_size,
+        epoch_batches=epoch_length(loader, source) or None,
+        **rest,
+    )
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """The sampler that gives one item for each batch."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def epoch_length(loader: DataLoader[Any], source: Source) -> int | None:
+    if not source.iterable:
+        return length_of(index_sampler(loader))
+    # len(loader) would arm a warning in the user's loader.
+    samples = length_of(source.dataset)
+    return None if samples is None else count_batches(source, samples)
+
+
+def count_batches(source: Source, samples: int) -> int:
+    whole, rest = divmod(samples, source.batch_size or 1)
+    return whole + (rest > 0 and not source.drop_last)
+
+
+def _brief(keys: Any) -> str:
+    if isinstance(keys, list) and len(keys) > 6:
+        return f"[{', '.join(map(_brief, keys[:6]))}, ...]"
+    return (repr(keys) if isinstance(keys, str) else str(keys))[:100]
+
+
+def _odd_sample(samples: list[Any], keys: Sequence[Any]) -> str:
+    outlines = [_outline(sample) for sample in samples]
+    usual = max(outlines, key=outlines.count, default="")
+    for key, outline in zip(keys, outlines, strict=False):
+        if outline != usual:
+            return f" (index {_brief(key)} gave {outline}, where most gave {usual})"
+    return f" (each gave {usual})"
+
+
+def _outline(sample: Any, depth: int = 3) -> str:
+    if sample is None:
+        return "None"
+    if hasattr(sample, "shape"):
+        return f"shape {list(sample.shape)}"
+    if depth and isinstance(sample, dict | tuple | list) and len(sample) <= 8:
+        return f"({', '.join(_outline(part, depth - 1) for _, part in parts_of(sample))})"
+    return type(sample).__name__ + (f" of {len(sample)}" if isinstance(sample, list) else "")

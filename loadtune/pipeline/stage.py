@@ -1,0 +1,83 @@
+"""What passes from one stage to the next, and what every stage can do."""
+
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+from loadtune.records.config import Config
+from loadtune.system.failures import Failure
+from loadtune.system.stopwatch import Cost
+from loadtune.system.torch_internals import pin_batch
+
+_NO_WORKERS = Config()
+
+
+class Position(NamedTuple):
+    """How far an epoch has come at one stage, as plain data. `Keys` can start from it."""
+
+    # How many batches the sampler has given, and which of them have not yet left this stage.
+    drawn: int = 0
+    owed: tuple[int, ...] = ()
+
+    def owing(self, numbers: Iterable[int]) -> "Position":
+        return Position(self.drawn, tuple(sorted({*self.owed, *numbers})))
+
+
+@dataclass(slots=True)
+class FetchedBatch:
+    """A batch on its way to the loop, with its number in the epoch and what it cost."""
+
+    number: int
+    batch: Any
+    cost: Cost
+    failure: Failure | None = None
+    worker: int = 0
+    # The transport adds these on arrival.
+    keys: Any = None
+    config: Config = _NO_WORKERS
+    looks_ahead: bool = False
+
+    def pin_memory(self) -> "FetchedBatch":
+        return replace(self, batch=pin_batch(self.batch))
+
+    def take_error(self) -> BaseException:
+        """Kept here, the exception would form a cycle, and keep the workers alive."""
+        failure, self.failure = self.failure, None
+        assert failure is not None
+        return failure.exception()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker's queue drops what it cannot pickle, and the loop then waits for ever.
+        try:
+            blob, failure = bytes(ForkingPickler.dumps(self.batch)), self.failure
+        except Exception as error:
+            blob, failure = pickle.dumps(None), Failure(error, "sending a batch from a worker")
+        return _open, (self.number, blob, self.cost, failure, self.worker)
+
+
+def _open(number: int, blob: bytes, *rest: Any) -> FetchedBatch:
+    return FetchedBatch(number, pickle.loads(blob), *rest)
+
+
+class Stage:
+    """An iterator of fetched batches. What a subclass leaves out is passed `upstream`."""
+
+    upstream: "Stage"
+
+    def __iter__(self) -> "Stage":
+        return self
+
+    def __next__(self) -> FetchedBatch:
+        return next(self.upstream)
+
+    def is_ready(self) -> bool:
+        """Whether a good, pinned batch would come at once."""
+        return self.upstream.is_ready()
+
+    def position(self) -> Position:
+        return self.upstream.position()
+
+    def close(self) -> None:
+        self.upstream.close()

@@ -1,0 +1,141 @@
+"""A transport that can change readers between any two batches, and survives one that fails."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from loadtune.pipeline.keys import Keys, Request
+from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.stage import FetchedBatch, Position, Stage
+from loadtune.pipeline.transport import GRACE_SECONDS, Patience, PersistentReader, Transport
+from loadtune.records.config import Config, label
+from loadtune.records.log import log
+from loadtune.system.failures import describe_loss
+
+# Generous, since a reader wrongly taken for hung is never tried again.
+_LEAST_PATIENCE_SECONDS = 30.0
+_PATIENCE_IN_BATCHES = 20
+
+
+@dataclass
+class Switch:
+    """The settings that an epoch is to run. A tuner may change them between any two batches."""
+
+    config: Config
+    # Settings that are trusted: their failures are the user's to see.
+    home: Config
+    plan_for: Callable[[Config], Plan]
+    # Hears of a new reader with the time that it was opened, and of one that failed with why.
+    on_start: Callable[[Config, float], None]
+    on_failure: Callable[[Config, str], None]
+    # Set when batches already queued may be wrong.
+    discard: bool = False
+
+
+class SwitchingTransport(Stage):
+    """Follows a switch. A batch that fails under untrusted settings is made again at `home`."""
+
+    def __init__(self, keys: Keys, switch: Switch, patience: Patience, kept: PersistentReader):
+        self._keys, self._switch, self._patience, self._kept = keys, switch, patience, kept
+        self._running: deque[Transport] = deque()
+        # Those that ran beside another, which may be why one fails.
+        self._overlapped: set[Transport] = set()
+        # Settings that failed, why, and the batch that will show whether they were at fault.
+        self._suspect: tuple[Config, str, int] | None = None
+        self._slowest = 0.0
+        self._add(switch.config)
+
+    def __next__(self) -> FetchedBatch:
+        if self._running and self._switch.config is not self._followed and self._suspect is None:
+            self._follow(self._switch.config)
+        while self._running:
+            transport = self._running[0]
+            if self._patience.seconds == math.inf and transport.plan.config != self._switch.home:
+                seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * self._slowest)
+                transport.patience = Patience(seconds)
+            try:
+                fetched = next(transport)
+            except StopIteration:
+                self._running.popleft()
+                transport.abandon(GRACE_SECONDS) if self._running else transport.close()
+            except Exception as error:
+                self._fall_back_or_raise(transport, error)
+            else:
+                if fetched.failure is None or self._is_trusted(transport):
+                    return self._delivered(fetched)
+                self._keys.put_back([Request(fetched.number, fetched.keys, self._keys.seed)])
+                self._fall_back(transport, str(fetched.failure), GRACE_SECONDS, fetched.number)
+        raise StopIteration
+
+    def is_ready(self) -> bool:
+        return bool(self._running) and self._running[0].is_ready()
+
+    def position(self) -> Position:
+        return self._keys.position().owing(n for t in self._running for n in t.feed.outstanding)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            if self._running:
+                stack.callback(self._running.pop().close)
+            stack.callback(self._abandon_all, 0.0)
+            self._abandon_all(GRACE_SECONDS)
+
+    def _delivered(self, fetched: FetchedBatch) -> FetchedBatch:
+        if self._suspect is not None and self._suspect[2] == fetched.number:
+            (config, reason, _), self._suspect = self._suspect, None
+            if fetched.failure is None:
+                self._switch.config = self._switch.home
+                self._switch.on_failure(config, reason)
+        self._slowest = max(self._slowest, fetched.cost.seconds)
+        return fetched
+
+    def _is_trusted(self, transport: Transport) -> bool:
+        return transport not in self._overlapped and transport.plan.config == self._switch.home
+
+    def _follow(self, config: Config) -> None:
+        self._followed, last = config, self._running[-1]
+        if self._switch.discard:
+            self._switch.discard = False
+            self._abandon_all(0.0)
+            self._add(config)
+        elif config != last.plan.config and self._keys.peek() is not None:
+            last.feed.is_cut = True
+            self._add(config)
+
+    def _add(self, config: Config) -> None:
+        transport = Transport(self._keys, self._switch.plan_for(config), self._patience, self._kept)
+        # Forking beside running threads could copy a lock that one of them holds.
+        has_threads = any(other.plan.starts_threads for other in self._running)
+        busy = [other for other in self._running if other.feed.outstanding]
+        self._running.append(transport)
+        self._followed, transport.on_start = config, self._switch.on_start
+        if has_threads or (busy and not config.num_workers):
+            return
+        # New workers start while the old ones finish what they were given.
+        self._overlapped.update((*busy, transport) if busy else ())
+        try:
+            transport.start()
+        except Exception as error:
+            self._fall_back_or_raise(transport, error)
+
+    def _fall_back_or_raise(self, transport: Transport, error: Exception) -> None:
+        if self._is_trusted(transport):
+            raise error
+        self._fall_back(transport, describe_loss(error)[0], 0.0)
+
+    def _fall_back(
+        self, failed: Transport, reason: str, grace: float, number: int | None = None
+    ) -> None:
+        home = self._switch.home
+        log.debug("Back to %s: with %s, %s", label(home), label(failed.plan.config), reason)
+        culprits = [t.plan.config for t in (failed, *self._running) if t.plan.config != home]
+        self._abandon_all(grace)
+        if culprits and (upcoming := self._keys.peek()) is not None:
+            self._suspect = (culprits[0], reason, upcoming.number if number is None else number)
+        self._add(home)
+
+    def _abandon_all(self, grace: float) -> None:
+        while self._running:
+            self._running.popleft().abandon(grace)

@@ -1,0 +1,138 @@
+"""The stage that brings batches from where they are fetched to the loop's thread."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from loadtune.pipeline.keys import Feed, Keys
+from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.stage import FetchedBatch, Position, Stage
+from loadtune.records.config import Config
+from loadtune.system import torch_internals
+from loadtune.system.failures import ReaderLost
+from loadtune.system.stopwatch import Stopwatch
+from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
+
+# As long as the stock loader gives one worker to stop.
+GRACE_SECONDS = 5.0
+
+
+class Patience(NamedTuple):
+    """How long a batch may take, how much longer each worker's first, and when all must end."""
+
+    seconds: float = math.inf
+    starting: float = 0.0
+    deadline: float = math.inf
+
+
+class PersistentReader:
+    """Holds a loader's persistent workers between epochs."""
+
+    def __init__(self) -> None:
+        self._held: dict[Config, Reader] = {}
+        self._pid = os.getpid()
+
+    def take(self, config: Config) -> Reader | None:
+        reader = self._held.pop(config, None)
+        self.clear()
+        return reader
+
+    def put(self, config: Config, reader: Reader) -> None:
+        self.clear()
+        self._held[config] = reader
+
+    def clear(self) -> None:
+        if self._held and self._pid == os.getpid():
+            self._held.popitem()[1].close(GRACE_SECONDS)
+
+    __del__ = clear
+
+
+class Transport(Stage):
+    """Delivers what one reader fetches."""
+
+    def __init__(self, keys: Keys, plan: Plan, patience: Patience, kept: PersistentReader) -> None:
+        self.plan, self.patience, self.feed, self._kept = plan, patience, Feed(keys), kept
+        self.on_start: Callable[[Config, float], None] = lambda config, began: None
+        self._reader: Reader | None = None
+        self._delivered, self._is_closed = 0, False
+
+    def start(self) -> None:
+        """After an error, it can be started again."""
+        began = time.perf_counter()
+        plan, keys, kept = self.plan, self.feed.keys, self._kept.take(self.plan.config)
+        self._reader = kept or plan.reader(plan, keys.seed or 0)
+        try:
+            self._reader.begin(self.feed)
+        except BaseException:
+            self.abandon(0.0)
+            self.feed, self._is_closed = Feed(keys), False
+            raise
+        if kept is None:
+            self.on_start(plan.config, began)
+
+    def __next__(self) -> FetchedBatch:
+        if self._reader is None and not self._is_closed:
+            self.start()
+        if self._reader is None:
+            raise StopIteration
+        plan, (limit, starting, deadline) = self.plan, self.patience
+        limit += starting if self._delivered < plan.config.num_workers else 0.0
+        now = time.perf_counter()
+        until = min(now + limit, deadline)
+        while (fetched := self._reader.take(max(0.0, min(POLL_SECONDS, until - now)))) is NOTHING:
+            if (now := time.perf_counter()) > deadline:
+                raise OutOfTime
+            if now > until:
+                message = f"DataLoader timed out after {limit:.4g} seconds, in which no batch came"
+                raise ReaderLost(message, "hang")
+        request = self.feed.outstanding.pop(fetched.number, None)
+        fetched.keys = None if request is None else request.keys
+        fetched.config, fetched.looks_ahead = plan.config, plan.looks_ahead
+        self._delivered += 1
+        return fetched
+
+    def is_ready(self) -> bool:
+        return self._reader is not None and self._reader.is_ready()
+
+    def position(self) -> Position:
+        return self.feed.keys.position().owing(self.feed.outstanding)
+
+    def close(self) -> None:
+        if self._reader is not None and self.plan.keeps_reader:
+            self._kept.put(self.plan.config, self._reader)
+            self._reader = None
+        self.abandon(GRACE_SECONDS)
+
+    def abandon(self, grace: float) -> None:
+        """Ends the reader, and gives back the requests that it had not delivered."""
+        reader, self._reader, self._is_closed = self._reader, None, True
+        self.feed.keys.put_back(self.feed.outstanding.values())
+        self.feed.outstanding = {}
+        if reader is not None:
+            reader.close(grace)
+
+
+class StockTransport(Stage):
+    """torch's own iterator, unchanged: for iterable datasets, and loaders that are only watched."""
+
+    def __init__(self, iterator: Iterator[Any], plan: Plan) -> None:
+        self._iterator, self._plan, self._stopwatch, self._drawn = iterator, plan, Stopwatch(), 0
+
+    def __next__(self) -> FetchedBatch:
+        self._stopwatch.start()
+        fetched = FetchedBatch(self._drawn, next(self._iterator), self._stopwatch.stop())
+        fetched.config, fetched.looks_ahead = self._plan.config, self._plan.looks_ahead
+        self._drawn += 1
+        return fetched
+
+    def is_ready(self) -> bool:
+        return bool(torch_internals.arrived_next(self._iterator))
+
+    def position(self) -> Position:
+        return Position(self._drawn)
+
+    def close(self) -> None:
+        """torch ends its own workers."""

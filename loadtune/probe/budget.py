@@ -1,0 +1,30 @@
+"""The time that one call of `autotune` may take."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Set by hand: kept for stopping the last trial's workers, and putting the model back.
+_RESERVE_SHARE, _MOST_RESERVE_SECONDS = 0.1, 1.5
+
+
+class Budget:
+    """Runs from when it is made. Trials must end by `deadline`, after `usable` seconds."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._began = seconds, time.perf_counter()
+        self.usable = seconds - min(_MOST_RESERVE_SECONDS, _RESERVE_SHARE * seconds)
+        self.deadline = self._began + self.usable
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._began
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        stopped, self.deadline = time.perf_counter(), math.inf
+        try:
+            yield
+        finally:
+            self._began += time.perf_counter() - stopped
+            self.deadline = self._began + self.usable

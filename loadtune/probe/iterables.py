@@ -1,0 +1,58 @@
+"""A trial's batches from an iterable dataset, each with its cost."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import Source, failure_of
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.probe.excerpts import take_excerpt, timed_collate
+
+
+class IterableFetcher(Fetcher):
+    """Starts the dataset afresh for request 0, and raises StopIteration at its end."""
+
+    def __init__(self, source: Source, alone: bool, *, excerpts: bool = False) -> None:
+        super().__init__(source, alone)
+        self.estimates = excerpts
+
+    def fetch(self, request: Request) -> FetchedBatch:
+        if not request.number:
+            self._batches = _batches(self.source, self._stopwatch, self.estimates)
+        return next(self._batches)
+
+
+def _batches(source: Source, stopwatch: Any, excerpts: bool) -> Iterator[FetchedBatch]:
+    size, count, given_up = source.batch_size or 1, 0, False
+
+    def counted() -> Iterator[Any]:
+        nonlocal count, given_up
+        for sample in source.dataset:
+            count += 1
+            yield sample
+            if given_up := not source.is_wanted():
+                return
+
+    samples = counted()
+    for number in itertools.count():
+        before = count
+        try:
+            if excerpts:
+                taken, cost = take_excerpt(samples, size, stopwatch)
+            else:
+                stopwatch.start()
+                taken, cost = list(itertools.islice(samples, size)), stopwatch.stop()
+            if not taken or given_up or (source.drop_last and len(taken) < size):
+                return
+            places, whole = list(range(before, before + len(taken))), len(taken) == size
+            item = taken if source.batched else taken[0]
+            batch = timed_collate(source, item, places, cost, stopwatch)
+        except Exception as error:
+            failure = failure_of(error, f"reading sample {count}")
+            yield FetchedBatch(number, None, stopwatch.stop(), failure)
+            return
+        yield FetchedBatch(number, *batch)
+        if not whole:
+            return

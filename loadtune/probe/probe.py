@@ -1,0 +1,97 @@
+"""One call of `autotune`: what its steps share, and the record that they come to."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from loadtune import levers
+from loadtune.levers.lever import Job
+from loadtune.probe import agreement
+from loadtune.probe.budget import Budget
+from loadtune.probe.device_notes import device_notes
+from loadtune.probe.progress import Progress
+from loadtune.probe.request import Data
+from loadtune.probe.training import Training
+from loadtune.probe.trials import TrialRunner
+from loadtune.records.findings import Finding, finding
+from loadtune.records.record import Pick, Record, Work
+from loadtune.records.version import __version__
+from loadtune.screen.breakdown import scaled_to
+from loadtune.screen.epoch_counter import EpochCounter
+from loadtune.search import notes
+from loadtune.search.sampled_jobs import trials_to_record
+from loadtune.search.tuning import Tuning
+from loadtune.system import devices
+from loadtune.system.gpu import Nvml, look_at_gpu
+from loadtune.system.machine import look_at_machine
+from loadtune.system.ranks import Ranks
+
+
+@dataclass
+class Probe:
+    """What the user gave, and what has been found so far."""
+
+    data: Data
+    work: Work
+    training: Training
+    budget: Budget
+    ranks: Ranks
+    progress: Progress
+    nvml: Nvml | None
+    # A few real batches, from when the costs are measured until the search begins.
+    batches: list[Any] = field(default_factory=list)
+    counter: EpochCounter | None = None
+    tuning: Tuning | None = None
+
+    def __post_init__(self) -> None:
+        training, source, ranks = self.training, self.data.source, self.ranks
+        gpu = look_at_gpu(training.device, self.nvml, training.gpu_bytes)
+        machine = look_at_machine(
+            source.method, local_ranks=ranks.local_ranks, core_sharers=ranks.core_sharers, gpu=gpu
+        )
+        self.findings: list[Finding | None] = [*self.data.notes, *device_notes(training, gpu)]
+        if not training.has_step:
+            message = "Only the delivery of batches was timed. Training gains at most that much."
+            self.findings.append(finding("delivery-only", message))
+        baseline = self.data.baseline
+        if not devices.can_pin(devices.accelerator()):
+            # torch ignores it here too.
+            baseline = replace(baseline, pin_memory=False)
+        job = Job(source, training.device, training.device)
+        machine = agreement.tightest_machine(ranks, machine)
+        self.space = levers.space_for(job, self.work, machine, baseline)
+        self.runner = TrialRunner(self.data, training, self.budget, self.nvml)
+
+    def close(self) -> None:
+        """Ends the readers, and lets go of batches: the search and this probe form a cycle."""
+        self.batches = []
+        self.runner.close()
+
+    def explain(self) -> Record:
+        self.close()
+        if self.tuning is None:
+            return self.record()
+        best, stock, without_device = self.tuning.picks()
+        explained, skipped = notes.explain_search(self.tuning, best, self.budget.seconds)
+        self.findings += explained
+        picks: dict[str, Any] = {"best": best, "stock": stock, "without_device": without_device}
+        return replace(self.record(), skipped=tuple(skipped), **picks)
+
+    def record(self, *extra: Finding) -> Record:
+        """What is known so far, with the user's settings if they can stand."""
+        space, tuning, pick = self.space, self.tuning, Pick(config=self.space.safe_start())
+        costs = tuning.model.costs if tuning else None
+        return Record(
+            mode="probe",
+            version=__version__,
+            work=space.work,
+            machine=space.machine,
+            baseline=self.data.baseline,
+            best=pick,
+            stock=pick,
+            findings=notes.in_order([*notes.hazard_findings(space), *extra, *self.findings]),
+            trials=tuple(trials_to_record(tuning)) if tuning else (),
+            costs=costs,
+            compilation=tuning.model.compilation if tuning else None,
+            stages=scaled_to(self.runner.verdict.stages, costs, space.work),
+            seconds=self.budget.elapsed(),
+        )

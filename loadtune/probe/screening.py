@@ -1,0 +1,50 @@
+"""The first step: what the screen finds is ruled out, and it says how the data may be read."""
+
+from loadtune.probe import agreement
+from loadtune.probe.probe import Probe
+from loadtune.records.errors import LoadtuneError
+from loadtune.records.findings import Hazard
+from loadtune.screen import static_checks
+from loadtune.screen.copies import protected
+from loadtune.screen.epoch_counter import known_shards
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.narrowing import note_verdict
+from loadtune.screen.readings import check_readable
+from loadtune.screen.screening import Screening
+from loadtune.screen.tensors import plain_tensors
+
+# Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
+_SHARE = 0.7
+
+
+def screen(probe: Probe) -> Verdict:
+    probe.progress.show("checking that the dataset is safe with workers")
+    space, source, runner = probe.space, probe.data.source, probe.runner
+    keys = runner.keys.for_screen() if runner.keys else []
+    verdict = Screening(source, keys, space.baseline, _SHARE * probe.budget.seconds).wait()
+    _check_room_for_copies(probe, verdict)
+    verdict = runner.verdict = agreement.joint_verdict(probe.ranks, verdict)
+    if verdict.refusal:
+        raise LoadtuneError(verdict.refusal)
+    note_verdict(space, verdict)
+    space.limit_to_shards(known_shards(source))
+    probe.findings += [*verdict.notes, verdict.stop]
+    if verdict.unreadable and not verdict.stop:
+        # If the main process cannot read these either, that is the error to report.
+        with protected(source) as twin:
+            check_readable(twin, keys, probe.budget.deadline)
+    return verdict
+
+
+def _check_room_for_copies(probe: Probe, verdict: Verdict) -> None:
+    source, has_threads = probe.data.source, "threads" in probe.space.offered
+    is_plain, spawns = plain_tensors(source) is not None, source.method != "fork"
+    needs_copy = spawns if is_plain else has_threads or not verdict.forkable
+    if not needs_copy or (cause := static_checks.no_room_for_copy(source)) is None:
+        return
+    if is_plain:
+        verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
+    elif verdict.forkable:
+        verdict.hazards.append(Hazard(cause, rules_out=("threads",), harmful=False))
+    else:
+        verdict.stop = cause

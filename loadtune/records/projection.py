@@ -1,0 +1,162 @@
+"""From the cost of a batch to an epoch and a job: for predictions, trials and comparisons."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from loadtune.records.record import Compilation, Costs, Trial, Work
+
+# These two were set by hand, on the simulator.
+# Near the knee, where supply just meets demand, each side sometimes waits for the other. With this
+# power an exact tie costs 6%.
+_KNEE = 12
+# What that costs one reader among a few; it falls with the root of their number.
+_QUEUEING = 0.3
+
+
+class Parts(NamedTuple):
+    """What one configuration pays. Times are seconds per batch, but for `startup` and `setup`."""
+
+    cpu: float
+    wait: float
+    step: float = 0.0
+    step_cpu: float = 0.0
+    # The parts of the step in which a GPU runs kernels, and in which the host is free.
+    busy: float | None = None
+    slack: float = 0.0
+    # What moving a batch to the device adds to the step.
+    copy: float = 0.0
+    send: float = 0.0
+    receive: float = 0.0
+    # The pace at which the storage is full.
+    storage: float = 0.0
+    slow_share: float = 0.0
+    slow_seconds: float = 0.0
+    readers: int = 0
+    in_flight: int = 0
+    # Whether the readers share the loop's process, and split each batch between them.
+    threaded: bool = False
+    # Starting and stopping the readers: each epoch, unless they persist.
+    startup: float = 0.0
+    persists: bool = False
+    # Paid once for the job.
+    setup: float = 0.0
+
+    @property
+    def loop(self) -> float:
+        """The loop's time for a batch that is ready."""
+        return self.step + self.copy
+
+
+class Shape(NamedTuple):
+    """An epoch is `startup + busy` seconds. `latency` is the wait for the first batch."""
+
+    startup: float
+    latency: float
+    steady: float
+    busy: float
+
+
+class Rounds(NamedTuple):
+    """`workers` make their batches side by side, so those arrive a round at a time."""
+
+    workers: int
+    # Seconds for the first round, for a later one, and for one batch with no other beside it.
+    first: float
+    later: float
+    alone: float
+    # The loop's time for each batch.
+    loop: float
+
+    def seconds(self, batches: int) -> float:
+        """From the workers' start until the loop has finished with `batches`."""
+        rounds = math.ceil(batches / self.workers)
+        fed = self.first + batches * self.loop
+        if rounds < 2:
+            return fed
+        last = batches - (rounds - 1) * self.workers
+        before_last = self.first + (rounds - 2) * self.later
+        # A short last round has the cores and the storage to itself.
+        last_round = max(min(self.alone, self.later), self.later * last / self.workers)
+        ending = max(last_round, self.workers * self.loop) + last * self.loop
+        return max(fed, before_last + ending)
+
+
+def scored(trial: Trial, work: Work, first: float, later: float, setup: float = 0.0) -> Trial:
+    """`trial` with its times for a first and a later epoch, and the job that they make."""
+    first, later = max(first, 1e-9), max(later, 1e-9)
+    job = work.job_seconds(first, later) + setup
+    return replace(trial, first_epoch_seconds=first, later_epoch_seconds=later, job_seconds=job)
+
+
+def epoch_seconds(parts: Parts, work: Work, cores: float) -> tuple[float, float]:
+    """Of the first epoch, and of a later one."""
+    startup, _, _, busy = shape_of(parts, work, cores)
+    return startup + busy, busy if parts.persists else startup + busy
+
+
+def job_seconds(parts: Parts, work: Work, cores: float) -> float:
+    return work.job_seconds(*epoch_seconds(parts, work, cores)) + parts.setup
+
+
+def shape_of(parts: Parts, work: Work, cores: float) -> Shape:
+    batches, cpu, count = work.batches, parts.cpu + parts.send, parts.readers
+    alone, slack = max(1e-7, cpu + parts.wait), min(parts.slack, parts.loop)
+    if not count:
+        steady = parts.loop + max(0.0, alone - slack)
+        return Shape(0.0, alone, steady, batches * steady + min(alone, slack))
+    loop = parts.loop + max(0.0, parts.receive - slack)
+    shared = max((cpu + parts.receive + parts.step_cpu) / cores, parts.storage)
+    full = parts.wait if shared == parts.storage else cpu
+    shared = _with_queueing(alone / count, shared, min(1 - full / alone, _QUEUEING / count**0.5))
+    steady = max(shared, (loop**_KNEE + (alone / count) ** _KNEE) ** (1 / _KNEE))
+    if parts.threaded:
+        latency = max(alone / min(count, work.batch_size or 1), cpu / cores)
+        return Shape(parts.startup, latency, steady, latency + batches * steady)
+    steady = max(steady, _with_stalls(parts, loop))
+    latency = max(alone, count * max(cpu / cores, parts.storage))
+    busy = Rounds(count, latency, count * steady, alone, loop).seconds(batches)
+    return Shape(parts.startup, latency, steady, busy)
+
+
+def _with_queueing(free: float, full: float, most: float) -> float:
+    """The pace of readers that turn between two resources, one of them nearly `full`. Where their
+    `free` pace would just fill it, they queue for it at one moment and leave it idle the next."""
+    slower, faster = max(free, full), min(free, full)
+    return slower * (1 + max(0.0, most) * (faster / slower) ** 4)
+
+
+def _with_stalls(parts: Parts, loop: float) -> float:
+    """A slow batch stops the loop once the batches queued behind it are all made."""
+    share, seconds, depth = parts.slow_share, parts.slow_seconds, parts.in_flight
+    if not share:
+        return 0.0
+    usual = max(0.0, parts.cpu + parts.send + parts.wait - share * seconds) / (1 - share)
+    pace = max(loop, usual / parts.readers)
+    return pace + max(0.0, seconds - depth * pace) * share / (1 + share * (depth - 1))
+
+
+def with_gpu_time(trial: Trial, work: Work, costs: Costs, compilation: Compilation | None) -> Trial:
+    """Within a step the device is busy or waits for launches. Outside one, and outside the copy of
+    a batch, it waits for data. A trial with no step time of its own gets that of the step alone."""
+    job, step, busy = trial.job_seconds, costs.step, costs.step_busy
+    if job is None or step is None or not work.on_cuda:
+        return trial
+    if trial.config.compile and compilation:
+        job, step = job - compilation.seconds, compilation.compiled_step
+        busy = compilation.compiled_busy
+    pace = max(job / work.total_batches, 1e-12)
+    step = min(pace, step if trial.step_seconds is None else trial.step_seconds)
+    copy = costs.copy_pinned if trial.config.pin_memory else costs.copy
+    copy = min(pace - step, copy or 0.0)
+    data = max(0.0, 1 - (step + copy) / pace)
+    if busy is None:
+        return replace(trial, gpu_data_wait=data)
+    launch = max(0.0, step - busy) / pace
+    return replace(
+        trial,
+        gpu_busy=max(0.0, 1 - data - launch),
+        gpu_data_wait=data,
+        gpu_launch_wait=launch,
+        gpu_idle=data + launch,
+    )

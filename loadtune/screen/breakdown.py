@@ -1,0 +1,108 @@
+"""Where a sample's time goes. This rewires the dataset, so it takes only a disposable one."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from loadtune.pipeline.nested import attributes
+from loadtune.pipeline.source import ReadError, Source
+from loadtune.records.record import Costs, SamplePart, Work
+from loadtune.screen.objects import walk
+from loadtune.screen.readings import READING_SECONDS, item_for
+from loadtune.system.stopwatch import Stopwatch
+
+
+class _Timed:
+    """A transform that adds up its own CPU time."""
+
+    def __init__(self, transform: Callable[..., Any]) -> None:
+        self.transform, self.seconds = transform, 0.0
+        self.shown_as = str(getattr(transform, "__name__", type(transform).__name__))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for argument in args:
+            if type(argument).__module__.startswith("PIL."):
+                # Pillow decodes on first use, which would be charged to this transform.
+                argument.load()
+        stopwatch = Stopwatch(alone=True)
+        stopwatch.start()
+        try:
+            return self.transform(*args, **kwargs)
+        finally:
+            self.seconds += stopwatch.stop().cpu
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.transform, name)
+
+
+def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
+    """Seconds per sample: all the waiting, then each part's CPU time. Nothing if a read fails."""
+    timers = _wire(source)
+    stopwatch, samples = Stopwatch(alone=True), []
+    seconds = waiting = 0.0
+    try:
+        # The first read pays for imports, indexes and connections.
+        source.read(item_for(source, keys[0]))
+        for timer in timers:
+            timer.seconds = 0.0
+        for key in keys[1:] or keys:
+            stopwatch.start()
+            samples.append(source.read(item_for(source, key)))
+            cost = stopwatch.stop()
+            seconds, waiting = seconds + cost.cpu, waiting + cost.waiting
+            if seconds + waiting > READING_SECONDS:
+                break
+    except ReadError:
+        return ()
+    own = seconds - sum(timer.seconds for timer in timers)
+    totals = [("reading (waiting on storage)", waiting), ("decoding and other dataset code", own)]
+    totals += [(timer.shown_as, timer.seconds) for timer in timers if timer.seconds]
+    if source.batched and all(isinstance(read, list) for read in samples):
+        with contextlib.suppress(ReadError):
+            stopwatch.start()
+            source.collate([sample for read in samples for sample in read], [])
+            totals.append(("collating", stopwatch.stop().cpu))
+    count = max(1, len(samples))
+    return tuple(SamplePart(name=name, seconds=max(0.0, total) / count) for name, total in totals)
+
+
+def scaled_to(
+    stages: tuple[SamplePart, ...], costs: Costs | None, work: Work
+) -> tuple[SamplePart, ...]:
+    """The screen's few samples give the shares. The cost of whole batches gives the sum."""
+    cpu = sum(stage.seconds for stage in stages[1:])
+    if costs is None or not cpu or work.batch_size is None:
+        return stages
+    waiting, *working = stages
+    scale = costs.batch_cpu / work.batch_size / cpu
+    return (
+        replace(waiting, seconds=costs.batch_wait / work.batch_size),
+        *(replace(stage, seconds=stage.seconds * scale) for stage in working),
+    )
+
+
+def _wire(source: Source) -> list[_Timed]:
+    timers: list[_Timed] = []
+    wired: set[int] = set()
+
+    def wrap(transform: Any) -> Any:
+        steps = attributes(transform).get("transforms")
+        if "Compose" not in type(transform).__name__ or not isinstance(steps, list):
+            wired.add(id(transform))
+            timers.append(_Timed(transform))
+            return timers[-1]
+        if id(transform) not in wired:
+            wired.add(id(transform))
+            steps[:] = map(wrap, steps)
+        return transform
+
+    for _, item, _ in walk(source):
+        if not callable(item):
+            own = attributes(item)
+            for name in ("transform", "transforms", "target_transform"):
+                if callable(own.get(name)) and not (name == "transforms" and "transform" in own):
+                    own[name] = wrap(own[name])
+        elif "Compose" in type(item).__name__ and id(item) not in wired:
+            wrap(item)
+    return timers

@@ -1,0 +1,120 @@
+"""Whether an iterable dataset gives the same samples at another worker count."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from loadtune.pipeline.source import Source, length_of
+from loadtune.records.findings import Finding, finding
+from loadtune.screen.copies import protected
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.objects import walk
+from loadtune.screen.readings import Count, CountPlan
+from loadtune.screen.worker_check import WorkerCheck
+from loadtune.system import fork
+from loadtune.system.failures import ReaderLost
+from loadtune.system.workers import NOTHING
+
+# Set by hand: for a reader to finish its last sample, and answer.
+_GRACE_SECONDS = 0.3
+
+
+def known_shards(source: Source) -> int | None:
+    """The shard count of a Hugging Face iterable, which gives each shard to exactly one worker."""
+    if not type(source.dataset).__module__.startswith("datasets."):
+        return None
+    # `take` and `skip` are split between workers, which changes the samples that they select.
+    if any(type(node.item).__name__.startswith(("Take", "Skip")) for node in walk(source)):
+        return None
+    shards = getattr(source.dataset, "n_shards", None)
+    return shards if isinstance(shards, int) else None
+
+
+@dataclass
+class EpochCounter:
+    """Reads whole epochs, and compares them with the one at `trusted` workers."""
+
+    source: Source
+    verdict: Verdict
+    trusted: int
+    seconds_left: float
+    deadline: float = math.inf
+    _counts: dict[int, list[Count] | None] = field(default_factory=dict)
+
+    def samples(self) -> int | None:
+        """The length of an epoch, if there was time to reach its end."""
+        counts = self._count(self.trusted)
+        return None if counts is None else sum(count.samples for count in counts)
+
+    def objection(self, workers: int) -> Finding | None:
+        source = self.source
+        if workers == self.trusted or max(workers, self.trusted) <= 1:
+            return None
+        if known_shards(source) and not source.drop_last:
+            return None
+        before = self._count(self.trusted)
+        after = self._count(workers) if before else None
+        if not before or not after:
+            return finding(
+                "unverified-shards",
+                f"{workers} workers looked better, but a whole epoch was too long to check that "
+                "they give the same samples.",
+                workers=workers,
+            )
+        was, now = (sum(count.samples for count in counts) for counts in (before, after))
+        same_values = sum(c.checksum for c in before) == sum(c.checksum for c in after)
+        if was != now or not (same_values or self.verdict.random):
+            message = f"{workers} workers give other samples: {now:,} an epoch, against {was:,}."
+            return finding("samples-change", message, workers=workers, samples=now, expected=was)
+        if (extra := self._dropped(after) - self._dropped(before)) > 0:
+            message = (
+                f"Each worker drops its own short batch, so {workers} workers would lose "
+                f"{extra} more samples each epoch."
+            )
+            return finding("drop-last-loss", message, workers=workers, samples=extra)
+        return None
+
+    @property
+    def _allowance(self) -> float:
+        """The first count leaves time for those that it is to be compared with."""
+        share = self.seconds_left if self._counts else self.seconds_left / 2
+        return min(share, self.deadline - _GRACE_SECONDS - time.perf_counter())
+
+    def _dropped(self, counts: list[Count]) -> int:
+        size = self.source.batch_size if self.source.drop_last else None
+        return sum(count.samples % (size or 1) for count in counts)
+
+    def _count(self, workers: int) -> list[Count] | None:
+        if workers not in self._counts:
+            began = time.perf_counter()
+            counts = self._read_epoch(workers) if self._could_finish(workers) else []
+            self.seconds_left -= time.perf_counter() - began
+            whole = len(counts) == max(1, workers) and all(count.ended for count in counts)
+            self._counts[workers] = counts if whole else None
+        return self._counts[workers]
+
+    def _could_finish(self, workers: int) -> bool:
+        epoch = (length_of(self.source.dataset) or 0) * (self.verdict.sample_seconds or 0)
+        return epoch / max(1, workers) < self._allowance
+
+    def _read_epoch(self, workers: int) -> list[Count]:
+        source, plan = self.source, CountPlan(self._allowance)
+        seconds = plan.seconds + _GRACE_SECONDS + workers * (self.verdict.startup_seconds or 0) / 2
+        if workers:
+            check = WorkerCheck(source, plan, workers, seconds)
+            try:
+                report = check.poll(seconds + _GRACE_SECONDS)
+            finally:
+                check.close()
+            return report.readings if report else []
+        if not self.verdict.forkable:
+            with protected(source) as twin:
+                return [plan(twin)[0]]
+        child = fork.Child(lambda pipe: pipe.send(plan(source)[0]))
+        try:
+            count = child.receive(seconds)
+            return [] if count is NOTHING else [count]
+        except ReaderLost:
+            return []
+        finally:
+            child.close()

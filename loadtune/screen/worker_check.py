@@ -1,0 +1,195 @@
+"""Runs a reading in each of a few real workers."""
+
+import contextlib
+import io
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from loadtune.measure import usage
+from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.records.errors import describe_error
+from loadtune.screen.summary import Summary, summarise
+from loadtune.screen.watch import fingerprint
+from loadtune.system import fork
+from loadtune.system.failures import Failure, describe_loss
+from loadtune.system.start_methods import script_that_children_run
+from loadtune.system.stopwatch import Cost
+from loadtune.system.workers import NOTHING, Workers
+
+_NO_COST = Cost(0, 0, 0, 0)
+_UNPACKING = "unpickling the dataset in a worker"
+
+
+class CannotSend(Exception):
+    """The dataset cannot reach a spawned worker. The message names the object."""
+
+
+class _ByValue(ForkingPickler):
+    """Pickles as for a spawned worker, but without moving tensors into shared memory."""
+
+    def __init__(self, file: io.BufferedIOBase) -> None:
+        super().__init__(file)
+        self.dispatch_table = {
+            kind: reduce
+            for kind, reduce in self.dispatch_table.items()
+            if not kind.__module__.startswith("torch")
+        }
+        self._main_is_importable = script_that_children_run() is not None
+
+    def reducer_override(self, item: Any) -> Any:
+        name = getattr(item, "__qualname__", None) if callable(item) else None
+        if isinstance(name, str) and not hasattr(item, "__self__"):
+            if "<" in name:
+                kind = "a lambda" if name.endswith("<lambda>") else "defined inside a function"
+                raise CannotSend(f"{name} is {kind}")
+            if getattr(item, "__module__", None) == "__main__" and not self._main_is_importable:
+                raise CannotSend(f"{name} is defined in a notebook or an interactive session")
+        return NotImplemented
+
+
+class _SentByFile:
+    """Takes the source to a spawned worker through a file. Sent through the start-up pipe, it
+    would block this process for ever if the worker died before reading it all."""
+
+    def __init__(self, source: Source, folder: str) -> None:
+        self._source, self._folder = source, folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        descriptor, path = tempfile.mkstemp(dir=self._folder)
+        with os.fdopen(descriptor, "wb") as file:
+            try:
+                _ByValue(file).dump(self._source)
+            except CannotSend:
+                raise
+            except Exception as error:
+                raise CannotSend(describe_error(error)) from error
+        return str, (path,)
+
+
+class _CheckedDataset(torch.utils.data.Dataset[Any]):
+    """Item `w` is worker `w`'s reading. The item after the last is worker 0's small batch."""
+
+    def __init__(self, source: Any, plan: Callable[[Source], Any], workers: int) -> None:
+        self._source, self._plan, self._workers = source, plan, workers
+        self._batch: Any = None
+
+    def __len__(self) -> int:
+        return self._workers + 1
+
+    def __getitem__(self, index: int) -> FetchedBatch:
+        if index == self._workers:
+            return FetchedBatch(index, self._batch, _NO_COST)
+        fork.silence()
+        fork.own_files()
+        doing = _UNPACKING
+        try:
+            source = self._source
+            if isinstance(source, str):
+                with open(source, "rb") as file:
+                    source = pickle.load(file)
+            ready_at, doing = time.perf_counter(), "worker_init_fn"
+            before = fingerprint(source) if source.worker_init_fn else {}
+            source.enter_worker(index)
+            changed = bool(before) and fingerprint(source) != before
+            doing = "reading in a worker"
+            reading, self._batch = self._plan(source)
+        except Exception as error:
+            return FetchedBatch(index, None, _NO_COST, Failure(error, doing))
+        reading.ready_at, reading.init_changed_dataset = ready_at, changed
+        return FetchedBatch(index, pickle.dumps(reading), _NO_COST)
+
+
+@dataclass
+class WorkerReport:
+    """Each worker's reading, or what went wrong."""
+
+    readings: list[Any] = field(default_factory=list)
+    batch: Summary | None = None
+    startup_seconds: float | None = None
+    worker_bytes: int | None = None
+    cannot_send: str | None = None
+    batch_trouble: str | None = None
+    trouble: str | None = None
+    # As in `Trial.cause`.
+    cause: str | None = None
+    timed_out: bool = False
+
+
+class WorkerCheck:
+    """Starts workers that each run `plan`, and gathers their report within `seconds`."""
+
+    def __init__(
+        self, source: Source, plan: Callable[[Source], Any], workers: int, seconds: float
+    ) -> None:
+        self._report, self._count, self._done = WorkerReport(), workers, False
+        self._began = time.perf_counter()
+        self._deadline = self._began + seconds
+        self._cleanup = contextlib.ExitStack()
+        sent: Any = source
+        if source.method != "fork":
+            folder = tempfile.TemporaryDirectory(prefix="loadtune-", ignore_cleanup_errors=True)
+            sent = _SentByFile(source, self._cleanup.enter_context(folder))
+        self._workers = Workers(
+            _CheckedDataset(sent, plan, workers), method=source.method, seed=0, num_workers=workers
+        )
+        self._cleanup.callback(self._workers.close)
+        try:
+            self._workers.start_epoch()
+        except CannotSend as error:
+            self._report.cannot_send, self._done = str(error), True
+        except Exception as error:
+            self._report.trouble, self._done = describe_error(error), True
+        except BaseException:
+            self.close()
+            raise
+
+    def poll(self, seconds: float) -> WorkerReport | None:
+        """The report, or None if it needs more than `seconds` more."""
+        until = time.perf_counter() + seconds
+        while not self._done:
+            try:
+                fetched = self._workers.take(min(until, self._deadline) - time.perf_counter())
+            except Exception as error:
+                text, self._report.cause = describe_loss(error)
+                self._note_trouble(text)
+                break
+            if fetched is not NOTHING:
+                self._note(fetched)
+            elif time.perf_counter() < self._deadline:
+                return None
+            else:
+                self._report.timed_out = self._done = True
+        self.close()
+        return self._report
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _note(self, fetched: FetchedBatch) -> None:
+        report = self._report
+        if fetched.failure is not None and fetched.failure.doing == _UNPACKING:
+            report.cannot_send, self._done = describe_error(fetched.failure.error), True
+        elif fetched.failure is not None:
+            self._note_trouble(str(fetched.failure))
+        elif fetched.number == self._count:
+            report.batch, self._done = summarise(fetched.batch), True
+            report.worker_bytes = usage.memory_bytes(self._workers.pids)[1]
+        else:
+            report.readings.append(pickle.loads(fetched.batch))
+            report.startup_seconds = max(r.ready_at for r in report.readings) - self._began
+
+    def _note_trouble(self, text: str) -> None:
+        if len(self._report.readings) == self._count:
+            self._report.batch_trouble = text
+        else:
+            self._report.trouble = text
+        self._done = True

@@ -1,0 +1,53 @@
+"""All that the search knows of a lever. The levers themselves are in `loadtune.levers`."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from loadtune.records.config import Config
+from loadtune.records.findings import Finding
+from loadtune.records.projection import Parts
+
+if TYPE_CHECKING:
+    from loadtune.search.cost_model import CostModel
+    from loadtune.search.space import Space
+
+
+class SearchLever:
+    """One `Config` field. The methods that take settings are called only where it is on."""
+
+    field: str
+    # How far apart it puts two settings, in doublings of the reader count.
+    distance = 0.0
+    # The values of `Trial.cause` that it is to blame for.
+    failures: tuple[str, ...] = ()
+    # Whether it can still gain where the job runs at the pace of its step.
+    helps_step_bound = False
+    # The code of the finding that suggests allowing it.
+    hint = ""
+
+    def values(self, base: Config, space: "Space") -> Iterable[Any]:
+        """Those worth adding to `base`, in which the levers before this one are set."""
+        return (True,)
+
+    def objection(self, config: Config, space: "Space", headroom: float) -> Finding | None:
+        """Why `config` would not fit in `headroom` of the machine."""
+        return None
+
+    def is_worth_trying(self, config: Config, model: "CostModel") -> bool:
+        return True
+
+    def predict(self, parts: Parts, config: Config, model: "CostModel") -> Parts:
+        """What it makes of `parts`, which are as the levers before this one left them."""
+        raise NotImplementedError
+
+    def is_predictable(self, model: "CostModel") -> bool:
+        """Whether its predicted gain is sure enough to advise with no trial."""
+        return True
+
+    def last_word(self, config: Config, model: "CostModel") -> Finding | None:
+        """The diagnosis, if it leaves the loader nothing to gain."""
+        return None
+
+    def variants(self, base: Config, space: "Space") -> list[Config]:
+        return [replace(base, **{self.field: value}) for value in self.values(base, space)]

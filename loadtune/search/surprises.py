@@ -1,0 +1,87 @@
+"""Whether trials contradict the cost model, and which worker counts could then still win."""
+
+from dataclasses import replace
+from itertools import combinations
+
+from loadtune.records.config import Config
+from loadtune.search.advisor import Advisor
+from loadtune.search.cost_model import CostModel
+from loadtune.search.statistics import TIE
+
+# These were set on the simulator. Its busy cores slow work by up to 1.4, and its trials vary by 5%.
+_SLOWDOWN, _REVERSAL = 1.6, 1.15
+# A count this close to the best after one run is run again; the margin narrows with each run.
+_CLOSE, _MOST_RUNS = 0.18, 5
+
+
+class Surprises:
+    """Sets each count's trials against the first prediction, which knew of no contention."""
+
+    def __init__(self, advisor: Advisor, like: Config) -> None:
+        """`like` is the best with workers so far. Only its count is varied."""
+        self._advisor, self._like, model = advisor, like, advisor.model
+        first = self._first = CostModel(model.costs, advisor.space, model.compilation)
+        first.tail = model.tail
+        # Idle workers of a larger pool may be what slowed a sample.
+        self._trials = [t for t in model.sampled if t.startup_seconds]
+        self._slowdown = {
+            t.config.num_workers: max(1, (t.steady_seconds or 0) / first.shape(t.config).steady)
+            for t in self._trials
+        }
+        self._trials += model.trials_of("num_workers")
+        # Whole batches say more than samples, and the settings at hand more than others.
+        for config in sorted(model.trials, key=lambda c: c == self.at(c.num_workers)):
+            self._slowdown[config.num_workers] = model.measured(config) / first.structural(config)
+        self._slowdown.pop(0, None)
+
+    def at(self, count: int) -> Config:
+        return replace(self._like, num_workers=count)
+
+    def seconds(self) -> dict[int, float]:
+        """The job at each count that was tried."""
+        return {count: self._at_best(count) for count in sorted(self._slowdown)}
+
+    def largest(self) -> tuple[float, str]:
+        """Over 1, it is beyond noise, full cores and full storage: those only end the gain."""
+        first, slowdown, found = self._first, {1: 1.0} | self._slowdown, [(0.0, "")]
+        paces = {n: slowdown[n] * first.shape(self.at(n)).steady for n in sorted(slowdown)}
+        for fewer, more in combinations(paces, 2):
+            size = min(paces[more] / paces[fewer], slowdown[more] / slowdown[fewer]) / _REVERSAL
+            found.append((size, f"{more} workers deliver more slowly than {fewer}"))
+        for trial in self._trials:
+            count, parts = trial.config.num_workers, first.parts(trial.config)
+            usual = max(_SLOWDOWN * (parts.cpu + parts.send), parts.wait / 4)
+            is_dearer = (trial.batch_cpu_seconds or 0.0) > usual
+            if is_dearer or not self._advisor.model.storage_pace(count):
+                what = f"{count} workers take {slowdown[count]:.1f} times the first prediction"
+                found.append((slowdown[count] / _SLOWDOWN, what))
+        return max(found)
+
+    def open_counts(self) -> list[int]:
+        """Untried ones below the largest, which are cheap; then above it; then close calls."""
+        advisor, timed = self._advisor, self.seconds()
+        best, largest = min(timed.values()), max(timed)
+        counts = (n for n in range(1, 3 * largest) if advisor.usable(self.at(n)))
+        runs = {n: len(advisor.model.trials.get(self.at(n), ())) for n in counts}
+        new = [n for n in runs if not runs[n] and self._at_best(n) < best / (1 + TIE)]
+        if new := [n for n in new if advisor.is_open(self.at(n)) and not self._is_past_the_top(n)]:
+            return [n for n in new if n < (largest if new[0] < largest else 2 * new[0])]
+        close = [
+            n for n in runs if n in timed and timed[n] < best * (1 + _CLOSE / (runs[n] or 1) ** 0.5)
+        ]
+        fewest = min((runs[n] for n in close), default=0)
+        return [n for n in close if runs[n] == fewest < (_MOST_RUNS if close[1:] else 1)]
+
+    def _at_best(self, count: int) -> float:
+        """More workers never contend less, and never gain more than their share."""
+        first = self._first.structural(self.at(count))
+        below = max((n for n in self._slowdown if n <= count), default=0)
+        if count > max(self._slowdown):
+            return max(first, self._at_best(below) * below / count)
+        return first * self._slowdown.get(below, 1.0)
+
+    def _is_past_the_top(self, count: int) -> bool:
+        """Whether the two counts below it were both slowed, and the larger gained nothing."""
+        *_, fewer, more = 0, 0, *(n for n in sorted(self._slowdown) if n < count)
+        is_slowed = self._slowdown.get(fewer, 1.0) > _REVERSAL
+        return is_slowed and self._at_best(more) * (1 + TIE) > self._at_best(fewer)

@@ -1,0 +1,70 @@
+"""Two gloo ranks. One launch runs every case, since starting ranks is the slow part."""
+
+import json
+
+import pytest
+
+from loadtune.system.start_methods import start_method
+from tests.conftest import python
+from tests.test_examples import TORCHRUN
+
+RANKS = """
+import json, sys, torch, loadtune
+from torch import distributed, nn
+from tests.samples import FailsAt, Numbers
+
+def outcome(*arguments, **keywords):
+    try:
+        return loadtune.autotune(*arguments, batch_size=4, **keywords).to_dict()
+    except loadtune.LoadtuneError as error:
+        return str(error)
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    torch.multiprocessing.set_start_method(sys.argv[1], force=True)
+    rank, seen = distributed.get_rank(), {}
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2)))
+    step = lambda model, batch: model(batch.float()[:, None]).sum()
+    uneven = Numbers(4096, wait=0.02 * rank)
+    seen["uneven"] = outcome(uneven, model=model, step=step, cache=f"{rank}.json", budget=60)
+    step(model, torch.arange(4) + rank).backward()
+    seen["gradient"] = model.module[1].weight.grad.tolist(), model.module[0].weight.grad.tolist()
+    seen["failure"] = outcome(FailsAt(3 if rank else -1, KeyError("bad"), length=8))
+    seen["bad input"] = outcome([] if rank == 0 else [1])
+    loadtune.api._LEAST_PATIENCE_SECONDS = 1.0
+    if rank == 0:
+        seen["alone"] = outcome([1], budget=1)
+        seen["on purpose"] = outcome(Numbers(4), model=model, step=step, distributed=False)
+    distributed.barrier()
+    seen["afterwards"] = outcome(Numbers(4))
+    json.dump(seen, open(f"seen-{rank}.json", "w"))
+    distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "ranks.py").write_text(RANKS)
+    done = python(*TORCHRUN, "ranks.py", start_method(None), cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return folder, [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_ranks_tune_together(launch):
+    folder, (first, second) = launch
+    result = first["uneven"]
+    assert result == second["uneven"]
+    assert result["best"]["config"]["num_workers"] > 1, "the slow rank decides"
+    assert (result["work"]["ranks"], result["machine"]["local_ranks"]) == (2, 2)
+    assert result["machine"]["cores"] <= result["machine"]["host_cores"] / 2
+    assert (folder / "0.json").exists() and not (folder / "1.json").exists()
+    assert first["gradient"] == second["gradient"], "the model still exchanges gradients"
+
+    assert "Rank 1 failed" in first["failure"]
+    assert all("index 3 raised KeyError" in seen["failure"] for seen in (first, second))
+    assert all("empty" in seen["bad input"] for seen in (first, second))
+
+    assert "distributed=False" in first["alone"]
+    assert first["on purpose"]["work"]["ranks"] == 1
+    assert first["afterwards"] == second["afterwards"] and first["afterwards"]["trials"]

@@ -1,0 +1,83 @@
+"""GPU logic against a stand-in with a real clock; then, where there is one, on hardware."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import loadtune
+from loadtune.result import record_of
+from tests.fake_gpu import FakeGpu
+from tests.helpers import (
+    assert_same,
+    codes,
+    flat,
+    loss_of,
+    small_model,
+    state_of,
+    tensors,
+    tune,
+)
+from tests.samples import Numbers
+
+
+@pytest.mark.fork
+def test_a_whole_run_with_real_workers():
+    with FakeGpu(copy=0.004, copy_pinned=0.0005).installed() as fake:
+        result = tune(
+            Numbers(4000, wait=0.02), device="cuda", train_step=lambda *_: fake.step(0.03, 0.002)
+        )
+    record = record_of(result)
+    assert record.costs.copy >= 0.004 and record.costs.copy_pinned >= 0.0005
+    assert result.config.num_workers > 0
+    assert record.costs.step_busy == pytest.approx(0.002, rel=0.5)
+    assert all(trial.gpu_idle > 0.5 and trial.gpu_launch_wait > 0 for trial in record.trials)
+    assert "waiting for the host's launches" in flat(result)
+
+
+def test_a_step_that_never_fits_is_one_clear_error(fake_gpu):
+    def step(model, batch):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with pytest.raises(loadtune.LoadtuneError, match="Lower the batch size"):
+        tune(tensors(), train_step=step, device="cuda")
+
+
+@pytest.mark.gpu
+def test_on_hardware_the_figures_are_measured_and_state_is_kept():
+    model = small_model().cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+    before, streams = state_of(model, optimizer), torch.cuda.get_rng_state()
+    result = tune(tensors(4096), model=model, step=loss_of, optimizer=optimizer)
+    assert_same(state_of(model, optimizer), before)
+    assert torch.equal(torch.cuda.get_rng_state(), streams)
+    record = record_of(result)
+    assert record.machine.gpu.name and record.costs.copy_pinned > 0
+    assert all(0.5 < trial.gpu_idle <= 1 for trial in record.trials if not trial.error)
+    assert "limit-launch" in codes(result)
+
+
+@pytest.mark.gpu
+def test_on_hardware_running_out_of_memory_loses_one_trial():
+    failed = []
+
+    def step(model, batch):
+        if batch.is_cuda and not failed and threading.active_count() > threads:
+            failed.append(True)
+            torch.empty(2**50, device="cuda")
+
+    threads = threading.active_count()
+    result = tune(Numbers(64, wait=0.01), train_step=step, device="cuda")
+    assert failed and result.config.num_workers > 0 and "worker-failure" not in codes(result)
+
+
+@pytest.mark.gpu
+def test_on_hardware_heavy_batches_get_workers_for_the_stock_loader_too():
+    class Photos(Numbers):
+        def read(self, index):
+            return torch.zeros(3, 224, 224), 0
+
+    model = nn.Sequential(nn.Conv2d(3, 8, 7, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten()).cuda()
+    result = tune(Photos(12_800, wait=0.008), batch_size=128, model=model, step=loss_of, budget=30)
+    assert result.loader_kwargs["num_workers"] >= 4 and result.config.num_workers >= 4

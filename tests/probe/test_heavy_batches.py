@@ -1,0 +1,134 @@
+"""Batches that take seconds, with real workers."""
+
+import time
+
+import pytest
+import torch
+
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import Source
+from loadtune.probe.excerpts import ExcerptFetcher
+from loadtune.probe.iterables import IterableFetcher
+from loadtune.result import record_of
+from tests.helpers import burn, codes, flat, sleep_step, tune
+from tests.samples import Numbers, Reads, Stream
+
+
+def source_of(dataset, size, **arguments):
+    return Source.of(torch.utils.data.DataLoader(dataset, size, **arguments))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Sleeping takes no real time."""
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: now.append(now.pop() + seconds))
+    return lambda: now[0]
+
+
+class SlowFirstRead(Numbers):
+    ready = False
+
+    def read(self, index):
+        time.sleep(0 if self.ready else 5.0)
+        self.ready = True
+        return {"index": index}
+
+
+class ReadsMany(Numbers):
+    def __init__(self, per_call, per_key):
+        self.length, self.per_call, self.per_key = 8192, per_call, per_key
+
+    def __getitems__(self, keys):
+        time.sleep(self.per_call + self.per_key * len(keys))
+        return [{"index": key} for key in keys]
+
+
+def takes_apart(samples):
+    return [sample.pop("index") for sample in samples]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "batch_seconds", "most"),
+    [
+        (SlowFirstRead(1000, wait=0.03), 3.84, 5.3),
+        (ReadsMany(0.0, 0.03), 3.84, 0.7),
+        (ReadsMany(0.2, 0.0), 0.2, 0.9),
+        (ReadsMany(0.01, 0.01), 1.29, 0.3),
+    ],
+    ids=["set-up on first use", "by the key", "by the call", "by both"],
+)
+def test_an_excerpt_gives_a_whole_batch_and_its_warm_cost(clock, dataset, batch_seconds, most):
+    fetcher = ExcerptFetcher(
+        source_of(dataset, 128, collate_fn=takes_apart), alone=True, collates=True
+    )
+    fetched = fetcher.fetch(Request(0, list(range(128))))
+    assert len(fetched.batch) == 128 and clock() < most
+    assert fetched.cost.seconds == pytest.approx(batch_seconds)
+
+
+def test_an_excerpt_of_an_iterable_and_of_a_light_batch(clock):
+    def excerpts(dataset, size):
+        fetcher = IterableFetcher(source_of(dataset, size), alone=True, excerpts=True)
+        return map(fetcher.fetch, (Request(number, None) for number in range(9)))
+
+    fetched = next(excerpts(Stream(-1, wait=0.03), 128))
+    assert len(fetched.batch) == 128 and clock() < 0.3
+    assert fetched.cost.seconds == pytest.approx(3.84)
+    light = [fetched.batch.tolist() for fetched in excerpts(Stream(10), 4)]
+    assert light == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("dataset", [Numbers(8192, 0.05), ReadsMany(0, 0.05)], ids=["one", "many"])
+def test_a_batch_longer_than_the_budget_still_gets_an_answer(dataset):
+    result = tune(dataset, batch_size=1024, budget=20)
+    assert result.loader_kwargs["num_workers"] >= 4 and result.speedup > 3
+    assert "are predicted to arrive" in flat(result) and "budget-spent" in codes(result)
+    trials = record_of(result).trials
+    assert {trial.phase for trial in trials} == {"sample"} and len(trials) > 1
+
+
+@pytest.mark.fork
+def test_a_step_that_refuses_repeated_samples_gets_real_batches():
+    def step(model, batch):
+        assert len(batch.unique()) == len(batch)
+
+    result = tune(Numbers(64, wait=0.02), batch_size=32, train_step=step)
+    assert result.config.num_workers == 2
+
+
+def test_a_trial_that_is_cut_short_interrupts_no_sample(tmp_path):
+    def write(index):
+        (tmp_path / f"{index}.part").touch()
+        time.sleep(0.02)
+        (tmp_path / f"{index}.part").unlink(missing_ok=True)
+        return index
+
+    result = tune(Reads(write, length=100_000), batch_size=8, train_step=sleep_step(0.03))
+    assert any(t.config.num_workers and not t.whole_epoch for t in record_of(result).trials)
+    assert list(tmp_path.iterdir()) == []
+
+
+class LazyIndex(Numbers):
+    ready = False
+
+    def transform(self, index):
+        burn(0.002)
+
+    def read(self, index):
+        burn(0 if self.ready else 0.15)
+        self.ready = True
+        self.transform(index)
+        return index
+
+
+def test_the_breakdown_is_taken_warm_and_adds_up():
+    dataset = LazyIndex(2000)
+    dataset.transform = dataset.transform
+    record = record_of(tune(dataset, batch_size=16))
+    stages, costs = {stage.name: stage.seconds for stage in record.stages}, record.costs
+    assert sum(stages.values()) == pytest.approx((costs.batch_cpu + costs.batch_wait) / 16)
+    assert 0.002 <= costs.batch_cpu / 16 < 0.004
+    assert stages["transform"] > 2 * stages["decoding and other dataset code"]

@@ -1,0 +1,204 @@
+"""The main job, with real workers. Picks are asserted only where the gap is several-fold."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import loadtune
+from tests.helpers import (
+    assert_same,
+    codes,
+    counts_tried,
+    flat,
+    found,
+    loss_of,
+    sleep_step,
+    small_model,
+    tensors,
+    tune,
+)
+from tests.samples import FailsAt, Numbers, Stream
+
+
+@pytest.fixture(scope="module")
+def digits_result():
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    dataset = torch.utils.data.TensorDataset(torch.tensor(images).float(), torch.tensor(labels))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    result = tune(dataset, batch_size=64, shuffle=True, model=model, num_workers=8, epochs=5)
+    torch.set_num_threads(threads)
+    return result
+
+
+@pytest.mark.fork
+def test_small_tensors_get_no_workers_and_the_reason(digits_result):
+    assert digits_result.baseline.num_workers == 8
+    assert digits_result.loader_kwargs["num_workers"] == 0
+    assert digits_result.speedup > 1
+    assert "Workers cost more than they save here" in flat(digits_result)
+    assert "compile-skipped" in codes(digits_result)
+
+
+@pytest.mark.fork
+def test_every_trial_has_its_figures_and_none_for_a_missing_gpu(digits_result):
+    trials = digits_result.to_dict()["trials"]
+    assert {trial["phase"] for trial in trials} <= {"search", "confirm"} and len(trials) > 1
+    for trial in trials:
+        for name in ("wait_seconds", "step_seconds", "cpu_load", "memory_bytes", "job_seconds"):
+            assert trial[name] > 0
+        assert trial["gpu_idle"] is trial["gpu_utilisation"] is trial["gpu_memory_bytes"] is None
+        assert not trial["config"]["pin_memory"]
+    assert "GPU idle" not in str(digits_result)
+
+
+@pytest.mark.fork
+def test_waiting_storage_gets_many_workers():
+    result = tune(Numbers(4096, wait=0.008), batch_size=16)
+    assert result.config.num_workers >= 4
+    assert {"limit-storage", "limit-startup"} & set(codes(result))
+    assert "delivery-only" in codes(result) and "batches arrive" in flat(result)
+    assert 0 in counts_tried(result)
+    loader = loadtune.DataLoader(Numbers(64), batch_size=16, config=result)
+    assert loader.num_workers == result.config.num_workers
+    assert torch.cat(list(loader)).tolist() == list(range(64))
+
+
+def test_threads_are_used_only_when_allowed():
+    dataset, step = Numbers(64, wait=0.01), sleep_step(0.001)
+    allowed = tune(dataset, batch_size=32, train_step=step, allow=("threads",))
+    assert allowed.config.threads > 1
+    assert "With torch's own loader" in flat(allowed)
+    assert not any(t["config"]["threads"] for t in tune(Numbers(8)).to_dict()["trials"])
+
+
+def test_a_loader_brings_its_own_arguments():
+    loader = torch.utils.data.DataLoader(tensors(), batch_size=10, drop_last=True, num_workers=1)
+    result = tune(loader)
+    assert result.baseline == loadtune.Config(num_workers=1)
+    assert result.to_dict()["work"]["epoch_batches"] == 6
+    twin = result.apply(loader)
+    assert isinstance(twin, loadtune.DataLoader) and twin.sampler is loader.sampler
+    assert_same(list(twin), list(torch.utils.data.DataLoader(tensors(), 10, drop_last=True)))
+
+
+def test_the_assumed_batch_size_and_job_length_are_said():
+    result = loadtune.autotune(tensors())
+    assert found(result, "assumed-batch-size").numbers == {"batch_size": 32}
+    assert "One epoch was scored" in found(result, "job-length").message
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        [torch.ones(8)] * 8,
+        [(torch.ones(8), 99)] * 8,
+        [{"input": torch.ones(8)}] * 8,
+    ],
+    ids=["tensor", "pair", "keywords"],
+)
+def test_usual_batches_train_without_a_step(dataset):
+    model, updates = nn.Linear(8, 2), []
+    model.weight.register_hook(lambda gradient: updates.append(1))
+    tune(dataset, model=model)
+    assert updates
+
+
+def test_unbatched_samples_reach_the_step_as_they_are():
+    shapes = set()
+    tune([torch.ones(5)] * 6, batch_size=None, train_step=lambda _, x: shapes.add(x.shape))
+    assert shapes == {torch.Size([5])}
+
+
+def test_it_works_from_another_thread():
+    results = []
+    thread = threading.Thread(target=lambda: results.append(tune(Numbers(16))))
+    thread.start()
+    thread.join()
+    assert results[0].to_dict()["trials"]
+
+
+def test_progress_is_silent_in_a_pipe_unless_asked(capfd):
+    loadtune.autotune(tensors(8))
+    assert capfd.readouterr() == ("", "")
+    loadtune.autotune(tensors(8), progress=True)
+    out, err = capfd.readouterr()
+    assert out == "" and "trial 1, 0 workers" in err
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "words"),
+    [
+        ([], {}, "empty"),
+        (Stream(0), {}, "empty"),
+        (42, {}, "int is not a dataset"),
+        ((x for x in "ab"), {}, "generator is not a dataset"),
+        ("photos/", {}, "not a path"),
+        (Numbers, {}, "Pass an instance"),
+        ({"train": [1]}, {}, "one of its splits"),
+        ([1], {"batch_size": 0}, "batch_size must be"),
+        ([1], {"batch_size": -2}, "batch_size must be"),
+        ([1], {"budget": 0}, "budget must be"),
+        ([1], {"budget": float("nan")}, "budget must be"),
+        ([1], {"drop_last": True}, "drop_last=True leaves no batch"),
+        (Stream(2), {"drop_last": True}, "drop_last=True leaves no batch"),
+        ([1], {"num_workers": -1}, "num_workers must be"),
+        ([1], {"epochs": 2, "steps": 2}, "not both"),
+        ([1], {"allow": ("thread",)}, "allow takes"),
+        ([1], {"num_worker": 2}, "Did you mean num_workers"),
+        ([1], {"device": "abacus"}, "not a device"),
+        ([1], {"step": loss_of}, "need a model"),
+        ([1], {"try_compile": True}, "needs a model"),
+        ([1], {"model": print}, "torch.nn.Module"),
+        ([1], {"restore": [3], "train_step": print}, "state_dict"),
+        ([1], {"shuffle": True, "sampler": [0]}, "mutually exclusive"),
+        ([1], {"distributed": True}, "process group"),
+        ([1], {"multiprocessing_context": "thread"}, "multiprocessing_context must be"),
+        ([("a", 1, 2)], {"model": nn.Linear(1, 1)}, "def step"),
+        (tensors(), {"model": small_model(), "step": lambda m, b: None}, "not a loss"),
+        (tensors(), {"model": nn.LazyLinear(3)}, "lazy layers"),
+    ],
+)
+def test_bad_input_gets_one_clear_error(data, arguments, words):
+    with pytest.raises(loadtune.LoadtuneError, match=words):
+        tune(data, **arguments)
+
+
+@pytest.mark.parametrize("bad", [0, 5, 39])
+def test_a_sample_that_raises_is_named_and_chained(bad):
+    with pytest.raises(loadtune.LoadtuneError, match=f"index {bad} raised KeyError") as caught:
+        tune(FailsAt(bad, KeyError("label"), length=40))
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+@pytest.mark.parametrize(
+    ("value", "words"), [(None, "index 5 gave None"), (torch.ones(4), r"index 5 gave shape \[4\]")]
+)
+def test_a_sample_that_will_not_stack_is_named(value, words):
+    with pytest.raises(loadtune.LoadtuneError, match=words):
+        tune(FailsAt(5, value, length=16))
+
+
+def test_a_step_that_raises_is_chained():
+    with pytest.raises(loadtune.LoadtuneError, match="step raised ZeroDivisionError") as caught:
+        tune(tensors(), train_step=lambda model, batch: 1 / 0)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_the_package_exports_only_its_public_names():
+    names = [
+        "Config",
+        "DataLoader",
+        "Finding",
+        "LoadtuneError",
+        "Result",
+        "__version__",
+        "autotune",
+    ]
+    assert dir(loadtune) == names
+    assert all(getattr(loadtune, name) for name in names)

@@ -1,0 +1,38 @@
+"""What keeps the source easy to follow and to extend. import-linter checks the imports."""
+
+import ast
+import re
+from dataclasses import fields
+
+import pytest
+
+from loadtune import Config
+from loadtune.levers import LEVERS
+from loadtune.records.config import ABOUT, is_stock
+from tests.conftest import ROOT
+
+SOURCES = {path: path.read_text("utf-8") for path in (ROOT / "loadtune").rglob("*.py")}
+OUR_LEVERS = [name for name in ABOUT if not ABOUT[name].is_stock and name != "threads"]
+
+
+def test_every_class_says_what_it_is():
+    nodes = (node for text in SOURCES.values() for node in ast.walk(ast.parse(text)))
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    assert classes and [node.name for node in classes if not ast.get_docstring(node)] == []
+
+
+def test_each_field_of_config_has_its_words_and_its_lever():
+    names = sorted(field.name for field in fields(Config))
+    assert names == sorted(ABOUT) == sorted(lever.field for lever in LEVERS)
+
+
+@pytest.mark.parametrize("name", OUR_LEVERS)
+def test_a_lever_of_ours_is_named_in_its_file_the_list_and_config(name):
+    assert not is_stock(Config(**{name: True}))
+    naming = {path.name for path, text in SOURCES.items() if re.search(rf"\b{name}\b", text)}
+    assert naming == {f"{name}.py", "__init__.py", "config.py"}
+
+
+def test_each_package_has_a_folder_of_tests():
+    packages = {path.parent.name for path in (ROOT / "loadtune").glob("*/__init__.py")}
+    assert packages == {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
