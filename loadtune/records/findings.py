@@ -69,8 +69,8 @@ HAZARDS = {
     "dataset-mutates": "Copy before you change: x = self.data[i].clone(), or x = x - mean.",
     "order-dependent": "Make __getitem__ depend on its index alone, or use an IterableDataset "
     "that shards by worker.",
-    "private-generator": "Draw from the global generators (torch.rand, random, np.random), or reseed "
-    "the generator in worker_init_fn from get_worker_info().seed.",
+    "private-generator": "Draw from the global generators (torch.rand, random, np.random), or "
+    "reseed the generator in worker_init_fn from get_worker_info().seed.",
     "needs-workers": "To run without workers too, handle get_worker_info() being None and do the "
     "set-up on first use.",
     "samples-differ": "Pass what the dataset needs to its constructor. A spawned worker does not "

@@ -73,11 +73,9 @@ class Advisor:
     def contenders(self, among: Among) -> list[Config]:
         """The untried configurations that the trials so far do not already speak for."""
         ranking = [config for config in self.ranking() if among(config)]
+        untried = [c for c in self.untried() if among(c) and not self._settled(c, ranking)]
         counts = {0, *(config.num_workers for config in ranking)}
-        known = (
-            c for c in self.untried() if c.num_workers in counts or not self.model.is_contradicted
-        )
-        return [c for c in known if among(c) and not self._settled(c, ranking)]
+        return [c for c in untried if c.num_workers in counts or not self.model.is_contradicted]
 
     def worth_trying(self, among: Among) -> Config | None:
         """An untried configuration that could be faster than the best, or as fast and lighter."""

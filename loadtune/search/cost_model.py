@@ -109,9 +109,8 @@ class CostModel:
     def storage_pace(self, count: int) -> float:
         """Seconds per batch at which storage is full, as seen near `count` readers. 0 if never."""
         trials = [*self.trials_of("num_workers"), *self.sampled]
-        return (
-            0.0 if self.tail[0] else observations.storage_pace(count, trials, self.costs.batch_wait)
-        )
+        alone = self.costs.batch_wait
+        return 0.0 if self.tail[0] else observations.storage_pace(count, trials, alone)
 
     def distance(self, one: Config, other: Config) -> float:
         """In doublings of the reader count."""
@@ -152,12 +151,10 @@ class CostModel:
     def _learn_step(self, trial: Trial) -> None:
         """A probe's step that had cores to spare is one more timing of the step alone."""
         costs, config, step_cores = self.costs, trial.config, self.costs.step_cores
-        if trial.phase == "live" or changes_step(config) or self.parts(config).threaded:
+        is_apart = trial.phase == "live" or changes_step(config) or self.parts(config).threaded
+        if is_apart or not costs.step or not trial.step_seconds:
             return
-        if (
-            not (costs.step and trial.step_seconds)
-            or trial.step_seconds > _SLOWED_STEP * costs.step
-        ):
+        if trial.step_seconds > _SLOWED_STEP * costs.step:
             return
         if config.num_workers and step_cores > 0.1:
             used = min(config.num_workers, (trial.batch_cpu_seconds or 0.0) / trial.step_seconds)

@@ -80,10 +80,8 @@ class _Diagnosis:
         limit = max(causes, key=weight)[0]() if causes else self._last_word or self._cpu_limit()
         opening = max(openings, key=lambda opening: opening.gain, default=None)
         if opening is not None:
-            is_the_cure = (
-                limit.code == "limit-startup" and self._model.parts(opening.config).persists
-            )
-            if is_the_cure or opening.gain > limit.numbers["gain"]:
+            persists = self._model.parts(opening.config).persists
+            if (persists and limit.code == "limit-startup") or opening.gain > limit.numbers["gain"]:
                 limit = self._opened(opening)
         return replace(limit, message=self._lead() + limit.message)
 
@@ -138,9 +136,8 @@ class _Diagnosis:
         if self._model.parts(opening.config).persists and not self._parts.persists:
             limit = self._startup_limit(opening.config)
         else:
-            limit = (
-                self._storage_limit() if costs.batch_wait > costs.batch_cpu else self._one_core()
-            )
+            waits = costs.batch_wait > costs.batch_cpu
+            limit = self._storage_limit() if waits else self._one_core()
         promise = f"With {label(opening.config)}, {{}} would be"
         return self._advised(limit, opening.advice, promise, opening.gain)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 # Optuna's 24 keep so close to the best count that they creep towards a cliff. On the simulator, 2
 # found more of those in time.
@@ -25,7 +26,7 @@ def suggest_count(seconds: dict[int, float], counts: Sequence[int]) -> int:
     logger.removeFilter(silence)
     # It samples places in this list, so the counts that cannot win take up no room.
     every = sorted({*counts, *seconds})
-    known = {"place": IntDistribution(0, len(every))}
+    known: dict[str, Any] = {"place": IntDistribution(0, len(every))}
     for count, value in seconds.items():
         place = {"place": every.index(count)}
         study.add_trial(optuna.create_trial(params=place, distributions=known, value=value))

@@ -57,18 +57,18 @@ class Surprises:
                 found.append((slowdown[count] / _SLOWDOWN, what))
         return max(found)
 
-    def open_counts(self) -> list[int]:
+    def open_counts(self, rivals: list[Config]) -> list[int]:
         """Untried ones below the largest, which are cheap; then above it; then close calls."""
-        advisor, timed = self._advisor, self.seconds()
-        best, largest = min(timed.values()), max(timed)
-        counts = (n for n in range(1, 3 * largest) if advisor.usable(self.at(n)))
-        runs = {n: len(advisor.model.trials.get(self.at(n), ())) for n in counts}
-        new = [n for n in runs if not runs[n] and self._at_best(n) < best / (1 + TIE)]
-        if new := [n for n in new if advisor.is_open(self.at(n)) and not self._is_past_the_top(n)]:
-            return [n for n in new if n < (largest if new[0] < largest else 2 * new[0])]
-        close = [
-            n for n in runs if n in timed and timed[n] < best * (1 + _CLOSE / (runs[n] or 1) ** 0.5)
-        ]
+        advisor, model, timed = self._advisor, self._advisor.model, self.seconds()
+        best, largest = min([*timed.values(), *map(model.measured, rivals)]), max(timed)
+        most = min(3 * largest - 1, model.work.batches)
+        runs = {n: len(model.trials.get(self.at(n), ())) for n in range(1, most + 1)}
+        new = [n for n in runs if advisor.is_open(self.at(n))]
+        hopeful = (n for n in new if self._at_best(n) < best / (1 + TIE))
+        if some := [n for n in hopeful if not self._is_past_the_top(n)]:
+            return [n for n in some if n < (largest if some[0] < largest else 2 * some[0])]
+        known = (n for n in timed if n in new or (runs.get(n) and advisor.usable(self.at(n))))
+        close = [n for n in known if timed[n] < best * (1 + _CLOSE / (runs[n] or 1) ** 0.5)]
         fewest = min((runs[n] for n in close), default=0)
         return [n for n in close if runs[n] == fewest < (_MOST_RUNS if close[1:] else 1)]
 

@@ -108,7 +108,8 @@ class Tuning:
         choose = self._chooser.pick
         best = choose(anything)
         stock = best if is_stock(best.config) else choose(is_stock)
-        return best, stock, choose(_needs_no_device) if needs_device(best.config) else None
+        plain = choose(lambda c: not needs_device(c)) if needs_device(best.config) else None
+        return best, stock, plain
 
     def _is_answered(self) -> bool:
         """Where the user's settings already keep up with a long step, a trial only waits for it."""
@@ -152,7 +153,7 @@ class Tuning:
             self.advisor.learn(trial)
         job = units.seconds(trial.job_seconds or self.model.predict(trial.config))
         seen = trial.error or f"a job of {job}{'' if trial.job_seconds else ' (predicted)'}"
-        log.debug("With %s: %s, against %s before", label(trial.config), seen, before)
+        log.debug("With %s: %s; %s was expected", label(trial.config), seen, before)
 
     def _search(self, among: Among) -> None:
         for _ in range(_MOST_TRIALS):
@@ -163,13 +164,10 @@ class Tuning:
                 return log.debug("Stopping: %s", why)
             # The same workers without our own levers are likely the best stock setting.
             stock, seconds = stock_part(config), 2 * self.model.trial_seconds(config)
-            shares = (
-                _reading_part(stock) == _reading_part(config) and stock not in self.model.trials
-            )
-            also = (
-                [stock] if shares and stock != config and self._fits(seconds, self._effort) else []
-            )
-            self._try([config, *also], why)
+            is_new = stock != config and stock not in self.model.trials
+            shares = _reading_part(stock) == _reading_part(config)
+            both = is_new and shares and self._fits(seconds, self._effort)
+            self._try([config, stock] if both else [config], why)
 
     def _propose(self, among: Among) -> tuple[Config | None, str]:
         """The next trial and its reason; or none, and why."""
@@ -177,7 +175,7 @@ class Tuning:
         is_step_bound = bool(ranking) and self._chooser.is_step_bound(ranking[0])
         if is_step_bound and not any(on.helps_step_bound for on in self.space.offered_levers()):
             return None, f"{label(ranking[0])} ran at the step's own pace"
-        if (proposal := self._ask_optuna(among)) is not None:
+        if (proposal := self._ask_optuna(ranking)) is not None:
             return proposal
         if (wanted := self.advisor.worth_trying(among)) is None:
             if again := self._second_look(ranking):
@@ -187,11 +185,8 @@ class Tuning:
             return None, "nothing untried is predicted to win"
         baseline = self.space.baseline
         as_good = model.predict(baseline) <= (1 + TIE) * model.predict(wanted)
-        if (
-            self.advisor.is_open(baseline)
-            and among(baseline)
-            and (as_good or self._chooser.looks_step_bound(baseline))
-        ):
+        as_good = as_good or self._chooser.looks_step_bound(baseline)
+        if as_good and self.advisor.is_open(baseline) and among(baseline):
             # The user's settings have to be run anyway, and may settle the matter.
             wanted = baseline
         if self._sample(wanted):
@@ -203,23 +198,20 @@ class Tuning:
             self.unaffordable = wanted
         return None, f"there is no time for {label(wanted)}"
 
-    def _ask_optuna(self, among: Among) -> tuple[Config, str] | None:
+    def _ask_optuna(self, ranking: list[Config]) -> tuple[Config, str] | None:
         """Only where the model is wrong. Another count of an iterable's would have to be vetted."""
-        tried = [*self.advisor.ranking(), *(trial.config for trial in self.model.sampled)]
-        like = next((config for config in tried if config.num_workers and among(config)), None)
+        tried = [*ranking, *(trial.config for trial in self.model.sampled)]
+        like = next((config for config in tried if config.num_workers), None)
         if like is None or self.space.work.iterable:
             return None
         surprises = Surprises(self.advisor, like)
         size, what = surprises.largest()
         self.model.is_contradicted = size > 1
         limit = self._budget if size > _STRONG else self._effort
-        counts = surprises.open_counts() if size > 1 else []
+        counts = surprises.open_counts(ranking) if size > 1 else []
         counts = [n for n in counts if self._fits(self.model.trial_seconds(surprises.at(n)), limit)]
-        if not counts:
-            return None
-        return surprises.at(
-            suggest_count(surprises.seconds(), counts)
-        ), f"Optuna's choice, since {what}"
+        count = suggest_count(surprises.seconds(), counts) if counts else 0
+        return (surprises.at(count), f"Optuna's choice, since {what}") if count else None
 
     def _is_needed(self, config: Config, ranking: list[Config]) -> bool:
         """Whether a trial may take longer than the usual effort. One of light batches may only
@@ -294,9 +286,8 @@ class Tuning:
                 return
             log.debug("Refusing %s: %s", label(config), cause.message)
             self.objections.append(cause)
-            self.advisor.failed |= {
-                other for other in self.space.allowed() if other.num_workers == config.num_workers
-            }
+            alike = (c for c in self.space.allowed() if c.num_workers == config.num_workers)
+            self.advisor.failed.update(alike)
             if cause.code == "unverified-shards":
                 self.space.rule_out(Hazard(cause, max_workers=1, harmful=False))
             self._search(anything)
@@ -361,9 +352,7 @@ class Tuning:
             return []
         theirs, ours = self._chooser.runs(baseline), self._chooser.runs(leader)
         lead, error = ratio(theirs, ours)
-        if self._chooser.cache_went_warm() and not any(
-            trial.phase == "confirm" for trial in self.trials
-        ):
+        if self._chooser.cache_went_warm() and all(t.phase != "confirm" for t in self.trials):
             return [(leader, baseline)]
         if lead > _CLEAR_LEAD or self._chooser.is_step_bound(leader):
             return []
@@ -374,7 +363,3 @@ class Tuning:
 
 def _reading_part(config: Config) -> object:
     return tuple(settings_for(config, "reading", "queue", "pinning").values())
-
-
-def _needs_no_device(config: Config) -> bool:
-    return not needs_device(config)

@@ -70,7 +70,7 @@ def test_the_log_tells_each_trial_why_it_was_run_and_the_choice(caplog):
     with caplog.at_level(logging.DEBUG, "loadtune"):
         result, _ = call(CLIFF, noise=0.0)
     trained = [trial for trial in result.to_dict()["trials"] if trial["phase"] != "sample"]
-    told = [line.partition(":")[0] for line in caplog.messages if " s, against " in line]
+    told = [line.partition(":")[0] for line in caplog.messages if " was expected" in line]
     assert told == [f"With {trial['config']['num_workers']} workers" for trial in trained]
     assert any("Optuna's choice, since" in line for line in caplog.messages)
     assert any(line.startswith("Stopping: ") for line in caplog.messages)
