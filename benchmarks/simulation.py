@@ -18,8 +18,8 @@ from tests.simulated_call import call, worse_regret
 from tests.simulated_trials import optuna_alone, random_search
 
 _MACHINES, _TRIALS, _REPEATS = 200, 12, 10
-# The tests hold the search to the first few hundred seeds, so it may be fitted to those.
-_FIRST_SEED = 5000
+# The search may be fitted to lower seeds, such as those that the tests hold it to.
+_FIRST_SEED = 9000
 
 
 class Costly(torch.utils.data.Dataset):

@@ -11,7 +11,7 @@ from loadtune.search.statistics import TIE
 # These were set on the simulator. Its busy cores slow work by up to 1.4, and its trials vary by 5%.
 _SLOWDOWN, _REVERSAL = 1.6, 1.15
 # A count this close to the best after one run is run again; the margin narrows with each run.
-_CLOSE, _MOST_RUNS = 0.18, 5
+_CLOSE, _MOST_RUNS = 0.25, 5
 
 
 class Surprises:
@@ -33,6 +33,7 @@ class Surprises:
         for config in sorted(model.trials, key=lambda c: c == self.at(c.num_workers)):
             self._slowdown[config.num_workers] = model.measured(config) / first.structural(config)
         self._slowdown.pop(0, None)
+        self._slowed = sorted(n for n, times in self._slowdown.items() if times > _REVERSAL)
 
     def at(self, count: int) -> Config:
         return replace(self._like, num_workers=count)
@@ -58,7 +59,7 @@ class Surprises:
         return max(found)
 
     def open_counts(self, rivals: list[Config]) -> list[int]:
-        """Untried ones below the largest, which are cheap; then above it; then close calls."""
+        """Untried ones below the first that was slowed; then any others; then close calls."""
         advisor, model, timed = self._advisor, self._advisor.model, self.seconds()
         best, largest = min([*timed.values(), *map(model.measured, rivals)]), max(timed)
         most = min(3 * largest - 1, model.work.batches)
@@ -66,22 +67,24 @@ class Surprises:
         new = [n for n in runs if advisor.is_open(self.at(n))]
         hopeful = (n for n in new if self._at_best(n) < best / (1 + TIE))
         if some := [n for n in hopeful if not self._is_past_the_top(n)]:
-            return [n for n in some if n < (largest if some[0] < largest else 2 * some[0])]
+            edge = min(self._slowed, default=0)
+            return [n for n in some if n < edge] or [n for n in some if n < 2 * some[0]]
         known = (n for n in timed if n in new or (runs.get(n) and advisor.usable(self.at(n))))
         close = [n for n in known if timed[n] < best * (1 + _CLOSE / (runs[n] or 1) ** 0.5)]
         fewest = min((runs[n] for n in close), default=0)
         return [n for n in close if runs[n] == fewest < (_MOST_RUNS if close[1:] else 1)]
 
     def _at_best(self, count: int) -> float:
-        """More workers never contend less, and never gain more than their share."""
+        """As timed; or else, if each worker added to a tried count gained its full share."""
         first = self._first.structural(self.at(count))
-        below = max((n for n in self._slowdown if n <= count), default=0)
-        if count > max(self._slowdown):
-            return max(first, self._at_best(below) * below / count)
-        return first * self._slowdown.get(below, 1.0)
+        if count in self._slowdown:
+            return first * self._slowdown[count]
+        # The costs behind the first prediction have their own noise.
+        first *= min(1.0, *self._slowdown.values())
+        below = max((n for n in self._slowdown if n < count), default=0)
+        return max(first, self._at_best(below) * below / count) if below else first
 
     def _is_past_the_top(self, count: int) -> bool:
-        """Whether the two counts below it were both slowed, and the larger gained nothing."""
-        *_, fewer, more = 0, 0, *(n for n in sorted(self._slowdown) if n < count)
-        is_slowed = self._slowdown.get(fewer, 1.0) > _REVERSAL
-        return is_slowed and self._at_best(more) * (1 + TIE) > self._at_best(fewer)
+        """Whether the slowed counts below it gained nothing from the first to the last."""
+        slowed = [n for n in self._slowed if n < count]
+        return bool(slowed[1:]) and self._at_best(slowed[-1]) * (1 + TIE) > self._at_best(slowed[0])

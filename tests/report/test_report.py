@@ -10,7 +10,7 @@ import loadtune
 from loadtune import Config, Result
 from loadtune.records import storage
 from loadtune.records.findings import finding
-from loadtune.records.record import Choice, Compilation, Pick, Stage
+from loadtune.records.record import Choice, Compilation, Pick, SamplePart
 from loadtune.report import wording
 from loadtune.report.comparison import render_comparison
 from tests.conftest import FIXTURE
@@ -23,7 +23,7 @@ FULL = replace(
     RECORD,
     work=replace(RECORD.work, dataset=NASTY, model=NASTY, origin=NASTY + "x" * 200),
     findings=(*RECORD.findings, finding("workers-fail", NASTY + "\x1b[2J")),
-    stages=(*RECORD.stages, Stage(name=NASTY, seconds=0.001)),
+    stages=(*RECORD.stages, SamplePart(name=NASTY, seconds=0.001)),
     compilation=Compilation(seconds=30, eager_step=0.05, compiled_step=0.03, agrees=True),
     choices=tuple(
         Choice(seconds=at, batch=at, config=Config(num_workers=at), reason=NASTY)
