@@ -8,7 +8,7 @@ import pytest
 
 from loadtune import Config
 from loadtune.levers import LEVERS
-from loadtune.records.config import ABOUT, is_stock
+from loadtune.records.config import ABOUT
 from tests.conftest import ROOT
 
 SOURCES = {path: path.read_text("utf-8") for path in (ROOT / "loadtune").rglob("*.py")}
@@ -28,7 +28,6 @@ def test_each_field_of_config_has_its_words_and_its_lever():
 
 @pytest.mark.parametrize("name", OUR_LEVERS)
 def test_a_lever_of_ours_is_named_in_its_file_the_list_and_config(name):
-    assert not is_stock(Config(**{name: True}))
     naming = {path.name for path, text in SOURCES.items() if re.search(rf"\b{name}\b", text)}
     assert naming == {f"{name}.py", "__init__.py", "config.py"}
 

@@ -8,7 +8,7 @@ from loadtune.system import limits
 
 # Room for the script's own files, and for stopping the workers.
 _SPARE_DESCRIPTORS = 24
-# Set by hand, so that counting the open descriptors costs a batch next to nothing.
+# Rule of thumb, so that counting the open descriptors costs a batch next to nothing.
 _MOST_BATCHES_UNCHECKED = 256
 
 

@@ -29,7 +29,7 @@ from loadtune.search.notes import hazard_findings
 from loadtune.search.statistics import WITH_STOPPING
 from loadtune.system import devices
 
-# These five were set by hand, and `make bench`'s live jobs check them.
+# These five are rules of thumb, which `make bench`'s live jobs check.
 _LONGEST_WINDOW_SECONDS = 1.5
 _CLEAR_GAIN = 1.3
 _MOSTLY_WAITING = 0.7

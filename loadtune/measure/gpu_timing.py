@@ -11,7 +11,7 @@ import torch
 
 from loadtune.system import devices, torch_internals
 
-# These were set by hand. Three is the fewest with a median.
+# These are rules of thumb. Three is the fewest with a median.
 _REPEATS = 3
 # A step that takes longer than this in all its repeats is repeated no further.
 _ENOUGH_SECONDS = 0.15

@@ -11,7 +11,7 @@ from loadtune.records.config import Config, batches_in_flight, readers
 from loadtune.records.projection import scored
 from loadtune.records.record import Trial, Work
 
-# These were set by hand, and `make bench`'s live jobs check them.
+# These are rules of thumb, which `make bench`'s live jobs check.
 SHORTEST_SECONDS = 0.3
 # A gap this much longer than the usual step is validation, a checkpoint or the like.
 _PAUSE_FACTOR = 5.0

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Set by hand: kept for stopping the last trial's workers, and putting the model back.
+# Rule of thumb: kept for stopping the last trial's workers, and putting the model back.
 _RESERVE_SHARE, _MOST_RESERVE_SECONDS = 0.1, 1.5
 
 

@@ -29,7 +29,7 @@ from loadtune.search.cost_model import CostModel
 from loadtune.system import devices, torch_internals
 from loadtune.system.workers import OutOfTime
 
-# Set by hand: these are first guesses, which trials correct, so together they take a third of a
+# Rule of thumb: these are first guesses, which trials correct, so together they take a third of a
 # second and hold no more batches than a loader would.
 _MOST_BATCHES, _MOST_BYTES = 6, 256 * 2**20
 _READING_SECONDS, _WARM_UP_SECONDS, _STEPPING_SECONDS, _COPYING_SECONDS = 0.1, 0.05, 0.15, 0.02

@@ -18,7 +18,7 @@ from loadtune.screen.objects import array_addresses, walk
 from loadtune.system import devices, fork
 from loadtune.system.workers import NOTHING
 
-# Set by hand: long enough to hide a round trip to the child.
+# Rule of thumb: long enough to hide a round trip to the child.
 _CHUNK_SECONDS, _MOST_IN_CHUNK = 0.02, 32
 # An accelerator works while the next batch is read, and each chunk's end breaks that overlap.
 _ACCELERATOR_CHUNK_SECONDS = 0.3

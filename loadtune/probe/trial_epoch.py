@@ -26,7 +26,7 @@ from loadtune.system import devices
 from loadtune.system.failures import Failure
 from loadtune.system.workers import OutOfTime
 
-# These were set by hand, and `make bench` checks them.
+# These are rules of thumb, which `make bench` checks.
 _LONGEST_SECONDS, _CLOSE_CALL_SECONDS = 0.7, 1.0
 _CHECK_SECONDS = 0.03
 # An epoch with less than this left is finished, which also times its end.

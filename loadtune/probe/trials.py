@@ -40,7 +40,7 @@ from loadtune.system.failures import describe_loss
 from loadtune.system.gpu import Nvml
 from loadtune.system.workers import OutOfTime
 
-# Set by hand: a hang costs a tenth of the default budget, and a busy machine is not taken for one.
+# Rule of thumb: a hang costs a tenth of the default budget, and a busy machine is not one.
 _LEAST_PATIENCE_SECONDS = 3.0
 _PATIENCE_IN_BATCHES = 8
 # Ends the repeats of an epoch that takes no time.

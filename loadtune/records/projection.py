@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loadtune.records.record import Compilation, Costs, Trial, Work
 
-# These two were set by hand, on the simulator.
+# These two are rules of thumb, tried on the simulator.
 # Near the knee, where supply just meets demand, each side sometimes waits for the other. With this
 # power an exact tie costs 6%.
 _KNEE = 12

@@ -21,7 +21,7 @@ from loadtune.system.snapshot import Snapshot
 
 T = TypeVar("T")
 
-# Set by hand, so that a copy for each trial takes less time than the trial.
+# Rule of thumb, so that a copy for each trial takes less time than the trial.
 _CHEAP_PYTHON_BYTES, _CHEAP_ARRAY_BYTES = 8 * 2**20, 128 * 2**20
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 

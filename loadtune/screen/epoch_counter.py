@@ -15,7 +15,7 @@ from loadtune.system import fork
 from loadtune.system.failures import ReaderLost
 from loadtune.system.workers import NOTHING
 
-# Set by hand: for a reader to finish its last sample, and answer.
+# Rule of thumb, for a reader to finish its last sample, and answer.
 _GRACE_SECONDS = 0.3
 
 

@@ -21,7 +21,7 @@ from loadtune.pipeline.nested import PRIMITIVES, attributes
 from loadtune.pipeline.source import Source
 from loadtune.system.snapshot import GENERATORS
 
-# Set by hand, to keep a walk to milliseconds: of a container over the small size, a few members.
+# Rule of thumb, to keep a walk to milliseconds: of a container over the small size, a few members.
 _MAX_NODES, _MAX_SMALL, _MEMBERS = 3000, 64, 12
 _LEAVES = (
     *PRIMITIVES,

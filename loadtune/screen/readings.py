@@ -17,7 +17,7 @@ from loadtune.system.failures import Failure
 from loadtune.system.rng import RngState, derive_seed, seed_rngs
 from loadtune.system.workers import OutOfTime
 
-# Set by hand: the screen reads about seven times over, and should take under a second.
+# Rule of thumb: the screen reads about seven times over, and should take under a second.
 READING_SECONDS, _MOST_ITERATED, _ITERATED_AGAIN = 0.05, 512, 8
 
 

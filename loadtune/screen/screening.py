@@ -26,7 +26,7 @@ from loadtune.system.failures import ReaderLost
 from loadtune.system.rng import seed_rngs
 from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
-# Half of the keys; and, set by hand, when two forked workers count as hung.
+# Half of the keys; and, as a rule of thumb, when two forked workers count as hung.
 _COMPARED_KEYS, _FORKED_WORKER_SECONDS = 17, 3.0
 
 Keys = Sequence[Any]

@@ -23,7 +23,7 @@ from loadtune.system import fork, limits
 from loadtune.system.machine import allowed_cores
 from loadtune.system.snapshot import generator_state, is_generator
 
-# Set by hand, to keep a fingerprint to a fraction of a second.
+# Rule of thumb, to keep a fingerprint to a fraction of a second.
 _HASHED_ARRAYS = 200
 _FILE_MOVES = ("seek", "read", "readinto", "readline", "readlines")
 

@@ -9,7 +9,7 @@ from loadtune.records.record import Pick
 from loadtune.search.advisor import Advisor, Among, near_best
 from loadtune.search.statistics import TIE, clearly_faster, ratio
 
-# These were set by hand, and the simulator and `make bench` check them.
+# These are rules of thumb, which the simulator and `make bench` check.
 # Untried settings must promise this much more than measured ones.
 _BENEFIT_OF_A_TRIAL = 1.06
 # The lead that it takes to replace the user's settings when either side is only predicted.

@@ -14,7 +14,7 @@ from loadtune.search.observations import costs_in
 from loadtune.search.space import Space
 from loadtune.search.statistics import KEPT_WINDOWS
 
-# These were set by hand, and `make bench`'s live jobs check them.
+# These are rules of thumb, which `make bench`'s live jobs check.
 # With no gain in sight, exploring may cost this share of the time so far.
 _RISK_SHARE = 0.02
 # A predicted gain must be this many times what trying it costs.

@@ -13,11 +13,11 @@ from loadtune.search import observations
 from loadtune.search.space import Space
 from loadtune.search.statistics import EXCERPT_SECONDS, SHORTEST_WINDOW_SECONDS
 
-# A kind of reader that has not been tried may beat its prediction by this much. Set by hand.
+# A kind of reader that has not been tried may beat its prediction by this much. A guess.
 _UNTRIED_HOPE = 0.85
 # Launching takes less than this share of a step that the device makes long. On an H200 it was half.
 _HOST_AHEAD = 0.8
-# Set by hand: beyond noise, so it is the readers' doing and says nothing of the step alone.
+# Rule of thumb: beyond noise, so it is the readers' doing and says nothing of the step alone.
 _SLOWED_STEP = 1.6
 # Clear of one thread's noise.
 _THREADED_STEP_CORES = 1.2

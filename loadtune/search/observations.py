@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from loadtune.records.record import Costs, Trial
 from loadtune.search.statistics import variation
 
-# Set by hand, clear of the tenth by which the simulator's ordinary batches vary.
+# Rule of thumb: clear of the tenth by which the simulator's ordinary batches vary.
 _SLOW_BATCH = 2.0
 _UNEVEN = 0.3
 _SATURATED = 1.2

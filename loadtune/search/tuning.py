@@ -24,7 +24,7 @@ from loadtune.search.statistics import TIE, clearly_faster, ratio
 from loadtune.search.study import suggest_count
 from loadtune.search.surprises import Surprises
 
-# These were set by hand, on the simulator. The first three bound a search that does not settle.
+# These are rules of thumb, tried on the simulator. The first three bound a restless search.
 _MOST_TRIALS, _SAMPLE_TRIALS, _MOST_ROUNDS = 30, 4, 5
 # Workers whose first batches may take longer than this are first tried on samples.
 _DEAR_ROUND_SECONDS = 0.3

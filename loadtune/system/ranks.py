@@ -14,7 +14,7 @@ from loadtune.system.machine import allowed_cores
 
 T = TypeVar("T")
 
-# Set by hand: short beside a trial; and ample for the others to read a last message.
+# Rule of thumb: short beside a trial; and ample for the others to read a last message.
 _POLL_SECONDS, _FAREWELL_SECONDS = 0.005, 5.0
 _calls: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 

@@ -16,7 +16,7 @@ from loadtune.system.failures import ReaderLost, death_of
 from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
 
-# Set by hand: how soon a wait notices a deadline, and how long an exit code may lag a broken pipe.
+# Rule of thumb: how soon a wait notices a deadline, and how far an exit code lags a broken pipe.
 POLL_SECONDS, _DYING_SECONDS = 0.2, 0.1
 NOTHING = object()
 

@@ -141,7 +141,7 @@ def test_a_wrong_output_is_never_recommended(backend, dropout):
     model.encoder.dropout.p = dropout
     result = tune(tensors(4), model=model, try_compile=True, epochs=100_000)
     assert "compile-differs" in codes(result)
-    assert not any(trial.config.compile for trial in record_of(result).trials)
+    assert {trial.config.compile for trial in record_of(result).trials} == {False}
 
 
 def test_graph_breaks_and_a_short_last_batch(backend):

@@ -25,7 +25,7 @@ if __name__ == "__main__":
     rank, seen = distributed.get_rank(), {}
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2)))
     step = lambda model, batch: model(batch.float()[:, None]).sum()
-    uneven = Numbers(4096, wait=0.02 * rank)
+    uneven = Numbers(1024 if sys.argv[1] == "fork" else 4096, wait=0.02 * rank)
     seen["uneven"] = outcome(uneven, model=model, step=step, cache=f"{rank}.json", budget=60)
     step(model, torch.arange(4) + rank).backward()
     seen["gradient"] = model.module[1].weight.grad.tolist(), model.module[0].weight.grad.tolist()

@@ -32,7 +32,8 @@ def test_a_whole_run_with_real_workers():
     assert record.costs.copy >= 0.004 and record.costs.copy_pinned >= 0.0005
     assert result.config.num_workers > 0
     assert record.costs.step_busy == pytest.approx(0.002, rel=0.5)
-    assert all(trial.gpu_idle > 0.5 and trial.gpu_launch_wait > 0 for trial in record.trials)
+    assert min(trial.gpu_idle for trial in record.trials) > 0.5
+    assert min(trial.gpu_launch_wait for trial in record.trials) > 0
     assert "waiting for the host's launches" in flat(result)
 
 
@@ -54,7 +55,8 @@ def test_on_hardware_the_figures_are_measured_and_state_is_kept():
     assert torch.equal(torch.cuda.get_rng_state(), streams)
     record = record_of(result)
     assert record.machine.gpu.name and record.costs.copy_pinned > 0
-    assert all(0.5 < trial.gpu_idle <= 1 for trial in record.trials if not trial.error)
+    idle = [trial.gpu_idle for trial in record.trials if not trial.error]
+    assert 0.5 < min(idle) <= max(idle) <= 1
     assert "limit-launch" in codes(result)
 
 

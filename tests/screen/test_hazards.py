@@ -383,7 +383,7 @@ def test_trials_read_fresh_indices(tmp_path):
     # The step alone is timed on a few batches again and again; trials come after that.
     distinct = list({id(batch): batch for batch in seen}.values())
     indices = torch.cat(distinct).tolist()
-    assert len(indices) == len(set(indices))
+    assert len(indices) == len(set(indices)) > 6 * 4
 
 
 @pytest.mark.fork
