@@ -61,7 +61,8 @@ class _RowFetcher(Fetcher):
                 keys = np.asarray(indices)[_rows(keys)] if is_array else [indices[k] for k in keys]
                 dataset = dataset.dataset
             rows = torch.from_numpy(_rows(keys))
-            return [t.index_select(0, rows.to(t.device)) for t in dataset.tensors]
+            tensors = dataset.tensors
+            return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in tensors]
         return super()._batch(request)
 
 

@@ -38,7 +38,7 @@ class JobWindows:
         self._window, self._from_start = Window(config, self.work.batches), from_start
         # A trial's workers begin with the loop. These may have had time to fill their queue.
         self._window.first = min(batches_in_flight(config), 2 * config.num_workers) or 1
-        self._seconds, self._closing, self._epochs = 0.0, 0.0, 0
+        self._seconds, self._total, self._epochs = 0.0, 0.0, 0
 
     def epoch_started(self, config: Config) -> None:
         if not (self._from_start and self._epochs and config == self._window.config):
@@ -58,6 +58,7 @@ class JobWindows:
             window.first, self._seconds = len(window.timings) + batches_in_flight(config), 0.0
         else:
             self._note_step(timing.step)
+        self._total += timing.wait + timing.step
         if (count := window.timed) <= 0:
             return None
         self._seconds += timing.wait + timing.step
@@ -76,9 +77,9 @@ class JobWindows:
         self._short_epoch = _SHORT_EPOCH_SECONDS if complete else 0.0
         if complete and self._from_start and window.timings and config == window.config:
             self._epochs += 1
-            self._closing += closing_seconds
-            self._epoch_seconds = (window.seconds + self._closing) / self._epochs
-            if self._epoch_seconds * self._epochs < self.length / 2:
+            self._total += closing_seconds
+            self._epoch_seconds = self._total / self._epochs
+            if self._total < self.length / 2:
                 return None
             trial = self._trial()
         self.restart(config)
@@ -115,7 +116,7 @@ class JobWindows:
         trial = replace(
             window.as_trial(),
             phase="live",
-            seconds=window.seconds + self._closing,
+            seconds=self._total,
             startup_seconds=startup if readers(config) else None,
         )
         return scored(trial, self.work, first, later if config.persistent_workers else first)

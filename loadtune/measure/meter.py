@@ -36,6 +36,8 @@ class Meter(Stage):
         self._left, self._cpu, self._step = clock(), 0.0, 0.0
         # Waiting that belongs to no batch yet.
         self._waited = 0.0
+        # A CPU clock is a system call, which only a batch from a worker is worth.
+        self._receives = True
 
     def around(self, transport: Stage) -> Stage:
         self.upstream, self._waited = transport, self.skip()
@@ -43,7 +45,7 @@ class Meter(Stage):
         return self
 
     def __next__(self) -> FetchedBatch:
-        asked, thread = self._clock(), time.thread_time()
+        asked, thread = self._clock(), time.thread_time() if self._receives else None
         self._step += asked - self._left
         try:
             fetched = next(self.upstream)
@@ -51,10 +53,12 @@ class Meter(Stage):
             self._left = self._clock()
             self._waited += max(0.0, self._left - asked)
         if fetched.failure is None:
-            timing = Timing(fetched.config, fetched.cost, self._waited, time.thread_time() - thread)
+            receive = 0.0 if thread is None else time.thread_time() - thread
+            timing = Timing(fetched.config, fetched.cost, self._waited, receive)
             self._arrived.append(timing)
             self._on_arrival(fetched, timing)
-        self._waited = 0.0
+        self._waited, self._receives = 0.0, fetched.config.num_workers > 0
+        self._cpu = time.process_time()
         self.skip()
         return fetched
 
@@ -62,15 +66,15 @@ class Meter(Stage):
         """Ends the step on the oldest batch that has arrived."""
         if not self._arrived:
             return None
-        timing, now = self._arrived.popleft(), self._clock()
+        timing, now, cpu = self._arrived.popleft(), self._clock(), time.process_time()
         timing.step = self._step + now - self._left
-        timing.step_cpu = time.process_time() - self._cpu
-        self._step, self._left = 0.0, now
+        timing.step_cpu = cpu - self._cpu
+        self._step, self._left, self._cpu = 0.0, now, cpu
         return timing
 
     def skip(self) -> float:
         """Leaves out the time since the last lap or arrival, and returns it."""
-        self._cpu, left, self._left = time.process_time(), self._left, self._clock()
+        left, self._left = self._left, self._clock()
         return self._left - left
 
     def close(self) -> None:

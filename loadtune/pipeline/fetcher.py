@@ -34,7 +34,7 @@ class Fetcher:
         return FetchedBatch(request.number, batch, self._stopwatch.stop())
 
     def _batch(self, request: Request) -> Any:
-        if request.seed is not None:
+        if request.seed is not None and self.draws:
             seed_rngs(derive_seed(request.seed, request.number))
         return self.source.collate(self.source.read(request.keys), request.keys)
 

@@ -34,10 +34,11 @@ class Reader:
     def take(self, seconds: float) -> Any:
         """The next fetched batch, or NOTHING after `seconds`. Raises StopIteration at the end."""
         request = next(self._feed)
-        # From a background thread, borrowing the generators would rewind the loop's own draws.
-        in_background = threading.get_ident() != self._feed.keys.thread
-        if self._rngs is None or request.seed is None or in_background:
-            return self._plan.pinned(self._fetcher.fetch(Request(request.number, request.keys)))
+        if self._rngs is None or request.seed is None:
+            return self._plan.pinned(self._fetcher.fetch(request))
+        if threading.get_ident() != self._feed.keys.thread:
+            # From a background thread, borrowing the generators would rewind the loop's own draws.
+            return self._plan.pinned(self._fetcher.fetch(request._replace(seed=None)))
         with self._rngs:
             fetched = self._fetcher.fetch(request)
         return self._plan.pinned(fetched)

@@ -75,7 +75,9 @@ class Advisor:
         ranking = [config for config in self.ranking() if among(config)]
         untried = [c for c in self.untried() if among(c) and not self._settled(c, ranking)]
         counts = {0, *(config.num_workers for config in ranking)}
-        return [c for c in untried if c.num_workers in counts or not self.model.is_contradicted]
+        # Until workers have been trained on, even a wrong model knows more than no model.
+        is_trusted = not self.model.is_contradicted or not any(counts)
+        return [config for config in untried if is_trusted or config.num_workers in counts]
 
     def worth_trying(self, among: Among) -> Config | None:
         """An untried configuration that could be faster than the best, or as fast and lighter."""

@@ -32,7 +32,7 @@ class CostModel:
         self.trials: dict[Config, list[Trial]] = {}
         self.sampled: list[Trial] = []
         self.tail, self.uneven = (0.0, 0.0), False
-        # Set while trials show what it cannot explain. It then predicts no untried worker count.
+        # Set while trials show what it cannot explain.
         self.is_contradicted = False
         self._steps: list[float] = []
         self._errors: dict[Config, float] = {}

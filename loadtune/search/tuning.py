@@ -208,10 +208,13 @@ class Tuning:
         size, what = surprises.largest()
         self.model.is_contradicted = size > 1
         limit = self._budget if size > _STRONG else self._effort
-        counts = surprises.open_counts(ranking) if size > 1 else []
-        counts = [n for n in counts if self._fits(self.model.trial_seconds(surprises.at(n)), limit)]
-        count = suggest_count(surprises.seconds(), counts) if counts else 0
-        return (surprises.at(count), f"Optuna's choice, since {what}") if count else None
+        wanted = list(map(surprises.at, surprises.open_counts(ranking) if size > 1 else []))
+        if counts := [c.num_workers for c in wanted if self._round_fits([c], limit)]:
+            count = suggest_count(surprises.seconds(), counts)
+            return surprises.at(count), f"Optuna's choice, since {what}"
+        if wanted and wanted[0] not in ranking and limit == self._budget:
+            self.unaffordable = wanted[0]
+        return None
 
     def _is_needed(self, config: Config, ranking: list[Config]) -> bool:
         """Whether a trial may take longer than the usual effort. One of light batches may only

@@ -10,6 +10,7 @@ import pytest
 from loadtune.search import tuning
 from loadtune.search.study import suggest_count
 from tests import simulator
+from tests.helpers import codes
 from tests.simulated_call import call, worse_regret
 from tests.simulator import MEASURED_JOBS, World
 
@@ -50,6 +51,13 @@ def test_the_edge_of_a_cliff_is_found_by_optuna_and_not_without_it(asked, monkey
 )
 def test_what_the_model_explains_costs_no_trial_of_optunas(asked, world):
     assert worse_regret(world, call(world, noise=0.0)[0]) < 1.05 and asked == []
+
+
+def test_with_time_only_for_samples_a_wrong_model_still_gives_workers():
+    world = World(cores=16, cpu=3.0, read=0.0, step=0.01, batch_size=128, crowded=2.5)
+    result, _ = call(world, noise=0.0, budget=4)
+    assert {trial["phase"] for trial in result.to_dict()["trials"]} == {"sample"}
+    assert result.config.num_workers >= 8 and "budget-spent" in codes(result)
 
 
 def test_the_sampler_follows_the_trials_that_it_is_given():
