@@ -27,9 +27,8 @@ class Row:
         trained = [t for t in every if t.phase != "sample" and not t.error]
         confirming = [t for t in trained if t.phase == "confirm"]
         self._trials = confirming if len(confirming) > 1 else trained or every[-1:]
-        self.mark = "*" * (self.config == record.best.config) + "=" * (
-            self.config == record.baseline
-        )
+        self.mark = "*" * (self.config == record.best.config)
+        self.mark += "=" * (self.config == record.baseline)
         self.name = f"{label(self.config)} {self.mark}".strip()
         # Only samples were read, and the job's figures come from the cost model.
         self.predicted = self._trials[0].phase == "sample" and not self._trials[0].error

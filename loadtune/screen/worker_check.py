@@ -125,7 +125,7 @@ class WorkerReport:
 
 
 class WorkerCheck:
-    """Starts workers that each run `plan`, and gathers their report within `seconds`."""
+    """Starts workers that each run `plan`, and collects their report within `seconds`."""
 
     def __init__(
         self, source: Source, plan: Callable[[Source], Any], workers: int, seconds: float
