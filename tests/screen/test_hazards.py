@@ -368,16 +368,23 @@ def test_workers_bound_to_one_core_are_named():
     assert "workers-one-core" in [note.code for note in verdict.notes]
 
 
-def test_trials_read_fresh_indices(tmp_path):
-    seen = []
+def slow_the_first_time(folder, seconds):
+    """Like storage with a cache that every process shares."""
 
     def read(index):
-        marker = tmp_path / str(index)
+        marker = folder / str(index)
         if not marker.exists():
-            time.sleep(0.01)
+            time.sleep(seconds)
             marker.touch()
         return index
 
+    return read
+
+
+def test_trials_read_fresh_indices(tmp_path):
+    seen = []
+
+    read = slow_the_first_time(tmp_path, 0.01)
     dataset = Reads(read, length=1_000_000)
     tune(dataset, shuffle=True, train_step=lambda _, b: (seen.append(b), time.sleep(0.01)))
     # The step alone is timed on a few batches again and again; trials come after that.
@@ -468,13 +475,7 @@ def test_exotic_samples_pass_the_screen():
 
 @pytest.mark.fork
 def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
-    def read(index):
-        marker = tmp_path / str(index)
-        if not marker.exists():
-            time.sleep(0.02)
-            marker.touch()
-        return index
-
+    read = slow_the_first_time(tmp_path, 0.02)
     result = tune(
         Reads(read, length=1_000_000), shuffle=True, epochs=2, train_step=sleep_step(0.02)
     )
