@@ -24,7 +24,13 @@ from loadtune.probe.state import process_kept
 from loadtune.probe.training import Training
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import finding
-from loadtune.records.options import allowed_levers, check_budget, check_switch, job_length
+from loadtune.records.options import (
+    allowed_levers,
+    check_budget,
+    check_switch,
+    ignored_codes,
+    job_length,
+)
 from loadtune.records.record import Record
 from loadtune.result import Result
 from loadtune.search.notes import in_order
@@ -49,6 +55,7 @@ def autotune(
     budget: float = 30.0,
     try_compile: bool | None = None,
     allow: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
     cache: str | os.PathLike[str] | None = None,
     distributed: bool | None = None,
     progress: bool | None = None,
@@ -68,6 +75,7 @@ def autotune(
         budget: the most seconds that the call takes. Compile time is extra.
         try_compile: None times `torch.compile` unless it cannot pay; True always; False never.
         allow: levers that can change what a program does: "persistent_workers", "threads".
+        ignore: codes of findings that are to rule nothing out.
         cache: a file in which to keep the result, and to reuse it from.
         distributed: False tunes this process alone, even under `torch.distributed`.
         progress: None shows it in a terminal or notebook.
@@ -103,6 +111,7 @@ def autotune(
             has_step=training.has_step,
             device=str(training.device),
             allow=allowed_levers(allow),
+            ignore=ignored_codes(ignore),
             ranks=ranks.size,
         )
         display = Progress(progress if ranks.rank == 0 else False)

@@ -9,7 +9,7 @@ from torch import nn
 import loadtune
 from loadtune.pipeline.source import Source, settings_of
 from loadtune.screen.keys import TrialKeys
-from loadtune.screen.screening import Screening
+from loadtune.screen.screening import Screening, Terms
 
 
 def tune(data, **arguments):
@@ -24,7 +24,7 @@ def screen(dataset, context=None, **arguments):
     loader = torch.utils.data.DataLoader(dataset, **{"batch_size": 4, **arguments})
     source = Source.of(loader, context)
     keys = [] if source.iterable else TrialKeys(loader).for_screen()
-    return Screening(source, keys, settings_of(loader), 90).wait()
+    return Screening(source, keys, Terms(settings_of(loader)), 90).wait()
 
 
 def hazards(verdict):

@@ -143,6 +143,14 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         metavar="LEVERS",
         help=f"any of {','.join(LEVERS)}",
     )
+    parser.add_argument(
+        "--ignore",
+        type=lambda text: [code.strip() for code in text.split(",")],
+        action="extend",
+        default=[],
+        metavar="CODES",
+        help="findings that are to rule nothing out",
+    )
 
 
 def _add_outputs(parser: argparse.ArgumentParser) -> None:

@@ -90,7 +90,7 @@ class LoaderPatch:
         epochs, custom = Epochs(Options(**self._job)), custom_loader_finding(loader)
         if self._tune and not custom:
             epochs = self._epochs.setdefault(id(loader), epochs)
-            batches = epochs.start(loader, stock_iter)
+            batches = epochs.start(loader)
         else:
             epochs.monitor = site.monitor
             batches = epochs.watch(loader, stock_iter)

@@ -8,18 +8,19 @@ from typing import Any
 
 from loadtune.cli.outputs import Outputs
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, check_budget
+from loadtune.records.options import allowed_levers, check_budget, ignored_codes
 from loadtune.result import Result, record_of
 
 _PASSED_ON = (
     *("batch_size", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers"),
     *("multiprocessing_context", "epochs", "steps", "budget", "try_compile", "allow", "device"),
+    "ignore",
 )
 
 
 def run(options: argparse.Namespace) -> int:
     outputs = Outputs(options)
-    allowed_levers(options.allow), check_budget(options.budget)
+    allowed_levers(options.allow), ignored_codes(options.ignore), check_budget(options.budget)
     if options.try_compile and options.model is None:
         raise LoadtuneError("--try-compile needs a model to compile. Add --model.")
     report(lambda: _tune(options), outputs)

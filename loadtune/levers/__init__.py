@@ -19,6 +19,7 @@ from loadtune.records.config import ABOUT, Config
 from loadtune.records.log import log
 from loadtune.records.record import Machine, Work
 from loadtune.search.space import Space
+from loadtune.system import limits
 
 # Each builds on those before it.
 LEVERS = (
@@ -33,7 +34,9 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
     unasked = (name for name in fitting if name not in work.allow and not getattr(baseline, name))
     locked = frozenset(name for name in unasked if ABOUT[name].needs_allow)
     log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
-    return Space(work, machine, baseline, LEVERS, fitting - locked, locked)
+    space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
+    space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
+    return space
 
 
 def check_batch(space: Space, batch: Any, device: torch.device | None) -> None:

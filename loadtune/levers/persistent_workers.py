@@ -19,5 +19,14 @@ class PersistentWorkers(Lever):
         could_pay = space.work.epoch_count > 1 or space.baseline.persistent_workers
         return [True] if base.num_workers and could_pay else []
 
+    def may_be_as_in(self, config: Config, space: Space) -> bool:
+        """A user's workers may keep state, or be dear to set up in ways that no trial shows."""
+        drops = (
+            space.baseline.persistent_workers
+            and config.num_workers
+            and not config.persistent_workers
+        )
+        return not drops or any(h.harmful and self.field in h.rules_out for h in space.hazards)
+
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
         return parts._replace(persists=True)

@@ -87,6 +87,9 @@ class _ThreadReader(Reader):
         self._feed = feed
         self._fill()
 
+    def hand_out(self) -> None:
+        self._fill()
+
     def take(self, seconds: float) -> Any:
         if not self._pending:
             raise StopIteration

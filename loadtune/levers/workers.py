@@ -22,6 +22,7 @@ _FORKED_BYTES, _SPAWNED_BYTES = 20 * 2**20, 300 * 2**20
 _HANDOVER_SECONDS, _SENT_BYTES_PER_SECOND = 0.0004, 2e9
 # The pipes of a worker and its queue; and room for the script's own files.
 _DESCRIPTORS_PER_WORKER, _SPARE_DESCRIPTORS = 5, 16
+_SCRIPTS_SHARE = 0.5
 
 
 class Workers(Lever):
@@ -49,19 +50,26 @@ class Workers(Lever):
         own = _FORKED_BYTES if machine.start_method == "fork" else _SPAWNED_BYTES
         own = max(own + space.dataset_bytes, space.measured_worker_bytes)
         memory = workers * (own + batch) + in_flight * batch * (1 + config.pin_memory)
-        descriptors = workers * _DESCRIPTORS_PER_WORKER + in_flight * space.batch_tensors
-        descriptors += _SPARE_DESCRIPTORS
+        descriptors = workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
+        descriptors += in_flight * space.batch_tensors * space.tensors_hold_descriptors
         shared = in_flight * batch if space.batch_tensors else 0
         for code, name, needed, free in (
             ("shm-limit", "of shared memory", shared, machine.shm_free_bytes),
             ("memory-limit", "of memory", memory, machine.memory_free_bytes),
             ("descriptor-limit", "file descriptors", descriptors, machine.descriptors_free),
         ):
-            if free is not None and needed > headroom * free:
+            # The script may open more files later, and has the first claim.
+            is_added = code == "descriptor-limit" and workers > space.baseline.num_workers
+            kept = max(0.0, _SCRIPTS_SHARE * (free or 0) - _SPARE_DESCRIPTORS) * is_added
+            if (
+                free is not None
+                and needed + kept > headroom * free
+                and code not in space.work.ignore
+            ):
                 show = str if code == "descriptor-limit" else units.size
                 message = (
                     f"{units.count(workers, 'worker')} would need about {show(needed)} {name}, "
-                    f"and {show(free)} are free."
+                    f"and {show(free)} are free{', of which the script keeps half' * bool(kept)}."
                 )
                 return finding(code, message, workers=workers, needed=needed, free=free)
         return None

@@ -1,11 +1,13 @@
 """Applies a result to a loader or a model."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from loadtune.live.dataloader import DataLoader
-from loadtune.pipeline.source import context_of, custom_loader_finding
+from loadtune.live.dataloader import DataLoader, home_of
+from loadtune.live.epochs import Epochs
+from loadtune.pipeline.source import context_of, custom_loader_finding, settings_of
 from loadtune.records.errors import LoadtuneError
 from loadtune.report.wording import stock_settings
 from loadtune.result import Result, record_of
@@ -51,10 +53,11 @@ def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
     elif not isinstance(loader.dataset, torch.utils.data.IterableDataset):
         arguments["sampler"] = loader.sampler
     if isinstance(loader, DataLoader):
-        arguments.update(device=loader.device, allow=loader.allow)
+        own = loader._loadtune.options
+        arguments.update(device=own.device, allow=own.allow, ignore=own.ignore)
     if device is not None:
         arguments["device"] = device
-    return DataLoader(
+    twin = DataLoader(
         loader.dataset,
         collate_fn=loader.collate_fn,
         timeout=loader.timeout,
@@ -65,3 +68,10 @@ def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
         config=result,
         **arguments,
     )
+    options = twin._loadtune.options
+    if not isinstance(loader, DataLoader) or loader._loadtune_result is None:
+        # This loader's settings may not be the ones that the result was measured against.
+        twin._loadtune = Epochs(
+            replace(options, home=home_of(record_of(result), settings_of(loader)))
+        )
+    return twin

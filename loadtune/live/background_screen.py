@@ -7,14 +7,13 @@ from itertools import islice
 from typing import Any
 
 from loadtune.pipeline.source import Source
-from loadtune.records.config import Config
-from loadtune.records.errors import describe_error
-from loadtune.records.findings import finding
+from loadtune.records.findings import finding, own_fault
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import KEYS_WANTED
-from loadtune.screen.screening import Screening
+from loadtune.screen.screening import Screening, Terms
 from loadtune.screen.static_checks import handles_held
-from loadtune.system.rng import rng_kept
+from loadtune.search.space import Space
+from loadtune.system.rng import may_borrow_rngs
 
 # As long as a whole call of `autotune` gets by default.
 _SCREEN_SECONDS = 30.0
@@ -22,13 +21,17 @@ _SCREEN_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 # Two for each of the screen's workers.
 _LEAST_KEYS = 4
+# Rule of thumb: for the screen's killed workers to be gone, and for storage to notice.
+_DYING_SECONDS = 0.1
+# The first failure beside the screen may be chance.
+_MOST_INTERRUPTIONS = 2
 
 
 class BackgroundScreen:
     """Runs the screen beside training. Its methods return a verdict once, when it comes."""
 
-    def __init__(self, baseline: Config, keys: Sequence[Any]) -> None:
-        self._baseline = baseline
+    def __init__(self, space: Space, keys: Sequence[Any]) -> None:
+        self._baseline, self._ignore = space.baseline, space.work.ignore
         self.verdict: Verdict | None = None
         self._keys = list(keys)
         self._needs_keys = not keys
@@ -36,9 +39,10 @@ class BackgroundScreen:
         # Whether a verdict is still to come.
         self.busy = True
         # Spawning workers for the screen takes seconds, so it waits until workers are wanted.
-        self._with_workers = baseline.num_workers > 0
+        self._with_workers = space.baseline.num_workers > 0
         self._screened: object = None
-        self._next_poll = 0.0
+        self._next_poll = self._last_seen_running = 0.0
+        self._interruptions = 0
         self._pid = os.getpid()
 
     def offer_keys(self, keys: Iterable[Any]) -> None:
@@ -68,7 +72,20 @@ class BackgroundScreen:
         if wait:
             return self._hear(screening.wait)
         screening.close()
+        self._last_seen_running = time.perf_counter()
         return None
+
+    def make_way(self, since: float) -> bool:
+        """Ends the screen, and tells whether it has been reading at any time `since`."""
+        if self._screening is None and self._last_seen_running <= since:
+            return False
+        self.finish(wait=False)
+        time.sleep(_DYING_SECONDS)
+        self._interruptions += 1
+        if self.busy and self._interruptions >= _MOST_INTERRUPTIONS:
+            message = "Reads failed while the screen was reading too, so it was given up."
+            self.verdict, self.busy = Verdict(stop=finding("not-screened", message)), False
+        return True
 
     def clears_workers(self, source: Source) -> bool:
         """Whether a screen has tried workers on the dataset as it now is. If not, asks for one."""
@@ -82,8 +99,8 @@ class BackgroundScreen:
     def _start(self, source: Source) -> Screening:
         full = self._with_workers or source.method == "fork"
         self._screened = handles_held(source) if full else None
-        with rng_kept():
-            self._screening = Screening(source, self._keys, self._baseline, _SCREEN_SECONDS, full)
+        terms = Terms(self._baseline, self._ignore, spawns=full, reads_here=may_borrow_rngs())
+        self._screening = Screening(source, self._keys, terms, _SCREEN_SECONDS)
         return self._screening
 
     def _hear(self, ask: Callable[[], Verdict | None]) -> Verdict | None:
@@ -92,8 +109,8 @@ class BackgroundScreen:
         except Exception as error:
             # Training must not fail for the screen's sake. It goes on with the user's settings.
             self.finish(wait=False)
-            cause = finding("not-screened", f"The screen failed: {describe_error(error)}.")
-            verdict = Verdict(stop=cause)
+            verdict = Verdict(stop=own_fault(error))
+        self._last_seen_running = time.perf_counter()
         if verdict is not None:
             self.verdict, self._screening, self.busy = verdict, None, False
         return verdict

@@ -10,19 +10,37 @@ from typing import Any, TypeVar
 import torch
 
 from loadtune.live.epochs import Epochs, Options
-from loadtune.pipeline.source import Source
+from loadtune.pipeline.source import Source, length_of
 from loadtune.records.config import ABOUT, Config, label, loader_kwargs, needs_device, settings_for
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, job_length
+from loadtune.records.options import allowed_levers, ignored_codes, job_length
 from loadtune.records.record import Pick, Record
 from loadtune.result import Result, record_of
+from loadtune.search.notes import in_order
 from loadtune.system import devices
 from loadtune.system.machine import look_at_machine
+from loadtune.system.torch_internals import OwnIterator
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[T_co]):
+class _Report:
+    """`loader.result`. Unlike a property, it gives way to a subclass's attribute of that name."""
+
+    def __get__(self, loader: Any, kind: type | None = None) -> Result:
+        """The report so far."""
+        if loader is None:
+            return self  # type: ignore[return-value]
+        given, epochs = loader._loadtune_result, loader._loadtune
+        if given is None:
+            return Result(epochs.record(loader))
+        if not (epochs.pinned and epochs.pinned.notes):
+            return given
+        findings = in_order([*given.findings, *epochs.pinned.notes])
+        return Result(replace(record_of(given), findings=findings))
+
+
+class DataLoader(OwnIterator[T_co]):
     """torch's DataLoader, with settings that are measured rather than guessed.
 
     With `config` (a Result, a Config or a saved result's path) it runs those settings. Without,
@@ -32,7 +50,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         allow: levers that can change what a program does: "persistent_workers", "threads".
         device: where batches are delivered.
         epochs, steps: the job's length, which tells it how much exploring can be repaid.
+        ignore: codes of findings that are to rule nothing out.
     """
+
+    result = _Report()
 
     def __init__(
         self,
@@ -59,10 +80,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         device: str | int | torch.device | None = None,
         epochs: int | None = None,
         steps: int | None = None,
+        ignore: str | Iterable[str] = (),
     ) -> None:
         given = _load(config)
         target = None if device is None else devices.parse_device(device)
         pinned = None if given is None else _settings_for(given, target)
+        result = given if isinstance(given, Result) else None
+        if result is not None and pinned is not None:
+            pinned = _verified(pinned, record_of(result), dataset)
         settings: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
         settings |= {"pin_memory": pin_memory, "persistent_workers": persistent_workers}
         settings = settings if pinned is None else loader_kwargs(pinned)
@@ -83,47 +108,73 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
             **settings,
         )
+        allow, ignore, (epochs, steps) = (
+            allowed_levers(allow),
+            ignored_codes(ignore),
+            job_length(epochs, steps),
+        )
         # Lightning rebuilds a loader from the attributes that are named as its parameters.
-        self.config = given
-        self.allow = allowed_levers(allow)
-        self.device = target
-        self.epochs, self.steps = job_length(epochs, steps)
+        public = {"config": given, "allow": allow, "device": target, "ignore": ignore}
+        for name, value in (public | {"epochs": epochs, "steps": steps}).items():
+            # A subclass's own come first. Nothing here reads them back.
+            if not hasattr(type(self), name):
+                vars(self).setdefault(name, value)
+        options = Options(pinned, allow, target, epochs, steps, ignore)
+        if result is not None:
+            record = record_of(result)
+            home = home_of(record, record.baseline)
+            options = replace(options, home=home, ignore=(*ignore, *record.work.ignore))
         self._loadtune_context = None if has_workers else multiprocessing_context
-        self._epochs = Epochs(Options(pinned, self.allow, self.device, self.epochs, self.steps))
-        if isinstance(given, Result):
-            _warn_if_foreign(record_of(given), Source.of(self))
+        self._loadtune, self._loadtune_result = Epochs(options), result
+        if result is not None:
+            _warn_if_foreign(record_of(result), Source.of(self))
 
-    def __iter__(self) -> Any:
-        return self._epochs.start(self, super().__iter__)
-
-    @property
-    def result(self) -> Result:
-        """The report so far."""
-        if isinstance(self.config, Result):
-            return self.config
-        return Result(self._epochs.record(self))
+    def _loadtune_iterator(self) -> Any:
+        return self._loadtune.start(self)
 
     def check_worker_number_rationality(self) -> None:
         """The worker count is measured here, so torch's warning about it is not due."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, with no workers and no timings."""
-        return vars(self) | {"_epochs": self._epochs.options, "_iterator": None}
+        return super().__getstate__() | {"_loadtune": self._loadtune.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _epochs=Epochs(state["_epochs"]))
+        vars(self).update(state, _loadtune=Epochs(state["_loadtune"]))
 
     @property
     def worker_init_fn(self) -> Any:
         # Accelerator.prepare copies the stock attributes into a loader of its own, and drops this
         # one without a word. Reading them is the only sign that it gives.
         if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
-            _warn_of_accelerate(self._epochs.options)
+            _warn_of_accelerate(self._loadtune.options)
         return vars(self)["worker_init_fn"]
 
     @worker_init_fn.setter
     def worker_init_fn(self, value: Any) -> None:
         vars(self)["worker_init_fn"] = value
+
+
+def home_of(record: Record, own: Config) -> Config | None:
+    """The settings to go back to. None where the user's own were found unsafe."""
+    is_unsafe = own == record.baseline and any(f.severity == "error" for f in record.findings)
+    return None if is_unsafe else own
+
+
+def _verified(config: Config, record: Record, dataset: Any) -> Config:
+    """A stream's samples depend on the worker count, which holds only where it was checked."""
+    work, own = record.work, record.baseline.num_workers
+    if not isinstance(dataset, torch.utils.data.IterableDataset) or config.num_workers <= own:
+        return config
+    is_same = work.iterable and work.dataset == type(dataset).__qualname__
+    if is_same and record.mode == "probe" and length_of(dataset) in (None, work.samples):
+        return config
+    warnings.warn(
+        f"loadtune: this result did not check that {label(config)} give the same samples of this "
+        f"iterable dataset, so it runs with num_workers={own}. Run loadtune.autotune on it.",
+        stacklevel=3,
+    )
+    return replace(config, num_workers=own)
 
 
 def _load(config: Any) -> Result | Config | None:

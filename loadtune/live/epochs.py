@@ -2,46 +2,59 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from loadtune import levers
 from loadtune.levers.lever import Job
-from loadtune.live.iterator import EpochIterator
+from loadtune.live.added import watched_keys
+from loadtune.live.iterator import EpochIterator, Order
 from loadtune.live.monitor import Monitor, Survey, TimedEpoch
+from loadtune.live.pinned import Pinned
+from loadtune.live.streams import AddedStream
 from loadtune.live.tuner import LiveTuner
 from loadtune.live.watcher import Watcher
 from loadtune.pipeline.build import build
 from loadtune.pipeline.device import CopyStream
-from loadtune.pipeline.keys import Keys, sampler_items
+from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.source import Source, describe_work, index_sampler, length_of, settings_of
+from loadtune.pipeline.samplers import SamplerEpoch, is_plain, layers_of
+from loadtune.pipeline.source import Source, describe_work, sampler_length, settings_of
 from loadtune.pipeline.switching import Switch
 from loadtune.pipeline.transport import Patience, PersistentReader
-from loadtune.records.config import Config
+from loadtune.records.config import Config, readers
+from loadtune.records.findings import finding
 from loadtune.records.record import Record
 from loadtune.screen.keys import spread_keys
 from loadtune.system import devices, fork, torch_internals
 from loadtune.system.gpu import look_at_gpu
 from loadtune.system.inheritance import inherited_objects_kept
+from loadtune.system.launchers import own_rank
 from loadtune.system.machine import look_at_machine
-from loadtune.system.ranks import own_rank
 from loadtune.system.rng import derive_seed
 
 StockLoader = torch.utils.data.DataLoader[Any]
+# Old and new workers together then stay well within one epoch of the loop.
+_AHEAD_IN_AN_EPOCH = 4
 
 
 @dataclass(frozen=True)
 class Options:
-    """A loader's arguments beyond torch's. `pinned` holds the settings of one that never tunes."""
+    """A loader's arguments beyond torch's. `pinned` holds the settings of one that never tunes.
+
+    Where those are a result's, `home` holds the user's own.
+    """
 
     pinned: Config | None = None
     allow: tuple[str, ...] = ()
     device: torch.device | None = None
     epochs: int | None = None
     steps: int | None = None
+    ignore: tuple[str, ...] = ()
+    home: Config | None = None
 
 
 class Epochs:
@@ -50,25 +63,29 @@ class Epochs:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.monitor: Monitor | None = None
-        self._kept, self._count = PersistentReader(), 0
+        self.pinned: Pinned | None = None
+        if options.pinned and options.home and readers(options.pinned):
+            self.pinned = Pinned(options.pinned, options.home, options.device, options.ignore)
+        self._count = 0
         self._tuned_for: object = None
         self._stream = None if options.device is None else CopyStream(options.device)
 
-    def start(self, loader: StockLoader, stock_iter: Callable[[], Any]) -> Iterator[Any]:
+    def start(self, loader: StockLoader) -> Iterator[Any]:
         source = Source.of(loader)
+        kept = torch_internals.persistent_slot(loader, PersistentReader)
+        patience = Patience(loader.timeout or math.inf)
         if source.iterable:
             with inherited_objects_kept(), devices.selected(self.options.device):
-                return self._start_iterable(loader, source, stock_iter)
-        # The same draw, at the same moment, as the stock loader's.
+                return self._start_iterable(loader, source, patience, kept)
+        sampler, self._count = torch_internals.index_sampler(loader), self._count + 1
+        # The same calls, in the same order, as the stock loader's.
+        epoch = SamplerEpoch(sampler, self._count)
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-        sampler, self._count = index_sampler(loader), self._count + 1
-        keys = Keys(sampler_items(sampler, self._count), derive_seed(seed, own_rank()) >> 1)
         plan, timed = self._plan(loader, source)
-        meter = timed.meter.around if timed else None
-        stage = build(
-            keys, plan, Patience(loader.timeout or math.inf), self._kept, meter, self._stream
-        )
-        return EpochIterator(stage, keys, length_of(sampler), timed)
+        keys = Keys(self._watched(epoch.items, sampler, source), derive_seed(seed, own_rank()) >> 1)
+        keys.is_held, meter = True, timed.meter.around if timed else None
+        stage = build(keys, plan, patience, kept, meter, self._stream)
+        return EpochIterator(stage, sampler, timed, Order(epoch, keys))
 
     def watch(self, loader: StockLoader, stock_iter: Callable[[], Any]) -> Iterator[Any]:
         """For a loader that must run exactly as it is."""
@@ -87,38 +104,70 @@ class Epochs:
         space = levers.space_for(Job(source), *self._survey(loader, source))
         return Monitor("live", space).record()
 
+    @property
+    def _steering(self) -> Pinned | LiveTuner | None:
+        """Whichever may read further ahead than the user would, if it is to mind the sampler."""
+        steering = self.monitor if isinstance(self.monitor, LiveTuner) else self.pinned
+        return steering if steering and steering.added.is_watched else None
+
+    def _watched(self, items: Iterator[Any], sampler: Any, source: Source) -> Iterator[Any]:
+        if self._steering is None or is_plain(sampler):
+            return items
+        return watched_keys(items, sampler, source.dataset, self._steering.sampler_is_fed)
+
+    def _mind_endless_sampler(self, loader: StockLoader) -> None:
+        """A subclass may cut its epochs from one endless pass, which hears of each only late."""
+        sampler = torch_internals.index_sampler(loader)
+        if self._steering and any(hasattr(layer, "set_epoch") for layer in layers_of(sampler)):
+            length = None if sampler_length(sampler) else sampler_length(loader)
+            if length:
+                cause = finding("shared-state", "The loop's set_epoch reaches an endless sampler.")
+                self._steering.sampler_is_fed(cause, length // _AHEAD_IN_AN_EPOCH)
+
     def _plan(self, loader: StockLoader, source: Source) -> tuple[Plan | Switch, TimedEpoch | None]:
         device, pinned = self.options.device, self.options.pinned
+        if self.pinned is not None:
+            if self._count == 1:
+                self._mind_endless_sampler(loader)
+            return self.pinned.start_epoch(source), None
         if pinned is not None:
-            return levers.plan_for(source, device, pinned), None
+            return replace(levers.plan_for(source, device, pinned), is_asked_for=True), None
         # As on the stock loader, these attributes may be set after construction.
         settings = settings_of(loader)
         tuned_for = (settings, id(source.collate_fn), id(source.worker_init_fn), source.method)
         if not isinstance(self.monitor, LiveTuner) or tuned_for != self._tuned_for:
             self._tuned_for = tuned_for
-            self._kept.clear()
+            torch_internals.persistent_slot(loader, PersistentReader).clear()
             in_use = torch.cuda.is_initialized() or settings.pin_memory
             job = Job(source, device or (devices.accelerator() if in_use else None), device)
             survey, keys = self._survey(loader, source), spread_keys(loader)
             self.monitor = LiveTuner(job, survey, keys, has_timeout=loader.timeout > 0)
+            self._mind_endless_sampler(loader)
         return self.monitor.start_epoch(source)
 
     def _start_iterable(
-        self, loader: StockLoader, source: Source, stock_iter: Callable[[], Any]
+        self, loader: StockLoader, source: Source, patience: Patience, kept: PersistentReader
     ) -> Iterator[Any]:
         """Its samples depend on the worker count, so torch's own iterator runs the user's."""
-        device, pinned = self.options.device, self.options.pinned
-        if pinned is not None and device is None:
-            return stock_iter()
-        if pinned is None and not isinstance(self.monitor, Watcher):
+        device, config = self.options.device, self.options.pinned
+        if (pinned := self.pinned) is not None:
+            if (config := pinned.config).num_workers > pinned.home.num_workers:
+                stream = AddedStream(pinned, source, loader.generator, patience, kept)
+                sized = torch_internals.index_sampler(loader)
+                return EpochIterator(build(stream, None, stream=self._stream), sized, None)
+            if loader.num_workers != config.num_workers:
+                _set_workers(loader, config.num_workers, kept)
+        if config is None and not isinstance(self.monitor, Watcher):
             # With no workers, it is read as the stock loader would, and nothing can go wrong.
             screens = loader.num_workers > 0
             self.monitor = Watcher("live", source, self._survey(loader, source), screens)
         if isinstance(self.monitor, Watcher) and self.monitor.most_workers is not None:
-            torch_internals.drop_persistent_workers(loader)
-            loader.num_workers, self.monitor.most_workers = self.monitor.most_workers, None
-            loader.timeout = loader.timeout if loader.num_workers else 0
-        plan = levers.plan_for(source, device, pinned or settings_of(loader))
+            _set_workers(loader, self.monitor.most_workers, kept)
+            self.monitor.most_workers = None
+        stock_iter = partial(torch_internals.stock_iterator, loader, kept.stock)
+        if config is not None and device is None:
+            return stock_iter()
+        plan = levers.plan_for(source, device, config or settings_of(loader))
         return self._start_stock(plan, stock_iter)
 
     def _start_stock(self, plan: Plan, stock_iter: Callable[[], Any]) -> Iterator[Any]:
@@ -127,7 +176,7 @@ class Epochs:
         stage = build(stock, plan, meter=timed.meter.around if timed else None, stream=self._stream)
         if watcher and timed:
             watcher.epoch_started(timed, plan.config, torch_internals.worker_pids(stock))
-        return EpochIterator(stage, stock, None, timed)
+        return EpochIterator(stage, stock, timed)
 
     def _survey(self, loader: StockLoader, source: Source) -> Survey:
         options = self.options
@@ -137,6 +186,7 @@ class Epochs:
             epochs=options.epochs,
             steps=options.steps,
             allow=options.allow,
+            ignore=options.ignore,
             device=str(options.device or devices.CPU),
             has_step=True,
         )
@@ -145,3 +195,8 @@ class Epochs:
         if torch.cuda.is_initialized():
             gpu = look_at_gpu(options.device or torch.device("cuda"), None, None)
         return work, look_at_machine(source.method, gpu=gpu), options.pinned or settings_of(loader)
+
+
+def _set_workers(loader: StockLoader, count: int, kept: PersistentReader) -> None:
+    kept.clear()
+    loader.num_workers, loader.timeout = count, loader.timeout if count else 0

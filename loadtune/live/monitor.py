@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -13,7 +13,8 @@ from loadtune.measure.meter import Meter, Timing
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, is_stock, stock_part
-from loadtune.records.findings import Finding
+from loadtune.records.findings import Finding, own_fault
+from loadtune.records.log import log
 from loadtune.records.projection import scored
 from loadtune.records.record import Machine, Pick, Record, Work
 from loadtune.records.version import __version__
@@ -40,7 +41,8 @@ class Monitor:
 
     def __init__(self, mode: Mode, space: Space, keys: Sequence[Any] = ()):
         self.mode, self.space, self.notes = mode, space, list[Finding | None]()
-        self.windows, self.screen = JobWindows(space.work), BackgroundScreen(space.baseline, keys)
+        self.windows, self.screen = JobWindows(space.work), BackgroundScreen(space, keys)
+        self.fault: Finding | None = None
         self.epochs = self.batches = 0
         self.waited = self.seconds = 0.0
 
@@ -56,6 +58,22 @@ class Monitor:
     def epoch_ended(self, epoch: "TimedEpoch", complete: bool) -> None:
         raise NotImplementedError
 
+    def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Training must not fail for the sake of being timed."""
+        if self.fault is None:
+            try:
+                work(*arguments)
+            except Warning:
+                # The user has asked for warnings to be raised.
+                raise
+            except Exception as error:
+                log.debug("Timing this loader failed", exc_info=True)
+                self.give_up(own_fault(error))
+
+    def give_up(self, cause: Finding) -> None:
+        self.fault = cause
+        self.screen.finish(wait=False)
+
     def apply_verdict(self, verdict: Verdict) -> None:
         note_verdict(self.space, verdict)
 
@@ -68,7 +86,7 @@ class Monitor:
 
     def record_for(self, config: Config, advisor: Advisor | None, work: Work) -> Record:
         space, verdict = self.space, self.screen.verdict or Verdict()
-        findings = [*hazard_findings(space), *verdict.notes, verdict.stop, *self.notes]
+        findings = [*hazard_findings(space), *verdict.notes, verdict.stop, self.fault, *self.notes]
         record = Record(
             mode=self.mode,
             version=__version__,
@@ -77,7 +95,7 @@ class Monitor:
             baseline=space.baseline,
             best=Pick(config=config),
             stock=Pick(config=stock_part(config)),
-            findings=in_order(findings),
+            findings=in_order(findings, work.ignore),
             stages=verdict.stages,
             seconds=self.seconds if self.batches else None,
             waited_seconds=self.waited if self.batches else None,
@@ -93,7 +111,7 @@ class Monitor:
             record,
             best=pick(config),
             stock=pick(stock),
-            findings=in_order([*findings, *explained]),
+            findings=in_order([*findings, *explained], work.ignore),
             trials=tuple(
                 scored(trial, work, trial.first_epoch_seconds or 0, trial.later_epoch_seconds or 0)
                 for trials in model.trials.values()
@@ -111,12 +129,14 @@ class TimedEpoch:
     def __init__(self, monitor: Monitor, source: Source) -> None:
         monitor.epochs += 1
         self.monitor, self.source, self.number = monitor, source, monitor.epochs
-        self.meter = Meter(time.perf_counter, partial(monitor.batch_arrived, self.number))
+        self.length = monitor.space.work.epoch_batches
+        on_arrival = partial(monitor.attempt, monitor.batch_arrived, self.number)
+        self.meter = Meter(time.perf_counter, on_arrival)
 
     def before_batch(self) -> None:
         if (timing := self.meter.lap()) is not None:
-            self.monitor.step_ended(self, timing)
+            self.monitor.attempt(self.monitor.step_ended, self, timing)
             self.meter.skip()
 
     def end(self, complete: bool) -> None:
-        self.monitor.epoch_ended(self, complete)
+        self.monitor.attempt(self.monitor.epoch_ended, self, complete)

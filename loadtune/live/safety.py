@@ -1,8 +1,11 @@
 """Hazards that only a loader in a real job meets: it reads the user's own object, for hours."""
 
+from loadtune.pipeline.source import Source
 from loadtune.records.config import Config, batches_in_flight
-from loadtune.records.findings import Hazard, finding
+from loadtune.records.findings import Finding, Hazard, finding
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.state_watch import StateWatch, changed_by_loop, used_by
+from loadtune.screen.tensors import plain_tensors
 from loadtune.search.space import Space
 from loadtune.system import limits
 
@@ -10,6 +13,8 @@ from loadtune.system import limits
 _SPARE_DESCRIPTORS = 24
 # Rule of thumb, so that counting the open descriptors costs a batch next to nothing.
 _MOST_BATCHES_UNCHECKED = 256
+# The first step may only set things up. Later changes are caught by the readers that were added.
+_WATCHED_STEPS = 2
 
 
 def cautions(verdict: Verdict, space: Space, has_timeout: bool) -> list[Hazard]:
@@ -24,6 +29,46 @@ def cautions(verdict: Verdict, space: Space, has_timeout: bool) -> list[Hazard]:
     return [Hazard(cause, min_workers=needs, rules_out=("threads",), harmful=False)]
 
 
+class StateHistory:
+    """What the loop has done to the state that reading uses, as far as that bears on a move."""
+
+    def __init__(self, source: Source, baseline: Config, is_watched: bool) -> None:
+        self._roots, self._baseline = used_by(source), baseline
+        self._is_watched = is_watched and plain_tensors(source) is None
+        self._steps_left = _WATCHED_STEPS if self._is_watched and not baseline.num_workers else 0
+        self._before_step: StateWatch | None = None
+        # The state that the user's own workers were started with.
+        self._workers_have: StateWatch | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._steps_left
+
+    def epoch_begins(self, config: Config) -> None:
+        self._before_step = None
+        persists = self._baseline.persistent_workers and self._workers_have is not None
+        if self._is_watched and self._baseline.num_workers and not persists:
+            self._workers_have = StateWatch(self._roots, quick=True) if config.num_workers else None
+
+    def step_begins(self) -> None:
+        if self._steps_left:
+            self._before_step = StateWatch(self._roots, quick=True)
+
+    def step_ended(self) -> Finding | None:
+        watch, self._before_step = self._before_step, None
+        if watch is None:
+            return None
+        self._steps_left -= 1
+        return changed_by_loop(changes) if (changes := watch.changes()) else None
+
+    def allows_move(self, verdict: Verdict, between_epochs: bool) -> bool:
+        """New workers must not see a change that the user's would have missed, or replay draws."""
+        if between_epochs and not self._baseline.persistent_workers:
+            return self.is_ready
+        has_changed = self._workers_have is not None and bool(self._workers_have.changes())
+        return self.is_ready and not has_changed and not verdict.replays_draws
+
+
 class DescriptorWatch:
     """Each tensor that the loop keeps from a worker's batch holds a file descriptor."""
 
@@ -32,6 +77,8 @@ class DescriptorWatch:
 
     def hazard(self, config: Config, batches: int) -> Hazard | None:
         if not config.num_workers or batches < self._next_check:
+            return None
+        if not self._space.tensors_hold_descriptors:
             return None
         free, tensors = limits.descriptors_free(), max(1, self._space.batch_tensors)
         needed = _SPARE_DESCRIPTORS + tensors * (batches_in_flight(config) + 2)

@@ -12,15 +12,17 @@ import torch
 
 from loadtune import levers
 from loadtune.levers.lever import Job
+from loadtune.live.added import AddedReaders
 from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of
-from loadtune.live.safety import DescriptorWatch, cautions
+from loadtune.live.safety import DescriptorWatch, StateHistory, cautions
 from loadtune.measure.job_windows import SHORTEST_SECONDS
 from loadtune.measure.meter import Timing
+from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.switching import Switch
-from loadtune.records.config import Config, label
-from loadtune.records.findings import Hazard, finding
+from loadtune.records.config import Config, batches_in_flight, label
+from loadtune.records.findings import Finding, Hazard, fell_back, stay_in_process
 from loadtune.records.log import log
 from loadtune.records.record import Choice, Record, Trial
 from loadtune.screen.evidence import Verdict
@@ -57,6 +59,11 @@ class LiveTuner(Monitor):
         first = Choice(seconds=0, batch=0, config=baseline, reason="your settings")
         self._choices = deque([first], _KEPT_CHOICES)
         self._screen_hazards: list[Hazard] = []
+        on_shared = partial(LiveTuner._keep_in_process, weakref.proxy(self))
+        self.added = AddedReaders(
+            self._device, baseline, on_shared, "shared-state" not in work.ignore
+        )
+        self._history = StateHistory(job.source, baseline, self.added.is_watched)
         # Starting workers: their settings, when they were opened, and how many are unheard.
         self._starting: tuple[Config, float, int] | None = None
         self._began, self._epoch_batches, self._is_due = time.perf_counter(), 0, False
@@ -64,13 +71,11 @@ class LiveTuner(Monitor):
     def start_epoch(self, source: Source) -> tuple[Switch, TimedEpoch]:
         self._switch, self._epoch_batches = lambda: None, 0
         epoch = TimedEpoch(self, source)
-        if self._adds_workers(self._config) and not self.screen.clears_workers(source):
-            self._move(Move(self._home, "the dataset has changed, and is being screened again"))
-        elif self._is_due:
-            self._decide(source, between_epochs=True)
+        self.attempt(self._prepare_epoch, source)
         self.windows.epoch_started(self._config)
-        plan_for = partial(levers.plan_for, source, self._device)
-        switch = Switch(self._config, self._home, plan_for, self._reader_started, self._blame)
+        plan_for = partial(self._plan, source)
+        hooks = self._reader_started, self._blame, self.screen.make_way
+        switch = Switch(self._config, self._home, plan_for, *hooks)
         self._switch = weakref.ref(switch)
         epoch.meter.skip()
         return switch, epoch
@@ -91,18 +96,20 @@ class LiveTuner(Monitor):
             self._starting = (config, began, unheard - 1) if unheard > 1 else None
             if unheard == 1:
                 self.windows.startups[config] = (fetched.cost.began - began) * WITH_STOPPING
+        self._history.step_begins()
         self._epoch_batches += 1
         self.seconds = time.perf_counter() - self._began
 
     def step_ended(self, epoch: TimedEpoch, timing: Timing) -> None:
         if epoch.number != self.epochs:
             return
+        if cause := self._history.step_ended():
+            self._keep_in_process(cause)
         self._observe(self.windows.add(timing))
         if self.screen.busy:
             self._run_screen(epoch.source, timing)
         if hazard := self._descriptors.hazard(timing.config, self.batches):
-            self.space.rule_out(hazard)
-            self._leave_unsafe_settings(discard=False)
+            self._rule_out(hazard)
         if self._is_due and timing.config == self._config:
             self._decide(epoch.source, between_epochs=False)
 
@@ -120,6 +127,7 @@ class LiveTuner(Monitor):
         self._screen_hazards = [*own, *verdict.hazards]
         space.rule_out(*own)
         super().apply_verdict(verdict)
+        self.added.scratch |= verdict.scratch
         self._controller.note_costs(startup=verdict.startup_seconds)
         codes = {hazard.finding.code for hazard in verdict.hazards}
         for cause in hazard_findings(space):
@@ -139,15 +147,44 @@ class LiveTuner(Monitor):
         record = self.record_for(self._config, self._controller.advisor, work)
         return replace(record, choices=tuple(self._choices))
 
+    def give_up(self, cause: Finding) -> None:
+        super().give_up(cause)
+        self._move(Move(self._home, "timing failed"))
+
+    def sampler_is_fed(self, cause: Finding, depth: int = 0) -> None:
+        """`depth` batches ahead would do no harm to a user who has workers."""
+        own = batches_in_flight(self._home)
+        most = max(depth, own) if own else 0
+        self._rule_out(Hazard(cause, max_in_flight=most, rules_out=("threads",), harmful=False))
+
+    def _prepare_epoch(self, source: Source) -> None:
+        if self._adds_workers(self._config) and not self.screen.clears_workers(source):
+            self._move(Move(self._home, "the dataset has changed, and is being screened again"))
+        elif self._is_due:
+            self._decide(source, between_epochs=True)
+        self._history.epoch_begins(self._config)
+
+    def _plan(self, source: Source, config: Config) -> Plan:
+        return self.added.plan(source, self._home, config)
+
+    def _keep_in_process(self, cause: Finding) -> None:
+        self._rule_out(stay_in_process(cause))
+
+    def _rule_out(self, hazard: Hazard) -> None:
+        if hazard not in self.space.hazards:
+            self.space.rule_out(hazard)
+        self._leave_unsafe_settings(discard=False)
+
     def _reader_started(self, config: Config, began: float) -> None:
         workers = min(config.num_workers, self._work.batches)
         self._starting = (config, began, workers) if workers else None
         self.windows.startups[config] = (time.perf_counter() - began) * WITH_STOPPING
 
     def _blame(self, config: Config, reason: str) -> None:
+        if any(h.finding.code == "shared-state" and h.covers(config) for h in self.space.hazards):
+            return
         self._controller.blame(config, reason)
-        message = f"With {label(config)}, {reason.rstrip('.')}. The batch was made again."
-        self.notes = [finding("fell-back", message)]
+        self.notes = [fell_back(config, reason)]
         self._move(Move(self._home, f"{label(config)} failed"))
 
     def _run_screen(self, source: Source, timing: Timing) -> None:
@@ -184,6 +221,9 @@ class LiveTuner(Monitor):
     def _decide(self, source: Source, *, between_epochs: bool) -> None:
         verdict, work, self._is_due = self.screen.verdict, self._work, False
         if verdict is None or self.screen.busy or verdict.stop or verdict.refusal:
+            return
+        if not self._history.allows_move(verdict, between_epochs):
+            self._is_due = not self._history.is_ready
             return
         # The first epoch fills the dataset's cache, and says nothing about the rest.
         if verdict.caches and self.epochs == 1 and work.epochs != 1:

@@ -25,6 +25,7 @@ from loadtune.search.notes import in_order
 from loadtune.search.observations import costs_in
 from loadtune.search.space import Space
 from loadtune.search.statistics import KEPT_WINDOWS
+from loadtune.system import limits
 
 # Listing the workers' processes takes milliseconds, so it is done this seldom.
 _CPU_SAMPLE_SECONDS = 0.5
@@ -43,6 +44,7 @@ class Watcher(Monitor):
         work, machine, baseline = survey
         offered = {"num_workers", "prefetch_factor", *(k for k, on in vars(baseline).items() if on)}
         space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered))
+        space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
         space.limit_to_shards(known_shards(source))
         super().__init__(mode, space, keys)
         # Set where the user's count was found to spoil the samples.
@@ -93,10 +95,10 @@ class Watcher(Monitor):
 
     def apply_verdict(self, verdict: Verdict) -> None:
         super().apply_verdict(verdict)
-        for hazard in verdict.hazards if self.mode == "live" else ():
+        for hazard in self.space.hazards if self.mode == "live" else ():
             if hazard.harmful and hazard.covers(self._config) and hazard.max_workers is not None:
-                limits = (hazard.max_workers, self.most_workers)
-                most = self.most_workers = min(limit for limit in limits if limit is not None)
+                counts = (hazard.max_workers, self.most_workers)
+                most = self.most_workers = min(count for count in counts if count is not None)
                 outcome = f"This epoch is affected; the next uses num_workers={most}."
                 warn_of(hazard.finding, outcome)
 
@@ -115,10 +117,10 @@ class Watcher(Monitor):
         if config.num_workers != space.baseline.num_workers:
             if verdict is None:
                 caution = finding("not-screened", "The dataset was not checked with workers.")
-            elif space.work.iterable and config.num_workers > 1:
+            elif space.work.iterable:
                 message = "An iterable dataset can give other samples at another worker count."
                 caution = finding("unverified-shards", message)
-        return replace(record, findings=in_order([*record.findings, caution]))
+        return replace(record, findings=in_order([*record.findings, caution], space.work.ignore))
 
     def _advisor(self, verdict: Verdict) -> Advisor | None:
         trials = self._trials or filter(None, [self.windows.so_far() or self._rough])

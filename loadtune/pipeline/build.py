@@ -12,26 +12,26 @@ from loadtune.pipeline.transport import Patience, PersistentReader, StockTranspo
 
 
 def build(
-    keys: Keys | Iterator[Any],
-    plan: Plan | Switch,
+    keys: Keys | Stage | Iterator[Any],
+    plan: Plan | Switch | None,
     patience: Patience | None = None,
     kept: PersistentReader | None = None,
     meter: Callable[[Stage], Stage] | None = None,
     stream: CopyStream | None = None,
 ) -> Stage:
-    """One epoch, with its readers started. In place of `keys`, it takes torch's own iterator.
-
-    `meter` goes round the transport. With a `stream`, batches move to its device.
+    """One epoch, with its readers started. In place of `keys`, it takes a transport, or torch's
+    own iterator. `meter` goes round the transport. With a `stream`, batches move to its device.
     """
     stage: Stage
     if isinstance(keys, Keys):
-        # The sampler's first draw comes now, whatever the settings.
-        keys.peek()
+        assert plan is not None
         terms = patience or Patience(), kept or PersistentReader()
         if isinstance(plan, Switch):
             stage = SwitchingTransport(keys, plan, *terms)
         else:
             (stage := Transport(keys, plan, *terms)).start()
+    elif isinstance(keys, Stage):
+        stage = keys
     else:
         assert isinstance(plan, Plan)
         stage = StockTransport(keys, plan)

@@ -54,6 +54,8 @@ class ToDevice(Stage):
     def __next__(self) -> FetchedBatch:
         if isinstance(self._ahead, Exception):
             raise self._take_ahead()
+        if self._ahead is not None and self.upstream.is_stale():
+            self.upstream.recall([self._take_ahead()[0]])
         fetched, copied = self._take_ahead() or (next(self.upstream), None)
         if copied is None:
             fetched.batch = to_device(fetched.batch, self._device)

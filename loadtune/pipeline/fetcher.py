@@ -25,6 +25,9 @@ class Fetcher:
     def __init__(self, source: Source, alone: bool) -> None:
         self.source, self._stopwatch = source, Stopwatch(alone=alone)
 
+    def enter_worker(self, worker: int) -> None:
+        self.source.enter_worker(worker)
+
     def fetch(self, request: Request) -> FetchedBatch:
         self._stopwatch.start()
         try:
@@ -48,7 +51,7 @@ class WorkerDataset(torch.utils.data.Dataset[FetchedBatch]):
 
     def enter(self, worker: int) -> None:
         self._worker = worker
-        self._fetcher.source.enter_worker(worker)
+        self._fetcher.enter_worker(worker)
 
     def __getitem__(self, request: Request) -> FetchedBatch:
         fetched = self._fetcher.fetch(request)

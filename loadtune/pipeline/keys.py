@@ -1,29 +1,11 @@
 """The first stage: the keys of each batch, which any reader can fetch with the same result."""
 
-import itertools
-import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch.utils import data
-
-from loadtune.pipeline.source import length_of
 from loadtune.pipeline.stage import Position
-from loadtune.system.rng import RngState, branch_rngs, rng_kept
-
-# These draw from the global generators only when they are first asked.
-_PLAIN_SAMPLERS = (
-    list,
-    range,
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-    data.DistributedSampler,
-)
-# A list of this many takes about 400 MB.
-_MOST_KEYS_AT_ONCE = 10_000_000
+from loadtune.system.rng import derive_seed
 
 
 class Request(NamedTuple):
@@ -35,16 +17,25 @@ class Request(NamedTuple):
 
 
 class Keys:
-    """Numbers a sampler's items. It passes over those that had been delivered at `start`."""
+    """Numbers a sampler's items. It passes over those that had been delivered at `start`.
+
+    While it `is_held` it gives none, so that readers can start before the sampler is asked.
+    """
 
     def __init__(
         self, items: Iterable[Any], seed: int | None = None, start: Position | None = None
     ) -> None:
-        self.seed, self.thread = seed, threading.get_ident()
+        self.seed, self.is_held, self._readers = seed, False, 0
         self._items, self._start, self._drawn = iter(items), start or Position(), 0
         self._waiting: deque[Request] = deque()
         # Held back, so that the loop meets it after the same batch whatever the prefetch depth.
         self.sampler_error: Exception | None = None
+
+    def reader_seed(self) -> int:
+        """Another for each, or a reader that starts in mid-epoch would replay earlier draws."""
+        self._readers += 1
+        seed = self.seed or 0
+        return seed if self._readers == 1 else derive_seed(seed, "reader", self._readers) >> 1
 
     def take(self) -> Request | None:
         return self._waiting.popleft() if self._waiting else self._draw()
@@ -88,39 +79,11 @@ class Feed:
         return self
 
     def __next__(self) -> Request:
+        if self.keys.is_held:
+            raise StopIteration
         request = None if self.is_cut else self.keys.take()
         if request is None:
             self.is_cut = True
             raise StopIteration
         self.outstanding[request.number] = request
         return request
-
-
-def sampler_items(index_sampler: Iterable[Any], epoch: int) -> Iterator[Any]:
-    """Iterates a sampler so that how far ahead it is read changes no random state."""
-    sampler = index_sampler.sampler if type(index_sampler) is data.BatchSampler else index_sampler
-    items = iter(index_sampler)
-    if type(sampler) not in _PLAIN_SAMPLERS:
-        return _on_own_rngs(items, epoch)
-    # RandomSampler draws from its generator again at its end, which a `break` may never reach.
-    if getattr(sampler, "generator", None) and (length_of(sampler) or 0) <= _MOST_KEYS_AT_ONCE:
-        return iter(list(items))
-    return items
-
-
-def _on_own_rngs(items: Iterator[Any], epoch: int) -> Iterator[Any]:
-    """The first item sees the real generators, as under the stock loader; the rest, a branch."""
-    first = [_detached(item) for item in itertools.islice(items, 1)]
-    rngs = branch_rngs(epoch)
-    yield from first
-    while first:
-        with rng_kept():
-            rngs.restore()
-            first = [_detached(item) for item in itertools.islice(items, 1)]
-            rngs = RngState()
-        yield from first
-
-
-def _detached(item: Any) -> Any:
-    """Some batch samplers refill one list."""
-    return list(item) if type(item) is list else item

@@ -59,6 +59,9 @@ def flatten(
         yield from flatten(
             part, limit, path + (f"[{key!r}]" if is_indexed else f".{key}"), depth - 1
         )
+    for name, part in _extras(item).items():
+        if not (isinstance(item, dict) and name in item):
+            yield from flatten(part, limit, f"{path}.{name}", depth - 1)
 
 
 def every_part(item: Any) -> Iterator[Any]:
@@ -75,13 +78,35 @@ def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
         return change(batch)
     if isinstance(batch, Mapping | list | tuple):
         parts = {key: map_tensors(part, change) for key, part in parts_of(batch)}
-        if isinstance(batch, MutableMapping):
-            (twin := copy.copy(batch)).update(parts)
-            return twin
-        rebuild: Any = getattr(batch, "_make", type(batch))
-        return parts if isinstance(batch, Mapping) else rebuild(list(parts.values()))
+        twin = _refilled(batch, parts)
+        for name, value in _extras(batch).items():
+            if name not in parts:
+                attributes(twin)[name] = map_tensors(value, change)
+        return twin
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         batch = copy.copy(batch)
         for field in dataclasses.fields(batch):
             object.__setattr__(batch, field.name, map_tensors(getattr(batch, field.name), change))
     return batch
+
+
+def _extras(item: Any) -> dict[str, Any]:
+    """What a subclass of a built-in container carries beside its members."""
+    is_subclass = type(item) not in (list, tuple, dict) and isinstance(item, list | tuple | dict)
+    return attributes(item) if is_subclass else {}
+
+
+def _refilled(container: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same class, whatever its constructor takes."""
+    if isinstance(container, tuple):
+        try:
+            return tuple.__new__(type(container), parts.values())
+        except TypeError:
+            # A named tuple from C, such as torch.max's.
+            return type(container)(list(parts.values()))
+    if not isinstance(container, list | MutableMapping):
+        return container if all(parts[key] is container[key] for key in parts) else parts
+    twin = copy.copy(container)
+    for key, part in parts.items():
+        twin[key] = part
+    return twin

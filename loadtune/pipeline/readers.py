@@ -1,7 +1,6 @@
 """Where batches are fetched: on the loop's own thread, or in torch's workers."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ import torch
 
 from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerDataset
 from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.sending import unshare
 from loadtune.pipeline.source import Source
-from loadtune.pipeline.stage import FetchedBatch
+from loadtune.pipeline.stage import RECEIVING, FetchedBatch
 from loadtune.records.config import Config
 from loadtune.system import devices
-from loadtune.system.rng import BorrowedRngs
-from loadtune.system.workers import Workers
+from loadtune.system.rng import BorrowedRngs, may_borrow_rngs
+from loadtune.system.workers import NOTHING, Workers
 
 
 class Reader:
@@ -31,13 +31,15 @@ class Reader:
     def begin(self, feed: Feed) -> None:
         self._feed = feed
 
+    def hand_out(self) -> None:
+        """Its feed was held when it began, and is no longer."""
+
     def take(self, seconds: float) -> Any:
         """The next fetched batch, or NOTHING after `seconds`. Raises StopIteration at the end."""
         request = next(self._feed)
         if self._rngs is None or request.seed is None:
             return self._plan.pinned(self._fetcher.fetch(request))
-        if threading.get_ident() != self._feed.keys.thread:
-            # From a background thread, borrowing the generators would rewind the loop's own draws.
+        if not may_borrow_rngs():
             return self._plan.pinned(self._fetcher.fetch(request._replace(seed=None)))
         with self._rngs:
             fetched = self._fetcher.fetch(request)
@@ -45,6 +47,10 @@ class Reader:
 
     def is_ready(self) -> bool:
         """Whether `take` would give a good, pinned batch at once."""
+        return False
+
+    def is_stale(self) -> bool:
+        """Whether what it has made ahead is no longer what the loop should get."""
         return False
 
     def clock(self) -> float:
@@ -71,6 +77,8 @@ class Plan:
     # Whether the reader outlives the epoch, and whether it starts threads in this process.
     keeps_reader: bool = False
     starts_threads: bool = False
+    # Whether the user asked for these very workers, which then behave as torch's.
+    is_asked_for: bool = False
     pins: bool = False
     looks_ahead: bool = False
 
@@ -93,7 +101,7 @@ class _FeedSampler:
 class WorkerReader(Reader):
     """torch's worker processes. None is started after `deadline`."""
 
-    def __init__(self, plan: Plan, seed: int, deadline: float = math.inf) -> None:
+    def __init__(self, plan: Plan, seed: int | torch.Generator, deadline: float = math.inf) -> None:
         source, self._plan, self._deadline = plan.source, plan, deadline
         kind = IterableWorkerDataset if source.iterable else WorkerDataset
         dataset, self._sampler = kind(plan.fetcher(source, True)), _FeedSampler()
@@ -101,6 +109,7 @@ class WorkerReader(Reader):
             dataset,
             method=source.method,
             seed=seed,
+            asked=plan.is_asked_for,
             sampler=None if source.iterable else self._sampler,
             worker_init_fn=dataset.enter,
             in_order=source.in_order,
@@ -117,7 +126,15 @@ class WorkerReader(Reader):
         self.pids = self._workers.pids
 
     def take(self, seconds: float) -> Any:
-        return self._workers.take(seconds)
+        fetched = self._workers.take(seconds)
+        if fetched is not NOTHING:
+            if fetched.failure is not None and fetched.failure.doing == RECEIVING:
+                self._workers.raise_if_one_died()
+            unshare(() if self._plan.is_asked_for else fetched.tensors)
+        return fetched
+
+    def hand_out(self) -> None:
+        self._workers.hand_out()
 
     def is_ready(self) -> bool:
         return any(fetched.failure is None for fetched in self._workers.arrived_next())

@@ -1,6 +1,7 @@
 """A dataset, with the loader arguments that say how its batches are made."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,11 @@ from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Work
 from loadtune.system import torch_internals
 from loadtune.system.failures import Failure
+from loadtune.system.rng import may_borrow_rngs, rng_kept
 from loadtune.system.start_methods import start_method
+
+# No job comes to the end of this many batches.
+_ENDLESS = 2**40
 
 
 @dataclass(frozen=True)
@@ -121,8 +126,15 @@ def custom_loader_finding(loader: DataLoader[Any]) -> Finding | None:
 def length_of(item: Any) -> int | None:
     try:
         return len(item)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError, OverflowError):
         return None
+
+
+def sampler_length(sampler: Any) -> int | None:
+    """torch's loader never asks, so it must not matter if `len` raises, or shuffles to find out."""
+    with suppress(Exception), rng_kept() if may_borrow_rngs() else nullcontext():
+        return length if (length := len(sampler)) < _ENDLESS else None
+    return None
 
 
 def describe_work(loader: DataLoader[Any], source: Source, **rest: Any) -> Work:
@@ -136,14 +148,9 @@ def describe_work(loader: DataLoader[Any], source: Source, **rest: Any) -> Work:
     )
 
 
-def index_sampler(loader: DataLoader[Any]) -> Any:
-    """The sampler that gives one item for each batch."""
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
 def epoch_length(loader: DataLoader[Any], source: Source) -> int | None:
     if not source.iterable:
-        return length_of(index_sampler(loader))
+        return sampler_length(torch_internals.index_sampler(loader))
     # len(loader) would arm a warning in the user's loader.
     samples = length_of(source.dataset)
     return None if samples is None else count_batches(source, samples)

@@ -1,17 +1,17 @@
 """What passes from one stage to the next, and what every stage can do."""
 
-import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
+from loadtune.pipeline.sending import pack, unpack
 from loadtune.records.config import Config
 from loadtune.system.failures import Failure
 from loadtune.system.stopwatch import Cost
 from loadtune.system.torch_internals import pin_batch
 
 _NO_WORKERS = Config()
+RECEIVING = "receiving a batch from a worker"
 
 
 class Position(NamedTuple):
@@ -34,6 +34,10 @@ class FetchedBatch:
     cost: Cost
     failure: Failure | None = None
     worker: int = 0
+    # Whatever else its fetcher has to tell the loop's process.
+    note: Any = None
+    # Weak references to those that came through shared memory.
+    tensors: Sequence[Any] = ()
     # The transport adds these on arrival.
     keys: Any = None
     config: Config = _NO_WORKERS
@@ -51,14 +55,22 @@ class FetchedBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker's queue drops what it cannot pickle, and the loop then waits for ever.
         try:
-            blob, failure = bytes(ForkingPickler.dumps(self.batch)), self.failure
+            blob, failure = pack(self.batch), self.failure
         except Exception as error:
-            blob, failure = pickle.dumps(None), Failure(error, "sending a batch from a worker")
-        return _open, (self.number, blob, self.cost, failure, self.worker)
+            blob, failure = pack(None), Failure(error, "sending a batch from a worker")
+        return _open, (blob, self.number, self.cost, failure, self.worker, self.note)
 
 
-def _open(number: int, blob: bytes, *rest: Any) -> FetchedBatch:
-    return FetchedBatch(number, pickle.loads(blob), *rest)
+def _open(
+    blob: bytes, number: int, cost: Cost, failure: Failure | None, worker: int, note: Any
+) -> FetchedBatch:
+    fetched = FetchedBatch(number, None, cost, failure, worker, note)
+    try:
+        fetched.batch, fetched.tensors = unpack(blob)
+    except Exception as error:
+        # Raised from here, it would end the thread that pins, with a traceback.
+        fetched.failure = Failure(error.with_traceback(None), RECEIVING)
+    return fetched
 
 
 class Stage:
@@ -78,6 +90,14 @@ class Stage:
 
     def position(self) -> Position:
         return self.upstream.position()
+
+    def is_stale(self) -> bool:
+        """Whether what was made ahead is no longer what the loop should get."""
+        return self.upstream.is_stale()
+
+    def recall(self, taken: Sequence[FetchedBatch] = ()) -> None:
+        """Drops what was made ahead, here and in `taken`. The user's settings make it again."""
+        self.upstream.recall(taken)
 
     def close(self) -> None:
         self.upstream.close()

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from loadtune.pipeline.keys import Keys, Request
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.stage import FetchedBatch, Position, Stage
 from loadtune.pipeline.transport import GRACE_SECONDS, Patience, PersistentReader, Transport
-from loadtune.records.config import Config, label
+from loadtune.records.config import Config, label, readers
 from loadtune.records.log import log
 from loadtune.system.failures import describe_loss
 
@@ -30,6 +30,8 @@ class Switch:
     # Hears of a new reader with the time that it was opened, and of one that failed with why.
     on_start: Callable[[Config, float], None]
     on_failure: Callable[[Config, str], None]
+    # Ends whatever else of loadtune's reads the data. True if that was running after a given time.
+    make_way: Callable[[float], bool] = lambda since: False
     # Set when batches already queued may be wrong.
     discard: bool = False
 
@@ -48,11 +50,14 @@ class SwitchingTransport(Stage):
         self._add(switch.config)
 
     def __next__(self) -> FetchedBatch:
+        if self.is_stale():
+            self.recall()
         if self._running and self._switch.config is not self._followed and self._suspect is None:
             self._follow(self._switch.config)
         while self._running:
             transport = self._running[0]
-            if self._patience.seconds == math.inf and transport.plan.config != self._switch.home:
+            is_ours = readers(transport.plan.config) and transport.plan.config != self._switch.home
+            if self._patience.seconds == math.inf and is_ours:
                 seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * self._slowest)
                 transport.patience = Patience(seconds)
             try:
@@ -63,17 +68,26 @@ class SwitchingTransport(Stage):
             except Exception as error:
                 self._fall_back_or_raise(transport, error)
             else:
-                if fetched.failure is None or self._is_trusted(transport):
+                if fetched.failure is None or self._is_users_own(transport, fetched):
                     return self._delivered(fetched)
-                self._keys.put_back([Request(fetched.number, fetched.keys, self._keys.seed)])
+                self._put_back([fetched])
                 self._fall_back(transport, str(fetched.failure), GRACE_SECONDS, fetched.number)
         raise StopIteration
 
     def is_ready(self) -> bool:
         return bool(self._running) and self._running[0].is_ready()
 
+    def is_stale(self) -> bool:
+        return any(map(Transport.is_stale, self._running))
+
     def position(self) -> Position:
         return self._keys.position().owing(n for t in self._running for n in t.feed.outstanding)
+
+    def recall(self, taken: Sequence[FetchedBatch] = ()) -> None:
+        self._abandon_all(0.0)
+        self._put_back(taken)
+        self._switch.config, self._switch.discard, self._suspect = self._switch.home, False, None
+        self._add(self._switch.config)
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -91,15 +105,20 @@ class SwitchingTransport(Stage):
         self._slowest = max(self._slowest, fetched.cost.seconds)
         return fetched
 
+    def _put_back(self, batches: Sequence[FetchedBatch]) -> None:
+        self._keys.put_back(Request(each.number, each.keys, self._keys.seed) for each in batches)
+
+    def _is_users_own(self, transport: Transport, failed: FetchedBatch) -> bool:
+        """Storage may have refused it only because the screen was reading too."""
+        return not self._switch.make_way(failed.cost.began) and self._is_trusted(transport)
+
     def _is_trusted(self, transport: Transport) -> bool:
         return transport not in self._overlapped and transport.plan.config == self._switch.home
 
     def _follow(self, config: Config) -> None:
         self._followed, last = config, self._running[-1]
         if self._switch.discard:
-            self._switch.discard = False
-            self._abandon_all(0.0)
-            self._add(config)
+            self.recall()
         elif config != last.plan.config and self._keys.peek() is not None:
             last.feed.is_cut = True
             self._add(config)

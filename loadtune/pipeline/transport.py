@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -27,11 +28,13 @@ class Patience(NamedTuple):
     deadline: float = math.inf
 
 
-class PersistentReader:
+class PersistentReader(torch_internals.PersistentSlot):
     """Holds a loader's persistent workers between epochs."""
 
     def __init__(self) -> None:
         self._held: dict[Config, Reader] = {}
+        # torch's own iterator, for an iterable dataset. It ends its workers when it is dropped.
+        self.stock: list[Any] = []
         self._pid = os.getpid()
 
     def take(self, config: Config) -> Reader | None:
@@ -44,10 +47,14 @@ class PersistentReader:
         self._held[config] = reader
 
     def clear(self) -> None:
+        self.stock.clear()
         if self._held and self._pid == os.getpid():
             self._held.popitem()[1].close(GRACE_SECONDS)
 
-    __del__ = clear
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # By then multiprocessing has ended the workers, and modules may be gone.
+        if not is_exiting():
+            self.clear()
 
 
 class Transport(Stage):
@@ -57,13 +64,14 @@ class Transport(Stage):
         self.plan, self.patience, self.feed, self._kept = plan, patience, Feed(keys), kept
         self.on_start: Callable[[Config, float], None] = lambda config, began: None
         self._reader: Reader | None = None
-        self._delivered, self._is_closed = 0, False
+        self._delivered, self._is_closed, self._began_held = 0, False, False
 
     def start(self) -> None:
         """After an error, it can be started again."""
         began = time.perf_counter()
         plan, keys, kept = self.plan, self.feed.keys, self._kept.take(self.plan.config)
-        self._reader = kept or plan.reader(plan, keys.seed or 0)
+        self._reader = kept or plan.reader(plan, keys.reader_seed())
+        self._began_held = keys.is_held
         try:
             self._reader.begin(self.feed)
         except BaseException:
@@ -78,6 +86,9 @@ class Transport(Stage):
             self.start()
         if self._reader is None:
             raise StopIteration
+        if self._began_held:
+            self._began_held = False
+            self._reader.hand_out()
         plan, (limit, starting, deadline) = self.plan, self.patience
         limit += starting if self._delivered < plan.config.num_workers else 0.0
         now = time.perf_counter()
@@ -96,6 +107,9 @@ class Transport(Stage):
 
     def is_ready(self) -> bool:
         return self._reader is not None and self._reader.is_ready()
+
+    def is_stale(self) -> bool:
+        return self._reader is not None and self._reader.is_stale()
 
     def position(self) -> Position:
         return self.feed.keys.position().owing(self.feed.outstanding)
@@ -130,6 +144,9 @@ class StockTransport(Stage):
 
     def is_ready(self) -> bool:
         return bool(torch_internals.arrived_next(self._iterator))
+
+    def is_stale(self) -> bool:
+        return False
 
     def position(self) -> Position:
         return Position(self._drawn)

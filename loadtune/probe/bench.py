@@ -43,7 +43,10 @@ class _Bench:
         if (counter := self._probe.counter) is None:
             return None
         self._probe.progress.show(f"checking that {label(config)} give the same samples")
-        return next(filter(None, self._ranks.exchange(counter.objection(config.num_workers))), None)
+        causes = list(filter(None, self._ranks.exchange(counter.objection(config.num_workers))))
+        ignore = self._probe.work.ignore
+        self._probe.findings += [cause for cause in causes if cause.code in ignore]
+        return next((cause for cause in causes if cause.code not in ignore), None)
 
     def _announce(self, what: str) -> None:
         self._begun, budget = self._begun + 1, self._probe.budget

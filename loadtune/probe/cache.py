@@ -14,7 +14,7 @@ from loadtune.search.space import Space
 # An answer that more time would have changed is not worth keeping.
 _UNFINISHED = {"too-slow", "too-large-to-copy", "interrupted"}
 # Raise it when picks made before a change to the method should be made again.
-_METHOD = 2
+_METHOD = 3
 
 
 def cache_key(
@@ -29,6 +29,7 @@ def cache_key(
         "step": step,
         "baseline": space.baseline,
         "allow": work.allow,
+        "ignore": work.ignore,
         "try_compile": try_compile,
         "job length": (work.epochs, work.steps),
         "cores": (machine.cpu, machine.cores, work.ranks),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from loadtune.levers.compile import why_compile_cannot_pay
-from loadtune.pipeline.source import length_of
+from loadtune.pipeline.source import sampler_length
 from loadtune.probe import agreement
 from loadtune.probe.compiling import Compiler
 from loadtune.probe.probe import Probe
@@ -37,7 +37,7 @@ def time_compile(probe: Probe, model: CostModel, wanted: bool | None) -> None:
 def _batches(probe: Probe) -> tuple[list[Any], Any]:
     """Batches of full size, and the short last one if an epoch has one."""
     source, runner, size = probe.data.source, probe.runner, probe.data.loader.batch_size
-    samples = None if source.iterable else length_of(probe.data.loader.sampler)
+    samples = None if source.iterable else sampler_length(probe.data.loader.sampler)
     if not (size and samples and samples > size and samples % size) or source.drop_last:
         return probe.batches, None
     full = [keys for keys in runner.items(len(probe.batches) + 1) if len(keys) == size]

@@ -19,11 +19,12 @@ from loadtune.probe.readers import Fetching
 from loadtune.probe.request import no_batch_error
 from loadtune.probe.training import Training
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.findings import finding
+from loadtune.records.findings import finding, stay_in_process
 from loadtune.records.log import log
 from loadtune.records.record import Costs
 from loadtune.screen.epoch_counter import EpochCounter
 from loadtune.screen.narrowing import note_batch
+from loadtune.screen.state_watch import StateWatch, changed_by_loop, used_by
 from loadtune.screen.summary import bytes_of
 from loadtune.search.cost_model import CostModel
 from loadtune.system import devices, torch_internals
@@ -70,8 +71,11 @@ def measure_costs(probe: Probe) -> CostModel | None:
 def _count_epoch(probe: Probe) -> None:
     space, source, runner, budget = probe.space, probe.data.source, probe.runner, probe.budget
     workers = (runner.simplest if space.objection(space.baseline) else space.baseline).num_workers
+    overruled = tuple(cause.code for cause in space.ignored)
     seconds = _COUNTING_SHARE * budget.seconds
-    probe.counter = EpochCounter(source, runner.verdict, workers, seconds, budget.deadline)
+    probe.counter = EpochCounter(
+        source, runner.verdict, workers, seconds, budget.deadline, overruled
+    )
     if space.work.epoch_batches is None:
         probe.progress.show("counting the samples in an epoch")
         if samples := probe.counter.samples():
@@ -85,6 +89,9 @@ def _costs(probe: Probe) -> Costs:
     note_batch(space, largest := max(probe.batches, key=bytes_of))
     levers.check_batch(space, largest, training.device)
     pins = any(config.pin_memory for config in space.allowed()) and devices.can_pin(training.device)
+    stays_here = not (space.baseline.num_workers or space.is_harmful(space.baseline))
+    roots = used_by(probe.data.source) if training.has_step and stays_here else {}
+    watch = StateWatch(roots, probe.runner.verdict.scratch)
     # Training holds one batch on the device, so several may be what does not fit.
     for held in (probe.batches, probe.batches[:1]):
         try:
@@ -100,6 +107,8 @@ def _costs(probe: Probe) -> Costs:
                     "Lower the batch size, or free the memory that other work holds."
                 ) from error
         training.free_memory()
+    if changes := watch.changes(thorough=True):
+        space.rule_out(stay_in_process(changed_by_loop(changes)))
     # The first batch also warms the caches and the allocator.
     costs = [fetched.cost for fetched in (ready[1:] or ready)]
     cpu, wait = fmean(cost.cpu for cost in costs), fmean(cost.waiting for cost in costs)

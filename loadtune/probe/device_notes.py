@@ -1,7 +1,5 @@
 """Findings about where the model runs."""
 
-import torch
-
 from loadtune.probe.training import Training
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Gpu
@@ -23,8 +21,7 @@ def device_notes(training: Training, gpu: Gpu | None) -> list[Finding]:
     if gpu is not None and (left := gpu.leftover_bytes or 0) > _NOTABLE_BYTES:
         message = f"This process holds {size(left)} on the GPU beside this model and optimizer."
         notes.append(finding("gpu-leftovers", message, bytes=left))
-    parts = model.modules() if model is not None else ()
-    if any(isinstance(part, torch.nn.parallel.DistributedDataParallel) for part in parts):
+    if training.wrappers:
         message = "The step was timed without its exchange of gradients between ranks."
         notes.append(finding("gradient-sync", message))
     return notes

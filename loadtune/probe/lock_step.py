@@ -13,6 +13,7 @@ import torch
 from loadtune.pipeline.keys import Feed
 from loadtune.pipeline.nested import map_tensors
 from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.sending import trimmed
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.screen.objects import array_addresses, walk
 from loadtune.system import devices, fork
@@ -90,16 +91,9 @@ def _serve(plan: Plan, threads: int, pipe: fork.Pipe) -> None:
         while True:
             # As plain tuples, they travel without the shared memory that a worker's would use.
             made = map(fetcher.fetch, pipe.receive())
-            pipe.send([(f.number, map_tensors(f.batch, _trimmed), f.cost, f.failure) for f in made])
+            pipe.send([(f.number, map_tensors(f.batch, trimmed), f.cost, f.failure) for f in made])
 
     # A new thread gets new OpenMP threads, so the dataset has as many as in the main process.
     thread = threading.Thread(target=serve)
     thread.start()
     thread.join()
-
-
-def _trimmed(part: Any) -> Any:
-    """Pickling a slice would send all of the tensor that it is cut from."""
-    is_dense = isinstance(part, torch.Tensor) and part.layout == torch.strided
-    is_slice = is_dense and not part.is_nested and part.untyped_storage().nbytes() > part.nbytes
-    return part.clone() if is_slice else part

@@ -73,6 +73,9 @@ class Probe:
         best, stock, without_device = self.tuning.picks()
         explained, skipped = notes.explain_search(self.tuning, best, self.budget.seconds)
         self.findings += explained
+        if self.counter is not None:
+            own = [self.counter.order_note(pick.config.num_workers) for pick in (best, stock)]
+            self.findings += [note for each in self.ranks.exchange(own) for note in each]
         picks: dict[str, Any] = {"best": best, "stock": stock, "without_device": without_device}
         return replace(self.record(), skipped=tuple(skipped), **picks)
 
@@ -88,7 +91,9 @@ class Probe:
             baseline=self.data.baseline,
             best=pick,
             stock=pick,
-            findings=notes.in_order([*notes.hazard_findings(space), *extra, *self.findings]),
+            findings=notes.in_order(
+                [*notes.hazard_findings(space), *extra, *self.findings], self.work.ignore
+            ),
             trials=tuple(trials_to_record(tuning)) if tuning else (),
             costs=costs,
             compilation=tuning.model.compilation if tuning else None,

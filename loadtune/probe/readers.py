@@ -19,7 +19,7 @@ from loadtune.probe.iterables import IterableFetcher
 from loadtune.probe.lock_step import LockStep
 from loadtune.screen.copies import protected
 from loadtune.screen.tensors import plain_tensors
-from loadtune.system import fork
+from loadtune.system import descriptors
 
 # What workers get to finish a sample when a trial has failed or the budget has run out.
 _LAST_GRACE_SECONDS = 0.1
@@ -80,7 +80,7 @@ class _Disposable(Source):
         return time.perf_counter() < self.deadline if self.halted is None else not self.halted.value
 
     def enter_worker(self, worker: int) -> None:
-        fork.own_files()
+        descriptors.own_files()
         super().enter_worker(worker)
 
     def read(self, keys: Any) -> Any:

@@ -75,6 +75,7 @@ def _check_keywords(keywords: dict[str, Any]) -> None:
             "steps",
             "budget",
             "try_compile",
+            "ignore",
         ]
         close = difflib.get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""

@@ -10,7 +10,7 @@ from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_verdict
 from loadtune.screen.readings import check_readable
-from loadtune.screen.screening import Screening
+from loadtune.screen.screening import Screening, Terms
 from loadtune.screen.tensors import plain_tensors
 
 # Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
@@ -21,8 +21,13 @@ def screen(probe: Probe) -> Verdict:
     probe.progress.show("checking that the dataset is safe with workers")
     space, source, runner = probe.space, probe.data.source, probe.runner
     keys = runner.keys.for_screen() if runner.keys else []
-    verdict = Screening(source, keys, space.baseline, _SHARE * probe.budget.seconds).wait()
-    _check_room_for_copies(probe, verdict)
+    terms = Terms(space.baseline, space.work.ignore)
+    verdict = Screening(source, keys, terms, _SHARE * probe.budget.seconds).wait()
+    if not verdict.stop:
+        _check_room_for_copies(probe, verdict)
+    probe.findings.append(verdict.stop)
+    if verdict.stop and verdict.stop.code in terms.ignore:
+        verdict.stop = None
     verdict = runner.verdict = agreement.joint_verdict(probe.ranks, verdict)
     if verdict.refusal:
         raise LoadtuneError(verdict.refusal)

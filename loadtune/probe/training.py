@@ -10,12 +10,14 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from loadtune.probe import steps
+from loadtune.probe import alone, steps
+from loadtune.probe.schedules import Schedules, schedulers_of
 from loadtune.probe.state import keep_deeply, keep_state_dict
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.screen.summary import shapes_of
 from loadtune.system import devices, torch_internals
 from loadtune.system.devices import parse_device
+from loadtune.system.launchers import in_process_group
 from loadtune.system.snapshot import Snapshot
 
 Step = Callable[[Any, Any], Any]
@@ -50,6 +52,18 @@ class Training:
         else:
             self.device = devices.usable_device() if device is None else parse_device(device)
         self._parameters = [p for p in _tensors(model) if p.requires_grad and p.is_leaf]
+        held = (
+            p
+            for each in self._optimizers
+            for g in getattr(each, "param_groups", ())
+            for p in g["params"]
+        )
+        is_trained = self.has_step and in_process_group()
+        self.wrappers = alone.wrappers_of([*self._parameters, *held]) if is_trained else []
+        alone.refuse_static_graph(self.wrappers)
+        if train_step is not None:
+            unlisted = schedulers_of([*self._optimizers, *self._restore])
+            self._restore += [s for s in unlisted if not any(s is item for item in self._restore)]
         self._snapshot = Snapshot()
         self._thread = threading.get_ident()
         self.gpu_bytes = 0
@@ -80,8 +94,11 @@ class Training:
                 self.gpu_bytes += keep_deeply(self._snapshot, item)
             for item in self._restore:
                 keep_state_dict(self._snapshot, item)
+            self._schedules = Schedules(self._restore if self._train_step else [])
             if self.model is not None:
                 self._prepare(self.model)
+            if self.has_step and in_process_group():
+                alone.keep_to_this_rank(self.wrappers, self._snapshot)
             stack.enter_context(register_optimizer_step_pre_hook(self._stop_unknown_optimizer))
             if self._train_step is None:
                 stack.enter_context(torch.enable_grad())
@@ -103,6 +120,7 @@ class Training:
 
     def train(self, batch: Any) -> None:
         """One whole step on a batch that is on the device."""
+        self._schedules.before_step()
         try:
             if self._train_step is not None:
                 self._train_step(self.model, batch)
@@ -113,6 +131,8 @@ class Training:
         except Exception as error:
             if devices.is_out_of_memory(error):
                 raise
+            if self._schedules.rewind():
+                return self.train(batch)
             own = self._train_step or self._step or steps.is_lightning(self.model)
             fix = "Fix that and tune again." if own else steps.HOW_TO_WRITE_STEP
             raise StepError(
@@ -159,11 +179,8 @@ class Training:
             self._optimizers = self._optimizers or own
             for optimizer in own:
                 keep_deeply(self._snapshot, optimizer)
-        # Ranks take different numbers of steps in a trial, so no step may wait for another rank.
         for module in model.modules():
-            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-                vars(module)["forward"] = module.module
-            elif isinstance(module, torch.nn.SyncBatchNorm):
+            if isinstance(module, torch.nn.SyncBatchNorm):
                 module.eval()
 
     def _stop_unknown_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -217,8 +234,11 @@ def _check_restorable(model: torch.nn.Module) -> None:
             "The model has lazy layers that the first batch would set up for good. Run one "
             "forward pass, then call autotune."
         )
-    if any(type(part).__module__.startswith("torch.distributed.fsdp") for part in model.modules()):
+    kinds = (type(part).__module__ for part in (*model.modules(), *_tensors(model)))
+    if any(
+        kind.startswith(("torch.distributed.fsdp", "torch.distributed.tensor")) for kind in kinds
+    ):
         raise LoadtuneError(
-            "A sharded (FSDP) model cannot take steps on one rank at a time. Tune before you "
-            "shard it, or train with loadtune.DataLoader."
+            "A sharded (FSDP or tensor-parallel) model cannot take steps on one rank at a time. "
+            "Tune before you shard it, or train with loadtune.DataLoader."
         )

@@ -3,12 +3,12 @@
 import itertools
 import math
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from loadtune import levers
 from loadtune.measure import usage
@@ -47,6 +47,8 @@ _PATIENCE_IN_BATCHES = 8
 _MOST_EPOCHS = 200
 # A batch that takes less is not worth checking the deadline for between its samples.
 _SLOW_BATCH_SECONDS = 0.02
+_ATTEMPTS = 2
+T = TypeVar("T")
 
 
 class TrialRunner:
@@ -75,19 +77,20 @@ class TrialRunner:
         return Fetching.EXCERPTS if pays else Fetching.BATCHES
 
     def read(self, items: Iterable[Any], fetching: Fetching) -> Generator[FetchedBatch, None, None]:
-        """Batches with no training. A failure here is the dataset's own."""
-        patience = Patience(deadline=self._budget.deadline)
-        try:
-            with self._reader(self.simplest, fetching) as reader:
-                stage = pipeline_on(reader, self._plan(self.simplest), Keys(items), patience)
-                yield from good_batches(stage, patience.deadline)
-                return
-        except BatchFailed as error:
-            failure = error.failure
-        except (LoadtuneError, OutOfTime):
-            raise
-        except Exception as error:
-            raise _unreadable(error) from error
+        """Batches with no training. A failure here that comes twice is the dataset's own."""
+        patience, items = Patience(deadline=self._budget.deadline), iter(items)
+        for _ in range(_ATTEMPTS):
+            try:
+                with self._reader(self.simplest, fetching) as reader:
+                    stage = pipeline_on(reader, self._plan(self.simplest), Keys(items), patience)
+                    yield from good_batches(stage, patience.deadline)
+                    return
+            except BatchFailed as error:
+                failure, items = error.failure, itertools.chain([error.keys], items)
+            except (LoadtuneError, OutOfTime):
+                raise
+            except Exception as error:
+                raise _unreadable(error) from error
         raise failure.as_loadtune_error()
 
     def items(self, count: int) -> Iterator[Any]:
@@ -106,10 +109,14 @@ class TrialRunner:
         # Storage may serve the workers one sample at a time.
         in_turn = workers * model.costs.batch_wait / (model.work.batch_size or 1)
         seconds, starting, deadline = self._patience(config, model)
-        patience, items = Patience(seconds + 4 * in_turn, starting, deadline), self.items(workers)
+        patience = Patience(seconds + 4 * in_turn, starting, deadline)
+
+        def run() -> Trial:
+            items, opener = list(self.items(workers)), partial(self._reader, config, Fetching.COSTS)
+            return self._samplers.measure(self._plan(config), items, patience, opener)
+
         try:
-            opener = partial(self._reader, config, Fetching.COSTS)
-            trial = self._samplers.measure(self._plan(config), list(items), patience, opener)
+            trial = self._twice(run)
         except Exception as error:
             self.close()
             trial = self._lost(config, error)
@@ -123,7 +130,7 @@ class TrialRunner:
             return [self.measure([each], model)[0] for each in configs]
         began = time.perf_counter()
         try:
-            trial, shared = self._run(config, others, model)
+            trial, shared = self._twice(partial(self._run, config, others, model))
         except Exception as error:
             trial, shared = self._lost(config, error), []
         if trial.cause == "gpu-memory":
@@ -156,7 +163,8 @@ class TrialRunner:
         if devices.is_out_of_memory(error):
             return Trial(config=config, error="the GPU ran out of memory", cause="gpu-memory")
         if isinstance(error, BatchFailed):
-            self._blame_dataset(error, config)
+            if readers(config) <= readers(self.simplest) and not config.threads:
+                raise error.failure.as_loadtune_error()
             return Trial(config=config, error=str(error))
         if isinstance(error, StepError) and config.compile:
             return Trial(config=config, error=describe_error(error.__cause__ or error))
@@ -167,15 +175,18 @@ class TrialRunner:
         text, cause = describe_loss(error)
         return Trial(config=config, error=text, cause=cause)
 
-    def _blame_dataset(self, error: BatchFailed, config: Config) -> None:
-        """Raises if the batch is bad under any settings, and not just under these."""
-        if readers(config) <= readers(self.simplest) and not config.threads:
-            raise error.failure.as_loadtune_error()
-        if error.keys is not None:
+    def _twice(self, run: Callable[[], T]) -> T:
+        """A read that fails once says nothing about the settings. Raises LoadtuneError for a
+        batch that is bad under any."""
+        for _ in range(_ATTEMPTS - 1):
             try:
-                list(self.read([error.keys], Fetching.BATCHES))
-            except OutOfTime:
-                return
+                return run()
+            except BatchFailed as error:
+                keys = error.keys
+            self.close()
+            if keys is not None and not self._source.iterable:
+                list(self.read([keys], Fetching.BATCHES))
+        return run()
 
     def _patience(self, config: Config, model: CostModel) -> Patience:
         if not config.num_workers:

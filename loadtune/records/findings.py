@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from loadtune.records.config import Config
+from loadtune.records.config import Config, batches_in_flight, label
+from loadtune.records.errors import describe_error
 
 Severity = Literal["error", "warning", "info"]
 
@@ -44,6 +45,7 @@ SPECIAL_ADVICE = {
     "result, or move transforms to the GPU.",
     "smaller-images": "Send less between processes: keep images as uint8, and convert them in the "
     "step.",
+    "own-fault": "This is a fault in loadtune, not in your code. Please report it.",
     "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
 }
 
@@ -57,6 +59,7 @@ BRIEFLY = {
     "cache-reused": "This result was reused. Delete its file to measure again.",
     "dataset-caches": "The dataset keeps what it reads; that is scored.",
     "lazy-handle": "Read no sample before the workers start.",
+    "keeps-state": "Reading keeps state, so it stays in workers.",
     "gradient-sync": "The step was timed without exchanging gradients.",
     "compile-graph-breaks": "The model compiles in pieces.",
 }
@@ -71,6 +74,8 @@ HAZARDS = {
     "that shards by worker.",
     "private-generator": "Draw from the global generators (torch.rand, random, np.random), or "
     "reseed the generator in worker_init_fn from get_worker_info().seed.",
+    "shared-state": "Pass such values in the batch, or do that work in the loop. If workers may "
+    'miss it, pass ignore=("shared-state",).',
     "needs-workers": "To run without workers too, handle get_worker_info() being None and do the "
     "set-up on first use.",
     "samples-differ": "Pass what the dataset needs to its constructor. A spawned worker does not "
@@ -79,6 +84,7 @@ HAZARDS = {
     "unpicklable-dataset": "Define it with def or class at the top level of an importable .py "
     "file, and open handles on first use.",
     "unpicklable-batch": "Return tensors, arrays, numbers, strings or top-level classes.",
+    "long-temp-folder": "Set TMPDIR to a folder with a shorter path, such as /tmp.",
     "batch-changes": "Give the batch class pickling and a pin_memory method that keep it whole.",
     "no-main-guard": 'Put the script\'s work under: if __name__ == "__main__":',
     "daemon-process": "Start the job with concurrent.futures.ProcessPoolExecutor or a "
@@ -87,6 +93,7 @@ HAZARDS = {
     "duplicate-samples": "In __iter__, use get_worker_info() to give each worker its own share.",
     "few-shards": "Split the data into more shards to use more workers.",
     "samples-change": "Shard so that every sample goes to exactly one worker, whatever the count.",
+    "order-changes": "If the order matters, as in a time series, keep your own num_workers.",
     "drop-last-loss": "Set drop_last=False, or make each shard a multiple of the batch size.",
     "unverified-shards": "If each sample goes to exactly one worker at any count, set "
     "num_workers yourself. A larger budget lets loadtune check a whole epoch.",
@@ -107,6 +114,7 @@ NOTES = {
     "job-length": "Pass epochs or steps to score your own job.",
     "dataset-caches": "Fresh workers lose the cache each epoch; 0 workers and persistent workers "
     "keep it.",
+    "keeps-state": "Nothing to do. The loop does not see that state, and reading stays in workers.",
     "lazy-handle": "Read no sample in the main process before workers start, or they will share "
     "the handle.",
     "library-threads": "Limit the library to one thread in worker_init_fn, for instance "
@@ -178,6 +186,22 @@ def finding(code: str, message: str, **numbers: float) -> Finding:
     )
 
 
+def fell_back(config: Config, reason: str) -> Finding:
+    message = f"With {label(config)}, {reason.rstrip('.')}. The batch was made again."
+    return finding("fell-back", message)
+
+
+def own_fault(error: BaseException | str) -> Finding:
+    text = error if isinstance(error, str) else describe_error(error)
+    message = f"loadtune's own inspection raised {text.rstrip('.')}, so your settings stand."
+    return replace(finding("not-screened", message), advice=SPECIAL_ADVICE["own-fault"])
+
+
+def with_code(item: Finding, advice: str, code: str) -> Finding:
+    """Advice is one line. Any lines after it are code to paste."""
+    return replace(item, advice=f"{advice}\n{code}")
+
+
 def one_line(item: Finding) -> str | None:
     """A note in brief. None for one that deserves its full text."""
     changes_the_pick = item.code == "job-length" and "epochs" in item.numbers
@@ -199,10 +223,17 @@ class Hazard:
     rules_out: tuple[str, ...] = ()
     # False where the settings are only unproven or wasteful: the user's own then stand.
     harmful: bool = True
+    max_in_flight: int | None = None
 
     def covers(self, config: Config) -> bool:
         return (
             config.num_workers < self.min_workers
             or (self.max_workers is not None and config.num_workers > self.max_workers)
+            or (self.max_in_flight is not None and batches_in_flight(config) > self.max_in_flight)
             or any(getattr(config, name) for name in self.rules_out)
         )
+
+
+def stay_in_process(cause: Finding) -> Hazard:
+    """For a user with no workers, whose program is right as it stands."""
+    return Hazard(cause, max_workers=0, rules_out=("threads",), harmful=False)

@@ -1,5 +1,6 @@
 """Checks for the arguments of `autotune`, the loader and the commands."""
 
+import difflib
 import math
 from collections.abc import Iterable
 from numbers import Real
@@ -7,6 +8,7 @@ from typing import Any
 
 from loadtune.records.config import ABOUT, whole_number
 from loadtune.records.errors import LoadtuneError
+from loadtune.records.findings import ADVICE
 
 LEVERS = sorted(name for name, about in ABOUT.items() if about.needs_allow)
 
@@ -19,6 +21,18 @@ def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
         if name not in LEVERS:
             raise LoadtuneError(f"allow takes {' and '.join(map(repr, LEVERS))}, not {name!r}.")
     return tuple(lever for lever in LEVERS if lever in names)
+
+
+def ignored_codes(ignore: str | Iterable[str] | None) -> tuple[str, ...]:
+    is_many = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    codes: list[Any] = [] if ignore is None else list(ignore) if is_many else [ignore]
+    for code in codes:
+        if not isinstance(code, str) or code not in ADVICE:
+            (nearest,) = difflib.get_close_matches(str(code), ADVICE, n=1, cutoff=0)
+            raise LoadtuneError(
+                f"ignore takes findings' codes, and {code!r} is none. Did you mean {nearest!r}?"
+            )
+    return tuple(sorted(set(codes)))
 
 
 def job_length(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:

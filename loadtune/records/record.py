@@ -67,6 +67,7 @@ class Work:
     has_step: bool = False
     device: str = "cpu"
     allow: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
     ranks: Length = 1
     origin: str | None = None
 

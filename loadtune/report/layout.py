@@ -32,6 +32,11 @@ class Page:
     def say(self, text: str, indent: int = 0) -> None:
         self._console.print(Padding(Text(printable(text), overflow="fold"), (0, 0, 0, indent)))
 
+    def code(self, text: str) -> None:
+        """Neither wrapped nor indented, so that it runs as pasted."""
+        for line in text.split("\n"):
+            self._console.print(Text(printable(line)), soft_wrap=True)
+
     def gap(self) -> None:
         self._console.print()
 

@@ -2,7 +2,7 @@
 
 from loadtune.records import units
 from loadtune.records.config import label
-from loadtune.records.findings import one_line
+from loadtune.records.findings import Finding, one_line
 from loadtune.records.record import Record
 from loadtune.report import trial_table, wording
 from loadtune.report.layout import Page
@@ -20,7 +20,7 @@ def render(record: Record) -> str:
         if cause is not None:
             is_bug = cause.severity == "error"
             page.say(f"{'Bug' if is_bug else 'Why'}: {cause.message}")
-            page.say(f"{'Fix' if is_bug else 'Next'}: {cause.advice} [{cause.code}]")
+            _advise(page, cause, "Fix: " if is_bug else "Next: ")
     if sentence := wording.gpu_sentence(record):
         page.say(sentence)
     page.gap()
@@ -48,10 +48,21 @@ def _findings(page: Page, record: Record) -> None:
     for item in (item for item in items if one_line(item) is None):
         page.gap()
         page.say(f"{'Warning' if item.severity == 'warning' else 'Note'}: {item.message}")
-        page.say(f"{item.advice} [{item.code}]", indent=2)
+        _advise(page, item, indent=2)
     page.gap()
     for item in filter(one_line, items):
         page.say(f"{one_line(item)} [{item.code}]")
+    if line := wording.ignored(record):
+        page.say(line)
+
+
+def _advise(page: Page, item: Finding, lead: str = "", indent: int = 0) -> None:
+    advice, code = wording.advice_and_code(item)
+    page.say(f"{lead}{advice} [{item.code}]", indent)
+    if code:
+        page.gap()
+        page.code(code)
+        page.gap()
 
 
 def _parts_and_choices(page: Page, record: Record) -> None:

@@ -24,8 +24,19 @@ def other_findings(record: Record) -> list[Finding]:
     """Without a lever's note, where the diagnosis has already given its advice."""
     cause = limit(record)
     rest = (f for f in record.findings if f.severity != "error" and f.code not in LIMITS)
+    rest = (f for f in rest if f.code not in record.work.ignore)
     said = cause.advice if cause else None
     return [f for f in rest if not (f.severity == "info" and said and said.startswith(f.advice))]
+
+
+def advice_and_code(item: Finding) -> tuple[str, str]:
+    advice, _, code = item.advice.partition("\n")
+    return advice, code
+
+
+def ignored(record: Record) -> str | None:
+    met = [item.code for item in record.findings if item.code in record.work.ignore]
+    return f"Ignored, as you asked: {', '.join(met)}." if met else None
 
 
 def verdict(record: Record) -> str:

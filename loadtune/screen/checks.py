@@ -5,11 +5,20 @@ import statistics
 
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
-from loadtune.records.findings import Hazard, finding, with_advice_for
+from loadtune.records.findings import (
+    Finding,
+    Hazard,
+    finding,
+    own_fault,
+    with_advice_for,
+    with_code,
+)
 from loadtune.screen import iterable_checks, map_checks
 from loadtune.screen.copies import one_shot_error
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
+from loadtune.screen.reseeding import worker_init_code
+from loadtune.screen.state_watch import piles_up
 from loadtune.screen.static_checks import connection_finding
 from loadtune.screen.summary import differing
 from loadtune.screen.worker_check import WorkerReport
@@ -21,7 +30,10 @@ _BUSY_THREADS = 1.5
 def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict) -> None:
     verdict.stages = evidence.stages
     first, report = evidence.first, evidence.workers
-    if evidence.used_connection:
+    verdict.scratch = evidence.writes.scratch
+    if own_error := evidence.own_error or (report and report.own_error):
+        verdict.stop = own_fault(own_error)
+    elif evidence.used_connection:
         seen = "a socket or pipe that was opened before the first read"
         verdict.forkable = False
         verdict.rule_out_workers(connection_finding(f"Reading uses {seen}"))
@@ -42,7 +54,7 @@ def _judge_failure(first: Reading, report: WorkerReport | None, verdict: Verdict
         cause = finding("needs-workers", f"Without workers, {first.failure}.")
         verdict.hazards.append(Hazard(cause, min_workers=1, rules_out=("threads",)))
         verdict.startup_seconds = report.startup_seconds
-        verdict.outline = report.readings[0].outline
+        verdict.outline, verdict.replays_draws = report.readings[0].outline, bool(report.replayed)
     else:
         verdict.forkable, verdict.unreadable = False, True
         cause = finding("workers-fail", f"In a child process, {first.failure}.")
@@ -66,13 +78,22 @@ def _judge_readable(
         )
         verdict.rule_out_workers(cause)
     workers = _working_readings(evidence.workers, source, verdict)
-    _check_generators(first, workers, verdict)
+    if workers and evidence.workers:
+        _check_generators(evidence.workers, source, baseline, verdict)
     if source.iterable:
+        if evidence.writes.piling:
+            verdict.keep_where_read(piles_up(evidence.writes.piling), baseline)
         iterable_checks.check(evidence, first, workers, source, verdict)
     else:
         map_checks.check(evidence, first, workers, source, baseline, verdict)
     effects = first.effects
-    traces = (effects.changed, effects.opened_handle, effects.started_threads, verdict.caches)
+    traces = (
+        first.wrote,
+        effects.changed,
+        effects.opened_handle,
+        effects.started_threads,
+        verdict.caches,
+    )
     verdict.traceless = not (any(traces) or verdict.hazards or evidence.shares_memory)
     if workers and evidence.workers:
         _check_batch(evidence.workers, workers[0], verdict)
@@ -93,6 +114,8 @@ def _working_readings(
         message = f"Under {source.method}, the dataset cannot be sent to a worker"
         cause = finding("unpicklable-dataset", f"{message}: {report.cannot_send}.")
         verdict.hazards.append(Hazard(cause, max_workers=0))
+    elif too_long := _temp_folder_finding(report):
+        verdict.hazards.append(Hazard(too_long, max_workers=0))
     elif trouble := _trouble(report):
         # One worker may do where two do not, as with storage that takes a single reader.
         cause = finding("workers-fail", f"With 2 workers, {trouble.rstrip('.')}.")
@@ -112,19 +135,38 @@ def _working_readings(
     return []
 
 
-def _check_generators(first: Reading, workers: list[Reading], verdict: Verdict) -> None:
-    if not workers:
-        return
-    one, other = (worker.effects.generators for worker in workers)
-    for path in sorted(first.effects.generators.keys() & one.keys()):
-        if one[path] == other.get(path):
-            cause = finding(
-                "private-generator",
-                f"The dataset draws from its own generator, {path}. Each worker gets a copy, so "
-                "every worker, and every epoch, repeats the same draws.",
-            )
-            verdict.rule_out_workers(cause)
-            return
+def _temp_folder_finding(report: WorkerReport) -> Finding | None:
+    if "AF_UNIX path too long" not in f"{report.trouble} {report.batch_trouble}":
+        return None
+    message = (
+        "The path of the temporary folder (TMPDIR) is too long for the socket through which "
+        "workers pass tensors."
+    )
+    return finding("long-temp-folder", message)
+
+
+def _check_generators(
+    report: WorkerReport, source: Source, baseline: Config, verdict: Verdict
+) -> None:
+    one, other = (worker.effects.generators for worker in report.readings)
+    if copied := [path for path in one if one[path] == other.get(path)]:
+        what = "Each worker gets a copy, so every worker, and every epoch, repeats the same draws."
+        verdict.rule_out_workers(_generator_finding(copied, what, source))
+    elif report.replayed:
+        verdict.replays_draws = True
+        what = "Its seed is the same for each epoch's new workers, so they repeat the last's draws."
+        cause = _generator_finding(report.replayed, what, source)
+        if not baseline.num_workers:
+            verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
+        elif not baseline.persistent_workers:
+            verdict.notes.append(cause)
+
+
+def _generator_finding(paths: list[str], what: str, source: Source) -> Finding:
+    more = f" and {len(paths) - 1} more" if paths[1:] else ""
+    message = f"The dataset draws from its own generator, {min(paths, key=len)}{more}. {what}"
+    cause, code = finding("private-generator", message), worker_init_code(source)
+    return with_code(cause, "Pass worker_init_fn=seed_worker:", code) if code else cause
 
 
 def _check_batch(report: WorkerReport, sender: Reading, verdict: Verdict) -> None:

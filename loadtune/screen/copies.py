@@ -14,8 +14,10 @@ import torch
 from loadtune.pipeline.nested import PRIMITIVES, attributes
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
+from loadtune.screen.cells import Binding
 from loadtune.screen.device_use import reaches_device
 from loadtune.screen.objects import array_bytes, is_users_class, python_bytes, walk
+from loadtune.screen.state_watch import StateWatch, used_by
 from loadtune.system.rng import rng_kept
 from loadtune.system.snapshot import Snapshot
 
@@ -122,6 +124,9 @@ def protected(source: Source) -> Iterator[Source]:
             snapshot.keep(item)
         if is_users_class(type(item)):
             snapshot.keep(attributes(item))
+    for cell in StateWatch(used_by(twin), quick=True).cells:
+        if isinstance(cell, Binding) and not cell.place.travels:
+            snapshot.on_restore(lambda c: c.has_changed() and c.put(c.was), cell)
     try:
         with rng_kept():
             yield twin

@@ -6,13 +6,22 @@ from dataclasses import dataclass, field
 
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.findings import Finding, finding
+from loadtune.records.units import count as count_of
 from loadtune.screen.copies import protected
+from loadtune.screen.counting import (
+    WHOLE,
+    Count,
+    CountPlan,
+    as_delivered,
+    same_samples,
+    telling_parts,
+)
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.objects import walk
-from loadtune.screen.readings import Count, CountPlan
-from loadtune.screen.worker_check import WorkerCheck
+from loadtune.screen.worker_check import OTHER_SEED, WorkerCheck
 from loadtune.system import fork
 from loadtune.system.failures import ReaderLost
+from loadtune.system.rng import derive_seed
 from loadtune.system.workers import NOTHING
 
 # Rule of thumb, for a reader to finish its last sample, and answer.
@@ -20,7 +29,7 @@ _GRACE_SECONDS = 0.3
 
 
 def known_shards(source: Source) -> int | None:
-    """The shard count of a Hugging Face iterable, which gives each shard to exactly one worker."""
+    """The shard count of a Hugging Face iterable: more workers than that would have no work."""
     if not type(source.dataset).__module__.startswith("datasets."):
         return None
     # `take` and `skip` are split between workers, which changes the samples that they select.
@@ -39,7 +48,9 @@ class EpochCounter:
     trusted: int
     seconds_left: float
     deadline: float = math.inf
-    _counts: dict[int, list[Count] | None] = field(default_factory=dict)
+    ignore: tuple[str, ...] = ()
+    _counts: dict[tuple[int, int], list[Count] | None] = field(default_factory=dict)
+    _reorders: set[int] = field(default_factory=set)
 
     def samples(self) -> int | None:
         """The length of an epoch, if there was time to reach its end."""
@@ -47,24 +58,24 @@ class EpochCounter:
         return None if counts is None else sum(count.samples for count in counts)
 
     def objection(self, workers: int) -> Finding | None:
-        source = self.source
-        if workers == self.trusted or max(workers, self.trusted) <= 1:
-            return None
-        if known_shards(source) and not source.drop_last:
+        is_alone = max(workers, self.trusted) <= 1 and not self.verdict.knows_worker
+        if workers == self.trusted or is_alone or "duplicate-samples" in self.ignore:
             return None
         before = self._count(self.trusted)
         after = self._count(workers) if before else None
         if not before or not after:
-            return finding(
-                "unverified-shards",
-                f"{workers} workers looked better, but a whole epoch was too long to check that "
-                "they give the same samples.",
-                workers=workers,
-            )
+            return _unverified(workers, "a whole epoch was too long to check")
         was, now = (sum(count.samples for count in counts) for counts in (before, after))
-        same_values = sum(c.checksum for c in before) == sum(c.checksum for c in after)
-        if was != now or not (same_values or self.verdict.random):
-            message = f"{workers} workers give other samples: {now:,} an epoch, against {was:,}."
+        paths = [WHOLE]
+        if was == now and self.verdict.random and not same_samples(before, after, paths):
+            # Augmentation changes some parts under any seed. The others must still match.
+            again = self._count(self.trusted, OTHER_SEED)
+            if not (paths := telling_parts(before, again) if again else []):
+                why = "a sample has no steady part with which" if again else "there was no time"
+                return _unverified(workers, f"{why} to check")
+        if was != now or not same_samples(before, after, paths):
+            how = f"{now:,} an epoch, against {was:,}" if was != now else "some twice, some never"
+            message = f"With {count_of(workers, 'worker')}, the samples are others: {how}."
             return finding("samples-change", message, workers=workers, samples=now, expected=was)
         if (extra := self._dropped(after) - self._dropped(before)) > 0:
             message = (
@@ -72,7 +83,17 @@ class EpochCounter:
                 f"{extra} more samples each epoch."
             )
             return finding("drop-last-loss", message, workers=workers, samples=extra)
+        orders = [as_delivered(c, paths, self.source.batch_size or 1) for c in (before, after)]
+        if max(workers, self.trusted) > 1 and (orders[0] != orders[1]).any():
+            self._reorders.add(workers)
         return None
+
+    def order_note(self, workers: int) -> Finding | None:
+        """For a count that has met no objection."""
+        if workers not in self._reorders:
+            return None
+        message = f"With {count_of(workers, 'worker')}, the same samples come in another order."
+        return finding("order-changes", message, workers=workers)
 
     @property
     def _allowance(self) -> float:
@@ -84,24 +105,29 @@ class EpochCounter:
         size = self.source.batch_size if self.source.drop_last else None
         return sum(count.samples % (size or 1) for count in counts)
 
-    def _count(self, workers: int) -> list[Count] | None:
-        if workers not in self._counts:
+    def _count(self, workers: int, seed: int = 0) -> list[Count] | None:
+        if (workers, seed) not in self._counts:
             began = time.perf_counter()
-            counts = self._read_epoch(workers) if self._could_finish(workers) else []
+            counts = self._read_epoch(workers, seed) if self._could_finish(workers) else []
+            if any(count.failure for count in counts):
+                counts = self._read_epoch(workers, seed)
             self.seconds_left -= time.perf_counter() - began
             whole = len(counts) == max(1, workers) and all(count.ended for count in counts)
-            self._counts[workers] = counts if whole else None
-        return self._counts[workers]
+            self._counts[workers, seed] = counts if whole else None
+        return self._counts[workers, seed]
 
     def _could_finish(self, workers: int) -> bool:
         epoch = (length_of(self.source.dataset) or 0) * (self.verdict.sample_seconds or 0)
         return epoch / max(1, workers) < self._allowance
 
-    def _read_epoch(self, workers: int) -> list[Count]:
-        source, plan = self.source, CountPlan(self._allowance)
+    def _read_epoch(self, workers: int, seed: int) -> list[Count]:
+        source, plan = (
+            self.source,
+            CountPlan(self._allowance, None if workers else derive_seed(seed)),
+        )
         seconds = plan.seconds + _GRACE_SECONDS + workers * (self.verdict.startup_seconds or 0) / 2
         if workers:
-            check = WorkerCheck(source, plan, workers, seconds)
+            check = WorkerCheck(source, plan, workers, seconds, seed)
             try:
                 report = check.poll(seconds + _GRACE_SECONDS)
             finally:
@@ -118,3 +144,11 @@ class EpochCounter:
             return []
         finally:
             child.close()
+
+
+def _unverified(workers: int, why: str) -> Finding:
+    message = (
+        f"{count_of(workers, 'worker')} looked better, but that is unverified: {why} that the "
+        "same samples arrive."
+    )
+    return finding("unverified-shards", message, workers=workers)

@@ -1,25 +1,41 @@
 """What the screen saw, and what it concludes."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from loadtune.records.findings import Finding, Hazard, finding
+from loadtune.records.config import Config
+from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
 from loadtune.records.record import SamplePart
 from loadtune.screen.readings import Reading
 from loadtune.screen.worker_check import WorkerReport
 
 
+class Writes(NamedTuple):
+    """The paths that reading writes: where something piles up, and where nothing does."""
+
+    piling: str | None = None
+    scratch: frozenset[str] = frozenset()
+    # Those of `scratch` that later reads use.
+    caches: frozenset[str] = frozenset()
+
+
 @dataclass
 class Evidence:
-    """`first`, `second` and `backwards` each come from their own fresh copy, with no workers."""
+    """Each reading comes from its own fresh copy, with no workers."""
 
     first: Reading | None = None
     second: Reading | None = None
     backwards: Reading | None = None
+    # The same random states in the same order, with the keys the other way round.
+    mirrored: Reading | None = None
+    writes: Writes = field(default_factory=Writes)
     workers: WorkerReport | None = None
     stages: tuple[SamplePart, ...] = ()
     used_connection: bool = False
     shares_memory: bool = False
     crash: str | None = None
+    # An exception from loadtune's own code.
+    own_error: str | None = None
 
 
 @dataclass
@@ -42,6 +58,11 @@ class Verdict:
     storage_warms: bool = False
     opens_handle: bool = False
     random: bool = False
+    # Whether an iterable may read differently in a worker.
+    knows_worker: bool = True
+    # Whether a new worker starts the dataset's generators where the last one started them.
+    replays_draws: bool = False
+    scratch: frozenset[str] = frozenset()
     sample_seconds: float | None = None
     startup_seconds: float | None = None
     outline: str = ""
@@ -51,6 +72,15 @@ class Verdict:
 
     def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:
         self.hazards.append(Hazard(cause, max_workers=0, rules_out=("threads",), harmful=harmful))
+
+    def keep_where_read(self, cause: Finding, baseline: Config) -> None:
+        """Reading keeps state, which is right where the user has it: in workers, or here."""
+        if not baseline.num_workers:
+            self.hazards.append(stay_in_process(cause))
+        else:
+            note = finding("keeps-state", "Reading keeps state, and each worker has its own.")
+            unasked = () if baseline.persistent_workers else ("persistent_workers",)
+            self.hazards.append(Hazard(note, 1, None, ("threads", *unasked), harmful=False))
 
     def rule_out_device_data(self, seen: str) -> None:
         cause = finding("device-data", f"{seen} Workers and pinning both fail on such data.")

@@ -3,7 +3,8 @@
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.findings import Hazard, finding
 from loadtune.screen.evidence import Evidence, Verdict
-from loadtune.screen.readings import Reading, whole_digest
+from loadtune.screen.readings import Reading
+from loadtune.screen.summary import whole_digest
 
 
 def check(
@@ -21,6 +22,8 @@ def check(
             "and repeat the first.",
         )
         verdict.rule_out_workers(cause, harmful=False)
+    asking = (r.init_changed_dataset or r.effects.asked_worker_info for r in (first, *workers))
+    verdict.knows_worker = any(asking) or source.worker_init_fn is not None or not workers
     if workers and first.sequence:
         _check_sharding(first, workers, source, verdict)
 

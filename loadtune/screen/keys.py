@@ -8,11 +8,12 @@ from typing import Any
 
 from torch.utils import data
 
-from loadtune.pipeline.source import index_sampler, length_of
+from loadtune.pipeline.source import length_of
 from loadtune.records.errors import LoadtuneError
 from loadtune.screen.copies import disposable_copy, is_used_up_by_reading, one_shot_error
 from loadtune.system.failures import Failure
 from loadtune.system.rng import rng_kept, seed_rngs
+from loadtune.system.torch_internals import index_sampler
 
 # One to warm up on, 16 to compare and 16 to time.
 KEYS_WANTED = 33
@@ -81,7 +82,8 @@ class TrialKeys:
 
     def _stock_items(self, sampler: Any, size: int) -> Iterator[Any]:
         batches: Any = self._loader.batch_sampler
-        count, step = len(sampler), batches.batch_size if self._batched else 1
+        # It may be too large for len().
+        count, step = sampler.__len__(), batches.batch_size if self._batched else 1
         rank, ranks = getattr(sampler, "rank", 0), getattr(sampler, "num_replicas", 1)
         end = count - count % step if self._batched and batches.drop_last else count
         while end:

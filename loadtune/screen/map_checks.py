@@ -7,6 +7,7 @@ from loadtune.records.config import Config
 from loadtune.records.findings import Hazard, finding
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
+from loadtune.screen.state_watch import is_under, piles_up
 from loadtune.screen.summary import Summary, differing
 
 # A read must take this long before a faster second one is put down to a cache.
@@ -32,18 +33,24 @@ def check(
     unstable = _differences(_everything(first), _everything(second))
     for reading in workers:
         unstable |= drift(reading) - drift(first)
-    arrays = [path for path, kind in first.effects.changed.items() if kind in ("tensor", "array")]
-    drifting = drift(first) if arrays else drift(first) - unstable
-    if drifting and (arrays or not first.effects.generators):
-        _judge_drift(evidence, first, arrays, unstable, source, verdict)
+    changed = {p: kind for p, kind in first.effects.changed.items() if not _is_scratch(p, evidence)}
+    arrays = [path for path, kind in changed.items() if kind in ("tensor", "array")]
+    if drift(first) if arrays else drift(first) - unstable:
+        _judge_drift(evidence, first, changed, unstable, source, baseline, verdict)
         return
-    _check_caches(first, second, verdict)
+    if evidence.writes.piling:
+        verdict.keep_where_read(piles_up(evidence.writes.piling), baseline)
+    _check_caches(first, second, changed, evidence, verdict)
     if evidence.shares_memory and first.effects.changed:
         message = "Reading writes to shared memory, so a trial with workers would change your data."
         verdict.rule_out_workers(finding("dataset-mutates", message), harmful=False)
     if workers:
         ignored = unstable if not first.effects.generators else set(first.first[0])
         _check_workers(first, workers, ignored, source, baseline, verdict)
+
+
+def _is_scratch(path: str, evidence: Evidence) -> bool:
+    return any(is_under(path, above) for above in evidence.writes.scratch - evidence.writes.caches)
 
 
 def _everything(reading: Reading) -> list[Summary]:
@@ -58,21 +65,23 @@ def _differences(ours: list[Summary], theirs: list[Summary]) -> set[str]:
 def _judge_drift(
     evidence: Evidence,
     first: Reading,
-    arrays: list[str],
+    changed: dict[str, str],
     unstable: set[str],
     source: Source,
+    baseline: Config,
     verdict: Verdict,
 ) -> None:
-    changed = arrays or list(first.effects.changed)
-    where = f" ({changed[0]})" if changed else ""
-    backwards = evidence.backwards or first
-    if _differences(first.first, backwards.first) - unstable and not first.effects.generators:
-        cause = finding(
-            "order-dependent",
-            f"A sample depends on which were read before it{where}. Each worker would keep its "
-            "own count, and repeat or skip data.",
-        )
-        verdict.rule_out_workers(cause)
+    paths = sorted(changed, key=lambda path: changed[path] not in ("tensor", "array"))
+    where = f" ({paths[0]})" if paths else ""
+    history = f"A sample depends on which were read before it{where}."
+    by_order = _differences(first.first, (evidence.backwards or first).first) - unstable
+    if by_order and _ignores_its_key(first, evidence.mirrored or first, unstable):
+        message = f"{history} Each worker would keep its own count, and repeat or skip data."
+        verdict.rule_out_workers(finding("order-dependent", message))
+        return
+    # A buffer of recent samples, or a count of each one's visits, is there on purpose.
+    if by_order or (changed and set(changed.values()) == {"count"}):
+        verdict.keep_where_read(finding("shared-state", history), baseline)
         return
     # Spawned workers get tensors as shared memory, so there the change reaches the original.
     is_tensor = "tensor" in first.effects.changed.values()
@@ -89,11 +98,22 @@ def _judge_drift(
     )
 
 
-def _check_caches(first: Reading, second: Reading, verdict: Verdict) -> None:
+def _ignores_its_key(first: Reading, mirrored: Reading, unstable: set[str]) -> bool:
+    """Whether the bulk of a sample is decided by its turn alone."""
+    varied = _differences(first.first, first.first[1:]) - unstable
+    sizes = {path: leaf.size for path, leaf in first.first[0].items() if path in varied}
+    bulk = {path for path, size in sizes.items() if size == max(sizes.values())}
+    return bool(bulk) and not bulk & _differences(first.first, mirrored.first)
+
+
+def _check_caches(
+    first: Reading, second: Reading, changed: dict[str, str], evidence: Evidence, verdict: Verdict
+) -> None:
     cold, fresh = statistics.median(first.seconds), statistics.median(second.seconds)
     repeat = statistics.median(first.seconds_again)
     verdict.storage_warms = cold > _SLOW_READ_SECONDS and fresh < 2 * _CACHED_SHARE * cold
-    stores = [path for path, kind in first.effects.changed.items() if kind != "value"]
+    kept = (path for path, kind in changed.items() if kind not in ("value", "count"))
+    stores = [] if evidence.writes.piling else list(kept)
     hidden = fresh > _SLOW_READ_SECONDS and repeat < _CACHED_SHARE * min(cold, fresh)
     if hidden or (stores and not first.effects.opened_handle):
         verdict.caches = True
@@ -110,13 +130,19 @@ def _check_workers(
     baseline: Config,
     verdict: Verdict,
 ) -> None:
+    aware = any(r.init_changed_dataset or r.effects.asked_worker_info for r in workers)
+    # What two like workers disagree on, such as a process's id, is not their start method's doing.
+    ignored = (
+        ignored
+        if aware or source.worker_init_fn
+        else ignored | _differences(*map(_everything, workers))
+    )
     differs = False
     for reading in workers:
         pairs = list(zip(first.first, reading.first, strict=False))
         if not ignored:
             pairs += zip(first.collated, reading.collated, strict=False)
         differs |= any(differing(ours, theirs, exact=False) - ignored for ours, theirs in pairs)
-    aware = any(r.init_changed_dataset or r.effects.asked_worker_info for r in workers)
     set_up_differs = differs and source.worker_init_fn and source.method == "fork"
     if baseline.num_workers and (aware or set_up_differs):
         cause = finding("needs-workers", "The dataset uses worker_init_fn or get_worker_info().")

@@ -22,8 +22,8 @@ from loadtune.pipeline.source import Source
 from loadtune.system.snapshot import GENERATORS
 
 # Rule of thumb, to keep a walk to milliseconds: of a container over the small size, a few members.
-_MAX_NODES, _MAX_SMALL, _MEMBERS = 3000, 64, 12
-_LEAVES = (
+MAX_NODES, _MAX_SMALL, _MEMBERS = 3000, 64, 12
+LEAVES = (
     *PRIMITIVES,
     *GENERATORS,
     torch.Tensor,
@@ -36,7 +36,7 @@ _LEAVES = (
     BaseProxy,
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_GLOBAL_RNGS = (
+GLOBAL_RNGS = (
     torch.default_generator,
     getattr(np.random.rand, "__self__", None),
     getattr(sys.modules["random"].random, "__self__", None),
@@ -56,18 +56,23 @@ def walk(source: Source, keys: Sequence[Any] = ()) -> list[Node]:
     """Attributes, closures and globals, nearest first. Large containers are sampled at `keys`."""
     keys = [key for key in keys if isinstance(key, int | str)]
     queue = deque([Node("dataset", source.dataset, 1), Node("collate_fn", source.collate_fn, 1)])
-    seen = set(map(id, _GLOBAL_RNGS))
+    seen = set(map(id, GLOBAL_RNGS))
     nodes: list[Node] = []
-    while queue and len(nodes) < _MAX_NODES:
+    while queue and len(nodes) < MAX_NODES:
         node = queue.popleft()
-        if not isinstance(node.item, PRIMITIVES):
+        if type(node.item) not in PRIMITIVES:
             if id(node.item) in seen:
                 continue
             seen.add(id(node.item))
-        nodes.append(node)
-        if not isinstance(node.item, _LEAVES):
-            queue.extend(_members(node, keys))
-            queue.extend(Node(path, item, node.weight) for path, item in _parts(node))
+        # A dead proxy, say, raises at any question.
+        with contextlib.suppress(Exception):
+            is_leaf = isinstance(node.item, LEAVES)
+            nodes.append(node)
+            if not is_leaf:
+                members = members_of(node.item, keys)
+                weight = node.weight * len(node.item) / len(members) if members else 0
+                queue.extend(Node(node.path + step, item, weight) for step, item in members)
+                queue.extend(Node(path, item, node.weight) for path, item in _parts(node))
     return nodes
 
 
@@ -105,10 +110,10 @@ def _is_interned(item: Any) -> bool:
     return item is None or (type(item) in (int, bool) and -5 <= item <= 256)
 
 
-def _members(node: Node, keys: list[Any]) -> Iterator[Node]:
-    item = node.item
-    if not isinstance(item, dict | list | tuple) or not item:
-        return
+def members_of(item: Any, keys: Sequence[Any] = ()) -> list[tuple[str, Any]]:
+    """All of a small container's, or a few and those at `keys`; each with its subscript."""
+    if not isinstance(item, dict | list | tuple):
+        return []
     limit = _MAX_SMALL if len(item) <= _MAX_SMALL else _MEMBERS
     pairs: list[tuple[Any, Any]]
     # Through the base class, so that no code of the user's runs.
@@ -120,10 +125,11 @@ def _members(node: Node, keys: list[Any]) -> Iterator[Node]:
         size = base.__len__(item)
         places = [*range(min(limit, size)), *(k for k in keys if type(k) is int and 0 <= k < size)]
         pairs = [(place, base.__getitem__(item, place)) for place in places]
-    chosen = dict(pairs)
-    for key, value in chosen.items():
-        name = repr(key)[:60] if isinstance(key, PRIMITIVES) else f"<{type(key).__name__}>"
-        yield Node(f"{node.path}[{name}]", value, node.weight * len(item) / len(chosen))
+    return [(f"[{_shown(key)}]", value) for key, value in dict(pairs).items()]
+
+
+def _shown(key: Any) -> str:
+    return repr(key)[:60] if isinstance(key, PRIMITIVES) else f"<{type(key).__name__}>"
 
 
 def _parts(node: Node) -> Iterator[tuple[str, Any]]:
@@ -148,11 +154,23 @@ def _parts(node: Node) -> Iterator[tuple[str, Any]]:
             yield f"{path}.{name}", value
         if is_users_class(type(item)):
             yield type(item).__name__, type(item)
+        else:
+            # A library's transforms may all draw from one that their base class holds.
+            shared = _class_generators(type(item)).items()  # type: ignore[arg-type]
+            yield from ((f"{path}.{n}", each) for n, each in shared if n not in attributes(item))
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_generators(kind: type) -> dict[str, Any]:
+    values = (
+        (name, value) for base in reversed(kind.__mro__) for name, value in vars(base).items()
+    )
+    return {name: value for name, value in values if isinstance(value, GENERATORS)}
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
-    if _is_library(code.co_filename):
+    if is_library(code.co_filename):
         return
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -172,7 +190,11 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 def _is_module_state(module: types.ModuleType, name: str) -> bool:
     if module is sys:
         return name == "stdin"
-    return not _is_library(vars(module).get("__file__") or _LIBRARIES[0])
+    return is_users_module(module)
+
+
+def is_users_module(module: types.ModuleType) -> bool:
+    return not is_library(vars(module).get("__file__") or _LIBRARIES[0])
 
 
 def _names_used(code: types.CodeType) -> list[str]:
@@ -180,7 +202,7 @@ def _names_used(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for part in inner for name in _names_used(part))]
 
 
-def _is_library(path: str) -> bool:
+def is_library(path: str) -> bool:
     return path.startswith((*_LIBRARIES, "<frozen")) or "-packages" in path
 
 
@@ -188,4 +210,4 @@ def is_users_class(kind: type) -> bool:
     module = sys.modules.get(name := str(kind.__module__))
     if name == "__main__" or module is None:
         return True
-    return not _is_library(getattr(module, "__file__", None) or _LIBRARIES[0])
+    return not is_library(getattr(module, "__file__", None) or _LIBRARIES[0])

@@ -1,20 +1,23 @@
 """Reads a few samples from a disposable dataset, and notes what happened."""
 
+import contextlib
+import copy
 import math
 import time
-import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Any
 
 from loadtune.pipeline.nested import tensors_in
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.screen.device_use import is_on_device
+from loadtune.screen.objects import walk
 from loadtune.screen.summary import Summary, digests, summarise
 from loadtune.screen.watch import Effects, Watch
 from loadtune.system.failures import Failure
 from loadtune.system.rng import RngState, derive_seed, seed_rngs
+from loadtune.system.snapshot import is_generator, seed_generator
 from loadtune.system.workers import OutOfTime
 
 # Rule of thumb: the screen reads about seven times over, and should take under a second.
@@ -35,6 +38,8 @@ class Reading:
     # CPU time of the process over that of the reading thread.
     thread_ratio: float = 1.0
     uses_device: bool = False
+    # Whether it changed any state that reading uses. Only a first reading looks.
+    wrote: bool = False
     # The types and shapes of one sample.
     outline: str = ""
     # Iterable: the digests of each sample's parts, from two passes.
@@ -56,6 +61,8 @@ class ReadingPlan:
     backwards: bool = False
     # For reading in the user's own process, which cannot be killed. Raises OutOfTime.
     deadline: float = math.inf
+    # The dataset's own generators, to be seeded for each read as the global ones are.
+    held: Sequence[Any] = ()
 
     def __call__(self, source: Source) -> tuple[Reading, Any]:
         """The reading, and a small batch made from it."""
@@ -68,10 +75,13 @@ class ReadingPlan:
                 samples = self._read_keys(source, reading, watch)
             one = samples[:1] if isinstance(samples, list) else samples
             reading.outline = " ".join(leaf.kind for leaf in summarise(one).values())
-            batch = _collate(source, samples, reading, watch)
+            self.seed(-1)
+            with watch.closely():
+                batch = _collate(source, samples, reading, watch)
             if not source.iterable:
                 watch.half_way()
                 samples = self._read_again(source, reading)
+                self.seed(-1)
                 batch = _collate(source, samples, reading, watch)
             reading.uses_device |= any(map(is_on_device, tensors_in([samples, batch])))
         except ReadError as error:
@@ -79,7 +89,34 @@ class ReadingPlan:
             reading.uses_device |= _is_about_cuda(error)
         reading.effects = watch.finish()
         reading.uses_device |= reading.effects.used_device
+        if reading.effects.generators and not (source.iterable or reading.failure or self.held):
+            held = [node.item for node in walk(source, self.keys) if is_generator(node.item)]
+            steady, batch = replace(self, count=len(reading.first), held=held)(source)
+            reading.first, reading.again, reading.collated = (
+                steady.first,
+                steady.again,
+                steady.collated,
+            )
+            reading.failure = steady.failure
         return reading, batch
+
+    def seed(self, place: int) -> None:
+        seed_rngs(derive_seed(place))
+        for number, generator in enumerate(self.held):
+            seed_generator(generator, derive_seed(place, number))
+
+    def read_as_batch(self, source: Source, count: int) -> Any:
+        """The first `count` samples and their batch, the same way each time."""
+        self.seed(0)
+        if source.iterable:
+            samples = list(islice(source.dataset, count))
+            samples = samples if source.batched or not samples else samples[0]
+        else:
+            keys = (self.keys[place] for place in self._places(count))
+            samples = _joined(source, [source.read(item_for(source, key)) for key in keys])
+        with contextlib.suppress(ReadError):
+            return samples, _collated(source, samples)
+        return samples
 
     def _places(self, count: int | None) -> list[int]:
         places = list(range(min(1, len(self.keys) - 1), len(self.keys)))[:count]
@@ -112,7 +149,7 @@ class ReadingPlan:
     def _read_one(
         self, source: Source, place: int, summaries: list[Summary], seconds: list[float]
     ) -> Any:
-        seed_rngs(derive_seed(place))
+        self.seed(place)
         if (began := time.perf_counter()) > self.deadline:
             raise OutOfTime
         sample = source.read(item_for(source, self.keys[place]))
@@ -143,16 +180,25 @@ def _joined(source: Source, reads: list[Any]) -> Any:
 
 
 def _collate(source: Source, samples: Any, reading: Reading, watch: Watch) -> Any:
-    seed_rngs(0)
     try:
         with watch.for_device_use():
-            batch = source.collate(samples, [])
+            batch = _collated(source, samples)
     except ReadError as error:
-        # A collate_fn may insist on a whole batch. The trials report a real fault.
+        # The trials report a real fault.
         reading.uses_device |= _is_about_cuda(error)
         return None
     reading.collated.append(summarise(batch))
     return batch
+
+
+def _collated(source: Source, samples: Any) -> Any:
+    """A collate_fn may insist on a whole batch, which repeats of these samples then make."""
+    try:
+        return source.collate(samples, [])
+    except ReadError:
+        if not (source.batch_size and isinstance(samples, list)):
+            raise
+        return source.collate(list(map(copy.copy, islice(cycle(samples), source.batch_size))), [])
 
 
 def _is_about_cuda(error: ReadError) -> bool:
@@ -194,40 +240,3 @@ def _read_iterable(source: Source, reading: Reading, watch: Watch, deadline: flo
     except Exception as error:
         raise ReadError(Failure(error, "starting a second epoch")) from None
     return samples if source.batched or not samples else samples[0]
-
-
-def whole_digest(parts: dict[str, int]) -> int:
-    return zlib.crc32(repr(sorted(parts.items())).encode())
-
-
-@dataclass
-class Count:
-    """A whole epoch of an iterable, or one worker's share of it."""
-
-    samples: int = 0
-    checksum: int = 0
-    ended: bool = False
-    failure: Failure | None = None
-    init_changed_dataset: bool = False
-    ready_at: float = 0.0
-
-
-@dataclass(frozen=True)
-class CountPlan:
-    """Counts an iterable's samples, for up to `seconds`."""
-
-    seconds: float
-
-    def __call__(self, source: Source) -> tuple[Count, None]:
-        count = Count()
-        deadline = time.perf_counter() + self.seconds
-        try:
-            for sample in source.dataset:
-                count.samples += 1
-                count.checksum += whole_digest(digests(sample))
-                if time.perf_counter() > deadline:
-                    return count, None
-            count.ended = True
-        except Exception as error:
-            count.failure = Failure(error, f"reading sample {count.samples}")
-        return count, None

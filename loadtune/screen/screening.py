@@ -2,77 +2,72 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from multiprocessing import parent_process
+from typing import Any, NamedTuple
 
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.findings import finding
-from loadtune.screen import checks, map_checks, static_checks
-from loadtune.screen.breakdown import time_stages
+from loadtune.records.findings import finding, own_fault
+from loadtune.records.log import log
+from loadtune.screen import checks, static_checks
+from loadtune.screen.collecting import Keys, Task, read_without_workers
 from loadtune.screen.copies import protected
 from loadtune.screen.device_use import is_on_device
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.objects import array_addresses, walk
-from loadtune.screen.readings import Reading, ReadingPlan
 from loadtune.screen.summary import shapes_of
 from loadtune.screen.tensors import plain_tensors
-from loadtune.screen.worker_check import WorkerCheck
+from loadtune.screen.worker_check import TwoWorkers
 from loadtune.system import fork
+from loadtune.system.descriptors import Tripwire
 from loadtune.system.failures import ReaderLost
-from loadtune.system.rng import seed_rngs
 from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
-# Half of the keys; and, as a rule of thumb, when two forked workers count as hung.
-_COMPARED_KEYS, _FORKED_WORKER_SECONDS = 17, 3.0
+# Rule of thumb: when two forked workers count as hung.
+_FORKED_WORKER_SECONDS = 3.0
 
-Keys = Sequence[Any]
-Task = Callable[[Source], Any]
+
+class Terms(NamedTuple):
+    """The user's settings, the findings that they overrule, and what the screen may do."""
+
+    baseline: Config
+    ignore: tuple[str, ...] = ()
+    # Whether a screen that cannot fork makes the slow checks in workers.
+    spawns: bool = True
+    # Whether it may read a copy in this process, for which it borrows the global generators.
+    reads_here: bool = True
 
 
 class Screening:
-    """`keys` are a few that the sampler gives. After `seconds`, the screen gives up.
+    """`keys` are a few that the sampler gives. After `seconds`, the screen gives up."""
 
-    Without `spawns`, a screen that cannot fork leaves out the slow checks in workers.
-    """
-
-    def __init__(
-        self, source: Source, keys: Keys, baseline: Config, seconds: float, spawns: bool = True
-    ) -> None:
-        self._source, self._baseline, self._seconds = source, baseline, seconds
+    def __init__(self, source: Source, keys: Keys, terms: Terms, seconds: float) -> None:
+        self._source, self._terms, self._seconds = source, terms, seconds
         self._deadline = time.perf_counter() + seconds
-        self._verdict = verdict = static_checks.inspect(source)
+        self._verdict = Verdict()
         self._evidence: Evidence | None = None
         self._child: fork.Child | None = None
-        self._worker_check: WorkerCheck | None = None
-        if verdict.refusal or verdict.stop:
-            return
-        tensors = plain_tensors(source) or ()
-        if on_device := any(map(is_on_device, tensors)):
-            verdict.rule_out_device_data("The dataset's tensors are not on the CPU.")
-        if on_device or (tensors and source.worker_init_fn is None):
-            verdict.outline = shapes_of(tensors)
-            return
-        if verdict.forkable:
-            self._child = fork.Child(partial(_supervise, source, keys, self._deadline))
-        else:
-            self._look_in_process(keys, spawns)
+        self._worker_check: TwoWorkers | None = None
+        with self._faults_owned():
+            self._begin(keys)
 
     def poll(self, seconds: float = 0.0) -> Verdict | None:
         """The verdict, or None if it needs more than `seconds` more."""
-        if self._child is not None and not self._hear_child(self._child, seconds):
-            return None
-        if self._worker_check is not None and self._evidence is not None:
-            self._evidence.workers = self._worker_check.poll(seconds)
-            if self._evidence.workers is None:
+        with self._faults_owned():
+            if self._child is not None and not self._hear_child(self._child, seconds):
                 return None
-        self.close()
-        evidence, self._evidence = self._evidence, None
-        if evidence is not None:
-            checks.judge(evidence, self._source, self._baseline, self._verdict)
+            if self._worker_check is not None and self._evidence is not None:
+                self._evidence.workers = self._worker_check.poll(seconds)
+                if self._evidence.workers is None:
+                    return None
+            self.close()
+            evidence, self._evidence = self._evidence, None
+            if evidence is not None:
+                checks.judge(evidence, self._source, self._terms.baseline, self._verdict)
         return self._verdict
 
     def wait(self) -> Verdict:
@@ -88,6 +83,36 @@ class Screening:
             if running is not None:
                 running.close()
         self._child = self._worker_check = None
+
+    @contextmanager
+    def _faults_owned(self) -> Iterator[None]:
+        """The dataset's errors arrive as evidence. Any that is raised here is loadtune's own."""
+        try:
+            yield
+        except Exception as error:
+            log.debug("The screen failed", exc_info=True)
+            self.close()
+            self._verdict, self._evidence = Verdict(stop=own_fault(error)), None
+
+    def _begin(self, keys: Keys) -> None:
+        source, ignore = self._source, self._terms.ignore
+        self._verdict = verdict = static_checks.inspect(source, ignore)
+        if verdict.refusal or verdict.stop:
+            return
+        tensors = plain_tensors(source) or ()
+        if on_device := any(map(is_on_device, tensors)):
+            verdict.rule_out_device_data("The dataset's tensors are not on the CPU.")
+        if on_device or (tensors and source.worker_init_fn is None):
+            verdict.outline = shapes_of(tensors)
+        elif verdict.forkable:
+            self._child = fork.Child(partial(_supervise, source, keys, self._deadline, ignore))
+        elif self._terms.reads_here:
+            self._look_in_process(keys)
+        else:
+            message = (
+                "The screen would have to read in this process, which is not safe from a thread."
+            )
+            verdict.stop = finding("not-screened", message)
 
     def _hear_child(self, child: fork.Child, seconds: float) -> bool:
         try:
@@ -110,8 +135,8 @@ class Screening:
             budget=10 * self._seconds,
         )
 
-    def _look_in_process(self, keys: Keys, spawns: bool) -> None:
-        source, verdict = self._source, self._verdict
+    def _look_in_process(self, keys: Keys) -> None:
+        source, verdict, ignore = self._source, self._verdict, self._terms.ignore
         verdict.stop = static_checks.no_room_for_copy(source)
         if verdict.stop:
             return
@@ -120,13 +145,15 @@ class Screening:
             if time.perf_counter() > self._deadline:
                 raise OutOfTime
             with protected(source) as twin:
-                return task(twin)
+                return _answer(task, twin)
 
         evidence = Evidence()
         try:
-            plan = _read_without_workers(evidence, source, keys, run, self._deadline)
+            plan = read_without_workers(evidence, source, keys, run, self._deadline, ignore)
         except OutOfTime:
             self._give_up()
+        except _OwnError as error:
+            verdict.stop = own_fault(str(error))
         except LoadtuneError as error:
             verdict.refusal = str(error)
         except Exception as error:
@@ -136,45 +163,44 @@ class Screening:
             )
         else:
             self._evidence = evidence
-            if plan is not None and spawns and not verdict.hazards:
-                seconds = self._deadline - time.perf_counter()
-                self._worker_check = WorkerCheck(source, plan, 2, seconds)
+            is_open = all(hazard.finding.code in ignore for hazard in verdict.hazards)
+            if plan is not None and self._terms.spawns and is_open:
+                self._worker_check = TwoWorkers(source, plan, self._deadline - time.perf_counter())
 
 
-def _read_without_workers(
-    evidence: Evidence, source: Source, keys: Keys, run: Callable[[Task], Any], deadline: float
-) -> ReadingPlan | None:
-    """Fills in `evidence`. Returns the plan for workers, unless they are already ruled out."""
-    plan = ReadingPlan(keys[:_COMPARED_KEYS], deadline=deadline)
-    evidence.first = first = run(partial(_read, plan))
-    if first.uses_device:
-        return None
-    if first.failure is None:
-        plan = replace(plan, count=len(first.first))
-        evidence.second = run(partial(_read, plan))
-        if map_checks.drift(first):
-            evidence.backwards = run(partial(_read, replace(plan, backwards=True)))
-        if not source.iterable:
-            evidence.stages = run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
-    return None if first.effects.moved_files else replace(plan, deadline=math.inf)
+class _OwnError(Exception):
+    """A task returns the dataset's errors, so what it raises is loadtune's."""
 
 
-def _read(plan: ReadingPlan, source: Source) -> Reading:
-    seed_rngs(0)
-    return plan(source)[0]
+def _answer(task: Task, source: Source) -> Any:
+    try:
+        return task(source)
+    except OutOfTime:
+        raise
+    except Exception as error:
+        raise _OwnError(describe_error(error)) from error
 
 
 class _Tripped(Exception):
     """Reading took something from a socket or pipe of the user's."""
 
 
-def _supervise(source: Source, keys: Keys, deadline: float, pipe: fork.Pipe) -> None:
+def _send_answer(task: Task, source: Source, pipe: fork.Pipe) -> None:
+    try:
+        _answer(lambda twin: pipe.send(task(twin)), source)
+    except _OwnError as error:
+        pipe.send(error)
+
+
+def _supervise(
+    source: Source, keys: Keys, deadline: float, ignore: tuple[str, ...], pipe: fork.Pipe
+) -> None:
     began = time.perf_counter()
-    evidence = Evidence(shares_memory=fork.own_memory(array_addresses(walk(source))))
-    tripwire = fork.Tripwire(pipe)
+    evidence = Evidence()
+    tripwire = Tripwire([pipe.connection.fileno(), parent_process().sentinel])  # type: ignore[union-attr]
 
     def run(task: Task) -> Any:
-        child = fork.Child(lambda back: back.send(task(source)), own_group=False)
+        child = fork.Child(partial(_send_answer, task, source), own_group=False)
         try:
             while (answer := child.receive(POLL_SECONDS)) is NOTHING and not tripwire.tripped:
                 pass
@@ -182,15 +208,20 @@ def _supervise(source: Source, keys: Keys, deadline: float, pipe: fork.Pipe) -> 
             child.close()
             if tripwire.tripped:
                 raise _Tripped
+        if isinstance(answer, _OwnError):
+            raise answer
         return answer
 
     try:
-        if plan := _read_without_workers(evidence, source, keys, run, math.inf):
+        evidence.shares_memory = fork.own_memory(array_addresses(walk(source)))
+        if plan := read_without_workers(evidence, source, keys, run, math.inf, ignore):
             now = time.perf_counter()
             patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
-            evidence.workers = WorkerCheck(source, plan, 2, patience).poll(patience + 1)
+            evidence.workers = TwoWorkers(source, plan, patience).poll(patience + 1)
     except _Tripped:
         evidence.used_connection = True
     except ReaderLost as error:
         evidence.first, evidence.crash = None, str(error)
+    except Exception as error:
+        evidence.own_error = str(error) if isinstance(error, _OwnError) else describe_error(error)
     pipe.send(evidence)

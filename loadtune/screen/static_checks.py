@@ -30,7 +30,7 @@ _QUEUES = (
 )
 
 
-def inspect(source: Source) -> Verdict:
+def inspect(source: Source, ignore: tuple[str, ...]) -> Verdict:
     nodes = walk(source)
     verdict = Verdict(python_bytes=python_bytes(nodes))
     if blocker := why_no_children(source.method):
@@ -39,8 +39,10 @@ def inspect(source: Source) -> Verdict:
         verdict.refusal = str(one_shot_error(path))
     elif source.method == "fork" and (path := _first(nodes, _is_connection)):
         verdict.rule_out_workers(connection_finding(f"{path} is an open connection"))
-    verdict.forkable = fork.can_isolate(source.method) and not verdict.hazards
-    if isinstance(source.dataset, torch.utils.data.IterDataPipe):
+    verdict.forkable = fork.can_isolate(source.method) and all(
+        hazard.finding.code in ignore for hazard in verdict.hazards
+    )
+    if isinstance(source.dataset, torch.utils.data.IterDataPipe) and "not-screened" not in ignore:
         verdict.stop = finding("not-screened", "A DataPipe shards itself in ways not checked here.")
     return verdict
 

@@ -1,6 +1,7 @@
 """Small stand-ins for samples and batches, to compare across processes."""
 
 import contextlib
+import hashlib
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Leaf:
     kind: str
     digest: int = 0
     probes: tuple[float, ...] = ()
+    size: int = 1
 
     def close_to(self, other: "Leaf") -> bool:
         if self.kind != other.kind or not self.probes:
@@ -55,6 +57,17 @@ def digests(item: Any) -> dict[str, int]:
         path: array_digest(part) if is_array(part) else _leaf(part).digest
         for path, part in flatten(item)
     }
+
+
+def checksum(item: Any) -> int:
+    return whole_digest(digests(item))
+
+
+def whole_digest(parts: dict[str, int]) -> int:
+    """Of 64 bits, so that no two of an epoch's samples share one."""
+    return int.from_bytes(
+        hashlib.blake2b(repr(sorted(parts.items())).encode(), digest_size=8).digest(), "little"
+    )
 
 
 def shapes_of(batch: Any) -> str:
@@ -128,7 +141,7 @@ def _leaf(item: Any) -> Leaf:
             spread = values[:: values.size // _PROBES + 1]
             with np.errstate(all="ignore"):
                 probes = (float(values.mean(dtype=np.float64)), *map(float, spread))
-        return Leaf(f"{kind} {values.dtype} {_shape(item)}", _crc(values), probes)
+        return Leaf(f"{kind} {values.dtype} {_shape(item)}", _crc(values), probes, values.size)
     if isinstance(item, PRIMITIVES) or is_flat(item):
         digest = zlib.crc32(item if isinstance(item, bytes) else ascii(item).encode())
         return Leaf(kind, digest, (item,) if isinstance(item, float) else ())

@@ -3,9 +3,7 @@
 import contextlib
 import io
 import os
-import pickle
 import sys
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,9 +17,9 @@ from loadtune.pipeline.source import Source
 from loadtune.screen.device_use import DeviceUse, is_on_device, reaches_device
 from loadtune.screen.objects import walk
 from loadtune.screen.summary import array_digest
-from loadtune.system import fork, limits
+from loadtune.system import descriptors, fork, limits
 from loadtune.system.machine import allowed_cores
-from loadtune.system.snapshot import generator_state, is_generator
+from loadtune.system.snapshot import generator_state, is_generator, state_digest
 
 # Rule of thumb, to keep a fingerprint to a fraction of a second.
 _HASHED_ARRAYS = 200
@@ -34,7 +32,8 @@ Fingerprint = dict[str, tuple[str, int]]
 class Effects:
     """What reading changed, opened, started or asked for."""
 
-    # The kind of thing at each path that changed: "tensor", "array", "container" or "value".
+    # The kind of thing at each path that changed: "tensor", "array", "container", "value", or
+    # "count" for a whole number or a row of them.
     changed: dict[str, str] = field(default_factory=dict)
     # Private generators that kept advancing, with the state that they reached.
     generators: dict[str, int] = field(default_factory=dict)
@@ -51,15 +50,16 @@ def fingerprint(source: Source, keys: Sequence[Any] = ()) -> Fingerprint:
     arrays = 0
     for path, item, _ in walk(source, keys):
         if is_generator(item):
-            state = generator_state(item)
-            state = state.numpy() if isinstance(state, torch.Tensor) else state
-            prints[path] = ("generator", zlib.crc32(pickle.dumps(state)))
+            prints[path] = ("generator", state_digest(generator_state(item)))
         elif isinstance(item, torch.Tensor | np.ndarray) and not isinstance(item, np.memmap):
             if not is_on_device(item) and (arrays := arrays + 1) <= _HASHED_ARRAYS:
                 kind = "tensor" if isinstance(item, torch.Tensor) else "array"
-                prints[path] = (kind, array_digest(item))
+                is_counts = item.ndim == 1 and "int" in str(item.dtype) and item.itemsize > 1
+                prints[path] = ("count" if is_counts else kind, array_digest(item))
         elif isinstance(item, dict | list | set):
             prints[path] = ("container", len(item))
+        elif type(item) is int:
+            prints[path] = ("count", hash(item))
         elif isinstance(item, PRIMITIVES):
             prints[path] = ("value", hash(item[:200] if isinstance(item, str | bytes) else item))
         else:
@@ -139,7 +139,7 @@ class Watch:
 
 
 def _reachable_files(source: Source) -> dict[int, str]:
-    files = fork.open_files() if fork.can_isolate(source.method) else {}
+    files = descriptors.open_files() if fork.can_isolate(source.method) else {}
     for path, item, _ in walk(source):
         if (descriptor := _descriptor(item)) is not None and _offset(descriptor) is not None:
             files.setdefault(descriptor, path)

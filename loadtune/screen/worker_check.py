@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,9 +18,10 @@ from loadtune.measure import usage
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.errors import describe_error
+from loadtune.screen.readings import ReadingPlan
 from loadtune.screen.summary import Summary, summarise
 from loadtune.screen.watch import fingerprint
-from loadtune.system import fork
+from loadtune.system import descriptors, fork
 from loadtune.system.failures import Failure, describe_loss
 from loadtune.system.start_methods import script_that_children_run
 from loadtune.system.stopwatch import Cost
@@ -27,6 +29,9 @@ from loadtune.system.workers import NOTHING, Workers
 
 _NO_COST = Cost(0, 0, 0, 0)
 _UNPACKING = "unpickling the dataset in a worker"
+_INSPECTING = "inspecting a sample"
+# Far from the first, since a worker's seed is the loader's plus its id.
+OTHER_SEED = 2**20
 
 
 class CannotSend(Exception):
@@ -89,18 +94,20 @@ class _CheckedDataset(torch.utils.data.Dataset[Any]):
         if index == self._workers:
             return FetchedBatch(index, self._batch, _NO_COST)
         fork.silence()
-        fork.own_files()
+        descriptors.own_files()
         doing = _UNPACKING
         try:
             source = self._source
             if isinstance(source, str):
                 with open(source, "rb") as file:
                     source = pickle.load(file)
-            ready_at, doing = time.perf_counter(), "worker_init_fn"
+            ready_at, doing = time.perf_counter(), _INSPECTING
             before = fingerprint(source) if source.worker_init_fn else {}
+            doing = "worker_init_fn"
             source.enter_worker(index)
+            # A plan returns the dataset's own errors. What it raises is loadtune's.
+            doing = _INSPECTING
             changed = bool(before) and fingerprint(source) != before
-            doing = "reading in a worker"
             reading, self._batch = self._plan(source)
         except Exception as error:
             return FetchedBatch(index, None, _NO_COST, Failure(error, doing))
@@ -122,13 +129,21 @@ class WorkerReport:
     # As in `Trial.cause`.
     cause: str | None = None
     timed_out: bool = False
+    own_error: str | None = None
+    # Generators that workers with other seeds brought to the same state.
+    replayed: list[str] = field(default_factory=list)
 
 
 class WorkerCheck:
     """Starts workers that each run `plan`, and collects their report within `seconds`."""
 
     def __init__(
-        self, source: Source, plan: Callable[[Source], Any], workers: int, seconds: float
+        self,
+        source: Source,
+        plan: Callable[[Source], Any],
+        workers: int,
+        seconds: float,
+        seed: int = 0,
     ) -> None:
         self._report, self._count, self._done = WorkerReport(), workers, False
         self._began = time.perf_counter()
@@ -139,7 +154,10 @@ class WorkerCheck:
             folder = tempfile.TemporaryDirectory(prefix="loadtune-", ignore_cleanup_errors=True)
             sent = _SentByFile(source, self._cleanup.enter_context(folder))
         self._workers = Workers(
-            _CheckedDataset(sent, plan, workers), method=source.method, seed=0, num_workers=workers
+            _CheckedDataset(sent, plan, workers),
+            method=source.method,
+            seed=seed,
+            num_workers=workers,
         )
         self._cleanup.callback(self._workers.close)
         try:
@@ -178,6 +196,8 @@ class WorkerCheck:
         report = self._report
         if fetched.failure is not None and fetched.failure.doing == _UNPACKING:
             report.cannot_send, self._done = describe_error(fetched.failure.error), True
+        elif fetched.failure is not None and fetched.failure.doing == _INSPECTING:
+            report.own_error, self._done = describe_error(fetched.failure.error), True
         elif fetched.failure is not None:
             self._note_trouble(str(fetched.failure))
         elif fetched.number == self._count:
@@ -193,3 +213,32 @@ class WorkerCheck:
         else:
             self._report.trouble = text
         self._done = True
+
+
+class TwoWorkers:
+    """The screen's check. It looks again at a failure, and at generators under another seed."""
+
+    def __init__(self, source: Source, plan: ReadingPlan, seconds: float) -> None:
+        self._start = partial(WorkerCheck, source, plan, 2, seconds)
+        self._check, self._may_retry = self._start(), True
+        self._first: WorkerReport | None = None
+
+    def poll(self, seconds: float) -> WorkerReport | None:
+        while (report := self._check.poll(seconds)) is not None:
+            readings = report.readings
+            drawn = [reading.effects.generators for reading in readings]
+            if self._first is not None:
+                was = self._first.readings[0].effects.generators
+                self._first.replayed = [p for p in was if drawn and drawn[0].get(p) == was[p]]
+                return self._first
+            has_failed = report.trouble or any(reading.failure for reading in readings)
+            if has_failed and self._may_retry:
+                self._check, self._may_retry = self._start(), False
+            elif not has_failed and len(drawn) == 2 and drawn[0] and drawn[0] != drawn[1]:
+                self._check, self._first = self._start(OTHER_SEED), report
+            else:
+                return report
+        return None
+
+    def close(self) -> None:
+        self._check.close()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class SearchLever:
-    """One `Config` field. The methods that take settings are called only where it is on."""
+    """One `Config` field. Most methods that take settings are called only where it is on."""
 
     field: str
     # How far apart it puts two settings, in doublings of the reader count.
@@ -29,6 +29,10 @@ class SearchLever:
     def values(self, base: Config, space: "Space") -> Iterable[Any]:
         """Those worth adding to `base`, in which the levers before this one are set."""
         return (True,)
+
+    def may_be_as_in(self, config: Config, space: "Space") -> bool:
+        """False where `config` would take from the user something that they asked for."""
+        return True
 
     def objection(self, config: Config, space: "Space", headroom: float) -> Finding | None:
         """Why `config` would not fit in `headroom` of the machine."""

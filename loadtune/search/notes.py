@@ -29,7 +29,8 @@ def hazard_findings(space: Space) -> list[Finding]:
     own = [h.finding for h in space.hazards if h.harmful and h.covers(space.baseline)]
     if not own and (limit := space.over_limit(space.baseline, 1.0)):
         own = [limit]
-    return [replace(cause, severity="error") for cause in own] + [h.finding for h in space.hazards]
+    others = [*(hazard.finding for hazard in space.hazards), *space.ignored]
+    return [*(replace(cause, severity="error") for cause in own), *others]
 
 
 def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Finding], list[Skip]]:
@@ -69,7 +70,9 @@ def explain(
             findings.append(cause)
             gain = model.predict(config) / model.predict(skipped)
             if gain > _WORTH_A_MENTION and skipped in configs:
-                openings.append(Opening(skipped, gain, f"See [{cause.code}]. {cause.advice}"))
+                # Code to paste is printed once, with its own finding.
+                advice = ADVICE[cause.code] if "\n" in cause.advice else cause.advice
+                openings.append(Opening(skipped, gain, f"See [{cause.code}]. {advice}"))
     findings.insert(0, diagnose(advisor, config, openings))
     beside = [t.step_seconds or 0.0 for t in model.trials.get(config, ()) if config.num_workers]
     alone = model.costs.step or 0.0
@@ -172,13 +175,14 @@ def budget_finding(advisor: Advisor, wanted: Config, best: Pick, budget: float) 
     return finding("too-slow" if unanswered else "budget-spent", message, budget=needed)
 
 
-def in_order(findings: Iterable[Finding | None]) -> tuple[Finding, ...]:
+def in_order(findings: Iterable[Finding | None], ignore: Sequence[str] = ()) -> tuple[Finding, ...]:
     """One finding for each code: errors, then the diagnosis, then warnings, then the rest."""
 
     def rank(item: Finding) -> int:
         return 1 if item.code in LIMITS else {"error": 0, "warning": 2, "info": 3}[item.severity]
 
     chosen: dict[str, Finding] = {}
-    for item in sorted(filter(None, findings), key=rank):
+    weighed = (replace(f, severity="info") if f.code in ignore else f for f in findings if f)
+    for item in sorted(weighed, key=rank):
         chosen.setdefault(item.code, item)
     return tuple(chosen.values())

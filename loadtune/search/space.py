@@ -26,6 +26,9 @@ class Space:
     locked: frozenset[str] = frozenset()
     hazards: tuple[Hazard, ...] = ()
     batch_tensors: int = 1
+    tensors_hold_descriptors: bool = True
+    # Those that the user has overruled.
+    ignored: tuple[Finding, ...] = ()
     # What each worker comes to copy from the dataset.
     dataset_bytes: int = 0
     measured_worker_bytes: int = 0
@@ -42,6 +45,8 @@ class Space:
             configs = [Config()]
             for lever in self.offered_levers():
                 configs += [variant for base in configs for variant in lever.variants(base, self)]
+            for lever in self.offered_levers():
+                configs = [config for config in configs if lever.may_be_as_in(config, self)]
             self._candidates = {c: self.objection(c) for c in (*configs, self.baseline)}
         return self._candidates
 
@@ -76,6 +81,9 @@ class Space:
 
     def rule_out(self, *hazards: Hazard) -> None:
         for hazard in hazards:
+            if hazard.finding.code in self.work.ignore:
+                self.ignored += (hazard.finding,)
+                continue
             log.debug("Ruled out by [%s]: %s", hazard.finding.code, hazard.finding.message)
             self.hazards += (hazard,)
 

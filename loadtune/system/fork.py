@@ -7,10 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
-import stat
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
@@ -20,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from loadtune.system import torch_internals
+from loadtune.system.children import run_child, signals_held
+from loadtune.system.descriptors import own_files
 from loadtune.system.failures import death_of
 from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
@@ -42,10 +41,10 @@ class Child:
         self._own_group = own_group
         ours, theirs = context.Pipe()
         self.pipe = Pipe(ours)
-        arguments = (work, theirs, os.getpid(), own_group)
-        self._process = context.Process(target=_run, args=arguments, daemon=True)
+        arguments = (True, _run, work, theirs, own_group)
+        self._process = context.Process(target=run_child, args=arguments, daemon=True)
         try:
-            with ctrl_c_deferred(), inherited_objects_kept():
+            with ctrl_c_deferred(), inherited_objects_kept(), signals_held():
                 self._process.start()
                 self.pid = self._process.pid or 0
         except BaseException:
@@ -94,12 +93,11 @@ class Pipe(NamedTuple):
         return pickle.loads(self.connection.recv_bytes())
 
 
-def _run(work: Callable[[Pipe], None], end: Connection, parent: int, own_group: bool) -> None:
+def _run(work: Callable[[Pipe], None], end: Connection, own_group: bool) -> None:
     try:
         if own_group and sys.platform != "win32":
             os.setpgid(0, 0)
         multiprocessing.current_process().daemon = False
-        threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
         # OpenMP's threads did not survive the fork; this thread would wait for them for ever.
         torch.set_num_threads(1)
         own_files()
@@ -110,63 +108,11 @@ def _run(work: Callable[[Pipe], None], end: Connection, parent: int, own_group: 
         os._exit(0)
 
 
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(POLL_SECONDS)
-    os._exit(1)
-
-
 def silence() -> None:
     """What the dataset prints in a disposable child is not the user's output."""
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     for descriptor in (1, 2):
         os.dup2(sys.stdout.fileno(), descriptor)
-
-
-def _readable(*kinds: int) -> dict[int, int]:
-    """The descriptors of these file types that are open for reading, with their flags."""
-    found: dict[int, int] = {}
-    if sys.platform == "linux":
-        import fcntl
-
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-                if stat.S_IFMT(os.fstat(descriptor).st_mode) in kinds and not flags & os.O_WRONLY:
-                    found[descriptor] = flags
-    return found
-
-
-def open_files() -> dict[int, str]:
-    """Descriptors of the regular files open for reading, with their paths."""
-    return {number: os.readlink(f"/proc/self/fd/{number}") for number in _readable(stat.S_IFREG)}
-
-
-def own_files() -> None:
-    """Gives this process its own offset in each inherited file."""
-    for descriptor, flags in _readable(stat.S_IFREG).items():
-        with contextlib.suppress(OSError):
-            private = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_RDWR | os.O_APPEND))
-            os.lseek(private, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(private, descriptor)
-            os.close(private)
-
-
-class Tripwire:
-    """Replaces inherited sockets and pipes with one that shows whether anything read from it."""
-
-    def __init__(self, spared: Pipe) -> None:
-        # What a child takes from them, its parent never gets.
-        descriptors = _readable(stat.S_IFSOCK, stat.S_IFIFO).keys() - {spared.connection.fileno()}
-        self._decoy, self._far_end = socket.socketpair()
-        self._far_end.sendall(b"\n")
-        self._far_end.shutdown(socket.SHUT_WR)
-        for descriptor in descriptors:
-            os.dup2(self._decoy.fileno(), descriptor)
-
-    @property
-    def tripped(self) -> bool:
-        return not self._decoy.recv(1, socket.MSG_PEEK)
 
 
 def own_memory(addresses: Iterable[int]) -> bool:

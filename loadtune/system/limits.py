@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import torch
 
 ROOT = Path("/")
 
@@ -62,6 +63,10 @@ def descriptors_free() -> int | None:
         return max(0, limit - len(os.listdir("/dev/fd")))
     except OSError:
         return 0
+
+
+def tensors_hold_descriptors() -> bool:
+    return torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

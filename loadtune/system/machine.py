@@ -11,6 +11,7 @@ import torch
 
 from loadtune.records.record import Gpu, Machine
 from loadtune.system import limits
+from loadtune.system.launchers import number_in_environment, ranks_on_node, slurm_tasks_on_node
 
 
 def allowed_cores() -> frozenset[int]:
@@ -27,16 +28,16 @@ def look_at_machine(
     gpu: Gpu | None = None,
 ) -> Machine:
     """Ranks on one node share its cores and memory, so each gets its part."""
-    ranks = local_ranks or _from_environment("LOCAL_WORLD_SIZE") or 1
+    ranks = local_ranks or ranks_on_node()
     host = os.cpu_count() or 1
     quota = limits.cpu_quota()
-    cores = len(allowed_cores()) / (core_sharers or ranks)
+    cores = len(allowed_cores()) / (core_sharers or _core_sharers(ranks, host))
     if quota:
         cores = min(cores, quota / ranks)
-    if per_task := _from_environment("SLURM_CPUS_PER_TASK"):
+    if per_task := number_in_environment("SLURM_CPUS_PER_TASK"):
         # torchrun starts several ranks inside one task; srun starts one in each.
-        cores = min(cores, per_task / (_from_environment("LOCAL_WORLD_SIZE") or 1))
-    elif on_node := _from_environment("SLURM_CPUS_ON_NODE"):
+        cores = min(cores, per_task / max(1, ranks // slurm_tasks_on_node()))
+    elif on_node := number_in_environment("SLURM_CPUS_ON_NODE"):
         cores = min(cores, on_node / ranks)
     shm = limits.shm_free()
     return Machine(
@@ -56,9 +57,10 @@ def look_at_machine(
     )
 
 
-def _from_environment(name: str) -> int | None:
-    value = os.environ.get(name, "")
-    return int(value) or None if value.isdecimal() else None
+def _core_sharers(ranks: int, host_cores: int) -> int:
+    """srun and mpirun may bind each rank to cores of its own."""
+    binds = slurm_tasks_on_node() > 1 or "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ
+    return 1 if binds and len(allowed_cores()) * ranks <= host_cores else ranks
 
 
 @cache

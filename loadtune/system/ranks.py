@@ -1,30 +1,23 @@
 """The ranks of a `torch.distributed` job, tuning together."""
 
+import hashlib
 import pickle
 import socket
 import time
-import weakref
+import uuid
 from typing import Any, TypeVar
 
 import torch
 
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.system import torch_internals
+from loadtune.system.launchers import in_process_group
 from loadtune.system.machine import allowed_cores
 
 T = TypeVar("T")
 
 # Rule of thumb: short beside a trial; and ample for the others to read a last message.
 _POLL_SECONDS, _FAREWELL_SECONDS = 0.005, 5.0
-_calls: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-
-
-def in_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def own_rank() -> int:
-    return torch.distributed.get_rank() if in_process_group() else 0
 
 
 class Ranks:
@@ -51,27 +44,41 @@ class DistributedRanks(Ranks):
     def __init__(self, patience: float) -> None:
         self.rank = torch.distributed.get_rank()
         self.size = torch.distributed.get_world_size()
-        group = torch.distributed.group.WORLD
-        call = _calls.get(group, 0)
-        store = torch_internals.default_store()
-        self._store = torch.distributed.PrefixStore(f"loadtune/{call}", store)
-        self._round, self._patience = 0, patience
-        try:
-            places = self.exchange((socket.gethostname(), allowed_cores()))
-        except TimeoutError:
-            self._store.delete_key(f"1/{self.rank}")
-            raise LoadtuneError(
-                f"Rank {self.rank} called autotune, but the others did not within "
-                f"{patience:.0f} s. Call it on every rank, or pass distributed=False to tune "
-                "this process alone."
-            ) from None
-        _calls[group] = call + 1
+        self._store, self._round = self._meet(patience), 0
+        # From here on a rank may be compiling, which takes as long as it takes.
+        self._patience = torch.distributed.default_pg_timeout.total_seconds()
+        places = self.exchange((socket.gethostname(), allowed_cores()))
         own_host, own_cores = places[self.rank]
         neighbours = [cores for host, cores in places if host == own_host]
         self.local_ranks = len(neighbours)
         self.core_sharers = sum(bool(cores & own_cores) for cores in neighbours)
-        # From here on a rank may be compiling, which takes as long as it takes.
-        self._patience = torch.distributed.default_pg_timeout.total_seconds()
+
+    def _meet(self, patience: float) -> Any:
+        """A part of the store that is new to all: its keys outlive a call, and even a restart.
+
+        Each rank posts a fresh token, and signs in under the tokens that it sees. Only under the
+        present tokens of all can every rank have signed.
+        """
+        store = torch.distributed.PrefixStore("loadtune", torch_internals.default_store())
+        ranks, signed = range(self.size), list[str]()
+        tokens, deadline = [f"token/{rank}" for rank in ranks], time.monotonic() + patience
+        store.set(tokens[self.rank], uuid.uuid4().hex)
+        while time.monotonic() < deadline:
+            seen = b"".join(map(store.get, tokens)) if store.check(tokens) else None
+            # First, since a rank that is done with this call may have posted its next token.
+            for name in signed:
+                if store.check([f"{name}/{rank}" for rank in ranks]):
+                    return torch.distributed.PrefixStore(name, store)
+            if seen and (name := hashlib.sha256(seen).hexdigest()[:32]) not in signed:
+                signed.append(name)
+                store.set(f"{name}/{self.rank}", "")
+            else:
+                time.sleep(_POLL_SECONDS)
+        store.set(tokens[self.rank], "gone")
+        raise LoadtuneError(
+            f"Rank {self.rank} called autotune, but the others did not within {patience:.0f} s. "
+            "Call it on every rank, or pass distributed=False to tune this process alone."
+        )
 
     def exchange(self, value: T) -> list[T]:
         self._round += 1

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import random
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,11 @@ import torch
 _MT19937_STATE_BYTES = 625 * 4
 # NumPy's type stubs leave out the functions that swap its global generator.
 _numpy_random: Any = np.random
+
+
+def may_borrow_rngs() -> bool:
+    """From any other thread, putting the generators back could rewind the loop's own draws."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def derive_seed(*parts: object) -> int:

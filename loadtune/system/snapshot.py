@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import pickle
 import random
+import zlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -23,13 +25,27 @@ def generator_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set_generator_state(generator: Any, state: Any) -> None:
+def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(seed % 2**32)
+    else:
+        (generator.seed if isinstance(generator, random.Random) else generator.manual_seed)(seed)
+
+
+def state_digest(state: Any) -> int:
+    """Of a generator's state."""
+    return zlib.crc32(pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state))
 
 
 def is_generator(item: Any) -> bool:
@@ -61,7 +77,7 @@ class Snapshot:
             if item.flags.writeable:
                 self.on_restore(np.copyto, item, np.array(item))
         elif is_generator(item):
-            self.on_restore(_set_generator_state, item, generator_state(item))
+            self.on_restore(set_generator_state, item, generator_state(item))
         elif isinstance(item, dict):
             self.on_restore(_refill_dict, item, dict(item))
         elif isinstance(item, list | set | deque):

@@ -1,11 +1,15 @@
 """Every private name of torch and multiprocessing that loadtune uses. Each has a test."""
 
 import multiprocessing
+import os
+import select
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
+from queue import Empty
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._utils import ExceptionWrapper
@@ -14,6 +18,9 @@ from torch.utils.data._utils import signal_handling as _signal_handling
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+T_co = TypeVar("T_co", covariant=True)
+# Rule of thumb: a living writer is seldom this slow, and is then only waited for again.
+_READ_POLL_MILLISECONDS = 200
 _NOT_WAITED_FOR = SimpleNamespace(join=lambda timeout=None: None, is_alive=lambda: False)
 
 
@@ -74,8 +81,105 @@ def disarm_half_built_iterator(error: BaseException) -> None:
             iterator._shutdown = True
 
 
-def drop_persistent_workers(loader: Any) -> None:
-    loader._iterator = None
+def fill_queues(iterator: Any) -> None:
+    for _ in range(iterator._prefetch_factor * iterator._num_workers - iterator._tasks_outstanding):
+        iterator._try_put_index()
+
+
+def give_up_reading(queue: Any, has_died: Callable[[], bool]) -> None:
+    """A writer that is killed in mid-message would leave `get` waiting for ever for the rest."""
+    if sys.platform == "win32":
+        return
+    poller, is_broken = select.poll(), False
+    poller.register(queue._reader.fileno(), select.POLLIN)
+
+    def read(handle: int, size: int) -> bytes:
+        nonlocal is_broken
+        while not is_broken and not poller.poll(_READ_POLL_MILLISECONDS):
+            is_broken = has_died()
+        if is_broken:
+            raise Empty
+        return os.read(handle, size)
+
+    reader: Any = weakref.proxy(queue._reader)
+    receive, parent = type(queue._reader)._recv, os.getpid()
+    # A forked worker inherits this, and cannot ask after its siblings.
+    reader._recv = lambda size: receive(reader, size, read if os.getpid() == parent else os.read)
+
+
+class OwnIterator(torch.utils.data.DataLoader[T_co]):
+    """Puts `_loadtune_iterator` where subclasses expect to find, and to wrap, torch's."""
+
+    def _loadtune_iterator(self) -> Any:
+        raise NotImplementedError
+
+    def _get_iterator(self) -> Any:
+        return self._loadtune_iterator()
+
+    def __iter__(self) -> Any:
+        if self._iterator is None and self.persistent_workers:
+            iterator = self._get_iterator()
+            # A subclass may have made one of torch's by itself.
+            if isinstance(iterator, _MultiProcessingDataLoaderIter):
+                self._iterator = iterator
+            return iterator
+        if isinstance(self._iterator, _MultiProcessingDataLoaderIter):
+            self._iterator._reset(self)
+            return self._iterator
+        return self._get_iterator()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterator": None}
+
+
+class PersistentSlot:
+    """Sits where torch keeps a loader's persistent workers, since frameworks end them there."""
+
+    def clear(self) -> None:
+        raise NotImplementedError
+
+    def _shutdown_workers(self) -> None:
+        self.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def persistent_slot(loader: Any, make: Callable[[], PersistentSlot]) -> Any:
+    if not isinstance(loader._iterator, PersistentSlot):
+        loader._iterator = make()
+    return loader._iterator
+
+
+def stock_iterator(loader: Any, held: list[Any]) -> Any:
+    """What torch's `iter()` gives, past any subclass. `held` keeps it if its workers persist."""
+    if held:
+        held[0]._reset(loader)
+        return held[0]
+    iterator = torch.utils.data.DataLoader._get_iterator(loader)
+    held += [iterator] if loader.persistent_workers and loader.num_workers else []
+    return iterator
+
+
+def index_sampler(loader: Any) -> Any:
+    """The sampler that gives one item for each batch."""
+    return loader._index_sampler
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """Rises with each change in place, but for one made through `data` or NumPy."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps the attributes that are not in its `__dict__`."""
+    return [vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules")]
+
+
+def resource_tracker_descriptor() -> int | None:
+    from multiprocessing import resource_tracker
+
+    return getattr(resource_tracker._resource_tracker, "_fd", None)
 
 
 def worker_pids(iterator: Any) -> list[int]:

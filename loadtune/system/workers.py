@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import time
 import weakref
+from functools import partial
 from multiprocessing import connection
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from loadtune.system import torch_internals
+from loadtune.system.children import run_child, signals_held
 from loadtune.system.failures import ReaderLost, death_of
 from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
@@ -38,21 +40,23 @@ class QuietLoader(torch.utils.data.DataLoader[Any]):
 class _RecordingContext(BaseContext):
     """Remembers what a loader starts, even if starting is cut short."""
 
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
+    def __init__(self, inner: Any, is_hidden: bool) -> None:
+        self._inner, self._is_hidden = inner, is_hidden
         self.deadline = math.inf
         self.processes: list[Any] = []
         self.queues: list[Any] = []
 
-    def Process(self, *args: Any, **kwargs: Any) -> Any:
+    def Process(self, target: Any, **kwargs: Any) -> Any:
         if time.perf_counter() > self.deadline:
             raise OutOfTime
-        self.processes.append(self._inner.Process(*args, **kwargs))
+        target = partial(run_child, self._is_hidden, target)
+        self.processes.append(self._inner.Process(target=target, **kwargs))
         return self.processes[-1]
 
     def Queue(self, maxsize: int = 0) -> Any:
         self.queues.append(self._inner.Queue(maxsize))
         live_channels.add(self.queues[-1])
+        torch_internals.give_up_reading(self.queues[-1], partial(_any_died, self.processes))
         return self.queues[-1]
 
     def Event(self) -> Any:
@@ -61,16 +65,31 @@ class _RecordingContext(BaseContext):
         return event
 
 
+def _any_died(processes: list[Any]) -> bool:
+    return any(process.exitcode for process in processes)
+
+
 def unchanged(item: Any) -> Any:
     return item
 
 
 class Workers:
-    """A stock loader over `dataset`, with no batching of its own."""
+    """A stock loader over `dataset`, with no batching of its own.
 
-    def __init__(self, dataset: Any, *, method: str, seed: int, **loader_arguments: Any) -> None:
-        self._method = method
-        self._context = _RecordingContext(multiprocessing.get_context(method))
+    Unless the user `asked` for them, its workers take no notice of the job's signals.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        method: str,
+        seed: int | torch.Generator,
+        asked: bool = False,
+        **loader_arguments: Any,
+    ) -> None:
+        self._method, self._asked = method, asked
+        self._context = _RecordingContext(multiprocessing.get_context(method), not asked)
         self._iterator: Any = None
         self._loader: Any = QuietLoader(
             dataset,
@@ -78,7 +97,7 @@ class Workers:
             collate_fn=unchanged,
             multiprocessing_context=self._context,
             # Its own generator keeps the loader's seed out of the global one.
-            generator=torch.Generator().manual_seed(seed),
+            generator=torch.Generator().manual_seed(seed) if isinstance(seed, int) else seed,
             **loader_arguments,
         )
 
@@ -93,14 +112,20 @@ class Workers:
         if self._iterator is not None:
             # Resuming persistent workers cannot be retried after a time-out.
             torch_internals.set_timeout(self._iterator, 0)
+        forks = self._method == "fork" and self._iterator is None
+        held = signals_held() if forks and not self._asked else contextlib.nullcontext()
         with ctrl_c_deferred() if self._method == "fork" else contextlib.nullcontext():
             try:
-                with inherited_objects_kept():
+                with inherited_objects_kept(), held:
                     self._iterator = iter(self._loader)
             except BaseException as error:
                 torch_internals.disarm_half_built_iterator(error)
                 raise
             torch_internals.report_deaths_in_next(self._iterator)
+
+    def hand_out(self) -> None:
+        """For workers that were started before their sampler had anything to give."""
+        torch_internals.fill_queues(self._iterator)
 
     def take(self, seconds: float) -> Any:
         """The next item, or NOTHING after `seconds`. Raises StopIteration at the epoch's end."""
@@ -115,7 +140,7 @@ class Workers:
                 timed_out = torch_internals.is_timeout(error)
                 pinning_died = timed_out and torch_internals.pinning_thread_died(self._iterator)
                 if pinning_died or not timed_out:
-                    self._raise_if_one_died()
+                    self.raise_if_one_died()
                     if pinning_died:
                         raise ReaderLost("the thread that pins batches died", "pinning") from None
                     raise
@@ -126,7 +151,7 @@ class Workers:
     def arrived_next(self) -> list[Any]:
         return torch_internals.arrived_next(self._iterator)
 
-    def _raise_if_one_died(self) -> None:
+    def raise_if_one_died(self) -> None:
         """A dying worker first shows as a broken connection, or takes the pinning thread along."""
         processes = self._context.processes
         ended = connection.wait([process.sentinel for process in processes], _DYING_SECONDS)

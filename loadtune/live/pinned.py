@@ -1,0 +1,55 @@
+"""A loader that runs a result's settings, and goes back to the user's where those do harm."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from loadtune.live.added import AddedReaders
+from loadtune.pipeline.source import Source
+from loadtune.pipeline.switching import Switch
+from loadtune.records.config import Config, batches_in_flight, label, readers
+from loadtune.records.findings import Finding, fell_back
+from loadtune.records.log import log
+
+# One failure may be chance, such as a signal or a read that fails once.
+_MOST_FAILURES = 2
+
+
+class Pinned:
+    """`home` holds the user's own settings."""
+
+    def __init__(
+        self, config: Config, home: Config, device: torch.device | None, ignore: tuple[str, ...]
+    ) -> None:
+        self.config, self.home, self._failures = config, home, 0
+        self.notes: list[Finding] = []
+        self._switch: Callable[[], Switch | None] = lambda: None
+        is_watched = "shared-state" not in ignore
+        self.added = AddedReaders(
+            device, home, partial(Pinned.go_home, weakref.proxy(self)), is_watched
+        )
+
+    def start_epoch(self, source: Source) -> Switch:
+        plan_for = partial(self.added.plan, source, self.home)
+        switch = Switch(self.config, self.home, plan_for, lambda *_: None, self.note_failure)
+        self._switch = weakref.ref(switch)
+        return switch
+
+    def go_home(self, cause: Finding) -> None:
+        log.debug("Back to %s for good: %s", label(self.home), cause.message)
+        self.config, self.notes = self.home, [*self.notes[-1:], cause]
+        if switch := self._switch():
+            switch.config = self.home
+
+    def sampler_is_fed(self, cause: Finding, depth: int = 0) -> None:
+        """`depth` batches ahead would do no harm to a user who has workers."""
+        allowed = max(depth, batches_in_flight(self.home))
+        if not readers(self.home) or batches_in_flight(self.config) > allowed:
+            self.go_home(cause)
+
+    def note_failure(self, config: Config, reason: str) -> None:
+        if self.config != self.home:
+            self.notes, self._failures = [fell_back(config, reason)], self._failures + 1
+            self.config = self.home if self._failures == _MOST_FAILURES else self.config

@@ -1,0 +1,136 @@
+"""Reads a sampler ahead, and leaves every random state as reading it on demand would have."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils import data
+
+from loadtune.pipeline.nested import attributes
+from loadtune.system.rng import RngState, branch_rngs, may_borrow_rngs, rng_kept
+from loadtune.system.snapshot import (
+    generator_state,
+    is_generator,
+    set_generator_state,
+    state_digest,
+)
+
+# These draw from the global generators only when they are first asked.
+_PLAIN = (
+    list,
+    range,
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
+
+
+class SamplerEpoch:
+    """One pass over a loader's index sampler. It is told what the loop has had of `items`."""
+
+    def __init__(self, index_sampler: Any, epoch: int) -> None:
+        sampler = _inner(index_sampler)
+        self._ending: Iterator[Any] = iter(())
+        self._short_batch: int | None = None
+        self._generators: list[Any] = []
+        # Those generators' states after each item, from the last one that the loop has had.
+        self._states: deque[tuple[int, list[Any]]] = deque()
+        if _draws_at_its_end(sampler):
+            self.items = self._without_ending(index_sampler, sampler)
+            return
+        self.items = iter(index_sampler)
+        if not is_plain(index_sampler):
+            self.items = _on_own_rngs(self.items, epoch)
+        self._generators = list(_own_generators(index_sampler))
+        if self._generators:
+            self.items = self._noting_states(self.items)
+
+    def delivered(self, number: int) -> None:
+        if number == self._short_batch:
+            self.finished()
+        while self._states and self._states[0][0] < number:
+            self._states.popleft()
+
+    def finished(self) -> None:
+        next(self._ending, None)
+        self._states.clear()
+
+    def broken_off(self) -> None:
+        """Takes back the draws for keys that the loop never had, unless others have drawn since."""
+        if len(self._states) > 1 and _digests(self._states[-1][1]) == _digests(self._read_states()):
+            for generator, state in zip(self._generators, self._states[0][1], strict=True):
+                set_generator_state(generator, state)
+
+    def _without_ending(self, index_sampler: Any, sampler: Any) -> Iterator[Any]:
+        self._ending, count = iter(sampler), len(sampler)
+        keys = itertools.islice(self._ending, count)
+        if index_sampler is sampler:
+            return keys
+        size, drops = index_sampler.batch_size, index_sampler.drop_last
+        self._short_batch = count // size if count % size and not drops else None
+        return iter(data.BatchSampler(keys, size, drops))
+
+    def _noting_states(self, items: Iterator[Any]) -> Iterator[Any]:
+        number = -1
+        for number, item in enumerate(items):
+            self._states.append((number, self._read_states()))
+            yield item
+        self._states.append((number + 1, self._read_states()))
+
+    def _read_states(self) -> list[Any]:
+        return [generator_state(generator) for generator in self._generators]
+
+
+def _digests(states: list[Any]) -> list[int]:
+    return list(map(state_digest, states))
+
+
+def is_plain(index_sampler: Any) -> bool:
+    return type(_inner(index_sampler)) in _PLAIN
+
+
+def layers_of(sampler: Any) -> Iterator[Any]:
+    """A sampler, and those that it wraps."""
+    for _ in range(8):
+        if sampler is not None:
+            yield sampler
+            own = attributes(sampler)
+            sampler = own.get("batch_sampler", own.get("sampler"))
+
+
+def _inner(index_sampler: Any) -> Any:
+    return index_sampler.sampler if type(index_sampler) is data.BatchSampler else index_sampler
+
+
+def _draws_at_its_end(sampler: Any) -> bool:
+    """A shuffle with a generator draws a second order when it runs out, and uses none of it."""
+    if type(sampler) is not data.RandomSampler or sampler.generator is None:
+        return False
+    return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+
+
+def _own_generators(index_sampler: Any) -> Iterator[Any]:
+    values = (value for layer in layers_of(index_sampler) for value in attributes(layer).values())
+    return filter(is_generator, values)
+
+
+def _on_own_rngs(items: Iterator[Any], epoch: int) -> Iterator[Any]:
+    """The first item sees the real generators, as under the stock loader; the rest, a branch."""
+    taken = _take_one(items)
+    rngs = branch_rngs(epoch) if may_borrow_rngs() else None
+    while taken:
+        yield from taken
+        if rngs is None or not may_borrow_rngs():
+            taken = _take_one(items)
+            continue
+        with rng_kept():
+            rngs.restore()
+            taken, rngs = _take_one(items), RngState()
+
+
+def _take_one(items: Iterator[Any]) -> list[Any]:
+    """Some batch samplers refill one list."""
+    return [list(item) if type(item) is list else item for item in itertools.islice(items, 1)]

@@ -1,0 +1,77 @@
+"""How a batch crosses from a worker to the loop's process."""
+
+import contextlib
+import io
+import pickle
+import weakref
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from loadtune.system.workers import unchanged
+
+# Copying this much takes less time than receiving a tensor's descriptor.
+_SMALL_BYTES = 256 * 2**10
+# The batch in hand, the one before it, and one for a second loader.
+_MOST_BATCHES_SHARED = 3
+# For each delivered batch, its storages in shared memory. The limits are the whole process's.
+_still_shared: list[list[StorageWeakRef]] = []
+
+
+class _Packer(ForkingPickler):
+    """Notes the tensors that it sends, and sends no more of a view than the view."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is torch.Tensor and item.is_cpu:
+            if (small := trimmed(item)) is not item:
+                return unchanged, (small,)
+            self.tensors.append(item)
+        return NotImplemented
+
+
+def pack(batch: Any) -> bytes:
+    packer = _Packer(buffer := io.BytesIO())
+    packer.dump(batch)
+    packer.dump(list(packer.tensors))
+    return buffer.getvalue()
+
+
+def unpack(blob: bytes) -> tuple[Any, list["weakref.ref[torch.Tensor]"]]:
+    """The batch, whatever its class, and the tensors in it."""
+    unpacker = pickle.Unpickler(io.BytesIO(blob))
+    return unpacker.load(), list(map(weakref.ref, unpacker.load()))
+
+
+def trimmed(part: Any) -> Any:
+    """Pickling a slice would send all of the tensor that it is cut from."""
+    if not _is_dense(part) or part.requires_grad or part.is_shared():
+        return part
+    return part.clone() if part.untyped_storage().nbytes() > 2 * part.nbytes else part
+
+
+def unshare(tensors: Sequence["weakref.ref[torch.Tensor]"]) -> None:
+    """A worker's tensor holds a descriptor and shared memory for as long as the loop keeps it.
+
+    Small ones are copied out at once. Large ones are, once the loop is seen to keep them.
+    """
+    _still_shared[:] = [held for held in _still_shared if not all(s.expired() for s in held)]
+    has_room, large = len(_still_shared) < _MOST_BATCHES_SHARED, []
+    for tensor in (alive for ref in tensors if (alive := ref()) is not None):
+        if has_room and _is_dense(tensor) and tensor.nbytes > _SMALL_BYTES:
+            large.append(StorageWeakRef(tensor.untyped_storage()))
+        else:
+            # Some layouts cannot be given other memory.
+            with contextlib.suppress(RuntimeError):
+                tensor.data = tensor.data.clone()
+    _still_shared.extend([large] if large else [])
+
+
+def _is_dense(part: Any) -> bool:
+    return isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested

@@ -1,0 +1,257 @@
+"""The state that reading can use: what its code names, from the dataset and collate_fn outwards."""
+
+import argparse
+import contextlib
+import functools
+import io
+import itertools
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Set
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadtune.pipeline.nested import PRIMITIVES
+from loadtune.screen.cells import CONTAINERS, MISSING, Binding, Cell, Owner, Place
+from loadtune.screen.objects import (
+    GLOBAL_RNGS,
+    LEAVES,
+    MAX_NODES,
+    is_library,
+    is_users_class,
+    is_users_module,
+    members_of,
+)
+from loadtune.system import torch_internals
+from loadtune.system.snapshot import is_generator
+
+# Python calls these without naming them.
+_IMPLIED = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__")
+_IMPLIED += ("__contains__", "__enter__", "__getattr__")  # type: ignore[assignment]
+# Code that has one of these may use any attribute.
+_BY_ANY_NAME = frozenset({"vars", "__dict__", "asdict", "attrgetter"})
+_BAGS = (argparse.Namespace, types.SimpleNamespace)
+
+
+class Table:
+    """An object's attributes or a module's globals. Those that reading names count, or all."""
+
+    def __init__(self, place: Place, values: dict[str, Any], names: Set[str] | None) -> None:
+        self.place, self.values, self.names = place, values, names
+        self.size, self.known, self.bound = len(values), set(values), set[str]()
+
+    def uses(self, name: Any) -> bool:
+        if self.names is None or name in self.names:
+            return isinstance(name, str)
+        return self.place.travels and "__dict__" in self.names and isinstance(name, str)
+
+    def binding(self, name: str) -> Binding:
+        is_hidden = self.place.owner is Owner.LIBRARY and name.startswith("_")
+        place = self.place.at(f".{name}" if self.place.path else name)
+        place = place._replace(owner=Owner.HIDDEN) if is_hidden else place
+        return Binding.in_table(place, self.values, name)
+
+    def gained(self) -> list[Binding]:
+        if len(self.values) == self.size:
+            return []
+        gained = list(map(self.binding, filter(self.uses, self.values.keys() - self.known)))
+        for binding in gained:
+            binding.was = MISSING
+        return gained
+
+
+class Reach:
+    """A bounded walk. It passes over the paths in `skipped` and the objects in `spared`."""
+
+    def __init__(self, roots: dict[str, Any], skipped: Set[str], spared: Iterable[Any]) -> None:
+        self.cells: list[Cell] = []
+        self.tables: list[Table] = []
+        # Arrays and containers: how much of each to compare is the caller's matter.
+        self.stores: list[tuple[Place, Any]] = []
+        self.generators: list[Any] = []
+        self.names = set(_IMPLIED)
+        self._skipped, self._seen = skipped, set(map(id, (*GLOBAL_RNGS, *spared)))
+        self._classes: list[tuple[type, set[str]]] = []
+        self._queue = deque((Place(path), item) for path, item in roots.items())
+        # Each function that is reached names more attributes, also of objects already passed.
+        while self._queue and len(self._seen) + len(self.cells) < MAX_NODES:
+            place, item = self._queue.popleft()
+            # A dead proxy, say, raises at any question.
+            with contextlib.suppress(Exception):
+                self._visit(place, item)
+            if not self._queue:
+                self._follow_names()
+
+    def _follow_names(self) -> None:
+        known = -1
+        while known != (known := len(self.names)):
+            for kind, done in self._classes:
+                for name in (self.names & vars(kind).keys()) - done:
+                    done.add(name)
+                    self._class_attribute(kind, name)
+        for table in self.tables:
+            for name in [n for n in list(table.values) if n not in table.bound and table.uses(n)]:
+                table.bound.add(name)
+                self._bind(table.binding(name))
+
+    def _bind(self, binding: Binding) -> None:
+        if binding.place.path not in self._skipped:
+            self.cells.append(binding)
+            self._add(binding.place, binding.was)
+
+    def _add(self, place: Place, item: Any) -> None:
+        if type(item) not in PRIMITIVES and place.path not in self._skipped:
+            self._queue.append((place, item))
+
+    def _visit(self, place: Place, item: Any) -> None:
+        if id(item) in self._seen:
+            return
+        self._seen.add(id(item))
+        if isinstance(item, types.ModuleType):
+            if is_users_module(item):
+                self.tables.append(Table(place._replace(travels=False), vars(item), self.names))
+        elif isinstance(item, (*LEAVES, itertools.count)):
+            self._leaf(place, item)
+        elif isinstance(item, types.FunctionType):
+            self._function(item)
+        elif isinstance(item, types.MethodType | types.BuiltinMethodType):
+            self._add(place.at(".__self__"), item.__self__)
+            self._method(getattr(item, "__func__", None))
+        elif isinstance(item, functools.partial):
+            for name in ("func", "args", "keywords"):
+                self._add(place.at(f".{name}"), getattr(item, name))
+        elif isinstance(item, type):
+            self._class(item)
+        else:
+            self._instance(place, item)
+
+    def _leaf(self, place: Place, item: Any) -> None:
+        if is_generator(item):
+            self.generators.append(item)
+        elif _has_plain_values(item):
+            self.stores.append((place, item))
+        elif isinstance(item, itertools.count):
+            self.cells.append(Cell(place, item.__repr__))
+        elif isinstance(item, io.IOBase) and item.writable() and not item.readable():
+            self.cells += [Cell(place, partial(_position, item))] if item.fileno() > 2 else []
+
+    def _instance(self, place: Place, item: Any) -> None:
+        if isinstance(item, (*CONTAINERS, tuple)):
+            self.stores += [] if isinstance(item, tuple) else [(place, item)]
+            for step, member in members_of(item):
+                self._add(place.at(step), member)
+        is_users = is_users_class(type(item)) or isinstance(item, _BAGS)
+        if place.owner is Owner.HIDDEN and not is_users:
+            # A library's inner parts, such as its connections, change by themselves.
+            return
+        self._class(type(item))
+        place = place._replace(owner=Owner.USER if is_users else Owner.LIBRARY)
+        self._add_tables(place, item, self.names if is_users else None)
+
+    def _add_tables(self, place: Place, item: Any, names: Set[str] | None) -> None:
+        for slot in _slots(type(item)):
+            get = partial(_or_missing, partial(slot.__get__, item))
+            self._bind(Binding(place.at(f".{slot.__name__}"), get, partial(slot.__set__, item)))
+        with contextlib.suppress(AttributeError):
+            self.tables.append(
+                table := Table(place, object.__getattribute__(item, "__dict__"), names)
+            )
+            if isinstance(item, torch.nn.Module):
+                inner = torch_internals.module_tables(item)
+                is_walked = isinstance(item, torch.nn.Sequential | torch.nn.ModuleList)
+                self.tables += [Table(place, own, None if is_walked else names) for own in inner]
+                # Of its empty tables of hooks, and of those three, nothing more is to be learnt.
+                own = (
+                    n for n, v in table.values.items() if n[0] == "_" and isinstance(v, dict | set)
+                )
+                table.bound.update(name for name in own if name in _module_internals())
+
+    def _class(self, kind: type) -> None:
+        for base in kind.__mro__[:-1]:
+            if not any(base is known for known, _ in self._classes):
+                self._classes.append((base, set()))
+
+    def _class_attribute(self, kind: type, name: str) -> None:
+        value = vars(kind)[name]
+        if isinstance(value, property | functools.cached_property):
+            self._method(value.fget if isinstance(value, property) else value.func)
+        elif is_users_class(kind):
+            place = Place(f"{kind.__name__}.{name}", travels=False)
+            get = partial(vars(kind).get, name, MISSING)
+            self._bind(Binding(place, get, partial(setattr, kind, name)))
+        elif callable(value) or isinstance(value, classmethod):
+            self._method(value)
+        elif is_generator(value):
+            self._add(Place(name), value)
+
+    def _method(self, function: Any) -> None:
+        """A library's too, since it names attributes of the user's subclass."""
+        for layer in _unwrapped(function):
+            if is_library(layer.__code__.co_filename):
+                self.names |= _named_in(layer.__code__) - _BY_ANY_NAME
+            else:
+                self._add(Place(layer.__name__), layer)
+
+    def _function(self, function: Any) -> None:
+        code = function.__code__
+        for layer in itertools.islice(_unwrapped(function), 1, None):
+            self._add(Place(layer.__name__), layer)
+        if is_library(code.co_filename):
+            return
+        named, outside = _named_in(code), Place("", travels=False)
+        self.names |= named | ({"__dict__"} if named & _BY_ANY_NAME else set())
+        self.tables.append(Table(outside, function.__globals__, named))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            get = partial(_or_missing, partial(getattr, cell, "cell_contents"))
+            self._bind(Binding(outside.at(name), get, partial(setattr, cell, "cell_contents")))
+        self._add(outside.at(f"{function.__name__}.__defaults__"), function.__defaults__)
+
+
+def _unwrapped(function: Any) -> Iterator[types.FunctionType]:
+    """The function, and those that it decorates."""
+    for _ in range(8):
+        if isinstance(function, types.FunctionType):
+            yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _named_in(code: types.CodeType) -> frozenset[str]:
+    """Its words too, which `getattr` and dicts take as names."""
+    inner = (_named_in(part) for part in code.co_consts if isinstance(part, types.CodeType))
+    words = (part for part in code.co_consts if isinstance(part, str) and part.isidentifier())
+    return frozenset(code.co_names).union(words, *inner)
+
+
+@functools.cache
+def _module_internals() -> frozenset[str]:
+    return frozenset(vars(torch.nn.Module()))
+
+
+def _slots(kind: type) -> Iterable[Any]:
+    bases = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [slot for own in bases for slot in own if isinstance(slot, types.MemberDescriptorType)]
+
+
+def _or_missing(get: Any) -> Any:
+    try:
+        return get()
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+def _position(file: io.IOBase) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        # A text file's own `tell` would flush it.
+        return getattr(file, "buffer", file).tell()
+    return None
+
+
+def _has_plain_values(item: Any) -> bool:
+    if isinstance(item, np.ndarray):
+        return item.flags.writeable and not isinstance(item, np.memmap)
+    is_plain = type(item) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and item.is_cpu and item.layout == torch.strided and not item.is_nested

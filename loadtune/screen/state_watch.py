@@ -1,0 +1,89 @@
+"""Tells, cheaply enough for every batch, whether the state that reading uses has changed."""
+
+import time
+from collections.abc import Iterable, Set
+from typing import Any
+
+from loadtune.pipeline.nested import PRIMITIVES
+from loadtune.pipeline.source import Source
+from loadtune.records.findings import Finding, finding
+from loadtune.screen.cells import CONTAINERS, Binding, Cell, Contents, Place, Values, cost_of
+from loadtune.screen.reach import Reach
+
+# Rules of thumb: a tenth of a millisecond for every look, and some ten for a thorough one.
+_QUICK_BYTES, _THOROUGH_BYTES = 256 * 2**10, 16 * 2**20
+# Thorough looks take at most this share of the time.
+_SHARE = 0.02
+
+
+class StateWatch:
+    """The state as it stood when this was made, but for the paths in `scratch`, which may grow.
+
+    Small arrays and containers are compared whole at each look. Of larger ones a few members
+    are, and unless it is `quick`, all of them as often as there is time.
+    """
+
+    def __init__(
+        self,
+        roots: dict[str, Any],
+        scratch: Set[str] = frozenset(),
+        *,
+        quick: bool = False,
+        spared: Iterable[Any] = (),
+    ) -> None:
+        reach, self._scratch = Reach(roots, scratch, spared), scratch
+        self.cells, self.names, self.generators = reach.cells, reach.names, reach.generators
+        self._tables, self._large, self._due = reach.tables, list[Cell](), 0.0
+        spent = 0
+        for place, store in sorted(reach.stores, key=lambda pair: cost_of(pair[1])):
+            kind = Contents if isinstance(store, CONTAINERS) else Values
+            spent += cost_of(store)
+            self.cells.append(kind(place, store, whole=spent <= _QUICK_BYTES))
+            if _QUICK_BYTES < spent <= _THOROUGH_BYTES and not quick:
+                self._large.append(kind(place, store, whole=True))
+
+    def changes(self, *, thorough: bool = False) -> list[Cell]:
+        changed: list[Cell] = []
+        if self._large and ((began := time.perf_counter()) > self._due or thorough):
+            changed += [cell for cell in self._large if cell.has_changed()]
+            self._due = began + (time.perf_counter() - began) / _SHARE
+        changed += [cell for cell in self.cells if cell.has_changed()]
+        changed += [binding for table in self._tables for binding in table.gained()]
+        return [cell for cell in changed if not self._is_scratch(cell.place)]
+
+    def left_behind(self) -> dict[str, Any]:
+        """The plain values that a spawned worker has from its own imports, and not from here."""
+        values: dict[str, Any] = {}
+        for cell in (cell for cell in self.cells if not cell.place.travels):
+            if isinstance(cell, Values):
+                values[f"{cell.place.path}[...]"] = cell.was[:2]
+            elif isinstance(cell, Contents) and not isinstance(cell.container, set):
+                values[f"{cell.place.path}[...]"] = repr(list(filter(_is_plain, cell.was[1])))
+            elif isinstance(cell, Binding) and _is_plain(cell.was) and cell.was is not None:
+                values[cell.place.path] = repr(cell.was)
+        # A spawned worker knows the script by another name.
+        return {path: value for path, value in values.items() if not path.startswith("__")}
+
+    def _is_scratch(self, place: Place) -> bool:
+        return any(is_under(place.path, path) for path in self._scratch)
+
+
+def used_by(source: Source) -> dict[str, Any]:
+    return {"dataset": source.dataset, "collate_fn": source.collate_fn}
+
+
+def changed_by_loop(changes: list[Cell]) -> Finding:
+    path = min((cell.place.path for cell in changes), key=len)
+    return finding("shared-state", f"The loop changes {path}, which reading uses.")
+
+
+def piles_up(path: str) -> Finding:
+    return finding("shared-state", f"Reading adds to {path}, which would stay in the workers.")
+
+
+def is_under(path: str, above: str) -> bool:
+    return path.startswith(above) and path[len(above) : len(above) + 1] in ("", ".", "[")
+
+
+def _is_plain(item: Any) -> bool:
+    return all(map(_is_plain, item)) if type(item) is tuple else type(item) in PRIMITIVES

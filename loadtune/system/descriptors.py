@@ -1,0 +1,103 @@
+"""The files, pipes and sockets that a forked child inherits. Only Linux can list them."""
+
+import contextlib
+import os
+import socket
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from loadtune.system import torch_internals
+
+
+class _Open(NamedTuple):
+    """One descriptor."""
+
+    number: int
+    kind: int
+    inode: int
+    flags: int
+
+    @property
+    def is_readable(self) -> bool:
+        return not self.flags & os.O_WRONLY
+
+
+def _listed(*kinds: int) -> Iterator[_Open]:
+    if sys.platform == "linux":
+        import fcntl
+
+        for number in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                status = os.fstat(number)
+                if (kind := stat.S_IFMT(status.st_mode)) in kinds:
+                    yield _Open(number, kind, status.st_ino, fcntl.fcntl(number, fcntl.F_GETFL))
+
+
+def open_files() -> dict[int, str]:
+    """Descriptors of the regular files open for reading, with their paths."""
+    numbers = (file.number for file in _listed(stat.S_IFREG) if file.is_readable)
+    return {number: os.readlink(f"/proc/self/fd/{number}") for number in numbers}
+
+
+def own_files() -> None:
+    """Gives this process its own offset in each inherited file, and no share in its lock."""
+    for number, _, _, flags in (f for f in list(_listed(stat.S_IFREG)) if _needs_own(f)):
+        with contextlib.suppress(OSError):
+            mode = flags & (os.O_RDWR | os.O_WRONLY | os.O_APPEND)
+            private = os.open(f"/proc/self/fd/{number}", mode)
+            os.lseek(private, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(private, number)
+            os.close(private)
+
+
+def _needs_own(file: _Open) -> bool:
+    """Writers to one log must go on sharing their offset."""
+    if file.number in (1, 2):
+        return False
+    with contextlib.suppress(OSError):
+        return file.is_readable or "lock:" in Path(f"/proc/self/fdinfo/{file.number}").read_text()
+    return False
+
+
+def awaited_elsewhere() -> list[int]:
+    """Those whose closing another program may wait for: its input, a connection, a port."""
+    pipes = list(_listed(stat.S_IFIFO))
+    spared = (1, 2, torch_internals.resource_tracker_descriptor())
+    # A pipe with both ends here is a queue between this job's own processes.
+    own = {pipe.inode for pipe in pipes if pipe.is_readable or pipe.number in spared}
+    sockets = (each.number for each in _listed(stat.S_IFSOCK) if each.number > 2)
+    return [*(pipe.number for pipe in pipes if pipe.inode not in own), *filter(_is_tcp, sockets)]
+
+
+def _is_tcp(number: int) -> bool:
+    # A socket object would switch a shared descriptor's blocking mode to its own.
+    with contextlib.suppress(OSError, AttributeError):
+        return os.getxattr(f"/proc/self/fd/{number}", "system.sockprotoname").startswith(b"TCP")
+    return False
+
+
+def let_go(numbers: Iterable[int]) -> None:
+    """Each stays taken, so that a use of it fails and cannot reach some other file."""
+    with open(os.devnull, "rb") as nothing:
+        for number in numbers:
+            os.dup2(nothing.fileno(), number)
+
+
+class Tripwire:
+    """Replaces inherited sockets and pipes with one that shows whether anything read from it."""
+
+    def __init__(self, spared: Iterable[int]) -> None:
+        # What a child takes from them, its parent never gets.
+        channels = {c.number for c in _listed(stat.S_IFSOCK, stat.S_IFIFO) if c.is_readable}
+        self._decoy, self._far_end = socket.socketpair()
+        self._far_end.sendall(b"\n")
+        self._far_end.shutdown(socket.SHUT_WR)
+        for number in channels.difference(spared):
+            os.dup2(self._decoy.fileno(), number)
+
+    @property
+    def tripped(self) -> bool:
+        return not self._decoy.recv(1, socket.MSG_PEEK)
