@@ -1,6 +1,7 @@
 import copy
 import random
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 import loadtune
 from loadtune.pipeline.source import Source, settings_of
+from loadtune.records.record import Pick
+from loadtune.result import record_of
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.screening import Screening, Terms
 
@@ -99,3 +102,18 @@ def burn(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until:
         pass
+
+
+def result_for(dataset, config, baseline=None, batch_size=4, ignore=()):
+    """As if autotune had chosen `config`, so that a test can have added workers at once."""
+    loader = loadtune.DataLoader(dataset, batch_size, ignore=ignore)
+    record, pick = record_of(loader.result), Pick(config=config)
+    baseline = baseline or loadtune.Config()
+    return loadtune.Result(replace(record, mode="probe", baseline=baseline, best=pick, stock=pick))
+
+
+def twin(dataset, config=None, batch_size=4, ignore=(), **arguments):
+    """The user has no workers, and loadtune adds two."""
+    loader = torch.utils.data.DataLoader(dataset, batch_size, **arguments)
+    config = config or loadtune.Config(num_workers=2)
+    return result_for(dataset, config, None, batch_size, ignore).apply(loader)

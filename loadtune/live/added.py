@@ -61,7 +61,7 @@ class _Unseen(Fetcher):
         self, make: Callable[[Source, bool], Fetcher], source: Source, alone: bool
     ) -> None:
         self.source, self._inner = source, make(source, alone)
-        self._inherited = descriptors.awaited_elsewhere() if source.method == "fork" else []
+        self._inherited = descriptors.awaited_elsewhere() if source.method == "fork" else set()
 
     def enter_worker(self, worker: int) -> None:
         descriptors.let_go(self._inherited)
@@ -132,6 +132,7 @@ class _Guarded(Reader):
         self, added: AddedReaders, make: Callable[[Plan, int], Reader], plan: Plan, seed: int
     ) -> None:
         self._added, self._make, self._plan, self._seed = added, make, plan, seed
+        self._has_delivered = False
         self._open()
 
     def begin(self, feed: Feed) -> None:
@@ -149,10 +150,16 @@ class _Guarded(Reader):
 
     def take(self, seconds: float) -> Any:
         fetched = self._inner.take(seconds)
-        if fetched is not NOTHING and isinstance(fetched.note, set):
+        if fetched is NOTHING:
+            return fetched
+        if isinstance(fetched.note, set):
             self._added.scratch |= fetched.note
-        elif fetched is not NOTHING and isinstance(fetched.note, Finding):
+        elif isinstance(fetched.note, Finding):
             self._added.on_shared(fetched.note)
+        elif self._plan.starts_threads and not self._has_delivered:
+            # The loop has been waiting, so this is what the threads have set up.
+            self._added.scratch.update(cell.place.path for cell in self._watch.changes())
+        self._has_delivered = True
         return fetched
 
     def is_ready(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from loadtune.live.dataloader import DataLoader, home_of
+from loadtune.live.dataloader import DataLoader
 from loadtune.live.epochs import Epochs
 from loadtune.pipeline.source import context_of, custom_loader_finding, settings_of
 from loadtune.records.errors import LoadtuneError
@@ -71,7 +71,5 @@ def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
     options = twin._loadtune.options
     if not isinstance(loader, DataLoader) or loader._loadtune_result is None:
         # This loader's settings may not be the ones that the result was measured against.
-        twin._loadtune = Epochs(
-            replace(options, home=home_of(record_of(result), settings_of(loader)))
-        )
+        twin._loadtune = Epochs(replace(options, asked=settings_of(loader)))
     return twin

@@ -1,6 +1,7 @@
 """Keeps a running loader's screen going in the background."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
@@ -93,8 +94,9 @@ class BackgroundScreen:
             self.busy = self._with_workers = True
         return not self.busy
 
-    def __del__(self) -> None:
-        self.finish(wait=False)
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            self.finish(wait=False)
 
     def _start(self, source: Source) -> Screening:
         full = self._with_workers or source.method == "fork"

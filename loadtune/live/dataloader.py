@@ -15,6 +15,7 @@ from loadtune.records.config import ABOUT, Config, label, loader_kwargs, needs_d
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, ignored_codes, job_length
 from loadtune.records.record import Pick, Record
+from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
 from loadtune.search.notes import in_order
 from loadtune.system import devices
@@ -122,8 +123,9 @@ class DataLoader(OwnIterator[T_co]):
         options = Options(pinned, allow, target, epochs, steps, ignore)
         if result is not None:
             record = record_of(result)
-            home = home_of(record, record.baseline)
-            options = replace(options, home=home, ignore=(*ignore, *record.work.ignore))
+            unsafe = record.baseline if errors(record) else None
+            ignore = (*ignore, *record.work.ignore)
+            options = replace(options, asked=record.baseline, unsafe=unsafe, ignore=ignore)
         self._loadtune_context = None if has_workers else multiprocessing_context
         self._loadtune, self._loadtune_result = Epochs(options), result
         if result is not None:
@@ -153,12 +155,6 @@ class DataLoader(OwnIterator[T_co]):
     @worker_init_fn.setter
     def worker_init_fn(self, value: Any) -> None:
         vars(self)["worker_init_fn"] = value
-
-
-def home_of(record: Record, own: Config) -> Config | None:
-    """The settings to go back to. None where the user's own were found unsafe."""
-    is_unsafe = own == record.baseline and any(f.severity == "error" for f in record.findings)
-    return None if is_unsafe else own
 
 
 def _verified(config: Config, record: Record, dataset: Any) -> Config:

@@ -45,7 +45,7 @@ _AHEAD_IN_AN_EPOCH = 4
 class Options:
     """A loader's arguments beyond torch's. `pinned` holds the settings of one that never tunes.
 
-    Where those are a result's, `home` holds the user's own.
+    Where those are a result's, `asked` holds the user's own, and `unsafe` any that it faulted.
     """
 
     pinned: Config | None = None
@@ -54,7 +54,8 @@ class Options:
     epochs: int | None = None
     steps: int | None = None
     ignore: tuple[str, ...] = ()
-    home: Config | None = None
+    asked: Config | None = None
+    unsafe: Config | None = None
 
 
 class Epochs:
@@ -64,8 +65,9 @@ class Epochs:
         self.options = options
         self.monitor: Monitor | None = None
         self.pinned: Pinned | None = None
-        if options.pinned and options.home and readers(options.pinned):
-            self.pinned = Pinned(options.pinned, options.home, options.device, options.ignore)
+        if (config := options.pinned) and (asked := options.asked) and readers(config):
+            home = config if asked == options.unsafe else asked
+            self.pinned = Pinned(config, asked, home, options.device, options.ignore)
         self._count = 0
         self._tuned_for: object = None
         self._stream = None if options.device is None else CopyStream(options.device)
@@ -151,7 +153,7 @@ class Epochs:
         """Its samples depend on the worker count, so torch's own iterator runs the user's."""
         device, config = self.options.device, self.options.pinned
         if (pinned := self.pinned) is not None:
-            if (config := pinned.config).num_workers > pinned.home.num_workers:
+            if (config := pinned.config).num_workers > pinned.asked.num_workers:
                 stream = AddedStream(pinned, source, loader.generator, patience, kept)
                 sized = torch_internals.index_sampler(loader)
                 return EpochIterator(build(stream, None, stream=self._stream), sized, None)

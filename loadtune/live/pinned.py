@@ -18,18 +18,21 @@ _MOST_FAILURES = 2
 
 
 class Pinned:
-    """`home` holds the user's own settings."""
+    """`home` holds the settings to go back to: those that the user `asked` for, if safe."""
 
     def __init__(
-        self, config: Config, home: Config, device: torch.device | None, ignore: tuple[str, ...]
+        self,
+        config: Config,
+        asked: Config,
+        home: Config,
+        device: torch.device | None,
+        ignore: tuple[str, ...],
     ) -> None:
-        self.config, self.home, self._failures = config, home, 0
+        self.config, self.asked, self.home, self._failures = config, asked, home, 0
         self.notes: list[Finding] = []
         self._switch: Callable[[], Switch | None] = lambda: None
-        is_watched = "shared-state" not in ignore
-        self.added = AddedReaders(
-            device, home, partial(Pinned.go_home, weakref.proxy(self)), is_watched
-        )
+        on_shared = partial(Pinned.go_home, weakref.proxy(self))
+        self.added = AddedReaders(device, asked, on_shared, "shared-state" not in ignore)
 
     def start_epoch(self, source: Source) -> Switch:
         plan_for = partial(self.added.plan, source, self.home)

@@ -15,6 +15,7 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import RECEIVING, FetchedBatch
 from loadtune.records.config import Config
 from loadtune.system import devices
+from loadtune.system.failures import ReaderLost
 from loadtune.system.rng import BorrowedRngs, may_borrow_rngs
 from loadtune.system.workers import NOTHING, Workers
 
@@ -130,6 +131,9 @@ class WorkerReader(Reader):
         if fetched is not NOTHING:
             if fetched.failure is not None and fetched.failure.doing == RECEIVING:
                 self._workers.raise_if_one_died()
+                if self._plan.pins:
+                    message = f"on the thread that pins batches, {fetched.failure}"
+                    raise ReaderLost(message, "pinning") from fetched.take_error()
             unshare(() if self._plan.is_asked_for else fetched.tensors)
         return fetched
 

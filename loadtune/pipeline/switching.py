@@ -46,7 +46,7 @@ class SwitchingTransport(Stage):
         self._overlapped: set[Transport] = set()
         # Settings that failed, why, and the batch that will show whether they were at fault.
         self._suspect: tuple[Config, str, int] | None = None
-        self._slowest = 0.0
+        self._slowest, self._has_restarted = 0.0, False
         self._add(switch.config)
 
     def __next__(self) -> FetchedBatch:
@@ -102,7 +102,7 @@ class SwitchingTransport(Stage):
             if fetched.failure is None:
                 self._switch.config = self._switch.home
                 self._switch.on_failure(config, reason)
-        self._slowest = max(self._slowest, fetched.cost.seconds)
+        self._slowest, self._has_restarted = max(self._slowest, fetched.cost.seconds), False
         return fetched
 
     def _put_back(self, batches: Sequence[FetchedBatch]) -> None:
@@ -140,8 +140,12 @@ class SwitchingTransport(Stage):
             self._fall_back_or_raise(transport, error)
 
     def _fall_back_or_raise(self, transport: Transport, error: Exception) -> None:
+        plan = transport.plan
         if self._is_trusted(transport):
-            raise error
+            # Where the user's own settings were unsafe, even these workers are loadtune's.
+            if plan.is_asked_for or not plan.config.num_workers or self._has_restarted:
+                raise error
+            self._has_restarted = True
         self._fall_back(transport, describe_loss(error)[0], 0.0)
 
     def _fall_back(

@@ -1,6 +1,7 @@
 """Ranks take different numbers of steps in a trial, so no step may wait for another rank."""
 
 import gc
+import re
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,7 @@ from loadtune.system.snapshot import Snapshot
 
 # Left out, these leave the rank's own values in place, which are of the right shape and size.
 _SKIPPED = ("allreduce", "allreduce_coalesced", "reduce", "barrier", "broadcast")
-_TALKING = (*_SKIPPED, "gather", "scatter", "alltoall", "all_gather", "all_to_all", "send", "recv")
+_TALKING = re.compile(r"reduce|barrier|broadcast|gath|scatter|all_?to_?all|send|recv")
 
 
 class _Done:
@@ -58,7 +59,7 @@ def keep_to_this_rank(wrappers: list[DistributedDataParallel], snapshot: Snapsho
         vars(wrapper)["forward"] = wrapper.module
     group = torch.distributed.ProcessGroup
     for name, method in list(vars(group).items()):
-        if any(word in name for word in _TALKING) and not name.startswith("__"):
+        if _TALKING.search(name) and not name.startswith("__"):
             snapshot.on_restore(setattr, group, name, method)
             setattr(group, name, _stand_in(name, getattr(group, name)))
 

@@ -169,7 +169,7 @@ ADVICE_BY_CAUSE = {
     "exit": "The dataset or one of its libraries ended the process. Its output above may say why.",
     "hang": "Look for a read with no time-out, or a lock that was held when the worker was "
     'forked: try multiprocessing_context="spawn".',
-    "pinning": "Its traceback above says why. Until that is fixed, use pin_memory=False.",
+    "pinning": "Until that error is fixed, use pin_memory=False.",
 }
 _SIGNALLED = "Something outside loadtune sent that signal, such as a scheduler or a limit."
 

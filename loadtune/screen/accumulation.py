@@ -96,7 +96,12 @@ class Accumulation:
         moving = {id(cell) for cell in suspects if moves(cell)}
         is_cache = any(_holds_samples(cell) for cell in suspects if isinstance(cell, Values))
         bindings = [cell for cell in suspects if isinstance(cell, Binding)]
-        left: list[Cell] = [*self._judge_bindings(bindings, moving, read, is_last)]
+        touched = {cell.place.path for cell in moved}
+        set_up = [b for b in bindings if b.was_empty and b.place.path not in touched]
+        rewrites = [binding for binding in bindings if binding not in set_up]
+        left: list[Cell] = [*self._judge_bindings(rewrites, moving, read, is_last)]
+        # What looks like set-up on first use may be something that few samples add to.
+        left += [b for b in set_up if not is_last and (is_number(b.probe()) or _is_data(b.probe()))]
         for cell in (cell for cell in suspects if not isinstance(cell, Binding)):
             path, is_still = cell.place.path, id(cell) not in moving
             if isinstance(cell, Contents):
@@ -121,24 +126,15 @@ class Accumulation:
         self, bindings: list[Binding], moving: set[int], read: Read, is_last: bool
     ) -> list[Binding]:
         """A scratch value does not depend on the one that it replaces."""
-        numbers, others, left = list[Binding](), list[Binding](), list[Binding]()
-        for binding in bindings:
-            value = binding.probe()
-            if binding.was_empty and id(binding) not in moving:
-                # Set-up on first use; unless it is a count that few samples add to.
-                left += [binding] if is_number(value) and not is_last else []
-            elif is_number(value):
-                numbers.append(binding)
-            elif is_array(value) or isinstance(value, (*CONTAINERS, tuple, str, bytes)):
-                others.append(binding)
+        numbers = [binding for binding in bindings if is_number(binding.probe())]
+        others = [binding for binding in bindings if _is_data(binding.probe())]
         # A count, a sum or a record high keeps a trace of either extreme.
         lasting = {id(b) for sign in (1, -1) for b in self._lasting_extremes(numbers, sign, read)}
-        left += [binding for binding in numbers if id(binding) in lasting]
+        left = [binding for binding in numbers if id(binding) in lasting]
         was_unused, untouched = self._spoil(others, read)
         doubtful = untouched if was_unused else others
         left += [binding for binding in doubtful if id(binding) in moving or not is_last]
-        harmless = {b.place.path for b in bindings if not b.was_empty or id(b) in moving}
-        self.scratch |= harmless - {binding.place.path for binding in left}
+        self.scratch |= {b.place.path for b in bindings} - {b.place.path for b in left}
         return left
 
     def _lasting_extremes(self, numbers: list[Binding], sign: int, read: Read) -> list[Binding]:
@@ -180,15 +176,19 @@ class Accumulation:
 
 
 def is_fill(cell: Cell) -> bool:
-    """Whether the change only filled what was empty, as a cache or set-up on first use does."""
-    entries = [entry for _, entry in cell.written()] if isinstance(cell, Contents) else [cell]
-    return bool(entries) and all(isinstance(e, Binding) and e.was_empty for e in entries)
+    """Whether the change only filled empty places in a container, as a cache does."""
+    entries = cell.written() if isinstance(cell, Contents) else []
+    return bool(entries) and all(entry.was_empty for _, entry in entries)
 
 
 def _changes(watch: StateWatch) -> list[Cell]:
     """Of an array or a container that is watched both in part and whole, the whole."""
     changed = (c for c in watch.changes(thorough=True) if c.place.owner is not Owner.HIDDEN)
     return list({(cell.place.path, type(cell)): cell for cell in reversed([*changed])}.values())
+
+
+def _is_data(value: Any) -> bool:
+    return is_array(value) or isinstance(value, (*CONTAINERS, tuple, str, bytes))
 
 
 def _digest(value: Any) -> Any:

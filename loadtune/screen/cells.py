@@ -192,7 +192,9 @@ def _span(tensor: torch.Tensor) -> int:
 def _tensor_sum(tensor: torch.Tensor, whole: bool) -> tuple[Any, ...]:
     """Straight from its memory: after `numpy()`, a tensor can never be resized."""
     version, total = torch_internals.tensor_version(tensor), 0
-    if tensor.is_cpu and (size := min(_span(tensor), tensor.untyped_storage().nbytes())):
+    # Its storage may have been freed under it.
+    room = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.element_size()
+    if tensor.is_cpu and 0 < (size := _span(tensor)) <= room:
         memory = np.ctypeslib.as_array(ctypes.cast(tensor.data_ptr(), _BYTES), (size,))
         # An odd step meets every byte of a value in turn.
         total = zlib.crc32(memory.data if whole else memory[:: size // _PROBES**2 | 1].tobytes())

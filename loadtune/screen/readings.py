@@ -76,7 +76,7 @@ class ReadingPlan:
             one = samples[:1] if isinstance(samples, list) else samples
             reading.outline = " ".join(leaf.kind for leaf in summarise(one).values())
             self.seed(-1)
-            with watch.closely():
+            with watch.closely(libraries=False):
                 batch = _collate(source, samples, reading, watch)
             if not source.iterable:
                 watch.half_way()

@@ -15,7 +15,7 @@ import torch
 from loadtune.pipeline.nested import PRIMITIVES
 from loadtune.pipeline.source import Source
 from loadtune.screen.device_use import DeviceUse, is_on_device, reaches_device
-from loadtune.screen.objects import walk
+from loadtune.screen.objects import is_library, walk
 from loadtune.screen.summary import array_digest
 from loadtune.system import descriptors, fork, limits
 from loadtune.system.machine import allowed_cores
@@ -90,13 +90,17 @@ class Watch:
         return self._device_use or contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def closely(self) -> Iterator[None]:
-        """Sees calls that leave no trace. It is slow, so use it for one sample."""
+    def closely(self, *, libraries: bool = True) -> Iterator[None]:
+        """Sees calls that leave no trace. It is slow, so use it for one sample.
+
+        A library's collate_fn asks for the worker only to choose where to put its batch.
+        """
         worker_info = torch.utils.data.get_worker_info.__code__
 
         def on_call(frame: Any, event: str, callee: Any) -> None:
             if event == "call" and frame.f_code is worker_info:
-                self._effects.asked_worker_info = True
+                counts = libraries or not is_library(frame.f_back.f_code.co_filename)
+                self._effects.asked_worker_info |= counts
             elif event == "c_call" and getattr(callee, "__name__", "") in _FILE_MOVES:
                 descriptor = _descriptor(getattr(callee, "__self__", None))
                 if descriptor in self._files:

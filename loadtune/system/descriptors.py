@@ -62,14 +62,17 @@ def _needs_own(file: _Open) -> bool:
     return False
 
 
-def awaited_elsewhere() -> list[int]:
-    """Those whose closing another program may wait for: its input, a connection, a port."""
+def awaited_elsewhere() -> set[int]:
+    """The inodes of those that another program may want closed: its input, a connection, a port.
+
+    A descriptor's number could be closed by a thread, and used anew, before the child is forked.
+    """
     pipes = list(_listed(stat.S_IFIFO))
     spared = (1, 2, torch_internals.resource_tracker_descriptor())
     # A pipe with both ends here is a queue between this job's own processes.
     own = {pipe.inode for pipe in pipes if pipe.is_readable or pipe.number in spared}
-    sockets = (each.number for each in _listed(stat.S_IFSOCK) if each.number > 2)
-    return [*(pipe.number for pipe in pipes if pipe.inode not in own), *filter(_is_tcp, sockets)]
+    sockets = (each for each in _listed(stat.S_IFSOCK) if each.number > 2 and _is_tcp(each.number))
+    return {each.inode for each in (*pipes, *sockets)} - own
 
 
 def _is_tcp(number: int) -> bool:
@@ -79,11 +82,12 @@ def _is_tcp(number: int) -> bool:
     return False
 
 
-def let_go(numbers: Iterable[int]) -> None:
+def let_go(inodes: set[int]) -> None:
     """Each stays taken, so that a use of it fails and cannot reach some other file."""
     with open(os.devnull, "rb") as nothing:
-        for number in numbers:
-            os.dup2(nothing.fileno(), number)
+        for each in list(_listed(stat.S_IFIFO, stat.S_IFSOCK)) if inodes else ():
+            if each.inode in inodes:
+                os.dup2(nothing.fileno(), each.number)
 
 
 class Tripwire:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import os
 import pickle
 
 import pytest
@@ -10,6 +11,9 @@ import torch
 from torch.utils import data
 
 import loadtune
+from loadtune import levers
+from loadtune.levers.lever import Job
+from loadtune.pipeline.source import Source
 from tests import samples
 from tests.conftest import children
 from tests.helpers import assert_same, draw_all, seed_all, tensors
@@ -185,3 +189,66 @@ def test_bad_arguments(kind, arguments):
 
 def test_tensors(make):
     assert_same(list(make(tensors(), 10)), list(data.DataLoader(tensors(), 10)))
+
+
+@pytest.mark.parametrize(
+    "name", ["device", "config", "epochs", "steps", "allow", "ignore", "result"]
+)
+def test_a_subclass_keeps_its_own_attributes(kind, name):
+    class Before(kind):
+        def __init__(self, *arguments):
+            setattr(self, name, "mine")
+            super().__init__(*arguments)
+
+    after, declared = (
+        kind(Numbers(4), 2),
+        type("Declared", (kind,), {name: property(lambda _: "mine")}),
+    )
+    setattr(after, name, "mine")
+    for loader in (Before(Numbers(4), 2), after, declared(Numbers(4), 2)):
+        assert next(iter(loader)).tolist() == [0, 1] and getattr(loader, name) == "mine"
+
+
+@pytest.mark.parametrize("dataset", [Numbers(4), samples.Stream(4)], ids=["map", "iterable"])
+def test_a_subclass_may_wrap_the_iterator(kind, dataset):
+    class Scaled(kind):
+        def _get_iterator(self):
+            return (batch * 10 for batch in super()._get_iterator())
+
+    assert rows(Scaled(dataset, 2)) == [[0, 10], [20, 30]]
+
+
+@pytest.mark.fork
+def test_a_subclass_may_make_torchs_persistent_iterator_itself(kind):
+    class Own(kind):
+        _get_iterator = data.DataLoader._get_iterator
+
+    loader = Own(
+        samples.Reads(lambda _: os.getpid(), length=2), 2, num_workers=1, persistent_workers=True
+    )
+    assert rows(loader) == rows(loader)
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("iterable", [False, True])
+def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable):
+    dataset = (
+        samples.Yields(lambda: [os.getpid()])
+        if iterable
+        else samples.Reads(lambda _: os.getpid(), length=1)
+    )
+    loader = kind(dataset, num_workers=1, persistent_workers=True)
+    first = rows(loader)
+    assert rows(loader) == first
+    loader._iterator._shutdown_workers()
+    loader._iterator = None
+    assert not children() and rows(loader) != first
+
+
+def test_the_users_persistent_workers_are_never_traded_for_fresh_ones():
+    loader = loadtune.DataLoader(Numbers(), 2, num_workers=1, persistent_workers=True)
+    space = levers.space_for(
+        Job(Source.of(loader)), *loader._loadtune._survey(loader, Source.of(loader))
+    )
+    with_workers = [config for config in space.allowed() if config.num_workers]
+    assert len(with_workers) > 5 and all(config.persistent_workers for config in with_workers)

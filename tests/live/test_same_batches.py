@@ -25,6 +25,8 @@ from tests.helpers import assert_same, draw_all, seed_all
 class Scripted:
     """Stands in for the tuner: it changes the settings before the batches that `switches` names."""
 
+    length = None
+
     def __init__(self, switches):
         self.switches, self.asked, self.used, self.blamed = switches, 0, set(), []
         self.config = Config()

@@ -39,6 +39,9 @@ class AlwaysReady(Stage):
     def is_ready(self):
         return True
 
+    def is_stale(self):
+        return False
+
 
 def on_device(batches):
     return (fetched.batch for fetched in ToDevice(AlwaysReady(batches), CopyStream(CUDA)))

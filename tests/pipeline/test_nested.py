@@ -49,3 +49,19 @@ def test_a_batch_that_holds_itself_ends_the_walk():
     batch = [torch.ones(1)]
     batch.append(batch)
     assert 1 <= len(tensors_in(batch)) <= 8
+
+
+@pytest.mark.parametrize("base", [list, tuple, dict])
+def test_a_subclass_keeps_what_it_carries_whatever_its_constructor_takes(base):
+    class Batch(base):
+        def __new__(cls, *_):
+            return super().__new__(cls, [torch.ones(1)])
+
+        def __init__(self, weight, name):
+            if base is not tuple:
+                super().__init__({0: torch.ones(1)} if base is dict else [torch.ones(1)])
+            self.weight, self.name = weight, name
+
+    moved = map_tensors(Batch(torch.ones(1), "a"), lambda tensor: tensor + 1)
+    assert (type(moved), moved[0], moved.weight, moved.name) == (Batch, 2, 2, "a")
+    assert len(tensors_in(moved)) == 2

@@ -9,8 +9,9 @@ from tests.conftest import python
 from tests.test_examples import TORCHRUN
 
 RANKS = """
-import json, sys, torch, loadtune
+import json, os, sys, time, torch, loadtune
 from torch import distributed, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from tests.samples import FailsAt, Numbers
 
 def outcome(*arguments, **keywords):
@@ -35,8 +36,45 @@ if __name__ == "__main__":
     if rank == 0:
         seen["alone"] = outcome([1], budget=1)
         seen["on purpose"] = outcome(Numbers(4), model=model, step=step, distributed=False)
+    loadtune.api._LEAST_PATIENCE_SECONDS = 10.0
     distributed.barrier()
     seen["afterwards"] = outcome(Numbers(4))
+
+    def weights_after_training(wrapped, optimizer):
+        for number in range(3):
+            step(wrapped, torch.arange(4) * (rank + number + 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return wrapped.module.weight.tolist()
+
+    static = nn.parallel.DistributedDataParallel(nn.Linear(1, 2), static_graph=True)
+    seen["static"] = [outcome(Numbers(4), model=m, step=step) for m in (static, static.module)]
+    plain = torch.optim.SGD(static.parameters(), 0.1)
+    seen["static weights"] = weights_after_training(static, plain)
+    sharded = nn.parallel.DistributedDataParallel(nn.Linear(1, 2))
+    zero = ZeroRedundancyOptimizer(sharded.parameters(), torch.optim.Adam, lr=0.1)
+
+    def logs_its_loss(model, batch):
+        time.sleep(0.002 * rank)
+        distributed.all_reduce(torch.ones(1))
+        return step(model, batch)
+
+    seen["zero"] = outcome(Numbers(8), model=sharded, step=logs_its_loss, optimizer=zero)
+    seen["zero weights"] = weights_after_training(sharded, zero)
+    gathers = lambda *_: distributed.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
+    seen["gathers"] = outcome(Numbers(4), train_step=gathers)
+    # As after a restart: a new group, whose store still holds the keys of the calls above.
+    store = distributed.distributed_c10d._get_default_store()
+    distributed.barrier()
+    distributed.destroy_process_group()
+    again = distributed.PrefixStore("again", store)
+    distributed.init_process_group("gloo", store=again, rank=rank, world_size=2)
+    loadtune.system.torch_internals.default_store = lambda: store
+    time.sleep(0.3 * rank)
+    seen["restarted"] = outcome(Numbers(12))
+    del os.environ["LOCAL_WORLD_SIZE"]
+    seen["counted"] = loadtune.DataLoader([1]).result.to_dict()["machine"]["local_ranks"]
+    distributed.barrier()
     json.dump(seen, open(f"seen-{rank}.json", "w"))
     distributed.destroy_process_group()
 """
@@ -68,3 +106,10 @@ def test_ranks_tune_together(launch):
     assert "distributed=False" in first["alone"]
     assert first["on purpose"]["work"]["ranks"] == 1
     assert first["afterwards"] == second["afterwards"] and first["afterwards"]["trials"]
+
+    assert all("static_graph" in refusal for refusal in first["static"])
+    assert first["static weights"] == second["static weights"]
+    assert first["zero"]["trials"] and first["zero weights"] == second["zero weights"]
+    assert all("other ranks' data" in seen["gathers"] for seen in (first, second))
+    assert first["restarted"] == second["restarted"] and first["restarted"]["work"]["samples"] == 12
+    assert first["counted"] == second["counted"] == 2

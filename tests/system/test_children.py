@@ -200,10 +200,13 @@ class KillsThePinningThread:
 
 @pytest.mark.fork
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(any_gpu):
+def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(any_gpu, monkeypatch):
     arguments = {"batch_size": 4, "collate_fn": KillsThePinningThread}
     config = Config(num_workers=2, pin_memory=True)
-    with pytest.raises(RuntimeError, match="thread that pins batches died"):
+    with pytest.raises(RuntimeError, match=r"thread that pins batches.*ancdata"):
+        list(loadtune.DataLoader(Numbers(), config=config, **arguments))
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="pins batches died"):
+        patch.setattr("loadtune.pipeline.stage.unpack", sys.exit)
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     result = tune(
         Numbers(8, wait=0.12),

@@ -55,10 +55,15 @@ def test_cgroup_limits(tmp_path, layout):
         ({"SLURM_CPUS_PER_TASK": "6"}, 64, None, 6),
         ({"SLURM_CPUS_PER_TASK": "12", "LOCAL_WORLD_SIZE": "4"}, 64, None, 3),
         ({"SLURM_CPUS_ON_NODE": "10", "SLURM_CPUS_PER_TASK": "?"}, 64, None, 10),
+        ({"SLURM_CPUS_PER_TASK": "8", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, 8, None, 8),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),2", "SLURM_NODEID": "2"}, 64, None, 32),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 64, None, 16),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 16, None, 16),
+        ({"MPI_LOCALNRANKS": "8"}, 64, None, 8),
     ],
 )
 def test_usable_cores(monkeypatch, variables, allowed, quota, cores):
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", *variables):
         monkeypatch.setenv(name, variables.get(name, ""))
     monkeypatch.setattr(machine.os, "cpu_count", lambda: 64)
     monkeypatch.setattr(machine, "allowed_cores", lambda: frozenset(range(allowed)))

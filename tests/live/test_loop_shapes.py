@@ -1,0 +1,183 @@
+"""Random loops get from loadtune's loader exactly what they get from torch's with no workers."""
+
+import random
+import threading
+from itertools import count, islice
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils import data
+
+import loadtune
+from loadtune import Config
+from loadtune.system.start_methods import start_method
+from tests.helpers import draw_all, seed_all, tune, twin
+from tests.live.test_same_batches import LazilyRandom
+from tests.samples import Numbers
+
+
+class Shifted(Numbers):
+    shift = 0
+
+    def read(self, index):
+        return index + self.shift
+
+
+class Buckets(data.Sampler):
+    """Shuffles with the global generator as soon as it is asked for an iterator, or its length."""
+
+    def __iter__(self):
+        return iter(torch.randperm(14).tolist())
+
+    def __len__(self):
+        return len(list(iter(self)))
+
+
+ORDERS = {
+    "in turn": lambda dataset, generator: {},
+    "shuffled": lambda dataset, generator: {"shuffle": True},
+    "generator": lambda dataset, generator: {"shuffle": True, "generator": generator},
+    "weighted": lambda dataset, generator: {
+        "sampler": data.WeightedRandomSampler([1.0] * 14, 14, generator=generator)
+    },
+    "distributed": lambda dataset, generator: {"sampler": data.DistributedSampler(dataset, 1, 0)},
+    "own": lambda dataset, generator: {"sampler": Buckets()},
+}
+loaders = st.tuples(st.sampled_from(list(ORDERS)), st.sampled_from([None, 3, 7]), st.booleans())
+which = st.integers(0, 1)
+steps = st.one_of(
+    st.tuples(st.just("epoch"), which),
+    st.tuples(st.just("break"), which, st.integers(1, 5)),
+    st.tuples(st.just("open"), which),
+    st.tuples(st.just("next"), st.integers(0, 3)),
+    st.tuples(st.just("zip"), which, which),
+    st.tuples(st.just("nest"), which, which),
+    st.tuples(st.just("change"), which, st.integers(0, 3)),
+    st.tuples(st.just("set_epoch"), which),
+    st.tuples(st.just("draw")),
+)
+
+
+def run(make, kinds, script):
+    seed_all(0)
+    dataset, generator, held, seen = Shifted(14), torch.Generator().manual_seed(1), [], []
+    both = [
+        make(
+            dataset,
+            batch_size=size,
+            drop_last=drops and bool(size),
+            **ORDERS[order](dataset, generator),
+        )
+        for order, size, drops in kinds
+    ]
+    for turn, (step, *numbers) in enumerate(script):
+        one, other = ([both[number % 2] for number in numbers] + both)[:2]
+        if step == "epoch":
+            seen += one
+        elif step == "break":
+            seen += islice(one, numbers[1])
+        elif step == "open":
+            held.append(iter(one))
+        elif step == "next" and held:
+            seen.append(next(held[numbers[0] % len(held)], None))
+        elif step == "zip":
+            seen += zip(one, other, strict=False)
+        elif step == "nest":
+            seen += [(batch, next(iter(other))) for batch in islice(one, 2)]
+        elif step == "change":
+            for place, batch in enumerate(one):
+                seen.append(batch)
+                dataset.shift += 100 * (place == numbers[1])
+        elif step == "set_epoch" and hasattr(one.sampler, "set_epoch"):
+            one.sampler.set_epoch(turn)
+        seen.append(draw_all() if step == "draw" else None)
+    return repr([seen, draw_all(), torch.rand(1, generator=generator)])
+
+
+def added(config):
+    return lambda dataset, **arguments: twin(dataset, config, **arguments)
+
+
+WAYS = {
+    "live": (loadtune.DataLoader, 25),
+    "added workers": (added(Config(num_workers=2)), 20),
+    "added persistent workers": (added(Config(num_workers=1, persistent_workers=True)), 12),
+    "added threads": (added(Config(threads=2)), 100),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_any_loop_gets_what_torchs_loader_gives(way):
+    make, examples = WAYS[way]
+
+    @settings(max_examples=examples if start_method(None) == "fork" else 2)
+    @given(st.tuples(loaders, loaders), st.lists(steps, min_size=2, max_size=6))
+    def check(kinds, script):
+        assert run(make, kinds, script) == run(data.DataLoader, kinds, script)
+
+    check()
+
+
+@pytest.mark.parametrize("config", [Config(), Config(threads=2)], ids=["on demand", "read ahead"])
+def test_a_break_takes_back_the_draws_that_were_made_ahead(config):
+    def run(make):
+        generator = torch.Generator().manual_seed(0)
+        sampler = data.RandomSampler(range(99), True, 10**100, generator)
+        loader = make(range(99), 16, sampler=sampler)
+        return [batch.tolist() for _ in range(3) for batch in islice(loader, 3)]
+
+    assert run(lambda *a, **k: loadtune.DataLoader(*a, **k, config=config)) == run(data.DataLoader)
+
+
+def test_a_sampler_too_long_for_len_can_be_tuned():
+    sampler = data.RandomSampler(range(64), True, 10**100)
+    assert len(list(islice(loadtune.DataLoader(range(64), 4, sampler=sampler), 40))) == 40
+    assert tune(range(64), sampler=sampler, steps=100).speedup
+
+
+@pytest.mark.fork
+def test_a_sampler_is_read_no_further_than_the_workers_need():
+    drawn = count()
+    sampler = (next(drawn) for _ in range(10**9))
+    batches = iter(
+        loadtune.DataLoader(Numbers(), None, sampler=sampler, config=Config(num_workers=2))
+    )
+    assert repr(drawn) == "count(0)"
+    next(batches)
+    assert next(drawn) == 2 * 2 + 1
+
+
+class Endless:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+def test_epochs_cut_from_an_endless_sampler_keep_the_users_depth():
+    class MultiEpochs(loadtune.DataLoader):
+        def __len__(self):
+            return 6
+
+    batches = Endless(data.BatchSampler(data.DistributedSampler(range(24), 1, 0), 4, False))
+    for own in (0, 1):
+        loader = MultiEpochs(Numbers(24), batch_sampler=batches, num_workers=own)
+        next(iter(loader))
+        allowed = loader._loadtune.monitor.space.allowed()
+        assert max(c.num_workers * (c.prefetch_factor or 0) for c in allowed) == 2 * own
+
+
+@pytest.mark.parametrize("sampler", [None, LazilyRandom()], ids=["plain", "own"])
+def test_from_a_background_thread_no_global_generator_is_set(sampler, monkeypatch):
+    calls, seen = [], []
+    for name in ("setstate", "seed"):
+        monkeypatch.setattr(random, name, calls.append)
+    loader = loadtune.DataLoader(Numbers(30, wait=0.002), 3, sampler=sampler)
+    thread = threading.Thread(target=lambda: seen.extend(loader))
+    thread.start()
+    thread.join()
+    assert len(seen) == 10 and calls == []

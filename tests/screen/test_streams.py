@@ -1,0 +1,83 @@
+"""A worker count is recommended for a stream only when the same samples arrive."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from loadtune.pipeline.source import Source
+from loadtune.screen.epoch_counter import EpochCounter
+from loadtune.screen.evidence import Verdict
+from tests.helpers import flat, found, tune
+from tests.samples import Stream, Yields
+
+pytestmark = pytest.mark.fork
+
+
+def share(items):
+    worker = get_worker_info()
+    return list(items)[worker.id :: worker.num_workers] if worker else list(items)
+
+
+def shuffled(items, generator=random):
+    return generator.sample(list(items), len(items))
+
+
+def in_batches():
+    return (index for start in share(range(0, 48, 4)) for index in range(start, start + 4))
+
+
+def counter(dataset, seconds=60, **verdict):
+    return EpochCounter(
+        Source.of(DataLoader(dataset, 4)), Verdict(forkable=True, **verdict), 0, seconds
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (lambda: shuffled(share(range(48))), None),
+        (lambda: share(shuffled(range(48))), "samples-change"),
+        (lambda: ((torch.rand(2), index) for index in share(range(48))), None),
+        (
+            lambda: ((torch.rand(2), index) for index in share(shuffled(range(48)))),
+            "samples-change",
+        ),
+        (lambda: ((torch.rand(2), 0) for _ in share(range(48))), "unverified-shards"),
+        (
+            lambda: (i for i in share(range(48)) if i < 40 or not get_worker_info()),
+            "samples-change",
+        ),
+    ],
+    ids=["shards first", "shuffles first", "augmented", "both", "nothing steady", "filters"],
+)
+def test_random_streams_are_compared_by_what_is_steady(make, code):
+    assert getattr(counter(Yields(make), random=True).objection(3), "code", None) == code
+
+
+def test_one_worker_is_checked_too_if_the_stream_can_tell():
+    halved = Yields(lambda: range(24 if get_worker_info() else 48))
+    assert counter(halved).objection(1).code == "samples-change"
+    endless = counter(Stream(-1, shards=2), seconds=0.2)
+    assert "unverified" in endless.objection(1).message
+    assert counter(Stream(-1), knows_worker=False).objection(1) is None
+
+
+def test_hugging_faces_streams_are_not_taken_on_trust():
+    datasets = pytest.importorskip("datasets")
+    one, other = (
+        datasets.Dataset.from_dict({"id": range(first, first + 24)}).to_iterable_dataset(shards)
+        for first, shards in ((0, 2), (100, 3))
+    )
+    assert counter(one).objection(2) is None
+    mixed = datasets.interleave_datasets([one, other])
+    assert counter(mixed).objection(2).code == "samples-change"
+
+
+def test_a_change_of_order_is_reported_and_only_then():
+    same = counter(Yields(in_batches))
+    assert same.objection(3) is None and same.order_note(3) is None
+    result = tune(Stream(48, shards=2, wait=0.015))
+    assert result.config.num_workers == found(result, "order-changes").numbers["workers"] == 2
+    assert "another order" in flat(result)
