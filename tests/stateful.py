@@ -13,6 +13,8 @@ import torch
 from tests.samples import Numbers
 
 SCALE, NOTES, READS = 1, [], 0
+# As a script's loop leaves it. Reading uses only an attribute of this name.
+labels = None
 
 
 class Slotted:
@@ -28,6 +30,7 @@ class Uses(Numbers):
         super().__init__(**arguments)
         self.size, self.table, self.order = 1, {"size": 1}, list(range(10_000))
         self.options, self.slotted = types.SimpleNamespace(size=1, step=0), Slotted()
+        self.records, self.labels = [{"label": 0} for _ in range(100)], np.zeros(30_000_000, "i1")
         self.small, self.weights, self.slotted.size = np.zeros(4), torch.zeros(500_000), 1
         self.model, self.parent = torch.nn.Sequential(torch.nn.Linear(1, 1, False)), os.getpid()
         torch.nn.init.ones_(self.model[0].weight)
@@ -35,6 +38,7 @@ class Uses(Numbers):
     def read(self, index):
         state = [self.size, self.table["size"], self.options.size, self.slotted.size, self.shift]
         state += [self.order[index], self.small[0], self.weights[index], getattr(self, "late", 0)]
+        state += [self.records[index]["label"], self.labels[index]]
         state += [SCALE, self.model(torch.ones(1)).item(), self.model.training]
         return torch.tensor([os.getpid() != self.parent, *map(float, state)])
 
@@ -48,6 +52,8 @@ CHANGES = {
     "class": lambda data, patch: patch.setattr(Uses, "shift", 2),
     "global": lambda data, patch: patch.setitem(globals(), "SCALE", 2),
     "long list": lambda data, patch: data.order.reverse(),
+    "one record of many": lambda data, patch: data.records[17].update(label=2),
+    "one value of a large array": lambda data, patch: data.labels.put(17, 2),
     "array": lambda data, patch: data.small.fill(2),
     "one value of a large tensor": lambda data, patch: data.weights[19].add_(1),
     "weights through data": lambda data, patch: data.model[0].weight.data.mul_(2),

@@ -10,7 +10,7 @@ import torch
 
 from loadtune import levers
 from loadtune.levers.lever import Job
-from loadtune.live.added import watched_keys
+from loadtune.live.guard import watched_keys
 from loadtune.live.iterator import EpochIterator, Order
 from loadtune.live.monitor import Monitor, Survey, TimedEpoch
 from loadtune.live.pinned import Pinned

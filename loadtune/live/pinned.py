@@ -31,8 +31,8 @@ class Pinned:
         self.config, self.asked, self.home, self._failures = config, asked, home, 0
         self.notes: list[Finding] = []
         self._switch: Callable[[], Switch | None] = lambda: None
-        on_shared = partial(Pinned.go_home, weakref.proxy(self))
-        self.added = AddedReaders(device, asked, on_shared, "shared-state" not in ignore)
+        on_harm = partial(Pinned.go_home, weakref.proxy(self))
+        self.added = AddedReaders(device, asked, on_harm, "shared-state" not in ignore)
 
     def start_epoch(self, source: Source) -> Switch:
         plan_for = partial(self.added.plan, source, self.home)

@@ -18,11 +18,9 @@ import torch
 from loadtune.live.pinned import Pinned
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.keys import Keys, Request
-from loadtune.pipeline.readers import Plan, WorkerReader
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch, Position, Stage
 from loadtune.pipeline.transport import Patience, PersistentReader, Transport
-from loadtune.records.config import Config
 from loadtune.screen.summary import checksum
 from loadtune.system.failures import describe_loss
 
@@ -79,6 +77,8 @@ def _without(samples: Iterator[tuple[int, Any]], had: Counter[int]) -> Iterator[
 class AddedStream(Stage):
     """Tries the same workers once more, with the same seed; and then the user's own process."""
 
+    upstream: Transport
+
     def __init__(
         self,
         pinned: Pinned,
@@ -100,7 +100,7 @@ class AddedStream(Stage):
         self._warn_if_stale()
         while True:
             try:
-                fetched = next(self._transport)
+                fetched = next(self.upstream)
                 if fetched.failure is not None:
                     raise fetched.take_error()
             except StopIteration:
@@ -108,7 +108,7 @@ class AddedStream(Stage):
             except Exception as error:
                 if not self._tries:
                     raise
-                self._transport.abandon(0.0)
+                self.upstream.abandon(0.0)
                 self._pinned.note_failure(self._config, describe_loss(error)[0])
                 self._next_try()
             else:
@@ -123,27 +123,15 @@ class AddedStream(Stage):
         return Position(self._delivered)
 
     def _next_try(self) -> None:
-        plan = self._plan(self._tries.pop(0))
-        self.upstream = self._transport = Transport(
-            Keys(itertools.repeat(None)), plan, *self._terms
-        )
-
-    def _plan(self, config: Config) -> Plan:
-        def workers(plan: Plan, seed: int) -> WorkerReader:
-            return WorkerReader(plan, torch.Generator().set_state(state))
-
-        state, fetcher = self._state, partial(_StreamFetcher, dict(self._had))
-
-        def for_streams(plan: Plan) -> Plan:
-            return replace(
-                plan, fetcher=fetcher, reader=workers if config.num_workers else plan.reader
-            )
-
-        return self._pinned.added.plan(self._source, self._pinned.home, config, for_streams)
+        pinned, fetcher = self._pinned, partial(_StreamFetcher, dict(self._had))
+        plan = pinned.added.plan(self._source, pinned.home, self._tries.pop(0), fetcher=fetcher)
+        make, seeds = plan.reader, torch.Generator().set_state(self._state)
+        plan = replace(plan, reader=lambda plan, _: make(plan, seeds))
+        self.upstream = Transport(Keys(itertools.repeat(None)), plan, *self._terms)
 
     def _warn_if_stale(self) -> None:
         """What was prefetched cannot be made again without repeating samples."""
-        if not self._is_stale and self._transport.is_stale():
+        if not self._is_stale and self.upstream.is_stale():
             self._is_stale = True
             warnings.warn(
                 f"loadtune: {self._pinned.notes[-1].message} The workers miss that until this "

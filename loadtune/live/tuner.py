@@ -59,9 +59,9 @@ class LiveTuner(Monitor):
         first = Choice(seconds=0, batch=0, config=baseline, reason="your settings")
         self._choices = deque([first], _KEPT_CHOICES)
         self._screen_hazards: list[Hazard] = []
-        on_shared = partial(LiveTuner._keep_in_process, weakref.proxy(self))
+        on_harm = partial(LiveTuner._keep_in_process, weakref.proxy(self))
         self.added = AddedReaders(
-            self._device, baseline, on_shared, "shared-state" not in work.ignore
+            self._device, baseline, on_harm, "shared-state" not in work.ignore
         )
         self._history = StateHistory(job.source, baseline, self.added.is_watched)
         # Starting workers: their settings, when they were opened, and how many are unheard.

@@ -10,7 +10,6 @@ import torch
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.system.rng import derive_seed, seed_rngs
 from loadtune.system.stopwatch import Stopwatch
 
 
@@ -37,8 +36,8 @@ class Fetcher:
         return FetchedBatch(request.number, batch, self._stopwatch.stop())
 
     def _batch(self, request: Request) -> Any:
-        if request.seed is not None and self.draws:
-            seed_rngs(derive_seed(request.seed, request.number))
+        if self.draws:
+            request.seed_rngs()
         return self.source.collate(self.source.read(request.keys), request.keys)
 
 

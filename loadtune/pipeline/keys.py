@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from loadtune.pipeline.stage import Position
-from loadtune.system.rng import derive_seed
+from loadtune.system.rng import derive_seed, seed_rngs
 
 
 class Request(NamedTuple):
@@ -14,6 +14,10 @@ class Request(NamedTuple):
     number: int
     keys: Any
     seed: int | None = None
+
+    def seed_rngs(self) -> None:
+        if self.seed is not None:
+            seed_rngs(derive_seed(self.seed, self.number))
 
 
 class Keys:

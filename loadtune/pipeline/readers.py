@@ -74,7 +74,7 @@ class Plan:
     config: Config
     device: torch.device | None = None
     fetcher: Callable[[Source, bool], Fetcher] = Fetcher
-    reader: Callable[["Plan", int], Reader] = Reader
+    reader: Callable[["Plan", Any], Reader] = Reader
     # Whether the reader outlives the epoch, and whether it starts threads in this process.
     keeps_reader: bool = False
     starts_threads: bool = False

@@ -54,7 +54,9 @@ def keep_state_dict(snapshot: Snapshot, item: Any) -> None:
 
 
 def _is_users_object(item: Any) -> bool:
-    return is_users_class(type(item)) and not isinstance(item, _DATA)
+    """Or one of torch's averagers, which counts an optimizer's steps."""
+    is_averager = str(type(item).__module__).startswith("torch.distributed.algorithms")
+    return is_averager or (is_users_class(type(item)) and not isinstance(item, _DATA))
 
 
 def _set_gradient_aside(snapshot: Snapshot, tensor: torch.Tensor) -> torch.Tensor | None:

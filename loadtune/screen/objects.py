@@ -1,6 +1,7 @@
 """A bounded walk over what a dataset can reach. Its cost does not grow with the dataset."""
 
 import contextlib
+import dis
 import functools
 import io
 import logging
@@ -22,7 +23,7 @@ from loadtune.pipeline.source import Source
 from loadtune.system.snapshot import GENERATORS
 
 # Rule of thumb, to keep a walk to milliseconds: of a container over the small size, a few members.
-MAX_NODES, _MAX_SMALL, _MEMBERS = 3000, 64, 12
+MAX_NODES, MAX_SMALL, _MEMBERS = 3000, 64, 12
 LEAVES = (
     *PRIMITIVES,
     *GENERATORS,
@@ -114,7 +115,7 @@ def members_of(item: Any, keys: Sequence[Any] = ()) -> list[tuple[str, Any]]:
     """All of a small container's, or a few and those at `keys`; each with its subscript."""
     if not isinstance(item, dict | list | tuple):
         return []
-    limit = _MAX_SMALL if len(item) <= _MAX_SMALL else _MEMBERS
+    limit = MAX_SMALL if len(item) <= MAX_SMALL else _MEMBERS
     pairs: list[tuple[Any, Any]]
     # Through the base class, so that no code of the user's runs.
     if isinstance(item, dict):
@@ -176,8 +177,8 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(ValueError):
             yield name, cell.cell_contents
     yield f"{function.__name__}.__defaults__", function.__defaults__
-    names = _names_used(code)
-    for name in names:
+    names = sorted(named_in(code))
+    for name in sorted(globals_named_in(code)):
         value = function.__globals__.get(name)
         if isinstance(value, types.ModuleType):
             for inner in names:
@@ -197,9 +198,22 @@ def is_users_module(module: types.ModuleType) -> bool:
     return not is_library(vars(module).get("__file__") or _LIBRARIES[0])
 
 
-def _names_used(code: types.CodeType) -> list[str]:
-    inner = [part for part in code.co_consts if isinstance(part, types.CodeType)]
-    return [*code.co_names, *(name for part in inner for name in _names_used(part))]
+@functools.lru_cache(maxsize=4096)
+def named_in(code: types.CodeType) -> frozenset[str]:
+    """Attributes and globals; and words, which `getattr` and dicts take as names."""
+    words = (part for part in code.co_consts if isinstance(part, str) and part.isidentifier())
+    return frozenset(code.co_names).union(words, *map(named_in, _inner_code(code)))
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_named_in(code: types.CodeType) -> frozenset[str]:
+    """`self.labels` is not the script's global `labels`, though `co_names` holds both alike."""
+    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    return frozenset(own).union(*map(globals_named_in, _inner_code(code)))
+
+
+def _inner_code(code: types.CodeType) -> list[types.CodeType]:
+    return [part for part in code.co_consts if isinstance(part, types.CodeType)]
 
 
 def is_library(path: str) -> bool:

@@ -14,16 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.pipeline.nested import PRIMITIVES
+from loadtune.pipeline.nested import PRIMITIVES, attributes
 from loadtune.screen.cells import CONTAINERS, MISSING, Binding, Cell, Owner, Place
 from loadtune.screen.objects import (
     GLOBAL_RNGS,
     LEAVES,
     MAX_NODES,
+    globals_named_in,
     is_library,
     is_users_class,
     is_users_module,
     members_of,
+    named_in,
 )
 from loadtune.system import torch_internals
 from loadtune.system.snapshot import is_generator
@@ -144,7 +146,7 @@ class Reach:
             for step, member in members_of(item):
                 self._add(place.at(step), member)
         is_users = is_users_class(type(item)) or isinstance(item, _BAGS)
-        if place.owner is Owner.HIDDEN and not is_users:
+        if place.owner is Owner.HIDDEN and not (is_users or isinstance(item, torch.nn.Module)):
             # A library's inner parts, such as its connections, change by themselves.
             return
         self._class(type(item))
@@ -155,19 +157,22 @@ class Reach:
         for slot in _slots(type(item)):
             get = partial(_or_missing, partial(slot.__get__, item))
             self._bind(Binding(place.at(f".{slot.__name__}"), get, partial(slot.__set__, item)))
-        with contextlib.suppress(AttributeError):
-            self.tables.append(
-                table := Table(place, object.__getattribute__(item, "__dict__"), names)
-            )
+        own = attributes(item) if type(item).__dictoffset__ else None
+        if isinstance(own, dict):
+            self.tables.append(table := Table(place, own, names))
             if isinstance(item, torch.nn.Module):
-                inner = torch_internals.module_tables(item)
-                is_walked = isinstance(item, torch.nn.Sequential | torch.nn.ModuleList)
-                self.tables += [Table(place, own, None if is_walked else names) for own in inner]
-                # Of its empty tables of hooks, and of those three, nothing more is to be learnt.
-                own = (
-                    n for n, v in table.values.items() if n[0] == "_" and isinstance(v, dict | set)
-                )
-                table.bound.update(name for name in own if name in _module_internals())
+                self._add_layers(place, item)
+                # Its tables of hooks are empty, and the others have just been added.
+                table.bound |= _module_tables()
+
+    def _add_layers(self, place: Place, module: torch.nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+                self._add(place.at(f".{name}"), tensor)
+        else:
+            self.tables += [
+                Table(place, own, None) for own in torch_internals.module_tables(module)
+            ]
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__[:-1]:
@@ -191,7 +196,7 @@ class Reach:
         """A library's too, since it names attributes of the user's subclass."""
         for layer in _unwrapped(function):
             if is_library(layer.__code__.co_filename):
-                self.names |= _named_in(layer.__code__) - _BY_ANY_NAME
+                self.names |= named_in(layer.__code__) - _BY_ANY_NAME
             else:
                 self._add(Place(layer.__name__), layer)
 
@@ -201,9 +206,9 @@ class Reach:
             self._add(Place(layer.__name__), layer)
         if is_library(code.co_filename):
             return
-        named, outside = _named_in(code), Place("", travels=False)
+        named, outside = named_in(code), Place("", travels=False)
         self.names |= named | ({"__dict__"} if named & _BY_ANY_NAME else set())
-        self.tables.append(Table(outside, function.__globals__, named))
+        self.tables.append(Table(outside, function.__globals__, globals_named_in(code)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             get = partial(_or_missing, partial(getattr, cell, "cell_contents"))
             self._bind(Binding(outside.at(name), get, partial(setattr, cell, "cell_contents")))
@@ -218,17 +223,10 @@ def _unwrapped(function: Any) -> Iterator[types.FunctionType]:
         function = getattr(function, "__wrapped__", None)
 
 
-@functools.lru_cache(maxsize=4096)
-def _named_in(code: types.CodeType) -> frozenset[str]:
-    """Its words too, which `getattr` and dicts take as names."""
-    inner = (_named_in(part) for part in code.co_consts if isinstance(part, types.CodeType))
-    words = (part for part in code.co_consts if isinstance(part, str) and part.isidentifier())
-    return frozenset(code.co_names).union(words, *inner)
-
-
 @functools.cache
-def _module_internals() -> frozenset[str]:
-    return frozenset(vars(torch.nn.Module()))
+def _module_tables() -> frozenset[str]:
+    own = vars(torch.nn.Module()).items()
+    return frozenset(name for name, value in own if isinstance(value, dict | set))
 
 
 def _slots(kind: type) -> Iterable[Any]:

@@ -8,6 +8,8 @@ from loadtune.pipeline.nested import PRIMITIVES
 from loadtune.pipeline.source import Source
 from loadtune.records.findings import Finding, finding
 from loadtune.screen.cells import CONTAINERS, Binding, Cell, Contents, Place, Values, cost_of
+from loadtune.screen.members import inner_keys, sum_at
+from loadtune.screen.objects import MAX_SMALL
 from loadtune.screen.reach import Reach
 
 # Rules of thumb: a tenth of a millisecond for every look, and some ten for a thorough one.
@@ -34,11 +36,13 @@ class StateWatch:
         reach, self._scratch = Reach(roots, scratch, spared), scratch
         self.cells, self.names, self.generators = reach.cells, reach.names, reach.generators
         self._tables, self._large, self._due = reach.tables, list[Cell](), 0.0
-        spent = 0
+        self._stores, spent = list[tuple[Place, Any]](), 0
         for place, store in sorted(reach.stores, key=lambda pair: cost_of(pair[1])):
             kind = Contents if isinstance(store, CONTAINERS) else Values
             spent += cost_of(store)
             self.cells.append(kind(place, store, whole=spent <= _QUICK_BYTES))
+            if spent > _QUICK_BYTES or (kind is Contents and len(store) > MAX_SMALL):
+                self._stores.append((place, store))
             if _QUICK_BYTES < spent <= _THOROUGH_BYTES and not quick:
                 self._large.append(kind(place, store, whole=True))
 
@@ -50,6 +54,16 @@ class StateWatch:
         changed += [cell for cell in self.cells if cell.has_changed()]
         changed += [binding for table in self._tables for binding in table.gained()]
         return [cell for cell in changed if not self._is_scratch(cell.place)]
+
+    def members_at(self, source: Source, keys: Any) -> dict[str, int]:
+        """For each store that is watched only in part, the sum of this batch's own members."""
+        stores = [
+            (place.path, store) for place, store in self._stores if not self._is_scratch(place)
+        ]
+        inner = inner_keys(source, keys) if stores else []
+        return {
+            path: total for path, store in stores if (total := sum_at(store, inner)) is not None
+        }
 
     def left_behind(self) -> dict[str, Any]:
         """The plain values that a spawned worker has from its own imports, and not from here."""
@@ -72,8 +86,8 @@ def used_by(source: Source) -> dict[str, Any]:
     return {"dataset": source.dataset, "collate_fn": source.collate_fn}
 
 
-def changed_by_loop(changes: list[Cell]) -> Finding:
-    path = min((cell.place.path for cell in changes), key=len)
+def changed_by_loop(changes: Iterable[Cell | str]) -> Finding:
+    path = min((each if isinstance(each, str) else each.place.path for each in changes), key=len)
     return finding("shared-state", f"The loop changes {path}, which reading uses.")
 
 

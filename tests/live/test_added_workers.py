@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -115,6 +116,17 @@ def test_kept_batches_hold_no_descriptors_or_shared_memory(monkeypatch):
     assert [images[:, 0].tolist() for images, _ in kept] == [labels.tolist() for _, labels in kept]
     del kept
     assert all(images.is_shared() for images, _ in twin(dataset)), "a plain loop pays for no copy"
+
+
+def test_they_give_way_when_the_script_needs_their_descriptors(monkeypatch):
+    def run_low():
+        monkeypatch.setattr("loadtune.system.limits.descriptors_free", lambda: 10)
+        return multiprocessing.active_children()
+
+    monkeypatch.setattr("loadtune.live.added._COUNTING_SHARE", 1e9)
+    batches = iter(loader := twin(Numbers()))
+    assert with_event(islice(batches, 12), run_low) == list(range(48))
+    assert not multiprocessing.active_children() and "descriptor-limit" in codes(loader.result)
 
 
 def test_only_a_views_own_bytes_travel():

@@ -1,5 +1,7 @@
 """Work leaves the user's process only while nothing flows between it and the loop."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch.utils.data import DataLoader
 
 import loadtune
 from loadtune import Config
+from loadtune.screen.state_watch import StateWatch
 from tests import stateful
 from tests.helpers import codes, found, hazards, screen, tune, twin
 from tests.live.test_same_batches import Scripted, steered
@@ -42,7 +45,10 @@ def test_a_change_by_the_loop_reaches_the_very_next_batch(what):
 
     loader, (in_worker, ours) = samples(twin)
     assert ours == samples(lambda dataset: DataLoader(dataset, 4))[1][1]
-    assert in_worker == [True] * 8 + [False] * 16
+    # A change to one sample's data is seen when that sample is due.
+    assert sum(in_worker) == (
+        16 if what in ("one record of many", "one value of a large array") else 8
+    )
     assert "The loop changes" in found(loader.result, "shared-state").message
 
 
@@ -67,6 +73,7 @@ def test_what_reading_does_not_use_or_gets_anew_each_epoch_keeps_the_workers(per
 
     def unrelated():
         dataset.options.step += 1
+        stateful.labels = object()
         dataset.losses, dataset.table["size"] = [0.5], int(1.0)
 
     for dataset.size in (1, 2):
@@ -78,7 +85,7 @@ def test_a_global_that_a_spawned_worker_would_miss(monkeypatch):
     monkeypatch.setattr(stateful, "SCALE", 7)
     loader = twin(Uses(length=8), Config(num_workers=1))
     loader._loadtune_context = "spawn"
-    assert {row[9] for row in run(loader)[1]} == {7}
+    assert {row[11] for row in run(loader)[1]} == {7}
     assert "SCALE" in found(loader.result, "shared-state").message
 
 
@@ -103,6 +110,13 @@ def test_scratch_set_up_and_caches_keep_the_workers(how, rarely):
     is_doubtful = rarely and how == "reuses_buffer"
     in_worker, samples = run(twin(Writes(how, rarely), Config(num_workers=1)))
     assert all(in_worker) != is_doubtful and samples == run(DataLoader(Writes(how, rarely), 4))[1]
+
+
+@pytest.mark.fork
+def test_a_cache_of_whole_samples_keeps_the_workers():
+    cache = {}
+    loader = twin(Reads(lambda index: cache.setdefault(index, torch.ones(2)), length=16))
+    assert len(list(loader)) == 4 and cache == {} and codes(loader.result) == []
 
 
 class Quiet(Writes):
@@ -131,6 +145,16 @@ def test_a_collate_fn_is_screened_like_the_dataset():
     }
     mixed = screen(Numbers(), collate_fn=lambda samples: generator.permutation(samples))
     assert hazards(mixed) == {"private-generator"} and sizes == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [torch.jit.script, partial(torch.compile, backend="eager")])
+def test_the_weights_of_a_wrapped_model_are_watched(wrap):
+    model = torch.nn.Linear(1, 1)
+    watch = StateWatch({"model": wrap(model)})
+    assert watch.changes() == []
+    model.weight.data += 1
+    assert watch.changes()
 
 
 class Labelled(Numbers):

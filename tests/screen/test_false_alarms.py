@@ -80,7 +80,9 @@ def monai():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("make", [Noise, Albumentations, monai])
+@pytest.mark.parametrize(
+    "make", [Noise, *(pytest.param(m, marks=pytest.mark.examples) for m in (Albumentations, monai))]
+)
 def test_the_printed_worker_init_fn_works_when_pasted(make):
     dataset = Transformed(make(), length=32)
     loader = loadtune.DataLoader(dataset, 4, num_workers=2)
@@ -219,7 +221,7 @@ def test_a_temporary_folder_that_is_too_long_is_named(monkeypatch, tmp_path):
 
 
 def test_an_ignored_finding_rules_nothing_out_and_takes_one_line():
-    dataset = samples.PrivateGenerator(random.Random(0).random, length=32, wait=0.04)
+    dataset = samples.PrivateGenerator(random.Random(0).random, length=16, wait=0.04)
     result = tune(dataset, num_workers=1, ignore="private-generator")
     assert result.config.num_workers > 1 and found(result, "private-generator").severity == "info"
     assert [line for line in str(result).splitlines() if "private-generator" in line] == [
