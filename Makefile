@@ -8,7 +8,7 @@ demo: $(VENV)/.has-loadtune
 	$(BIN)/loadtune demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 2 -m "not examples"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples"
 
 test-spawn: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2 -m "not examples" --start-method spawn

@@ -13,6 +13,10 @@ from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.screening import Screening, Terms
+from loadtune.system.start_methods import start_method
+
+# For tests that any pick will do for: on a busy machine, the search may use all of its budget.
+BRIEF = 12 if start_method(None) == "fork" else 60
 
 
 def tune(data, **arguments):

@@ -38,7 +38,7 @@ class Uses(Numbers):
     def read(self, index):
         state = [self.size, self.table["size"], self.options.size, self.slotted.size, self.shift]
         state += [self.order[index], self.small[0], self.weights[index], getattr(self, "late", 0)]
-        state += [self.records[index]["label"], self.labels[index]]
+        state += [self.records[index % 100]["label"], self.labels[index]]
         state += [SCALE, self.model(torch.ones(1)).item(), self.model.training]
         return torch.tensor([os.getpid() != self.parent, *map(float, state)])
 

@@ -29,7 +29,7 @@ class Pinned:
         ignore: tuple[str, ...],
     ) -> None:
         self.config, self.asked, self.home, self._failures = config, asked, home, 0
-        self.notes: list[Finding] = []
+        self.notes, self._ignore = list[Finding](), ignore
         self._switch: Callable[[], Switch | None] = lambda: None
         on_harm = partial(Pinned.go_home, weakref.proxy(self))
         self.added = AddedReaders(device, asked, on_harm, "shared-state" not in ignore)
@@ -41,6 +41,8 @@ class Pinned:
         return switch
 
     def go_home(self, cause: Finding) -> None:
+        if cause.code in self._ignore:
+            return
         log.debug("Back to %s for good: %s", label(self.home), cause.message)
         self.config, self.notes = self.home, [*self.notes[-1:], cause]
         if switch := self._switch():

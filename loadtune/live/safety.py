@@ -1,10 +1,13 @@
 """Hazards that only a loader in a real job meets: it reads the user's own object, for hours."""
 
+from collections.abc import Set
+
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config, batches_in_flight
 from loadtune.records.findings import Finding, Hazard, finding
+from loadtune.screen.cells import Binding
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.state_watch import StateWatch, changed_by_loop, used_by
+from loadtune.screen.state_watch import StateWatch, changed_by_loop, is_under, used_by
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.space import Space
 from loadtune.system import limits
@@ -37,6 +40,7 @@ class StateHistory:
         self._is_watched = is_watched and plain_tensors(source) is None
         self._steps_left = _WATCHED_STEPS if self._is_watched and not baseline.num_workers else 0
         self._before_step: StateWatch | None = None
+        self._changed: set[str] = set()
         # The state that the user's own workers were started with.
         self._workers_have: StateWatch | None = None
 
@@ -54,12 +58,17 @@ class StateHistory:
         if self._steps_left:
             self._before_step = StateWatch(self._roots, quick=True)
 
-    def step_ended(self) -> Finding | None:
+    def step_ended(self) -> None:
         watch, self._before_step = self._before_step, None
-        if watch is None:
-            return None
-        self._steps_left -= 1
-        return changed_by_loop(changes) if (changes := watch.changes()) else None
+        if watch is not None:
+            self._steps_left -= 1
+            changes = (c for c in watch.changes() if not (isinstance(c, Binding) and c.was_empty))
+            self._changed.update(cell.place.path for cell in changes)
+
+    def shared(self, scratch: Set[str]) -> Finding | None:
+        """Scratch may have been written by another loader that reads the same dataset."""
+        paths = [path for path in self._changed if not any(is_under(path, s) for s in scratch)]
+        return changed_by_loop(paths) if paths else None
 
     def allows_move(self, verdict: Verdict, between_epochs: bool) -> bool:
         """New workers must not see a change that the user's would have missed, or replay draws."""

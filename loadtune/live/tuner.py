@@ -103,8 +103,7 @@ class LiveTuner(Monitor):
     def step_ended(self, epoch: TimedEpoch, timing: Timing) -> None:
         if epoch.number != self.epochs:
             return
-        if cause := self._history.step_ended():
-            self._keep_in_process(cause)
+        self._history.step_ended()
         self._observe(self.windows.add(timing))
         if self.screen.busy:
             self._run_screen(epoch.source, timing)
@@ -222,6 +221,8 @@ class LiveTuner(Monitor):
         verdict, work, self._is_due = self.screen.verdict, self._work, False
         if verdict is None or self.screen.busy or verdict.stop or verdict.refusal:
             return
+        if cause := self._history.shared(verdict.scratch):
+            self._keep_in_process(cause)
         if not self._history.allows_move(verdict, between_epochs):
             self._is_due = not self._history.is_ready
             return

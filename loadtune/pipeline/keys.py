@@ -45,7 +45,7 @@ class Keys:
         return self._waiting.popleft() if self._waiting else self._draw()
 
     def peek(self) -> Request | None:
-        if not self._waiting and (request := self._draw()) is not None:
+        if not (self._waiting or self.is_held) and (request := self._draw()) is not None:
             self._waiting.append(request)
         return self._waiting[0] if self._waiting else None
 

@@ -71,10 +71,9 @@ def measure_costs(probe: Probe) -> CostModel | None:
 def _count_epoch(probe: Probe) -> None:
     space, source, runner, budget = probe.space, probe.data.source, probe.runner, probe.budget
     workers = (runner.simplest if space.objection(space.baseline) else space.baseline).num_workers
-    overruled = tuple(cause.code for cause in space.ignored)
     seconds = _COUNTING_SHARE * budget.seconds
     probe.counter = EpochCounter(
-        source, runner.verdict, workers, seconds, budget.deadline, overruled
+        source, runner.verdict, workers, seconds, budget.deadline, tuple(space.ignored)
     )
     if space.work.epoch_batches is None:
         probe.progress.show("counting the samples in an epoch")

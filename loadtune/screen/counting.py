@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from loadtune.pipeline.source import Source
+from loadtune.screen.cells import Contents, Owner, is_number
+from loadtune.screen.state_watch import StateWatch, used_by
 from loadtune.screen.summary import digests, whole_digest
 from loadtune.system.failures import Failure
 from loadtune.system.rng import seed_rngs
@@ -25,6 +27,7 @@ class Count:
     samples: int = 0
     columns: dict[str, "array[int]"] = field(default_factory=dict)
     ended: bool = False
+    piling: str | None = None
     failure: Failure | None = None
     init_changed_dataset: bool = False
     ready_at: float = 0.0
@@ -51,20 +54,33 @@ class CountPlan:
 
     seconds: float
     seed: int | None = None
+    # With these paths to pass over, it also looks for what rare samples pile up.
+    scratch: frozenset[str] | None = None
 
     def __call__(self, source: Source) -> tuple[Count, None]:
-        count, deadline = Count(), time.perf_counter() + self.seconds
+        deadline = time.perf_counter() + self.seconds
+        count, written = self._read(source, deadline)
+        if written and count.ended:
+            # Set-up and scratch values end a second epoch as they ended the first.
+            count.piling = min(self._read(source, deadline)[1] & written, default=None)
+        return count, None
+
+    def _read(self, source: Source, deadline: float) -> tuple[Count, set[str]]:
+        """With the counts and containers that it changed."""
+        count, scratch = Count(), self.scratch
+        watch = StateWatch({} if scratch is None else used_by(source), scratch or frozenset())
         if self.seed is not None:
             seed_rngs(self.seed)
         try:
             for sample in source.dataset:
                 count.add(sample)
                 if time.perf_counter() > deadline:
-                    return count, None
+                    return count, set()
             count.ended = True
         except Exception as error:
             count.failure = Failure(error, f"reading sample {count.samples}")
-        return count, None
+        own = (cell for cell in watch.changes(thorough=True) if cell.place.owner is Owner.USER)
+        return count, {c.place.path for c in own if isinstance(c, Contents) or is_number(c.was)}
 
 
 def as_delivered(counts: Sequence[Count], paths: Iterable[str], batch_size: int) -> Any:

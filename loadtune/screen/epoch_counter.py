@@ -18,6 +18,7 @@ from loadtune.screen.counting import (
 )
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.objects import walk
+from loadtune.screen.state_watch import piles_up
 from loadtune.screen.worker_check import OTHER_SEED, WorkerCheck
 from loadtune.system import fork
 from loadtune.system.failures import ReaderLost
@@ -62,6 +63,8 @@ class EpochCounter:
         if workers == self.trusted or is_alone or "duplicate-samples" in self.ignore:
             return None
         before = self._count(self.trusted)
+        if before and before[0].piling and "shared-state" not in self.ignore:
+            return piles_up(before[0].piling)
         after = self._count(workers) if before else None
         if not before or not after:
             return _unverified(workers, "a whole epoch was too long to check")
@@ -121,10 +124,9 @@ class EpochCounter:
         return epoch / max(1, workers) < self._allowance
 
     def _read_epoch(self, workers: int, seed: int) -> list[Count]:
-        source, plan = (
-            self.source,
-            CountPlan(self._allowance, None if workers else derive_seed(seed)),
-        )
+        source, plan = self.source, CountPlan(self._allowance)
+        if not workers:
+            plan = CountPlan(plan.seconds, derive_seed(seed), self.verdict.scratch)
         seconds = plan.seconds + _GRACE_SECONDS + workers * (self.verdict.startup_seconds or 0) / 2
         if workers:
             check = WorkerCheck(source, plan, workers, seconds, seed)

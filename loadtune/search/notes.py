@@ -29,7 +29,7 @@ def hazard_findings(space: Space) -> list[Finding]:
     own = [h.finding for h in space.hazards if h.harmful and h.covers(space.baseline)]
     if not own and (limit := space.over_limit(space.baseline, 1.0)):
         own = [limit]
-    others = [*(hazard.finding for hazard in space.hazards), *space.ignored]
+    others = [*(hazard.finding for hazard in space.hazards), *space.ignored.values()]
     return [*(replace(cause, severity="error") for cause in own), *others]
 
 

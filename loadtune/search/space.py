@@ -27,8 +27,8 @@ class Space:
     hazards: tuple[Hazard, ...] = ()
     batch_tensors: int = 1
     tensors_hold_descriptors: bool = True
-    # Those that the user has overruled.
-    ignored: tuple[Finding, ...] = ()
+    # The findings that the user has overruled, by code.
+    ignored: dict[str, Finding] = field(default_factory=dict)
     # What each worker comes to copy from the dataset.
     dataset_bytes: int = 0
     measured_worker_bytes: int = 0
@@ -82,7 +82,7 @@ class Space:
     def rule_out(self, *hazards: Hazard) -> None:
         for hazard in hazards:
             if hazard.finding.code in self.work.ignore:
-                self.ignored += (hazard.finding,)
+                self.ignored = self.ignored | {hazard.finding.code: hazard.finding}
                 continue
             log.debug("Ruled out by [%s]: %s", hazard.finding.code, hazard.finding.message)
             self.hazards += (hazard,)

@@ -15,7 +15,7 @@ from loadtune.records.config import (
     settings_for,
     stock_part,
 )
-from loadtune.records.findings import Finding, Hazard
+from loadtune.records.findings import Finding, Hazard, stay_in_process
 from loadtune.records.log import log
 from loadtune.records.record import Phase, Pick, Trial
 from loadtune.search.advisor import Advisor, Among, near_best
@@ -293,6 +293,8 @@ class Tuning:
             self.advisor.failed.update(alike)
             if cause.code == "unverified-shards":
                 self.space.rule_out(Hazard(cause, max_workers=1, harmful=False))
+            elif cause.code == "shared-state":
+                self.space.rule_out(stay_in_process(cause))
             self._search(anything)
 
     def _run_baseline(self) -> None:

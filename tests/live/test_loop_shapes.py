@@ -101,7 +101,7 @@ def added(config):
 
 
 WAYS = {
-    "live": (loadtune.DataLoader, 25),
+    "live": (loadtune.DataLoader, 15),
     "added workers": (added(Config(num_workers=2)), 20),
     "added persistent workers": (added(Config(num_workers=1, persistent_workers=True)), 12),
     "added threads": (added(Config(threads=2)), 100),

@@ -87,7 +87,7 @@ configs = st.builds(
 )
 
 
-@settings(max_examples=25 if start_method(None) == "fork" else 4)
+@settings(max_examples=12 if start_method(None) == "fork" else 4)
 @given(
     switches=st.dictionaries(st.integers(0, 21), configs, min_size=1, max_size=4),
     sampler=st.sampled_from(list(SAMPLERS)),

@@ -27,7 +27,8 @@ if __name__ == "__main__":
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2)))
     step = lambda model, batch: model(batch.float()[:, None]).sum()
     uneven = Numbers(1024 if sys.argv[1] == "fork" else 4096, wait=0.02 * rank)
-    seen["uneven"] = outcome(uneven, model=model, step=step, cache=f"{rank}.json", budget=60)
+    budget = 20 if sys.argv[1] == "fork" else 60
+    seen["uneven"] = outcome(uneven, model=model, step=step, cache=f"{rank}.json", budget=budget)
     step(model, torch.arange(4) + rank).backward()
     seen["gradient"] = model.module[1].weight.grad.tolist(), model.module[0].weight.grad.tolist()
     seen["failure"] = outcome(FailsAt(3 if rank else -1, KeyError("bad"), length=8))

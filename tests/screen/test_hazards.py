@@ -22,6 +22,7 @@ from loadtune.pipeline.source import Source
 from loadtune.screen.epoch_counter import EpochCounter
 from tests import samples
 from tests.helpers import (
+    BRIEF,
     burn,
     codes,
     counts_tried,
@@ -386,7 +387,8 @@ def test_trials_read_fresh_indices(tmp_path):
 
     read = slow_the_first_time(tmp_path, 0.01)
     dataset = Reads(read, length=1_000_000)
-    tune(dataset, shuffle=True, train_step=lambda _, b: (seen.append(b), time.sleep(0.01)))
+    steps = {"train_step": lambda _, batch: (seen.append(batch), time.sleep(0.01))}
+    tune(dataset, shuffle=True, budget=BRIEF, **steps)
     # The step alone is timed on a few batches again and again; trials come after that.
     distinct = list({id(batch): batch for batch in seen}.values())
     indices = torch.cat(distinct).tolist()

@@ -64,6 +64,17 @@ def test_one_worker_is_checked_too_if_the_stream_can_tell():
     assert counter(Stream(-1), knows_worker=False).objection(1) is None
 
 
+def test_what_a_rare_sample_adds_up_is_found_in_the_whole_epoch():
+    class Skips(Stream):
+        def __iter__(self):
+            for self.last in super().__iter__():
+                self.skipped += self.last == 40
+                yield self.last
+
+    (dataset := Skips(shards=2)).skipped, dataset.last = 0, 0
+    assert "dataset.skipped" in counter(dataset).objection(2).message and dataset.skipped == 0
+
+
 def test_hugging_faces_streams_are_not_taken_on_trust():
     datasets = pytest.importorskip("datasets")
     one, other = (
