@@ -133,6 +133,7 @@ class LiveTuner(Monitor):
             if cause.severity == "error" and cause.code in codes:
                 warn_of(cause, "Batches so far may have been wrong.")
         self._leave_unsafe_settings(discard=True)
+        self._heed_history(verdict)
         self._is_due, advisor = True, self._controller.advisor
         if advisor is not None and 0 < self._config.num_workers <= 2 * space.machine.cores:
             # Beside the screen, a few workers look too slow. That can only show a large gain.
@@ -165,6 +166,10 @@ class LiveTuner(Monitor):
 
     def _plan(self, source: Source, config: Config) -> Plan:
         return self.added.plan(source, self._home, config)
+
+    def _heed_history(self, verdict: Verdict) -> None:
+        if cause := self._history.shared(verdict.scratch):
+            self._keep_in_process(cause)
 
     def _keep_in_process(self, cause: Finding) -> None:
         self._rule_out(stay_in_process(cause))
@@ -221,8 +226,7 @@ class LiveTuner(Monitor):
         verdict, work, self._is_due = self.screen.verdict, self._work, False
         if verdict is None or self.screen.busy or verdict.stop or verdict.refusal:
             return
-        if cause := self._history.shared(verdict.scratch):
-            self._keep_in_process(cause)
+        self._heed_history(verdict)
         if not self._history.allows_move(verdict, between_epochs):
             self._is_due = not self._history.is_ready
             return

@@ -41,7 +41,9 @@ class StateWatch:
             kind = Contents if isinstance(store, CONTAINERS) else Values
             spent += cost_of(store)
             self.cells.append(kind(place, store, whole=spent <= _QUICK_BYTES))
-            if spent > _QUICK_BYTES or (kind is Contents and len(store) > MAX_SMALL):
+            # Of many records, the walk has looked inside only a few.
+            members = self.cells[-1].was[1] if kind is Contents else ()
+            if spent > _QUICK_BYTES or not all(map(_is_plain, members[MAX_SMALL:])):
                 self._stores.append((place, store))
             if _QUICK_BYTES < spent <= _THOROUGH_BYTES and not quick:
                 self._large.append(kind(place, store, whole=True))
