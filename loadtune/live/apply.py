@@ -7,6 +7,7 @@ import torch
 
 from loadtune.live.dataloader import DataLoader
 from loadtune.live.epochs import Epochs
+from loadtune.live.pinned import Fallback
 from loadtune.pipeline.source import context_of, custom_loader_finding, settings_of
 from loadtune.records.errors import LoadtuneError
 from loadtune.report.wording import stock_settings
@@ -71,5 +72,6 @@ def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
     options = twin._loadtune.options
     if not isinstance(loader, DataLoader) or loader._loadtune_result is None:
         # This loader's settings may not be the ones that the result was measured against.
-        twin._loadtune = Epochs(replace(options, asked=settings_of(loader)))
+        fallback = Fallback.of(record_of(result))._replace(asked=settings_of(loader))
+        twin._loadtune = Epochs(replace(options, fallback=fallback))
     return twin

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 
 from loadtune.live.epochs import Epochs, Options
+from loadtune.live.pinned import Fallback
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.config import ABOUT, Config, label, loader_kwargs, needs_device, settings_for
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, ignored_codes, job_length
 from loadtune.records.record import Pick, Record
-from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
 from loadtune.search.notes import in_order
 from loadtune.system import devices
@@ -109,11 +109,8 @@ class DataLoader(OwnIterator[T_co]):
             in_order=in_order,
             **settings,
         )
-        allow, ignore, (epochs, steps) = (
-            allowed_levers(allow),
-            ignored_codes(ignore),
-            job_length(epochs, steps),
-        )
+        allow, ignore = allowed_levers(allow), ignored_codes(ignore)
+        epochs, steps = job_length(epochs, steps)
         # Lightning rebuilds a loader from the attributes that are named as its parameters.
         public = {"config": given, "allow": allow, "device": target, "ignore": ignore}
         for name, value in (public | {"epochs": epochs, "steps": steps}).items():
@@ -123,9 +120,8 @@ class DataLoader(OwnIterator[T_co]):
         options = Options(pinned, allow, target, epochs, steps, ignore)
         if result is not None:
             record = record_of(result)
-            unsafe = record.baseline if errors(record) else None
             ignore = (*ignore, *record.work.ignore)
-            options = replace(options, asked=record.baseline, unsafe=unsafe, ignore=ignore)
+            options = replace(options, fallback=Fallback.of(record), ignore=ignore)
         self._loadtune_context = None if has_workers else multiprocessing_context
         self._loadtune, self._loadtune_result = Epochs(options), result
         if result is not None:

@@ -13,7 +13,7 @@ from loadtune.levers.lever import Job
 from loadtune.live.guard import watched_keys
 from loadtune.live.iterator import EpochIterator, Order
 from loadtune.live.monitor import Monitor, Survey, TimedEpoch
-from loadtune.live.pinned import Pinned
+from loadtune.live.pinned import Fallback, Pinned
 from loadtune.live.streams import AddedStream
 from loadtune.live.tuner import LiveTuner
 from loadtune.live.watcher import Watcher
@@ -43,10 +43,7 @@ _AHEAD_IN_AN_EPOCH = 4
 
 @dataclass(frozen=True)
 class Options:
-    """A loader's arguments beyond torch's. `pinned` holds the settings of one that never tunes.
-
-    Where those are a result's, `asked` holds the user's own, and `unsafe` any that it faulted.
-    """
+    """A loader's arguments beyond torch's. `pinned` holds the settings of one that never tunes."""
 
     pinned: Config | None = None
     allow: tuple[str, ...] = ()
@@ -54,8 +51,8 @@ class Options:
     epochs: int | None = None
     steps: int | None = None
     ignore: tuple[str, ...] = ()
-    asked: Config | None = None
-    unsafe: Config | None = None
+    # Set where `pinned` comes from a result, and not from the user.
+    fallback: Fallback | None = None
 
 
 class Epochs:
@@ -65,9 +62,8 @@ class Epochs:
         self.options = options
         self.monitor: Monitor | None = None
         self.pinned: Pinned | None = None
-        if (config := options.pinned) and (asked := options.asked) and readers(config):
-            home = config if asked == options.unsafe else asked
-            self.pinned = Pinned(config, asked, home, options.device, options.ignore)
+        if options.pinned and options.fallback and readers(options.pinned):
+            self.pinned = Pinned(options.pinned, options.fallback, options.device, options.ignore)
         self._count = 0
         self._tuned_for: object = None
         self._stream = None if options.device is None else CopyStream(options.device)

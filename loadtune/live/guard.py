@@ -63,7 +63,7 @@ class _Checked(Fetcher):
             is_list = source.batched and isinstance(request.keys, list)
             first = request._replace(keys=request.keys[:1]) if is_list else request
             again = (partial(self._again, each) for each in (first, request))
-            if path := self._accumulation.after(*again):
+            if path := self._accumulation.after(fetched.batch, *again):
                 self._shared = piles_up(path)
         members = {path: total for path, total in members.items() if path not in self._written}
         fetched.note = _Note(self._shared, frozenset(self._scratch - known), members), fetched.note

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -12,9 +13,25 @@ from loadtune.pipeline.switching import Switch
 from loadtune.records.config import Config, batches_in_flight, label, readers
 from loadtune.records.findings import Finding, fell_back
 from loadtune.records.log import log
+from loadtune.records.record import Record
+from loadtune.report.wording import errors
 
 # One failure may be chance, such as a signal or a read that fails once.
 _MOST_FAILURES = 2
+
+
+class Fallback(NamedTuple):
+    """What a loader needs of a result, beside its settings."""
+
+    # The user's own settings, and those that the result found unsafe.
+    asked: Config
+    unsafe: Config | None
+    batch_seconds: float
+
+    @classmethod
+    def of(cls, record: Record) -> "Fallback":
+        seconds = record.costs.batch_cpu + record.costs.batch_wait if record.costs else 0.0
+        return cls(record.baseline, record.baseline if errors(record) else None, seconds)
 
 
 class Pinned:
@@ -23,21 +40,21 @@ class Pinned:
     def __init__(
         self,
         config: Config,
-        asked: Config,
-        home: Config,
+        fallback: Fallback,
         device: torch.device | None,
         ignore: tuple[str, ...],
     ) -> None:
-        self.config, self.asked, self.home, self._failures = config, asked, home, 0
-        self.notes, self._ignore = list[Finding](), ignore
+        self.config, (self.asked, unsafe, self._batch_seconds) = config, fallback
+        self.home = config if self.asked == unsafe else self.asked
+        self.notes, self._ignore, self._failures = list[Finding](), ignore, 0
         self._switch: Callable[[], Switch | None] = lambda: None
         on_harm = partial(Pinned.go_home, weakref.proxy(self))
-        self.added = AddedReaders(device, asked, on_harm, "shared-state" not in ignore)
+        self.added = AddedReaders(device, self.asked, on_harm, "shared-state" not in ignore)
 
     def start_epoch(self, source: Source) -> Switch:
         plan_for = partial(self.added.plan, source, self.home)
         switch = Switch(self.config, self.home, plan_for, lambda *_: None, self.note_failure)
-        self._switch = weakref.ref(switch)
+        switch.batch_seconds, self._switch = self._batch_seconds, weakref.ref(switch)
         return switch
 
     def go_home(self, cause: Finding) -> None:

@@ -15,7 +15,7 @@ from loadtune.records.log import log
 from loadtune.system.failures import describe_loss
 
 # Generous, since a reader wrongly taken for hung is never tried again.
-_LEAST_PATIENCE_SECONDS = 30.0
+_LEAST_PATIENCE_SECONDS, _SPAWNING_SECONDS = 30.0, 120.0
 _PATIENCE_IN_BATCHES = 20
 
 
@@ -32,6 +32,8 @@ class Switch:
     on_failure: Callable[[Config, str], None]
     # Ends whatever else of loadtune's reads the data. True if that was running after a given time.
     make_way: Callable[[float], bool] = lambda since: False
+    # What making a batch is known to take, before any has come.
+    batch_seconds: float = 0.0
     # Set when batches already queued may be wrong.
     discard: bool = False
 
@@ -46,7 +48,7 @@ class SwitchingTransport(Stage):
         self._overlapped: set[Transport] = set()
         # Settings that failed, why, and the batch that will show whether they were at fault.
         self._suspect: tuple[Config, str, int] | None = None
-        self._slowest, self._has_restarted = 0.0, False
+        self._slowest, self._has_restarted = switch.batch_seconds, False
         self._add(switch.config)
 
     def __next__(self) -> FetchedBatch:
@@ -59,7 +61,8 @@ class SwitchingTransport(Stage):
             is_ours = readers(transport.plan.config) and transport.plan.config != self._switch.home
             if self._patience.seconds == math.inf and is_ours:
                 seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * self._slowest)
-                transport.patience = Patience(seconds)
+                spawns = transport.plan.source.method != "fork"
+                transport.patience = Patience(seconds, _SPAWNING_SECONDS * spawns)
             try:
                 fetched = next(transport)
             except StopIteration:

@@ -4,13 +4,22 @@ It finds out by spoiling what was written and reading again, so it runs only on 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 from loadtune.pipeline.nested import every_part, is_array
 from loadtune.pipeline.source import Source
-from loadtune.screen.cells import CONTAINERS, Binding, Cell, Contents, Owner, Values, is_number
+from loadtune.screen.cells import (
+    CONTAINERS,
+    Binding,
+    Cell,
+    Contents,
+    Owner,
+    Values,
+    holds,
+    is_number,
+)
 from loadtune.screen.state_watch import StateWatch, is_under, used_by
 from loadtune.screen.summary import digests
 from loadtune.system.snapshot import generator_state, set_generator_state
@@ -49,14 +58,20 @@ class Accumulation:
     def before(self) -> None:
         self._states = [(each, generator_state(each)) for each in self.watch.generators]
 
-    def after(self, read_first: Read, read_all: Read) -> str | None:
-        """The path at which something has piled up. `read_all` does again what was just done;
-        `read_first` does so for its first sample alone, which explains most changes."""
+    def after(self, batch: Any, read_first: Read, read_all: Read) -> str | None:
+        """The path at which something has piled up. `read_all` makes `batch` again; `read_first`
+        does so for its first sample alone, which explains most changes."""
         if not (suspects := _changes(self.watch)):
             return None
+        stores = [(cell, store) for cell in suspects if (store := _store_of(cell)) is not None]
+        lent = [pair for pair in stores if any(holds(pair[1], part) for part in every_part(batch))]
         reached = [(each, generator_state(each)) for each, _ in self._states]
         start = self._look()
         self._run(read_first)
+        # A batch in a reused buffer would be overwritten while it waits for the loop.
+        for cell, store in lent:
+            if _store_of(cell) is store:
+                return cell.place.path
         suspects = self._unexplained(suspects, read_first, rewritten=_changes(start))
         if suspects:
             self._run(read_all)
@@ -80,9 +95,10 @@ class Accumulation:
     ) -> list[Cell]:
         """`rewritten` is what one sample has changed since the batch. None for the last word."""
         fresh, is_last = self._look(), rewritten is None
+        suspects = self._as_attributes(suspects)
         held = {id(c): _digest(c.probe()) for c in suspects if isinstance(c, Binding)}
         self._run(read)
-        moved = _changes(fresh)
+        moved = self._as_attributes(_changes(fresh))
 
         def moves(cell: Cell) -> bool:
             if id(cell) in held:
@@ -92,7 +108,6 @@ class Accumulation:
         # What was set up may itself have begun to grow.
         known = {(cell.place.path, type(cell)) for cell in suspects}
         suspects = [*suspects, *(c for c in moved if (c.place.path, type(c)) not in known)]
-        suspects = [part for cell in suspects for part in self._as_attributes(cell)]
         moving = {id(cell) for cell in suspects if moves(cell)}
         is_cache = any(_holds_samples(cell) for cell in suspects if isinstance(cell, Values))
         bindings = [cell for cell in suspects if isinstance(cell, Binding)]
@@ -116,11 +131,13 @@ class Accumulation:
                 left.append(cell)
         return [c for c in left if not any(is_under(c.place.path, path) for path in self.scratch)]
 
-    def _as_attributes(self, cell: Cell) -> Sequence[Cell]:
+    def _as_attributes(self, cells: list[Cell]) -> list[Cell]:
         """A dict whose keys are spelt out in the code is used as an object is."""
-        entries = cell.written() if isinstance(cell, Contents) else []
-        is_named = entries and all(type(k) is str and k in self.watch.names for k, _ in entries)
-        return [entry for _, entry in entries] if is_named else [cell]
+        parts: list[Cell] = []
+        for cell in cells:
+            entries = dict(cell.written()) if isinstance(cell, Contents) else {}
+            parts += entries.values() if entries and entries.keys() <= self.watch.names else [cell]
+        return parts
 
     def _judge_bindings(
         self, bindings: list[Binding], moving: set[int], read: Read, is_last: bool
@@ -185,6 +202,13 @@ def _changes(watch: StateWatch) -> list[Cell]:
     """Of an array or a container that is watched both in part and whole, the whole."""
     changed = (c for c in watch.changes(thorough=True) if c.place.owner is not Owner.HIDDEN)
     return list({(cell.place.path, type(cell)): cell for cell in reversed([*changed])}.values())
+
+
+def _store_of(cell: Cell) -> Any:
+    """What has been written in place, or may be from now on."""
+    if isinstance(cell, Binding):
+        return cell.probe() if cell.was_empty else None
+    return cell.array if isinstance(cell, Values) else getattr(cell, "container", None)
 
 
 def _is_data(value: Any) -> bool:

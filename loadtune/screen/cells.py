@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from loadtune.pipeline.nested import PRIMITIVES
+from loadtune.screen.objects import subscript
 from loadtune.system import torch_internals
 
 MISSING = object()
@@ -74,7 +75,7 @@ class Binding(Cell):
 
     @property
     def was_empty(self) -> bool:
-        return self.was is None or self.was is MISSING
+        return self.was is None or self.was is MISSING or self.was is False
 
 
 class Contents(Cell):
@@ -112,7 +113,7 @@ class Contents(Cell):
         for key, value in now.items():
             if not _is_same(value, old := before.get(key, MISSING)):
                 get, put = partial(_entry, container, key), partial(_store, container, key)
-                entries.append((key, entry := Binding(self.place, get, put)))
+                entries.append((key, entry := Binding(self.place.at(subscript(key)), get, put)))
                 entry.was = old
         return entries
 
@@ -147,6 +148,21 @@ def cost_of(item: Any) -> int:
         return _span(item) if isinstance(item, torch.Tensor) else item.nbytes
     base: Any = next(base for base in CONTAINERS if isinstance(item, base))
     return base.__len__(item) * _BYTES_PER_MEMBER
+
+
+def holds(store: Any, part: Any) -> bool:
+    """Whether `part` is that very object, or a view of that array."""
+    if not (has_plain_values(store) and has_plain_values(part)):
+        return store is part and isinstance(part, CONTAINERS)
+    start, inside = (a.data_ptr() if torch.is_tensor(a) else a.ctypes.data for a in (store, part))
+    return start <= inside < start + cost_of(store)
+
+
+def has_plain_values(item: Any) -> bool:
+    if isinstance(item, np.ndarray):
+        return item.flags.writeable and not isinstance(item, np.memmap)
+    is_plain = type(item) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and item.is_cpu and item.layout == torch.strided and not item.is_nested
 
 
 def is_number(item: Any) -> bool:

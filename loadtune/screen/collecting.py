@@ -82,8 +82,9 @@ def _sort_writes(plan: ReadingPlan, count: int, source: Source) -> Writes:
     accumulation = Accumulation(source, set(), quick=False)
     read_first, read_all = (partial(plan.read_as_batch, source, n) for n in (1, count))
     accumulation.before()
+    batch = None
     # The dataset's errors are for the other readings to report.
     with contextlib.suppress(Exception):
-        read_all()
-    piling = accumulation.after(read_first, read_all)
+        batch = read_all()[1]
+    piling = accumulation.after(batch, read_first, read_all)
     return Writes(piling, frozenset(accumulation.scratch), frozenset(accumulation.caches))

@@ -126,11 +126,11 @@ def members_of(item: Any, keys: Sequence[Any] = ()) -> list[tuple[str, Any]]:
         size = base.__len__(item)
         places = [*range(min(limit, size)), *(k for k in keys if type(k) is int and 0 <= k < size)]
         pairs = [(place, base.__getitem__(item, place)) for place in places]
-    return [(f"[{_shown(key)}]", value) for key, value in dict(pairs).items()]
+    return [(subscript(key), value) for key, value in dict(pairs).items()]
 
 
-def _shown(key: Any) -> str:
-    return repr(key)[:60] if isinstance(key, PRIMITIVES) else f"<{type(key).__name__}>"
+def subscript(key: Any) -> str:
+    return f"[{repr(key)[:60]}]" if isinstance(key, PRIMITIVES) else f"[<{type(key).__name__}>]"
 
 
 def _parts(node: Node) -> Iterator[tuple[str, Any]]:

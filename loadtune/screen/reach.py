@@ -11,11 +11,10 @@ from collections.abc import Iterable, Iterator, Set
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from loadtune.pipeline.nested import PRIMITIVES, attributes
-from loadtune.screen.cells import CONTAINERS, MISSING, Binding, Cell, Owner, Place
+from loadtune.screen.cells import CONTAINERS, MISSING, Binding, Cell, Owner, Place, has_plain_values
 from loadtune.screen.objects import (
     GLOBAL_RNGS,
     LEAVES,
@@ -31,8 +30,10 @@ from loadtune.system import torch_internals
 from loadtune.system.snapshot import is_generator
 
 # Python calls these without naming them.
-_IMPLIED = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__")
-_IMPLIED += ("__contains__", "__enter__", "__getattr__")  # type: ignore[assignment]
+_IMPLIED = (
+    *("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__"),
+    *("__contains__", "__enter__", "__getattr__"),
+)
 # Code that has one of these may use any attribute.
 _BY_ANY_NAME = frozenset({"vars", "__dict__", "asdict", "attrgetter"})
 _BAGS = (argparse.Namespace, types.SimpleNamespace)
@@ -133,7 +134,7 @@ class Reach:
     def _leaf(self, place: Place, item: Any) -> None:
         if is_generator(item):
             self.generators.append(item)
-        elif _has_plain_values(item):
+        elif has_plain_values(item):
             self.stores.append((place, item))
         elif isinstance(item, itertools.count):
             self.cells.append(Cell(place, item.__repr__))
@@ -162,7 +163,7 @@ class Reach:
             self.tables.append(table := Table(place, own, names))
             if isinstance(item, torch.nn.Module):
                 self._add_layers(place, item)
-                # Its tables of hooks are empty, and the others have just been added.
+                # Three of its tables have just been added, and a dozen more hold only hooks.
                 table.bound |= _module_tables()
 
     def _add_layers(self, place: Place, module: torch.nn.Module) -> None:
@@ -246,10 +247,3 @@ def _position(file: io.IOBase) -> int | None:
         # A text file's own `tell` would flush it.
         return getattr(file, "buffer", file).tell()
     return None
-
-
-def _has_plain_values(item: Any) -> bool:
-    if isinstance(item, np.ndarray):
-        return item.flags.writeable and not isinstance(item, np.memmap)
-    is_plain = type(item) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and item.is_cpu and item.layout == torch.strided and not item.is_nested

@@ -105,7 +105,7 @@ class ReadingPlan:
         for number, generator in enumerate(self.held):
             seed_generator(generator, derive_seed(place, number))
 
-    def read_as_batch(self, source: Source, count: int) -> Any:
+    def read_as_batch(self, source: Source, count: int) -> tuple[Any, Any]:
         """The first `count` samples and their batch, the same way each time."""
         self.seed(0)
         if source.iterable:
@@ -116,7 +116,7 @@ class ReadingPlan:
             samples = _joined(source, [source.read(item_for(source, key)) for key in keys])
         with contextlib.suppress(ReadError):
             return samples, _collated(source, samples)
-        return samples
+        return samples, None
 
     def _places(self, count: int | None) -> list[int]:
         places = list(range(min(1, len(self.keys) - 1), len(self.keys)))[:count]

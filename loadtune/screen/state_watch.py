@@ -55,7 +55,7 @@ class StateWatch:
             self._due = began + (time.perf_counter() - began) / _SHARE
         changed += [cell for cell in self.cells if cell.has_changed()]
         changed += [binding for table in self._tables for binding in table.gained()]
-        return [cell for cell in changed if not self._is_scratch(cell.place)]
+        return [cell for cell in changed if not self._changed_only_scratch(cell)]
 
     def members_at(self, source: Source, keys: Any) -> dict[str, int]:
         """For each store that is watched only in part, the sum of this batch's own members."""
@@ -80,6 +80,12 @@ class StateWatch:
         # A spawned worker knows the script by another name.
         return {path: value for path, value in values.items() if not path.startswith("__")}
 
+    def _changed_only_scratch(self, cell: Cell) -> bool:
+        if self._is_scratch(cell.place):
+            return True
+        entries = cell.written() if isinstance(cell, Contents) and self._scratch else []
+        return bool(entries) and all(self._is_scratch(entry.place) for _, entry in entries)
+
     def _is_scratch(self, place: Place) -> bool:
         return any(is_under(place.path, path) for path in self._scratch)
 
@@ -94,7 +100,7 @@ def changed_by_loop(changes: Iterable[Cell | str]) -> Finding:
 
 
 def piles_up(path: str) -> Finding:
-    return finding("shared-state", f"Reading adds to {path}, which would stay in the workers.")
+    return finding("shared-state", f"Reading leaves something in {path} that the loop could read.")
 
 
 def is_under(path: str, above: str) -> bool:

@@ -119,6 +119,44 @@ def test_a_cache_of_whole_samples_keeps_the_workers():
     assert len(list(loader)) == 4 and cache == {} and codes(loader.result) == []
 
 
+@pytest.mark.fork
+def test_a_rare_count_is_seen_beside_scratch_in_one_dict():
+    notes = {"last": 0, "corrupt": 0}
+
+    def read(index):
+        notes["last"] = index
+        notes["corrupt"] += index == 21
+        return index
+
+    assert len(list(twin(Reads(read, length=32)))) == 8 and notes["corrupt"] == 1
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+def test_a_batch_in_a_reused_buffer_is_not_made_ahead(make):
+    buffer = make((4, 32))
+
+    def collate(samples):
+        buffer[:, 0] = torch.tensor(samples)
+        return buffer[: len(samples)]
+
+    assert hazards(screen(Numbers(4), collate_fn=lambda s: collate((s * 4)[:4]))) == {
+        "shared-state"
+    }
+    seen = [batch[:, 0].tolist() for batch in twin(Numbers(16), collate_fn=collate)]
+    assert np.ravel(seen).tolist() == list(range(16))
+
+
+@pytest.mark.fork
+def test_a_collate_fn_may_keep_its_last_batch():
+    def collate(samples):
+        nonlocal last
+        return (last := torch.tensor(samples))
+
+    last, loader = None, twin(Numbers(16), collate_fn=collate)
+    assert len(list(loader)) == 4 and last is None and codes(loader.result) == []
+
+
 class Quiet(Writes):
     def read(self, index):
         return super().read(index)[1:]
