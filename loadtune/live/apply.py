@@ -66,6 +66,7 @@ def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
         multiprocessing_context=context_of(loader),
         generator=loader.generator,
         in_order=loader.in_order,
+        persistent_workers=loader.persistent_workers,
         config=result,
         **arguments,
     )

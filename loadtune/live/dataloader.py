@@ -16,6 +16,7 @@ from loadtune.records.config import ABOUT, Config, label, loader_kwargs, needs_d
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, ignored_codes, job_length
 from loadtune.records.record import Pick, Record
+from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
 from loadtune.search.notes import in_order
 from loadtune.system import devices
@@ -89,6 +90,8 @@ class DataLoader(OwnIterator[T_co]):
         result = given if isinstance(given, Result) else None
         if result is not None and pinned is not None:
             pinned = _verified(pinned, record_of(result), dataset)
+            if persistent_workers and not errors(record_of(result)):
+                pinned = replace(pinned, persistent_workers=True)
         settings: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
         settings |= {"pin_memory": pin_memory, "persistent_workers": persistent_workers}
         settings = settings if pinned is None else loader_kwargs(pinned)

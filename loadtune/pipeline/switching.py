@@ -52,7 +52,7 @@ class SwitchingTransport(Stage):
         self._add(switch.config)
 
     def __next__(self) -> FetchedBatch:
-        if self.is_stale():
+        if self._has_more() and self.is_stale():
             self.recall()
         if self._running and self._switch.config is not self._followed and self._suspect is None:
             self._follow(self._switch.config)
@@ -107,6 +107,9 @@ class SwitchingTransport(Stage):
                 self._switch.on_failure(config, reason)
         self._slowest, self._has_restarted = max(self._slowest, fetched.cost.seconds), False
         return fetched
+
+    def _has_more(self) -> bool:
+        return any(each.feed.outstanding or not each.feed.is_cut for each in self._running)
 
     def _put_back(self, batches: Sequence[FetchedBatch]) -> None:
         self._keys.put_back(Request(each.number, each.keys, self._keys.seed) for each in batches)

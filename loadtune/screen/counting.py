@@ -13,7 +13,8 @@ from loadtune.screen.cells import Contents, Owner, is_number
 from loadtune.screen.state_watch import StateWatch, used_by
 from loadtune.screen.summary import digests, whole_digest
 from loadtune.system.failures import Failure
-from loadtune.system.rng import seed_rngs
+from loadtune.system.rng import derive_seed, seed_rngs
+from loadtune.system.snapshot import seed_generator
 
 WHOLE = "the whole sample"
 # Rule of thumb: an id or a label is among a sample's first parts.
@@ -50,7 +51,10 @@ class Count:
 
 @dataclass(frozen=True)
 class CountPlan:
-    """Reads for up to `seconds`. Without a `seed`, a worker keeps the one that torch gave it."""
+    """Reads for up to `seconds`. Without a `seed`, a worker keeps the one that torch gave it.
+
+    Any seed but 0 is for the dataset's own generators too.
+    """
 
     seconds: float
     seed: int | None = None
@@ -70,7 +74,9 @@ class CountPlan:
         count, scratch = Count(), self.scratch
         watch = StateWatch({} if scratch is None else used_by(source), scratch or frozenset())
         if self.seed is not None:
-            seed_rngs(self.seed)
+            seed_rngs(derive_seed(self.seed))
+        for number, generator in enumerate(watch.generators if self.seed else ()):
+            seed_generator(generator, derive_seed(self.seed, number))
         try:
             for sample in source.dataset:
                 count.add(sample)

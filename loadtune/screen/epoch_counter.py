@@ -22,7 +22,6 @@ from loadtune.screen.state_watch import piles_up
 from loadtune.screen.worker_check import OTHER_SEED, WorkerCheck
 from loadtune.system import fork
 from loadtune.system.failures import ReaderLost
-from loadtune.system.rng import derive_seed
 from loadtune.system.workers import NOTHING
 
 # Rule of thumb, for a reader to finish its last sample, and answer.
@@ -126,7 +125,7 @@ class EpochCounter:
     def _read_epoch(self, workers: int, seed: int) -> list[Count]:
         source, plan = self.source, CountPlan(self._allowance)
         if not workers:
-            plan = CountPlan(plan.seconds, derive_seed(seed), self.verdict.scratch)
+            plan = CountPlan(plan.seconds, seed, self.verdict.scratch)
         seconds = plan.seconds + _GRACE_SECONDS + workers * (self.verdict.startup_seconds or 0) / 2
         if workers:
             check = WorkerCheck(source, plan, workers, seconds, seed)

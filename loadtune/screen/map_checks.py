@@ -132,11 +132,8 @@ def _check_workers(
 ) -> None:
     aware = any(r.init_changed_dataset or r.effects.asked_worker_info for r in workers)
     # What two like workers disagree on, such as a process's id, is not their start method's doing.
-    ignored = (
-        ignored
-        if aware or source.worker_init_fn
-        else ignored | _differences(*map(_everything, workers))
-    )
+    if not (aware or source.worker_init_fn):
+        ignored = ignored | _differences(*map(_everything, workers))
     differs = False
     for reading in workers:
         pairs = list(zip(first.first, reading.first, strict=False))

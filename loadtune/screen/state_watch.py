@@ -59,13 +59,10 @@ class StateWatch:
 
     def members_at(self, source: Source, keys: Any) -> dict[str, int]:
         """For each store that is watched only in part, the sum of this batch's own members."""
-        stores = [
-            (place.path, store) for place, store in self._stores if not self._is_scratch(place)
-        ]
+        stores = {place.path: each for place, each in self._stores if not self._is_scratch(place)}
         inner = inner_keys(source, keys) if stores else []
-        return {
-            path: total for path, store in stores if (total := sum_at(store, inner)) is not None
-        }
+        sums = {path: sum_at(store, inner) for path, store in stores.items()}
+        return {path: total for path, total in sums.items() if total is not None}
 
     def left_behind(self) -> dict[str, Any]:
         """The plain values that a spawned worker has from its own imports, and not from here."""
@@ -77,7 +74,7 @@ class StateWatch:
                 values[f"{cell.place.path}[...]"] = repr(list(filter(_is_plain, cell.was[1])))
             elif isinstance(cell, Binding) and _is_plain(cell.was) and cell.was is not None:
                 values[cell.place.path] = repr(cell.was)
-        # A spawned worker knows the script by another name.
+        # Such as `__name__`, by which a spawned worker knows the script differently.
         return {path: value for path, value in values.items() if not path.startswith("__")}
 
     def _changed_only_scratch(self, cell: Cell) -> bool:

@@ -16,7 +16,7 @@ from loadtune.levers.lever import Job
 from loadtune.pipeline.source import Source
 from tests import samples
 from tests.conftest import children
-from tests.helpers import assert_same, draw_all, seed_all, tensors
+from tests.helpers import assert_same, draw_all, seed_all, tensors, twin
 from tests.samples import Numbers
 
 LOADERS = {
@@ -252,3 +252,4 @@ def test_the_users_persistent_workers_are_never_traded_for_fresh_ones():
     )
     with_workers = [config for config in space.allowed() if config.num_workers]
     assert len(with_workers) > 5 and all(config.persistent_workers for config in with_workers)
+    assert twin(Numbers(), num_workers=1, persistent_workers=True).persistent_workers

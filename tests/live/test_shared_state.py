@@ -76,9 +76,12 @@ def test_what_reading_does_not_use_or_gets_anew_each_epoch_keeps_the_workers(per
         stateful.labels = object()
         dataset.losses, dataset.table["size"] = [0.5], int(1.0)
 
-    for dataset.size in (1, 2):
-        in_worker, samples = run(loader, unrelated)
-        assert all(in_worker) and {row[0] for row in samples} == {dataset.size}
+    def after_the_last_batch():
+        dataset.size += 1
+
+    for size, change, at in ((1, unrelated, 2), (1, after_the_last_batch, 4), (2, unrelated, 1)):
+        in_worker, samples = run(loader, change, at)
+        assert all(in_worker) and {row[0] for row in samples} == {size}
 
 
 def test_a_global_that_a_spawned_worker_would_miss(monkeypatch):

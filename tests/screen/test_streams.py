@@ -56,6 +56,12 @@ def test_random_streams_are_compared_by_what_is_steady(make, code):
     assert getattr(counter(Yields(make), random=True).objection(3), "code", None) == code
 
 
+def test_augmentation_from_the_streams_own_generator_is_not_taken_for_other_samples():
+    generator = random.Random(0)
+    dataset = Yields(lambda: ((generator.random(), index) for index in share(range(48))))
+    assert counter(dataset, random=True).objection(2) is None
+
+
 def test_one_worker_is_checked_too_if_the_stream_can_tell():
     halved = Yields(lambda: range(24 if get_worker_info() else 48))
     assert counter(halved).objection(1).code == "samples-change"
