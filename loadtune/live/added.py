@@ -18,7 +18,11 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, readers
 from loadtune.records.findings import Finding, finding
+from loadtune.screen.reach import Reach
+from loadtune.screen.state_watch import used_by
 from loadtune.system import descriptors, limits
+from loadtune.system.rng import derive_seed
+from loadtune.system.snapshot import generator_state, seed_generator, state_digest
 
 # Rules of thumb: room for the script's next files; and the share of time that counting may take.
 _SPARE_DESCRIPTORS, _COUNTING_SHARE = 16, 0.005
@@ -52,7 +56,8 @@ class AddedReaders:
 
 
 class _Unseen(Fetcher):
-    """In a forked worker, it lets go of what the script may want closed or unlocked."""
+    """In a worker, it lets go of what the script may want closed or unlocked. It also reseeds the
+    generators that `worker_init_fn` has not, which the screen misses if they are seldom used."""
 
     def __init__(
         self, make: Callable[[Source, bool], Fetcher], source: Source, alone: bool
@@ -63,7 +68,16 @@ class _Unseen(Fetcher):
     def enter_worker(self, worker: int) -> None:
         descriptors.let_go(self._inherited)
         descriptors.own_files()
+        # A stream's workers may need to agree on a shuffle.
+        own = (
+            [] if self.source.iterable else Reach(used_by(self.source), frozenset(), ()).generators
+        )
+        copied = [state_digest(generator_state(generator)) for generator in own]
         self._inner.enter_worker(worker)
+        info: Any = torch.utils.data.get_worker_info()
+        for number, generator in enumerate(own):
+            if state_digest(generator_state(generator)) == copied[number]:
+                seed_generator(generator, derive_seed(info.seed, number))
 
     def fetch(self, request: Request) -> FetchedBatch:
         return self._inner.fetch(request)

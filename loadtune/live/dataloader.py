@@ -114,12 +114,13 @@ class DataLoader(OwnIterator[T_co]):
         )
         allow, ignore = allowed_levers(allow), ignored_codes(ignore)
         epochs, steps = job_length(epochs, steps)
-        # Lightning rebuilds a loader from the attributes that are named as its parameters.
+        # Lightning rebuilds a loader from the attributes that are named as its parameters, or by
+        # replaying each `setattr`.
         public = {"config": given, "allow": allow, "device": target, "ignore": ignore}
         for name, value in (public | {"epochs": epochs, "steps": steps}).items():
             # A subclass's own come first. Nothing here reads them back.
-            if not hasattr(type(self), name):
-                vars(self).setdefault(name, value)
+            if not hasattr(type(self), name) and name not in vars(self):
+                setattr(self, name, value)
         options = Options(pinned, allow, target, epochs, steps, ignore)
         if result is not None:
             record = record_of(result)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -105,6 +106,16 @@ def test_a_count_is_not_carried_to_another_stream():
     with pytest.warns(UserWarning, match="did not check"):
         loader = result.apply(torch.utils.data.DataLoader(Yields(lambda: range(8)), 4))
     assert torch.cat(list(loader)).tolist() == list(range(8))
+
+
+def test_they_never_repeat_the_draws_of_a_generator_that_they_were_given_a_copy_of():
+    copied, reseeded = np.random.default_rng(0), random.Random()
+    dataset = Reads(lambda index: (copied.random(), reseeded.random()), length=16)
+    loader = twin(dataset, worker_init_fn=lambda _: reseeded.seed(get_worker_info().seed))
+    draws = [draw for _ in range(2) for batch in loader for draw in torch.cat(batch).tolist()]
+    assert len(set(draws)) == 64
+    loader = twin(dataset, worker_init_fn=lambda _: reseeded.seed(5))
+    assert next(iter(loader))[1][0] == random.Random(5).random(), "the user's own seed stands"
 
 
 def test_kept_batches_hold_no_descriptors_or_shared_memory(monkeypatch):
