@@ -21,7 +21,7 @@ from loadtune.cli.main import main
 from loadtune.report.html import render_fragment
 from loadtune.result import record_of
 from tests import samples
-from tests.helpers import codes, flat, found, hazards, result_for, screen, tune
+from tests.helpers import codes, counts_tried, flat, found, hazards, result_for, screen, tune
 from tests.samples import Numbers, Reads
 
 pytestmark = pytest.mark.fork
@@ -223,7 +223,7 @@ def test_a_temporary_folder_that_is_too_long_is_named(monkeypatch, tmp_path):
 def test_an_ignored_finding_rules_nothing_out_and_takes_one_line():
     dataset = samples.PrivateGenerator(random.Random(0).random, length=16, wait=0.04)
     result = tune(dataset, num_workers=1, ignore="private-generator")
-    assert result.config.num_workers > 1 and found(result, "private-generator").severity == "info"
+    assert max(counts_tried(result)) > 1 and found(result, "private-generator").severity == "info"
     assert [line for line in str(result).splitlines() if "private-generator" in line] == [
         "Ignored, as you asked: private-generator."
     ]

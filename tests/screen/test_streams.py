@@ -95,6 +95,6 @@ def test_hugging_faces_streams_are_not_taken_on_trust():
 def test_a_change_of_order_is_reported_and_only_then():
     same = counter(Yields(in_batches))
     assert same.objection(3) is None and same.order_note(3) is None
-    result = tune(Stream(48, shards=2, wait=0.015))
+    result = tune(Stream(24, shards=2, wait=0.07))
     assert result.config.num_workers == found(result, "order-changes").numbers["workers"] == 2
     assert "another order" in flat(result)

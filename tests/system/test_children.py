@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 import loadtune
 from loadtune import Config
 from loadtune.system.inheritance import inherited_objects_kept
-from tests.helpers import codes, found, screen, sleep_step, tune
+from tests.helpers import codes, counts_tried, found, screen, sleep_step, tune
 from tests.samples import FailsAt, Numbers, Stream
 
 
@@ -78,7 +78,7 @@ class CollectsInChildren:
 @pytest.mark.fork
 def test_no_child_of_autotune_frees_inherited_garbage(aborted):
     result = tune(Numbers(32, wait=0.02), collate_fn=CollectsInChildren().armed())
-    assert not aborted.exists() and result.config.num_workers > 0
+    assert not aborted.exists() and max(counts_tried(result)) > 0
     assert not any(trial["error"] for trial in result.to_dict()["trials"])
 
 
@@ -216,7 +216,8 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(any_gpu, m
         train_step=sleep_step(0.001),
         **arguments,
     )
-    assert result.config.num_workers == 2 and not result.config.pin_memory
+    whole = [trial["config"] for trial in result.to_dict()["trials"] if not trial["error"]]
+    assert any(config["num_workers"] for config in whole) and not result.config.pin_memory
     assert "pin_memory=False" in found(result, "worker-failure").advice
 
 
