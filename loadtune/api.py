@@ -14,8 +14,9 @@ from loadtune.pipeline.source import describe_work
 from loadtune.probe import cache as saved
 from loadtune.probe.bench import search
 from loadtune.probe.budget import Budget
-from loadtune.probe.compile_step import time_compile
 from loadtune.probe.costs import measure_costs
+from loadtune.probe.crowding import try_fewer_threads
+from loadtune.probe.faster_step import time_compile, time_layout
 from loadtune.probe.probe import Probe
 from loadtune.probe.progress import Progress
 from loadtune.probe.request import read_data
@@ -26,6 +27,7 @@ from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import finding
 from loadtune.records.options import (
     allowed_levers,
+    cache_limit,
     check_budget,
     check_switch,
     ignored_codes,
@@ -59,6 +61,7 @@ def autotune(
     cache: str | os.PathLike[str] | None = None,
     distributed: bool | None = None,
     progress: bool | None = None,
+    max_cache: int | None = None,
     **loader_arguments: Any,
 ) -> Result:
     """Measures loader settings on this machine, and returns the fastest with the reason.
@@ -74,11 +77,13 @@ def autotune(
         epochs, steps: the job's length, over which start-up and compile time are spread.
         budget: the most seconds that the call takes. Compile time is extra.
         try_compile: None times `torch.compile` unless it cannot pay; True always; False never.
-        allow: levers that can change what a program does: "persistent_workers", "threads".
+        allow: levers that can change what a program does: "sample_cache",
+            "persistent_workers", "threads", "cuda_graphs", "channels_last".
         ignore: codes of findings that are to rule nothing out.
         cache: a file in which to keep the result, and to reuse it from.
         distributed: False tunes this process alone, even under `torch.distributed`.
         progress: None shows it in a terminal or notebook.
+        max_cache: the most bytes that the sample cache may take.
         **loader_arguments: DataLoader's own. `num_workers`, `prefetch_factor`, `pin_memory`
             and `persistent_workers` state the baseline; the rest are used as given.
 
@@ -112,6 +117,7 @@ def autotune(
             device=str(training.device),
             allow=allowed_levers(allow),
             ignore=ignored_codes(ignore),
+            max_cache=cache_limit(max_cache),
             ranks=ranks.size,
         )
         display = Progress(progress if ranks.rank == 0 else False)
@@ -121,7 +127,7 @@ def autotune(
         probe = Probe(given, work, training, allowance, ranks, display, nvml)
         stack.callback(probe.close)
         try:
-            return Result(_tune(probe, try_compile, cache))
+            return Result(_tune(probe, try_compile, cache), given.source.dataset)
         except KeyboardInterrupt as interrupt:
             # The frames hold the workers' queues, which keep multiprocessing's helpers alive.
             traceback.clear_frames(interrupt.__traceback__)
@@ -137,8 +143,10 @@ def _tune(probe: Probe, try_compile: bool | None, cache: str | os.PathLike[str] 
     if record := probe.ranks.exchange(reused)[0]:
         return record
     if model := measure_costs(probe):
+        time_layout(probe, model)
         time_compile(probe, model, try_compile)
         search(probe, model)
+        try_fewer_threads(probe)
     record = replace(probe.explain(), key=key)
     if cache is not None:
         record = replace(record, findings=in_order([*record.findings, saved.store(cache, record)]))

@@ -14,10 +14,12 @@ T = TypeVar("T")
 class Result:
     """Comes from `autotune`, `DataLoader.result` or `Result.load`. Print it for the report."""
 
-    __slots__ = ("_record",)
+    __slots__ = ("_record", "_tuned")
 
-    def __init__(self, _record: Record, /) -> None:
+    def __init__(self, _record: Record, _dataset: Any = None, /) -> None:
         self._record = _record
+        # Not the dataset itself, which a result must neither keep alive nor pickle.
+        self._tuned = None if _dataset is None else (os.getpid(), id(_dataset))
 
     @property
     def config(self) -> Config:
@@ -43,7 +45,10 @@ class Result:
     def trainer_kwargs(self) -> dict[str, Any]:
         """The same, for `transformers.TrainingArguments`."""
         kwargs = {f"dataloader_{name}": value for name, value in self.loader_kwargs.items()}
-        return kwargs | ({"torch_compile": True} if self._record.stock.config.compile else {})
+        config = self._record.stock.config
+        if (mode := config.compile_mode) is not None:
+            kwargs[f"torch_compile_{'backend' if mode == 'cudagraphs' else 'mode'}"] = mode
+        return kwargs | ({"torch_compile": True} if config.compile else {})
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -51,7 +56,7 @@ class Result:
         return self._record.findings
 
     def apply(self, target: T, device: Any = None) -> T:
-        """A tuned twin of a loader; or the model itself, compiled in place if that won.
+        """A tuned twin of a loader; or the model itself, changed in place as won.
 
         The twin delivers its batches on `device`. With none, they stay where they are made.
         """
@@ -95,3 +100,9 @@ class Result:
 
 def record_of(result: Result) -> Record:
     return result._record
+
+
+def was_tuned_on(result: Result, dataset: Any) -> bool | None:
+    """None where the result has come from a file, or from another process."""
+    tuned = getattr(result, "_tuned", None)
+    return tuned[1] == id(dataset) if tuned and tuned[0] == os.getpid() else None

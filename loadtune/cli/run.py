@@ -11,7 +11,7 @@ from loadtune.cli.main import INTERRUPTED
 from loadtune.cli.outputs import Outputs
 from loadtune.cli.patching import Enough, LoaderPatch
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, ignored_codes
+from loadtune.records.options import allowed_levers, cache_limit, ignored_codes
 
 
 def run(options: argparse.Namespace) -> int:
@@ -23,9 +23,8 @@ def run(options: argparse.Namespace) -> int:
     program = (script.find_module if is_module else script.find_script)(command[0])
     outputs, own_pid, stderr = Outputs(options), os.getpid(), sys.stderr
     job = {"allow": allowed_levers(options.allow), "epochs": options.epochs, "steps": options.steps}
-    patch = LoaderPatch(
-        options.tune, options.max_batches, ignore=ignored_codes(options.ignore), **job
-    )
+    job |= {"ignore": ignored_codes(options.ignore), "max_cache": cache_limit(options.max_cache)}
+    patch = LoaderPatch(options.tune, options.max_batches, **job)
     # The script imports torch itself, so variables that it sets before that still count.
     wrapt.register_post_import_hook(patch.patch, "torch")
     status = 0

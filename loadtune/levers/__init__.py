@@ -4,39 +4,83 @@ from typing import Any
 
 import torch
 
+from loadtune.levers.across_epochs import AcrossEpochs
+from loadtune.levers.channels_last import ChannelsLast
 from loadtune.levers.compile import Compile
+from loadtune.levers.compile_mode import CompileMode
 from loadtune.levers.device_prefetch import DevicePrefetch
+from loadtune.levers.finish_on_device import FinishOnDevice
 from loadtune.levers.gather import Gather
 from loadtune.levers.lever import Job
 from loadtune.levers.persistent_workers import PersistentWorkers
 from loadtune.levers.pin_memory import PinMemory
 from loadtune.levers.prefetch_factor import PrefetchFactor
+from loadtune.levers.resident import Resident
+from loadtune.levers.sample_cache import SampleCache
 from loadtune.levers.threads import Threads
 from loadtune.levers.workers import Workers
+from loadtune.pipeline.forecast import can_guess
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.samplers import inner_sampler
 from loadtune.pipeline.source import Source
-from loadtune.records.config import ABOUT, Config
+from loadtune.records.config import Config, is_allowed
 from loadtune.records.log import log
-from loadtune.records.record import Machine, Work
+from loadtune.records.record import Machine, Savings, Work
+from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.search.space import Space
-from loadtune.system import limits
+from loadtune.system import limits, store_room, torch_internals
 
 # Each builds on those before it.
 LEVERS = (
     *(Workers(), Threads(), Gather(), PrefetchFactor(), PersistentWorkers()),
-    *(Compile(), PinMemory(), DevicePrefetch()),
+    *(ChannelsLast(), Compile(), CompileMode(), PinMemory(), DevicePrefetch()),
+    *(Resident(), FinishOnDevice(), AcrossEpochs(), SampleCache()),
 )
+
+
+def job_of(
+    loader: Any, source: Source, trains_on: torch.device | None, delivers_to: torch.device | None
+) -> Job:
+    sampler = torch_internals.index_sampler(loader)
+    is_sharded = type(inner_sampler(sampler)) is torch.utils.data.DistributedSampler
+    return Job(source, trains_on, delivers_to, can_guess(sampler, loader.generator), is_sharded)
 
 
 def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space:
     """With the levers that fit the job. The user's own settings need no `allow`."""
     fitting = frozenset(lever.field for lever in LEVERS if lever.fits(job))
-    unasked = (name for name in fitting if name not in work.allow and not getattr(baseline, name))
-    locked = frozenset(name for name in unasked if ABOUT[name].needs_allow)
+    locked = frozenset(n for n in fitting if not (is_allowed(n, work.allow) or vars(baseline)[n]))
     log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
     space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
+    space.claimed_bytes = store_room.claimed()
+    space.cache_sharers = store_room.sharers(job.is_sharded)
     return space
+
+
+def rehearsal_for(space: Space, *, advises: bool) -> Rehearsal | None:
+    """For the levers that are offered; if it `advises`, also for those that are not allowed."""
+    work, is_offered = space.work, SampleCache.field in space.offered
+    has_epochs = work.epoch_count > 1 or not (work.epochs or work.steps)
+    caches = has_epochs and (is_offered or (advises and SampleCache.field in space.locked))
+    finishes = FinishOnDevice.field in space.offered
+    return Rehearsal(caches, finishes, is_offered) if caches or finishes else None
+
+
+def rehearsal_of(config: Config, job: Job) -> Rehearsal | None:
+    caches, finishes = (
+        bool(vars(config)[lever.field]) and lever.fits(job)
+        for lever in (SampleCache(), FinishOnDevice())
+    )
+    return Rehearsal(caches, finishes) if caches or finishes else None
+
+
+def misfits(config: Config, job: Job, savings: Savings) -> dict[str, str]:
+    """The levers in `config` that must be passed over, each with the reason."""
+    on = (lever for lever in LEVERS if vars(config)[lever.field])
+    whys = {each.field: each.why_not(job) or each.why_not_with(config, savings) for each in on}
+    return {name: why for name, why in whys.items() if why}
 
 
 def check_batch(space: Space, batch: Any, device: torch.device | None) -> None:
@@ -45,8 +89,15 @@ def check_batch(space: Space, batch: Any, device: torch.device | None) -> None:
     space.rule_out(*filter(None, hazards))
 
 
-def plan_for(source: Source, device: torch.device | None, config: Config) -> Plan:
-    plan = Plan(source, config, device)
+def note_step_draws(space: Space) -> None:
+    """After a step that draws on the CPU, the next epoch's seed is unknown until this one ends."""
+    space.offered -= {AcrossEpochs.field}
+
+
+def plan_for(
+    source: Source, device: torch.device | None, config: Config, holdings: Holdings | None = None
+) -> Plan:
+    plan = Plan(source, config, device, holdings=holdings or Holdings())
     for lever in LEVERS:
         plan = lever.install(plan) if getattr(config, lever.field) else plan
     return plan

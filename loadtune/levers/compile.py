@@ -23,30 +23,45 @@ class Compile(Lever):
         """It is offered only once a probe has compiled the model, and found the same output."""
         return False
 
+    def may_be_as_in(self, config: Config, space: Space) -> bool:
+        """It was timed in one way only."""
+        return not config.compile or space.compiled_with.items() <= vars(config).items()
+
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
         timed = model.compilation
         assert timed is not None
         step = parts.step * timed.compiled_step / max(timed.eager_step, 1e-12)
-        return parts._replace(step=step, busy=timed.compiled_busy, setup=timed.seconds)
+        return parts._replace(
+            step=step, busy=timed.compiled_busy, setup=parts.setup + timed.seconds
+        )
 
 
-def why_compile_cannot_pay(space: Space, model: CostModel) -> Finding | None:
-    costs, allowed = model.costs, space.allowed()
+def why_compile_cannot_pay(
+    space: Space, model: CostModel, least: float = LEAST_COMPILE_SECONDS
+) -> Finding | None:
+    """`least` is the shortest that compiling could take."""
+    costs = model.costs
     stepping = (costs.step or 0.0) * space.work.total_batches
-    if stepping < LEAST_COMPILE_SECONDS:
-        steps = LEAST_COMPILE_SECONDS // max(costs.step or 0.0, 1e-9) + 1
+    if stepping < least:
+        steps = least // max(costs.step or 0.0, 1e-9) + 1
         message = (
             f"torch.compile was not timed: the job's steps take {seconds(stepping)} in all, and "
-            f"compiling usually takes over {LEAST_COMPILE_SECONDS:.0f} s. It cannot pay before "
+            f"compiling usually takes over {least:.0f} s. It cannot pay before "
             f"{count(steps, 'step')}."
         )
         return finding("compile-skipped", message, steps=steps)
-    free = CostModel(replace(costs, step=0.0, step_cpu=0.0), space)
-    now, at_best = (min(map(m.predict, allowed), default=1.0) for m in (model, free))
-    if now - at_best < max(TIE * now, LEAST_COMPILE_SECONDS):
+    now, at_best = with_and_without_the_step(space, model)
+    if now - at_best < max(TIE * now, least):
         message = (
             "torch.compile was not timed: the loader could not feed a faster step. Even a step "
             f"that took no time is predicted to save only {percent(max(0.0, 1 - at_best / now))}."
         )
         return finding("compile-skipped", message)
     return None
+
+
+def with_and_without_the_step(space: Space, model: CostModel) -> tuple[float, float]:
+    """The job under the best settings; and the same if the step took no time."""
+    free = CostModel(replace(model.costs, step=0.0, step_cpu=0.0), space)
+    now, at_best = (min(map(m.predict, space.allowed()), default=1.0) for m in (model, free))
+    return now, at_best

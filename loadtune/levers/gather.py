@@ -1,16 +1,10 @@
 """`gather`: a batch of plain tensors is made with one indexing operation."""
 
 import statistics
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
-import torch
 
 from loadtune.levers.lever import CostModel, Job, Lever, Parts, Plan, Space
-from loadtune.pipeline.fetcher import Fetcher
-from loadtune.pipeline.keys import Request
+from loadtune.pipeline.rows import RowFetcher
 from loadtune.records import units
 from loadtune.records.config import Config, kind_of
 from loadtune.records.findings import Finding, finding
@@ -30,7 +24,7 @@ class Gather(Lever):
         return plain_tensors(job.source) is not None
 
     def install(self, plan: Plan) -> Plan:
-        return replace(plan, fetcher=_RowFetcher) if self.fits(Job(plan.source)) else plan
+        return replace(plan, fetcher=RowFetcher) if self.fits(Job(plan.source)) else plan
 
     def values(self, base: Config, space: Space) -> list[bool]:
         return [] if kind_of(base) else [True]
@@ -44,30 +38,3 @@ class Gather(Lever):
         message = f"A batch is one indexing operation, which takes {units.seconds(cpu)}."
         item = finding("limit-cpu", message, cpu=cpu, cores=model.machine.cores, gain=1.0)
         return replace(item, advice="The loader has nothing left to gain.")
-
-
-class _RowFetcher(Fetcher):
-    """Makes the batch that `default_collate` would."""
-
-    draws = False
-
-    def _batch(self, request: Request) -> Any:
-        dataset, keys = self.source.dataset, request.keys
-        # Keys that are not plain rows are read the usual way, and raise the usual errors.
-        with suppress(IndexError, TypeError, ValueError, RuntimeError):
-            while isinstance(dataset, torch.utils.data.Subset):
-                indices: Any = dataset.indices
-                is_array = isinstance(indices, torch.Tensor | np.ndarray)
-                keys = np.asarray(indices)[_rows(keys)] if is_array else [indices[k] for k in keys]
-                dataset = dataset.dataset
-            rows = torch.from_numpy(_rows(keys))
-            tensors = dataset.tensors
-            return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in tensors]
-        return super()._batch(request)
-
-
-def _rows(keys: Any) -> Any:
-    rows = np.asarray(keys)
-    if rows.ndim != 1 or rows.dtype.kind != "i":
-        raise TypeError("not a list of row numbers")
-    return rows.astype(np.int64, copy=False)

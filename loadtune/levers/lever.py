@@ -9,12 +9,13 @@ from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import Hazard
 from loadtune.records.projection import Parts
+from loadtune.records.record import Savings
 from loadtune.search.cost_model import CostModel
 from loadtune.search.lever import SearchLever
 from loadtune.search.space import Space
 
 # A lever's file finds here all that its methods take.
-__all__ = ["Config", "CostModel", "Job", "Lever", "Parts", "Plan", "Space"]
+__all__ = ["Config", "CostModel", "Job", "Lever", "Parts", "Plan", "Savings", "Space"]
 
 
 class Job(NamedTuple):
@@ -23,13 +24,28 @@ class Job(NamedTuple):
     source: Source
     trains_on: torch.device | None = None
     delivers_to: torch.device | None = None
+    # Whether the next epoch's keys can be worked out from the sampler.
+    is_foreseeable: bool = False
+    # Whether ranks take turns at the same samples.
+    is_sharded: bool = False
 
 
 class Lever(SearchLever):
     """The base of every lever. `records.config.ABOUT` holds its words, and its need of `allow`."""
 
+    # Whether a live loader turns it on by prediction, beneath whatever it is trying.
+    is_standing = False
+
     def fits(self, job: Job) -> bool:
-        return True
+        return self.why_not(job) is None
+
+    def why_not(self, job: Job) -> str | None:
+        """Why it does not fit, where a user who asks for it should be told."""
+        return None
+
+    def why_not_with(self, config: Config, savings: Savings) -> str | None:
+        """The same, given the other settings and a rehearsal."""
+        return None
 
     def hazard(self, batch: Any, device: torch.device | None) -> Hazard | None:
         """Why it must stay off, judging by one real batch."""

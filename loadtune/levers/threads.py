@@ -61,7 +61,7 @@ class _Batch:
     """One batch, while threads read its parts."""
 
     def __init__(self, request: Request, parts: int) -> None:
-        self.request = request
+        self.request, self.is_wanted = request, True
         self.samples: list[Any] = [None] * parts
         self.failures: dict[int, Failure] = {}
         self.costs: list[Cost] = []
@@ -73,7 +73,8 @@ class _ThreadReader(Reader):
     """Threads share the global random generators, so a request's seed cannot apply."""
 
     def __init__(self, plan: Plan, seed: int) -> None:
-        source, threads = self._source, self._threads = plan.source, plan.config.threads
+        source = self._source = plan.for_threads(plan.source)
+        threads = self._threads = plan.config.threads
         # A new thread's current GPU is the first one, whichever the loop has chosen.
         device = devices.with_index(plan.device or devices.accelerator()) if plan.pins else None
         self._plan = replace(plan, device=device)
@@ -81,9 +82,9 @@ class _ThreadReader(Reader):
         self._executor = ThreadPoolExecutor(threads, "loadtune", _use_one_core, (_openmp(),))
         self._pending: deque[_Batch] = deque()
         self._parts_ahead = 0
-        self._open = True
 
     def begin(self, feed: Feed) -> None:
+        self._drop_pending()
         self._feed = feed
         self._fill()
 
@@ -106,9 +107,13 @@ class _ThreadReader(Reader):
 
     def close(self, grace: float = 0.0) -> None:
         """A thread cannot be killed. With no grace, each is left to finish its sample."""
-        self._open = False
+        self._drop_pending()
         self._executor.shutdown(wait=grace > 0, cancel_futures=True)
-        self._pending.clear()
+
+    def _drop_pending(self) -> None:
+        while self._pending:
+            self._pending.pop().is_wanted = False
+        self._parts_ahead = 0
 
     def _fill(self) -> None:
         while len(self._pending) < _LEAST_BATCHES_AHEAD or self._parts_ahead < 3 * self._threads:
@@ -129,14 +134,14 @@ class _ThreadReader(Reader):
         stopwatch = Stopwatch(queueing=False)
         stopwatch.start()
         try:
-            wanted = takewhile(lambda _: self._open, keys) if self._splits else keys
+            wanted = takewhile(lambda _: batch.is_wanted, keys) if self._splits else keys
             batch.samples[place] = self._source.read(wanted)
         except BaseException as error:
             batch.failures[place] = failure_of(error, "making a batch")
         with batch.lock:
             batch.costs.append(stopwatch.stop())
             is_last = len(batch.costs) == len(batch.samples)
-        if is_last and self._open:
+        if is_last and batch.is_wanted:
             batch.fetched = self._finish(batch)
             batch.ready.set()
 

@@ -47,9 +47,10 @@ class Workers(Lever):
         machine, workers, batch = space.machine, config.num_workers, space.work.batch_bytes or 0
         # The loop holds one batch while it takes the next.
         in_flight = min(batches_in_flight(config) + 2, space.work.batches + 1)
-        own = _FORKED_BYTES if machine.start_method == "fork" else _SPAWNED_BYTES
-        own = max(own + space.dataset_bytes, space.measured_worker_bytes)
-        memory = workers * (own + batch) + in_flight * batch * (1 + config.pin_memory)
+        own = max(
+            _least_bytes(machine.start_method) + space.dataset_bytes, space.measured_worker_bytes
+        )
+        memory = memory_needed(config, machine.start_method, batch, own, in_flight)
         descriptors = workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
         descriptors += in_flight * space.batch_tensors * space.tensors_hold_descriptors
         shared = in_flight * batch if space.batch_tensors else 0
@@ -115,6 +116,19 @@ class Workers(Lever):
             startup=near(count, whole or every, unit_of, unit) * _startup_units(count, machine),
             storage=storage,
         )
+
+
+def memory_needed(
+    config: Config, method: str, batch: int, own: int = 0, in_flight: int | None = None
+) -> int:
+    """For batches of `batch` bytes, where each worker holds `own` bytes beside them."""
+    in_flight = batches_in_flight(config) + 2 if in_flight is None else in_flight
+    each = max(own, _least_bytes(method)) + batch
+    return config.num_workers * each + in_flight * batch * (1 + config.pin_memory)
+
+
+def _least_bytes(method: str) -> int:
+    return _FORKED_BYTES if method == "fork" else _SPAWNED_BYTES
 
 
 def _startup_units(workers: int, machine: Machine) -> float:

@@ -12,8 +12,9 @@ import torch
 from loadtune import levers
 from loadtune.live.guard import Guarded
 from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.readers import Plan, WorkerReader
+from loadtune.pipeline.readers import MakeReader, Plan, ReaderWrapper
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, readers
@@ -37,18 +38,20 @@ class AddedReaders:
         asked: Config,
         on_harm: Callable[[Finding], None],
         is_watched: bool,
+        holdings: Holdings,
     ) -> None:
+        self.holdings = holdings
         self._device, self._asked, self.on_harm = device, asked, on_harm
         self.is_watched = is_watched
         # Paths that reading writes to no effect, as the screen and the workers find them.
         self.scratch: set[str] = set()
 
     def plan(self, source: Source, home: Config, config: Config, **changes: Any) -> Plan:
-        plan = replace(levers.plan_for(source, self._device, config), **changes)
+        plan = replace(levers.plan_for(source, self._device, config, self.holdings), **changes)
         if config.num_workers and config.num_workers <= self._asked.num_workers:
             return replace(plan, is_asked_for=True)
         if config.num_workers:
-            reader = partial(_Frugal, self.on_harm)
+            reader = partial(_Frugal, self.on_harm, plan.reader)
             plan = replace(plan, fetcher=partial(_Unseen, plan.fetcher), reader=reader)
         if readers(config) and not readers(home) and self.is_watched:
             return replace(plan, reader=partial(Guarded, self.scratch, self.on_harm, plan.reader))
@@ -83,12 +86,13 @@ class _Unseen(Fetcher):
         return self._inner.fetch(request)
 
 
-class _Frugal(WorkerReader):
+class _Frugal(ReaderWrapper):
     """Workers that give way when the script comes to need their descriptors."""
 
-    def __init__(self, on_harm: Callable[[Finding], None], plan: Plan, seed: Any) -> None:
-        self._on_harm, self._next_count = on_harm, 0.0
-        super().__init__(plan, seed)
+    def __init__(
+        self, on_harm: Callable[[Finding], None], make: MakeReader, plan: Plan, seed: Any
+    ) -> None:
+        self._on_harm, self._next_count, self.inner = on_harm, 0.0, make(plan, seed)
 
     def take(self, seconds: float) -> Any:
         if (now := time.perf_counter()) > self._next_count:

@@ -9,6 +9,7 @@ from typing import Any
 
 from loadtune.pipeline.source import Source
 from loadtune.records.findings import finding, own_fault
+from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import KEYS_WANTED
 from loadtune.screen.screening import Screening, Terms
@@ -31,8 +32,8 @@ _MOST_INTERRUPTIONS = 2
 class BackgroundScreen:
     """Runs the screen beside training. Its methods return a verdict once, when it comes."""
 
-    def __init__(self, space: Space, keys: Sequence[Any]) -> None:
-        self._baseline, self._ignore = space.baseline, space.work.ignore
+    def __init__(self, space: Space, keys: Sequence[Any], rehearsal: Rehearsal | None) -> None:
+        self._terms = Terms(space.baseline, space.work.ignore, rehearsal=rehearsal)
         self.verdict: Verdict | None = None
         self._keys = list(keys)
         self._needs_keys = not keys
@@ -101,7 +102,7 @@ class BackgroundScreen:
     def _start(self, source: Source) -> Screening:
         full = self._with_workers or source.method == "fork"
         self._screened = handles_held(source) if full else None
-        terms = Terms(self._baseline, self._ignore, spawns=full, reads_here=may_borrow_rngs())
+        terms = self._terms._replace(spawns=full, reads_here=may_borrow_rngs())
         self._screening = Screening(source, self._keys, terms, _SCREEN_SECONDS)
         return self._screening
 

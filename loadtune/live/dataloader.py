@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from loadtune.live import fitting
 from loadtune.live.epochs import Epochs, Options
 from loadtune.live.pinned import Fallback
-from loadtune.pipeline.source import Source, length_of
-from loadtune.records.config import ABOUT, Config, label, loader_kwargs, needs_device, settings_for
+from loadtune.pipeline.source import Source
+from loadtune.records.config import ABOUT, Config, loader_kwargs
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, ignored_codes, job_length
-from loadtune.records.record import Pick, Record
+from loadtune.records.options import allowed_levers, cache_limit, ignored_codes, job_length
+from loadtune.records.record import Record
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
 from loadtune.search.notes import in_order
@@ -49,10 +50,12 @@ class DataLoader(OwnIterator[T_co]):
     it starts from the settings given and tunes them during training.
 
     Args:
-        allow: levers that can change what a program does: "persistent_workers", "threads".
+        allow: levers that can change what a program does: "sample_cache",
+            "persistent_workers", "threads".
         device: where batches are delivered.
         epochs, steps: the job's length, which tells it how much exploring can be repaid.
         ignore: codes of findings that are to rule nothing out.
+        max_cache: the most bytes that the sample cache may take.
     """
 
     result = _Report()
@@ -83,13 +86,16 @@ class DataLoader(OwnIterator[T_co]):
         epochs: int | None = None,
         steps: int | None = None,
         ignore: str | Iterable[str] = (),
+        max_cache: int | None = None,
     ) -> None:
         given = _load(config)
         target = None if device is None else devices.parse_device(device)
-        pinned = None if given is None else _settings_for(given, target)
+        allow, ignore = allowed_levers(allow), ignored_codes(ignore)
+        delivers_to = target or fitting.implied_device(given)
+        pinned = None if given is None else fitting.for_device(given, delivers_to)
         result = given if isinstance(given, Result) else None
         if result is not None and pinned is not None:
-            pinned = _verified(pinned, record_of(result), dataset)
+            pinned = fitting.for_dataset(pinned, result, dataset, allow)
             if persistent_workers and not errors(record_of(result)):
                 pinned = replace(pinned, persistent_workers=True)
         settings: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
@@ -112,20 +118,23 @@ class DataLoader(OwnIterator[T_co]):
             in_order=in_order,
             **settings,
         )
-        allow, ignore = allowed_levers(allow), ignored_codes(ignore)
-        epochs, steps = job_length(epochs, steps)
+        (epochs, steps), max_cache = job_length(epochs, steps), cache_limit(max_cache)
         # Lightning rebuilds a loader from the attributes that are named as its parameters, or by
         # replaying each `setattr`.
         public = {"config": given, "allow": allow, "device": target, "ignore": ignore}
-        for name, value in (public | {"epochs": epochs, "steps": steps}).items():
+        for name, value in (
+            public | {"epochs": epochs, "steps": steps, "max_cache": max_cache}
+        ).items():
             # A subclass's own come first. Nothing here reads them back.
             if not hasattr(type(self), name) and name not in vars(self):
                 setattr(self, name, value)
-        options = Options(pinned, allow, target, epochs, steps, ignore)
+        options = Options(pinned, allow, delivers_to, epochs, steps, ignore, max_cache)
         if result is not None:
             record = record_of(result)
             ignore = (*ignore, *record.work.ignore)
             options = replace(options, fallback=Fallback.of(record), ignore=ignore)
+            options = replace(options, savings=fitting.known_savings(result, dataset))
+            options = replace(options, epochs=epochs or (None if steps else record.work.epochs))
         self._loadtune_context = None if has_workers else multiprocessing_context
         self._loadtune, self._loadtune_result = Epochs(options), result
         if result is not None:
@@ -157,22 +166,6 @@ class DataLoader(OwnIterator[T_co]):
         vars(self)["worker_init_fn"] = value
 
 
-def _verified(config: Config, record: Record, dataset: Any) -> Config:
-    """A stream's samples depend on the worker count, which holds only where it was checked."""
-    work, own = record.work, record.baseline.num_workers
-    if not isinstance(dataset, torch.utils.data.IterableDataset) or config.num_workers <= own:
-        return config
-    is_same = work.iterable and work.dataset == type(dataset).__qualname__
-    if is_same and record.mode == "probe" and length_of(dataset) in (None, work.samples):
-        return config
-    warnings.warn(
-        f"loadtune: this result did not check that {label(config)} give the same samples of this "
-        f"iterable dataset, so it runs with num_workers={own}. Run loadtune.autotune on it.",
-        stacklevel=3,
-    )
-    return replace(config, num_workers=own)
-
-
 def _load(config: Any) -> Result | Config | None:
     if config is None or isinstance(config, Result | Config):
         return config
@@ -182,24 +175,6 @@ def _load(config: Any) -> Result | Config | None:
         f"config takes a Result, a Config or the path of a saved result, not a "
         f"{type(config).__name__}. For settings of your own, pass loadtune.Config(num_workers=...)."
     )
-
-
-def _settings_for(given: Result | Config, device: torch.device | None) -> Config:
-    """The settings to run. Those that need a CUDA device are never dropped in silence."""
-    config = given.config if isinstance(given, Result) else given
-    if not needs_device(config) or devices.has_streams(device):
-        return config
-    pick = record_of(given).without_device if isinstance(given, Result) else None
-    pick = pick or Pick(config=replace(config, **settings_for(Config(), "device")))
-    needing = [ABOUT[name].word for name, on in settings_for(config, "device").items() if on]
-    gain = f", {pick.speedup:.2f} times as fast as your settings" if pick.speedup else ""
-    warnings.warn(
-        f"loadtune: {' and '.join(needing)} needs a CUDA device, so this loader runs "
-        f"{label(pick.config)}{' (predicted)' if pick.predicted else ''}{gain}. "
-        'Pass device="cuda" for all of the settings.',
-        stacklevel=3,
-    )
-    return pick.config
 
 
 def _warn_if_foreign(record: Record, source: Source) -> None:

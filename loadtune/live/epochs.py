@@ -10,15 +10,18 @@ import torch
 
 from loadtune import levers
 from loadtune.levers.lever import Job
+from loadtune.live import fitting
 from loadtune.live.guard import watched_keys
 from loadtune.live.iterator import EpochIterator, Order
-from loadtune.live.monitor import Monitor, Survey, TimedEpoch
+from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of_lapse
 from loadtune.live.pinned import Fallback, Pinned
 from loadtune.live.streams import AddedStream
 from loadtune.live.tuner import LiveTuner
 from loadtune.live.watcher import Watcher
 from loadtune.pipeline.build import build
 from loadtune.pipeline.device import CopyStream
+from loadtune.pipeline.forecast import Forecast, can_guess, draw_seed, seed_of_epoch
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.samplers import SamplerEpoch, is_plain, layers_of
@@ -27,14 +30,12 @@ from loadtune.pipeline.switching import Switch
 from loadtune.pipeline.transport import Patience, PersistentReader
 from loadtune.records.config import Config, readers
 from loadtune.records.findings import finding
-from loadtune.records.record import Record
+from loadtune.records.record import Record, Savings
 from loadtune.screen.keys import spread_keys
 from loadtune.system import devices, fork, torch_internals
 from loadtune.system.gpu import look_at_gpu
 from loadtune.system.inheritance import inherited_objects_kept
-from loadtune.system.launchers import own_rank
 from loadtune.system.machine import look_at_machine
-from loadtune.system.rng import derive_seed
 
 StockLoader = torch.utils.data.DataLoader[Any]
 # Old and new workers together then stay well within one epoch of the loop.
@@ -51,8 +52,11 @@ class Options:
     epochs: int | None = None
     steps: int | None = None
     ignore: tuple[str, ...] = ()
+    max_cache: int | None = None
     # Set where `pinned` comes from a result, and not from the user.
     fallback: Fallback | None = None
+    # Set where that result has rehearsed this very dataset.
+    savings: Savings | None = None
 
 
 class Epochs:
@@ -62,14 +66,18 @@ class Epochs:
         self.options = options
         self.monitor: Monitor | None = None
         self.pinned: Pinned | None = None
-        if options.pinned and options.fallback and readers(options.pinned):
-            self.pinned = Pinned(options.pinned, options.fallback, options.device, options.ignore)
+        # The pinned settings, less the levers that do not fit. Known from the first epoch on.
+        self._config: Config | None = None
+        self._holdings = Holdings(options.savings, False, options.max_cache, on_lapse=warn_of_lapse)
+        self.forecast = Forecast(options.epochs)
         self._count = 0
         self._tuned_for: object = None
         self._stream = None if options.device is None else CopyStream(options.device)
 
     def start(self, loader: StockLoader) -> Iterator[Any]:
         source = Source.of(loader)
+        if self.options.pinned is not None and self._config is None:
+            self._fit(loader, source, self.options.pinned)
         kept = torch_internals.persistent_slot(loader, PersistentReader)
         patience = Patience(loader.timeout or math.inf)
         if source.iterable:
@@ -78,9 +86,12 @@ class Epochs:
         sampler, self._count = torch_internals.index_sampler(loader), self._count + 1
         # The same calls, in the same order, as the stock loader's.
         epoch = SamplerEpoch(sampler, self._count)
-        seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+        seed = draw_seed(loader.generator)
         plan, timed = self._plan(loader, source)
-        keys = Keys(self._watched(epoch.items, sampler, source), derive_seed(seed, own_rank()) >> 1)
+        keys = Keys(self._watched(epoch.items, sampler, source), seed_of_epoch(seed))
+        if can_guess(sampler, loader.generator):
+            keys.forecast = self.forecast
+            self.forecast.epoch_begins(sampler, loader.generator, epoch, seed)
         keys.is_held, meter = True, timed.meter.around if timed else None
         stage = build(keys, plan, patience, kept, meter, self._stream)
         return EpochIterator(stage, sampler, timed, Order(epoch, keys))
@@ -101,6 +112,15 @@ class Epochs:
         source = Source.of(loader)
         space = levers.space_for(Job(source), *self._survey(loader, source))
         return Monitor("live", space).record()
+
+    def _fit(self, loader: StockLoader, source: Source, config: Config) -> None:
+        options, holdings = self.options, self._holdings
+        job = levers.job_of(loader, source, options.device, options.device)
+        holdings.savings = holdings.savings or fitting.rehearse(loader, job, config)
+        holdings.is_sharded = job.is_sharded
+        config = self._config = fitting.fitted(config, job, holdings.savings, options.fallback)
+        if options.fallback and (readers(config) or config.sample_cache):
+            self.pinned = Pinned(config, options.fallback, options.device, options.ignore, holdings)
 
     @property
     def _steering(self) -> Pinned | LiveTuner | None:
@@ -123,13 +143,14 @@ class Epochs:
                 self._steering.sampler_is_fed(cause, length // _AHEAD_IN_AN_EPOCH)
 
     def _plan(self, loader: StockLoader, source: Source) -> tuple[Plan | Switch, TimedEpoch | None]:
-        device, pinned = self.options.device, self.options.pinned
+        device, pinned = self.options.device, self._config
         if self.pinned is not None:
             if self._count == 1:
                 self._mind_endless_sampler(loader)
             return self.pinned.start_epoch(source), None
         if pinned is not None:
-            return replace(levers.plan_for(source, device, pinned), is_asked_for=True), None
+            plan = levers.plan_for(source, device, pinned, self._holdings)
+            return replace(plan, is_asked_for=True), None
         # As on the stock loader, these attributes may be set after construction.
         settings = settings_of(loader)
         tuned_for = (settings, id(source.collate_fn), id(source.worker_init_fn), source.method)
@@ -137,7 +158,8 @@ class Epochs:
             self._tuned_for = tuned_for
             torch_internals.persistent_slot(loader, PersistentReader).clear()
             in_use = torch.cuda.is_initialized() or settings.pin_memory
-            job = Job(source, device or (devices.accelerator() if in_use else None), device)
+            trains_on = device or (devices.accelerator() if in_use else None)
+            job = levers.job_of(loader, source, trains_on, device)
             survey, keys = self._survey(loader, source), spread_keys(loader)
             self.monitor = LiveTuner(job, survey, keys, has_timeout=loader.timeout > 0)
             self._mind_endless_sampler(loader)
@@ -147,7 +169,7 @@ class Epochs:
         self, loader: StockLoader, source: Source, patience: Patience, kept: PersistentReader
     ) -> Iterator[Any]:
         """Its samples depend on the worker count, so torch's own iterator runs the user's."""
-        device, config = self.options.device, self.options.pinned
+        device, config = self.options.device, self._config
         if (pinned := self.pinned) is not None:
             if (config := pinned.config).num_workers > pinned.asked.num_workers:
                 stream = AddedStream(pinned, source, loader.generator, patience, kept)
@@ -185,6 +207,7 @@ class Epochs:
             steps=options.steps,
             allow=options.allow,
             ignore=options.ignore,
+            max_cache=options.max_cache,
             device=str(options.device or devices.CPU),
             has_step=True,
         )

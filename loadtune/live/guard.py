@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.keys import Feed, Request
-from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.readers import MakeReader, Plan, ReaderWrapper
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.findings import Finding, finding
@@ -78,17 +78,16 @@ class _Checked(Fetcher):
         return samples
 
 
-class Guarded(Reader):
+class Guarded(ReaderWrapper):
     """Knows the state that its readers started from, and so when their batches are out of date."""
 
-    _inner: Reader
     _has_begun: bool
 
     def __init__(
         self,
         scratch: set[str],
         on_harm: Callable[[Finding], None],
-        make: Callable[[Plan, int], Reader],
+        make: MakeReader,
         plan: Plan,
         seed: int,
     ) -> None:
@@ -100,18 +99,14 @@ class Guarded(Reader):
     def begin(self, feed: Feed) -> None:
         if self._has_begun and self._watch.changes(thorough=True):
             # Persistent workers would miss what the loop changed between epochs.
-            self._inner.close()
+            self.inner.close()
             self._seed = feed.keys.reader_seed()
             self._open()
         self._feed, self._has_begun = feed, True
-        self._inner.begin(feed)
-        self.pids = self._inner.pids
-
-    def hand_out(self) -> None:
-        self._inner.hand_out()
+        super().begin(feed)
 
     def take(self, seconds: float) -> Any:
-        fetched = self._inner.take(seconds)
+        fetched = self.inner.take(seconds)
         if fetched is NOTHING:
             return fetched
         if self._plan.config.num_workers:
@@ -126,9 +121,6 @@ class Guarded(Reader):
         self._has_delivered = True
         return fetched
 
-    def is_ready(self) -> bool:
-        return self._inner.is_ready()
-
     def is_stale(self) -> bool:
         changes = self._watch.changes()
         if changes and self._plan.starts_threads:
@@ -138,9 +130,6 @@ class Guarded(Reader):
         if changes:
             self._on_harm(changed_by_loop(changes))
         return bool(changes)
-
-    def close(self, grace: float = 0.0) -> None:
-        self._inner.close(grace)
 
     def _changed_members(self, fetched: FetchedBatch, found: dict[str, int]) -> Finding | None:
         request = self._feed.outstanding.get(fetched.number) if found else None
@@ -154,7 +143,7 @@ class Guarded(Reader):
         if plan.config.num_workers:
             expected = {} if plan.source.method == "fork" else self._watch.left_behind()
             plan = replace(plan, fetcher=partial(_Checked, plan.fetcher, scratch, expected))
-        self._inner = self._make(plan, self._seed)
+        self.inner = self._make(plan, self._seed)
 
 
 def _not_sent(path: str) -> Finding:

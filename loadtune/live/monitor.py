@@ -18,6 +18,7 @@ from loadtune.records.log import log
 from loadtune.records.projection import scored
 from loadtune.records.record import Machine, Pick, Record, Work
 from loadtune.records.version import __version__
+from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.screen.breakdown import scaled_to
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_batch, note_verdict
@@ -36,12 +37,18 @@ def warn_of(cause: Finding, consequence: str) -> None:
     warnings.warn(f"loadtune: {cause.message} {consequence} {cause.advice}", stacklevel=2)
 
 
+def warn_of_lapse(cause: Finding) -> None:
+    warn_of(cause, "The loader goes on with no cache.")
+
+
 class Monitor:
     """Hears of each batch and step. It outlives its epochs, so it keeps nothing of theirs."""
 
-    def __init__(self, mode: Mode, space: Space, keys: Sequence[Any] = ()):
+    def __init__(
+        self, mode: Mode, space: Space, keys: Sequence[Any] = (), rehearsal: Rehearsal | None = None
+    ) -> None:
         self.mode, self.space, self.notes = mode, space, list[Finding | None]()
-        self.windows, self.screen = JobWindows(space.work), BackgroundScreen(space, keys)
+        self.windows, self.screen = JobWindows(space.work), BackgroundScreen(space, keys, rehearsal)
         self.fault: Finding | None = None
         self.epochs = self.batches = 0
         self.waited = self.seconds = 0.0
@@ -97,6 +104,7 @@ class Monitor:
             stock=Pick(config=stock_part(config)),
             findings=in_order(findings, work.ignore),
             stages=verdict.stages,
+            savings=verdict.savings,
             seconds=self.seconds if self.batches else None,
             waited_seconds=self.waited if self.batches else None,
             delivered_batches=self.batches or None,

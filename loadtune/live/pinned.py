@@ -8,9 +8,20 @@ from typing import NamedTuple
 import torch
 
 from loadtune.live.added import AddedReaders
+from loadtune.live.monitor import warn_of_lapse
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.switching import Switch
-from loadtune.records.config import Config, batches_in_flight, label, readers
+from loadtune.records.config import (
+    UNCHANGING,
+    Config,
+    batches_in_flight,
+    is_allowed,
+    label,
+    readers,
+    stock_part,
+    without,
+)
 from loadtune.records.findings import Finding, fell_back
 from loadtune.records.log import log
 from loadtune.records.record import Record
@@ -27,11 +38,21 @@ class Fallback(NamedTuple):
     asked: Config
     unsafe: Config | None
     batch_seconds: float
+    # The best that need no word about the dataset.
+    plain: Config
 
     @classmethod
     def of(cls, record: Record) -> "Fallback":
         seconds = record.costs.batch_cpu + record.costs.batch_wait if record.costs else 0.0
-        return cls(record.baseline, record.baseline if errors(record) else None, seconds)
+        unsafe, plain = record.baseline if errors(record) else None, record.stock.config
+        return cls(record.baseline, unsafe, seconds, without(plain, on_trust(plain, record)))
+
+
+def on_trust(config: Config, record: Record) -> list[str]:
+    """The levers that only the user's word about the tuned dataset has allowed."""
+    others = [word for word in record.work.allow if word != UNCHANGING]
+    on = (name for name, value in vars(config).items() if value and not vars(record.baseline)[name])
+    return [n for n in on if is_allowed(n, record.work.allow) and not is_allowed(n, others)]
 
 
 class Pinned:
@@ -43,13 +64,16 @@ class Pinned:
         fallback: Fallback,
         device: torch.device | None,
         ignore: tuple[str, ...],
+        holdings: Holdings,
     ) -> None:
-        self.config, (self.asked, unsafe, self._batch_seconds) = config, fallback
+        self.config, (self.asked, unsafe, self._batch_seconds, _) = config, fallback
         self.home = config if self.asked == unsafe else self.asked
         self.notes, self._ignore, self._failures = list[Finding](), ignore, 0
         self._switch: Callable[[], Switch | None] = lambda: None
         on_harm = partial(Pinned.go_home, weakref.proxy(self))
-        self.added = AddedReaders(device, self.asked, on_harm, "shared-state" not in ignore)
+        holdings.on_lapse = partial(Pinned.lapse, weakref.proxy(self))
+        is_watched = "shared-state" not in ignore
+        self.added = AddedReaders(device, self.asked, on_harm, is_watched, holdings)
 
     def start_epoch(self, source: Source) -> Switch:
         plan_for = partial(self.added.plan, source, self.home)
@@ -58,12 +82,21 @@ class Pinned:
         return switch
 
     def go_home(self, cause: Finding) -> None:
-        if cause.code in self._ignore:
+        if cause.code in self._ignore and cause.code != "cache-stopped":
             return
         log.debug("Back to %s for good: %s", label(self.home), cause.message)
         self.config, self.notes = self.home, [*self.notes[-1:], cause]
         if switch := self._switch():
             switch.config = self.home
+        self.added.holdings.clear()
+
+    def lapse(self, cause: Finding) -> None:
+        """These settings were chosen for a cache, and without it may be far slower."""
+        self.home = stock_part(self.home) if self.home == self.config else self.home
+        if switch := self._switch():
+            switch.home = self.home
+        self.go_home(cause)
+        warn_of_lapse(cause)
 
     def sampler_is_fed(self, cause: Finding, depth: int = 0) -> None:
         """`depth` batches ahead would do no harm to a user who has workers."""

@@ -17,6 +17,7 @@ import torch
 
 from loadtune.live.pinned import Pinned
 from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.forecast import draw_seed
 from loadtune.pipeline.keys import Keys, Request
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch, Position, Stage
@@ -92,7 +93,7 @@ class AddedStream(Stage):
         self._tries = [self._config] * 2 + ([] if pinned.home.num_workers else [pinned.home])
         # The same draw as torch's loader makes, for the same seeds in its workers.
         self._state = (generator or torch.default_generator).get_state()
-        torch.empty((), dtype=torch.int64).random_(generator=generator)
+        draw_seed(generator)
         self._delivered, self._is_stale = 0, False
         self._next_try()
 

@@ -12,11 +12,14 @@ import torch
 
 from loadtune import levers
 from loadtune.levers.lever import Job
+from loadtune.levers.sample_cache import store_in
 from loadtune.live.added import AddedReaders
-from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of
+from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of, warn_of_lapse
 from loadtune.live.safety import DescriptorWatch, StateHistory, cautions
+from loadtune.live.standing import Standing
 from loadtune.measure.job_windows import SHORTEST_SECONDS
 from loadtune.measure.meter import Timing
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
@@ -40,6 +43,8 @@ _SCREEN_HEAD_START = 1.0
 _ASSUMED_EPOCHS = 10
 # An H200 took unpinned batches at 7.3 GB/s. A live loader cannot stop the loop to time its own.
 _COPIED_BYTES_PER_SECOND = 8e9
+# A cache that has grown by more than this has changed what an epoch costs.
+_GROWTH = 1.1
 # Bounds the record of a job of any length.
 _KEPT_CHOICES = 200
 
@@ -50,7 +55,9 @@ class LiveTuner(Monitor):
     def __init__(self, job: Job, survey: Survey, keys: Sequence[Any], has_timeout: bool) -> None:
         work, machine, baseline = survey
         scored = work if work.epochs or work.steps else replace(work, epochs=_ASSUMED_EPOCHS)
-        super().__init__("live", levers.space_for(job, scored, machine, baseline), keys)
+        space = levers.space_for(job, scored, machine, baseline)
+        super().__init__("live", space, keys, levers.rehearsal_for(space, advises=False))
+        self._standing, self._cached = Standing(space), 0
         self._work, self._has_timeout, self._batched = work, has_timeout, job.source.batched
         self._device, self._trains_on = job.delivers_to, job.trains_on
         self._controller, self._descriptors = Controller(self.space), DescriptorWatch(self.space)
@@ -60,9 +67,10 @@ class LiveTuner(Monitor):
         self._choices = deque([first], _KEPT_CHOICES)
         self._screen_hazards: list[Hazard] = []
         on_harm = partial(LiveTuner._keep_in_process, weakref.proxy(self))
-        self.added = AddedReaders(
-            self._device, baseline, on_harm, "shared-state" not in work.ignore
-        )
+        on_lapse = partial(LiveTuner._lapse, weakref.proxy(self))
+        holdings = Holdings(None, False, work.max_cache, job.is_sharded, on_lapse)
+        is_watched = "shared-state" not in work.ignore
+        self.added = AddedReaders(self._device, baseline, on_harm, is_watched, holdings)
         self._history = StateHistory(job.source, baseline, self.added.is_watched)
         # Starting workers: their settings, when they were opened, and how many are unheard.
         self._starting: tuple[Config, float, int] | None = None
@@ -75,7 +83,7 @@ class LiveTuner(Monitor):
         self.windows.epoch_started(self._config)
         plan_for = partial(self._plan, source)
         hooks = self._reader_started, self._blame, self.screen.make_way
-        switch = Switch(self._config, self._home, plan_for, *hooks)
+        switch = Switch(self._standing.dressed(self._config), self._home, plan_for, *hooks)
         self._switch = weakref.ref(switch)
         epoch.meter.skip()
         return switch, epoch
@@ -84,13 +92,14 @@ class LiveTuner(Monitor):
         if epoch != self.epochs:
             return
         super().batch_arrived(epoch, fetched, timing)
+        timing.config = self._standing.bare(timing.config)
         if self.batches == 1 and devices.can_pin(self._trains_on):
             levers.check_batch(self.space, fetched.batch, self._device)
             seconds = (self.space.work.batch_bytes or 0) / _COPIED_BYTES_PER_SECOND
             self._controller.note_costs(copy=seconds)
         if self.screen.busy:
             self.screen.offer_keys(fetched.keys if self._batched else [fetched.keys])
-        if self._starting is not None and self._starting[0] == fetched.config:
+        if self._starting is not None and self._starting[0] == timing.config:
             # Workers are all running once each has begun its first batch.
             config, began, unheard = self._starting
             self._starting = (config, began, unheard - 1) if unheard > 1 else None
@@ -126,7 +135,9 @@ class LiveTuner(Monitor):
         self._screen_hazards = [*own, *verdict.hazards]
         space.rule_out(*own)
         super().apply_verdict(verdict)
+        self._standing.look_again()
         self.added.scratch |= verdict.scratch
+        self.added.holdings.savings = verdict.savings
         self._controller.note_costs(startup=verdict.startup_seconds)
         codes = {hazard.finding.code for hazard in verdict.hazards}
         for cause in hazard_findings(space):
@@ -145,10 +156,11 @@ class LiveTuner(Monitor):
     def record(self) -> Record:
         work = replace(self.space.work, epochs=self._work.epochs, steps=self._work.steps)
         record = self.record_for(self._config, self._controller.advisor, work)
-        return replace(record, choices=tuple(self._choices))
+        return replace(self._standing.told_in(record), choices=tuple(self._choices))
 
     def give_up(self, cause: Finding) -> None:
         super().give_up(cause)
+        self._standing.drop()
         self._move(Move(self._home, "timing failed"))
 
     def sampler_is_fed(self, cause: Finding, depth: int = 0) -> None:
@@ -158,6 +170,10 @@ class LiveTuner(Monitor):
         self._rule_out(Hazard(cause, max_in_flight=most, rules_out=("threads",), harmful=False))
 
     def _prepare_epoch(self, source: Source) -> None:
+        if (store := store_in(self.added.holdings)) and store.entries > _GROWTH * self._cached:
+            # The last epoch was filling the cache, and says nothing about this one.
+            self._cached = store.entries
+            self._controller.forget()
         if self._adds_workers(self._config) and not self.screen.clears_workers(source):
             self._move(Move(self._home, "the dataset has changed, and is being screened again"))
         elif self._is_due:
@@ -166,6 +182,17 @@ class LiveTuner(Monitor):
 
     def _plan(self, source: Source, config: Config) -> Plan:
         return self.added.plan(source, self._home, config)
+
+    def _lapse(self, cause: Finding) -> None:
+        self.notes = [cause]
+        self._drop_standing("the cache has stopped")
+        warn_of_lapse(cause)
+
+    def _drop_standing(self, reason: str) -> None:
+        self._standing.drop()
+        self.added.holdings.clear()
+        self._controller.forget()
+        self._move(Move(self._home, reason))
 
     def _heed_history(self, verdict: Verdict) -> None:
         if cause := self._history.shared(verdict.scratch):
@@ -177,9 +204,11 @@ class LiveTuner(Monitor):
     def _rule_out(self, hazard: Hazard) -> None:
         if hazard not in self.space.hazards:
             self.space.rule_out(hazard)
+            self._standing.look_again()
         self._leave_unsafe_settings(discard=False)
 
     def _reader_started(self, config: Config, began: float) -> None:
+        config = self._standing.bare(config)
         workers = min(config.num_workers, self._work.batches)
         self._starting = (config, began, workers) if workers else None
         self.windows.startups[config] = (time.perf_counter() - began) * WITH_STOPPING
@@ -187,8 +216,10 @@ class LiveTuner(Monitor):
     def _blame(self, config: Config, reason: str) -> None:
         if any(h.finding.code == "shared-state" and h.covers(config) for h in self.space.hazards):
             return
-        self._controller.blame(config, reason)
         self.notes = [fell_back(config, reason)]
+        if config != self._standing.bare(config):
+            return self._drop_standing(f"{label(config)} failed")
+        self._controller.blame(config, reason)
         self._move(Move(self._home, f"{label(config)} failed"))
 
     def _run_screen(self, source: Source, timing: Timing) -> None:
@@ -217,9 +248,10 @@ class LiveTuner(Monitor):
             self._home = space.safe_start()
         if switch := self._switch():
             switch.home = self._home
-        if self._config != self._home and space.objection(self._config):
+        running = self._choices[-1].config
+        if running != self._home and space.objection(running):
             if switch:
-                switch.discard = discard and space.is_harmful(self._config)
+                switch.discard = discard and space.is_harmful(running)
             self._move(Move(self._home, "the settings in use were not safe"))
 
     def _decide(self, source: Source, *, between_epochs: bool) -> None:
@@ -239,21 +271,34 @@ class LiveTuner(Monitor):
             left = max(left, work.total_batches - self.batches)
         elif work.epoch_batches is None:
             left = self.batches
-        move = self._controller.decide(self._config, Progress(self.seconds, left, between_epochs))
+        move = self._turn_on_standing(source) if self._standing.is_due else None
+        progress = Progress(self.seconds, left, between_epochs)
+        move = move or self._controller.decide(self._config, progress)
         if move is None:
             self.windows.length = min(_LONGEST_WINDOW_SECONDS, self.windows.length * 1.5)
         elif not self._adds_workers(move.config) or self.screen.clears_workers(source):
             self._move(move)
 
+    def _turn_on_standing(self, source: Source) -> Move | None:
+        advisor = self._controller.advisor
+        if advisor is None or (config := self._standing.choose(advisor.model)) is None:
+            return None
+        if self._adds_workers(config) and not self.screen.clears_workers(source):
+            config = self._config
+        self._controller.forget()
+        self.windows.restart(config)
+        return Move(config, "predicted to be the fastest over the whole job")
+
     def _adds_workers(self, config: Config) -> bool:
         return config.num_workers > 0 and self._home.num_workers == 0
 
     def _move(self, move: Move) -> None:
-        config, reason = move
-        if config == self._config:
+        bare, reason = move
+        config = self._standing.dressed(bare)
+        if config == self._choices[-1].config:
             return
         log.debug("At batch %d, moving to %s: %s", self.batches, label(config), reason)
-        self._config, self.windows.length = config, SHORTEST_SECONDS
+        self._config, self.windows.length = bare, SHORTEST_SECONDS
         if switch := self._switch():
             switch.config = config
         choice = Choice(seconds=self.seconds, batch=self.batches, config=config, reason=reason)

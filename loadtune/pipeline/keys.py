@@ -2,10 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loadtune.pipeline.stage import Position
 from loadtune.system.rng import derive_seed, seed_rngs
+
+if TYPE_CHECKING:
+    from loadtune.pipeline.forecast import Forecast
 
 
 class Request(NamedTuple):
@@ -34,6 +37,8 @@ class Keys:
         self._waiting: deque[Request] = deque()
         # Held back, so that the loop meets it after the same batch whatever the prefetch depth.
         self.sampler_error: Exception | None = None
+        # Set where the next epoch's requests can be guessed.
+        self.forecast: Forecast | None = None
 
     def reader_seed(self) -> int:
         """Another for each, or a reader that starts in mid-epoch would replay earlier draws."""

@@ -74,20 +74,31 @@ def tensors_in(item: Any) -> list[torch.Tensor]:
 
 def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
     """`batch` with `change` applied to each tensor, and to each object with its own `to`."""
-    if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):
-        return change(batch)
-    if isinstance(batch, Mapping | list | tuple):
-        parts = {key: map_tensors(part, change) for key, part in parts_of(batch)}
-        twin = _refilled(batch, parts)
-        for name, value in _extras(batch).items():
+    return map_parts(batch, _can_move, change)
+
+
+def _can_move(item: Any) -> bool:
+    return callable(getattr(item, "to", None)) and not isinstance(item, Mapping)
+
+
+def map_parts(item: Any, is_wanted: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    if type(item) in PRIMITIVES:
+        return item
+    if is_wanted(item):
+        return change(item)
+    if isinstance(item, list | tuple | Mapping):
+        parts = {key: map_parts(part, is_wanted, change) for key, part in parts_of(item)}
+        twin = _refilled(item, parts)
+        for name, value in _extras(item).items():
             if name not in parts:
-                attributes(twin)[name] = map_tensors(value, change)
+                attributes(twin)[name] = map_parts(value, is_wanted, change)
         return twin
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        batch = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(batch, field.name, map_tensors(getattr(batch, field.name), change))
-    return batch
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        item = copy.copy(item)
+        for field in dataclasses.fields(item):
+            part = map_parts(getattr(item, field.name), is_wanted, change)
+            object.__setattr__(item, field.name, part)
+    return item
 
 
 def _extras(item: Any) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerDataset
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Feed, Request
 from loadtune.pipeline.sending import unshare
 from loadtune.pipeline.source import Source
@@ -82,12 +83,45 @@ class Plan:
     is_asked_for: bool = False
     pins: bool = False
     looks_ahead: bool = False
+    # What threads read in place of `source`: they use no fetcher.
+    for_threads: Callable[[Source], Source] = lambda source: source
+    # Whether images leave the fetcher as bytes.
+    finishes: bool = False
+    holdings: Holdings = field(default_factory=Holdings)
 
     def pinned(self, fetched: FetchedBatch) -> FetchedBatch:
         if not self.pins:
             return fetched
         with devices.selected(self.device):
             return fetched.pin_memory()
+
+
+class ReaderWrapper(Reader):
+    """Adds to another reader. What a subclass leaves out is passed to that."""
+
+    inner: Reader
+
+    def begin(self, feed: Feed) -> None:
+        self.inner.begin(feed)
+        self.pids = self.inner.pids
+
+    def hand_out(self) -> None:
+        self.inner.hand_out()
+
+    def take(self, seconds: float) -> Any:
+        return self.inner.take(seconds)
+
+    def is_ready(self) -> bool:
+        return self.inner.is_ready()
+
+    def is_stale(self) -> bool:
+        return self.inner.is_stale()
+
+    def close(self, grace: float = 0.0) -> None:
+        self.inner.close(grace)
+
+
+MakeReader = Callable[[Plan, Any], Reader]
 
 
 class _FeedSampler:

@@ -32,13 +32,14 @@ class SamplerEpoch:
     """One pass over a loader's index sampler. It is told what the loop has had of `items`."""
 
     def __init__(self, index_sampler: Any, epoch: int) -> None:
-        sampler = _inner(index_sampler)
+        sampler = inner_sampler(index_sampler)
         self._ending: Iterator[Any] = iter(())
         self._short_batch: int | None = None
         self._generators: list[Any] = []
         # Those generators' states after each item, from the last one that the loop has had.
         self._states: deque[tuple[int, list[Any]]] = deque()
-        if _draws_at_its_end(sampler):
+        self.owes_a_shuffle = _draws_at_its_end(sampler)
+        if self.owes_a_shuffle:
             self.items = self._without_ending(index_sampler, sampler)
             return
         self.items = iter(index_sampler)
@@ -56,6 +57,7 @@ class SamplerEpoch:
 
     def finished(self) -> None:
         next(self._ending, None)
+        self.owes_a_shuffle = False
         self._states.clear()
 
     def broken_off(self) -> None:
@@ -89,7 +91,7 @@ def _digests(states: list[Any]) -> list[int]:
 
 
 def is_plain(index_sampler: Any) -> bool:
-    return type(_inner(index_sampler)) in _PLAIN
+    return type(inner_sampler(index_sampler)) in _PLAIN
 
 
 def layers_of(sampler: Any) -> Iterator[Any]:
@@ -101,7 +103,7 @@ def layers_of(sampler: Any) -> Iterator[Any]:
             sampler = own.get("batch_sampler", own.get("sampler"))
 
 
-def _inner(index_sampler: Any) -> Any:
+def inner_sampler(index_sampler: Any) -> Any:
     return index_sampler.sampler if type(index_sampler) is data.BatchSampler else index_sampler
 
 

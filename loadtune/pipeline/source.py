@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
@@ -60,7 +61,7 @@ class Source:
         return self.batched and not getattr(dataset, "__getitems__", None)
 
     def is_wanted(self) -> bool:
-        """A trial's source may give up between two samples. A real job's never does."""
+        """False once the batch in hand has been given up."""
         return True
 
     def enter_worker(self, worker: int) -> None:
@@ -94,6 +95,25 @@ class Source:
             raise ReadError(Failure(error, doing)) from None
 
 
+@dataclass(frozen=True)
+class Halting(Source):
+    """Gives up between two samples while `halted` is set. Killed in one, a worker could leave a
+    file half written; and unlike an Event, this flag has no lock for it to die with."""
+
+    halted: Any = None
+
+    def is_wanted(self) -> bool:
+        return self.halted is None or not self.halted.value
+
+    def read(self, keys: Any) -> Any:
+        if self.reads_one_by_one:
+            return super().read(takewhile(lambda _: self.is_wanted(), keys))
+        return super().read(keys) if self.is_wanted() else None
+
+    def collate(self, samples: Any, keys: Any) -> Any:
+        return super().collate(samples, keys) if self.is_wanted() else None
+
+
 class ReadError(Exception):
     """Carries the dataset's own exception, with the index that it was raised for."""
 
@@ -113,7 +133,8 @@ def context_of(loader: DataLoader[Any]) -> Any:
 
 def settings_of(loader: DataLoader[Any]) -> Config:
     settings = {name: getattr(loader, name) for name in STOCK_KEYWORDS}
-    return Config(**settings | {n: bool(settings[n]) for n in ("pin_memory", "persistent_workers")})
+    settings.update({name: bool(settings[name]) for name in ("pin_memory", "persistent_workers")})
+    return Config(**settings)
 
 
 def custom_loader_finding(loader: DataLoader[Any]) -> Finding | None:

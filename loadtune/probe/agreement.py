@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from loadtune.records.record import Machine, Trial
+from loadtune.records.record import Machine, Savings, Trial
 from loadtune.screen.evidence import Verdict
+from loadtune.search.space import Space
 from loadtune.system.ranks import Ranks
 
 T = TypeVar("T")
@@ -25,6 +26,13 @@ def tightest_machine(ranks: Ranks, machine: Machine) -> Machine:
     )
 
 
+def same_levers(ranks: Ranks, space: Space) -> None:
+    facts = ranks.exchange((space.offered, space.locked, space.claimed_bytes, space.cache_sharers))
+    offered, locked, claimed, sharers = zip(*facts, strict=True)
+    space.offered, space.locked = frozenset.intersection(*offered), frozenset.intersection(*locked)
+    space.claimed_bytes, space.cache_sharers = max(claimed), min(sharers)
+
+
 def worst(ranks: Ranks, value: T | None, badness: Callable[[T], Any]) -> T | None:
     """None if any rank has none."""
     every = [each for each in ranks.exchange(value) if each is not None]
@@ -40,10 +48,26 @@ def joint_verdict(ranks: Ranks, verdict: Verdict) -> Verdict:
         notes=[note for v in verdicts for note in v.notes],
         stop=next((v.stop for v in verdicts if v.stop), None),
         refusal=next((v.refusal for v in verdicts if v.refusal), None),
+        savings=_joint_savings([v.savings for v in verdicts]),
         forkable=verdict.forkable,
         traceless=verdict.traceless,
         unreadable=verdict.unreadable,
     )
+
+
+def _joint_savings(every: list[Savings | None]) -> Savings | None:
+    """A lever must fit on every rank. Ranks share a cache only if their samples are the same."""
+    known = [savings for savings in every if savings is not None]
+    if len(known) < len(every):
+        return None
+    kept = min(known, key=lambda savings: savings.hit is not None)
+    if any(savings.lessons != kept.lessons for savings in known):
+        why = "the ranks' datasets have different transforms"
+        return Savings(why_not_kept=why, why_not_finished=why)
+    finished = min(known, key=lambda savings: savings.tail is not None)
+    is_same = all(savings.fingerprint == kept.fingerprint for savings in known)
+    kept = replace(kept, tail=finished.tail, why_not_finished=finished.why_not_finished)
+    return kept if is_same else replace(kept, fingerprint="")
 
 
 def slowest_trial(ranks: Ranks, trial: Trial) -> Trial:

@@ -14,7 +14,7 @@ from loadtune.search.space import Space
 # An answer that more time would have changed is not worth keeping.
 _UNFINISHED = {"too-slow", "too-large-to-copy", "interrupted"}
 # Raise it when picks made before a change to the method should be made again.
-_METHOD = 3
+_METHOD = 4
 
 
 def cache_key(
@@ -30,6 +30,7 @@ def cache_key(
         "baseline": space.baseline,
         "allow": work.allow,
         "ignore": work.ignore,
+        "max_cache": work.max_cache,
         "try_compile": try_compile,
         "job length": (work.epochs, work.steps),
         "cores": (machine.cpu, machine.cores, work.ranks),
@@ -50,7 +51,8 @@ def reuse(path: storage.PathLike, key: dict[str, str], space: Space) -> Record |
     if record.key != key or any(sized.objection(p.config) for p in (record.best, record.stock)):
         return None
     note = finding("cache-reused", f"This result was reused from {os.fspath(path)}.")
-    return replace(record, findings=in_order([*record.findings, note]))
+    # A fresh rehearsal knows the dataset's code as it is now.
+    return replace(record, findings=in_order([*record.findings, note]), savings=space.savings)
 
 
 def store(path: storage.PathLike, record: Record) -> Finding | None:

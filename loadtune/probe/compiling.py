@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from loadtune.measure.calls import time_calls
 from loadtune.measure.gpu_timing import busy_seconds
 from loadtune.pipeline.device import to_device
-from loadtune.probe.compile_check import outputs_agree
+from loadtune.probe.step_check import compare_with_eager
 from loadtune.probe.training import StepError, Training
 from loadtune.records.errors import describe_error
 from loadtune.records.findings import Finding, finding
@@ -30,12 +31,12 @@ _COMPILERS = ("cc1", "g++", "gcc", "c++", "clang", "collect2", "ptxas", "cl.exe"
 class Compiler:
     """Compiles the modules that the step calls. They run compiled only inside `applied`."""
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, mode: str | None) -> None:
         assert training.model is not None
         self._training, self._model = training, training.model
         self._calls: dict[torch.nn.Module, Callable[..., Any] | None] = {}
         self.findings: list[Finding] = []
-        self.seconds = 0.0
+        self._mode = mode
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -61,7 +62,7 @@ class Compiler:
 
     def _measure_on_device(self, batches: Sequence[Any], short: Any) -> Compilation | None:
         *batches, short = (to_device(b, self._training.device) for b in (*batches, short))
-        names = self._modules_called(batches[0])
+        names = self._training.modules_called(batches[0])
         if not names:
             self._nothing("The step calls no part of the model in a way that can be compiled.")
             return None
@@ -71,42 +72,20 @@ class Compiler:
     def _nothing(self, message: str) -> None:
         self.findings.append(finding("compile-nothing", f"Nothing was compiled. {message}"))
 
-    def _modules_called(self, batch: Any) -> list[str]:
-        """The outermost modules with weights that the step calls."""
-        names = {module: name for name, module in self._model.named_modules()}
-        called: dict[str, None] = {}
-        depth = 0
-
-        def enter(module: torch.nn.Module, inputs: Any) -> None:
-            nonlocal depth
-            if not depth and (module is self._model or any(True for _ in module.parameters())):
-                called[names[module]] = None
-            depth += 1
-
-        def leave(module: torch.nn.Module, inputs: Any, output: Any) -> None:
-            nonlocal depth
-            depth -= 1
-
-        wrappers = (torch.nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
-        with contextlib.ExitStack() as hooks:
-            for module in (module for module in names if not isinstance(module, wrappers)):
-                hooks.enter_context(module.register_forward_pre_hook(enter))
-                hooks.enter_context(module.register_forward_hook(leave))
-            self._training.train(batch)
-        return list(called)
-
     def _measure(self, names: list[str], batches: Sequence[Any], short: Any) -> Compilation | None:
         training, began = self._training, time.perf_counter()
+        # A CUDA graph is warmed up, then recorded, and only then replayed.
+        warming = 2 if self._mode is None else 4
         before, breaks_before = torch_internals.compile_counts()
         for module in map(self._model.get_submodule, names):
             self._calls[module] = None
-            compile_in_place(module)
+            compile_in_place(module, self._mode)
             self._calls[module] = torch_internals.compiled_call(module)
         with self.applied():
-            first, breaks = self._graphs_after([batches[0], batches[0]])
+            first, breaks = self._graphs_after([batches[0]] * warming)
             varied, _ = self._graphs_after(batches[1:])
             short_began = time.perf_counter()
-            final, _ = self._graphs_after([] if short is None else [short])
+            final, _ = self._graphs_after([] if short is None else [short] * (warming - 1))
         ended = time.perf_counter()
         # Graphs from an earlier call are reused, and are not counted again.
         if first == before and not any(map(has_graphs, self._calls)):
@@ -120,7 +99,7 @@ class Compiler:
                 compiled = min(compiled, timed().seconds)
         with self.applied():
             busy = busy_seconds(training.train, batches, compiled, training.device)
-        self.seconds = max(0.0, ended - began - compiled * (len(batches) + 1))
+        setup = max(0.0, ended - began - compiled * (len(batches) + 1))
         if breaks > breaks_before:
             found = count(breaks - breaks_before, "graph break")
             self.findings.append(finding("compile-graph-breaks", f"The model has {found}."))
@@ -131,18 +110,20 @@ class Compiler:
             extra = ended - short_began
             message = f"The short last batch compiles again, for {seconds(extra)}. That is counted."
             self.findings.append(finding("compile-short-batch", message, seconds=extra))
-        with self.applied():
-            agrees = outputs_agree(self._calls, partial(training.train, batches[0]))
+        agrees, accumulates = compare_with_eager(self._calls, partial(training.train, batches[0]))
         if agrees is False:
-            message = "The compiled model's output differs from the eager one's."
+            message = "The compiled model's output or gradients differ from the eager one's."
             self.findings.append(finding("compile-differs", message))
+        elif self._mode is not None:
+            self.findings.append(_about_graphs(accumulates))
         return Compilation(
-            seconds=self.seconds,
+            seconds=setup,
             eager_step=eager,
             compiled_step=compiled,
             compiled_busy=busy,
             modules=tuple(names),
             agrees=agrees,
+            mode=self._mode,
         )
 
     def _graphs_after(self, batches: Sequence[Any]) -> tuple[int, int]:
@@ -150,6 +131,15 @@ class Compiler:
             self._training.train(batch)
         devices.synchronize(self._training.device)
         return torch_internals.compile_counts()
+
+
+def _about_graphs(accumulates: bool) -> Finding:
+    message = "With CUDA graphs, each step overwrites the outputs of the last."
+    if accumulates:
+        return finding("cuda-graphs", f"{message} Accumulated gradients matched eager ones.")
+    item = finding("cuda-graphs", f"{message} Accumulating gradients over two batches raised.")
+    advice = f"{item.advice} To accumulate, give each parameter a zero .grad first, and keep it."
+    return replace(item, advice=advice, severity="warning")
 
 
 @contextlib.contextmanager

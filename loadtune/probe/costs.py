@@ -7,6 +7,8 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from loadtune import levers
 from loadtune.measure.calls import time_calls
 from loadtune.measure.gpu_timing import busy_seconds
@@ -58,6 +60,7 @@ def measure_costs(probe: Probe) -> CostModel | None:
     space.work = max(ranks.exchange(space.work), key=lambda w: (w.batches, w.batch_bytes or 0))
     space.batch_tensors = max(ranks.exchange(space.batch_tensors))
     space.hazards = max(ranks.exchange(space.hazards), key=len)
+    agreement.same_levers(ranks, space)
     costs = agreement.worst(ranks, costs, lambda c: c.batch_cpu + c.batch_wait + (c.step or 0.0))
     if costs is None:
         budget = probe.budget.seconds
@@ -91,6 +94,7 @@ def _costs(probe: Probe) -> Costs:
     stays_here = not (space.baseline.num_workers or space.is_harmful(space.baseline))
     roots = used_by(probe.data.source) if training.has_step and stays_here else {}
     watch = StateWatch(roots, probe.runner.verdict.scratch)
+    stream = torch.default_generator.get_state()
     # Training holds one batch on the device, so several may be what does not fit.
     for held in (probe.batches, probe.batches[:1]):
         try:
@@ -106,6 +110,8 @@ def _costs(probe: Probe) -> Costs:
                     "Lower the batch size, or free the memory that other work holds."
                 ) from error
         training.free_memory()
+    if not torch.equal(stream, torch.default_generator.get_state()):
+        levers.note_step_draws(space)
     if changes := watch.changes(thorough=True):
         space.rule_out(stay_in_process(changed_by_loop(changes)))
     # The first batch also warms the caches and the allocator.

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadtune import levers
-from loadtune.levers.lever import Job
 from loadtune.probe import agreement
 from loadtune.probe.budget import Budget
 from loadtune.probe.device_notes import device_notes
@@ -56,9 +55,10 @@ class Probe:
         if not devices.can_pin(devices.accelerator()):
             # torch ignores it here too.
             baseline = replace(baseline, pin_memory=False)
-        job = Job(source, training.device, training.device)
+        job = levers.job_of(self.data.loader, source, training.device, training.device)
         machine = agreement.tightest_machine(ranks, machine)
         self.space = levers.space_for(job, self.work, machine, baseline)
+        agreement.same_levers(ranks, self.space)
         self.runner = TrialRunner(self.data, training, self.budget, self.nvml)
 
     def close(self) -> None:
@@ -97,6 +97,8 @@ class Probe:
             trials=tuple(trials_to_record(tuning)) if tuning else (),
             costs=costs,
             compilation=tuning.model.compilation if tuning else None,
+            layout=space.layout,
+            savings=space.savings,
             stages=scaled_to(self.runner.verdict.stages, costs, space.work),
             seconds=self.budget.elapsed(),
         )

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from loadtune.pipeline.keys import Feed
 from loadtune.pipeline.readers import Plan, Reader, WorkerReader
-from loadtune.pipeline.source import Source
+from loadtune.pipeline.source import Halting
 from loadtune.probe.excerpts import ExcerptFetcher
 from loadtune.probe.iterables import IterableFetcher
 from loadtune.probe.lock_step import LockStep
@@ -52,8 +51,6 @@ def trial_reader(
         if plan.config.num_workers:
             # Spawning would move the user's tensors into shared memory.
             twin = source if source.method == "fork" else stack.enter_context(protected(source))
-            # Killed in a sample, a worker could leave a file half written. So it stops between
-            # two; and unlike an Event, this flag has no lock for it to die with.
             halted = multiprocessing.RawValue("b")
             twin = _Disposable(**vars(twin), halted=halted if whole or twin.iterable else None)
             reader = _TrialWorkers(replace(plan, source=twin, keeps_reader=True), halted, deadline)
@@ -70,26 +67,17 @@ def trial_reader(
 
 
 @dataclass(frozen=True)
-class _Disposable(Source):
-    """It shares no file position, and gives up between two samples once halted or too late."""
+class _Disposable(Halting):
+    """It shares no file position, and also gives up when it is too late."""
 
-    halted: Any = None
     deadline: float = math.inf
 
     def is_wanted(self) -> bool:
-        return time.perf_counter() < self.deadline if self.halted is None else not self.halted.value
+        return time.perf_counter() < self.deadline and super().is_wanted()
 
     def enter_worker(self, worker: int) -> None:
         descriptors.own_files()
         super().enter_worker(worker)
-
-    def read(self, keys: Any) -> Any:
-        if self.reads_one_by_one:
-            return super().read(takewhile(lambda _: self.is_wanted(), keys))
-        return super().read(keys) if self.is_wanted() else None
-
-    def collate(self, samples: Any, keys: Any) -> Any:
-        return super().collate(samples, keys) if self.is_wanted() else None
 
 
 class _TrialWorkers(WorkerReader):

@@ -76,6 +76,7 @@ def _check_keywords(keywords: dict[str, Any]) -> None:
             "budget",
             "try_compile",
             "ignore",
+            "max_cache",
         ]
         close = difflib.get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""

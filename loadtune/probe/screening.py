@@ -1,5 +1,6 @@
 """The first step: what the screen finds is ruled out, and it says how the data may be read."""
 
+from loadtune import levers
 from loadtune.probe import agreement
 from loadtune.probe.probe import Probe
 from loadtune.records.errors import LoadtuneError
@@ -21,7 +22,8 @@ def screen(probe: Probe) -> Verdict:
     probe.progress.show("checking that the dataset is safe with workers")
     space, source, runner = probe.space, probe.data.source, probe.runner
     keys = runner.keys.for_screen() if runner.keys else []
-    terms = Terms(space.baseline, space.work.ignore)
+    rehearsal = levers.rehearsal_for(space, advises=True)
+    terms = Terms(space.baseline, space.work.ignore, rehearsal=rehearsal)
     verdict = Screening(source, keys, terms, _SHARE * probe.budget.seconds).wait()
     if not verdict.stop:
         _check_room_for_copies(probe, verdict)
@@ -32,6 +34,8 @@ def screen(probe: Probe) -> Verdict:
     if verdict.refusal:
         raise LoadtuneError(verdict.refusal)
     note_verdict(space, verdict)
+    if verdict.savings is not None and not verdict.savings.fingerprint:
+        space.cache_sharers = 1
     space.limit_to_shards(known_shards(source))
     probe.findings += [*verdict.notes, verdict.stop]
     if verdict.unreadable and not verdict.stop:

@@ -64,6 +64,10 @@ class Training:
         if train_step is not None:
             unlisted = schedulers_of([*self._optimizers, *self._restore])
             self._restore += [s for s in unlisted if not any(s is item for item in self._restore)]
+        self.has_fused_state = any(
+            getattr(each, "state", None) and getattr(each, "defaults", {}).get("fused")
+            for each in self.optimizers
+        )
         self._snapshot = Snapshot()
         self._thread = threading.get_ident()
         self.gpu_bytes = 0
@@ -71,6 +75,11 @@ class Training:
     @property
     def name(self) -> str | None:
         return None if self.model is None else type(self.model).__qualname__
+
+    @property
+    def optimizers(self) -> list[Any]:
+        listed = (item for item in self._restore if isinstance(item, torch.optim.Optimizer))
+        return [*self._optimizers, *listed]
 
     @property
     def is_compiled(self) -> bool:
@@ -139,6 +148,31 @@ class Training:
                 f"The {'step' if own else 'model'} raised {describe_error(error)}, on a batch of "
                 f"{shapes_of(batch)}. {fix}"
             ) from error
+
+    def modules_called(self, batch: Any) -> list[str]:
+        """The outermost modules with weights that the step calls."""
+        assert self.model is not None
+        names = {module: name for name, module in self.model.named_modules()}
+        called: dict[str, None] = {}
+        depth = 0
+
+        def enter(module: torch.nn.Module, inputs: Any) -> None:
+            nonlocal depth
+            if not depth and (module is self.model or any(True for _ in module.parameters())):
+                called[names[module]] = None
+            depth += 1
+
+        def leave(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+            nonlocal depth
+            depth -= 1
+
+        wrappers = (torch.nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
+        with ExitStack() as hooks:
+            for module in (module for module in names if not isinstance(module, wrappers)):
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave))
+            self.train(batch)
+        return list(called)
 
     def free_memory(self) -> None:
         """After a step that ran out of memory half-way."""

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from statistics import fmean
@@ -13,21 +13,21 @@ from typing import Any, TypeVar
 from loadtune import levers
 from loadtune.measure import usage
 from loadtune.pipeline.device import CopyStream
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Keys
-from loadtune.pipeline.readers import Reader
+from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import GRACE_SECONDS, Patience
 from loadtune.probe.budget import Budget
-from loadtune.probe.compiling import Compiler
 from loadtune.probe.lock_step import LockStep
 from loadtune.probe.readers import Fetching, trial_reader
 from loadtune.probe.request import Data, no_batch_error
 from loadtune.probe.sampling import SampleReaders
 from loadtune.probe.training import StepError, Training
 from loadtune.probe.trial_epoch import BatchFailed, Rules, TrialEpoch, good_batches, pipeline_on
-from loadtune.records.config import Config, readers
+from loadtune.records.config import Config, changes_step, is_rewired, readers
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.projection import scored, with_gpu_time
+from loadtune.records.projection import Parts, scored
 from loadtune.records.record import Trial
 from loadtune.screen.copies import is_cheap_to_copy
 from loadtune.screen.evidence import Verdict
@@ -58,8 +58,9 @@ class TrialRunner:
         self._source, self._training, self._budget, self._nvml = data.source, training, budget, nvml
         self.keys = None if data.source.iterable else TrialKeys(data.loader)
         self.verdict, self.allows_excerpts = Verdict(), True
-        self.compiler: Compiler | None = None
-        self._plan = partial(levers.plan_for, data.source, training.device)
+        # For each lever that changes the step, what has it on for a while.
+        self.step_changes: dict[str, Callable[[], AbstractContextManager[None]]] = {}
+        self._holdings = Holdings(is_trial=True)
         self._stream, self._samplers = CopyStream(training.device), SampleReaders()
 
     @property
@@ -133,6 +134,7 @@ class TrialRunner:
             trial, shared = self._twice(partial(self._run, config, others, model))
         except Exception as error:
             trial, shared = self._lost(config, error), []
+        self.close()
         if trial.cause == "gpu-memory":
             # Only now has the traceback let go of the step's tensors.
             self._training.free_memory()
@@ -142,6 +144,10 @@ class TrialRunner:
 
     def close(self) -> None:
         self._samplers.close()
+        self._holdings = Holdings(self.verdict.savings, is_trial=True)
+
+    def _plan(self, config: Config) -> Plan:
+        return levers.plan_for(self._source, self._training.device, config, self._holdings)
 
     @cached_property
     def _reads_in_child(self) -> bool:
@@ -166,11 +172,11 @@ class TrialRunner:
             if readers(config) <= readers(self.simplest) and not config.threads:
                 raise error.failure.as_loadtune_error()
             return Trial(config=config, error=str(error))
-        if isinstance(error, StepError) and config.compile:
+        if isinstance(error, StepError) and changes_step(config):
             return Trial(config=config, error=describe_error(error.__cause__ or error))
         if isinstance(error, LoadtuneError):
             raise error
-        if not readers(config) and not config.pin_memory:
+        if not (readers(config) or config.pin_memory or is_rewired(config)):
             raise _unreadable(error) from error
         text, cause = describe_loss(error)
         return Trial(config=config, error=text, cause=cause)
@@ -199,6 +205,8 @@ class TrialRunner:
     def _warms(self, config: Config, model: CostModel) -> bool:
         """Whether reading a sample again is faster. No cache holds more than the memory does."""
         work, verdict = model.work, self.verdict
+        if model.parts(config).hits:
+            return True
         fits = (work.batch_bytes or 0) * work.batches < (model.machine.memory_free_bytes or 0)
         keeps_readers = config.persistent_workers or not config.num_workers
         return fits and (verdict.storage_warms or (verdict.caches and keeps_readers))
@@ -208,11 +216,12 @@ class TrialRunner:
     ) -> tuple[Trial, list[Trial]]:
         """`config`'s trial, and those of `others` that could be run on its workers."""
         work, warms, keys = model.work, self._warms(config, model), self.keys
+        parts = model.parts(config)
         keeps_readers = config.persistent_workers or not config.num_workers
         fresh = keys is not None and keys.fresh and self.verdict.storage_warms
         slow = model.costs.batch_cpu + model.costs.batch_wait > _SLOW_BATCH_SECONDS
         began, seconds, epochs = time.perf_counter(), list[float](), list[TrialEpoch]()
-        later_differs = work.epoch_count > 1 and (warms or config.persistent_workers)
+        later_differs = work.epoch_count > 1 and (warms or parts.persists)
 
         def wants_another() -> bool:
             times_later = later_differs and len(epochs) == 1 and (warms or epochs[0].window.whole)
@@ -227,7 +236,7 @@ class TrialRunner:
             with self._reader(config, Fetching.BATCHES, slow) as reader:
                 load, own = usage.Load(), list[TrialEpoch]()
                 while not own or (keeps_readers and wants_another()):
-                    again = keys.again(epochs[0].read) if epochs and warms and keys else None
+                    again = self._again(epochs[0], parts.hits, model) if epochs and warms else None
                     epoch = self._epoch(config, reader, model, own[-1:], again)
                     if not epoch.window.timings and not own:
                         raise no_batch_error(self._source)
@@ -248,18 +257,29 @@ class TrialRunner:
         if later_differs:
             first, *rest = seconds
             later = fmean(rest or [epochs[0].window.projected(work.batches)])
+            later = _later_epoch(epochs, later, parts, work.batches)
         timed = [(trial, first, later)]
         for epoch, other in sharing:
             # Its workers were running, and warm. In training they would start as the first's did.
             lead_in = epochs[0].window.timings[0].wait - epoch.window.timings[0].wait
             cold = epoch.epoch_seconds() + lead_in + closing
             warm = epoch.epoch_seconds() if config.persistent_workers else cold
+            warm = _later_epoch([epoch], warm, model.parts(other.config), work.batches)
             timed.append((other, cold, warm))
         trial, *shared = (
             self._scored(replace(each, fresh=fresh, startup_seconds=startup), model, first, later)
             for each, first, later in timed
         )
         return trial, shared
+
+    def _again(self, first: TrialEpoch, hits: float, model: CostModel) -> Iterator[Any] | None:
+        """The samples that were read. From a cache they come so fast that they must go round."""
+        if self.keys is None:
+            return None
+        rounds = map(
+            self.keys.again, itertools.repeat(first.read, model.work.batches if hits else 1)
+        )
+        return itertools.islice(itertools.chain.from_iterable(rounds), model.work.batches)
 
     def _epoch(
         self,
@@ -274,10 +294,14 @@ class TrialRunner:
             reader.halt()
             last.drain()
         batches, patience = model.work.batches, self._patience(config, model)
-        expected = model.parts(config), model.tail[0] > 0
+        parts = model.parts(config)
+        is_cached = items is not None and parts.hits > 0
+        expected = (parts.later(1.0), False) if is_cached else (parts, model.tail[0] > 0)
         close_call = model.is_contradicted and config in model.trials
         rules = Rules(self._training, self._stream, batches, patience, *expected, close_call)
-        with self.compiler.applied() if self.compiler and config.compile else nullcontext():
+        with ExitStack() as stack:
+            for name in (name for name in self.step_changes if getattr(config, name)):
+                stack.enter_context(self.step_changes[name]())
             return TrialEpoch(rules, reader, self._plan(config), items or self.items(batches))
 
     def _share(
@@ -297,9 +321,8 @@ class TrialRunner:
             yield last, replace(trial, seconds=time.perf_counter() - began)
 
     def _scored(self, trial: Trial, model: CostModel, first: float, later: float) -> Trial:
-        setup = self.compiler.seconds if self.compiler and trial.config.compile else 0.0
-        trial = scored(trial, model.work, first, later, setup)
-        return with_gpu_time(trial, model.work, model.costs, model.compilation)
+        setup = model.parts(trial.config).setup
+        return model.with_gpu_time(scored(trial, model.work, first, later, setup))
 
     def _stop(self, reader: Reader, epochs: list[TrialEpoch]) -> float:
         """The seconds that stopping it would add to an epoch."""
@@ -322,6 +345,7 @@ class TrialRunner:
         memory, worker_memory = usage.memory_bytes(reader.pids)
         # The first of many very short epochs pays for warming up.
         typical = epochs[-1] if len(epochs) > 2 and not self.verdict.caches else epochs[0]
+        typical = epochs[-1] if model.parts(typical.window.config).hits else typical
         seen_all = 0 < workers <= len(windows[0].timings)
         return replace(
             typical.as_trial(),
@@ -332,6 +356,15 @@ class TrialRunner:
             worker_bytes=worker_memory if workers else None,
             gpu_memory_bytes=self._nvml.used_bytes() if self._nvml else None,
         )
+
+
+def _later_epoch(epochs: list[TrialEpoch], timed: float, parts: Parts, batches: int) -> float:
+    """A trial's later epoch finds every sample cached, and none of its batches made ahead."""
+    if parts.overlaps:
+        timed = min(timed, batches * fmean(e.window.pace() for e in epochs[1:] or epochs))
+    if not parts.hits:
+        return timed
+    return parts.hits * timed + (1 - parts.hits) * epochs[0].window.projected(batches)
 
 
 def _unreadable(error: Exception) -> LoadtuneError:

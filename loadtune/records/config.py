@@ -1,5 +1,6 @@
 """One set of loader settings."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from numbers import Integral
@@ -12,7 +13,10 @@ from loadtune.records.errors import LoadtuneError
 DEFAULT_PREFETCH = 2
 STOCK_KEYWORDS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 
-Part = Literal["reading", "queue", "pinning", "device", "step"]
+Part = Literal["reading", "making", "queue", "pinning", "device", "step"]
+COMPILE_MODES = ("cudagraphs", "reduce-overhead")
+# The user's word that the dataset and its files do not change during the job.
+UNCHANGING = "sample_cache"
 
 
 class About(NamedTuple):
@@ -22,18 +26,27 @@ class About(NamedTuple):
     acts_on: Part
     # Whether it can be had with torch's own loader.
     is_stock: bool = False
-    needs_allow: bool = False
+    # Any one of these in `allow` lets loadtune choose it. With none, it is always allowed.
+    allowed_by: tuple[str, ...] = ()
+    # Where the loader must deliver its batches.
+    needs: Literal["", "device", "CUDA device"] = ""
 
 
 # Those that ask most of the user and the machine come first.
 ABOUT = {
     "compile": About("compiled", "step", is_stock=True),
+    "compile_mode": About("CUDA graphs", "step", True, ("cuda_graphs",)),
+    "channels_last": About("channels last", "step", True, ("channels_last",)),
+    "sample_cache": About("cached", "making", allowed_by=(UNCHANGING,)),
+    "resident": About("resident", "reading", allowed_by=(UNCHANGING,), needs="CUDA device"),
     "num_workers": About("worker", "reading", is_stock=True),
-    "threads": About("thread", "reading", needs_allow=True),
+    "threads": About("thread", "reading", allowed_by=("threads",)),
     "prefetch_factor": About("prefetch", "queue", is_stock=True),
-    "persistent_workers": About("persistent", "queue", is_stock=True, needs_allow=True),
+    "persistent_workers": About("persistent", "queue", True, ("persistent_workers", UNCHANGING)),
     "pin_memory": About("pinned", "pinning", is_stock=True),
-    "device_prefetch": About("device prefetch", "device"),
+    "device_prefetch": About("device prefetch", "device", needs="CUDA device"),
+    "finish_on_device": About("as bytes", "making", needs="device"),
+    "across_epochs": About("across epochs", "queue"),
     "gather": About("gather", "reading"),
 }
 
@@ -42,7 +55,7 @@ ABOUT = {
 class Config:
     """Settings for a loader. The defaults are torch's.
 
-    At 0 workers, the settings that only workers take are dropped.
+    At 0 workers, the settings that only workers take are dropped. So is a mode with no `compile`.
     """
 
     num_workers: int = 0
@@ -53,33 +66,48 @@ class Config:
     threads: int = 0
     gather: bool = False
     device_prefetch: bool = False
+    sample_cache: int = 0
+    finish_on_device: bool = False
+    across_epochs: bool = False
+    resident: bool = False
+    compile_mode: str | None = None
+    channels_last: bool = False
 
     def __post_init__(self) -> None:
-        workers = whole_number("num_workers", self.num_workers, least=0)
-        threads = whole_number("threads", self.threads, least=0)
-        prefetch = DEFAULT_PREFETCH
+        tidy: dict[str, Any] = {n: whole_number(n, getattr(self, n), least=0) for n in _COUNTS}
+        tidy["prefetch_factor"] = DEFAULT_PREFETCH
         if self.prefetch_factor is not None:
-            prefetch = whole_number("prefetch_factor", self.prefetch_factor, least=1)
-        if workers and threads:
+            tidy["prefetch_factor"] = whole_number("prefetch_factor", self.prefetch_factor, least=1)
+        if self.num_workers and self.threads:
             raise LoadtuneError("Config takes num_workers or threads, not both. Set one to 0.")
         for name in _SWITCHES:
-            if getattr(self, name) not in (True, False):
-                raise LoadtuneError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        tidy: dict[str, Any] = {name: bool(getattr(self, name)) for name in _SWITCHES}
-        tidy.update(num_workers=workers, threads=threads, prefetch_factor=prefetch)
-        if not workers:
+            if (value := getattr(self, name)) not in (True, False):
+                raise LoadtuneError(f"{name} must be True or False, not {value!r}.")
+            tidy[name] = bool(value)
+        if self.compile_mode is not None and self.compile_mode not in COMPILE_MODES:
+            modes = ", ".join(map(repr, COMPILE_MODES))
+            raise LoadtuneError(f"compile_mode must be {modes} or None, not {self.compile_mode!r}.")
+        if not self.num_workers:
             tidy.update(prefetch_factor=None, persistent_workers=False)
-        for name, value in tidy.items():
-            object.__setattr__(self, name, value)
+        if not self.compile:
+            tidy.update(compile_mode=None)
+        vars(self).update(tidy)
 
 
+_COUNTS = ("num_workers", "threads", "sample_cache")
 _SWITCHES = [field.name for field in fields(Config) if field.default is False]
 _OURS_OFF = {name: getattr(Config, name) for name, about in ABOUT.items() if not about.is_stock}
+_MAKING = [name for name, about in ABOUT.items() if about.acts_on == "making"]
+# In a label, these are told by their numbers.
+_NUMBERED = ("num_workers", "threads", "prefetch_factor")
 
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
+    if type(value) is int and value >= least:
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise LoadtuneError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        of = " of bytes" if name.endswith("_cache") else ""
+        raise LoadtuneError(f"{name} must be a whole number{of}, {least} or more, not {value!r}.")
     return int(value)
 
 
@@ -99,7 +127,21 @@ def settings_for(config: Config, *parts: Part) -> dict[str, Any]:
 
 def needs_device(config: Config) -> bool:
     """Whether the loader must be told where batches go."""
-    return any(settings_for(config, "device").values())
+    return any(getattr(config, name) for name, about in ABOUT.items() if about.needs)
+
+
+def without(config: Config, names: Iterable[str]) -> Config:
+    return replace(config, **{name: getattr(Config, name) for name in names})
+
+
+def is_rewired(config: Config) -> bool:
+    """Whether a sample costs something other than what the user's own code does."""
+    return any(getattr(config, name) for name in _MAKING)
+
+
+def is_allowed(name: str, allow: Iterable[str]) -> bool:
+    words = ABOUT[name].allowed_by
+    return not words or any(word in words for word in allow)
 
 
 def changes_step(config: Config) -> bool:
@@ -123,7 +165,8 @@ def batches_in_flight(config: Config) -> int:
 
 def footprint(config: Config) -> tuple[int, ...]:
     """Orders settings from the fewest workers and least memory to the most."""
-    return tuple(getattr(config, name) or 0 for name in ABOUT)
+    values = vars(config)
+    return tuple((values[name] or 0) if name in _NUMBERED else bool(values[name]) for name in ABOUT)
 
 
 def loader_kwargs(config: Config) -> dict[str, Any]:
@@ -136,4 +179,5 @@ def label(config: Config) -> str:
     parts = [units.count(readers(config), "thread" if config.threads else "worker")]
     if config.prefetch_factor not in (None, DEFAULT_PREFETCH):
         parts.append(f"{ABOUT['prefetch_factor'].word} {config.prefetch_factor}")
-    return ", ".join([*parts, *(ABOUT[name].word for name in _SWITCHES if getattr(config, name))])
+    others = (name for name, value in vars(config).items() if value and name not in _NUMBERED)
+    return ", ".join([*parts, *(ABOUT[name].word for name in others)])

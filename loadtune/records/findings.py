@@ -27,8 +27,7 @@ class Finding:
 LIMITS = {
     "limit-step": "No loader setting can help much. Make the step faster: mixed precision, a "
     "smaller model or a faster device.",
-    "limit-launch": 'Launch fewer kernels: torch.compile(model, mode="reduce-overhead"), a fused '
-    "optimizer or a larger batch.",
+    "limit-launch": "Launch fewer kernels: CUDA graphs, a fused optimizer or a larger batch.",
     "limit-cpu": "Make samples cheaper: do the work that is the same every epoch once, and store "
     "the result.",
     "limit-storage": "Copy the data to a local disk, or pack small files into larger ones.",
@@ -45,6 +44,9 @@ SPECIAL_ADVICE = {
     "result, or move transforms to the GPU.",
     "smaller-images": "Send less between processes: keep images as uint8, and convert them in the "
     "step.",
+    "already-cached": "What is left is the first epoch, and the random transforms. Store smaller "
+    "files, or move those transforms to the GPU.",
+    "allow-graphs": 'Pass allow=("cuda_graphs",) and a model, to have those tried and checked.',
     "own-fault": "This is a fault in loadtune, not in your code. Please report it.",
     "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
 }
@@ -130,6 +132,16 @@ NOTES = {
     "persistent-would-help": 'Pass allow=("persistent_workers",) if nothing changes the dataset '
     "between epochs.",
     "threads-would-help": 'Pass allow=("threads",) if the dataset is thread-safe.',
+    "cache-would-help": 'Pass allow=("sample_cache",) if the dataset and its files do not change '
+    "during the job.",
+    "layout-would-help": 'Pass allow=("channels_last",) if nothing depends on the strides of the '
+    "model's weights or outputs.",
+    "not-cached": "Keep the random steps in a transform whose output __getitem__ returns as it is.",
+    "cache-partial": "Resize before the first random transform to keep more samples, or raise "
+    "max_cache or the memory limit.",
+    "cache-stopped": "If samples are meant to change during the job, do not allow sample_cache.",
+    "layout-failed": "Use reshape in place of view to train with channels_last.",
+    "cuda-graphs": "Clone any output that you keep past the next step.",
     "custom-loader": "Paste the settings into your own class. A position saved under one worker "
     "count may not load under another.",
     "compile-skipped": "Pass try_compile=True to time it anyway.",

@@ -10,7 +10,7 @@ from loadtune.records.config import ABOUT, whole_number
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import ADVICE
 
-LEVERS = sorted(name for name, about in ABOUT.items() if about.needs_allow)
+LEVERS = sorted({word for about in ABOUT.values() for word in about.allowed_by})
 
 
 def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -19,7 +19,7 @@ def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
     names = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
     for name in names:
         if name not in LEVERS:
-            raise LoadtuneError(f"allow takes {' and '.join(map(repr, LEVERS))}, not {name!r}.")
+            raise LoadtuneError(f"allow takes any of {', '.join(map(repr, LEVERS))}, not {name!r}.")
     return tuple(lever for lever in LEVERS if lever in names)
 
 
@@ -42,6 +42,10 @@ def job_length(epochs: int | None, steps: int | None) -> tuple[int | None, int |
         None if epochs is None else whole_number("epochs", epochs, least=1),
         None if steps is None else whole_number("steps", steps, least=1),
     )
+
+
+def cache_limit(max_cache: Any) -> int | None:
+    return None if max_cache is None else whole_number("max_cache", max_cache, least=0)
 
 
 def check_budget(budget: Any) -> float:

@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from loadtune.records.record import Compilation, Costs, Trial, Work
+from loadtune.records.config import Config
+from loadtune.records.record import Compilation, Costs, Layout, Trial, Work
 
 # These two are rules of thumb, tried on the simulator.
 # Near the knee, where supply just meets demand, each side sometimes waits for the other. With this
@@ -41,6 +42,25 @@ class Parts(NamedTuple):
     persists: bool = False
     # Paid once for the job.
     setup: float = 0.0
+    # Whether a later epoch's first batches are ready when it begins.
+    overlaps: bool = False
+    # The share of a batch's bytes that is sent, and the CPU time that sending fewer has saved.
+    sent: float = 1.0
+    saved: float = 0.0
+    # The share of a later epoch's samples that a cache has, and what a batch of those costs.
+    hits: float = 0.0
+    hit_cpu: float = 0.0
+    hit_wait: float = 0.0
+
+    def later(self, hits: float | None = None) -> "Parts":
+        """As they are after the first epoch."""
+        hits = self.hits if hits is None else hits
+        return self._replace(
+            cpu=hits * self.hit_cpu + (1 - hits) * self.cpu,
+            wait=hits * self.hit_wait + (1 - hits) * self.wait,
+            storage=(1 - hits) * self.storage,
+            slow_share=(1 - hits) * self.slow_share,
+        )
 
     @property
     def loop(self) -> float:
@@ -91,8 +111,13 @@ def scored(trial: Trial, work: Work, first: float, later: float, setup: float = 
 
 def epoch_seconds(parts: Parts, work: Work, cores: float) -> tuple[float, float]:
     """Of the first epoch, and of a later one."""
-    startup, _, _, busy = shape_of(parts, work, cores)
-    return startup + busy, busy if parts.persists else startup + busy
+    first = shape_of(parts, work, cores)
+    later = shape_of(parts.later(), work, cores) if parts.hits else first
+    busy = later.busy
+    if parts.overlaps:
+        # Readers run no more than one epoch ahead.
+        busy = min(busy, max(work.batches * later.steady, later.latency))
+    return first.startup + first.busy, busy if parts.persists else first.startup + busy
 
 
 def job_seconds(parts: Parts, work: Work, cores: float) -> float:
@@ -136,19 +161,37 @@ def _with_stalls(parts: Parts, loop: float) -> float:
     return pace + max(0.0, seconds - depth * pace) * share / (1 + share * (depth - 1))
 
 
-def with_gpu_time(trial: Trial, work: Work, costs: Costs, compilation: Compilation | None) -> Trial:
+class Step(NamedTuple):
+    """The step alone, the GPU's busy part of it, and what was paid once to have it so."""
+
+    seconds: float | None
+    busy: float | None
+    setup: float = 0.0
+
+    @classmethod
+    def under(
+        cls, config: Config, costs: Costs, compilation: Compilation | None, layout: Layout | None
+    ) -> "Step":
+        step = cls(costs.step, costs.step_busy)
+        if config.channels_last and layout:
+            step = cls(layout.step, layout.busy, layout.seconds)
+        if config.compile and compilation:
+            setup = step.setup + compilation.seconds
+            step = cls(compilation.compiled_step, compilation.compiled_busy, setup)
+        return step
+
+
+def with_gpu_time(trial: Trial, work: Work, costs: Costs, alone: Step, sent: float = 1.0) -> Trial:
     """Within a step the device is busy or waits for launches. Outside one, and outside the copy of
     a batch, it waits for data. A trial with no step time of its own gets that of the step alone."""
-    job, step, busy = trial.job_seconds, costs.step, costs.step_busy
+    job, (step, busy, setup) = trial.job_seconds, alone
     if job is None or step is None or not work.on_cuda:
         return trial
-    if trial.config.compile and compilation:
-        job, step = job - compilation.seconds, compilation.compiled_step
-        busy = compilation.compiled_busy
+    job -= setup
     pace = max(job / work.total_batches, 1e-12)
     step = min(pace, step if trial.step_seconds is None else trial.step_seconds)
     copy = costs.copy_pinned if trial.config.pin_memory else costs.copy
-    copy = min(pace - step, copy or 0.0)
+    copy = min(pace - step, sent * (copy or 0.0))
     data = max(0.0, 1 - (step + copy) / pace)
     if busy is None:
         return replace(trial, gpu_data_wait=data)

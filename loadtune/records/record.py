@@ -18,6 +18,14 @@ Phase = Literal["sample", "search", "confirm", "live"]
 
 # Stands in for the length of an epoch that has no `len` and was not seen to end.
 ASSUMED_EPOCH_BATCHES = 1000
+# The GPU is busy for less of such a step than this. Measured steps were under 30% or over 95%.
+_LAUNCH_BOUND = 0.7
+# Two events with nothing between them are up to this far apart.
+_NO_KERNEL_SECONDS = 2e-5
+
+
+def is_launch_bound(step: float, busy: float | None) -> bool:
+    return busy is not None and _NO_KERNEL_SECONDS < busy < _LAUNCH_BOUND * step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +76,7 @@ class Work:
     device: str = "cpu"
     allow: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    max_cache: Count | None = None
     ranks: Length = 1
     origin: str | None = None
 
@@ -169,6 +178,10 @@ class Costs:
         return (self.copy or 0.0) / 2 if self.copy_pinned is None else self.copy_pinned
 
     @property
+    def is_launch_bound(self) -> bool:
+        return is_launch_bound(self.step or 0.0, self.step_busy)
+
+    @property
     def step_cores(self) -> float:
         """How many cores the step keeps busy."""
         return (self.step_cpu or 0.0) / self.step if self.step else 0.0
@@ -184,11 +197,62 @@ class Compilation:
     compiled_busy: Amount | None = None
     modules: tuple[str, ...] = ("",)
     agrees: bool | None = None
+    mode: str | None = None
+    # Whether `eager_step` and `compiled_step` were both timed with `channels_last`.
+    after_layout: bool = False
 
     @property
     def break_even_steps(self) -> int | None:
         saved = self.eager_step - self.compiled_step
         return math.ceil(self.seconds / saved) if saved > 1e-12 else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The step as it is and with `channels_last`, and the `seconds` that the first steps cost."""
+
+    seconds: Amount
+    plain_step: Amount
+    step: Amount
+    busy: Amount | None = None
+    agrees: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lessons:
+    """Where a dataset's transforms can be cut. Each is named by its steps."""
+
+    # The first step that cannot be kept; and the first that a table of bytes can stand for.
+    cuts: dict[str, Count] = field(default_factory=dict)
+    tails: dict[str, Count] = field(default_factory=dict)
+    # Those whose output the dataset works on.
+    opaque: tuple[str, ...] = ()
+    keeps_state: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Savings:
+    """What one sample costs as it is, with the cache, and sent as bytes. Seconds are of CPU."""
+
+    plain: Amount = 0.0
+    sample_bytes: Count = 0
+    # `hit` is None where the cache does not fit the dataset.
+    miss: Amount = 0.0
+    hit: Amount | None = None
+    hit_wait: Amount = 0.0
+    kept_bytes: Count = 0
+    kept_varies: bool = False
+    is_whole: bool = False
+    why_not_kept: str | None = None
+    # The steps that a table stands for, or None; the table's own time on the host; and the share
+    # of a batch's bytes that is still sent.
+    tail: Amount | None = None
+    finishing: Amount = 0.0
+    byte_share: Amount = 1.0
+    why_not_finished: str | None = None
+    lessons: Lessons = field(default_factory=Lessons)
+    # Of what is kept of the first samples.
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,6 +311,8 @@ class Record:
     costs: Costs | None = None
     stages: tuple[SamplePart, ...] = ()
     compilation: Compilation | None = None
+    layout: Layout | None = None
+    savings: Savings | None = None
     choices: tuple[Choice, ...] = ()
     seconds: Amount | None = None
     waited_seconds: Amount | None = None

@@ -3,13 +3,22 @@
 from dataclasses import asdict
 
 from loadtune.records import units
-from loadtune.records.config import Config, is_stock, label, loader_kwargs, needs_device
+from loadtune.records.config import (
+    Config,
+    changes_step,
+    is_stock,
+    label,
+    loader_kwargs,
+    needs_device,
+    settings_for,
+)
 from loadtune.records.findings import LIMITS, Finding
-from loadtune.records.projection import with_gpu_time
+from loadtune.records.projection import Step, with_gpu_time
 from loadtune.records.record import Pick, Record, Trial
 from loadtune.report.trial_table import Row, rows
 
 _DATASET_LIMITS = {"limit-cpu", "limit-storage", "limit-cores"}
+_CHECKS = {True: "matches eager", False: "differs from eager", None: "is too random to check"}
 
 
 def errors(record: Record) -> list[Finding]:
@@ -89,7 +98,7 @@ def snippets(record: Record) -> list[tuple[str, str]]:
     code = f"DataLoader(..., {', '.join(settings[:2])},\n           {', '.join(settings[2:])})"
     pieces = [("Settings to paste:", code)]
     if not is_stock(best):
-        defaults = asdict(Config()) | {"compile": best.compile, "prefetch_factor": 2}
+        defaults = asdict(Config()) | settings_for(best, "step") | {"prefetch_factor": 2}
         changed = [f"{k}={v}" for k, v in asdict(best).items() if v and v != defaults[k]]
         pairs = (", ".join(changed[at : at + 2]) for at in range(0, len(changed), 2))
         inner = ",\n                         ".join(pairs)
@@ -99,8 +108,9 @@ def snippets(record: Record) -> list[tuple[str, str]]:
     if stock.pin_memory and record.mode == "probe":
         caption, code = pieces.pop()
         pieces.append((caption, f"{code}\n# and in the loop: x.to(device, non_blocking=True)"))
-    if best.compile:
-        pieces.append(("Compile the model in place:", "model = result.apply(model)"))
+    if changes_step(best):
+        verb = "Compile" if best.compile else "Convert"
+        pieces.append((f"{verb} the model in place:", "model = result.apply(model)"))
     return pieces
 
 
@@ -139,7 +149,8 @@ def _gpu_row(record: Record, config: Config, job: float | None) -> Row | None:
     if row is not None or job is None or record.costs is None:
         return row
     guess = Trial(config=config, phase="sample", job_seconds=job)
-    return Row(record, [with_gpu_time(guess, record.work, record.costs, record.compilation)])
+    step = Step.under(config, record.costs, record.compilation, record.layout)
+    return Row(record, [with_gpu_time(guess, record.work, record.costs, step)])
 
 
 def describe_job(record: Record) -> str:
@@ -161,10 +172,8 @@ def floor_seconds(record: Record) -> float | None:
     """The job if data cost nothing."""
     if record.costs is None or record.costs.step is None:
         return None
-    if record.best.config.compile and record.compilation:
-        compiled = record.compilation
-        return compiled.compiled_step * record.work.total_batches + compiled.seconds
-    return record.costs.step * record.work.total_batches
+    step = Step.under(record.best.config, record.costs, record.compilation, record.layout)
+    return (step.seconds or 0.0) * record.work.total_batches + step.setup
 
 
 def facts(record: Record) -> list[str]:
@@ -193,11 +202,33 @@ def facts(record: Record) -> list[str]:
     if chosen is not None and (on_gpu := chosen.median("gpu_memory_bytes")) is not None:
         on_host = units.size(chosen.median("memory_bytes"))
         lines.append(f"Memory in use: {on_host}, and {units.size(on_gpu)} on the GPU.")
-    if sentence := compile_sentence(record):
-        lines.append(sentence)
+    lines += filter(
+        None, (tell(record) for tell in (cache_sentence, layout_sentence, compile_sentence))
+    )
     if record.mode == "probe" and record.seconds is not None:
         lines.append(f"Tuning took {units.seconds(record.seconds)}, compile time apart.")
     return lines
+
+
+def cache_sentence(record: Record) -> str | None:
+    savings, size = record.savings, record.best.config.sample_cache
+    if not size or savings is None or savings.hit is None:
+        return None
+    what = "whole samples" if savings.is_whole else "each sample up to its first random step"
+    return (
+        f"The cache keeps {what}: {units.size(savings.kept_bytes)} each, and at most "
+        f"{units.size(size)} in all. A sample then takes {units.seconds(savings.hit)} of CPU, "
+        f"against {units.seconds(savings.plain)}."
+    )
+
+
+def layout_sentence(record: Record) -> str | None:
+    if (layout := record.layout) is None:
+        return None
+    return (
+        f"channels_last: a step takes {units.seconds(layout.plain_step)} without and "
+        f"{units.seconds(layout.step)} with it. Its output {_CHECKS[layout.agrees]}."
+    )
 
 
 def compile_sentence(record: Record) -> str | None:
@@ -206,12 +237,12 @@ def compile_sentence(record: Record) -> str | None:
         return None
     steps = compilation.break_even_steps
     pays = "It never pays" if steps is None else f"It pays after {units.count(steps, 'step')}"
-    check = {True: "matches eager", False: "differs from eager", None: "is too random to check"}
+    mode = f" ({compilation.mode})" if compilation.mode else ""
     return (
-        f"torch.compile: a step takes {units.seconds(compilation.eager_step)} eager and "
+        f"torch.compile{mode}: a step takes {units.seconds(compilation.eager_step)} eager and "
         f"{units.seconds(compilation.compiled_step)} compiled, after "
         f"{units.seconds(compilation.seconds)} of compiling. {pays}; this job has "
-        f"{record.work.total_batches:,}. Its output {check[compilation.agrees]}."
+        f"{record.work.total_batches:,}. Its output {_CHECKS[compilation.agrees]}."
     )
 
 

@@ -28,7 +28,7 @@ _BUSY_THREADS = 1.5
 
 
 def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict) -> None:
-    verdict.stages = evidence.stages
+    verdict.stages, verdict.savings = evidence.stages, evidence.savings
     first, report = evidence.first, evidence.workers
     verdict.scratch = evidence.writes.scratch
     if own_error := evidence.own_error or (report and report.own_error):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
-from loadtune.records.record import SamplePart
+from loadtune.records.record import SamplePart, Savings
 from loadtune.screen.readings import Reading
 from loadtune.screen.worker_check import WorkerReport
 
@@ -31,6 +31,7 @@ class Evidence:
     writes: Writes = field(default_factory=Writes)
     workers: WorkerReport | None = None
     stages: tuple[SamplePart, ...] = ()
+    savings: Savings | None = None
     used_connection: bool = False
     shares_memory: bool = False
     crash: str | None = None
@@ -69,6 +70,7 @@ class Verdict:
     python_bytes: int = 0
     worker_bytes: int = 0
     stages: tuple[SamplePart, ...] = ()
+    savings: Savings | None = None
 
     def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:
         self.hazards.append(Hazard(cause, max_workers=0, rules_out=("threads",), harmful=harmful))

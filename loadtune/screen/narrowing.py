@@ -13,6 +13,7 @@ from loadtune.search.space import Space
 
 def note_verdict(space: Space, verdict: Verdict) -> None:
     space.rule_out(*verdict.hazards)
+    space.savings = verdict.savings
     space.dataset_bytes, space.measured_worker_bytes = verdict.python_bytes, verdict.worker_bytes
 
 

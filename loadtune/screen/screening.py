@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing import parent_process
@@ -13,12 +13,14 @@ from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import finding, own_fault
 from loadtune.records.log import log
+from loadtune.records.record import Savings
 from loadtune.screen import checks, static_checks
 from loadtune.screen.collecting import Keys, Task, read_without_workers
 from loadtune.screen.copies import protected
 from loadtune.screen.device_use import is_on_device
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.objects import array_addresses, walk
+from loadtune.screen.readings import ReadingPlan
 from loadtune.screen.summary import shapes_of
 from loadtune.screen.tensors import plain_tensors
 from loadtune.screen.worker_check import TwoWorkers
@@ -30,6 +32,8 @@ from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 # Rule of thumb: when two forked workers count as hung.
 _FORKED_WORKER_SECONDS = 3.0
 
+Run = Callable[[Task], Any]
+
 
 class Terms(NamedTuple):
     """The user's settings, the findings that they overrule, and what the screen may do."""
@@ -40,6 +44,22 @@ class Terms(NamedTuple):
     spawns: bool = True
     # Whether it may read a copy in this process, for which it borrows the global generators.
     reads_here: bool = True
+    # Tries the levers that rewire a sample, on the screen's copies; and whether that is all to do.
+    rehearsal: Callable[..., Savings | None] | None = None
+    only_rehearses: bool = False
+
+    def read(
+        self, evidence: Evidence, source: Source, keys: Keys, run: Run, deadline: float
+    ) -> ReadingPlan | None:
+        if self.only_rehearses:
+            return None
+        return read_without_workers(evidence, source, keys, run, deadline, self.ignore)
+
+    def rehearse(self, evidence: Evidence, keys: Keys, run: Run, deadline: float) -> None:
+        first = evidence.first
+        is_readable = first is not None and not (first.failure or first.uses_device)
+        if self.rehearsal is not None and (is_readable or self.only_rehearses):
+            evidence.savings = self.rehearsal(run, keys, first, deadline - time.perf_counter())
 
 
 class Screening:
@@ -66,7 +86,9 @@ class Screening:
                     return None
             self.close()
             evidence, self._evidence = self._evidence, None
-            if evidence is not None:
+            if evidence is not None and self._terms.only_rehearses:
+                self._verdict.savings = evidence.savings
+            elif evidence is not None:
                 checks.judge(evidence, self._source, self._terms.baseline, self._verdict)
         return self._verdict
 
@@ -105,7 +127,7 @@ class Screening:
         if on_device or (tensors and source.worker_init_fn is None):
             verdict.outline = shapes_of(tensors)
         elif verdict.forkable:
-            self._child = fork.Child(partial(_supervise, source, keys, self._deadline, ignore))
+            self._child = fork.Child(partial(_supervise, source, keys, self._deadline, self._terms))
         elif self._terms.reads_here:
             self._look_in_process(keys)
         else:
@@ -149,7 +171,8 @@ class Screening:
 
         evidence = Evidence()
         try:
-            plan = read_without_workers(evidence, source, keys, run, self._deadline, ignore)
+            plan = self._terms.read(evidence, source, keys, run, self._deadline)
+            self._terms.rehearse(evidence, keys, run, self._deadline)
         except OutOfTime:
             self._give_up()
         except _OwnError as error:
@@ -192,9 +215,7 @@ def _send_answer(task: Task, source: Source, pipe: fork.Pipe) -> None:
         pipe.send(error)
 
 
-def _supervise(
-    source: Source, keys: Keys, deadline: float, ignore: tuple[str, ...], pipe: fork.Pipe
-) -> None:
+def _supervise(source: Source, keys: Keys, deadline: float, terms: Terms, pipe: fork.Pipe) -> None:
     began = time.perf_counter()
     evidence = Evidence()
     tripwire = Tripwire([pipe.connection.fileno(), parent_process().sentinel])  # type: ignore[union-attr]
@@ -214,10 +235,11 @@ def _supervise(
 
     try:
         evidence.shares_memory = fork.own_memory(array_addresses(walk(source)))
-        if plan := read_without_workers(evidence, source, keys, run, math.inf, ignore):
+        if plan := terms.read(evidence, source, keys, run, math.inf):
             now = time.perf_counter()
             patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
             evidence.workers = TwoWorkers(source, plan, patience).poll(patience + 1)
+        terms.rehearse(evidence, keys, run, deadline)
     except _Tripped:
         evidence.used_connection = True
     except ReaderLost as error:

@@ -113,4 +113,5 @@ class Advisor:
 @lru_cache(maxsize=4096)
 def family_of(config: Config) -> tuple[object, ...]:
     """The same for settings that differ only in their count of readers."""
-    return kind_of(config), *settings_for(config, "queue", "pinning", "device", "step").values()
+    rest = settings_for(config, "queue", "pinning", "device", "step").values()
+    return kind_of(config), *rest, *map(bool, settings_for(config, "making").values())

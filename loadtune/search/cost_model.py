@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from loadtune.records.config import Config, changes_step, kind_of, readers
-from loadtune.records.projection import Parts, Shape, job_seconds, shape_of
-from loadtune.records.record import Compilation, Costs, Trial
+from loadtune.records.config import Config, changes_step, is_rewired, kind_of, readers
+from loadtune.records.projection import Parts, Shape, Step, job_seconds, shape_of, with_gpu_time
+from loadtune.records.record import Compilation, Costs, Layout, Savings, Trial
 from loadtune.search import observations
 from loadtune.search.space import Space
 from loadtune.search.statistics import EXCERPT_SECONDS, SHORTEST_WINDOW_SECONDS
@@ -28,7 +28,7 @@ class CostModel:
 
     def __init__(self, costs: Costs, space: Space, compilation: Compilation | None = None) -> None:
         self.work, self.machine, self._space = space.work, space.machine, space
-        self.compilation = compilation
+        self.compilation, self.cache_sharers = compilation, space.cache_sharers
         self.trials: dict[Config, list[Trial]] = {}
         self.sampled: list[Trial] = []
         self.tail, self.uneven = (0.0, 0.0), False
@@ -37,6 +37,14 @@ class CostModel:
         self._steps: list[float] = []
         self._errors: dict[Config, float] = {}
         self.set_costs(costs)
+
+    @property
+    def savings(self) -> Savings:
+        return self._space.savings or Savings()
+
+    @property
+    def layout(self) -> Layout | None:
+        return self._space.layout
 
     @property
     def step_is_threaded(self) -> bool:
@@ -63,7 +71,13 @@ class CostModel:
         self._errors = {c: math.log(self.measured(c) / self.structural(c)) for c in self.trials}
 
     def trials_of(self, kind: str | None) -> list[Trial]:
-        return [t for config, ts in self.trials.items() if kind_of(config) == kind for t in ts]
+        """Those that show what the user's own code costs."""
+        alike = (c for c in self.trials if kind_of(c) == kind and not is_rewired(c))
+        return [trial for config in alike for trial in self.trials[config]]
+
+    def with_gpu_time(self, trial: Trial) -> Trial:
+        step = Step.under(trial.config, self.costs, self.compilation, self.layout)
+        return with_gpu_time(trial, self.work, self.costs, step, self.parts(trial.config).sent)
 
     def measured(self, config: Config) -> float:
         return statistics.median(trial.job_seconds or 0.0 for trial in self.trials[config])
@@ -101,7 +115,8 @@ class CostModel:
         cores, step = self.machine.cores if self.step_fills_cores else costs.step_cores, parts.step
         launch = step if costs.step_launch is None else costs.step_launch
         slack = step - launch if launch < _HOST_AHEAD * (parts.busy or step) else 0.0
-        # Pinned or not, some thread copies the batch on the host.
+        # Pinned or not, some thread copies the batch on the host; or finishes it there.
+        copy = parts.copy if self.work.device == "cpu" else copy * parts.sent
         return self.memo.setdefault(
             config, parts._replace(step_cpu=cores * step + copy, slack=slack)
         )
@@ -125,7 +140,8 @@ class CostModel:
         shape, round_of = self.shape(config), max(1, config.num_workers)
         window = max(round_of * shape.steady, 1.5 * SHORTEST_WINDOW_SECONDS)
         part = shape.latency + round_of * self.parts(config).loop + window
-        return shape.startup + max(SHORTEST_WINDOW_SECONDS, min(part, shape.busy))
+        warm = 2 * SHORTEST_WINDOW_SECONDS * bool(self.parts(config).hits)
+        return shape.startup + max(SHORTEST_WINDOW_SECONDS, min(part, shape.busy)) + warm
 
     def sampling_seconds(self, workers: int) -> float:
         """The same for a trial on samples. It needs no start-up if a larger one has been run."""
@@ -136,7 +152,7 @@ class CostModel:
 
     def _learn_whole_batches(self, trial: Trial) -> None:
         self.trials.setdefault(trial.config, []).append(trial)
-        if kind_of(trial.config) is None:
+        if kind_of(trial.config) is None and not is_rewired(trial.config):
             alike = self.trials_of(None)
             self.costs = replace(
                 self.costs,
@@ -144,7 +160,9 @@ class CostModel:
                 batch_wait=statistics.median(t.batch_wait_seconds or 0.0 for t in alike),
             )
         self._learn_step(trial)
-        every = [trial for trials in self.trials.values() for trial in trials]
+        every = [t for ts in self.trials.values() for t in ts if not self.parts(t.config).hits]
+        if not every:
+            return
         self.tail = observations.slow_tail(t for t in every if not self.parts(t.config).threaded)
         self.uneven = self.tail[0] > 0 or observations.are_uneven(every)
 
@@ -171,7 +189,7 @@ class CostModel:
         near = [
             (max(self.distance(config, tried), 0.05), error)
             for tried, error in self._errors.items()
-            if kind_of(tried) == kind_of(config)
+            if kind_of(tried) == kind_of(config) and is_rewired(tried) == is_rewired(config)
         ]
         error = observations.weighted(((gap**-2, error) for gap, error in near), 0.0)
         # What slowed a trial may not apply far from it.

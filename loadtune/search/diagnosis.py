@@ -6,23 +6,21 @@ from typing import NamedTuple
 
 from loadtune.records.config import (
     Config,
+    is_allowed,
+    is_rewired,
     label,
     readers,
     settings_for,
     stock_part,
 )
 from loadtune.records.findings import ADVICE, SPECIAL_ADVICE, Finding, finding
-from loadtune.records.projection import Parts
+from loadtune.records.projection import Parts, epoch_seconds
+from loadtune.records.record import is_launch_bound
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor
 
 # Within this of the step alone, no loader could gain enough to be worth the user's work.
 _NEAR_FLOOR = 1.2
-# A step is launch-bound if the GPU is busy for less of it than this. Measured steps were either
-# under 30% or over 95%.
-_LAUNCH_BOUND = 0.7
-# Two events with nothing between them are up to this far apart.
-_NO_KERNEL_SECONDS = 2e-5
 # With fewer of the cores in use than this share, more workers would beat cheaper samples.
 _CORES_IN_USE = 0.75
 
@@ -45,6 +43,7 @@ def diagnose(advisor: Advisor, config: Config, openings: Sequence[Opening] = ())
 
 
 def _scaled(share: float, *names: str) -> Change:
+    names += ("hit_cpu",) * ("cpu" in names) + ("hit_wait",) * ("wait" in names)
     return lambda parts: parts._replace(**{name: share * getattr(parts, name) for name in names})
 
 
@@ -80,10 +79,14 @@ class _Diagnosis:
         limit = max(causes, key=weight)[0]() if causes else self._last_word or self._cpu_limit()
         opening = max(openings, key=lambda opening: opening.gain, default=None)
         if opening is not None:
-            persists = self._model.parts(opening.config).persists
+            persists = self._only_persists(opening.config)
             if (persists and limit.code == "limit-startup") or opening.gain > limit.numbers["gain"]:
                 limit = self._opened(opening)
         return replace(limit, message=self._lead() + limit.message)
+
+    def _only_persists(self, config: Config) -> bool:
+        parts = self._model.parts(config)
+        return parts.persists and bool(parts.hits) == bool(self._parts.hits) and not parts.threaded
 
     def _loader_causes(self) -> list[Cause]:
         causes: list[Cause] = []
@@ -111,6 +114,12 @@ class _Diagnosis:
 
     def _lead(self) -> str:
         model, rival = self._model, self._workers
+        if self._parts.hits:
+            first = epoch_seconds(self._parts, self._work, model.machine.cores)[0]
+            share = min(1.0, first / model.structural(self._config))
+            return f"The first epoch fills the cache, and is about {percent(share)} of the job. "
+        if is_rewired(self._config):
+            return ""
         # Where only a lever of ours beats workers, the stock loader still wants them.
         alone = stock_part(self._config)
         if readers(self._config) or rival is None or model.predict(rival) <= model.predict(alone):
@@ -133,7 +142,9 @@ class _Diagnosis:
 
     def _opened(self, opening: Opening) -> Finding:
         costs = self._costs
-        if self._model.parts(opening.config).persists and not self._parts.persists:
+        if settings_for(opening.config, "step") != settings_for(self._config, "step"):
+            limit = self._step_limit()
+        elif self._only_persists(opening.config) and not self._parts.persists:
             limit = self._startup_limit(opening.config)
         else:
             waits = costs.batch_wait > costs.batch_cpu
@@ -145,7 +156,7 @@ class _Diagnosis:
         step, busy = self._step, self._busy
         share = min(1.0, step * self._work.total_batches / self._job)
         message = f"The step itself, {seconds(step)}, is {percent(share)} of the job."
-        if busy is None or not _NO_KERNEL_SECONDS < busy < _LAUNCH_BOUND * step:
+        if busy is None or not is_launch_bound(step, busy):
             item = finding("limit-step", message, step=step, share=share)
             return self._halved(item, "step", *_STEP)
         message += (
@@ -154,15 +165,21 @@ class _Diagnosis:
         )
         item = finding("limit-launch", message, step=step, busy=busy, share=share)
         gain = self._gain(lambda parts: parts._replace(step=busy))
-        return self._advised(item, item.advice, "CUDA graphs could make {} at most", gain)
+        is_open = is_allowed("compile_mode", self._work.allow)
+        advice = item.advice if is_open else f"{item.advice} {SPECIAL_ADVICE['allow-graphs']}"
+        return self._advised(item, advice, "With no gaps, {} would be at most", gain)
 
     def _beside_step(self) -> str:
         return f"; the step takes {seconds(self._step)}" if self._work.has_step else ""
 
+    def _a_batch(self) -> str:
+        cpu = seconds(self._costs.batch_cpu)
+        return f"{'Uncached, a' if self._parts.hits else 'A'} batch takes {cpu}"
+
     def _one_core(self) -> Finding:
         cpu, used = self._costs.batch_cpu, max(1, readers(self._config))
         message = (
-            f"A batch takes {seconds(cpu)} of CPU, and reading has {used} of "
+            f"{self._a_batch()} of CPU, and reading has {used} of "
             f"{count(self._model.machine.cores, 'usable core')}{self._beside_step()}."
         )
         return finding("limit-cpu", message, cpu=cpu, cores=self._model.machine.cores)
@@ -177,19 +194,16 @@ class _Diagnosis:
         elif held_back or machine.cores <= 1 or step_needs_them:
             of_host = f" of the machine's {machine.host_cores}" if held_back else ""
             message = (
-                f"A batch takes {seconds(cpu)} of CPU{self._beside_step()}, and they share "
-                f"{cores}{of_host}."
+                f"{self._a_batch()} of CPU{self._beside_step()}, and they share {cores}{of_host}."
             )
             item = finding("limit-cores", message, cores=machine.cores, cpu=cpu)
             gain = self._gain(_scaled(0.5, "cpu", "send", "step_cpu"))
             return self._advised(item, item.advice, "Twice the cores would make {} up to", gain)
         else:
-            message = (
-                f"A batch takes {seconds(cpu)} of CPU in the dataset, on {cores}"
-                f"{self._beside_step()}."
-            )
+            message = f"{self._a_batch()} of CPU in the dataset, on {cores}{self._beside_step()}."
             item = finding("limit-cpu", message, cpu=cpu, cores=machine.cores)
         advice = SPECIAL_ADVICE["cheaper-images"] if self._work.float_images else ""
+        advice = SPECIAL_ADVICE["already-cached"] if self._parts.hits else advice
         return self._halved(item, "CPU time", "cpu", advice=advice)
 
     def _storage_limit(self) -> Finding:
@@ -234,6 +248,7 @@ class _Diagnosis:
             f"takes {seconds(making)}."
         )
         item = finding("limit-transfer", message, transfer=moving, making=making)
-        advice = SPECIAL_ADVICE["smaller-images"] if self._work.float_images else item.advice
+        is_wide = self._work.float_images and parts.sent == 1
+        advice = SPECIAL_ADVICE["smaller-images"] if is_wide else item.advice
         gain = self._gain(_scaled(0.25, "send", "receive"))
         return self._advised(item, advice, "A quarter of it would make {}", gain)

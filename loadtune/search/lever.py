@@ -25,6 +25,8 @@ class SearchLever:
     helps_step_bound = False
     # The code of the finding that suggests allowing it.
     hint = ""
+    # Whether all of its gain comes after the first epoch.
+    needs_epochs = False
 
     def values(self, base: Config, space: "Space") -> Iterable[Any]:
         """Those worth adding to `base`, in which the levers before this one are set."""

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from loadtune.records.config import Config, Part, label, settings_for
+from loadtune.records.config import ABOUT, UNCHANGING, Config, Part, label, settings_for
 from loadtune.records.findings import ADVICE, LIMITS, Finding, finding
-from loadtune.records.projection import epoch_seconds
+from loadtune.records.projection import epoch_seconds, job_seconds
 from loadtune.records.record import Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor, near_best
+from loadtune.search.cost_model import CostModel
 from loadtune.search.diagnosis import Opening, diagnose
 from loadtune.search.lever import SearchLever
 from loadtune.search.space import Space
@@ -19,6 +20,8 @@ from loadtune.search.tuning import Tuning
 # Each is where a user would begin to care, and is well clear of a trial's noise.
 _WORTH_A_MENTION = 1.08
 _CROWDED = 2.5
+_NEARLY_ALL = 0.95
+_USUAL_EPOCHS = 10
 _BUSY_NEIGHBOURS = 0.25
 _LONGEST_JOB_EPOCHS = 10_000
 _AFTER_READING: tuple[Part, ...] = ("pinning", "device", "step")
@@ -43,6 +46,8 @@ def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Find
     more = [
         *tuning.objections,
         *(_lever_finding(lever, opening) for lever, opening in unasked.items()),
+        *_over_more_epochs(advisor, config),
+        cache_finding(advisor.space, advisor.model.parts(config).hits or None),
         noise_finding(tuning.trials),
         job_length_finding(advisor, config),
         _memory_finding(tuning.trials),
@@ -74,19 +79,24 @@ def explain(
                 advice = ADVICE[cause.code] if "\n" in cause.advice else cause.advice
                 openings.append(Opening(skipped, gain, f"See [{cause.code}]. {advice}"))
     findings.insert(0, diagnose(advisor, config, openings))
-    beside = [t.step_seconds or 0.0 for t in model.trials.get(config, ()) if config.num_workers]
-    alone = model.costs.step or 0.0
-    if beside and model.step_is_threaded and min(beside) > _CROWDED * alone:
-        message = (
-            f"The step takes {seconds(alone)} alone and {seconds(min(beside))} beside the workers, "
-            "because its threads have to queue for cores."
-        )
-        findings.append(finding("step-crowded", message, alone=alone, beside=min(beside)))
+    findings += filter(None, [crowded_finding(model, config)])
     share, slow = model.tail
     if share and share * slow > 0.2 * (model.costs.batch_cpu + model.costs.batch_wait):
         message = f"{percent(share)} of batches are far slower than the rest, at {seconds(slow)}."
         findings.append(finding("slow-samples", message, share=share, seconds=slow))
     return findings, skips
+
+
+def crowded_finding(model: CostModel, config: Config) -> Finding | None:
+    beside = [t.step_seconds or 0.0 for t in model.trials.get(config, ()) if config.num_workers]
+    alone = model.parts(config).loop
+    if not (beside and model.step_is_threaded and min(beside) > _CROWDED * alone):
+        return None
+    message = (
+        f"The step takes {seconds(alone)} alone and {seconds(min(beside))} beside the workers: "
+        "after each operation, its threads wait for one that is queueing for a core."
+    )
+    return finding("step-crowded", message, alone=alone, beside=min(beside))
 
 
 def noise_finding(trials: Sequence[Trial]) -> Finding | None:
@@ -105,29 +115,63 @@ def noise_finding(trials: Sequence[Trial]) -> Finding | None:
     return finding("noisy", " ".join(seen), spread=spread) if seen else None
 
 
-def _opening(advisor: Advisor, config: Config, lever: SearchLever) -> Opening | None:
+def _opening(
+    advisor: Advisor, config: Config, lever: SearchLever, epochs: int | None = None
+) -> Opening | None:
     """The settings to use if `lever` were allowed, where it is predicted to be worth it."""
     space, model = advisor.space, advisor.model
     # Where workers take seconds to start, even an unsure gain is worth a note.
     if not lever.is_predictable(model) and space.machine.start_method == "fork":
         return None
-    rest, wider = settings_for(config, *_AFTER_READING), space.offering(lever.field)
-    alike = [c for c in wider.allowed() if settings_for(c, *_AFTER_READING) == rest]
-    using, without = (
-        [c for c in alike if bool(vars(c)[lever.field]) is on] for on in (True, False)
-    )
+    if epochs is not None:
+        space = replace(space, work=replace(space.work, epochs=epochs))
+    about = ABOUT[lever.field]
+    fixed = [part for part in _AFTER_READING if part != about.acts_on and not about.needs]
+    rest = settings_for(config, *fixed).items()
+    using = [c for c in space.allowing(lever.field).allowed() if vars(c)[lever.field]]
+    using, without = ([c for c in cs if rest <= vars(c).items()] for cs in (using, space.allowed()))
     if not using or not without:
         return None
-    best = near_best(using, model.structural, TIE)[0]
+
+    def job(settings: Config) -> float:
+        return job_seconds(model.parts(settings), space.work, space.machine.cores)
+
+    best = near_best(using, job, TIE)[0]
     # Against the best count without the lever, so that none of a count's gain is credited to it.
-    gain = min(map(model.structural, without)) / model.structural(best)
+    gain = min(map(job, without)) / job(best)
     return Opening(best, gain, ADVICE[lever.hint]) if gain > _WORTH_A_MENTION else None
 
 
-def _lever_finding(lever: SearchLever, opening: Opening) -> Finding:
+def _lever_finding(lever: SearchLever, opening: Opening, over: str = "") -> Finding:
     config, gain, _ = opening
-    message = f"Using {label(config)} is predicted to be up to {gain:.2f} times as fast again."
+    message = (
+        f"Using {label(config)} is predicted to be up to {gain:.2f} times as fast again{over}."
+    )
     return finding(lever.hint, message, gain=gain)
+
+
+def _over_more_epochs(advisor: Advisor, config: Config) -> list[Finding]:
+    """Where one epoch was scored only because the job's length was not given."""
+    space = advisor.space
+    if space.work.epochs or space.work.steps or space.savings is None:
+        return []
+    levers = (lever for lever in space.levers if lever.needs_epochs and lever.field in space.locked)
+    found = ((lever, _opening(advisor, config, lever, _USUAL_EPOCHS)) for lever in levers)
+    over = f" over {_USUAL_EPOCHS} epochs"
+    return [_lever_finding(lever, opening, over) for lever, opening in found if opening]
+
+
+def cache_finding(space: Space, hits: float | None) -> Finding | None:
+    """For a user who allowed the cache. `hits` is its share of later epochs, if it is used."""
+    savings = space.savings
+    if UNCHANGING not in space.offered or savings is None:
+        return None
+    if savings.hit is None:
+        return finding("not-cached", f"No sample can be cached: {savings.why_not_kept}.")
+    if hits is None or hits > _NEARLY_ALL:
+        return None
+    message = f"The cache is predicted to hold {percent(hits)} of a later epoch's samples."
+    return finding("cache-partial", message, share=hits)
 
 
 def _memory_finding(trials: Sequence[Trial]) -> Finding | None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadtune.records.config import Config
-from loadtune.records.projection import with_gpu_time
 from loadtune.records.record import Trial
 from loadtune.search.tuning import Tuning
 
@@ -23,5 +22,5 @@ def trials_to_record(tuning: Tuning) -> Iterator[Trial]:
             config = replace(best, num_workers=workers) if best.num_workers else trial.config
             config = config if workers else trial.config
             trial = replace(trial, config=config, job_seconds=model.predict(config))
-            trial = with_gpu_time(trial, model.work, model.costs, model.compilation)
+            trial = model.with_gpu_time(trial)
         yield trial

@@ -4,10 +4,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadtune.records import units
-from loadtune.records.config import Config, batches_in_flight, changes_step, footprint, settings_for
+from loadtune.records.config import (
+    ABOUT,
+    Config,
+    batches_in_flight,
+    changes_step,
+    footprint,
+    is_allowed,
+    is_rewired,
+    settings_for,
+)
 from loadtune.records.findings import Finding, Hazard, finding, with_advice_for
 from loadtune.records.log import log
-from loadtune.records.record import Machine, Trial, Work
+from loadtune.records.record import Layout, Machine, Savings, Trial, Work
 from loadtune.search.lever import SearchLever
 
 # The part of a limit that loadtune's own choices may fill: what they need is only estimated.
@@ -32,6 +41,13 @@ class Space:
     # What each worker comes to copy from the dataset.
     dataset_bytes: int = 0
     measured_worker_bytes: int = 0
+    # What other loaders' caches have taken, and how many ranks would share this one's.
+    claimed_bytes: int = 0
+    cache_sharers: int = 1
+    # What a rehearsal and the probe have found, for the levers that depend on it.
+    savings: Savings | None = None
+    layout: Layout | None = None
+    compiled_with: dict[str, Any] = field(default_factory=dict)
     _candidates: dict[Config, Finding | None] = field(init=False, repr=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -87,8 +103,10 @@ class Space:
             log.debug("Ruled out by [%s]: %s", hazard.finding.code, hazard.finding.message)
             self.hazards += (hazard,)
 
-    def offering(self, name: str) -> "Space":
-        return replace(self, offered=self.offered | {name})
+    def allowing(self, name: str) -> "Space":
+        """With all that the `allow` for this lever would open."""
+        opened = {other for other in self.locked if is_allowed(other, ABOUT[name].allowed_by[:1])}
+        return replace(self, offered=self.offered | opened)
 
     def learn(self, trial: Trial) -> None:
         """Narrows the space by what a trial showed."""
@@ -96,6 +114,8 @@ class Space:
         to_blame = tuple(on.field for on in self.levers_in(config) if trial.cause in on.failures)
         if trial.cause == "gpu-memory":
             self.offered -= set(to_blame)
+        elif trial.error and trial.at_fault and is_rewired(config):
+            self.offered -= {name for name, on in settings_for(config, "making").items() if on}
         elif trial.error and trial.at_fault and workers and not changes_step(config):
             message = f"{units.count(workers, 'worker')} failed: {trial.error.rstrip('.')}."
             cause = with_advice_for(
@@ -103,7 +123,8 @@ class Space:
             )
             most = None if to_blame else workers - 1
             self.rule_out(Hazard(cause, max_workers=most, rules_out=to_blame))
-        if trial.worker_bytes:
+        # Pages of a cache that only one worker has touched look like its own.
+        if trial.worker_bytes and not is_rewired(config):
             depth = 0 if trial.phase == "sample" else batches_in_flight(config) // max(1, workers)
             held = depth * (self.work.batch_bytes or 0)
             self.measured_worker_bytes = max(self.measured_worker_bytes, trial.worker_bytes - held)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import combinations
 
-from loadtune.records.config import Config
+from loadtune.records.config import Config, settings_for
 from loadtune.search.advisor import Advisor
 from loadtune.search.cost_model import CostModel
 from loadtune.search.statistics import TIE
@@ -30,7 +30,10 @@ class Surprises:
         }
         self._trials += model.trials_of("num_workers")
         # Whole batches say more than samples, and the settings at hand more than others.
-        for config in sorted(model.trials, key=lambda c: c == self.at(c.num_workers)):
+        alike = (
+            c for c in model.trials if settings_for(c, "making") == settings_for(like, "making")
+        )
+        for config in sorted(alike, key=lambda c: c == self.at(c.num_workers)):
             self._slowdown[config.num_workers] = model.measured(config) / first.structural(config)
         self._slowdown.pop(0, None)
         self._slowed = sorted(n for n, times in self._slowdown.items() if times > _REVERSAL)

@@ -9,6 +9,7 @@ from loadtune.records import units
 from loadtune.records.config import (
     Config,
     changes_step,
+    is_rewired,
     is_stock,
     label,
     needs_device,
@@ -202,7 +203,8 @@ class Tuning:
         """Only where the model is wrong. Another count of an iterable's would have to be vetted."""
         tried = [*ranking, *(trial.config for trial in self.model.sampled)]
         like = next((config for config in tried if config.num_workers), None)
-        if like is None or self.space.work.iterable:
+        # A rewired sample's cost is known only roughly, so there a surprise is no contradiction.
+        if like is None or self.space.work.iterable or is_rewired(like):
             return None
         surprises = Surprises(self.advisor, like)
         size, what = surprises.largest()
@@ -367,4 +369,4 @@ class Tuning:
 
 
 def _reading_part(config: Config) -> object:
-    return tuple(settings_for(config, "reading", "queue", "pinning").values())
+    return tuple(settings_for(config, "reading", "making", "queue", "pinning").values())

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_MT19937_STATE_BYTES = 625 * 4
+MT19937_STATE_BYTES = 625 * 4
 # NumPy's type stubs leave out the functions that swap its global generator.
 _numpy_random: Any = np.random
 
@@ -93,7 +93,7 @@ class BorrowedRngs:
         """
         raw = b""
         if type(self._numpy) is np.random.MT19937:
-            raw = ctypes.string_at(self._numpy.ctypes.state_address, _MT19937_STATE_BYTES)
+            raw = ctypes.string_at(self._numpy.ctypes.state_address, MT19937_STATE_BYTES)
             if raw == self._clean_state:
                 return None
         state = np.random.get_state(legacy=False)

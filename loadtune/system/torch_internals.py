@@ -276,6 +276,19 @@ def share_temp_folder() -> None:
     util.get_temp_dir()
 
 
+def shared_memory(size: int, descriptor: int) -> Any:
+    """A `buffer` that reaches a child under any start method. It closes `descriptor`, or with -1,
+    makes its own file that has no name."""
+    from multiprocessing import heap
+
+    if sys.platform == "win32":
+        return heap.Arena(size)
+    memory = heap.Arena(size, descriptor)
+    if descriptor != -1:
+        weakref.finalize(memory, os.close, descriptor)
+    return memory
+
+
 def is_importing_main() -> bool:
     """Whether this is a spawned child, still running the top level of the user's script."""
     return getattr(multiprocessing.current_process(), "_inheriting", False)

@@ -1,0 +1,22 @@
+"""`channels_last`: convolutions keep channels innermost. `Result.apply(model)` installs it."""
+
+from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts
+
+
+class ChannelsLast(Lever):
+    """Tensor cores, and most CPUs' kernels, then need no transposes."""
+
+    field = "channels_last"
+    distance = 0.15
+    helps_step_bound = True
+    hint = "layout-would-help"
+
+    def fits(self, job: Job) -> bool:
+        """It is offered only once a probe has timed it, and found the same output."""
+        return False
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        timed = model.layout
+        assert timed is not None
+        step = parts.step * timed.step / max(timed.plain_step, 1e-12)
+        return parts._replace(step=step, busy=timed.busy, setup=parts.setup + timed.seconds)

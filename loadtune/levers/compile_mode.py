@@ -1,0 +1,34 @@
+"""`compile_mode`: the compiled step is replayed as CUDA graphs."""
+
+from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Space
+from loadtune.records.config import COMPILE_MODES
+from loadtune.records.record import Costs, Work
+
+# On an H200, the plain backend took 1 to 3 s to set up and gave 2.0 to 2.3 times. The other mode
+# took 9 to 19 s and gave 2.1 to 2.9 times, which repays the difference in this much stepping.
+_REPAYS_INDUCTOR_SECONDS = 180.0
+LEAST_GRAPH_SECONDS = 1.0
+
+
+class CompileMode(Lever):
+    """The host launches one graph in place of hundreds of kernels."""
+
+    field = "compile_mode"
+
+    def fits(self, job: Job) -> bool:
+        """Like `compile`, it is offered by the probe that has tried it."""
+        return False
+
+    def values(self, base: Config, space: Space) -> list[str]:
+        return [space.compiled_with[self.field]] if base.compile else []
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        """The compiled step was timed in this mode."""
+        return parts
+
+
+def mode_for(costs: Costs, work: Work) -> str | None:
+    """Only a step that leaves the GPU waiting for launches gains from graphs."""
+    if not costs.is_launch_bound:
+        return None
+    return COMPILE_MODES[(costs.step or 0.0) * work.total_batches > _REPAYS_INDUCTOR_SECONDS]

@@ -1,0 +1,43 @@
+"""`finish_on_device`: images travel as bytes, and a table makes the same floats on the device."""
+
+from torch.utils.data import default_collate
+
+from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
+from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
+
+
+class FinishOnDevice(RewiringLever):
+    """Readers do less, and a quarter as much is collated, sent, pinned and copied."""
+
+    field = "finish_on_device"
+    distance = 1.0
+    failures = ("gpu-memory",)
+
+    def why_not(self, job: Job) -> str | None:
+        if job.delivers_to is None or job.delivers_to.type == "meta":
+            return "it needs a device"
+        if not job.source.batched or job.source.collate_fn is not default_collate:
+            return "only torch's own collate_fn can be given bytes"
+        return super().why_not(job)
+
+    def why_not_with(self, config: Config, savings: Savings) -> str | None:
+        if config.threads:
+            return "threads share the random generators, so their draws cannot be told apart"
+        return savings.why_not_finished if savings.tail is None else None
+
+    def values(self, base: Config, space: Space) -> list[bool]:
+        return [True] if self.builds_on(base, space) else []
+
+    def install(self, plan: Plan) -> Plan:
+        # A loader's collate_fn can be replaced between epochs.
+        fits = self.fits(Job(plan.source, None, plan.device))
+        return rewired(plan, None, finishes=True) if fits else plan
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        savings = model.savings
+        share, on_host = savings.byte_share, model.work.device == "cpu"
+        saved = for_a_batch(savings.tail or 0.0, savings, model)
+        saved = min(0.9 * parts.cpu, saved + (1 - share) * collating_seconds(model))
+        finishing = on_host * savings.finishing * (model.work.batch_size or 1)
+        parts = parts._replace(cpu=parts.cpu - saved, saved=saved, sent=share)
+        return parts._replace(send=parts.send * share, copy=parts.copy * share + finishing)

@@ -1,0 +1,117 @@
+"""`resident`: plain tensors are kept on a CUDA device, and each batch is indexed there."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Plan, Savings, Space
+from loadtune.pipeline.rows import RowFetcher
+from loadtune.pipeline.source import Source
+from loadtune.records import units
+from loadtune.records.config import kind_of, readers
+from loadtune.records.findings import Finding, finding
+from loadtune.screen.tensors import plain_tensors
+from loadtune.system import devices, torch_internals
+
+# Of what is free beside the step's peak. The rest is for evaluation, and for fragmentation.
+_MOST_OF_FREE = 0.5
+# By then the optimizer has its state, and torch's allocator holds the step's peak.
+_STEPS_TO_PEAK = 3
+# Its share of the time that reading row by row takes: a cautious guess, until a trial has run.
+_SHARE = 0.1
+
+
+class Resident(Lever):
+    """Only the row numbers cross to the device."""
+
+    field = "resident"
+    failures = ("gpu-memory",)
+    helps_step_bound = True
+    hint = "cache-would-help"
+
+    def why_not(self, job: Job) -> str | None:
+        if (tensors := plain_tensors(job.source)) is None or not all(t.is_cpu for t in tensors):
+            return "the dataset is not a TensorDataset on the CPU, with torch's own collate_fn"
+        if job.delivers_to is None or not devices.has_streams(job.delivers_to):
+            return "it needs a CUDA device"
+        return None if _has_room(tensors, job.delivers_to) else _NO_ROOM
+
+    def why_not_with(self, config: Config, savings: Savings) -> str | None:
+        return "it takes no workers or threads" if readers(config) else None
+
+    def values(self, base: Config, space: Space) -> list[bool]:
+        return [] if kind_of(base) or base.pin_memory else [True]
+
+    def install(self, plan: Plan) -> Plan:
+        if plan.device is None or plain_tensors(plan.source) is None:
+            return plan
+        copies = plan.holdings.kept(self.field, partial(_Copies, plan))
+        return replace(plan, fetcher=partial(_ResidentFetcher, copies), pins=False)
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        seen = [trial.batch_cpu_seconds or 0.0 for trial in model.trials_of(self.field)]
+        upload = (model.costs.copy or 0.0) * (model.work.epoch_batches or 1)
+        parts = parts._replace(cpu=statistics.median(seen or [parts.cpu * _SHARE]), wait=0.0)
+        return parts._replace(copy=0.0, sent=0.0, setup=parts.setup + upload)
+
+    def last_word(self, config: Config, model: CostModel) -> Finding:
+        cpu = model.parts(config).cpu
+        message = f"The tensors are on the device, and a batch takes {units.seconds(cpu)} to index."
+        item = finding("limit-cpu", message, cpu=cpu, cores=model.machine.cores, gain=1.0)
+        return replace(item, advice="The loader has nothing left to gain.")
+
+
+_NO_ROOM = "the tensors would take over half of the device's free memory"
+
+
+def _has_room(tensors: Sequence[torch.Tensor], device: torch.device) -> bool:
+    return sum(t.nbytes for t in tensors) <= _MOST_OF_FREE * torch.cuda.mem_get_info(device)[0]
+
+
+class _Copies:
+    """The tensors on the device, once the step has shown its needs; and again if they change."""
+
+    def __init__(self, plan: Plan) -> None:
+        assert plan.device is not None
+        self.device, self._on_lapse = plan.device, plan.holdings.on_lapse
+        self._copies: list[torch.Tensor] = []
+        self._of: list[tuple[int, int]] = []
+        self._originals: Sequence[torch.Tensor] = ()
+        self._steps_left = 0 if plan.holdings.is_trial else _STEPS_TO_PEAK
+        self._has_failed = False
+        if plan.holdings.is_trial:
+            self.of(plain_tensors(plan.source) or ())
+
+    def of(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Empty while batches are to be made on the host."""
+        now = [(id(tensor), torch_internals.tensor_version(tensor)) for tensor in tensors]
+        if self._steps_left:
+            self._steps_left -= 1
+        elif now != self._of and not self._has_failed:
+            self._copies, self._of, self._originals = [], now, tensors
+            if _has_room(tensors, self.device):
+                self._copies = [tensor.to(self.device) for tensor in tensors]
+            else:
+                self._has_failed = True
+                self._on_lapse(finding("cache-stopped", f"Beside the step, {_NO_ROOM}."))
+        return self._copies
+
+
+class _ResidentFetcher(RowFetcher):
+    """A row that is out of range would end the device's context, so the host looks first."""
+
+    def __init__(self, copies: _Copies, source: Source, alone: bool) -> None:
+        super().__init__(source, alone)
+        self._copies = copies
+
+    def take_rows(self, tensors: Sequence[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
+        copies, numbers = self._copies.of(tensors), rows.numpy()
+        if not copies or numbers.min() < 0 or numbers.max() >= min(map(len, tensors)):
+            return super().take_rows(tensors, rows)
+        with devices.selected(self._copies.device):
+            # From pageable memory, the copy would make the host wait for every queued step.
+            rows = rows.pin_memory().to(self._copies.device, non_blocking=True)
+        return [tensor.index_select(0, rows) for tensor in copies]

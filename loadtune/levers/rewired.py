@@ -1,0 +1,61 @@
+"""What the levers that rewire a sample have in common."""
+
+from dataclasses import replace
+from functools import partial
+
+from loadtune.levers.lever import Config, CostModel, Job, Lever, Plan, Savings, Space
+from loadtune.records.config import DEFAULT_PREFETCH, kind_of
+from loadtune.records.findings import Finding
+from loadtune.rewiring.reading import RewiredFetcher, Rewiring
+from loadtune.screen.tensors import plain_tensors
+from loadtune.system.store import Store
+
+# With these, reading has effects that count, or depends on where it is done.
+STATEFUL = ("dataset-mutates", "order-dependent", "shared-state", "keeps-state", "needs-workers")
+# Round figures: stacking samples into fresh memory.
+_COLLATED_BYTES_PER_SECOND, _COLLATING_SECONDS = 3e9, 3e-6
+
+
+class RewiringLever(Lever):
+    """It is offered only where a rehearsal has shown the same bits."""
+
+    is_standing = True
+
+    def why_not(self, job: Job) -> str | None:
+        source = job.source
+        if source.iterable:
+            return "an iterable dataset has no index"
+        if plain_tensors(source) is not None:
+            return "the samples are tensors in memory already"
+        is_batchwise = source.batched and not source.reads_one_by_one
+        return "the dataset reads whole batches, with __getitems__" if is_batchwise else None
+
+    def objection(self, config: Config, space: Space, headroom: float) -> Finding | None:
+        return next((h.finding for h in space.hazards if h.finding.code in STATEFUL), None)
+
+    def builds_on(self, base: Config, space: Space) -> bool:
+        """Leaves out queues of other depths, which would multiply the candidates for little."""
+        is_usual = base.prefetch_factor in (None, DEFAULT_PREFETCH)
+        is_usual = is_usual and kind_of(base) in (None, "num_workers", "threads")
+        return is_usual and space.savings is not None and not self.why_not_with(base, space.savings)
+
+
+def rewired(plan: Plan, store: Store | None, finishes: bool) -> Plan:
+    holdings = plan.holdings
+    lessons = (holdings.savings or Savings()).lessons
+    make = partial(Rewiring, lessons, store, finishes, remakes=not holdings.is_trial)
+    rewiring = holdings.kept((Rewiring, store, finishes), make)
+    fetcher = partial(RewiredFetcher, rewiring)
+    return replace(plan, fetcher=fetcher, for_threads=rewiring.for_threads, finishes=finishes)
+
+
+def collating_seconds(model: CostModel) -> float:
+    work = model.work
+    seconds = (work.batch_bytes or 0) / _COLLATED_BYTES_PER_SECOND
+    return min(seconds + (work.batch_size or 1) * _COLLATING_SECONDS, model.costs.batch_cpu / 2)
+
+
+def for_a_batch(seconds: float, savings: Savings, model: CostModel) -> float:
+    """The rehearsal's few samples give the share. The cost of whole batches gives the size."""
+    reading = model.costs.batch_cpu - collating_seconds(model)
+    return reading * seconds / max(savings.plain, 1e-7)

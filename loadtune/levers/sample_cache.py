@@ -1,0 +1,185 @@
+"""`sample_cache`: what is the same every epoch is made once, and kept where all readers see it."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
+from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
+from loadtune.levers.workers import memory_needed
+from loadtune.pipeline.holdings import Holdings
+from loadtune.pipeline.keys import Feed
+from loadtune.pipeline.readers import MakeReader, ReaderWrapper
+from loadtune.pipeline.source import length_of
+from loadtune.records import units
+from loadtune.records.findings import finding
+from loadtune.records.log import log
+from loadtune.records.record import Work
+from loadtune.rewiring.reading import REMAKE_EVERY
+from loadtune.screen.state_watch import StateWatch
+from loadtune.system import store_room
+from loadtune.system.store import Store
+
+_MIB = 2**20
+# An entry's name, its lengths and its share of the index.
+_ENTRY_BYTES = 128
+# Rules of thumb: a few samples give only a rough mean, and pages that are not written cost nothing.
+_ROOM_IF_ALIKE, _ROOM_IF_VARIED, _SPARE_BYTES = 1.05, 2.0, 8 * _MIB
+# Where the dataset has no length, the index is sized for this many.
+_ASSUMED_ENTRIES = 2**20
+
+
+class SampleCache(RewiringLever):
+    """It fills during the first epoch, and when full keeps what it has."""
+
+    field = "sample_cache"
+    distance = 2.0
+    hint = "cache-would-help"
+    needs_epochs = True
+
+    def why_not_with(self, config: Config, savings: Savings) -> str | None:
+        if savings.hit is not None and config.threads and not savings.is_whole:
+            return "threads share the random generators, so their draws cannot be told apart"
+        return savings.why_not_kept if savings.hit is None else None
+
+    def values(self, base: Config, space: Space) -> list[int]:
+        work, savings = space.work, space.savings
+        if savings is None or work.epoch_count < 2 or not self.builds_on(base, space):
+            return []
+        if base.num_workers and not base.persistent_workers:
+            return []
+        spare = _ROOM_IF_VARIED if savings.kept_varies else _ROOM_IF_ALIKE
+        wanted = math.ceil((spare * bytes_for_all(work, savings) + _SPARE_BYTES) / _MIB) * _MIB
+        own = max(space.measured_worker_bytes, space.dataset_bytes)
+        reserved = memory_needed(base, space.machine.start_method, work.batch_bytes or 0, own)
+        free = space.machine.memory_free_bytes or 0
+        room = (max(0, free - reserved) // 2 - space.claimed_bytes) * space.cache_sharers
+        size = min(
+            wanted, room // _MIB * _MIB, wanted if work.max_cache is None else work.max_cache
+        )
+        return [size] if size > 2 * savings.kept_bytes else []
+
+    def install(self, plan: Plan) -> Plan:
+        cache = plan.holdings.kept(self.field, partial(_Cache, plan))
+        if cache.store is None:
+            return plan
+        plan = rewired(plan, cache.store, plan.finishes)
+        is_minded = not plan.holdings.is_trial
+        return replace(plan, reader=partial(_Minded, cache, plan.reader)) if is_minded else plan
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        savings, work, hits = model.savings, model.work, share_of_hits(config, model)
+        collating, size = collating_seconds(model), work.batch_size or 1
+        hit = for_a_batch(savings.hit or 0.0, savings, model) + collating
+        storing = for_a_batch(savings.miss - savings.plain, savings, model)
+        later = hits * (work.total_batches - work.batches) * size
+        remakes = math.log2(min(later, REMAKE_EVERY) + 1) + later / REMAKE_EVERY
+        remakes += 0 if parts.persists else work.epoch_count - 1
+        return parts._replace(
+            cpu=parts.cpu + storing * hits,
+            hits=hits,
+            hit_cpu=max(hit - parts.saved, collating * parts.sent),
+            hit_wait=savings.hit_wait * size,
+            setup=parts.setup + remakes * (parts.cpu + parts.wait) / size / max(1, parts.readers),
+        )
+
+
+def bytes_for_all(work: Work, savings: Savings) -> int:
+    return _samples(work) * (savings.kept_bytes + _ENTRY_BYTES)
+
+
+def share_of_hits(config: Config, model: CostModel) -> float:
+    """Over the later epochs. An epoch that draws only some of the samples fills it slowly."""
+    work, later = model.work, max(1, model.work.epoch_count - 1)
+    drawn = min(1.0, work.batches * (work.batch_size or 1) * model.cache_sharers / _samples(work))
+    seen = 1 - (1 - drawn) * (1 - (1 - drawn) ** later) / (drawn * later)
+    return min(seen, config.sample_cache / bytes_for_all(work, model.savings))
+
+
+def _samples(work: Work) -> int:
+    return work.samples or work.batches * (work.batch_size or 1)
+
+
+def store_in(holdings: Holdings) -> Store | None:
+    cache = holdings.get(SampleCache.field)
+    return cache and cache.store
+
+
+class _Cache:
+    """A loader's store, and a watch on the word that its dataset does not change."""
+
+    def __init__(self, plan: Plan) -> None:
+        source, holdings, config = plan.source, plan.holdings, plan.config
+        savings, entries = holdings.savings or Savings(), length_of(source.dataset)
+        size, entries = config.sample_cache, entries or _ASSUMED_ENTRIES
+        self._dataset, self._on_lapse = source.dataset, holdings.on_lapse
+        self._watch: StateWatch | None = None
+        self._scratch, self._version = set[str](), 0
+        self.store: Store | None
+        if holdings.is_trial:
+            self.store = Store.create(size, entries)
+            return
+        size = size if holdings.max_cache is None else min(size, holdings.max_cache)
+        reserved = memory_needed(
+            config, source.method, savings.sample_bytes * (source.batch_size or 1)
+        )
+        is_shared = holdings.is_sharded and savings.fingerprint
+        name = f"{type(source.dataset).__name__} {entries} {savings.fingerprint}"
+        self.store = store_room.claim(size, entries, reserved, name if is_shared else None)
+        if self.store is None:
+            self._on_lapse(finding("cache-stopped", "There is no room for the sample cache."))
+        else:
+            log.debug("The sample cache holds at most %s", units.size(self.store.size))
+
+    def epoch_begins(self) -> None:
+        if self.store is not None and self._watch is not None:
+            if changes := self._watch.changes(thorough=True):
+                path = min((cell.place.path for cell in changes), key=len)
+                self.store.post(stop=f"The loop has changed {path}, which reading uses.")
+            self.look()
+
+    def epoch_ends(self, reads_here: bool) -> None:
+        """What changed meanwhile may be reading's own doing, such as a handle that it opened."""
+        if self._watch is None:
+            self._watch = StateWatch({"dataset": self._dataset}, self._scratch)
+        elif reads_here:
+            self._scratch.update(cell.place.path for cell in self._watch.changes(thorough=True))
+
+    def look(self) -> None:
+        if self.store is not None and self.store.version != self._version:
+            self._version, notice = self.store.notice()
+            if notice.stop is not None:
+                self.store = self._watch = None
+                self._on_lapse(finding("cache-stopped", notice.stop))
+
+
+class _Minded(ReaderWrapper):
+    """Tells the cache of each epoch and batch, on the loop's side."""
+
+    def __init__(self, cache: _Cache, make: MakeReader, plan: Plan, seed: Any) -> None:
+        self._cache, self._reads_here = cache, not plan.config.num_workers
+        self.inner, self._is_running = make(plan, seed), False
+
+    def begin(self, feed: Feed) -> None:
+        self._cache.epoch_begins()
+        self._is_running = True
+        super().begin(feed)
+
+    def take(self, seconds: float) -> Any:
+        try:
+            fetched = self.inner.take(seconds)
+        except StopIteration:
+            self._end()
+            raise
+        self._cache.look()
+        return fetched
+
+    def close(self, grace: float = 0.0) -> None:
+        super().close(grace)
+        self._end()
+
+    def _end(self) -> None:
+        if self._is_running:
+            self._is_running = False
+            self._cache.epoch_ends(self._reads_here)

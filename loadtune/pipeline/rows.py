@@ -1,0 +1,39 @@
+"""A batch of plain tensors in one indexing operation."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.keys import Request
+
+
+class RowFetcher(Fetcher):
+    """Makes the batch that `default_collate` would."""
+
+    draws = False
+
+    def take_rows(self, tensors: Sequence[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
+        return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in tensors]
+
+    def _batch(self, request: Request) -> Any:
+        dataset, keys = self.source.dataset, request.keys
+        # Keys that are not plain rows are read the usual way, and raise the usual errors.
+        with suppress(IndexError, TypeError, ValueError, RuntimeError):
+            while isinstance(dataset, torch.utils.data.Subset):
+                indices: Any = dataset.indices
+                is_array = isinstance(indices, torch.Tensor | np.ndarray)
+                keys = np.asarray(indices)[_rows(keys)] if is_array else [indices[k] for k in keys]
+                dataset = dataset.dataset
+            return self.take_rows(dataset.tensors, torch.from_numpy(_rows(keys)))
+        return super()._batch(request)
+
+
+def _rows(keys: Any) -> Any:
+    rows = np.asarray(keys)
+    if rows.ndim != 1 or rows.dtype.kind != "i":
+        raise TypeError("not a list of row numbers")
+    return rows.astype(np.int64, copy=False)

@@ -1,0 +1,1 @@
+"""Makes the user's samples with less work and the same bits, leaving their objects as they are."""

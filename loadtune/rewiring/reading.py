@@ -1,0 +1,173 @@
+"""The dataset and the fetcher that read through the cache, and leave images unfinished."""
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import ReadError, Source
+from loadtune.records.record import Lessons
+from loadtune.rewiring import tables
+from loadtune.rewiring.packing import Packed, exact_digest
+from loadtune.rewiring.recording import DRAWS, Recording, contents, replay
+from loadtune.rewiring.tokens import Touched
+from loadtune.rewiring.views import Path, view_of
+from loadtune.rewiring.wiring import Wiring
+from loadtune.system.rng import may_borrow_rngs
+from loadtune.system.store import Store
+
+# Hits 1, 2, 4 and so on are made again, and then one in this many: a fifth of a percent.
+REMAKE_EVERY = 512
+# Each attempt that fails makes one more transform opaque.
+_MOST_ATTEMPTS = 8
+
+
+class Rewiring:
+    """How a loader's readers make samples. With `remakes` off, as in a trial, hits are trusted."""
+
+    def __init__(
+        self, lessons: Lessons, store: Store | None, finishes: bool, remakes: bool = True
+    ) -> None:
+        self.lessons, self.store, self.finishes, self.remakes = lessons, store, finishes, remakes
+        self._wiring: Wiring | None = None
+
+    def wiring(self, dataset: Any) -> Wiring:
+        """It outlives an epoch's reader, since tables take milliseconds to make."""
+        if self._wiring is None or self._wiring.dataset is not dataset:
+            self._wiring = Wiring(dataset, self.lessons, self.finishes)
+        return self._wiring
+
+    def for_threads(self, source: Source) -> Source:
+        return replace(source, dataset=RewiredDataset(source.dataset, self, is_alone=False))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rewiring, (self.lessons, self.store, self.finishes, self.remakes)
+
+
+class RewiredDataset:
+    """Unless it `is_alone` with the random generators, it keeps only whole samples."""
+
+    def __init__(self, dataset: Any, rewiring: Rewiring, is_alone: bool) -> None:
+        self.wiring, self._store = rewiring.wiring(dataset), rewiring.store
+        self._is_alone, self._remakes = is_alone, rewiring.remakes
+        # Not through `self`: a cycle would keep the cache's memory after its loader has gone.
+        self._now = now = threading.local()
+
+        def on_call(path: Path, transform: Any, args: Any, kwargs: Any) -> Any:
+            return now.recording.call(path, transform, args, kwargs)
+
+        self._view = view_of(dataset, on_call) if is_alone else dataset
+        self._version, self._is_stopped, self._has_remade = 0, False, False
+        # For each sample since this was last cleared, how many of its images are unfinished.
+        self.unfinished: set[int] = set()
+        self.why_not: str | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        store = self._open_store()
+        name = store and _name_of(key, self._version)
+        if store is None or not name:
+            return self._read(key, keeps=False)[0]
+        entry = store.get(name)
+        if entry is not None and not self._is_due(store):
+            sample, unfinished = replay(self.wiring, entry)
+            self.unfinished.add(unfinished)
+            return sample
+        if entry is None and store.is_full:
+            return self._read(key, keeps=False)[0]
+        sample, fresh = self._read(key, keeps=True)
+        if entry is None and fresh is not None:
+            store.put(name, fresh)
+        elif entry is not None and self._differs(entry, fresh):
+            store.post(stop=f"Sample {key!r:.60} was not the same when it was made again.")
+        elif self.why_not == DRAWS and self.wiring.keeps_state and self._is_alone:
+            # That may be by a count of reads, which hits would not keep.
+            store.post(stop="The dataset draws random numbers only now and then.")
+        return sample
+
+    def _open_store(self) -> Store | None:
+        store = self._store
+        if store is not None and store.version != self._version:
+            self._version, notice = store.notice()
+            self._is_stopped = notice.stop is not None
+            for signature, cut in notice.cuts.items():
+                self.wiring.cuts[signature] = min(cut, self.wiring.cuts.get(signature, cut))
+        return None if self._is_stopped else store
+
+    def _is_due(self, store: Store) -> bool:
+        """A new reader checks its first hit, since the dataset that it has may be new too."""
+        if not self._remakes:
+            return False
+        hits, is_first, self._has_remade = store.count_hit(), not self._has_remade, True
+        return is_first or not hits % REMAKE_EVERY or not hits & (hits - 1)
+
+    def _differs(self, entry: Packed, fresh: Packed | None) -> bool:
+        if fresh is None:
+            # Beside threads, the draw may have been another's.
+            return self._is_alone and self.why_not == DRAWS
+        if list(map(bytes, entry)) == list(map(bytes, fresh)):
+            return False
+        old, new = contents(entry), contents(fresh)
+        # A reader that has given up a table keeps other things, and no less rightly.
+        same_work = [op[:1] for op in old[0]] == [op[:1] for op in new[0]]
+        return same_work and exact_digest(old[1:]) != exact_digest(new[1:])
+
+    def _read(self, key: Any, keeps: bool) -> tuple[Any, Packed | None]:
+        if not (keeps or self.wiring.tails):
+            self.unfinished.add(0)
+            return self.wiring.dataset[key], None
+        recording = self._now.recording = Recording(self.wiring, keeps)
+        sample, entry = recording.read(self._view, key)
+        self.why_not = recording.why_not
+        self.unfinished.add(recording.unfinished)
+        if recording.drew and self._store is not None:
+            # Entries are named by the notice's version, so all that were cut too late are lost.
+            self._store.post(cuts=recording.drew)
+        return sample, None if keeps and self.wiring.found_generators() else entry
+
+
+class RewiredFetcher(Fetcher):
+    """Whatever goes wrong, the batch is made again from its seed, at last by the user's code."""
+
+    def __init__(self, rewiring: Rewiring, source: Source, alone: bool) -> None:
+        super().__init__(source, alone)
+        self._rewiring, self._alone = rewiring, alone
+        self._rewired: Source | None = None
+
+    def _batch(self, request: Request) -> Any:
+        if self._rewired is None:
+            is_alone = self._alone or may_borrow_rngs()
+            dataset = RewiredDataset(self.source.dataset, self._rewiring, is_alone)
+            self._rewired = replace(self.source, dataset=dataset)
+        source = self._rewired
+        for _ in range(_MOST_ATTEMPTS):
+            request.seed_rngs()
+            source.dataset.wiring.batch_begins()
+            source.dataset.unfinished.clear()
+            try:
+                samples = source.read(request.keys)
+                is_mixed = len(source.dataset.unfinished) > 1
+                return source.collate(
+                    tables.finished(samples) if is_mixed else samples, request.keys
+                )
+            except Touched:
+                continue
+            except ReadError:
+                break
+        return super()._batch(request)
+
+
+def _name_of(key: Any, version: int) -> bytes | None:
+    """None for a key that is not plainly the same each time."""
+    return f"{version} {key!r}".encode(errors="backslashreplace") if _is_plain(key) else None
+
+
+def _is_plain(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_plain, key))
+    if type(key) is torch.Tensor:
+        return key.ndim == 0 and not key.is_floating_point()
+    return type(key) in (int, str, bytes) or isinstance(key, np.integer | np.str_)

@@ -1,0 +1,87 @@
+"""What one process knows of a dataset's transforms: their steps, and where each can be cut."""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from loadtune.records.log import log
+from loadtune.records.record import Lessons
+from loadtune.rewiring import tables
+from loadtune.rewiring.chains import Chain
+from loadtune.rewiring.draws import Draws
+from loadtune.rewiring.tables import Form, Table, Unfinished
+from loadtune.rewiring.views import Path
+
+# Images of ever new shapes would spend more on tables than they save.
+_MOST_TABLES = 16
+
+
+class Wiring:
+    """It starts from a rehearsal's `lessons`, and only ever becomes more careful."""
+
+    def __init__(self, dataset: Any, lessons: Lessons, finishes: bool) -> None:
+        self.dataset, self.keeps_state = dataset, lessons.keeps_state
+        self.cuts, self.opaque = dict(lessons.cuts), set(lessons.opaque)
+        self.tails = dict(lessons.tails) if finishes else {}
+        self._chains: dict[tuple[Path, bool], Chain] = {}
+        self._checked: set[Chain] = set()
+        self._has_read = False
+
+    @cached_property
+    def draws(self) -> Draws:
+        return Draws(self.dataset)
+
+    def found_generators(self) -> bool:
+        """After a read. The first may have made generators, which were then not watched."""
+        if self._has_read:
+            return False
+        self._has_read, known, self.draws = True, self.draws.own, Draws(self.dataset)
+        return set(map(id, self.draws.own)) != set(map(id, known))
+
+    def batch_begins(self) -> None:
+        """The loop may have changed a transform since the last."""
+        self._checked.clear()
+        for key in [key for key, chain in self._chains.items() if chain.has_changed()]:
+            del self._chains[key]
+
+    def chain(self, path: Path, transform: Any, takes_one: bool) -> Chain:
+        chain = self._chains.get((path, takes_one))
+        if chain is None or not chain.is_of(transform):
+            chain = Chain(transform, self.draws if takes_one else None)
+            self._chains[path, takes_one] = chain
+        return chain
+
+    def run(self, chain: Chain, value: Any, start: int, finishes: bool) -> Any:
+        """The steps from `start`; with `finishes`, only up to those that a table stands for."""
+        tail = self.tails.get(chain.signature) if finishes else None
+        for place in range(start, len(chain.steps)):
+            if place == tail and (image := self.unfinished(chain, value)) is not None:
+                return image
+            value = chain.steps[place](value)
+        return value
+
+    def unfinished(self, chain: Chain, value: Any) -> Any:
+        """None where no table applies. One image in each batch is also finished for real."""
+        form = tables.form_of(value)
+        if form is None or (table := self.table(chain, form)) is None:
+            return None
+        pixels = tables.pixels_of(value, form)
+        if chain not in self._checked:
+            self._checked.add(chain)
+            output = self.run(chain, value, self.tails[chain.signature], False)
+            if not tables.gives(table, pixels, output):
+                log.debug("A table no longer stands for the last steps of %s", chain.signature)
+                del self.tails[chain.signature]
+                return output
+        return Unfinished(pixels, *table)
+
+    def table(self, chain: Chain, form: Form) -> Table | None:
+        if form not in chain.tables and len(chain.tables) < _MOST_TABLES:
+            chain.tables[form] = self.try_table(chain, self.tails[chain.signature], form)
+        return chain.tables.get(form)
+
+    def try_table(self, chain: Chain, start: int, form: Form) -> Table | None:
+        with self.draws.taken_back(), suppress(Exception):
+            mark, table = self.draws.mark(), tables.make_table(chain.steps[start:], form)
+            return table if self.draws.mark() == mark else None
+        return None

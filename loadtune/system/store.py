@@ -1,0 +1,186 @@
+"""Bytes by name, in memory that several processes share. It has no name that could outlive them."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+import uuid
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from loadtune.system import torch_internals
+
+# The first words. A notice follows them, then the index, then the entries.
+_TOP, _ENTRIES, _HITS, _VERSION, _FULL, _SLOTS, _NOTICE_LENGTH = range(7)
+_WORD, _NOTICE_AT, _INDEX_AT = 8, 64, 4096
+_SLOTS_PER_ENTRY, _MOST_INDEX_SHARE = 4, 8
+LEAST_BYTES = 4 * _INDEX_AT
+# On Windows a killed process keeps the lock, and the rest then go on without writing.
+_LOCK_SECONDS = 1.0
+
+
+class Notice(NamedTuple):
+    """What the readers tell each other: why none may use the store, and where to cut."""
+
+    stop: str | None
+    cuts: dict[str, int]
+
+
+class Store:
+    """Entries are only ever added. One word commits each, after the rest of it is written."""
+
+    def __init__(self, memory: Any, lock: Any = None) -> None:
+        self._memory, self._lock, self.size = memory, lock, memory.size
+        self._bytes = memoryview(memory.buffer)
+        self._words = self._bytes[: self.size // _WORD * _WORD].cast("Q")
+        self._threads = os.getpid(), threading.Lock()
+
+    @classmethod
+    def create(cls, size: int, entries: int) -> "Store":
+        """`size` takes in the index. Pages count as memory only once they are written."""
+        size, descriptor = max(size, LEAST_BYTES), -1
+        if hasattr(os, "memfd_create"):
+            # Unlike /dev/shm, which Docker keeps small, this is limited only as memory is.
+            descriptor = os.memfd_create(f"loadtune-{uuid.uuid4().hex}")
+            os.ftruncate(descriptor, size)
+        lock = multiprocessing.get_context("spawn").Lock() if sys.platform == "win32" else None
+        store = cls(torch_internals.shared_memory(size, descriptor), lock)
+        slots = min(_SLOTS_PER_ENTRY * entries + 64, size // _MOST_INDEX_SHARE // _WORD) | 1
+        store._words[_SLOTS], store._words[_TOP] = slots, _INDEX_AT + slots * _WORD
+        return store
+
+    @property
+    def address(self) -> str:
+        """By which another process on this Linux machine can `attach`."""
+        path = f"/proc/{os.getpid()}/fd/{self._memory.fd}"
+        return f"{path} {os.readlink(path)}"
+
+    @classmethod
+    def attach(cls, address: str) -> "Store | None":
+        """None if its maker has gone, or cannot be seen from here."""
+        path, _, name = address.partition(" ")
+        with contextlib.suppress(OSError):
+            if os.readlink(path) == name:
+                descriptor = os.open(path, os.O_RDWR)
+                return cls(torch_internals.shared_memory(os.fstat(descriptor).st_size, descriptor))
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._memory, self._lock)
+
+    @property
+    def used(self) -> int:
+        return self._words[_TOP]
+
+    @property
+    def entries(self) -> int:
+        return self._words[_ENTRIES]
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._words[_FULL])
+
+    @property
+    def version(self) -> int:
+        """Rises with each change to the notice."""
+        return self._words[_VERSION]
+
+    def count_hit(self) -> int:
+        """Without the lock, so one may be lost now and then."""
+        self._words[_HITS] = hits = self._words[_HITS] + 1
+        return hits
+
+    def get(self, name: bytes) -> list[memoryview] | None:
+        """Views of the store itself, which the caller must copy."""
+        at = self._words[self._slot_for(name)]
+        return self._parts(at)[1:] if at else None
+
+    def put(self, name: bytes, parts: Sequence[Any]) -> None:
+        parts, words = [name, *parts], self._words
+        lengths = array("Q", [len(parts), *map(len, parts)]).tobytes()
+        size = sum(_padded(len(part)) for part in (lengths, *parts))
+        with self._locked() as is_held:
+            start = words[_TOP]
+            words[_FULL] |= start + size > self.size or 4 * words[_ENTRIES] > 3 * words[_SLOTS]
+            if not is_held or words[_FULL]:
+                return
+            words[_TOP], words[_ENTRIES] = start + size, words[_ENTRIES] + 1
+        at = start
+        for part in (lengths, *parts):
+            self._bytes[at : at + len(part)] = part
+            at += _padded(len(part))
+        with self._locked() as is_held:
+            if is_held and not words[slot := self._slot_for(name)]:
+                words[slot] = start
+
+    def notice(self) -> tuple[int, Notice]:
+        with self._locked():
+            return self.version, self._notice()
+
+    def post(self, stop: str | None = None, cuts: dict[str, int] | None = None) -> None:
+        """A reason to stop stays, and a cut only ever moves earlier."""
+        with self._locked():
+            old, cuts = self._notice(), cuts or {}
+            earlier = {name: cut for name, cut in cuts.items() if cut < old.cuts.get(name, cut + 1)}
+            if old.stop or not (stop or earlier):
+                return
+            text = pickle.dumps((stop and stop[:500], old.cuts | earlier))
+            if len(text) > _INDEX_AT - _NOTICE_AT:
+                text = pickle.dumps(((stop or "Too many transforms draw.")[:500], {}))
+            self._bytes[_NOTICE_AT : _NOTICE_AT + len(text)] = text
+            self._words[_NOTICE_LENGTH] = len(text)
+            self._words[_VERSION] += 1
+
+    def _notice(self) -> Notice:
+        text = self._bytes[_NOTICE_AT : _NOTICE_AT + self._words[_NOTICE_LENGTH]]
+        return Notice(*pickle.loads(text)) if text else Notice(None, {})
+
+    def _slot_for(self, name: bytes) -> int:
+        """The word that holds the entry of this name, or the empty one that would."""
+        words, first, slots = self._words, _INDEX_AT // _WORD, self._words[_SLOTS]
+        place = zlib.crc32(name) % slots
+        while at := words[first + place]:
+            begins = at + (words[at // _WORD] + 1) * _WORD
+            if self._bytes[begins : begins + words[at // _WORD + 1]] == name:
+                break
+            place = (place + 1) % slots
+        return first + place
+
+    def _parts(self, at: int) -> list[memoryview]:
+        word, parts = at // _WORD, []
+        count = self._words[word]
+        at += (count + 1) * _WORD
+        for length in self._words[word + 1 : word + 1 + count]:
+            parts.append(self._bytes[at : at + length])
+            at += _padded(length)
+        return parts
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[bool]:
+        if sys.platform == "win32":
+            is_held = self._lock.acquire(timeout=_LOCK_SECONDS)
+            try:
+                yield is_held
+            finally:
+                if is_held:
+                    self._lock.release()
+            return
+        import fcntl
+
+        if self._threads[0] != os.getpid():
+            self._threads = os.getpid(), threading.Lock()
+        # The system frees this lock when its process is killed. Threads share it, so they queue.
+        with self._threads[1]:
+            fcntl.lockf(self._memory.fd, fcntl.LOCK_EX)
+            try:
+                yield True
+            finally:
+                fcntl.lockf(self._memory.fd, fcntl.LOCK_UN)
+
+
+def _padded(length: int) -> int:
+    return -(-length // _WORD) * _WORD
