@@ -9,17 +9,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import live, picks, resources, simulation, timing
+from benchmarks import cache_memory, levers, live, picks, resources, simulation, timing
+from benchmarks.long_jobs import LONG_JOBS
 from benchmarks.workloads import WORKLOADS
 from loadtune.system.machine import look_at_machine
 
-PARTS = ("picks", "noise", "live", "resources", "simulation")
+PARTS = ("epochs", "levers", "memory", "picks", "noise", "live", "resources", "simulation")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--jobs", nargs="+", choices=LONG_JOBS, default=list(LONG_JOBS))
+    parser.add_argument("--repeats", type=int, default=3, help="runs in epochs and levers")
     parser.add_argument("--live-repeats", type=int, default=1, help="runs of each long job")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -33,6 +36,12 @@ def main() -> None:
         def each(function):
             return {name: function(name) for name in options.workloads}
 
+        if "epochs" in options.parts:
+            levers.run_long_jobs(Path(scratch), torch.device("cpu"), options.jobs, options.repeats)
+        if "levers" in options.parts:
+            levers.run_workloads(each(workload), options.repeats)
+        if "memory" in options.parts:
+            cache_memory.run()
         if "picks" in options.parts:
             picks.run(each(workload), each(best))
         if "live" in options.parts:

@@ -13,7 +13,8 @@ from statistics import median
 import torch
 
 import loadtune
-from benchmarks import timing
+from benchmarks import levers, timing
+from benchmarks.long_jobs import LONG_JOBS
 from benchmarks.real_jobs import JOBS, Job
 from benchmarks.timing import print_head, print_row
 from benchmarks.workloads import Workload
@@ -33,6 +34,7 @@ _HOPELESS = 1.15
 # A bad pick would take minutes. It is stopped, and shown as inf.
 _LONGEST_RUN_SECONDS = 40
 _PROFILED_STEPS = 10
+_PARTS = ("epochs", "picks")
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--long-jobs", nargs="+", choices=LONG_JOBS, default=list(LONG_JOBS))
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--reports", action="store_true", help="print each job's report too")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -55,23 +59,31 @@ def main() -> None:
     print(f"{where}, {machine.cpu}, {machine.cores:g} cores, torch {torch.__version__}")
     if device.type == "cpu":
         print("No GPU: these are small versions of the jobs, on the CPU. GPU idle is not measured.")
+    with tempfile.TemporaryDirectory() as scratch:
+        if "epochs" in options.parts:
+            levers.run_long_jobs(Path(scratch), device, options.long_jobs, repeats=1)
+        if "picks" in options.parts:
+            _run_picks(options, Path(scratch), device, machine.cores)
+    print(f"\nThis took {time.perf_counter() - began:.0f} s.")
+
+
+def _run_picks(
+    options: argparse.Namespace, scratch: Path, device: torch.device, cores: float
+) -> None:
     print_head(
         "Whole jobs, in seconds",
         *("Job", "Grid's best", "Pick", "loader_kwargs", "Pick ÷ best", "loader_kwargs ÷ best"),
         *("Tuning", "budget=5: loader_kwargs ÷ best", "Its tuning", "Grid points", "Diagnosis"),
     )
-    outcomes = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for done, name in enumerate(options.jobs):
-            now = time.perf_counter()
-            until = now + (began + _SECONDS - now) / (len(options.jobs) - done)
-            work = JOBS[name].make(Path(scratch), device)
-            outcomes[name] = _run(name, JOBS[name], work, machine.cores, until)
-        # Last, since launches can stay slower once the profiler has run.
-        _compare_idle_time(outcomes)
+    outcomes, began = {}, time.perf_counter()
+    for done, name in enumerate(options.jobs):
+        now = time.perf_counter()
+        until = now + (began + _SECONDS - now) / (len(options.jobs) - done)
+        outcomes[name] = _run(name, JOBS[name], JOBS[name].make(scratch, device), cores, until)
+    # Last, since launches can stay slower once the profiler has run.
+    _compare_idle_time(outcomes)
     for name, outcome in outcomes.items() if options.reports else ():
         print(f"\n## {name}\n\n{outcome.result}")
-    print(f"\nThis took {time.perf_counter() - began:.0f} s.")
 
 
 def _run(name: str, job: Job, work: Workload, cores: float, until: float) -> Outcome:

@@ -14,8 +14,8 @@ from benchmarks.workloads import Remote, Workload, photographs
 from loadtune.cli.images import ImageFiles, training_transform
 
 # Writing all 12,800 would take minutes. Every read still opens and decodes its file.
-_FILES = 640
-_CLASSES = 5
+FILES = 640
+CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -68,30 +68,30 @@ def _small(scratch: Path, device: torch.device) -> Workload:
         for channels in (3, 10, 10, 10)
         for layer in (nn.Conv2d(channels, 10, 3), nn.ReLU(), nn.MaxPool2d(2))
     ]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(40, _CLASSES))
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(40, CLASSES))
     return _job(files, model, 32, 2 if device.type == "cpu" else 5, device)
 
 
 def _table(scratch: Path, device: torch.device) -> Workload:
     rows = 64_000 if device.type == "cpu" else 256_000
-    dataset = TensorDataset(torch.randn(rows, 64), torch.randint(_CLASSES, (rows,)))
+    dataset = TensorDataset(torch.randn(rows, 64), torch.randint(CLASSES, (rows,)))
     layers = (nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU())
-    return _job(dataset, nn.Sequential(*layers, nn.Linear(256, _CLASSES)), 512, 2, device)
+    return _job(dataset, nn.Sequential(*layers, nn.Linear(256, CLASSES)), 512, 2, device)
 
 
 def _tiles(scratch: Path, device: torch.device) -> Workload:
     length, size, epochs = (768, 64, 1) if device.type == "cpu" else (50_000, 256, 2)
-    dataset = Tiles(photographs(scratch, _FILES), length)
-    return _job(dataset, models.resnet18(num_classes=_CLASSES), size, epochs, device)
+    dataset = Tiles(photographs(scratch, FILES), length)
+    return _job(dataset, models.resnet18(num_classes=CLASSES), size, epochs, device)
 
 
 def _photos(model: Callable[..., nn.Module], size: int, length: int, wait: float = 0.0) -> Any:
     def make(scratch: Path, device: torch.device) -> Workload:
         on_cpu = device.type == "cpu"
         crop, batch, samples = (48, 16, 256) if on_cpu else (224, size, length)
-        files = ImageFiles(str(photographs(scratch, _FILES)), training_transform(crop))
-        dataset = Subset(files, [index % _FILES for index in range(samples)])
-        dataset, network = Remote(dataset, wait) if wait else dataset, model(num_classes=_CLASSES)
+        files = ImageFiles(str(photographs(scratch, FILES)), training_transform(crop))
+        dataset = Subset(files, [index % FILES for index in range(samples)])
+        dataset, network = Remote(dataset, wait) if wait else dataset, model(num_classes=CLASSES)
         return _job(dataset, network, batch, 1, device, storage_is_sleep=bool(wait))
 
     return make

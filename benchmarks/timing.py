@@ -62,7 +62,9 @@ def step_alone(work: Workload) -> Callable[[], Any]:
     return lambda: [batches[0]] * len(batches) if work.sleep else batches
 
 
-def tune(work: Workload, **extra: Any) -> tuple[loadtune.Result, float]:
+def tune(
+    work: Workload, try_compile: bool | None = False, **extra: Any
+) -> tuple[loadtune.Result, float]:
     began = time.perf_counter()
     result = loadtune.autotune(
         work.dataset,
@@ -71,7 +73,7 @@ def tune(work: Workload, **extra: Any) -> tuple[loadtune.Result, float]:
         optimizer=work.optimizer,
         device=work.device,
         epochs=work.epochs,
-        try_compile=False,
+        try_compile=try_compile,
         multiprocessing_context=work.context,
         progress=False,
         **work.arguments,

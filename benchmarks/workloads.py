@@ -27,6 +27,7 @@ class Workload:
     model: nn.Module | None = None
     storage_is_sleep: bool = False
     context: str | None = None
+    trains: bool = True
     arguments: dict[str, Any] = field(default_factory=lambda: {"batch_size": 32, "shuffle": True})
 
     def __post_init__(self) -> None:
@@ -44,11 +45,13 @@ class Workload:
         if self.sleep is not None:
             time.sleep(self.sleep)
             return
-        with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
+        autocast = torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda")
+        with autocast, torch.set_grad_enabled(self.trains):
             loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        if self.trains:
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
 
 class Waiting(Dataset):

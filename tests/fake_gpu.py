@@ -61,7 +61,7 @@ class FakeGpu:
         self.work = work or self.sleep
         self.streams = [Stream(self)]
         self.current = self.main = self.streams[0]
-        self.selected, self.copies = None, []
+        self.selected, self.copies, self.free_bytes = None, [], 8 * GIB
         self._steps = deque(maxlen=_QUEUED_STEPS)
 
     def wait_until(self, moment):
@@ -142,6 +142,7 @@ class FakeGpu:
                 "device_count": lambda: 2,
                 "get_device_properties": lambda device: properties,
                 "memory_allocated": lambda device: 0,
+                "mem_get_info": lambda device=None: (self.free_bytes, 16 * GIB),
                 "empty_cache": lambda: None,
                 "get_rng_state_all": list,
                 "_sleep": lambda cycles: self.current.run(cycles / _CYCLES_PER_SECOND),

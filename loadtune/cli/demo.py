@@ -31,11 +31,7 @@ def run(options: argparse.Namespace) -> int:
     device = devices.accelerator() or devices.CPU
     say(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n")
     with tempfile.TemporaryDirectory(prefix="loadtune-demo-") as folder:
-        write_crops(
-            Path(folder),  # Sized so that the demo takes under a minute on 2 cores.
-            _IMAGES,
-            _STORED_SIZE,
-        )
+        write_crops(Path(folder), _IMAGES, _STORED_SIZE)
         dataset = ImageFiles(folder, training_transform(_CROP))
         model = _small_cnn(len(dataset.classes)).to(device)
         optimizer = torch.optim.Adam(model.parameters())

@@ -82,7 +82,11 @@ def disarm_half_built_iterator(error: BaseException) -> None:
 
 
 def fill_queues(iterator: Any) -> None:
-    for _ in range(iterator._prefetch_factor * iterator._num_workers - iterator._tasks_outstanding):
+    # torch's own count leaves out what has arrived before its turn.
+    held = iterator._tasks_outstanding + sum(
+        len(task) == 2 for task in iterator._task_info.values()
+    )
+    for _ in range(iterator._prefetch_factor * iterator._num_workers - held):
         iterator._try_put_index()
 
 

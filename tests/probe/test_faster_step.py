@@ -1,0 +1,143 @@
+"""channels_last, CUDA graphs and the step's threads. A sleep makes each of them win or lose."""
+
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import loadtune
+from loadtune import Config
+from loadtune.levers.compile_mode import mode_for
+from loadtune.probe.step_check import compare_with_eager
+from loadtune.records.record import Pick
+from loadtune.result import record_of
+from loadtune.system import torch_internals
+from tests.fake_gpu import FakeGpu
+from tests.helpers import (
+    assert_same,
+    codes,
+    found,
+    loss_of,
+    small_model,
+    state_of,
+    tensors,
+    tune,
+)
+
+IMAGES = torch.utils.data.TensorDataset(torch.randn(16, 3, 8, 8), torch.arange(16) % 4)
+
+
+class Convolves(nn.Module):
+    def __init__(self, after=lambda x: x.flatten(1)):
+        super().__init__()
+        self.convolution, self.linear, self.after = nn.Conv2d(3, 4, 3), nn.Linear(144, 4), after
+
+    def forward(self, x):
+        time.sleep(0.03 if self.convolution.weight.is_contiguous() else 0.002)
+        return self.linear(self.after(self.convolution(x)))
+
+
+def test_channels_last_is_chosen_where_allowed_and_the_model_is_left_as_it_was():
+    model = Convolves()
+    optimizer = torch.optim.Adam(model.parameters())
+    loss_of(model, IMAGES[:4]).backward()
+    optimizer.step()
+
+    def memory():
+        weight = model.convolution.weight
+        held = (weight, weight.grad, optimizer.state[weight]["exp_avg"])
+        return [weight.data_ptr(), *(tensor.stride() for tensor in held)]
+
+    before, places = state_of(model, optimizer), memory()
+    job = {"model": model, "step": loss_of, "optimizer": optimizer, "try_compile": False}
+    unasked = tune(IMAGES, epochs=1000, **job)
+    result = tune(IMAGES, epochs=1000, allow="channels_last", **job)
+    assert_same(state_of(model, optimizer), before)
+    assert memory() == places and record_of(result).layout.agrees
+    assert (
+        not unasked.config.channels_last and found(unasked, "layout-would-help").numbers["gain"] > 2
+    )
+    assert result.config.channels_last and result.apply(model) is model
+    assert model.convolution.weight.is_contiguous(memory_format=torch.channels_last)
+    assert_same(state_of(model), before[:1])
+
+
+def test_a_model_that_cannot_take_channels_last():
+    model = Convolves(lambda x: x.view(len(x), -1))
+    result = tune(IMAGES, model=model, step=loss_of, allow="channels_last", try_compile=False)
+    assert "layout-failed" in codes(result) and not result.config.channels_last
+    assert model.convolution.weight.is_contiguous()
+
+
+def test_a_model_whose_output_depends_on_strides_does_not_get_it():
+    model = Convolves(lambda x: x.as_strided((len(x), 144), (144, 1)))
+    result = tune(IMAGES, model=model, step=loss_of, allow="channels_last", try_compile=False)
+    assert record_of(result).layout.agrees is False and not result.config.channels_last
+
+
+def agreement_with(changed):
+    model = nn.Linear(8, 3)
+    calls = {model: lambda x: changed(torch_internals.call_eagerly(model, x), model)}
+    answer = compare_with_eager(calls, lambda: model(torch.randn(4, 8)))
+    assert model.weight.grad is None
+    return tuple(answer)
+
+
+def test_gradients_are_compared_alone_and_accumulated():
+    def overwrites(output, model):
+        model.zero_grad()
+        return output
+
+    def refuses_to_add(output, model):
+        if model.weight.grad is not None:
+            raise RuntimeError("accessing tensor output of CUDAGraphs that has been overwritten")
+        return output
+
+    assert agreement_with(lambda output, _: output) == (True, True)
+    assert agreement_with(lambda output, _: 2 * output - output.detach())[0] is False
+    assert agreement_with(overwrites)[0] is False
+    assert agreement_with(refuses_to_add) == (True, False)
+
+
+@pytest.mark.parametrize("allow", [(), ("cuda_graphs",)])
+def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, allow):
+    asked, real, model = [], torch.compile, small_model()
+
+    def compile_quickly(function, **options):
+        asked.append(options)
+        return real(function, backend="eager")
+
+    def step(model, batch):
+        loss_of(model, batch).backward()
+        is_replayed = torch_internals.is_compiled(model) and asked[-1]
+        gpu.step(0.004 if is_replayed else 0.03, 0.002)
+
+    monkeypatch.setattr(torch, "compile", compile_quickly)
+    with FakeGpu().installed() as gpu:
+        job = {"model": model, "train_step": step, "device": "cuda", "try_compile": bool(allow)}
+        result = tune(tensors(), steps=5000, allow=allow, **job)
+    if not allow:
+        assert 'allow=("cuda_graphs",)' in found(result, "limit-launch").advice
+        return
+    assert result.config.compile_mode == "cudagraphs" and asked == [{"backend": "cudagraphs"}]
+    assert "overwrites the outputs" in found(result, "cuda-graphs").message
+    assert not torch_internals.is_compiled(model)
+    record = record_of(result)
+    assert mode_for(record.costs, replace(record.work, steps=10**6)) == "reduce-overhead"
+    pick = Pick(config=Config(compile=True, compile_mode="reduce-overhead"))
+    loadtune.Result(replace(record, best=pick)).apply(model)
+    assert asked[-1] == {"mode": "reduce-overhead"}
+
+
+@pytest.mark.gpu
+def test_on_hardware_graphs_agree_with_eager_and_the_model_is_kept():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40))).cuda()
+    before = state_of(model)
+    job = {"model": model, "step": loss_of, "allow": "cuda_graphs", "try_compile": True}
+    result = tune(tensors(66), steps=20_000, **job)
+    compilation = record_of(result).compilation
+    assert compilation.mode == "cudagraphs" and compilation.agrees
+    assert "cuda-graphs" in codes(result) and not torch_internals.is_compiled(model)
+    assert_same(state_of(model), before)

@@ -1,0 +1,92 @@
+import multiprocessing
+import os
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loadtune.system.store import Store
+
+
+def kept(store, name):
+    parts = store.get(name)
+    return parts and list(map(bytes, parts))
+
+
+@given(st.lists(st.tuples(st.binary(max_size=2), st.lists(st.binary(max_size=900), min_size=1))))
+def test_it_gives_back_the_first_of_each_name_until_it_is_full(entries):
+    store, expected = Store.create(20_000, 8), {}
+    for name, parts in entries:
+        store.put(name, parts)
+        if not store.is_full:
+            expected.setdefault(name, parts)
+    assert {name: kept(store, name) for name, _ in entries} == {
+        name: expected.get(name) for name, _ in entries
+    }
+    assert store.used <= store.size
+
+
+class KillsWhenCopied:
+    """`put` asks for its length twice, and again once the entry has its room."""
+
+    asked = 0
+
+    def __len__(self):
+        self.asked += 1
+        if self.asked == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 8
+
+
+def die_holding_the_lock(store):
+    with store._locked():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize(
+    "die", [lambda store: store.put(b"a", [b"half", KillsWhenCopied()]), die_holding_the_lock]
+)
+def test_a_killed_writer_leaves_no_entry_and_no_lock(die):
+    store = Store.create(20_000, 8)
+    child = multiprocessing.Process(target=die, args=(store,))
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and store.get(b"a") is None
+    store.put(b"a", [b"whole"])
+    assert kept(store, b"a") == [b"whole"]
+
+
+@pytest.mark.fork
+def test_writers_side_by_side_spoil_nothing():
+    store, names = Store.create(2**22, 2000), [str(n).encode() for n in range(500)]
+
+    def write():
+        for name in names:
+            store.put(name, [name * 100])
+
+    children = [multiprocessing.Process(target=write) for _ in range(3)]
+    for action in ("start", "join"):
+        for child in children:
+            getattr(child, action)()
+    assert [kept(store, name) for name in names] == [[name * 100] for name in names]
+
+
+def test_a_cut_only_moves_earlier_and_a_stop_stays():
+    store = Store.create(0, 1)
+    for cuts in ({"a": 3}, {"a": 4}, {"a": 1, "b": 2}):
+        store.post(cuts=cuts)
+    store.post(stop="first")
+    store.post(stop="second")
+    assert store.notice() == (3, ("first", {"a": 1, "b": 2}))
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs /proc")
+def test_its_memory_goes_with_its_last_holder():
+    store = Store.create(0, 1)
+    address, other = store.address, Store.attach(store.address)
+    other.put(b"a", [b"b"])
+    assert kept(store, b"a") == [b"b"]
+    del store
+    assert Store.attach(address) is None
