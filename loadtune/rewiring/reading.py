@@ -24,6 +24,8 @@ from loadtune.system.store import Store
 REMAKE_EVERY = 512
 # Each attempt that fails makes one more transform opaque.
 _MOST_ATTEMPTS = 8
+# Rule of thumb: this many batches may fail by chance, before a transform stays opaque.
+_FORGIVEN = 3
 
 
 class Rewiring:
@@ -53,7 +55,7 @@ class RewiredDataset:
 
     def __init__(self, dataset: Any, rewiring: Rewiring, is_alone: bool) -> None:
         self.wiring, self._store = rewiring.wiring(dataset), rewiring.store
-        self._is_alone, self._remakes = is_alone, rewiring.remakes
+        self._is_alone, self.remakes = is_alone, rewiring.remakes
         # Not through `self`: a cycle would keep the cache's memory after its loader has gone.
         self._now = now = threading.local()
 
@@ -82,7 +84,8 @@ class RewiredDataset:
         if entry is None and fresh is not None:
             store.put(name, fresh)
         elif entry is not None and self._differs(entry, fresh):
-            store.post(stop=f"Sample {key!r:.60} was not the same when it was made again.")
+            why = f": {self.why_not}" if fresh is None else ""
+            store.post(stop=f"Sample {key!r:.60} was not the same when it was made again{why}.")
         elif self.why_not == DRAWS and self.wiring.keeps_state and self._is_alone:
             # That may be by a count of reads, which hits would not keep.
             store.post(stop="The dataset draws random numbers only now and then.")
@@ -99,7 +102,7 @@ class RewiredDataset:
 
     def _is_due(self, store: Store) -> bool:
         """A new reader checks its first hit, since the dataset that it has may be new too."""
-        if not self._remakes:
+        if not self.remakes:
             return False
         hits, is_first, self._has_remade = store.count_hit(), not self._has_remade, True
         return is_first or not hits % REMAKE_EVERY or not hits & (hits - 1)
@@ -136,15 +139,26 @@ class RewiredFetcher(Fetcher):
         super().__init__(source, alone)
         self._rewiring, self._alone = rewiring, alone
         self._rewired: Source | None = None
+        self._forgiven = 0
 
     def _batch(self, request: Request) -> Any:
         if self._rewired is None:
             is_alone = self._alone or may_borrow_rngs()
             dataset = RewiredDataset(self.source.dataset, self._rewiring, is_alone)
             self._rewired = replace(self.source, dataset=dataset)
-        source = self._rewired
-        for _ in range(_MOST_ATTEMPTS):
+        wiring = self._rewired.dataset.wiring
+        opaque, tails = set(wiring.opaque), dict(wiring.tails)
+        try:
+            return self._attempts(self._rewired, request)
+        finally:
+            # One odd sample, or one failed read, says little of the rest.
+            if (opaque, tails) != (wiring.opaque, wiring.tails) and self._forgiven < _FORGIVEN:
+                wiring.opaque, wiring.tails, self._forgiven = opaque, tails, self._forgiven + 1
+
+    def _attempts(self, source: Source, request: Request) -> Any:
+        for attempt in range(_MOST_ATTEMPTS):
             request.seed_rngs()
+            source.dataset.remakes = self._rewiring.remakes and not attempt
             source.dataset.wiring.batch_begins()
             source.dataset.unfinished.clear()
             try:

@@ -66,8 +66,7 @@ def test_an_image_folder_through_subset_and_concat_is_left_as_it_was(tmp_path):
         (tmp_path / f"{index % 2}").mkdir(exist_ok=True)
         (tmp_path / f"{index % 2}" / f"{index}.png").write_bytes(picture(index))
     train = ImageFolder(tmp_path, usual(), target_transform=lambda label: label + random.random())
-    other = ImageFolder(tmp_path, v2.Compose([v2.RandomCrop(12), v2.ToImage(), v2.ToDtype(float)]))
-    other.transform.transforms.append(lambda image: image.float())
+    other = ImageFolder(tmp_path, v2.Compose([v2.RandomCrop(12), v2.ToImage(), v2.ToDtype(torch.float32)]))
     before = dict(vars(train)), list(train.transform.transforms)
     dataset = ConcatDataset([Subset(train, [5, 0, 2, 2]), other])
     assert store_of(assert_same_batches(lambda: dataset, CACHE)).entries == 12
@@ -286,6 +285,14 @@ def test_a_sample_that_fails_raises_its_own_error():
         list(loader_for(shaped(sample, usual(), length=200), CACHE))
 
 
+def test_one_sample_whose_output_is_worked_on_does_not_end_the_cache():
+    def sample(self, image, index):
+        return self.transform(image) * 2 if index == 77 else self.transform(image), index
+
+    loader = assert_same_batches(lambda: shaped(sample, usual(), length=200), CACHE, batch_size=8)
+    assert store_of(loader).entries > 190
+
+
 def test_an_iterable_is_passed_over():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -302,7 +309,7 @@ class Slow(Pictures):
 
 
 @pytest.mark.fork
-def test_autotune_chooses_it_only_where_allowed_and_for_the_tuned_dataset():
+def test_autotune_chooses_it_only_where_allowed_and_for_the_tuned_dataset(tmp_path):
     dataset, job = Slow(usual(), 16), {"epochs": 500, "train_step": sleep_step(0.001), "budget": 8}
     seed_all(0)
     unasked, result = tune(dataset, **job), tune(dataset, allow="sample_cache", **job)
@@ -312,7 +319,9 @@ def test_autotune_chooses_it_only_where_allowed_and_for_the_tuned_dataset():
     advice = found(unasked, "cache-would-help")
     assert advice.numbers["gain"] > 2 and 'allow=("sample_cache",)' in advice.advice
     assert not unasked.config.sample_cache and "cache-would-help" not in codes(result)
-    assert result.config.sample_cache and loadtune.Result.from_dict(result.to_dict()).config
+    assert result.config.sample_cache
+    result.save(tmp_path / "result.json")
+    assert loadtune.Result.load(tmp_path / "result.json").to_dict() == result.to_dict()
 
     loader = result.apply(torch.utils.data.DataLoader(dataset, 4))
     assert len(list(loader)) == 4 and store_of(loader).entries == 16

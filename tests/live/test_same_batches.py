@@ -121,7 +121,7 @@ def test_spawned_workers_agree_too():
 def test_augmentation_differs_between_epochs_samples_and_ranks():
     draws = []
     for rank in range(2):
-        with mock.patch("loadtune.live.epochs.own_rank", lambda rank=rank: rank):
+        with mock.patch("loadtune.pipeline.forecast.own_rank", lambda rank=rank: rank):
             draws += (
                 torch.cat([batch for batch, _ in train(config=Config())])[:, 1:].flatten().tolist()
             )

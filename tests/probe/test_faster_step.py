@@ -103,18 +103,16 @@ def test_gradients_are_compared_alone_and_accumulated():
 
 @pytest.mark.parametrize("allow", [(), ("cuda_graphs",)])
 def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, allow):
-    asked, real, model = [], torch.compile, small_model()
-
-    def compile_quickly(function, **options):
-        asked.append(options)
-        return real(function, backend="eager")
+    asked, model = [], small_model()
 
     def step(model, batch):
         loss_of(model, batch).backward()
         is_replayed = torch_internals.is_compiled(model) and asked[-1]
         gpu.step(0.004 if is_replayed else 0.03, 0.002)
 
-    monkeypatch.setattr(torch, "compile", compile_quickly)
+    # dynamo cannot trace beside a stand-in for CUDA.
+    monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
+    monkeypatch.setattr("loadtune.probe.compiling.has_graphs", lambda module: True)
     with FakeGpu().installed() as gpu:
         job = {"model": model, "train_step": step, "device": "cuda", "try_compile": bool(allow)}
         result = tune(tensors(), steps=5000, allow=allow, **job)
