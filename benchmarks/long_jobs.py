@@ -1,8 +1,11 @@
 """Jobs of many epochs. Without a GPU, the step is a sleep as long as it took on an H200."""
 
+import fcntl
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import Subset
@@ -11,6 +14,21 @@ from torchvision import models, transforms
 from benchmarks.real_jobs import CLASSES, FILES, JOBS
 from benchmarks.workloads import Remote, Workload, photographs
 from loadtune.cli.images import ImageFiles, training_transform
+
+
+class OneAtATime(Remote):
+    """Storage that more readers cannot speed up, as a spinning disk is."""
+
+    def __init__(self, files: Subset, seconds: float, lock: Path) -> None:
+        super().__init__(files, seconds)
+        self.lock = lock
+        lock.touch()
+
+    def __getitem__(self, index: int) -> Any:
+        with open(self.lock) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            time.sleep(self.seconds)
+        return self.files[index]
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,11 @@ def _slow_storage(scratch: Path, device: torch.device) -> Workload:
     return _with_step(work, device, 0.013)
 
 
+def _slow_disk(scratch: Path, device: torch.device) -> Workload:
+    work = _slow_storage(scratch, device)
+    return replace(work, dataset=OneAtATime(work.dataset.files, 0.005, scratch / "disk"))
+
+
 def _tiles(scratch: Path, device: torch.device) -> Workload:
     work = JOBS["tiles"].make(scratch, device)
     return replace(work, dataset=Subset(work.dataset, range(25_600)), epochs=10)
@@ -70,5 +93,6 @@ LONG_JOBS = {
     "photos": LongJob(_photos, 1.7, 2.3),
     "validation": LongJob(_validation, 4, 4),
     "slow-storage": LongJob(_slow_storage, 3, 3),
+    "slow-disk": LongJob(_slow_disk, 3, 3),
     "tiles": LongJob(_tiles, None, 2, ("sample_cache", "cuda_graphs")),
 }

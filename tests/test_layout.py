@@ -12,7 +12,8 @@ from loadtune.records.config import ABOUT
 from tests.conftest import ROOT
 
 SOURCES = {path: path.read_text("utf-8") for path in (ROOT / "loadtune").rglob("*.py")}
-OUR_LEVERS = [name for name in ABOUT if not ABOUT[name].is_stock and name != "threads"]
+# These two are also words of `allow`.
+OUR_LEVERS = [n for n in ABOUT if not ABOUT[n].is_stock and n not in ("threads", "sample_cache")]
 
 
 def test_every_class_says_what_it_is():

@@ -19,6 +19,7 @@ from loadtune.records.record import Work
 from loadtune.rewiring.reading import REMAKE_EVERY
 from loadtune.screen.state_watch import StateWatch
 from loadtune.system import store_room
+from loadtune.system.machine import look_at_machine
 from loadtune.system.store import Store
 
 _MIB = 2**20
@@ -28,6 +29,8 @@ _ENTRY_BYTES = 128
 _ROOM_IF_ALIKE, _ROOM_IF_VARIED, _SPARE_BYTES = 1.05, 2.0, 8 * _MIB
 # Where the dataset has no length, the index is sized for this many.
 _ASSUMED_ENTRIES = 2**20
+# Batches for each core that keep it busy, as torch's own prefetch_factor does.
+_CROWD = 2
 
 
 class SampleCache(RewiringLever):
@@ -65,6 +68,9 @@ class SampleCache(RewiringLever):
         if cache.store is None:
             return plan
         plan = rewired(plan, cache.store, plan.finishes)
+        savings = plan.holdings.savings or Savings()
+        if plan.config.num_workers > _CROWD * cache.cores and savings.hit_wait < (savings.hit or 0):
+            plan = replace(plan, warm_depth=_CROWD * cache.cores + 1)
         is_minded = not plan.holdings.is_trial
         return replace(plan, reader=partial(_Minded, cache, plan.reader)) if is_minded else plan
 
@@ -114,6 +120,7 @@ class _Cache:
         savings, entries = holdings.savings or Savings(), length_of(source.dataset)
         size, entries = config.sample_cache, entries or _ASSUMED_ENTRIES
         self._dataset, self._on_lapse = source.dataset, holdings.on_lapse
+        self.cores = math.ceil(look_at_machine(source.method).cores)
         self._watch: StateWatch | None = None
         self._scratch, self._version = set[str](), 0
         self.store: Store | None

@@ -87,6 +87,8 @@ class Plan:
     for_threads: Callable[[Source], Source] = lambda source: source
     # Whether images leave the fetcher as bytes.
     finishes: bool = False
+    # The most batches to have in hand while all come from a cache.
+    warm_depth: float = math.inf
     holdings: Holdings = field(default_factory=Holdings)
 
     def pinned(self, fetched: FetchedBatch) -> FetchedBatch:
@@ -128,9 +130,18 @@ class _FeedSampler:
     """The workers' sampler. Persistent ones get a new feed through it each epoch."""
 
     feed: Feed
+    # Requests whose batches the loop has not had; and the count at which no more are given.
+    in_hand, most = 0, math.inf
 
     def __iter__(self) -> Iterator[Request]:
-        return self.feed
+        return self
+
+    def __next__(self) -> Request:
+        if self.in_hand >= self.most:
+            raise StopIteration
+        request = next(self.feed)
+        self.in_hand += 1
+        return request
 
 
 class WorkerReader(Reader):
@@ -140,6 +151,7 @@ class WorkerReader(Reader):
         source, self._plan, self._deadline = plan.source, plan, deadline
         kind = IterableWorkerDataset if source.iterable else WorkerDataset
         dataset, self._sampler = kind(plan.fetcher(source, True)), _FeedSampler()
+        self._warm_batches = 0
         self._workers = Workers(
             dataset,
             method=source.method,
@@ -155,7 +167,7 @@ class WorkerReader(Reader):
         )
 
     def begin(self, feed: Feed) -> None:
-        self._sampler.feed = feed
+        self._sampler.feed, self._sampler.in_hand = feed, 0
         with devices.selected(self._plan.device if self._plan.pins else None):
             self._workers.start_epoch(self._deadline)
         self.pids = self._workers.pids
@@ -163,6 +175,7 @@ class WorkerReader(Reader):
     def take(self, seconds: float) -> Any:
         fetched = self._workers.take(seconds)
         if fetched is not NOTHING:
+            self._pace(fetched)
             if fetched.failure is not None and fetched.failure.doing == RECEIVING:
                 self._workers.raise_if_one_died()
                 if self._plan.pins:
@@ -170,6 +183,15 @@ class WorkerReader(Reader):
                     raise ReaderLost(message, "pinning") from fetched.take_error()
             unshare(() if self._plan.is_asked_for else fetched.tensors)
         return fetched
+
+    def _pace(self, fetched: FetchedBatch) -> None:
+        """Workers that were there to wait for storage would, with a warm cache, starve the loop."""
+        sampler, depth = self._sampler, self._plan.warm_depth
+        self._warm_batches = self._warm_batches + 1 if fetched.is_warm else 0
+        sampler.in_hand, before = sampler.in_hand - 1, sampler.most
+        sampler.most = depth if self._warm_batches >= depth else math.inf
+        if sampler.most > before:
+            self.hand_out()
 
     def hand_out(self) -> None:
         self._workers.hand_out()

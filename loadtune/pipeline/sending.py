@@ -15,6 +15,8 @@ from loadtune.system.workers import unchanged
 
 # Copying this much takes less time than receiving a tensor's descriptor.
 _SMALL_BYTES = 256 * 2**10
+# Up to this size, a pipe is quicker than waiting for a busy worker to hand over a descriptor.
+_PIPED_BYTES = 2**20
 # The batch in hand, the one before it, and one for a second loader.
 _MOST_BATCHES_SHARED = 3
 # For each delivered batch, its storages in shared memory. The limits are the whole process's.
@@ -24,20 +26,41 @@ _still_shared: list[list[StorageWeakRef]] = []
 class _Packer(ForkingPickler):
     """Notes the tensors that it sends, and sends no more of a view than the view."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, pipes: bool) -> None:
         super().__init__(file)
+        self._pipes = pipes
         self.tensors: list[torch.Tensor] = []
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is torch.Tensor and item.is_cpu:
             if (small := trimmed(item)) is not item:
                 return unchanged, (small,)
+            if self._pipes and _fits_a_pipe(item):
+                values = item.view(-1).view(torch.uint8).numpy().tobytes()
+                return _from_bytes, (values, tuple(item.shape), item.stride(), item.dtype)
             self.tensors.append(item)
         return NotImplemented
 
 
-def pack(batch: Any) -> bytes:
-    packer = _Packer(buffer := io.BytesIO())
+def _fits_a_pipe(tensor: torch.Tensor) -> bool:
+    is_plain = _is_dense(tensor) and not (tensor.requires_grad or tensor.is_quantized)
+    is_plain = is_plain and not (tensor.is_conj() or tensor.is_neg() or vars(tensor))
+    # A view must arrive as one, if its base is sent too.
+    is_whole = (
+        is_plain and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    )
+    return is_whole and 0 < tensor.nbytes <= _PIPED_BYTES
+
+
+def _from_bytes(values: bytes, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    tensor.view(-1).view(torch.uint8).numpy().data[:] = values
+    return tensor
+
+
+def pack(batch: Any, pipes: bool = False) -> bytes:
+    """With `pipes`, small tensors go as bytes and not through shared memory."""
+    packer = _Packer(buffer := io.BytesIO(), pipes)
     packer.dump(batch)
     packer.dump(list(packer.tensors))
     return buffer.getvalue()

@@ -38,6 +38,10 @@ class FetchedBatch:
     note: Any = None
     # Weak references to those that came through shared memory.
     tensors: Sequence[Any] = ()
+    # Whether its small tensors may be sent in a way that torch's own loader does not have.
+    pipes: bool = False
+    # Whether all of it came from a cache.
+    is_warm: bool = False
     # The transport adds these on arrival.
     keys: Any = None
     config: Config = _NO_WORKERS
@@ -55,16 +59,22 @@ class FetchedBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker's queue drops what it cannot pickle, and the loop then waits for ever.
         try:
-            blob, failure = pack(self.batch), self.failure
+            blob, failure = pack(self.batch, self.pipes), self.failure
         except Exception as error:
             blob, failure = pack(None), Failure(error, "sending a batch from a worker")
-        return _open, (blob, self.number, self.cost, failure, self.worker, self.note)
+        return _open, (blob, self.number, self.cost, failure, self.worker, self.note, self.is_warm)
 
 
 def _open(
-    blob: bytes, number: int, cost: Cost, failure: Failure | None, worker: int, note: Any
+    blob: bytes,
+    number: int,
+    cost: Cost,
+    failure: Failure | None,
+    worker: int,
+    note: Any,
+    is_warm: bool,
 ) -> FetchedBatch:
-    fetched = FetchedBatch(number, None, cost, failure, worker, note)
+    fetched = FetchedBatch(number, None, cost, failure, worker, note, is_warm=is_warm)
     try:
         fetched.batch, fetched.tensors = unpack(blob)
     except Exception as error:

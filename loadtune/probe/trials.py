@@ -48,6 +48,8 @@ _MOST_EPOCHS = 200
 # A batch that takes less is not worth checking the deadline for between its samples.
 _SLOW_BATCH_SECONDS = 0.02
 _ATTEMPTS = 2
+# Rule of thumb: enough rounds that the first, which arrives all at once, no longer shows.
+_OVERLAPPED_ROUNDS = 8
 T = TypeVar("T")
 
 
@@ -236,7 +238,8 @@ class TrialRunner:
             with self._reader(config, Fetching.BATCHES, slow) as reader:
                 load, own = usage.Load(), list[TrialEpoch]()
                 while not own or (keeps_readers and wants_another()):
-                    again = self._again(epochs[0], parts.hits, model) if epochs and warms else None
+                    length = _warm_length(parts, work.batches)
+                    again = self._again(epochs[0], parts.hits, length) if epochs and warms else None
                     epoch = self._epoch(config, reader, model, own[-1:], again)
                     if not epoch.window.timings and not own:
                         raise no_batch_error(self._source)
@@ -257,14 +260,14 @@ class TrialRunner:
         if later_differs:
             first, *rest = seconds
             later = fmean(rest or [epochs[0].window.projected(work.batches)])
-            later = _later_epoch(epochs, later, parts, work.batches)
+            later = _later_epoch(epochs, later, parts, model)
         timed = [(trial, first, later)]
         for epoch, other in sharing:
             # Its workers were running, and warm. In training they would start as the first's did.
             lead_in = epochs[0].window.timings[0].wait - epoch.window.timings[0].wait
             cold = epoch.epoch_seconds() + lead_in + closing
             warm = epoch.epoch_seconds() if config.persistent_workers else cold
-            warm = _later_epoch([epoch], warm, model.parts(other.config), work.batches)
+            warm = _later_epoch([epoch], warm, model.parts(other.config), model)
             timed.append((other, cold, warm))
         trial, *shared = (
             self._scored(replace(each, fresh=fresh, startup_seconds=startup), model, first, later)
@@ -272,14 +275,12 @@ class TrialRunner:
         )
         return trial, shared
 
-    def _again(self, first: TrialEpoch, hits: float, model: CostModel) -> Iterator[Any] | None:
+    def _again(self, first: TrialEpoch, hits: float, batches: int) -> Iterator[Any] | None:
         """The samples that were read. From a cache they come so fast that they must go round."""
         if self.keys is None:
             return None
-        rounds = map(
-            self.keys.again, itertools.repeat(first.read, model.work.batches if hits else 1)
-        )
-        return itertools.islice(itertools.chain.from_iterable(rounds), model.work.batches)
+        rounds = map(self.keys.again, itertools.repeat(first.read, batches if hits else 1))
+        return itertools.islice(itertools.chain.from_iterable(rounds), batches)
 
     def _epoch(
         self,
@@ -296,6 +297,7 @@ class TrialRunner:
         batches, patience = model.work.batches, self._patience(config, model)
         parts = model.parts(config)
         is_cached = items is not None and parts.hits > 0
+        batches = _warm_length(parts, batches) if is_cached else batches
         expected = (parts.later(1.0), False) if is_cached else (parts, model.tail[0] > 0)
         close_call = model.is_contradicted and config in model.trials
         rules = Rules(self._training, self._stream, batches, patience, *expected, close_call)
@@ -358,10 +360,23 @@ class TrialRunner:
         )
 
 
-def _later_epoch(epochs: list[TrialEpoch], timed: float, parts: Parts, batches: int) -> float:
+def _warm_length(parts: Parts, batches: int) -> int:
+    """Readers that run on across epochs see one long epoch, and a short one would flatter them."""
+    return (
+        max(batches, _OVERLAPPED_ROUNDS * parts.readers)
+        if parts.overlaps and parts.hits
+        else batches
+    )
+
+
+def _later_epoch(epochs: list[TrialEpoch], timed: float, parts: Parts, model: CostModel) -> float:
     """A trial's later epoch finds every sample cached, and none of its batches made ahead."""
+    batches = model.work.batches
     if parts.overlaps:
-        timed = min(timed, batches * fmean(e.window.pace() for e in epochs[1:] or epochs))
+        windows = [epoch.window for epoch in epochs[1:] or epochs]
+        cpu = fmean(timing.cost.cpu for window in windows for timing in window.timings)
+        pace = max(fmean(w.pace() for w in windows), (cpu + parts.step_cpu) / model.machine.cores)
+        timed = min(timed, batches * pace)
     if not parts.hits:
         return timed
     return parts.hits * timed + (1 - parts.hits) * epochs[0].window.projected(batches)

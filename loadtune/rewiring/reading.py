@@ -10,6 +10,7 @@ import torch
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import ReadError, Source
+from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
 from loadtune.rewiring import tables
 from loadtune.rewiring.packing import Packed, exact_digest
@@ -67,13 +68,15 @@ class RewiredDataset:
         # For each sample since this was last cleared, how many of its images are unfinished.
         self.unfinished: set[int] = set()
         self.why_not: str | None = None
+        self.misses = 0
 
     def __getitem__(self, key: Any) -> Any:
         store = self._open_store()
         name = store and _name_of(key, self._version)
+        entry = store.get(name) if store and name else None
+        self.misses += entry is None
         if store is None or not name:
             return self._read(key, keeps=False)[0]
-        entry = store.get(name)
         if entry is not None and not self._is_due(store):
             sample, unfinished = replay(self.wiring, entry)
             self.unfinished.add(unfinished)
@@ -141,6 +144,11 @@ class RewiredFetcher(Fetcher):
         self._rewired: Source | None = None
         self._forgiven = 0
 
+    def fetch(self, request: Request) -> FetchedBatch:
+        self._is_warm = False
+        fetched = super().fetch(request)
+        return replace(fetched, pipes=True, is_warm=self._is_warm)
+
     def _batch(self, request: Request) -> Any:
         if self._rewired is None:
             is_alone = self._alone or may_borrow_rngs()
@@ -161,8 +169,10 @@ class RewiredFetcher(Fetcher):
             source.dataset.remakes = self._rewiring.remakes and not attempt
             source.dataset.wiring.batch_begins()
             source.dataset.unfinished.clear()
+            source.dataset.misses = 0
             try:
                 samples = source.read(request.keys)
+                self._is_warm = not source.dataset.misses
                 is_mixed = len(source.dataset.unfinished) > 1
                 return source.collate(
                     tables.finished(samples) if is_mixed else samples, request.keys

@@ -19,6 +19,8 @@ _TOP, _ENTRIES, _HITS, _VERSION, _FULL, _SLOTS, _NOTICE_LENGTH = range(7)
 _WORD, _NOTICE_AT, _INDEX_AT = 8, 64, 4096
 _SLOTS_PER_ENTRY, _MOST_INDEX_SHARE = 4, 8
 LEAST_BYTES = 4 * _INDEX_AT
+# Past this size, one system call takes half as long as a fault for each new page.
+_WRITTEN_BY_CALL = 2**14 if sys.platform == "linux" else sys.maxsize
 # On Windows a killed process keeps the lock, and the rest then go on without writing.
 _LOCK_SECONDS = 1.0
 
@@ -111,7 +113,8 @@ class Store:
             words[_TOP], words[_ENTRIES] = start + size, words[_ENTRIES] + 1
         at = start
         for part in (lengths, *parts):
-            self._bytes[at : at + len(part)] = part
+            done = os.pwrite(self._memory.fd, part, at) if len(part) > _WRITTEN_BY_CALL else 0
+            self._bytes[at + done : at + len(part)] = memoryview(part)[done:]
             at += _padded(len(part))
         with self._locked() as is_held:
             if is_held and not words[slot := self._slot_for(name)]:

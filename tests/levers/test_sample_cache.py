@@ -66,7 +66,9 @@ def test_an_image_folder_through_subset_and_concat_is_left_as_it_was(tmp_path):
         (tmp_path / f"{index % 2}").mkdir(exist_ok=True)
         (tmp_path / f"{index % 2}" / f"{index}.png").write_bytes(picture(index))
     train = ImageFolder(tmp_path, usual(), target_transform=lambda label: label + random.random())
-    other = ImageFolder(tmp_path, v2.Compose([v2.RandomCrop(12), v2.ToImage(), v2.ToDtype(torch.float32)]))
+    other = ImageFolder(
+        tmp_path, v2.Compose([v2.RandomCrop(12), v2.ToImage(), v2.ToDtype(torch.float32)])
+    )
     before = dict(vars(train)), list(train.transform.transforms)
     dataset = ConcatDataset([Subset(train, [5, 0, 2, 2]), other])
     assert store_of(assert_same_batches(lambda: dataset, CACHE)).entries == 12

@@ -10,7 +10,7 @@ from loadtune.pipeline.source import Source
 from loadtune.probe.excerpts import ExcerptFetcher
 from loadtune.probe.iterables import IterableFetcher
 from loadtune.result import record_of
-from tests.helpers import burn, codes, flat, sleep_step, tune
+from tests.helpers import BRIEF, burn, codes, flat, sleep_step, tune
 from tests.samples import Numbers, Reads, Stream
 
 
@@ -127,7 +127,7 @@ class LazyIndex(Numbers):
 def test_the_breakdown_is_taken_warm_and_adds_up():
     dataset = LazyIndex(2000)
     dataset.transform = dataset.transform
-    record = record_of(tune(dataset, batch_size=16))
+    record = record_of(tune(dataset, batch_size=16, budget=BRIEF / 2))
     stages, costs = {stage.name: stage.seconds for stage in record.stages}, record.costs
     assert sum(stages.values()) == pytest.approx((costs.batch_cpu + costs.batch_wait) / 16)
     assert 0.002 <= costs.batch_cpu / 16 < 0.004
