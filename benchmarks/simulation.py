@@ -39,6 +39,7 @@ class Costly(torch.utils.data.Dataset):
 
 def run() -> None:
     _measured_jobs()
+    long_jobs()
     print_head(
         f"Whole calls on {_MACHINES} simulated machines of each kind, from seed {_FIRST_SEED}",
         *("Machines", "Budget", "Within 5% of the best", "Worst ÷ best"),
@@ -103,6 +104,18 @@ def _measured_jobs() -> None:
             *(name, f"{simulator.best_stock_seconds(world):.1f}", f"{worst[0]:.2f}"),
             *(f"{max(took for _, took in full):.1f}", f"{worst[1]:.2f}"),
         )
+
+
+def long_jobs() -> None:
+    print_head(
+        f"Many epochs on a simulated GPU with 16 cores: the worst of {_REPEATS} calls",
+        *("Job", "Epochs", "Best stock, s", "Tuning, s", "Best stock ÷ ours"),
+    )
+    for name, world in simulator.LONG_JOBS.items():
+        calls = [call(world, seed, allow="sample_cache") for seed in range(_REPEATS)]
+        stock, tuning = simulator.best_kept_seconds(world), max(took for _, took in calls)
+        ours = max(simulator.job_seconds(world, result.config) for result, _ in calls)
+        print_row(name, world.epochs, f"{stock:.1f}", f"{tuning:.1f}", f"{stock / ours:.2f}")
 
 
 def _check_against_real_runs() -> None:

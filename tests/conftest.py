@@ -48,6 +48,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def one_thread():
+    """On a busy machine, torch's threads wait for each other, and a short step becomes long."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def fake_gpu():
     with FakeGpu().installed() as gpu:
         yield gpu

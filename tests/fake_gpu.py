@@ -107,7 +107,9 @@ class FakeGpu:
         def to(tensor, *arguments, non_blocking=False, **keywords):
             if not (arguments and getattr(arguments[0], "type", arguments[0]) == "cuda"):
                 return real_to(tensor, *arguments, non_blocking=non_blocking, **keywords)
-            self.move(non_blocking and getattr(tensor, "pinned", False))
+            self.move(
+                non_blocking and getattr(tensor, "pinned", False), getattr(tensor, "sent", 1.0)
+            )
             self.copies.append((self.current, self.current.free_at))
             return tensor
 

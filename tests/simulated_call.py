@@ -11,7 +11,7 @@ import loadtune
 from loadtune.pipeline.readers import Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.probe.readers import Fetching
-from loadtune.records.record import Machine, SamplePart
+from loadtune.records.record import Machine, SamplePart, Savings
 from loadtune.screen.evidence import Verdict
 from loadtune.search.statistics import EXCERPT_SECONDS
 from loadtune.system.failures import death_of
@@ -63,6 +63,7 @@ class SimulatedReader(Reader):
         batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device=place)
         batch = torch.zeros(world.shape) if world.shape else batch
         batch = batch.pin_memory() if self.config.pin_memory else batch
+        batch.sent = self.loader.sent
         return FetchedBatch(request.number, batch, cost, None, worker)
 
     def halt(self):
@@ -84,6 +85,12 @@ class SimulatedReader(Reader):
         return Cost(host.now(), *parts)
 
 
+def _savings(world):
+    cpu, size = world.cpu / world.batch_size, world.batch_bytes // world.batch_size
+    costs = {"plain": cpu, "miss": cpu, "hit": cpu * world.uncached, "tail": cpu * world.tail}
+    return Savings(sample_bytes=size, kept_bytes=size, byte_share=0.25, **costs)
+
+
 def _screen(host, seconds):
     world = host.world
     sample = (world.cpu + world.read) / world.batch_size
@@ -98,6 +105,7 @@ def _screen(host, seconds):
         sample_seconds=sample,
         startup_seconds=startup,
         worker_bytes=world.worker_memory,
+        savings=world.uncached and _savings(world),
         stages=(
             SamplePart(name="reading", seconds=world.read / world.batch_size),
             SamplePart(name="decoding", seconds=world.cpu / world.batch_size),

@@ -61,6 +61,9 @@ class World:
     # seeks. Over 1, more readers get less done.
     knee: float = math.inf
     thrashing: float = 1.0
+    # The shares of `cpu` that come after the cache's cut, and that a table of bytes stands for.
+    uncached: float | None = None
+    tail: float = 0.0
 
 
 class Engine:
@@ -179,9 +182,12 @@ class Host:
         else:
             (self.work if self.world.step_on_cpu else self.sleep)(seconds)
 
-    def make(self, share=1.0, extra_cpu=0.0, gather=False):
+    def make(self, share=1.0, extra_cpu=0.0, gather=False, is_hit=False, as_bytes=False):
         """A task that reads `share` of a batch, turning between the disk and the CPU."""
         world, engine, began = self.world, self.engine, self.now()
+        if is_hit or as_bytes:
+            left = (world.uncached if is_hit else 1.0) - world.tail * as_bytes
+            world = replace(world, cpu=world.cpu * left, read=world.read * (not is_hit))
         size = share * self.speed * self.draw.uniform(0.9, 1.1) * (0.05 if gather else 1)
         size *= self.slowdown(of_step=False)
         turns = 3 if world.read and (world.read + world.cpu) * share > 0.3 else 1
@@ -214,10 +220,18 @@ class Loader:
 
     def __init__(self, host, config, make=None):
         self.host, self.config, self.engine = host, config, host.engine
-        send = host.world.send if config.num_workers else 0.0
-        self._make = make or (lambda order: host.make(1.0, send, config.gather))
+        self.sent, self._cached = 0.25 if config.finish_on_device else 1.0, set()
+        self._make = make or self._whole_batch
         self._started, self.up_at, self._epoch = False, 0.0, None
         self._set_up = set()
+
+    def _whole_batch(self, order):
+        config, send = self.config, self.host.world.send * self.sent * bool(self.config.num_workers)
+        keys = set(getattr(order, "keys", [order]) if config.sample_cache else ())
+        is_hit = bool(keys) and keys <= self._cached
+        cost = yield from self.host.make(1.0, send, config.gather, is_hit, config.finish_on_device)
+        self._cached |= keys
+        return cost
 
     def begin(self, orders):
         host, config = self.host, self.config
@@ -245,7 +259,7 @@ class Loader:
             order = next(self._orders)
             cost = self.engine.do(self._first_use_and_make(0, order))
             host.cpu_seconds += cost.cpu
-            host.work(world.copy * self.config.pin_memory)
+            host.work(world.copy * self.sent * self.config.pin_memory)
             return order, 0, cost
         if place == len(self._asked):
             raise StopIteration
@@ -295,7 +309,7 @@ class Loader:
     def _pinner(self, epoch):
         for count in itertools.count():
             yield "until", (epoch, "sent", count)
-            yield "cpu", self.host.world.copy + self.host.world.receive
+            yield "cpu", self.host.world.copy * self.sent + self.host.world.receive
             self.engine.signal((epoch, "made", self._to_pin[count]))
 
 
@@ -320,6 +334,24 @@ def simulate_epoch(world, config):
     return {"seconds": host.now(), "up": overhead, "costs": costs, "waited": waited}
 
 
+def simulate_job(world, config):
+    """Epoch by epoch, for settings under which one epoch depends on the last."""
+    host, epochs = Host(world), [range(world.batches)] * world.epochs
+    loader = Loader(host, config)
+    for orders in [list(itertools.chain(*epochs))] if config.across_epochs else epochs:
+        loader.begin(orders)
+        for _ in orders:
+            hidden = config.device_prefetch and loader.is_ready()
+            loader.take()
+            if host.gpu is not None and not hidden:
+                host.gpu.move(config.pin_memory, loader.sent)
+            host.step()
+    if host.gpu is not None:
+        host.gpu.synchronize()
+    loader.close()
+    return host.now()
+
+
 def fits(world, config):
     return config.num_workers * world.worker_memory <= world.memory
 
@@ -327,6 +359,8 @@ def fits(world, config):
 def job_seconds(world, config):
     if not fits(world, config):
         return math.inf
+    if config.sample_cache or config.finish_on_device or config.across_epochs:
+        return simulate_job(world, config)
     once = replace(config, persistent_workers=False)
     first = simulate_epoch(world, once)["seconds"]
     if config.num_workers and not config.persistent_workers:
@@ -346,6 +380,14 @@ def grid(world):
         for pinned in ((False,) if world.busy is None else (False, True))
         if count <= world.batches and (depth == 2 or 0 < count <= 16)
     ]
+
+
+@cache
+def best_kept_seconds(world):
+    """The best stock loader with persistent workers, pinned."""
+    counts = (count for count in (2, 4, 8, 12, 16, 24, 32, 48) if count <= world.batches)
+    kept = (Config(num_workers=n, persistent_workers=True, pin_memory=True) for n in counts)
+    return min(job_seconds(world, config) for config in kept)
 
 
 @cache
@@ -484,3 +526,10 @@ MEASURED_JOBS = {
         38_500_000, cpu=0.4, read=1.9, step=0.012, busy=0.013, batches=125, batch_size=64
     ),
 }  # fmt: skip
+# The same over many epochs. The shares are from the benchmark's own jobs, on one core.
+_CROPS = {"uncached": 0.55, "tail": 0.2, "epochs": 10}
+LONG_JOBS = {
+    "small": replace(MEASURED_JOBS["small"], uncached=0.12, tail=0.03, epochs=20),
+    "photos": replace(MEASURED_JOBS["photos-18"], batches=50, **_CROPS),
+    "remote": replace(MEASURED_JOBS["remote"], batches=50, **_CROPS),
+}

@@ -15,6 +15,8 @@ from torchvision.transforms import v2
 
 import loadtune
 from loadtune import Config
+from loadtune.pipeline.readers import WorkerReader
+from loadtune.system.machine import look_at_machine
 from tests.helpers import codes, draw_all, found, seed_all, sleep_step, tune
 from tests.pipelines import (
     CACHE,
@@ -346,3 +348,23 @@ def test_the_live_loader_turns_it_on_and_gives_the_same_batches(tmp_path):
             if not reads_in(log):
                 break
     assert loader.result.config.sample_cache
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("across", [False, True])
+@pytest.mark.parametrize("size", [2**22, 40_000], ids=["whole", "partial"])
+def test_spare_workers_rest_on_a_warm_cache_and_lose_nothing(monkeypatch, across, size):
+    one_core = replace(look_at_machine("fork"), cores=1)
+    monkeypatch.setattr("loadtune.levers.sample_cache.look_at_machine", lambda method: one_core)
+    limits, pace = set(), WorkerReader._pace
+
+    def noting(reader, fetched):
+        pace(reader, fetched)
+        limits.add(reader._sampler.most)
+
+    monkeypatch.setattr(WorkerReader, "_pace", noting)
+    kept = Config(num_workers=4, persistent_workers=True, across_epochs=across, sample_cache=size)
+    loader = assert_same_batches(
+        lambda: Pictures(usual(), 40), kept, 4, batch_size=2, shuffle=False
+    )
+    assert 3 in limits and store_of(loader).is_full == (size < 2**22)

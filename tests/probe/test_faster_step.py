@@ -102,7 +102,7 @@ def test_gradients_are_compared_alone_and_accumulated():
 
 
 @pytest.mark.parametrize("allow", [(), ("cuda_graphs",)])
-def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, allow):
+def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, allow):
     asked, model = [], small_model()
 
     def step(model, batch):
@@ -113,6 +113,7 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, allow):
     # dynamo cannot trace beside a stand-in for CUDA.
     monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
     monkeypatch.setattr("loadtune.probe.compiling.has_graphs", lambda module: True)
+    monkeypatch.setattr("loadtune.probe.costs.busy_seconds", lambda *_: 0.002)
     with FakeGpu().installed() as gpu:
         job = {"model": model, "train_step": step, "device": "cuda", "try_compile": bool(allow)}
         result = tune(tensors(), steps=5000, allow=allow, **job)

@@ -90,9 +90,9 @@ def test_a_limit_on_workers_is_the_next_step_where_it_holds_back_the_most():
     assert "[memory-limit]" in diagnosis(result).advice and diagnosis(result).numbers["gain"] > 3
 
 
-def test_persistence_is_credited_only_with_the_start_ups_that_it_saves():
+def test_persistence_is_credited_only_with_the_waits_that_it_saves():
     world, result = MEASURED_JOBS["small"], tuned("small")
-    kept = replace(result.config, persistent_workers=True)
+    kept = replace(result.config, persistent_workers=True, across_epochs=True)
     true = simulator.job_seconds(world, result.config) / simulator.job_seconds(world, kept)
     assert found(result, "persistent-would-help").numbers["gain"] == pytest.approx(true, rel=0.1)
     assert flat(result).count(ADVICE["persistent-would-help"]) == 1

@@ -241,3 +241,13 @@ def test_noise_is_reported():
 def test_bursts_do_not_bias_the_windows():
     arrivals = [float(index // 4) for index in range(17)]
     assert statistics.block_means(arrivals, unit=4) == [0.25] * 4
+
+
+@pytest.mark.parametrize(("name", "gain"), [("small", 3.5), ("photos", 2.3), ("remote", 3)])
+def test_levers_that_multiply_are_found_together(name, gain):
+    world = simulator.LONG_JOBS[name]
+    result, took = call(world, allow="sample_cache")
+    assert result.config.sample_cache and result.config.across_epochs and took < 15
+    assert result.config.finish_on_device or name == "small"
+    ours = simulator.job_seconds(world, result.config)
+    assert simulator.best_kept_seconds(world) > gain * ours
