@@ -17,12 +17,12 @@ from loadtune.cli.outputs import Outputs
 from loadtune.cli.photographs import CREDIT, write_crops
 from loadtune.cli.tune import report
 from loadtune.pipeline.device import to_device
-from loadtune.records.config import label
+from loadtune.records.config import UNCHANGING, Config, label
 from loadtune.system import devices
 
 # Sized so that the demo takes under a minute on 2 cores.
-_IMAGES, _STORED_SIZE, _CROP = 640, (800, 600), 48
-_BATCH_SIZE, _EPOCHS = 32, 3
+_IMAGES, _STORED_SIZE, _CROP = 320, (800, 600), 48
+_BATCH_SIZE, _EPOCHS = 32, 8
 
 
 def run(options: argparse.Namespace) -> int:
@@ -37,14 +37,20 @@ def run(options: argparse.Namespace) -> int:
         optimizer = torch.optim.Adam(model.parameters())
         starting = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True)
         training: dict[str, Any] = {"model": model, "step": _loss, "optimizer": optimizer}
-        result = report(partial(autotune, starting, epochs=_EPOCHS, **training), outputs)
+        tune = partial(autotune, starting, epochs=_EPOCHS, allow=UNCHANGING, **training)
+        result = report(tune, outputs)
         say(f"\nTraining for {_EPOCHS} epochs with each:")
         before = _train(model, optimizer, starting, device)
         say(f"  starting settings, {label(result.baseline)}: {before:.2f} s")
+        kwargs = result.loader_kwargs
+        stock = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True, **kwargs)
+        between = _train(model, optimizer, stock, device)
+        del stock
+        say(f"  best for torch's own loader, {label(Config(**kwargs))}: {between:.2f} s")
         tuned = result.apply(starting, device=device)
         after = _train(result.apply(model), optimizer, tuned, device)
         say(f"  tuned settings, {label(result.config)}: {after:.2f} s")
-        say(f"  measured speed-up: {before / after:.2f}")
+        say(f"  measured speed-up: {before / after:.2f}; over torch's best, {between / after:.2f}")
     return 0
 
 
