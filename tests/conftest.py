@@ -48,6 +48,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
 def one_thread():
     """On a busy machine, torch's threads wait for each other, and a short step becomes long."""
     threads = torch.get_num_threads()

@@ -125,7 +125,8 @@ def assert_same_batches(make, config, count=3, **arguments):
 
 
 def store_of(loader):
-    return store_in(loader._loadtune._holdings)
+    epochs = loader._loadtune
+    return store_in(epochs.monitor.added.holdings if epochs.monitor else epochs._holdings)
 
 
 def savings_of(loader):

@@ -1,6 +1,7 @@
 """Which of a pinned loader's settings can be run: on its device, and on its dataset."""
 
 import warnings
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -101,9 +102,10 @@ def rehearse(loader: Any, job: Job, config: Config) -> Savings:
         return Savings()
     terms = Terms(Config(), reads_here=may_borrow_rngs(), rehearsal=rehearsal, only_rehearses=True)
     try:
-        verdict = Screening(
-            job.source, TrialKeys(loader).for_screen(), terms, _REHEARSAL_SECONDS
-        ).wait()
+        # The keys are in a cycle, which would keep a dropped loader's workers and cache.
+        weak: Any = weakref.proxy(loader)
+        keys = TrialKeys(weak).for_screen()
+        verdict = Screening(job.source, keys, terms, _REHEARSAL_SECONDS).wait()
         why = (
             verdict.refusal
             or (verdict.stop and verdict.stop.message)

@@ -1,8 +1,10 @@
 """What the cache keeps, and what it must not. Its memory is in test_cache_memory.py."""
 
+import multiprocessing
 import random
 import time
 import warnings
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +19,7 @@ import loadtune
 from loadtune import Config
 from loadtune.pipeline.readers import WorkerReader
 from loadtune.system.machine import look_at_machine
-from tests.helpers import codes, draw_all, found, seed_all, sleep_step, tune
+from tests.helpers import codes, draw_all, found, result_for, seed_all, sleep_step, tune
 from tests.pipelines import (
     CACHE,
     Pictures,
@@ -368,3 +370,20 @@ def test_spare_workers_rest_on_a_warm_cache_and_lose_nothing(monkeypatch, across
         lambda: Pictures(usual(), 40), kept, 4, batch_size=2, shuffle=False
     )
     assert 3 in limits and store_of(loader).is_full == (size < 2**22)
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("way", ["config", "result", "live"])
+def test_a_dropped_loader_frees_its_cache_and_workers_at_once(no_collector, way):
+    dataset, readers = Slow(usual(), 16), {"num_workers": 2, "persistent_workers": True}
+    config = replace(CACHE, finish_on_device=True, across_epochs=True, **readers)
+    given = {"config": config, "result": result_for(dataset, config), "live": None}[way]
+    own = {} if given else readers
+    loader = loader_for(dataset, given, allow="sample_cache", **own)
+    until = time.monotonic() + 60
+    while not (len(list(loader)) and store_of(loader)) and time.monotonic() < until:
+        pass
+    epochs_of(loader)
+    store = weakref.ref(store_of(loader))
+    loader = None
+    assert store() is None and not multiprocessing.active_children()

@@ -33,14 +33,6 @@ class AbortsElsewhere:
             os.abort()
 
 
-@pytest.fixture
-def no_collector():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 def leave_garbage(thing):
     cycle = [thing]
     cycle.append(cycle)
