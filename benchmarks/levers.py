@@ -18,7 +18,7 @@ from loadtune.records.config import label
 ALL_LEVERS = ("sample_cache", "threads", "channels_last", "cuda_graphs")
 _HEADINGS = (
     *("Sleep stands in for", "Epochs", "Best stock, s", "torchdata.nodes, s", "Ours, s"),
-    *("Tuning, s", "Best stock ÷ ours"),
+    *("Step alone, s", "Tuning, s", "Best stock ÷ ours"),
 )
 # A job that takes longer than this is run once.
 _LONG_SECONDS = 60.0
@@ -68,9 +68,11 @@ def _compare(work: Workload, allow: tuple[str, ...], repeats: int) -> tuple[list
             for name in list(jobs)[:: -1 if repeat % 2 else 1]:
                 runs[name].append(jobs[name]())
     gain = median(runs["stock"]) / median(runs["ours"])
+    alone = timing.train(work, timing.step_alone(work), work.epochs)
     cells = [
         *(work.stand_ins, work.epochs, f"{shown(runs['stock'])} ({label(best)})", _nodes(work)),
-        *(f"{shown(runs['ours'])} ({label(result.config)})", f"{tuning:.1f}", f"{gain:.2f}"),
+        *(f"{shown(runs['ours'])} ({label(result.config)})", f"{alone:.2f}"),
+        *(f"{tuning:.1f}", f"{gain:.2f}"),
     ]
     return cells, gain
 

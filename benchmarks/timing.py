@@ -58,8 +58,14 @@ def ours(work: Workload, **extra: Any) -> Callable[[], Any]:
 
 
 def step_alone(work: Workload) -> Callable[[], Any]:
-    batches = list(torch.utils.data.DataLoader(work.dataset, **work.arguments))
-    return lambda: [batches[0]] * len(batches) if work.sleep else batches
+    loader = torch.utils.data.DataLoader(work.dataset, **work.arguments)
+    if work.sleep and hasattr(work.dataset, "__len__"):
+        return lambda: [None] * len(loader)
+    if work.device.type != "cpu":
+        batch = to_device(next(iter(loader)), work.device)
+        return lambda: [batch] * len(loader)
+    batches = list(loader)
+    return lambda: batches
 
 
 def tune(

@@ -39,8 +39,9 @@ class AddedReaders:
         on_harm: Callable[[Finding], None],
         is_watched: bool,
         holdings: Holdings,
+        piped_bytes: int = 0,
     ) -> None:
-        self.holdings = holdings
+        self.holdings, self._piped_bytes = holdings, piped_bytes
         self._device, self._asked, self.on_harm = device, asked, on_harm
         self.is_watched = is_watched
         # Paths that reading writes to no effect, as the screen and the workers find them.
@@ -52,7 +53,8 @@ class AddedReaders:
             return replace(plan, is_asked_for=True)
         if config.num_workers:
             reader = partial(_Frugal, self.on_harm, plan.reader)
-            plan = replace(plan, fetcher=partial(_Unseen, plan.fetcher), reader=reader)
+            fetcher = partial(_Unseen, plan.fetcher, self._piped_bytes)
+            plan = replace(plan, fetcher=fetcher, reader=reader)
         if readers(config) and not readers(home) and self.is_watched:
             return replace(plan, reader=partial(Guarded, self.scratch, self.on_harm, plan.reader))
         return plan
@@ -63,9 +65,9 @@ class _Unseen(Fetcher):
     generators that `worker_init_fn` has not, which the screen misses if they are seldom used."""
 
     def __init__(
-        self, make: Callable[[Source, bool], Fetcher], source: Source, alone: bool
+        self, make: Callable[[Source, bool], Fetcher], piped_bytes: int, source: Source, alone: bool
     ) -> None:
-        self.source, self._inner = source, make(source, alone)
+        self.source, self._inner, self._piped_bytes = source, make(source, alone), piped_bytes
         self._inherited = descriptors.awaited_elsewhere() if source.method == "fork" else set()
 
     def enter_worker(self, worker: int) -> None:
@@ -83,7 +85,9 @@ class _Unseen(Fetcher):
                 seed_generator(generator, derive_seed(info.seed, number))
 
     def fetch(self, request: Request) -> FetchedBatch:
-        return self._inner.fetch(request)
+        fetched = self._inner.fetch(request)
+        fetched.piped_bytes = max(fetched.piped_bytes, self._piped_bytes)
+        return fetched
 
 
 class _Frugal(ReaderWrapper):

@@ -10,6 +10,7 @@ import torch
 from loadtune.live.added import AddedReaders
 from loadtune.live.monitor import warn_of_lapse
 from loadtune.pipeline.holdings import Holdings
+from loadtune.pipeline.sending import SMALL_BYTES
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.switching import Switch
 from loadtune.records.config import (
@@ -73,7 +74,8 @@ class Pinned:
         on_harm = partial(Pinned.go_home, weakref.proxy(self))
         holdings.on_lapse = partial(Pinned.lapse, weakref.proxy(self))
         is_watched = "shared-state" not in ignore
-        self.added = AddedReaders(device, self.asked, on_harm, is_watched, holdings)
+        # Small tensors would be copied out of shared memory anyway, and nothing is timed here.
+        self.added = AddedReaders(device, self.asked, on_harm, is_watched, holdings, SMALL_BYTES)
 
     def start_epoch(self, source: Source) -> Switch:
         plan_for = partial(self.added.plan, source, self.home)

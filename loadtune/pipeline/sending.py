@@ -14,9 +14,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from loadtune.system.workers import unchanged
 
 # Copying this much takes less time than receiving a tensor's descriptor.
-_SMALL_BYTES = 256 * 2**10
+SMALL_BYTES = 256 * 2**10
 # Up to this size, a pipe is quicker than waiting for a busy worker to hand over a descriptor.
-_PIPED_BYTES = 2**20
+PIPED_BYTES = 2**20
 # The batch in hand, the one before it, and one for a second loader.
 _MOST_BATCHES_SHARED = 3
 # For each delivered batch, its storages in shared memory. The limits are the whole process's.
@@ -26,30 +26,27 @@ _still_shared: list[list[StorageWeakRef]] = []
 class _Packer(ForkingPickler):
     """Notes the tensors that it sends, and sends no more of a view than the view."""
 
-    def __init__(self, file: io.BytesIO, pipes: bool) -> None:
+    def __init__(self, file: io.BytesIO, piped_bytes: int) -> None:
         super().__init__(file)
-        self._pipes = pipes
+        self._piped_bytes = piped_bytes
         self.tensors: list[torch.Tensor] = []
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is torch.Tensor and item.is_cpu:
             if (small := trimmed(item)) is not item:
                 return unchanged, (small,)
-            if self._pipes and _fits_a_pipe(item):
+            if _fits_a_pipe(item, self._piped_bytes):
                 values = item.view(-1).view(torch.uint8).numpy().tobytes()
                 return _from_bytes, (values, tuple(item.shape), item.stride(), item.dtype)
             self.tensors.append(item)
         return NotImplemented
 
 
-def _fits_a_pipe(tensor: torch.Tensor) -> bool:
-    is_plain = _is_dense(tensor) and not (tensor.requires_grad or tensor.is_quantized)
-    is_plain = is_plain and not (tensor.is_conj() or tensor.is_neg() or vars(tensor))
-    # A view must arrive as one, if its base is sent too.
-    is_whole = (
-        is_plain and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-    )
-    return is_whole and 0 < tensor.nbytes <= _PIPED_BYTES
+def _fits_a_pipe(tensor: torch.Tensor, most: int) -> bool:
+    if not (_is_dense(tensor) and 0 < tensor.nbytes <= most and tensor.is_contiguous()):
+        return False
+    is_odd = tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return not (is_odd or vars(tensor)) and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 def _from_bytes(values: bytes, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -58,9 +55,9 @@ def _from_bytes(values: bytes, shape: Any, strides: Any, dtype: torch.dtype) -> 
     return tensor
 
 
-def pack(batch: Any, pipes: bool = False) -> bytes:
-    """With `pipes`, small tensors go as bytes and not through shared memory."""
-    packer = _Packer(buffer := io.BytesIO(), pipes)
+def pack(batch: Any, piped_bytes: int = 0) -> bytes:
+    """Tensors of up to `piped_bytes` go as bytes, and not through shared memory."""
+    packer = _Packer(buffer := io.BytesIO(), piped_bytes)
     packer.dump(batch)
     packer.dump(list(packer.tensors))
     return buffer.getvalue()
@@ -87,7 +84,7 @@ def unshare(tensors: Sequence["weakref.ref[torch.Tensor]"]) -> None:
     _still_shared[:] = [held for held in _still_shared if not all(s.expired() for s in held)]
     has_room, large = len(_still_shared) < _MOST_BATCHES_SHARED, []
     for tensor in (alive for ref in tensors if (alive := ref()) is not None):
-        if has_room and _is_dense(tensor) and tensor.nbytes > _SMALL_BYTES:
+        if has_room and _is_dense(tensor) and tensor.nbytes > SMALL_BYTES:
             large.append(StorageWeakRef(tensor.untyped_storage()))
         else:
             # Some layouts cannot be given other memory.

@@ -38,8 +38,8 @@ class FetchedBatch:
     note: Any = None
     # Weak references to those that came through shared memory.
     tensors: Sequence[Any] = ()
-    # Whether its small tensors may be sent in a way that torch's own loader does not have.
-    pipes: bool = False
+    # Tensors up to this size skip shared memory. 0 where the batch is timed for torch's own loader.
+    piped_bytes: int = 0
     # Whether all of it came from a cache.
     is_warm: bool = False
     # The transport adds these on arrival.
@@ -59,7 +59,7 @@ class FetchedBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker's queue drops what it cannot pickle, and the loop then waits for ever.
         try:
-            blob, failure = pack(self.batch, self.pipes), self.failure
+            blob, failure = pack(self.batch, self.piped_bytes), self.failure
         except Exception as error:
             blob, failure = pack(None), Failure(error, "sending a batch from a worker")
         return _open, (blob, self.number, self.cost, failure, self.worker, self.note, self.is_warm)

@@ -9,6 +9,7 @@ import torch
 
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.keys import Request
+from loadtune.pipeline.sending import PIPED_BYTES
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
@@ -147,7 +148,7 @@ class RewiredFetcher(Fetcher):
     def fetch(self, request: Request) -> FetchedBatch:
         self._is_warm = False
         fetched = super().fetch(request)
-        return replace(fetched, pipes=True, is_warm=self._is_warm)
+        return replace(fetched, piped_bytes=PIPED_BYTES, is_warm=self._is_warm)
 
     def _batch(self, request: Request) -> Any:
         if self._rewired is None:
