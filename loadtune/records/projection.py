@@ -131,7 +131,8 @@ def shape_of(parts: Parts, work: Work, cores: float) -> Shape:
         steady = parts.loop + max(0.0, alone - slack)
         return Shape(0.0, alone, steady, batches * steady + min(alone, slack))
     loop = parts.loop + max(0.0, parts.receive - slack)
-    shared = max((cpu + parts.receive + parts.step_cpu) / cores, parts.storage)
+    on_cores = (cpu + parts.receive + parts.step_cpu) / cores
+    shared = max(on_cores, parts.storage)
     full = parts.wait if shared == parts.storage else cpu
     shared = _with_queueing(alone / count, shared, min(1 - full / alone, _QUEUEING / count**0.5))
     steady = max(shared, (loop**_KNEE + (alone / count) ** _KNEE) ** (1 / _KNEE))
@@ -141,7 +142,8 @@ def shape_of(parts: Parts, work: Work, cores: float) -> Shape:
     steady = max(steady, _with_stalls(parts, loop))
     latency = max(alone, count * max(cpu / cores, parts.storage))
     busy = Rounds(count, latency, count * steady, alone, loop).seconds(batches)
-    return Shape(parts.startup, latency, steady, busy)
+    # Steps cannot hide behind a last round that already fills the cores.
+    return Shape(parts.startup, latency, steady, max(busy, batches * on_cores))
 
 
 def _with_queueing(free: float, full: float, most: float) -> float:
