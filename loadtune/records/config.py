@@ -139,6 +139,11 @@ def is_rewired(config: Config) -> bool:
     return any(getattr(config, name) for name in _MAKING)
 
 
+def sort_of(config: Config) -> tuple[str | None, bool]:
+    """Trials of one sort say little about another."""
+    return kind_of(config), is_rewired(config)
+
+
 def is_allowed(name: str, allow: Iterable[str]) -> bool:
     words = ABOUT[name].allowed_by
     return not words or any(word in words for word in allow)

@@ -31,7 +31,7 @@ class Chooser:
         """The settings that tie for the best time, lightest first."""
         advisor, model, baseline = self._advisor, self._model, self._space.baseline
         seconds = {config: self._seconds(config) for config in filter(among, advisor.ranking())}
-        untried = {c: model.predict(c) for c in advisor.contenders(among)}
+        untried = {c: model.predict(c) for c in advisor.contenders(among) if self._is_foreseen(c)}
         if advisor.usable(baseline) and baseline not in seconds and among(baseline):
             untried[baseline] = model.predict(baseline)
         # Counts that contend have been run several times, so there the fastest simply wins.
@@ -41,6 +41,14 @@ class Chooser:
         ):
             seconds, tie = untried, tie / 2
         return near_best(seconds, seconds.__getitem__, tie)
+
+    def _is_foreseen(self, config: Config) -> bool:
+        """A lever whose gain only a trial can tell is never chosen without one."""
+        model = self._model
+        return all(
+            on.is_predictable(model) or any(getattr(tried, on.field) for tried in model.trials)
+            for on in self._space.levers_in(config)
+        )
 
     def keep_or_beat(self, current: Config) -> Config:
         """For a running job, in which a move costs: `current` stays unless it has been beaten.

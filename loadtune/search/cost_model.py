@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from loadtune.records.config import Config, changes_step, is_rewired, kind_of, readers
+from loadtune.records.config import Config, changes_step, is_rewired, kind_of, readers, sort_of
 from loadtune.records.projection import Parts, Shape, Step, job_seconds, shape_of, with_gpu_time
 from loadtune.records.record import Compilation, Costs, Layout, Savings, Trial
 from loadtune.search import observations
@@ -184,12 +184,12 @@ class CostModel:
 
     def _prediction(self, config: Config) -> tuple[float, float]:
         """The likeliest time, and the hope."""
-        if (known := self.memo.get(("prediction", config))) is not None:
+        key = ("prediction", config, self.is_contradicted)
+        if (known := self.memo.get(key)) is not None:
             return known
         near = [
-            (max(self.distance(config, tried), 0.05), error)
-            for tried, error in self._errors.items()
-            if kind_of(tried) == kind_of(config) and is_rewired(tried) == is_rewired(config)
+            (max(self.distance(config, tried), 0.05), self._errors[tried])
+            for tried in self._witnesses(config)
         ]
         error = observations.weighted(((gap**-2, error) for gap, error in near), 0.0)
         # What slowed a trial may not apply far from it.
@@ -197,4 +197,11 @@ class CostModel:
         structural = self.structural(config)
         hope = max(structural * math.exp(min(error, faded)), self.floor(config))
         likeliest = structural * math.exp(error)
-        return self.memo.setdefault(("prediction", config), (likeliest, min(hope, likeliest)))
+        return self.memo.setdefault(key, (likeliest, min(hope, likeliest)))
+
+    def _witnesses(self, config: Config) -> list[Config]:
+        """The trials whose errors apply. Where workers contend, their count matters most."""
+        alike = [tried for tried in self._errors if sort_of(tried) == sort_of(config)]
+        if self.is_contradicted and config.num_workers and is_rewired(config):
+            return [t for t in self._errors if t.num_workers == config.num_workers] or alike
+        return alike

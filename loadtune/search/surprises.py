@@ -9,7 +9,7 @@ from loadtune.search.cost_model import CostModel
 from loadtune.search.statistics import TIE
 
 # These were set on the simulator. Its busy cores slow work by up to 1.4, and its trials vary by 5%.
-_SLOWDOWN, _REVERSAL = 1.6, 1.15
+SLOWDOWN, _REVERSAL = 1.6, 1.15
 # A count this close to the best after one run is run again; the margin narrows with each run.
 _CLOSE, _MOST_RUNS = 0.25, 5
 
@@ -54,11 +54,11 @@ class Surprises:
             found.append((size, f"{more} workers deliver more slowly than {fewer}"))
         for trial in self._trials:
             count, parts = trial.config.num_workers, first.parts(trial.config)
-            usual = max(_SLOWDOWN * (parts.cpu + parts.send), parts.wait / 4)
+            usual = max(SLOWDOWN * (parts.cpu + parts.send), parts.wait / 4)
             is_dearer = (trial.batch_cpu_seconds or 0.0) > usual
             if is_dearer or not self._advisor.model.storage_pace(count):
-                what = f"{count} workers take {slowdown[count]:.1f} times the first prediction"
-                found.append((slowdown[count] / _SLOWDOWN, what))
+                what = f"a count of {count} takes {slowdown[count]:.1f} times the first prediction"
+                found.append((slowdown[count] / SLOWDOWN, what))
         return max(found)
 
     def open_counts(self, rivals: list[Config]) -> list[int]:

@@ -23,7 +23,7 @@ from loadtune.search.advisor import Advisor, Among, near_best
 from loadtune.search.choice import Chooser
 from loadtune.search.statistics import TIE, clearly_faster, ratio
 from loadtune.search.study import suggest_count
-from loadtune.search.surprises import Surprises
+from loadtune.search.surprises import SLOWDOWN, Surprises
 
 # These are rules of thumb, tried on the simulator. The first three bound a restless search.
 _MOST_TRIALS, _SAMPLE_TRIALS, _MOST_ROUNDS = 30, 4, 5
@@ -199,13 +199,25 @@ class Tuning:
             self.unaffordable = wanted
         return None, f"there is no time for {label(wanted)}"
 
+    def _plain_twin(self, ranking: list[Config]) -> tuple[Config, str] | None:
+        """A rewired sample's cost is known only roughly, so it cannot show what workers do."""
+        model = self.model
+        for config in (config for config in ranking if config.num_workers):
+            twin, times = stock_part(config), model.measured(config) / model.structural(config)
+            fits = self._fits(model.trial_seconds(twin), self._budget)
+            if times > SLOWDOWN and fits and self.advisor.is_open(twin):
+                return twin, f"with our own levers, it took {times:.1f} times the prediction"
+        return None
+
     def _ask_optuna(self, ranking: list[Config]) -> tuple[Config, str] | None:
         """Only where the model is wrong. Another count of an iterable's would have to be vetted."""
         tried = [*ranking, *(trial.config for trial in self.model.sampled)]
-        like = next((config for config in tried if config.num_workers), None)
-        # A rewired sample's cost is known only roughly, so there a surprise is no contradiction.
-        if like is None or self.space.work.iterable or is_rewired(like):
+        like = next((c for c in tried if c.num_workers and not is_rewired(c)), None)
+        if self.space.work.iterable:
             return None
+        is_trained = any(c.num_workers and not is_rewired(c) for c in ranking)
+        if (twin := None if is_trained else self._plain_twin(ranking)) or like is None:
+            return twin
         surprises = Surprises(self.advisor, like)
         size, what = surprises.largest()
         self.model.is_contradicted = size > 1

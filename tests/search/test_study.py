@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 
 import numpy as np
 import optuna
@@ -35,6 +36,27 @@ def test_most_picks_are_within_5_percent(make):
     calls = [(make(seed), *call(make(seed), seed)) for seed in range(20)]
     assert sum(worse_regret(world, result) <= 1.05 for world, result, _ in calls) >= 17
     assert max(seconds for *_, seconds in calls) <= 30
+
+
+@pytest.mark.parametrize(
+    ("seed", "changes", "allow", "gain"),
+    [
+        pytest.param(10, {}, "sample_cache", 1.8, id="the cache is used at the count found"),
+        pytest.param(24, {"cores": 8, "step": 0.004}, "sample_cache", 2.8, id="it was tried first"),
+        pytest.param(17, {}, ("sample_cache", "threads"), 0.95, id="threads hold the GIL"),
+    ],
+)
+def test_allowing_more_levers_does_not_lose_the_edge_of_a_cliff(seed, changes, allow, gain):
+    world = replace(simulator.cliff_world(seed), uncached=0.3, epochs=10, **changes)
+    result, _ = call(world, seed, allow=allow)
+    assert simulator.best_kept_seconds(world) > gain * simulator.job_seconds(world, result.config)
+
+
+def test_threads_on_cpu_work_are_not_chosen_without_a_trial(monkeypatch):
+    monkeypatch.setattr(tuning.Tuning, "run", lambda _: None)
+    world = World(cores=16, cpu=0.2, read=0.0, step=0.01, batches=20, launch=0.1)
+    result, _ = call(world, noise=0.0, allow="threads")
+    assert result.config.num_workers and not result.config.threads
 
 
 def test_the_edge_of_a_cliff_is_found_by_optuna_and_not_without_it(asked, monkeypatch):
