@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,11 @@ def run(options: argparse.Namespace) -> int:
         before = _train(model, optimizer, starting, device)
         say(f"  starting settings, {label(result.baseline)}: {before:.2f} s")
         kwargs = result.loader_kwargs
-        stock = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True, **kwargs)
-        between = _train(model, optimizer, stock, device)
+        with warnings.catch_warnings():
+            # torch warns of more workers than cores, but this count was measured.
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            stock = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True, **kwargs)
+            between = _train(model, optimizer, stock, device)
         del stock
         say(f"  best for torch's own loader, {label(Config(**kwargs))}: {between:.2f} s")
         tuned = result.apply(starting, device=device)
