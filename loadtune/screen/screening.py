@@ -218,7 +218,8 @@ def _send_answer(task: Task, source: Source, pipe: fork.Pipe) -> None:
 def _supervise(source: Source, keys: Keys, deadline: float, terms: Terms, pipe: fork.Pipe) -> None:
     began = time.perf_counter()
     evidence = Evidence()
-    tripwire = Tripwire([pipe.connection.fileno(), parent_process().sentinel])  # type: ignore[union-attr]
+    spared = [pipe.connection.fileno(), parent_process().sentinel]  # type: ignore[union-attr]
+    tripwire = Tripwire(spared)
 
     def run(task: Task) -> Any:
         child = fork.Child(partial(_send_answer, task, source), own_group=False)
@@ -239,6 +240,8 @@ def _supervise(source: Source, keys: Keys, deadline: float, terms: Terms, pipe: 
             now = time.perf_counter()
             patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
             evidence.workers = TwoWorkers(source, plan, patience).poll(patience + 1)
+            # Sending their batches may have used torch's own socket, and tripped the last one.
+            tripwire = Tripwire(spared)
         terms.rehearse(evidence, keys, run, deadline)
     except _Tripped:
         evidence.used_connection = True

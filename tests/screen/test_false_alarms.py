@@ -21,7 +21,17 @@ from loadtune.cli.main import main
 from loadtune.report.html import render_fragment
 from loadtune.result import record_of
 from tests import samples
-from tests.helpers import codes, counts_tried, flat, found, hazards, result_for, screen, tune
+from tests.conftest import python
+from tests.helpers import (
+    codes,
+    counts_tried,
+    flat,
+    found,
+    hazards,
+    result_for,
+    screen,
+    tune,
+)
 from tests.samples import Numbers, Reads
 
 pytestmark = pytest.mark.fork
@@ -212,6 +222,23 @@ def test_limits_follow_the_sharing_strategy(monkeypatch):
 
     assert objection("file_descriptor").code == "descriptor-limit"
     assert objection("file_system") is None
+
+
+@pytest.mark.fork
+def test_the_socket_of_torchs_file_system_sharing_is_not_the_datasets():
+    script = """
+import time, torch, loadtune
+torch.multiprocessing.set_sharing_strategy("file_system")
+kept = torch.ones(1).share_memory_()
+class Slow(list):
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return torch.full((4,), float(index))
+result = loadtune.autotune(Slow(range(64)), batch_size=4, epochs=2, budget=8)
+print([finding.code for finding in result.findings])
+"""
+    done = python("-c", script)
+    assert done.returncode == 0 and "shared-connection" not in done.stdout, done.stderr
 
 
 def test_a_temporary_folder_that_is_too_long_is_named(monkeypatch, tmp_path):
