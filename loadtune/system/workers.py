@@ -22,7 +22,7 @@ from loadtune.system.interrupts import ctrl_c_deferred
 POLL_SECONDS, _DYING_SECONDS = 0.2, 0.1
 NOTHING = object()
 
-# Queues and events not yet collected. multiprocessing's helpers must outlive them.
+# Queues not yet collected. multiprocessing's helpers must outlive them.
 live_channels: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -35,6 +35,21 @@ class QuietLoader(torch.utils.data.DataLoader[Any]):
 
     def check_worker_number_rationality(self) -> None:
         pass
+
+
+class _StopFlag:
+    """Stands in for torch's Event, whose lock a worker could be killed holding."""
+
+    def __init__(self) -> None:
+        self._memory = torch_internals.shared_memory(1, -1)
+        # This takes the page while there is known to be room for it.
+        self._memory.buffer[0] = False
+
+    def set(self) -> None:
+        self._memory.buffer[0] = True
+
+    def is_set(self) -> bool:
+        return bool(self._memory.buffer[0])
 
 
 class _RecordingContext(BaseContext):
@@ -60,9 +75,7 @@ class _RecordingContext(BaseContext):
         return self.queues[-1]
 
     def Event(self) -> Any:
-        event = self._inner.Event()
-        live_channels.add(event)
-        return event
+        return _StopFlag()
 
 
 def _any_died(processes: list[Any]) -> bool:

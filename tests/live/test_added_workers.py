@@ -66,6 +66,27 @@ def test_a_worker_that_is_killed_in_mid_message_hangs_nothing():
     assert "fell-back" in codes(loader.result)
 
 
+def dies_asking_whether_to_stop(index):
+    """torch's workers ask before each batch, and multiprocessing's Event answers under a lock."""
+    steps = []
+
+    def trace(frame, event, _):
+        steps.append(frame.f_code.co_name)
+        if steps.count("is_set") == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace
+
+    if index == 21 and get_worker_info():
+        sys.settrace(trace)
+    return index
+
+
+def test_a_worker_that_is_killed_between_batches_hangs_nothing():
+    loader = twin(Reads(dies_asking_whether_to_stop, length=40))
+    assert torch.cat(list(loader)).tolist() == list(range(40))
+    assert "fell-back" in codes(loader.result)
+
+
 def fails_in_workers(index):
     if index == 21 and get_worker_info():
         raise ConnectionError("too many readers")
