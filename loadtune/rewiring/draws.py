@@ -2,7 +2,6 @@
 
 import ctypes
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from loadtune.screen.objects import is_library
 from loadtune.screen.reach import Reach
+from loadtune.system.calls import calls_heard
 from loadtune.system.rng import MT19937_STATE_BYTES, rng_kept
 from loadtune.system.snapshot import Snapshot, generator_state, state_digest
 
@@ -55,14 +55,8 @@ class Draws:
             elif event == "call" and frame.f_code is random.Random.seed.__code__:
                 self._entropy += frame.f_locals.get("a") is None
 
-        if sys.getprofile() is not None:
+        with calls_heard(on_call):
             yield
-            return
-        sys.setprofile(on_call)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
 
     def _numpy_mark(self) -> Any:
         """Taking NumPy's spare normal draw moves no state, and asking for that is slow."""

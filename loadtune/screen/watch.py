@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from loadtune.screen.device_use import DeviceUse, is_on_device, reaches_device
 from loadtune.screen.objects import is_library, walk
 from loadtune.screen.summary import array_digest
 from loadtune.system import descriptors, fork, limits
+from loadtune.system.calls import calls_heard
 from loadtune.system.machine import allowed_cores
 from loadtune.system.snapshot import generator_state, is_generator, state_digest
 
@@ -106,15 +106,8 @@ class Watch:
                 if descriptor in self._files:
                     self._effects.moved_files.add(self._files[descriptor])
 
-        previous = sys.getprofile()
-        if previous is not None:
+        with calls_heard(on_call):
             yield
-            return
-        sys.setprofile(on_call)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
 
     def after_sample(self) -> None:
         for descriptor, offset in self._offsets.items():
