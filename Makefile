@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-spawn test-examples lint bench bench-gpu
+.PHONY: demo test test-slow test-spawn test-examples lint bench bench-gpu
 
 demo: $(VENV)/.has-loadtune
 	$(BIN)/loadtune demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not slow"
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-spawn: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2 -m "not examples" --start-method spawn

@@ -8,6 +8,8 @@ from loadtune.system.start_methods import start_method
 from tests.conftest import python
 from tests.test_examples import TORCHRUN
 
+pytestmark = pytest.mark.slow
+
 RANKS = """
 import json, os, sys, time, torch, loadtune
 from torch import distributed, nn

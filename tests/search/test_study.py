@@ -31,6 +31,7 @@ def asked(monkeypatch):
     return answers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [simulator.cliff_world, simulator.thrashing_world])
 def test_most_picks_are_within_5_percent(make):
     calls = [(make(seed), *call(make(seed), seed)) for seed in range(20)]

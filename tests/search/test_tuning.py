@@ -48,6 +48,7 @@ def test_the_measured_jobs(name):
     assert worse_regret(world, result) <= 1.25 and seconds <= 5
 
 
+@pytest.mark.slow
 def test_200_machines_within_5_percent_and_ahead_of_the_rest():
     worlds = [simulator.random_world(seed) for seed in range(200)]
     calls = [call(world, seed) for seed, world in enumerate(worlds)]
@@ -59,6 +60,7 @@ def test_200_machines_within_5_percent_and_ahead_of_the_rest():
         assert sum(theirs) < sum(value <= 1.05 for value in regrets[:50])
 
 
+@pytest.mark.slow
 def test_gpu_machines_with_heavy_batches():
     regrets = []
     for seed in range(40):
@@ -69,6 +71,7 @@ def test_gpu_machines_with_heavy_batches():
     assert sum(value <= 1.05 for value in regrets) >= 38 and max(regrets) <= 1.25
 
 
+@pytest.mark.slow
 def test_a_budget_of_5_seconds_with_batches_of_up_to_one():
     for seed in range(30):
         world = simulator.random_gpu_world(seed, heaviest=1.0)

@@ -21,6 +21,7 @@ from tests.helpers import codes, counts_tried, found, hazards, screen, tune
 METHODS = [name for name in multiprocessing.get_all_start_methods() if name != "fork"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_guarded_script_gets_workers_and_leaves_nothing(script, method):
     path = script(f"""
