@@ -56,6 +56,8 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+    # A later test's children must not inherit this one's garbage, some of which aborts them.
+    gc.collect()
 
 
 @pytest.fixture
