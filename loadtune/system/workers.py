@@ -41,15 +41,13 @@ class _StopFlag:
     """Stands in for torch's Event, whose lock a worker could be killed holding."""
 
     def __init__(self) -> None:
-        self._memory = torch_internals.shared_memory(1, -1)
-        # This takes the page while there is known to be room for it.
-        self._memory.buffer[0] = False
+        self._flag: Any = multiprocessing.RawValue("b")
 
     def set(self) -> None:
-        self._memory.buffer[0] = True
+        self._flag.value = True
 
     def is_set(self) -> bool:
-        return bool(self._memory.buffer[0])
+        return bool(self._flag.value)
 
 
 class _RecordingContext(BaseContext):

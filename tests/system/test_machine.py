@@ -87,11 +87,11 @@ def test_lending_the_streams_leaves_them_exactly_as_they_were():
 
 
 def test_a_deferred_ctrl_c_arrives_afterwards():
-    previous, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    reached = []
     with pytest.raises(KeyboardInterrupt), ctrl_c_deferred():
         signal.raise_signal(signal.SIGINT)
         reached.append(True)
-    assert reached and signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert reached and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.fork

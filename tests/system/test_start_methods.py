@@ -169,7 +169,6 @@ def start_until_stuck(script, where):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     while not (path.parent / "stuck").exists():
         assert process.poll() is None, process.communicate()
