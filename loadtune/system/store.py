@@ -107,17 +107,19 @@ class Store:
         size = sum(_padded(len(part)) for part in (lengths, *parts))
         with self._locked() as is_held:
             start = words[_TOP]
-            words[_FULL] |= start + size > self.size or 4 * words[_ENTRIES] > 3 * words[_SLOTS]
+            words[_FULL] |= start + size > self.size or self._is_crowded()
             if not is_held or words[_FULL]:
                 return
-            words[_TOP], words[_ENTRIES] = start + size, words[_ENTRIES] + 1
+            words[_TOP] = start + size
         at = start
         for part in (lengths, *parts):
             done = os.pwrite(self._memory.fd, part, at) if len(part) > _WRITTEN_BY_CALL else 0
             self._bytes[at + done : at + len(part)] = memoryview(part)[done:]
             at += _padded(len(part))
         with self._locked() as is_held:
-            if is_held and not words[slot := self._slot_for(name)]:
+            # Meanwhile, other writers may have filled the index or put the same name.
+            if is_held and not self._is_crowded() and not words[slot := self._slot_for(name)]:
+                words[_ENTRIES] += 1
                 words[slot] = start
 
     def notice(self) -> tuple[int, Notice]:
@@ -141,6 +143,9 @@ class Store:
     def _notice(self) -> Notice:
         text = self._bytes[_NOTICE_AT : _NOTICE_AT + self._words[_NOTICE_LENGTH]]
         return Notice(*pickle.loads(text)) if text else Notice(None, {})
+
+    def _is_crowded(self) -> bool:
+        return 4 * self._words[_ENTRIES] > 3 * self._words[_SLOTS]
 
     def _slot_for(self, name: bytes) -> int:
         """The word that holds the entry of this name, or the empty one that would."""

@@ -90,3 +90,34 @@ def test_its_memory_goes_with_its_last_holder():
     assert kept(store, b"a") == [b"b"]
     del store
     assert Store.attach(address) is None
+
+
+class RunsWhenCopied(bytes):
+    """A part that lets another writer in after its room is taken, and before its commit."""
+
+    def __new__(cls, store, meanwhile):
+        part = super().__new__(cls, b"late")
+        part.store, part.used, part.meanwhile = store, store.used, [meanwhile]
+        return part
+
+    def __len__(self):
+        if self.store.used > self.used and self.meanwhile:
+            self.meanwhile.pop()()
+        return super().__len__()
+
+
+def test_a_name_that_two_writers_put_at_once_counts_once():
+    store = Store.create(2**20, 4)
+    store.put(b"a", [RunsWhenCopied(store, lambda: store.put(b"a", [b"first"]))])
+    assert store.entries == 1 and kept(store, b"a") == [b"first"]
+
+
+def test_a_writer_that_is_overtaken_does_not_crowd_the_index():
+    def fill(store):
+        for number in range(1000):
+            store.put(b"%d" % number, [b"x"])
+
+    alone, overtaken = Store.create(2**20, 4), Store.create(2**20, 4)
+    fill(alone)
+    overtaken.put(b"a", [RunsWhenCopied(overtaken, lambda: fill(overtaken))])
+    assert overtaken.is_full and overtaken.entries == alone.entries
