@@ -9,12 +9,23 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cache_memory, levers, live, picks, resources, simulation, timing
+from benchmarks import (
+    cache_memory,
+    levers,
+    live,
+    picks,
+    resources,
+    resume,
+    shapes,
+    simulation,
+    timing,
+)
 from benchmarks.long_jobs import LONG_JOBS
 from benchmarks.workloads import WORKLOADS
 from loadtune.system.machine import look_at_machine
 
-PARTS = ("epochs", "levers", "memory", "picks", "noise", "live", "resources", "simulation")
+PARTS = ("epochs", "levers", "memory", "picks", "noise", "live", "shapes", "resume")
+PARTS += ("resources", "simulation")
 
 
 def main() -> None:
@@ -22,8 +33,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", choices=LONG_JOBS, default=list(LONG_JOBS))
-    parser.add_argument("--repeats", type=int, default=3, help="runs in epochs and levers")
-    parser.add_argument("--live-repeats", type=int, default=1, help="runs of each long job")
+    parser.add_argument("--repeats", "--live-repeats", type=int, default=3, help="runs of a job")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     machine = look_at_machine("fork")
@@ -45,9 +55,13 @@ def main() -> None:
         if "picks" in options.parts:
             picks.run(each(workload), each(best))
         if "live" in options.parts:
-            live.run(each(workload), each(best), options.live_repeats)
+            live.run(each(workload), best, options.repeats)
             if "wait-8ms" in options.workloads:
                 live.run_pinned_threads(workload("wait-8ms"), best("wait-8ms"))
+        if "shapes" in options.parts:
+            shapes.run(workload, options.repeats)
+        if "resume" in options.parts:
+            resume.run()
         if "noise" in options.parts:
             picks.run_with_noise("text", workload("text"), best("text"))
         if "resources" in options.parts:

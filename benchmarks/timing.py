@@ -12,6 +12,7 @@ import torch
 import loadtune
 from benchmarks.workloads import Workload
 from loadtune import Config
+from loadtune.live import acquaintance
 from loadtune.pipeline.device import to_device
 from loadtune.records.config import loader_kwargs
 from loadtune.system import devices
@@ -26,9 +27,15 @@ _HOPELESS = 1.1
 _ONE_RUN_WILL_DO = 3.0
 
 
+def forget_earlier_jobs() -> None:
+    """Each run is a new job, which must screen and tune for itself."""
+    gc.collect()
+    acquaintance.forget_all()
+
+
 def train(work: Workload, make: Callable[[], Any], epochs: int, limit: float = math.inf) -> float:
     """Seconds from making the loader until its workers have gone."""
-    gc.collect()
+    forget_earlier_jobs()
     devices.synchronize(work.device)
     began = time.perf_counter()
     loader = make()

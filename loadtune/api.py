@@ -32,6 +32,7 @@ from loadtune.records.options import (
     check_switch,
     ignored_codes,
     job_length,
+    worker_limit,
 )
 from loadtune.records.record import Record
 from loadtune.result import Result
@@ -62,6 +63,7 @@ def autotune(
     distributed: bool | None = None,
     progress: bool | None = None,
     max_cache: int | None = None,
+    max_workers: int | None = None,
     **loader_arguments: Any,
 ) -> Result:
     """Measures loader settings on this machine, and returns the fastest with the reason.
@@ -84,6 +86,7 @@ def autotune(
         distributed: False tunes this process alone, even under `torch.distributed`.
         progress: None shows it in a terminal or notebook.
         max_cache: the most bytes that the sample cache may take.
+        max_workers: the most workers or threads that loadtune may choose.
         **loader_arguments: DataLoader's own. `num_workers`, `prefetch_factor`, `pin_memory`
             and `persistent_workers` state the baseline; the rest are used as given.
 
@@ -118,6 +121,7 @@ def autotune(
             allow=allowed_levers(allow),
             ignore=ignored_codes(ignore),
             max_cache=cache_limit(max_cache),
+            max_workers=worker_limit(max_workers),
             ranks=ranks.size,
         )
         display = Progress(progress if ranks.rank == 0 else False)

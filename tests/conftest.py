@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from loadtune.live import acquaintance
 from loadtune.system.fork import can_isolate
 from loadtune.system.start_methods import start_method
 from tests.fake_gpu import FakeGpu
@@ -102,6 +103,11 @@ def children():
         if "resource_tracker" not in command and "forkserver import main" not in command:
             found.append(child)
     return found
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_loader():
+    acquaintance.forget_all()
 
 
 @pytest.fixture(autouse=True)

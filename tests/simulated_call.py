@@ -91,19 +91,24 @@ def _savings(world):
     return Savings(sample_bytes=size, kept_bytes=size, byte_share=0.25, **costs)
 
 
+def _two_workers_startup(world):
+    return 2 * world.launch + world.boot
+
+
+def screen_seconds(world):
+    sample = (world.cpu + world.read) / world.batch_size
+    reading = _SCREEN_PASSES * min(17 * sample, max(0.05, 2 * sample))
+    return _SCREEN_SECONDS + _two_workers_startup(world) + reading + 4 * (world.first_use + sample)
+
+
 def _screen(host, seconds):
     world = host.world
-    sample = (world.cpu + world.read) / world.batch_size
     if world.plain:
         return Verdict()
-    # Two workers side by side, as the real screen has.
-    startup = 2 * world.launch + world.boot
-    reading = min(17 * sample, max(0.05, 2 * sample))
-    took = _SCREEN_SECONDS + startup + _SCREEN_PASSES * reading + 4 * (world.first_use + sample)
-    host.sleep(min(took, seconds))
+    host.sleep(min(screen_seconds(world), seconds))
     return Verdict(
-        sample_seconds=sample,
-        startup_seconds=startup,
+        sample_seconds=(world.cpu + world.read) / world.batch_size,
+        startup_seconds=_two_workers_startup(world),
         worker_bytes=world.worker_memory,
         savings=world.uncached and _savings(world),
         stages=(

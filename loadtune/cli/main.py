@@ -144,6 +144,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         help=f"any of {','.join(LEVERS)}",
     )
     parser.add_argument("--max-cache", type=int, metavar="BYTES", help="caps the sample cache")
+    parser.add_argument("--max-workers", type=int, metavar="N", help="caps workers and threads")
     parser.add_argument(
         "--ignore",
         type=lambda text: [code.strip() for code in text.split(",")],

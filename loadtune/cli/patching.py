@@ -65,7 +65,7 @@ class LoaderPatch:
         records = []
         for site in self._sites.values():
             if site.batches:
-                site.monitor.hear(site.monitor.screen.finish(wait=True))
+                site.monitor.wait_for_screen()
                 record = site.monitor.record()
                 records.append(replace(record, work=replace(record.work, origin=site.origin)))
         return records

@@ -11,7 +11,7 @@ from loadtune.cli.main import INTERRUPTED
 from loadtune.cli.outputs import Outputs
 from loadtune.cli.patching import Enough, LoaderPatch
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, cache_limit, ignored_codes
+from loadtune.records.options import allowed_levers, cache_limit, ignored_codes, worker_limit
 
 
 def run(options: argparse.Namespace) -> int:
@@ -24,6 +24,7 @@ def run(options: argparse.Namespace) -> int:
     outputs, own_pid, stderr = Outputs(options), os.getpid(), sys.stderr
     job = {"allow": allowed_levers(options.allow), "epochs": options.epochs, "steps": options.steps}
     job |= {"ignore": ignored_codes(options.ignore), "max_cache": cache_limit(options.max_cache)}
+    job |= {"max_workers": worker_limit(options.max_workers)}
     patch = LoaderPatch(options.tune, options.max_batches, **job)
     # The script imports torch itself, so variables that it sets before that still count.
     wrapt.register_post_import_hook(patch.patch, "torch")

@@ -14,7 +14,7 @@ from loadtune.result import Result, record_of
 _PASSED_ON = (
     *("batch_size", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers"),
     *("multiprocessing_context", "epochs", "steps", "budget", "try_compile", "allow", "device"),
-    *("ignore", "max_cache"),
+    *("ignore", "max_cache", "max_workers"),
 )
 
 

@@ -105,8 +105,8 @@ class _Endless(Feed):
             request = next(feed, None)
             # Threads cannot be seeded.
             if request is None or not _is_same(guess, request, bool(self._plan.config.threads)):
-                feed.keys.put_back(feed.outstanding.values())
-                feed.outstanding, feed.is_cut = {}, False
+                feed.give_back()
+                feed.is_cut = False
                 return False
         return True
 

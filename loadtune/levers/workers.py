@@ -37,6 +37,7 @@ class Workers(Lever):
         cores, batches = math.ceil(space.machine.cores), space.work.batches
         counts = {*_COUNTS, cores, cores - 1, space.baseline.num_workers}
         counts |= {hazard.max_workers or 0 for hazard in space.hazards}
+        counts |= {space.work.max_workers or 0, space.room_for or 0}
         # In a short epoch, these leave no worker idle in the last round.
         counts |= {math.ceil(batches / rounds) for rounds in range(1, 9)}
         every = range(1, min(batches, max(64, 8 * cores), _COUNTS[-1]) + 1)

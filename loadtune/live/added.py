@@ -42,13 +42,13 @@ class AddedReaders:
         piped_bytes: int = 0,
     ) -> None:
         self.holdings, self._piped_bytes = holdings, piped_bytes
-        self._device, self._asked, self.on_harm = device, asked, on_harm
+        self.device, self._asked, self.on_harm = device, asked, on_harm
         self.is_watched = is_watched
         # Paths that reading writes to no effect, as the screen and the workers find them.
         self.scratch: set[str] = set()
 
     def plan(self, source: Source, home: Config, config: Config, **changes: Any) -> Plan:
-        plan = replace(levers.plan_for(source, self._device, config, self.holdings), **changes)
+        plan = replace(levers.plan_for(source, self.device, config, self.holdings), **changes)
         if config.num_workers and config.num_workers <= self._asked.num_workers:
             return replace(plan, is_asked_for=True)
         if config.num_workers:

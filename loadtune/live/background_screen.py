@@ -1,14 +1,17 @@
-"""Keeps a running loader's screen going in the background."""
+"""Keeps a running loader's screen going in the background. The loop never waits for it."""
 
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from loadtune.live.acquaintance import acquaintance_with, least_age, way_of_reading
 from loadtune.pipeline.source import Source
 from loadtune.records.findings import finding, own_fault
+from loadtune.records.log import log
 from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import KEYS_WANTED
@@ -16,6 +19,7 @@ from loadtune.screen.screening import Screening, Terms
 from loadtune.screen.static_checks import handles_held
 from loadtune.search.space import Space
 from loadtune.system.rng import may_borrow_rngs
+from loadtune.system.workers import POLL_SECONDS
 
 # As long as a whole call of `autotune` gets by default.
 _SCREEN_SECONDS = 30.0
@@ -29,6 +33,38 @@ _DYING_SECONDS = 0.1
 _MOST_INTERRUPTIONS = 2
 
 
+class _Run:
+    """One screen, for all the loaders that wait for it. It ends with the last of them."""
+
+    def __init__(self, source: Source, keys: Sequence[Any], terms: Terms, born: float) -> None:
+        self.verdict: Verdict | None = None
+        self._screening: Screening | None = None
+        self._pid, self._kind, self._born = os.getpid(), type(source.dataset), born
+        self.handles = handles_held(source)
+        self._screening = Screening(source, keys, terms, _SCREEN_SECONDS)
+
+    @property
+    def is_dropped(self) -> bool:
+        return self._screening is None and self.verdict is None
+
+    def poll(self, seconds: float) -> None:
+        if self._screening and self._pid == os.getpid():
+            self.verdict = self._screening.poll(seconds)
+            if self.verdict is not None:
+                self._screening = None
+                least_age.pop(self._kind, None)
+
+    def drop(self) -> None:
+        screening, self._screening = self._screening, None
+        if screening is not None and self._pid == os.getpid():
+            screening.close()
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting() and self._screening is not None:
+            least_age[self._kind] = 2 * (time.perf_counter() - self._born)
+            self.drop()
+
+
 class BackgroundScreen:
     """Runs the screen beside training. Its methods return a verdict once, when it comes."""
 
@@ -37,15 +73,14 @@ class BackgroundScreen:
         self.verdict: Verdict | None = None
         self._keys = list(keys)
         self._needs_keys = not keys
-        self._screening: Screening | None = None
+        self._run: _Run | None = None
         # Whether a verdict is still to come.
         self.busy = True
-        # Spawning workers for the screen takes seconds, so it waits until workers are wanted.
-        self._with_workers = space.baseline.num_workers > 0
+        # Spawning workers for the screen takes seconds, so it is left out unless they are wanted.
+        self.with_workers = space.baseline.num_workers > 0
         self._screened: object = None
         self._next_poll = self._last_seen_running = 0.0
-        self._interruptions = 0
-        self._pid = os.getpid()
+        self._interruptions, self._born = 0, time.perf_counter()
 
     def offer_keys(self, keys: Iterable[Any]) -> None:
         if self._needs_keys and len(self._keys) < KEYS_WANTED:
@@ -53,35 +88,76 @@ class BackgroundScreen:
 
     @property
     def is_running(self) -> bool:
-        return self._screening is not None
+        return self._run is not None
 
-    def tick(self, source: Source, head_start: float = 0.0) -> Verdict | None:
-        """Starts or polls the screen."""
-        if not self.busy or time.perf_counter() < self._next_poll:
+    def take_over(self, source: Source) -> Verdict | None:
+        """What another loader has found or is finding, if the dataset is still as it was."""
+        if not self.busy or self._run is not None:
             return None
-        self._next_poll = time.perf_counter() + _POLL_SECONDS
+        known = acquaintance_with(source.dataset)
+        for terms in (self._terms, self._terms_for(source)):
+            name = _name(source, terms)
+            run = known.verdicts.get(name) or known.screens.get(name)
+            if run and not run.is_dropped and run.handles == handles_held(source):
+                self._run, self._running_terms = run, terms
+                return self.poll(source)
+        return None
+
+    def begin(self, source: Source) -> Verdict | None:
+        """Unless it has begun, or it is too early."""
+        if not self.busy or self._run is not None:
+            return None
         if self._needs_keys and not source.iterable and len(self._keys) < _LEAST_KEYS:
             return None
-        if self._screening is not None:
-            return self._hear(self._screening.poll)
-        return self._hear(lambda: self._start(source).poll(head_start))
-
-    def finish(self, *, wait: bool) -> Verdict | None:
-        """At an epoch's end no child may be left, so the screen is waited for or dropped."""
-        if self._screening is None or self._pid != os.getpid():
+        if time.perf_counter() - self._born < least_age.get(type(source.dataset), 0.0):
             return None
-        screening, self._screening = self._screening, None
-        if wait:
-            return self._hear(screening.wait)
-        screening.close()
+        if (verdict := self.take_over(source)) is not None or self._run is not None:
+            return verdict
+        log.debug("Screening %s", type(source.dataset).__qualname__)
+        terms = self._running_terms = self._terms_for(source)
+        self._run = _Run(source, self._keys, terms, self._born)
+        acquaintance_with(source.dataset).screens[_name(source, terms)] = self._run
+        self._next_poll = 0.0
+        return self.poll(source)
+
+    def poll(self, source: Source, seconds: float = 0.0) -> Verdict | None:
+        if (run := self._run) is None or time.perf_counter() + seconds < self._next_poll:
+            return None
+        try:
+            run.poll(seconds)
+        except Exception as error:
+            # Training must not fail for the screen's sake. It goes on with the user's settings.
+            run.drop()
+            run.verdict = Verdict(stop=own_fault(error))
         self._last_seen_running = time.perf_counter()
+        self._next_poll = self._last_seen_running + _POLL_SECONDS
+        if run.verdict is None:
+            self._run = None if run.is_dropped else run
+            return None
+        terms, verdict = self._running_terms, _worded_for_a_loader(run.verdict)
+        acquaintance_with(source.dataset).verdicts[_name(source, terms)] = run
+        self._screened = run.handles if terms.spawns else None
+        self.verdict, self._run, self.busy, self._next_poll = verdict, None, False, 0.0
+        return verdict
+
+    def wait(self, source: Source) -> Verdict | None:
+        """For a report that is written after the job."""
+        while self._run is not None:
+            if (verdict := self.poll(source, POLL_SECONDS)) is not None:
+                return verdict
         return None
+
+    def leave(self) -> None:
+        """The screen ends, unless another loader waits for it."""
+        self._run = None
 
     def make_way(self, since: float) -> bool:
         """Ends the screen, and tells whether it has been reading at any time `since`."""
-        if self._screening is None and self._last_seen_running <= since:
+        if self._run is None and self._last_seen_running <= since:
             return False
-        self.finish(wait=False)
+        if self._run is not None:
+            self._run.drop()
+            self._run, self._last_seen_running = None, time.perf_counter()
         time.sleep(_DYING_SECONDS)
         self._interruptions += 1
         if self.busy and self._interruptions >= _MOST_INTERRUPTIONS:
@@ -92,28 +168,24 @@ class BackgroundScreen:
     def clears_workers(self, source: Source) -> bool:
         """Whether a screen has tried workers on the dataset as it now is. If not, asks for one."""
         if not self.busy and self._screened != handles_held(source):
-            self.busy = self._with_workers = True
+            self.busy = self.with_workers = True
         return not self.busy
 
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_exiting():
-            self.finish(wait=False)
+    def _terms_for(self, source: Source) -> Terms:
+        spawns = self.with_workers or source.method == "fork"
+        return self._terms._replace(spawns=spawns, reads_here=may_borrow_rngs())
 
-    def _start(self, source: Source) -> Screening:
-        full = self._with_workers or source.method == "fork"
-        self._screened = handles_held(source) if full else None
-        terms = self._terms._replace(spawns=full, reads_here=may_borrow_rngs())
-        self._screening = Screening(source, self._keys, terms, _SCREEN_SECONDS)
-        return self._screening
 
-    def _hear(self, ask: Callable[[], Verdict | None]) -> Verdict | None:
-        try:
-            verdict = ask()
-        except Exception as error:
-            # Training must not fail for the screen's sake. It goes on with the user's settings.
-            self.finish(wait=False)
-            verdict = Verdict(stop=own_fault(error))
-        self._last_seen_running = time.perf_counter()
-        if verdict is not None:
-            self.verdict, self._screening, self.busy = verdict, None, False
+def _name(source: Source, terms: Terms) -> Hashable:
+    """A verdict depends on where the user has the reading, and not on the count."""
+    own = terms.baseline
+    where = own.num_workers > 0, own.persistent_workers
+    return way_of_reading(source), where, terms._replace(baseline=None)  # type: ignore[arg-type]
+
+
+def _worded_for_a_loader(verdict: Verdict) -> Verdict:
+    """A loader has no budget to raise."""
+    if verdict.stop is None or verdict.stop.code != "too-slow":
         return verdict
+    message = f"The screen gave no answer in {_SCREEN_SECONDS:.0f} s, so your settings stand."
+    return replace(verdict, stop=finding("not-screened", message))

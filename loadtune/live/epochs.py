@@ -57,6 +57,7 @@ class Options:
     fallback: Fallback | None = None
     # Set where that result has rehearsed this very dataset.
     savings: Savings | None = None
+    max_workers: int | None = None
 
 
 class Epochs:
@@ -108,10 +109,11 @@ class Epochs:
 
     def record(self, loader: StockLoader) -> Record:
         if self.monitor is not None:
+            self.monitor.look_in()
             return self.monitor.record()
         source = Source.of(loader)
         space = levers.space_for(Job(source), *self._survey(loader, source))
-        return Monitor("live", space).record()
+        return Monitor("live", source, space).record()
 
     def _fit(self, loader: StockLoader, source: Source, config: Config) -> None:
         options, holdings = self.options, self._holdings
@@ -157,8 +159,7 @@ class Epochs:
         if not isinstance(self.monitor, LiveTuner) or tuned_for != self._tuned_for:
             self._tuned_for = tuned_for
             torch_internals.persistent_slot(loader, PersistentReader).clear()
-            in_use = torch.cuda.is_initialized() or settings.pin_memory
-            trains_on = device or (devices.accelerator() if in_use else None)
+            trains_on = device or (devices.accelerator() if settings.pin_memory else None)
             job = levers.job_of(loader, source, trains_on, device)
             survey, keys = self._survey(loader, source), spread_keys(loader)
             self.monitor = LiveTuner(job, survey, keys, has_timeout=loader.timeout > 0)
@@ -181,6 +182,8 @@ class Epochs:
             # With no workers, it is read as the stock loader would, and nothing can go wrong.
             screens = loader.num_workers > 0
             self.monitor = Watcher("live", source, self._survey(loader, source), screens)
+        if self.monitor is not None:
+            self.monitor.look_in()
         if isinstance(self.monitor, Watcher) and self.monitor.most_workers is not None:
             _set_workers(loader, self.monitor.most_workers, kept)
             self.monitor.most_workers = None
@@ -208,6 +211,7 @@ class Epochs:
             allow=options.allow,
             ignore=options.ignore,
             max_cache=options.max_cache,
+            max_workers=options.max_workers,
             device=str(options.device or devices.CPU),
             has_step=True,
         )

@@ -56,6 +56,8 @@ class EpochIterator:
             order.sampler.delivered(fetched.number)
         if fetched.failure is not None:
             raise fetched.take_error()
+        if self._timed is not None:
+            self._timed.after_batch()
         return fetched.batch
 
     def __reduce__(self) -> Any:
@@ -74,6 +76,4 @@ class EpochIterator:
                 sampler = self._order.sampler
                 sampler.finished() if complete else sampler.broken_off()
             if self._timed is not None:
-                # A loop that stops at len() never asks for the end.
-                length = self._order and self._timed.length
-                self._timed.end(complete or self._delivered == length)
+                self._timed.end(complete)

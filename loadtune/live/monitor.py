@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
+
 from loadtune.live.background_screen import BackgroundScreen
 from loadtune.measure.job_windows import JobWindows
 from loadtune.measure.meter import Meter, Timing
@@ -15,22 +17,30 @@ from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, is_stock, stock_part
 from loadtune.records.findings import Finding, own_fault
 from loadtune.records.log import log
-from loadtune.records.projection import scored
-from loadtune.records.record import Machine, Pick, Record, Work
+from loadtune.records.projection import Step, scored, with_gpu_time
+from loadtune.records.record import Costs, Machine, Pick, Record, Trial, Work
 from loadtune.records.version import __version__
 from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.screen.breakdown import scaled_to
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_batch, note_verdict
+from loadtune.screen.readings import READING_SECONDS
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.choice import Chooser
+from loadtune.search.cost_model import CostModel
 from loadtune.search.notes import explain, hazard_findings, in_order
+from loadtune.search.regret import Ledger
 from loadtune.search.space import Space
 from loadtune.search.statistics import TIE
+from loadtune.system import devices, fork
+from loadtune.system.launchers import in_process_group
 
 Mode = Literal["live", "watch"]
 # A loader's work, its machine and the user's settings.
 Survey = tuple[Work, Machine, Config]
+_SCREEN_PASSES = 5
+# Asking which GPU is in use takes too long to do for every batch.
+_FIRST_STEPS = 3
 
 
 def warn_of(cause: Finding, consequence: str) -> None:
@@ -45,10 +55,16 @@ class Monitor:
     """Hears of each batch and step. It outlives its epochs, so it keeps nothing of theirs."""
 
     def __init__(
-        self, mode: Mode, space: Space, keys: Sequence[Any] = (), rehearsal: Rehearsal | None = None
+        self,
+        mode: Mode,
+        source: Source,
+        space: Space,
+        keys: Sequence[Any] = (),
+        rehearsal: Rehearsal | None = None,
     ) -> None:
-        self.mode, self.space, self.notes = mode, space, list[Finding | None]()
-        self.windows, self.screen = JobWindows(space.work), BackgroundScreen(space, keys, rehearsal)
+        self.mode, self.source, self.space, self.notes = mode, source, space, list[Finding | None]()
+        self.windows = JobWindows(space.work, in_step=in_process_group())
+        self.screen, self.ledger = BackgroundScreen(space, keys, rehearsal), Ledger()
         self.fault: Finding | None = None
         self.epochs = self.batches = 0
         self.waited = self.seconds = 0.0
@@ -58,6 +74,34 @@ class Monitor:
             note_batch(self.space, fetched.batch)
         self.batches += 1
         self.waited += timing.wait
+
+    def first_batch_wanted(self) -> None:
+        """Of an epoch."""
+
+    def find_gpu(self) -> None:
+        """The loop may move its batches there itself, and may start to only in its first steps."""
+        named = torch.device(self.space.work.device)
+        gpu = devices.with_index(named) if devices.has_streams(named) else devices.gpu_in_use()
+        if gpu is not None:
+            self.windows.timeline.device = gpu
+            self.space.work = replace(self.space.work, device=str(gpu))
+
+    def screen_if_spared(self, batch_seconds: float | None) -> None:
+        """For a screen that is owed to the user. One that holds up the loop waits its turn."""
+        stall = 0.0
+        if not fork.can_isolate(self.source.method):
+            if batch_seconds is None:
+                return
+            stall = screen_seconds(batch_seconds / (self.space.work.batch_size or 1))
+        if not stall or self.ledger.must_spare(stall):
+            self.hear(self.screen.begin(self.source))
+
+    def wait_for_screen(self) -> None:
+        self.hear(self.screen.wait(self.source))
+
+    def look_in(self) -> None:
+        """Between epochs, and before a report."""
+        self.attempt(lambda: self.hear(self.screen.poll(self.source)))
 
     def step_ended(self, epoch: "TimedEpoch", timing: Timing) -> None:
         raise NotImplementedError
@@ -79,7 +123,7 @@ class Monitor:
 
     def give_up(self, cause: Finding) -> None:
         self.fault = cause
-        self.screen.finish(wait=False)
+        self.screen.leave()
 
     def apply_verdict(self, verdict: Verdict) -> None:
         note_verdict(self.space, verdict)
@@ -115,36 +159,74 @@ class Monitor:
         rivals = [] if is_stock(config) else filter(is_stock, space.allowed())
         stock = next(iter(near_best(rivals, model.predict, TIE)), stock_part(config))
         explained, skipped = explain(advisor, config)
+        costs, trials = self._with_gpu_time(model, config, work)
         return replace(
             record,
             best=pick(config),
             stock=pick(stock),
             findings=in_order([*findings, *explained], work.ignore),
-            trials=tuple(
-                scored(trial, work, trial.first_epoch_seconds or 0, trial.later_epoch_seconds or 0)
-                for trials in model.trials.values()
-                for trial in trials
-            ),
+            trials=trials,
             skipped=tuple(skipped),
-            costs=replace(model.costs, copy=None),
+            costs=costs,
             stages=scaled_to(verdict.stages, model.costs, work),
         )
+
+    def _with_gpu_time(
+        self, model: CostModel, config: Config, work: Work
+    ) -> tuple[Costs, tuple[Trial, ...]]:
+        trials = [
+            scored(trial, work, trial.first_epoch_seconds or 0, trial.later_epoch_seconds or 0)
+            for trials in model.trials.values()
+            for trial in trials
+        ]
+        # The copy was only predicted.
+        costs = replace(model.costs, copy=None, copy_pinned=None)
+        if config in model.trials:
+            busy = self.windows.timeline.busy_seconds(model.trials[config][-1].steady_seconds or 0)
+            costs = replace(costs, step_busy=busy and min(busy, costs.step or busy))
+        step = Step(costs.step, costs.step_busy)
+        return costs, tuple(with_gpu_time(trial, work, costs, step) for trial in trials)
+
+
+def screen_seconds(sample_seconds: float) -> float:
+    """About how long the screen takes. It has a few passes, each over 4 to 34 samples."""
+    return _SCREEN_PASSES * min(34 * sample_seconds, max(4 * sample_seconds, 2 * READING_SECONDS))
 
 
 class TimedEpoch:
     """Joins one epoch's meter to the monitor. What the monitor does is left out of the timings."""
 
     def __init__(self, monitor: Monitor, source: Source) -> None:
-        monitor.epochs += 1
-        self.monitor, self.source, self.number = monitor, source, monitor.epochs
-        self.length = monitor.space.work.epoch_batches
+        monitor.epochs, monitor.source = monitor.epochs + 1, source
+        self.monitor, self.number, self._timeline = (
+            monitor,
+            monitor.epochs,
+            monitor.windows.timeline,
+        )
         on_arrival = partial(monitor.attempt, monitor.batch_arrived, self.number)
-        self.meter = Meter(time.perf_counter, on_arrival)
+        self.meter, self._steps = Meter(time.perf_counter, on_arrival), 0
 
     def before_batch(self) -> None:
         if (timing := self.meter.lap()) is not None:
-            self.monitor.attempt(self.monitor.step_ended, self, timing)
+            self.monitor.attempt(self._step_ended, timing)
+            self.meter.skip()
+        elif not self._steps:
+            self.monitor.attempt(self.monitor.first_batch_wanted)
             self.meter.skip()
 
+    def after_batch(self) -> None:
+        if self._timeline.device is not None:
+            self.monitor.attempt(self._timeline.step_begins)
+
     def end(self, complete: bool) -> None:
+        self.monitor.attempt(self._timeline.epoch_ended)
         self.monitor.attempt(self.monitor.epoch_ended, self, complete)
+
+    def _step_ended(self, timing: Timing) -> None:
+        monitor, self._steps = self.monitor, self._steps + 1
+        timing.queued = self._timeline.step_ended(timing.step)
+        if self._steps <= _FIRST_STEPS and self._timeline.device is None:
+            monitor.find_gpu()
+        monitor.ledger.seconds += timing.wait + timing.step
+        monitor.ledger.batches += 1
+        monitor.step_ended(self, timing)

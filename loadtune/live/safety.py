@@ -48,6 +48,10 @@ class StateHistory:
     def is_ready(self) -> bool:
         return not self._steps_left
 
+    def trust_readers(self) -> None:
+        """No more steps are watched: added readers see the same changes, a little later."""
+        self._steps_left, self._before_step = 0, None
+
     def epoch_begins(self, config: Config) -> None:
         self._before_step = None
         persists = self._baseline.persistent_workers and self._workers_have is not None

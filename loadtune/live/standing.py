@@ -35,6 +35,11 @@ class Standing:
     def is_due(self) -> bool:
         return bool(self._offered) and self._costs is None
 
+    @property
+    def needs_screen(self) -> bool:
+        """Whether any could make samples cheaper."""
+        return any(ABOUT[name].acts_on in ("making", "reading") for name in self._offered)
+
     def choose(self, model: CostModel) -> Config | None:
         """The best settings to go with them, if any is now on."""
         self._costs, space = model.costs, self._whole_space()

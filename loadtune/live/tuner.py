@@ -13,36 +13,49 @@ import torch
 from loadtune import levers
 from loadtune.levers.lever import Job
 from loadtune.levers.sample_cache import store_in
+from loadtune.live.acquaintance import acquaintance_with, way_of_reading
 from loadtune.live.added import AddedReaders
-from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of, warn_of_lapse
+from loadtune.live.monitor import (
+    Monitor,
+    Survey,
+    TimedEpoch,
+    screen_seconds,
+    warn_of,
+    warn_of_lapse,
+)
 from loadtune.live.safety import DescriptorWatch, StateHistory, cautions
 from loadtune.live.standing import Standing
+from loadtune.live.steering import Experience, Steering
 from loadtune.measure.job_windows import SHORTEST_SECONDS
 from loadtune.measure.meter import Timing
+from loadtune.pipeline.fetcher import Fetcher, HeraldingFetcher
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.switching import Switch
-from loadtune.records.config import Config, batches_in_flight, label
+from loadtune.records.config import Config, batches_in_flight, label, readers
 from loadtune.records.findings import Finding, Hazard, fell_back, stay_in_process
 from loadtune.records.log import log
-from loadtune.records.record import Choice, Record, Trial
+from loadtune.records.record import Choice, Learnt, Record, Trial
 from loadtune.screen.evidence import Verdict
-from loadtune.search.controller import Controller, Move, Progress
+from loadtune.search.controller import Move, Progress
 from loadtune.search.notes import hazard_findings
 from loadtune.search.statistics import WITH_STOPPING
-from loadtune.system import devices
+from loadtune.system import devices, fork
 
-# These five are rules of thumb, which `make bench`'s live jobs check.
+# These four are rules of thumb, which `make bench`'s live jobs check.
 _LONGEST_WINDOW_SECONDS = 1.5
-_CLEAR_GAIN = 1.3
-_MOSTLY_WAITING = 0.7
-_SCREEN_HEAD_START = 1.0
+# The job's first guess is made after this long. A batch that takes as long is evidence by itself.
+_FIRST_GUESS_SECONDS = 0.05
+# A first step sets things up. Where it is this small a part, that makes no difference.
+_SMALL_FIRST_STEP = 0.15
+# What the loop loses to starting a forked screen.
+_FORKING_SECONDS = 0.03
 # With no length given, persistent workers are scored as if the job had this many epochs.
 _ASSUMED_EPOCHS = 10
-# An H200 took unpinned batches at 7.3 GB/s. A live loader cannot stop the loop to time its own.
-_COPIED_BYTES_PER_SECOND = 8e9
+# An H200 took batches at 7.3 GB/s, or 55 pinned. A live loader cannot stop the loop to time that.
+_COPIED_BYTES_PER_SECOND = {"copy": 8e9, "copy_pinned": 5e10}
 # A cache that has grown by more than this has changed what an epoch costs.
 _GROWTH = 1.1
 # Bounds the record of a job of any length.
@@ -53,14 +66,17 @@ class LiveTuner(Monitor):
     """Steers the newest epoch. An older one that is still open goes on with what it has."""
 
     def __init__(self, job: Job, survey: Survey, keys: Sequence[Any], has_timeout: bool) -> None:
-        work, machine, baseline = survey
+        (work, machine, baseline), source = survey, job.source
         scored = work if work.epochs or work.steps else replace(work, epochs=_ASSUMED_EPOCHS)
         space = levers.space_for(job, scored, machine, baseline)
-        super().__init__("live", space, keys, levers.rehearsal_for(space, advises=False))
+        super().__init__("live", source, space, keys, levers.rehearsal_for(space, advises=False))
         self._standing, self._cached = Standing(space), 0
-        self._work, self._has_timeout, self._batched = work, has_timeout, job.source.batched
-        self._device, self._trains_on = job.delivers_to, job.trains_on
-        self._controller, self._descriptors = Controller(self.space), DescriptorWatch(self.space)
+        self._work, self._has_timeout, self._job = work, has_timeout, job
+        name = work, baseline, way_of_reading(source)
+        self._experience = acquaintance_with(source.dataset).tunings.setdefault(name, Experience())
+        self.ledger = self._experience.ledger
+        self._steering = Steering(space, self.windows, self.ledger)
+        self._controller, self._descriptors = self._steering.controller, DescriptorWatch(space)
         self._config = self._home = baseline
         self._switch: Callable[[], Switch | None] = lambda: None
         first = Choice(seconds=0, batch=0, config=baseline, reason="your settings")
@@ -70,41 +86,58 @@ class LiveTuner(Monitor):
         on_lapse = partial(LiveTuner._lapse, weakref.proxy(self))
         holdings = Holdings(None, False, work.max_cache, job.is_sharded, on_lapse)
         is_watched = "shared-state" not in work.ignore
-        self.added = AddedReaders(self._device, baseline, on_harm, is_watched, holdings)
-        self._history = StateHistory(job.source, baseline, self.added.is_watched)
+        self.added = AddedReaders(job.delivers_to, baseline, on_harm, is_watched, holdings)
+        self._history = StateHistory(source, baseline, self.added.is_watched)
         # Starting workers: their settings, when they were opened, and how many are unheard.
         self._starting: tuple[Config, float, int] | None = None
-        self._began, self._epoch_batches, self._is_due = time.perf_counter(), 0, False
+        self._began, self._epoch_batches, self._has_weighed_pinning = time.perf_counter(), 0, False
+        # How many of this epoch's batches are made at home, in case the loop wants no more.
+        self._opening = 0
+        # Whether there is news to act on: now, and when the next epoch begins.
+        self._is_due = self._is_due_between = False
+        # Settings that an earlier loader came to, to be taken up once the screen allows.
+        self._recalled: Config | None = None
+        self._learnt: Learnt | None = None
+        space.rule_out(*self._experience.hazards)
+        self.recall(self._experience.learnt)
 
     def start_epoch(self, source: Source) -> tuple[Switch, TimedEpoch]:
-        self._switch, self._epoch_batches = lambda: None, 0
+        self._switch, self._epoch_batches, self._opening = lambda: None, 0, 0
         epoch = TimedEpoch(self, source)
-        self.attempt(self._prepare_epoch, source)
+        self.attempt(self._prepare_epoch)
         self.windows.epoch_started(self._config)
-        plan_for = partial(self._plan, source)
-        hooks = self._reader_started, self._blame, self.screen.make_way
-        switch = Switch(self._standing.dressed(self._config), self._home, plan_for, *hooks)
+        config = self._standing.dressed(self._config)
+        if self._adds_workers(config) and not config.persistent_workers:
+            self._opening = self._steering.shape.glance
+        hooks = partial(self._plan, source), self._reader_started, self._blame, self.screen.make_way
+        switch = Switch(self._home if self._opening else config, self._home, *hooks)
         self._switch = weakref.ref(switch)
         epoch.meter.skip()
         return switch, epoch
 
+    def first_batch_wanted(self) -> None:
+        if self.space.baseline.num_workers:
+            self.screen_if_spared(None)
+
     def batch_arrived(self, epoch: int, fetched: FetchedBatch, timing: Timing) -> None:
+        self._steering.share.batch_arrived(timing.cost.cpu)
         if epoch != self.epochs:
             return
         super().batch_arrived(epoch, fetched, timing)
-        timing.config = self._standing.bare(timing.config)
-        if self.batches == 1 and devices.can_pin(self._trains_on):
-            levers.check_batch(self.space, fetched.batch, self._device)
-            seconds = (self.space.work.batch_bytes or 0) / _COPIED_BYTES_PER_SECOND
-            self._controller.note_costs(copy=seconds)
+        timing.config = self._config if self._opening else self._standing.bare(timing.config)
+        if self._job.trains_on is None and torch.cuda.is_initialized():
+            self._job = self._job._replace(trains_on=devices.accelerator())
+            self.space.offered |= {"pin_memory"} if devices.can_pin(self._job.trains_on) else set()
+        if devices.can_pin(self._job.trains_on) and not self._has_weighed_pinning:
+            self._weigh_pinning(fetched.batch)
         if self.screen.busy:
-            self.screen.offer_keys(fetched.keys if self._batched else [fetched.keys])
-        if self._starting is not None and self._starting[0] == timing.config:
+            self.screen.offer_keys(fetched.keys if self.source.batched else [fetched.keys])
+        if self._starting is not None and self._starting[0] == fetched.config:
             # Workers are all running once each has begun its first batch.
             config, began, unheard = self._starting
             self._starting = (config, began, unheard - 1) if unheard > 1 else None
             if unheard == 1:
-                self.windows.startups[config] = (fetched.cost.began - began) * WITH_STOPPING
+                self.windows.startups[timing.config] = (fetched.cost.began - began) * WITH_STOPPING
         self._history.step_begins()
         self._epoch_batches += 1
         self.seconds = time.perf_counter() - self._began
@@ -113,21 +146,34 @@ class LiveTuner(Monitor):
         if epoch.number != self.epochs:
             return
         self._history.step_ended()
-        self._observe(self.windows.add(timing))
+        if self._steering.share.others_since > 1:
+            # Validation, say: no wait for a device.
+            timing.queued = 0.0
+        had_rhythm, trial = self.windows.rhythm.period, self.windows.add(timing)
+        if self.windows.rhythm.period and not had_rhythm:
+            # Until now, the waits for the device were taken for pauses.
+            self._controller.forget()
+        self._observe(trial)
+        if self._controller.advisor is None and self.screen.busy and self._can_guess(timing):
+            self._observe(self.windows.so_far(), is_rough=True)
         if self.screen.busy:
-            self._run_screen(epoch.source, timing)
+            self._mind_screen(timing)
+        self._follow_loop()
         if hazard := self._descriptors.hazard(timing.config, self.batches):
             self._rule_out(hazard)
         if self._is_due and timing.config == self._config:
-            self._decide(epoch.source, between_epochs=False)
+            self._decide(between_epochs=False)
 
     def epoch_ended(self, epoch: TimedEpoch, complete: bool) -> None:
-        if epoch.number != self.epochs:
+        if epoch.number != self.epochs or not self._epoch_batches:
             return
-        self._observe(self.windows.epoch_ended(self._config, complete, epoch.meter.closing))
-        if complete and self.batches:
-            self.hear(self.screen.tick(epoch.source))
-        self.hear(self.screen.finish(wait=complete))
+        shape, self._switch = self._steering.shape, lambda: None
+        shape.epoch_ended(self._epoch_batches)
+        self._move(self._steering.fit_epoch(self._config))
+        counts = not shape.is_glance(self._epoch_batches)
+        self._observe(self.windows.epoch_ended(self._config, epoch.meter, counts))
+        self.hear(self.screen.poll(self.source))
+        self._pass_on()
 
     def apply_verdict(self, verdict: Verdict) -> None:
         space, own = self.space, cautions(verdict, self.space, self._has_timeout)
@@ -145,13 +191,23 @@ class LiveTuner(Monitor):
                 warn_of(cause, "Batches so far may have been wrong.")
         self._leave_unsafe_settings(discard=True)
         self._heed_history(verdict)
-        self._is_due, advisor = True, self._controller.advisor
-        if advisor is not None and 0 < self._config.num_workers <= 2 * space.machine.cores:
-            # Beside the screen, a few workers look too slow. That can only show a large gain.
-            best = min(map(advisor.model.predict, space.allowed()), default=float("inf"))
-            if advisor.model.predict(self._config) < _CLEAR_GAIN * best:
-                self._controller.forget()
-                self.windows.restart(self._config)
+        self._observe(self.windows.so_far(), is_rough=True)
+        self._is_due = self._is_due_between = True
+        if self._lacks_cores_for_screen():
+            self.windows.restart(self._config)
+
+    def learnt(self) -> Learnt | None:
+        """None where it was learnt with levers on that another loader would have to earn anew."""
+        if self.fault or self._standing.dressed(self._config) != self._config:
+            return None
+        self._learnt = self._learnt or self._steering.learnt(self._recalled or self._config)
+        return self._learnt
+
+    def recall(self, learnt: Learnt | None) -> None:
+        if learnt is not None and learnt.setting == self._steering.setting and not self.batches:
+            self._steering.recall(learnt)
+            self._recalled, self._is_due_between = learnt.config, True
+            self._history.trust_readers()
 
     def record(self) -> Record:
         work = replace(self.space.work, epochs=self._work.epochs, steps=self._work.steps)
@@ -169,19 +225,49 @@ class LiveTuner(Monitor):
         most = max(depth, own) if own else 0
         self._rule_out(Hazard(cause, max_in_flight=most, rules_out=("threads",), harmful=False))
 
-    def _prepare_epoch(self, source: Source) -> None:
+    def _prepare_epoch(self) -> None:
+        source = self.source
+        if self.screen.busy:
+            self.hear(
+                self.screen.poll(source) if self.epochs > 1 else self.screen.take_over(source)
+            )
         if (store := store_in(self.added.holdings)) and store.entries > _GROWTH * self._cached:
             # The last epoch was filling the cache, and says nothing about this one.
             self._cached = store.entries
             self._controller.forget()
         if self._adds_workers(self._config) and not self.screen.clears_workers(source):
             self._move(Move(self._home, "the dataset has changed, and is being screened again"))
-        elif self._is_due:
-            self._decide(source, between_epochs=True)
+        elif self._is_due_between:
+            self._decide(between_epochs=True)
         self._history.epoch_begins(self._config)
 
     def _plan(self, source: Source, config: Config) -> Plan:
-        return self.added.plan(source, self._home, config)
+        plan = self.added.plan(source, self._home, config)
+        is_first = not self.batches and self.screen.busy and fork.can_isolate(source.method)
+        if is_first and plan.fetcher is Fetcher and not readers(config):
+            on_slow = partial(LiveTuner.attempt, self, self._screen_at_once)
+            return replace(plan, fetcher=partial(HeraldingFetcher, _FIRST_GUESS_SECONDS, on_slow))
+        return plan
+
+    def _weigh_pinning(self, batch: Any) -> None:
+        self._has_weighed_pinning = True
+        self.added.device = self.added.device or devices.gpu_in_use()
+        levers.check_batch(self.space, batch, self.added.device)
+        size = self.space.work.batch_bytes or 0
+        self._controller.note_costs(**{n: size / s for n, s in _COPIED_BYTES_PER_SECOND.items()})
+
+    def _follow_loop(self) -> None:
+        """The loop has asked for one more batch."""
+        self._steering.shape.epoch_reached(self._epoch_batches)
+        self._move(self._steering.fit_epoch(self._config))
+        if self._opening and self._epoch_batches >= self._opening:
+            self._opening = 0
+            self._set_switch(self._home)
+
+    def _pass_on(self) -> None:
+        found = (h for h in self.space.hazards if h not in self._screen_hazards)
+        self._learnt = None
+        self._experience.learnt, self._experience.hazards = self.learnt(), tuple(found)
 
     def _lapse(self, cause: Finding) -> None:
         self.notes = [cause]
@@ -208,10 +294,10 @@ class LiveTuner(Monitor):
         self._leave_unsafe_settings(discard=False)
 
     def _reader_started(self, config: Config, began: float) -> None:
-        config = self._standing.bare(config)
-        workers = min(config.num_workers, self._work.batches)
+        workers = min(config.num_workers, self.space.work.batches)
         self._starting = (config, began, workers) if workers else None
-        self.windows.startups[config] = (time.perf_counter() - began) * WITH_STOPPING
+        seconds = (time.perf_counter() - began) * WITH_STOPPING
+        self.windows.startups[self._standing.bare(config)] = seconds
 
     def _blame(self, config: Config, reason: str) -> None:
         if any(h.finding.code == "shared-state" and h.covers(config) for h in self.space.hazards):
@@ -222,24 +308,63 @@ class LiveTuner(Monitor):
         self._controller.blame(config, reason)
         self._move(Move(self._home, f"{label(config)} failed"))
 
-    def _run_screen(self, source: Source, timing: Timing) -> None:
-        """A screen that takes a core from a busy main process can slow it severalfold. So that
-        process is timed first, and then stands still for a moment while the screen runs."""
-        config, cost = timing.config, timing.cost
-        competes = not config.num_workers and cost.waiting < _MOSTLY_WAITING * cost.seconds
-        if competes and self._controller.advisor is None and not self.screen.is_running:
-            return
-        few_cores = torch.get_num_threads() >= self.space.machine.cores
-        verdict = self.screen.tick(source, _SCREEN_HEAD_START if competes and few_cores else 0.0)
-        if competes:
-            self.windows.restart(config)
-        self.hear(verdict)
+    def _can_guess(self, timing: Timing) -> bool:
+        if self.batches > 1:
+            return self.seconds > _FIRST_GUESS_SECONDS
+        making = timing.cost.seconds
+        if is_slow := making > max(_FIRST_GUESS_SECONDS, timing.step / _SMALL_FIRST_STEP):
+            self._history.trust_readers()
+        return is_slow
 
-    def _observe(self, trial: Trial | None) -> None:
-        if trial is not None:
-            self._is_due = True
-            if self._controller.observe(trial, self.windows.step_cpu):
-                self.windows.length = SHORTEST_SECONDS
+    def _screen_at_once(self, keys: list[Any], sample_seconds: float) -> None:
+        """Beside a slow first batch, so that the answer is there when the first step has run."""
+        reading = sample_seconds * len(keys) * (self.space.work.batches - 1)
+        if self.space.work.max_workers != 0 and reading > 4 * screen_seconds(sample_seconds):
+            self.screen.offer_keys(keys)
+            self.hear(self.screen.begin(self.source))
+
+    def _mind_screen(self, timing: Timing) -> None:
+        began = time.perf_counter()
+        if self.screen.is_running:
+            return self.hear(self.screen.poll(self.source))
+        if self.space.baseline.num_workers:
+            self.screen_if_spared(timing.cost.seconds)
+        if self._is_due and not self.screen.is_running and self._could_repay_screen():
+            self.hear(self.screen.begin(self.source))
+        self.ledger.lost += time.perf_counter() - began
+
+    def _could_repay_screen(self) -> bool:
+        if (advisor := self._controller.advisor) is None:
+            return False
+        model, left = advisor.model, self._progress(False).in_job
+        making = model.costs.batch_cpu + model.costs.batch_wait
+        seconds = screen_seconds(making / (self._work.batch_size or 1))
+        best, gain = self._controller.promise(left)
+        is_forked = fork.can_isolate(self.source.method)
+        cost = _FORKING_SECONDS + seconds * (not is_forked or self._lacks_cores_for_screen())
+        self.screen.with_workers |= best.num_workers > 0
+        # What the standing levers would save, only the screen can tell.
+        gain = max(gain, making * left / 2 * self._standing.needs_screen)
+        return self._recalled not in (None, self._home) or self.ledger.would_bet(cost, gain)
+
+    def _lacks_cores_for_screen(self) -> bool:
+        """Whether it and the job slow each other."""
+        if (advisor := self._controller.advisor) is None:
+            return True
+        model, config = advisor.model, self._config
+        parts = model.parts(config)
+        used = (parts.cpu + parts.step_cpu) / model.shape(config).steady
+        return model.step_fills_cores or used + 1 > self.space.machine.cores
+
+    def _observe(self, trial: Trial | None, *, is_rough: bool = False) -> None:
+        if trial is None:
+            return
+        self._is_due = self._is_due_between = True
+        self._learnt = None
+        self._move(self._steering.fit_cores(trial, self._config))
+        is_rough = is_rough or (self.screen.is_running and self._lacks_cores_for_screen())
+        if self._controller.observe(trial, is_rough=is_rough, **self.windows.of_step):
+            self.windows.length = SHORTEST_SECONDS
 
     def _leave_unsafe_settings(self, *, discard: bool) -> None:
         """`discard` drops the batches that harmful settings have queued."""
@@ -254,8 +379,14 @@ class LiveTuner(Monitor):
                 switch.discard = discard and space.is_harmful(running)
             self._move(Move(self._home, "the settings in use were not safe"))
 
-    def _decide(self, source: Source, *, between_epochs: bool) -> None:
-        verdict, work, self._is_due = self.screen.verdict, self._work, False
+    def _progress(self, between_epochs: bool) -> Progress:
+        work = self.space.work
+        left = work.total_batches - self.batches if self._work.epochs or work.steps else None
+        return self._steering.progress(self._epoch_batches, left, between_epochs)
+
+    def _decide(self, *, between_epochs: bool) -> None:
+        verdict, began, self._is_due = self.screen.verdict, time.perf_counter(), False
+        self._is_due_between &= not between_epochs
         if verdict is None or self.screen.busy or verdict.stop or verdict.refusal:
             return
         self._heed_history(verdict)
@@ -263,43 +394,53 @@ class LiveTuner(Monitor):
             self._is_due = not self._history.is_ready
             return
         # The first epoch fills the dataset's cache, and says nothing about the rest.
-        if verdict.caches and self.epochs == 1 and work.epochs != 1:
+        if verdict.caches and self.epochs == 1 and self._work.epochs != 1 and not self._recalled:
             self._controller.forget()
             return
-        left = work.batches - self._epoch_batches
-        if work.epochs or work.steps:
-            left = max(left, work.total_batches - self.batches)
-        elif work.epoch_batches is None:
-            left = self.batches
-        move = self._turn_on_standing(source) if self._standing.is_due else None
-        progress = Progress(self.seconds, left, between_epochs)
-        move = move or self._controller.decide(self._config, progress)
+        move = self._turn_on_standing() if self._standing.is_due else None
+        move = move or self._take_up_recalled()
+        move = move or self._controller.decide(self._config, self._progress(between_epochs))
         if move is None:
             self.windows.length = min(_LONGEST_WINDOW_SECONDS, self.windows.length * 1.5)
-        elif not self._adds_workers(move.config) or self.screen.clears_workers(source):
+        elif not self._adds_workers(move.config) or self.screen.clears_workers(self.source):
             self._move(move)
+        self.ledger.lost += time.perf_counter() - began
 
-    def _turn_on_standing(self, source: Source) -> Move | None:
+    def _take_up_recalled(self) -> Move | None:
+        config, self._recalled = self._recalled, None
+        if config is None or config == self._config or config not in self.space.allowed():
+            return None
+        return Move(config, "an earlier loader had come to it")
+
+    def _turn_on_standing(self) -> Move | None:
         advisor = self._controller.advisor
         if advisor is None or (config := self._standing.choose(advisor.model)) is None:
             return None
-        if self._adds_workers(config) and not self.screen.clears_workers(source):
+        if self._adds_workers(config) and not self.screen.clears_workers(self.source):
             config = self._config
         self._controller.forget()
         self.windows.restart(config)
+        self._recalled = None
         return Move(config, "predicted to be the fastest over the whole job")
 
     def _adds_workers(self, config: Config) -> bool:
         return config.num_workers > 0 and self._home.num_workers == 0
 
-    def _move(self, move: Move) -> None:
-        bare, reason = move
-        config = self._standing.dressed(bare)
-        if config == self._choices[-1].config:
+    def _move(self, move: Move | None) -> None:
+        if (
+            move is None
+            or (config := self._standing.dressed(move.config)) == self._choices[-1].config
+        ):
             return
-        log.debug("At batch %d, moving to %s: %s", self.batches, label(config), reason)
-        self._config, self.windows.length = bare, SHORTEST_SECONDS
-        if switch := self._switch():
-            switch.config = config
-        choice = Choice(seconds=self.seconds, batch=self.batches, config=config, reason=reason)
+        log.debug("At batch %d, moving to %s: %s", self.batches, label(config), move.reason)
+        old, self._config, self._learnt = self._config, move.config, None
+        self.windows.length, self._opening = SHORTEST_SECONDS, 0
+        self._set_switch(old)
+        choice = Choice(seconds=self.seconds, batch=self.batches, config=config, reason=move.reason)
         self._choices.append(choice)
+
+    def _set_switch(self, old: Config) -> None:
+        if switch := self._switch():
+            switch.config = self._standing.dressed(self._config)
+            is_safe = self.space.objection(old) is None
+            switch.lead = self._controller.lead(old, self._config) if is_safe else 0

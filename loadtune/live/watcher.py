@@ -46,7 +46,7 @@ class Watcher(Monitor):
         space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered))
         space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
         space.limit_to_shards(known_shards(source))
-        super().__init__(mode, space, keys)
+        super().__init__(mode, source, space, keys)
         # Set where the user's count was found to spoil the samples.
         self.most_workers: int | None = None
         self._screens, self._config = screens, baseline
@@ -76,22 +76,25 @@ class Watcher(Monitor):
     def step_ended(self, epoch: TimedEpoch, timing: Timing) -> None:
         self.seconds += timing.step
         self._trials += filter(None, [self.windows.add(timing)])
-        if self._screens:
-            self.hear(self.screen.tick(epoch.source))
+        self.hear(self.screen.poll(self.source))
+        if self._screens and self.screen.busy and not self.screen.is_running:
+            self.screen_if_spared(timing.wait * max(1, self._config.num_workers))
+
+    def first_batch_wanted(self) -> None:
+        if self._screens and self._config.num_workers:
+            self.screen_if_spared(None)
 
     def epoch_ended(self, epoch: TimedEpoch, complete: bool) -> None:
         del self._pids[epoch.number]
-        count, assumed = epoch.meter.position().drawn, self.space.work
+        count, assumed = epoch.meter.delivered, self.space.work
         if complete and count and assumed.epoch_batches is None:
             work = self.space.work = self.windows.work = replace(assumed, epoch_batches=count)
             self._trials = deque((_rescaled(t, assumed, work) for t in self._trials), KEPT_WINDOWS)
         if not complete and not self._trials:
             self._rough = self.windows.so_far() or self._rough
-        last = self.windows.epoch_ended(self._config, complete, epoch.meter.closing)
+        last = self.windows.epoch_ended(self._config, epoch.meter, complete)
         self._trials += filter(None, [last])
-        # Under `loadtune run` the screen may outlast an epoch: the report waits for it.
-        if self.mode == "live":
-            self.hear(self.screen.finish(wait=complete))
+        self.hear(self.screen.poll(self.source))
 
     def apply_verdict(self, verdict: Verdict) -> None:
         super().apply_verdict(verdict)
@@ -99,7 +102,7 @@ class Watcher(Monitor):
             if hazard.harmful and hazard.covers(self._config) and hazard.max_workers is not None:
                 counts = (hazard.max_workers, self.most_workers)
                 most = self.most_workers = min(count for count in counts if count is not None)
-                outcome = f"This epoch is affected; the next uses num_workers={most}."
+                outcome = f"Batches so far are affected; the next epoch uses num_workers={most}."
                 warn_of(hazard.finding, outcome)
 
     def record(self) -> Record:
@@ -126,7 +129,7 @@ class Watcher(Monitor):
         trials = self._trials or filter(None, [self.windows.so_far() or self._rough])
         if not (known := [self._with_reader_costs(trial, verdict) for trial in trials]):
             return None
-        costs = costs_in(known[-1], step_cpu=self.windows.step_cpu, startup=verdict.startup_seconds)
+        costs = costs_in(known[-1], startup=verdict.startup_seconds, **self.windows.of_step)
         if known[-1].config.num_workers and verdict.stages:
             # The screen read samples with no worker's overhead in the way.
             alone = sum(s.seconds for s in verdict.stages[1:]) * (self.space.work.batch_size or 1)

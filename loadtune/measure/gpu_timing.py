@@ -19,10 +19,10 @@ _CALIBRATION_CYCLES = 2_000_000
 # The launch queue holds about a thousand kernels, which no host needs longer than this to fill.
 _LONGEST_HOLD_SECONDS = 0.1
 # If this much of a step was still to run when the host had finished, the device was not waiting.
-_BACKLOG = 0.25
+BACKLOG = 0.25
 
 
-def _event(device: torch.device) -> Any:
+def event_on(device: torch.device) -> Any:
     event = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(device))
     return event
@@ -41,11 +41,11 @@ class StepSpans:
         self._spans: list[tuple[Any, Any]] = []
 
     def __enter__(self) -> None:
-        self._start = _event(self._device)
+        self._start = event_on(self._device)
 
     def __exit__(self, kind: Any, *_: object) -> None:
         if kind is None:
-            self._spans.append((self._start, _event(self._device)))
+            self._spans.append((self._start, event_on(self._device)))
 
     def mean_seconds(self, steps: slice) -> float:
         return statistics.fmean(_seconds_between(*span) for span in self._spans[steps])
@@ -80,11 +80,11 @@ def _busy_when_held(
     spans = []
     for _ in range(repeats):
         torch_internals.hold_stream(int(cycles))
-        start = _event(device)
+        start = event_on(device)
         step()
         was_held, queued_at = not start.query(), time.perf_counter()
-        span = _seconds_between(start, _event(device))
-        if was_held or time.perf_counter() - queued_at > _BACKLOG * span:
+        span = _seconds_between(start, event_on(device))
+        if was_held or time.perf_counter() - queued_at > BACKLOG * span:
             spans.append(span)
     return statistics.median(spans) if spans else None
 
@@ -92,9 +92,9 @@ def _busy_when_held(
 def _cycles_per_second(device: torch.device) -> float:
     # The first hold loads its kernel, and keeps the host ahead of the second.
     torch_internals.hold_stream(_CALIBRATION_CYCLES)
-    start = _event(device)
+    start = event_on(device)
     torch_internals.hold_stream(_CALIBRATION_CYCLES)
-    return _CALIBRATION_CYCLES / max(_seconds_between(start, _event(device)), 1e-4)
+    return _CALIBRATION_CYCLES / max(_seconds_between(start, event_on(device)), 1e-4)
 
 
 def _profiled(step: Callable[[], object], device: torch.device, repeats: int) -> float | None:

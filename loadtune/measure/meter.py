@@ -20,6 +20,8 @@ class Timing:
     receive: float
     step: float = 0.0
     step_cpu: float = 0.0
+    # How much earlier work a device may have had to finish in this step. None where unknown.
+    queued: float | None = None
 
 
 class Meter(Stage):
@@ -37,7 +39,7 @@ class Meter(Stage):
         # Waiting that belongs to no batch yet.
         self._waited = 0.0
         # A CPU clock is a system call, which only a batch from a worker is worth.
-        self._receives = True
+        self._receives, self.delivered = True, 0
 
     def around(self, transport: Stage) -> Stage:
         self.upstream, self._waited = transport, self.skip()
@@ -52,6 +54,7 @@ class Meter(Stage):
         finally:
             self._left = self._clock()
             self._waited += max(0.0, self._left - asked)
+        self.delivered += 1
         if fetched.failure is None:
             receive = 0.0 if thread is None else time.thread_time() - thread
             timing = Timing(fetched.config, fetched.cost, self._waited, receive)

@@ -26,6 +26,8 @@ class Window:
         self.first: int | None = None
         # Workers deliver in rounds of this many batches. The last of a whole epoch may be short.
         self.unit, self.whole = max(1, self._workers), False
+        # The device's time for a step, where the host may have been ahead of it.
+        self.least_pace = 0.0
 
     @property
     def seconds(self) -> float:
@@ -57,14 +59,15 @@ class Window:
             # The span began on an idle device. Any later batch is read while it still works.
             wait -= min(self.timings[span.start].wait, self._expected.slack) / self.timed
         # Batches that were made during the warm-up can flatter the span, but not the workers.
-        return max(wait + self.mean("step"), self._making() / max(1, self._workers))
+        making = self._making() / max(1, self._workers)
+        return max(wait + self.mean("step"), making, self.least_pace)
 
     def projected(self, batches: int) -> float:
         """Seconds for so many batches, from when the readers are running."""
         pace, known = self.pace(), self._expected
         if self.unit == 1:
             return Rounds(1, self._making(), pace, pace, pace).seconds(batches)
-        loop = min(pace, max(known.loop, self.mean("step") + self.mean("receive")))
+        loop = min(pace, max(known.loop, self.least_pace, self.mean("step") + self.mean("receive")))
         alone = known.cpu + known.send + known.wait or self._making()
         return Rounds(self.unit, self._making(), self.unit * pace, alone, loop).seconds(batches)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +39,35 @@ class Fetcher:
         if self.draws:
             request.seed_rngs()
         return self.source.collate(self.source.read(request.keys), request.keys)
+
+
+class HeraldingFetcher(Fetcher):
+    """If its first batch proves to take over `seconds`, it tells `on_slow` between two samples,
+    with the batch's keys and the time that each has taken."""
+
+    def __init__(
+        self, seconds: float, on_slow: Callable[[Any, float], None], source: Source, alone: bool
+    ) -> None:
+        super().__init__(source, alone)
+        self._seconds, self._on_slow, self._is_first = seconds, on_slow, True
+
+    def _batch(self, request: Request) -> Any:
+        is_first, self._is_first = self._is_first, False
+        if not (is_first and self.source.reads_one_by_one and type(request.keys) is list):
+            return super()._batch(request)
+        request.seed_rngs()
+        return self.source.collate(self.source.read(self._timed(request.keys)), request.keys)
+
+    def _timed(self, keys: list[Any]) -> Iterator[Any]:
+        rest = iter(keys)
+        # The first sample may only have set things up.
+        yield from itertools.islice(rest, 1)
+        began = time.perf_counter()
+        for count, key in enumerate(rest, 1):
+            yield key
+            if (took := time.perf_counter() - began) > self._seconds:
+                self._on_slow(keys, took / count)
+                yield from rest
 
 
 class WorkerDataset(torch.utils.data.Dataset[FetchedBatch]):

@@ -83,6 +83,22 @@ class Feed:
     def __init__(self, keys: Keys) -> None:
         self.keys, self.is_cut = keys, False
         self.outstanding: dict[int, Request] = {}
+        # Its own, still to be handed to the reader.
+        self.reserved: deque[Request] = deque()
+
+    def cut(self, after: int = 0) -> None:
+        """It gives `after` more requests, and the rest go to whichever feed asks next."""
+        if not self.is_cut:
+            self.reserved += filter(None, (self.keys.take() for _ in range(after)))
+        self.is_cut = True
+
+    def give_back(self) -> None:
+        self.keys.put_back([*self.outstanding.values(), *self.reserved])
+        self.outstanding, self.reserved = {}, deque()
+
+    @property
+    def owes(self) -> bool:
+        return bool(self.outstanding or self.reserved)
 
     def __iter__(self) -> "Feed":
         return self
@@ -91,6 +107,7 @@ class Feed:
         if self.keys.is_held:
             raise StopIteration
         request = None if self.is_cut else self.keys.take()
+        request = self.reserved.popleft() if self.reserved else request
         if request is None:
             self.is_cut = True
             raise StopIteration

@@ -1,6 +1,7 @@
 """Where batches are fetched: on the loop's own thread, or in torch's workers."""
 
 import math
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerData
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Feed, Request
 from loadtune.pipeline.sending import unshare
-from loadtune.pipeline.source import Source
+from loadtune.pipeline.source import Halting, Source
 from loadtune.pipeline.stage import RECEIVING, FetchedBatch
 from loadtune.records.config import Config
 from loadtune.system import devices
@@ -149,6 +150,11 @@ class WorkerReader(Reader):
 
     def __init__(self, plan: Plan, seed: int | torch.Generator, deadline: float = math.inf) -> None:
         source, self._plan, self._deadline = plan.source, plan, deadline
+        self._halted: Any = None
+        if type(source) is Source and not (plan.is_asked_for or source.iterable):
+            # A loop that breaks off does not wait for batches that the user never asked for.
+            self._halted = multiprocessing.RawValue("b")
+            source = Halting(**vars(source), halted=self._halted)
         kind = IterableWorkerDataset if source.iterable else WorkerDataset
         dataset, self._sampler = kind(plan.fetcher(source, True)), _FeedSampler()
         self._warm_batches = 0
@@ -200,4 +206,6 @@ class WorkerReader(Reader):
         return any(fetched.failure is None for fetched in self._workers.arrived_next())
 
     def close(self, grace: float = 0.0) -> None:
+        if self._halted is not None:
+            self._halted.value = True
         self._workers.close(grace)

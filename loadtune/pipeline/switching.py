@@ -36,6 +36,8 @@ class Switch:
     batch_seconds: float = 0.0
     # Set when batches already queued may be wrong.
     discard: bool = False
+    # How many more batches the present readers are to deliver while the next ones start.
+    lead: int = 0
 
 
 class SwitchingTransport(Stage):
@@ -109,7 +111,7 @@ class SwitchingTransport(Stage):
         return fetched
 
     def _has_more(self) -> bool:
-        return any(each.feed.outstanding or not each.feed.is_cut for each in self._running)
+        return any(each.feed.owes or not each.feed.is_cut for each in self._running)
 
     def _put_back(self, batches: Sequence[FetchedBatch]) -> None:
         self._keys.put_back(Request(each.number, each.keys, self._keys.seed) for each in batches)
@@ -126,14 +128,16 @@ class SwitchingTransport(Stage):
         if self._switch.discard:
             self.recall()
         elif config != last.plan.config and self._keys.peek() is not None:
-            last.feed.is_cut = True
-            self._add(config)
+            lead, self._switch.lead = self._switch.lead, 0
+            last.feed.cut(0 if last.plan.starts_threads else lead)
+            if self._keys.peek() is not None:
+                self._add(config)
 
     def _add(self, config: Config) -> None:
         transport = Transport(self._keys, self._switch.plan_for(config), self._patience, self._kept)
         # Forking beside running threads could copy a lock that one of them holds.
         has_threads = any(other.plan.starts_threads for other in self._running)
-        busy = [other for other in self._running if other.feed.outstanding]
+        busy = [other for other in self._running if other.feed.owes]
         self._running.append(transport)
         self._followed, transport.on_start = config, self._switch.on_start
         if has_threads or (busy and not config.num_workers):

@@ -123,8 +123,7 @@ class Transport(Stage):
     def abandon(self, grace: float) -> None:
         """Ends the reader, and gives back the requests that it had not delivered."""
         reader, self._reader, self._is_closed = self._reader, None, True
-        self.feed.keys.put_back(self.feed.outstanding.values())
-        self.feed.outstanding = {}
+        self.feed.give_back()
         if reader is not None:
             reader.close(grace)
 

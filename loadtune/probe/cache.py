@@ -39,6 +39,8 @@ def cache_key(
         "torch": machine.torch,
         "hazards": sorted({hazard.finding.code for hazard in verdict.hazards}),
     }
+    # Left out where it is not given, so that a result saved without it still fits.
+    parts |= {} if work.max_workers is None else {"max_workers": work.max_workers}
     return {name: str(value) for name, value in parts.items()}
 
 

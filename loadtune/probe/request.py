@@ -77,6 +77,7 @@ def _check_keywords(keywords: dict[str, Any]) -> None:
             "try_compile",
             "ignore",
             "max_cache",
+            "max_workers",
         ]
         close = difflib.get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""

@@ -161,6 +161,7 @@ NOTES = {
     "cache-reused": "Delete the file to measure again.",
     "cache-unusable": "Give cache a new path in a folder that you can write to.",
     "gpu-memory": "Free some of it, or lower the batch size. The trials that fitted decided.",
+    "worker-cap": "Raise max_workers, or give the job more cores.",
     "fell-back": "No batch was lost. If it repeats, pin settings with config.",
     "not-screened": "Run loadtune.autotune on the dataset before you add workers.",
 }

@@ -48,6 +48,10 @@ def cache_limit(max_cache: Any) -> int | None:
     return None if max_cache is None else whole_number("max_cache", max_cache, least=0)
 
 
+def worker_limit(max_workers: Any) -> int | None:
+    return None if max_workers is None else whole_number("max_workers", max_workers, least=0)
+
+
 def check_budget(budget: Any) -> float:
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
         raise LoadtuneError(f"budget must be a number of seconds above 0, not {budget!r}.")

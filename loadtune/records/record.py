@@ -77,6 +77,7 @@ class Work:
     allow: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     max_cache: Count | None = None
+    max_workers: Count | None = None
     ranks: Length = 1
     origin: str | None = None
 
@@ -279,6 +280,19 @@ class Choice:
     batch: Count
     config: Config
     reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learnt:
+    """What a live loader has measured. It holds for the `setting` that it was measured in."""
+
+    setting: str
+    config: Config
+    costs: Costs
+    trials: tuple[Trial, ...] = ()
+    # How many batches the loop took of its last epochs, and the epoch that the trials are for.
+    taken: tuple[Length, ...] = ()
+    length: Length | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -121,9 +121,7 @@ def _briefly(pick: Pick) -> str:
 
 def gpu_sentence(record: Record) -> str | None:
     """The three parts of GPU time, for the chosen settings and for the user's own."""
-    if not (
-        record.work.on_cuda and record.work.has_step and record.mode == "probe" and record.costs
-    ):
+    if not (record.work.on_cuda and record.work.has_step and record.costs):
         return None
     best = record.best
     chosen = _gpu_row(record, best.config, best.job_seconds)

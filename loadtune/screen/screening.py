@@ -31,6 +31,8 @@ from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
 # Rule of thumb: when two forked workers count as hung.
 _FORKED_WORKER_SECONDS = 3.0
+# A screen that nobody polls ends itself, this long after whoever does poll would have ended it.
+_ORPHAN_SECONDS = 1.0
 
 Run = Callable[[Task], Any]
 
@@ -141,7 +143,7 @@ class Screening:
             message = child.receive(seconds)
         except ReaderLost as error:
             message = Evidence(crash=str(error))
-        if message is not NOTHING:
+        if isinstance(message, Evidence):
             self._evidence = message
         elif time.perf_counter() > self._deadline + POLL_SECONDS:
             self._give_up()
@@ -225,7 +227,8 @@ def _supervise(source: Source, keys: Keys, deadline: float, terms: Terms, pipe: 
         child = fork.Child(partial(_send_answer, task, source), own_group=False)
         try:
             while (answer := child.receive(POLL_SECONDS)) is NOTHING and not tripwire.tripped:
-                pass
+                if time.perf_counter() > deadline + _ORPHAN_SECONDS:
+                    raise OutOfTime
         finally:
             child.close()
             if tripwire.tripped:
@@ -243,6 +246,8 @@ def _supervise(source: Source, keys: Keys, deadline: float, terms: Terms, pipe: 
             # Sending their batches may have used torch's own socket, and tripped the last one.
             tripwire = Tripwire(spared)
         terms.rehearse(evidence, keys, run, deadline)
+    except OutOfTime:
+        return pipe.send(None)
     except _Tripped:
         evidence.used_connection = True
     except ReaderLost as error:

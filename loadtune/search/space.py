@@ -12,6 +12,7 @@ from loadtune.records.config import (
     footprint,
     is_allowed,
     is_rewired,
+    readers,
     settings_for,
 )
 from loadtune.records.findings import Finding, Hazard, finding, with_advice_for
@@ -44,6 +45,8 @@ class Space:
     # What other loaders' caches have taken, and how many ranks would share this one's.
     claimed_bytes: int = 0
     cache_sharers: int = 1
+    # The most readers that its share of the cores has room for, where others need the rest.
+    room_for: int | None = None
     # What a rehearsal and the probe have found, for the levers that depend on it.
     savings: Savings | None = None
     layout: Layout | None = None
@@ -86,7 +89,17 @@ class Space:
         for hazard in self.hazards:
             if hazard.covers(config) and (hazard.harmful or not is_baseline):
                 return hazard.finding
-        return self.over_limit(config, 1.0 if is_baseline else HEADROOM)
+        if is_baseline:
+            return self.over_limit(config, 1.0)
+        return self._over_cap(readers(config)) or self.over_limit(config)
+
+    def _over_cap(self, count: int) -> Finding | None:
+        if (most := self.work.max_workers) is not None and count > most:
+            return finding("worker-cap", f"max_workers is {most}.", most=most)
+        if (most := self.room_for) is not None and count > max(most, readers(self.baseline)):
+            message = f"More than {most} would take cores from another rank or loader."
+            return finding("worker-cap", message, most=most)
+        return None
 
     def is_harmful(self, config: Config) -> bool:
         return any(hazard.harmful and hazard.covers(config) for hazard in self.hazards)

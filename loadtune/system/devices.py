@@ -17,6 +17,15 @@ def accelerator() -> torch.device | None:
     return None if device is None or torch_internals.is_forked_after(device) else device
 
 
+def gpu_in_use() -> torch.device | None:
+    """The one that holds the program's tensors. Asking starts nothing on any."""
+    if not torch.cuda.is_initialized():
+        return None
+    indices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
+    index = next((index for index in indices if torch.cuda.memory_allocated(index)), None)
+    return None if index is None else torch.device("cuda", index)
+
+
 def usable_device() -> torch.device:
     """The accelerator if this process can start it, which this does; otherwise the CPU."""
     device = accelerator() or CPU

@@ -10,6 +10,9 @@ import torch
 
 from loadtune.records.record import Gpu
 
+# Each covers 0.2 s.
+_LEAST_SAMPLES = 3
+
 
 class Nvml(NamedTuple):
     """The driver's view of one GPU."""
@@ -28,6 +31,19 @@ class Nvml(NamedTuple):
             others = [process.usedGpuMemory for process in running if process.pid != os.getpid()]
             if len(others) < len(running) and None not in others:
                 return sum(others)
+        return None
+
+    def busy_share(self, since: float, until: float) -> float | None:
+        """Between two times by the calendar, from the last seconds' samples that the driver keeps.
+        They are for the whole device, so None where others are seen to use it."""
+        with contextlib.suppress(pynvml.NVMLError):
+            kind = pynvml.NVML_GPU_UTILIZATION_SAMPLES
+            _, samples = pynvml.nvmlDeviceGetSamples(self.handle, kind, int(since * 1e6))
+            samples = sorted(samples, key=lambda sample: sample.timeStamp)
+            # The first covers time from before.
+            shares = [s.sampleValue.uiVal / 100 for s in samples[1:] if s.timeStamp <= until * 1e6]
+            if len(shares) >= _LEAST_SAMPLES and not self.others_bytes():
+                return sum(shares) / len(shares)
         return None
 
 

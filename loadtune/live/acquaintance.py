@@ -1,0 +1,52 @@
+"""What this process has learnt of a dataset, for the next loader that is made over it."""
+
+import contextlib
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from loadtune.pipeline.source import Source
+
+
+@dataclass
+class Acquaintance:
+    """It holds no process, cache or dataset: those end with the last loader that has them."""
+
+    verdicts: dict[Hashable, Any] = field(default_factory=dict)
+    tunings: dict[Hashable, Any] = field(default_factory=dict)
+    screens: weakref.WeakValueDictionary[Hashable, Any] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+
+# By id, since a dataset may not be hashable.
+_known: dict[int, Acquaintance] = {}
+# For each class of dataset whose last screen outlived its loader: how old the next loader must be.
+least_age: "weakref.WeakKeyDictionary[type, float]" = weakref.WeakKeyDictionary()
+
+
+def forget_all() -> None:
+    _known.clear()
+    least_age.clear()
+
+
+def acquaintance_with(dataset: Any) -> Acquaintance:
+    if (known := _known.get(id(dataset))) is None:
+        known = Acquaintance()
+        # Of a plain list, say, there is no telling when its id passes to another.
+        with contextlib.suppress(TypeError):
+            weakref.finalize(dataset, _known.pop, id(dataset), None).atexit = False
+            _known[id(dataset)] = known
+    return known
+
+
+def way_of_reading(source: Source) -> Hashable:
+    """The same for a function that is defined anew, or an object that is made anew."""
+
+    def kind_of(function: Any) -> Hashable:
+        function = getattr(function, "func", function)
+        return getattr(function, "__code__", type(function))
+
+    functions = map(kind_of, (source.collate_fn, source.worker_init_fn))
+    return *functions, source.batched, source.method
