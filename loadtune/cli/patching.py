@@ -88,7 +88,7 @@ class LoaderPatch:
         key = (origin, type(source.dataset), size, source.batch_size, settings)
         site = self._sites.setdefault(key, _Site(origin))
         epochs, custom = Epochs(Options(**self._job)), custom_loader_finding(loader)
-        if self._tune and not custom:
+        if self._tune and epochs.is_live and not custom:
             epochs = self._epochs.setdefault(id(loader), epochs)
             batches = epochs.start(loader)
         else:

@@ -44,7 +44,7 @@ def acquaintance_with(dataset: Any) -> Acquaintance:
 def way_of_reading(source: Source) -> Hashable:
     """The same for a function that is defined anew, or an object that is made anew."""
 
-    def kind_of(function: Any) -> Hashable:
+    def kind_of(function: Any) -> Any:
         function = getattr(function, "func", function)
         return getattr(function, "__code__", type(function))
 

@@ -57,7 +57,7 @@ def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
     if isinstance(loader, DataLoader):
         own = loader._loadtune.options
         arguments.update(device=own.device, allow=own.allow, ignore=own.ignore)
-        arguments.update(max_cache=own.max_cache)
+        arguments.update(max_cache=own.max_cache, max_workers=own.max_workers)
     if device is not None:
         arguments["device"] = device
     twin = DataLoader(

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,7 +15,13 @@ from loadtune.live.pinned import Fallback
 from loadtune.pipeline.source import Source
 from loadtune.records.config import ABOUT, Config, loader_kwargs
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, cache_limit, ignored_codes, job_length
+from loadtune.records.options import (
+    allowed_levers,
+    cache_limit,
+    ignored_codes,
+    job_length,
+    worker_limit,
+)
 from loadtune.records.record import Record
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
@@ -56,6 +62,7 @@ class DataLoader(OwnIterator[T_co]):
         epochs, steps: the job's length, which tells it how much exploring can be repaid.
         ignore: codes of findings that are to rule nothing out.
         max_cache: the most bytes that the sample cache may take.
+        max_workers: the most workers or threads that loadtune may choose.
     """
 
     result = _Report()
@@ -87,15 +94,20 @@ class DataLoader(OwnIterator[T_co]):
         steps: int | None = None,
         ignore: str | Iterable[str] = (),
         max_cache: int | None = None,
+        max_workers: int | None = None,
     ) -> None:
         given = _load(config)
         target = None if device is None else devices.parse_device(device)
         allow, ignore = allowed_levers(allow), ignored_codes(ignore)
         delivers_to = target or fitting.implied_device(given)
         pinned = None if given is None else fitting.for_device(given, delivers_to)
-        result = given if isinstance(given, Result) else None
+        result, max_workers = (
+            given if isinstance(given, Result) else None,
+            worker_limit(max_workers),
+        )
         if result is not None and pinned is not None:
             pinned = fitting.for_dataset(pinned, result, dataset, allow)
+            pinned = fitting.capped(pinned, result, dataset, max_workers)
             if persistent_workers and not errors(record_of(result)):
                 pinned = replace(pinned, persistent_workers=True)
         settings: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
@@ -122,13 +134,12 @@ class DataLoader(OwnIterator[T_co]):
         # Lightning rebuilds a loader from the attributes that are named as its parameters, or by
         # replaying each `setattr`.
         public = {"config": given, "allow": allow, "device": target, "ignore": ignore}
-        for name, value in (
-            public | {"epochs": epochs, "steps": steps, "max_cache": max_cache}
-        ).items():
+        limits = {"max_cache": max_cache, "max_workers": max_workers}
+        for name, value in (public | limits | {"epochs": epochs, "steps": steps}).items():
             # A subclass's own come first. Nothing here reads them back.
             if not hasattr(type(self), name) and name not in vars(self):
                 setattr(self, name, value)
-        options = Options(pinned, allow, delivers_to, epochs, steps, ignore, max_cache)
+        options = Options(pinned, allow, delivers_to, epochs, steps, ignore, max_cache, max_workers)
         if result is not None:
             record = record_of(result)
             ignore = (*ignore, *record.work.ignore)
@@ -137,8 +148,24 @@ class DataLoader(OwnIterator[T_co]):
             options = replace(options, epochs=epochs or (None if steps else record.work.epochs))
         self._loadtune_context = None if has_workers else multiprocessing_context
         self._loadtune, self._loadtune_result = Epochs(options), result
+        self._loadtune.expect(dataset)
         if result is not None:
             _warn_if_foreign(record_of(result), Source.of(self))
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the loop has come, and what tuning has learnt, as plain data. Never raises."""
+        return self._loadtune.save(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass gives the batches that were still to come, at any worker count.
+
+        A state from other data gets a warning, and the epoch starts afresh.
+        """
+        self._loadtune.load(self, state)
+
+    def close(self) -> None:
+        """Ends the workers and any open epoch, and frees the cache. It can be iterated again."""
+        self._loadtune.close(self)
 
     def _loadtune_iterator(self) -> Any:
         return self._loadtune.start(self)

@@ -11,9 +11,10 @@ from loadtune import levers
 from loadtune.levers.lever import Job
 from loadtune.live.pinned import Fallback, on_trust
 from loadtune.pipeline.source import length_of
-from loadtune.records.config import ABOUT, UNCHANGING, Config, label, needs_device, without
+from loadtune.records.config import ABOUT, UNCHANGING, Config, label, needs_device, readers, without
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Pick, Record, Savings
+from loadtune.report.wording import errors
 from loadtune.result import Result, record_of, was_tuned_on
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.screening import Screening, Terms
@@ -66,6 +67,19 @@ def for_dataset(config: Config, result: Result, dataset: Any, allow: tuple[str, 
             stacklevel=3,
         )
     return _verified(config, record, dataset)
+
+
+def capped(config: Config, result: Result, dataset: Any, most: int | None) -> Config:
+    """A count that the user came with was not loadtune's choice, and stands."""
+    own = result.baseline
+    if most is None or readers(config) <= most or config.num_workers == own.num_workers > 0:
+        return config
+    if not most or isinstance(dataset, torch.utils.data.IterableDataset):
+        # A stream was checked at no other count.
+        return own if readers(own) <= most or not errors(record_of(result)) else Config()
+    if config.num_workers:
+        return replace(config, num_workers=most)
+    return replace(config, threads=most)
 
 
 def _is_tuned_one(result: Result, dataset: Any) -> bool:

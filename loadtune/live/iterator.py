@@ -2,30 +2,29 @@
 
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from loadtune.live.monitor import TimedEpoch
-from loadtune.pipeline.keys import Keys
-from loadtune.pipeline.samplers import SamplerEpoch
+from loadtune.live.resume.order import Order
+from loadtune.live.resume.place import Place
 from loadtune.pipeline.stage import Stage
-
-
-class Order(NamedTuple):
-    """Where a map-style epoch's keys come from."""
-
-    sampler: SamplerEpoch
-    keys: Keys
+from loadtune.records.errors import LoadtuneError
 
 
 class EpochIterator:
     """Unwraps a pipeline's batches for the loop. `sized` is its sampler, or torch's iterator."""
 
     def __init__(
-        self, stage: Stage, sized: Any, timed: TimedEpoch | None, order: Order | None = None
+        self,
+        stage: Stage,
+        sized: Any,
+        timed: TimedEpoch | None,
+        place: Place,
+        on_first: Callable[[], None] | None = None,
     ) -> None:
-        self._stage, self._sized, self._timed, self._order = stage, sized, timed, order
-        self._pid, self._delivered, self._is_open = os.getpid(), 0, True
+        self._stage, self._sized, self._timed, self._place = stage, sized, timed, place
+        self._pid, self._on_first, self._was_stopped = os.getpid(), on_first, False
 
     def __iter__(self) -> "EpochIterator":
         return self
@@ -35,29 +34,32 @@ class EpochIterator:
 
     def __getattr__(self, name: str) -> Any:
         """Code that looks inside torch's iterator finds it, where that is what runs."""
-        return getattr(None if vars(self).get("_order") else vars(self).get("_sized"), name)
+        own = vars(self)
+        return getattr(None if isinstance(own.get("_place"), Order) else own.get("_sized"), name)
 
     def __next__(self) -> Any:
-        if not self._is_open:
+        place, timed = self._place, self._timed
+        if self._was_stopped:
+            raise LoadtuneError("This epoch was ended by close(). Call iter(loader) for another.")
+        if not place.is_open:
             raise StopIteration
-        order = self._order
-        if order is not None:
-            # The sampler's first draw comes now, as it does in torch's loader with no workers.
-            order.keys.is_held = False
-        if self._timed is not None:
-            self._timed.before_batch()
+        if self._on_first is not None:
+            on_first, self._on_first = self._on_first, None
+            on_first()
+            if timed is not None:
+                timed.meter.skip()
+        if timed is not None:
+            timed.before_batch()
         if (fetched := next(self._stage, None)) is None:
-            self._close(complete=True)
-            if order is not None and order.keys.sampler_error is not None:
-                raise order.keys.sampler_error
+            self._end(complete=True)
+            if isinstance(place, Order) and place.keys.sampler_error is not None:
+                raise place.keys.sampler_error
             raise StopIteration
-        self._delivered += 1
-        if order is not None:
-            order.sampler.delivered(fetched.number)
+        place.delivered(fetched)
         if fetched.failure is not None:
             raise fetched.take_error()
-        if self._timed is not None:
-            self._timed.after_batch()
+        if timed is not None:
+            timed.after_batch()
         return fetched.batch
 
     def __reduce__(self) -> Any:
@@ -66,14 +68,35 @@ class EpochIterator:
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # By then multiprocessing has ended the workers, and modules may be gone.
         if not is_exiting():
-            self._close(complete=False)
+            self._end(complete=False)
 
-    def _close(self, complete: bool) -> None:
-        if self._is_open and self._pid == os.getpid():
-            self._is_open = False
+    def _loadtune_stop(self) -> None:
+        """A loop that goes on must not take the epoch for complete."""
+        self._was_stopped = self._was_stopped or self._place.is_open
+        self._end(complete=False)
+        self._stage, self._timed, self._on_first = Stage(), None, None
+        self._sized = self._sized if isinstance(self._place, Order) else None
+
+    def _end(self, complete: bool) -> None:
+        if self._place.is_open and self._pid == os.getpid():
+            self._place.is_open = False
             self._stage.close()
-            if self._order is not None:
-                sampler = self._order.sampler
-                sampler.finished() if complete else sampler.broken_off()
+            self._place.end(complete)
             if self._timed is not None:
                 self._timed.end(complete)
+
+
+class DeferredIterator:
+    """Starts at the first `next()`, since a framework may drop an iterator without using it."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self._start = start
+        self._batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> "DeferredIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = self._start()
+        return next(self._batches)

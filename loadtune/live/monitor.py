@@ -121,6 +121,9 @@ class Monitor:
                 log.debug("Timing this loader failed", exc_info=True)
                 self.give_up(own_fault(error))
 
+    def close(self) -> None:
+        self.screen.leave()
+
     def give_up(self, cause: Finding) -> None:
         self.fault = cause
         self.screen.leave()

@@ -16,11 +16,14 @@ from typing import Any
 import torch
 
 from loadtune.live.pinned import Pinned
+from loadtune.live.resume.moments import has_state
+from loadtune.live.resume.pacing import Pacer
+from loadtune.live.resume.stream_marks import Mark
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.forecast import draw_seed
 from loadtune.pipeline.keys import Keys, Request
 from loadtune.pipeline.source import Source
-from loadtune.pipeline.stage import FetchedBatch, Position, Stage
+from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import Patience, PersistentReader, Transport
 from loadtune.screen.summary import checksum
 from loadtune.system.failures import describe_loss
@@ -41,13 +44,17 @@ class _StreamFetcher(Fetcher):
         source, size = self.source, self.source.batch_size or 1
         self._stopwatch.start()
         if not request.number:
-            self._samples = self._unseen()
+            self._samples, self._pacer = self._unseen(), Pacer()
         taken = list(itertools.islice(self._samples, size))
         if not taken or (source.drop_last and len(taken) < size):
             raise StopIteration
         sums, samples = zip(*taken, strict=True)
         batch = source.collate_fn(list(samples) if source.batched else samples[0])
-        return FetchedBatch(request.number, batch, self._stopwatch.stop(), note=sums)
+        mark, has_ended = None, len(taken) < size
+        if self._worker is not None and has_state(source.dataset):
+            state = self._pacer.take(source.dataset.state_dict, surely=has_ended)
+            mark = Mark(self._worker, state, has_ended=has_ended)
+        return FetchedBatch(request.number, batch, self._stopwatch.stop(), note=(sums, mark))
 
     def _unseen(self) -> Iterator[tuple[int, Any]]:
         had, self._had = self._had, {}
@@ -94,7 +101,7 @@ class AddedStream(Stage):
         # The same draw as torch's loader makes, for the same seeds in its workers.
         self._state = (generator or torch.default_generator).get_state()
         draw_seed(generator)
-        self._delivered, self._is_stale = 0, False
+        self._is_stale = False
         self._next_try()
 
     def __next__(self) -> FetchedBatch:
@@ -113,15 +120,12 @@ class AddedStream(Stage):
                 self._pinned.note_failure(self._config, describe_loss(error)[0])
                 self._next_try()
             else:
-                self._had[fetched.worker].extend(fetched.note if self._tries else ())
-                self._delivered += 1
+                sums, fetched.note = fetched.note
+                self._had[fetched.worker].extend(sums if self._tries else ())
                 return fetched
 
     def is_stale(self) -> bool:
         return False
-
-    def position(self) -> Position:
-        return Position(self._delivered)
 
     def _next_try(self) -> None:
         pinned, fetcher = self._pinned, partial(_StreamFetcher, dict(self._had))

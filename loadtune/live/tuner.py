@@ -214,6 +214,11 @@ class LiveTuner(Monitor):
         record = self.record_for(self._config, self._controller.advisor, work)
         return replace(self._standing.told_in(record), choices=tuple(self._choices))
 
+    def close(self) -> None:
+        super().close()
+        self.added.holdings.clear()
+        self._cached = 0
+
     def give_up(self, cause: Finding) -> None:
         super().give_up(cause)
         self._standing.drop()
@@ -245,7 +250,7 @@ class LiveTuner(Monitor):
         plan = self.added.plan(source, self._home, config)
         is_first = not self.batches and self.screen.busy and fork.can_isolate(source.method)
         if is_first and plan.fetcher is Fetcher and not readers(config):
-            on_slow = partial(LiveTuner.attempt, self, self._screen_at_once)
+            on_slow = partial(self.attempt, self._screen_at_once)
             return replace(plan, fetcher=partial(HeraldingFetcher, _FIRST_GUESS_SECONDS, on_slow))
         return plan
 

@@ -1,26 +1,25 @@
 """Chains the stages. Trials, pinned loaders, live loaders and watched ones all come from here."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from loadtune.pipeline.device import CopyStream, ToDevice
 from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.stage import Stage
 from loadtune.pipeline.switching import Switch, SwitchingTransport
-from loadtune.pipeline.transport import Patience, PersistentReader, StockTransport, Transport
+from loadtune.pipeline.transport import Patience, PersistentReader, Transport
 
 
 def build(
-    keys: Keys | Stage | Iterator[Any],
+    keys: Keys | Stage,
     plan: Plan | Switch | None,
     patience: Patience | None = None,
     kept: PersistentReader | None = None,
     meter: Callable[[Stage], Stage] | None = None,
     stream: CopyStream | None = None,
 ) -> Stage:
-    """One epoch, with its readers started. In place of `keys`, it takes a transport, or torch's
-    own iterator. `meter` goes round the transport. With a `stream`, batches move to its device.
+    """One epoch, with its readers started. In place of `keys`, it takes a transport.
+    `meter` goes round the transport. With a `stream`, batches move to its device.
     """
     stage: Stage
     if isinstance(keys, Keys):
@@ -30,10 +29,7 @@ def build(
             stage = SwitchingTransport(keys, plan, *terms)
         else:
             (stage := Transport(keys, plan, *terms)).start()
-    elif isinstance(keys, Stage):
-        stage = keys
     else:
-        assert isinstance(plan, Plan)
-        stage = StockTransport(keys, plan)
+        stage = keys
     stage = stage if meter is None else meter(stage)
     return stage if stream is None else ToDevice(stage, stream)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from loadtune.pipeline.nested import map_tensors
-from loadtune.pipeline.stage import FetchedBatch, Position, Stage
+from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.system import devices
 
 # MPS has no doubles, and the default collate makes them from Python floats.
@@ -64,10 +64,6 @@ class ToDevice(Stage):
         if fetched.looks_ahead and self._has_streams and self.upstream.is_ready():
             self._ahead = self._fetch()
         return fetched
-
-    def position(self) -> Position:
-        held = [self._ahead[0].number] if isinstance(self._ahead, tuple) else []
-        return self.upstream.position().owing(held)
 
     def _take_ahead(self) -> Any:
         ahead, self._ahead = self._ahead, None

@@ -1,10 +1,10 @@
 """The first stage: the keys of each batch, which any reader can fetch with the same result."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from loadtune.pipeline.stage import Position
 from loadtune.system.rng import derive_seed, seed_rngs
 
 if TYPE_CHECKING:
@@ -24,21 +24,19 @@ class Request(NamedTuple):
 
 
 class Keys:
-    """Numbers a sampler's items. It passes over those that had been delivered at `start`.
+    """Numbers a sampler's items. While it `is_held` it gives none."""
 
-    While it `is_held` it gives none, so that readers can start before the sampler is asked.
-    """
-
-    def __init__(
-        self, items: Iterable[Any], seed: int | None = None, start: Position | None = None
-    ) -> None:
-        self.seed, self.is_held, self._readers = seed, False, 0
-        self._items, self._start, self._drawn = iter(items), start or Position(), 0
+    def __init__(self, items: Iterable[Any], seed: int | None = None) -> None:
+        self.seed, self._readers = seed, 0
+        self.release(items, itertools.count())
         self._waiting: deque[Request] = deque()
         # Held back, so that the loop meets it after the same batch whatever the prefetch depth.
         self.sampler_error: Exception | None = None
         # Set where the next epoch's requests can be guessed.
         self.forecast: Forecast | None = None
+
+    def release(self, items: Iterable[Any], numbers: Iterator[int]) -> None:
+        self._items, self._numbers, self.is_held = iter(items), numbers, False
 
     def reader_seed(self) -> int:
         """Another for each, or a reader that starts in mid-epoch would replay earlier draws."""
@@ -60,17 +58,10 @@ class Keys:
     def stop(self) -> None:
         self._items, self._waiting = iter(()), deque()
 
-    def position(self) -> Position:
-        drawn, owed = self._start
-        ahead = Position(max(drawn, self._drawn), tuple(n for n in owed if n >= self._drawn))
-        return ahead.owing(request.number for request in self._waiting)
-
     def _draw(self) -> Request | None:
         try:
             for keys in self._items:
-                number, self._drawn = self._drawn, self._drawn + 1
-                if number >= self._start.drawn or number in self._start.owed:
-                    return Request(number, keys, self.seed)
+                return Request(next(self._numbers), keys, self.seed)
         except Exception as error:
             self.sampler_error = error
         self._items = iter(())

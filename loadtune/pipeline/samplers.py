@@ -29,9 +29,14 @@ _PLAIN = (
 
 
 class SamplerEpoch:
-    """One pass over a loader's index sampler. It is told what the loop has had of `items`."""
+    """One pass over a loader's index sampler. It is told what the loop has had of `items`.
 
-    def __init__(self, index_sampler: Any, epoch: int) -> None:
+    To resume, the sampler begins at item `start`, and `passed_over` more are left out.
+    """
+
+    def __init__(
+        self, index_sampler: Any, epoch: int, start: int = 0, passed_over: int = 0
+    ) -> None:
         sampler = inner_sampler(index_sampler)
         self._ending: Iterator[Any] = iter(())
         self._short_batch: int | None = None
@@ -40,14 +45,16 @@ class SamplerEpoch:
         self._states: deque[tuple[int, list[Any]]] = deque()
         self.owes_a_shuffle = _draws_at_its_end(sampler)
         if self.owes_a_shuffle:
-            self.items = self._without_ending(index_sampler, sampler)
+            items = self._without_ending(index_sampler, sampler)
+            self.items: Iterator[Any] = itertools.islice(items, passed_over, None)
             return
-        self.items = iter(index_sampler)
-        if not is_plain(index_sampler):
-            self.items = _on_own_rngs(self.items, epoch)
+        if is_plain(index_sampler):
+            self.items = itertools.islice(index_sampler, passed_over, None)
+        else:
+            self.items = _on_own_rngs(iter(index_sampler), epoch, passed_over)
         self._generators = list(_own_generators(index_sampler))
         if self._generators:
-            self.items = self._noting_states(self.items)
+            self.items = self._noting_states(self.items, start + passed_over)
 
     def delivered(self, number: int) -> None:
         if number == self._short_batch:
@@ -75,9 +82,9 @@ class SamplerEpoch:
         self._short_batch = count // size if count % size and not drops else None
         return iter(data.BatchSampler(keys, size, drops))
 
-    def _noting_states(self, items: Iterator[Any]) -> Iterator[Any]:
-        number = -1
-        for number, item in enumerate(items):
+    def _noting_states(self, items: Iterator[Any], first: int) -> Iterator[Any]:
+        number = first - 1
+        for number, item in enumerate(items, first):
             self._states.append((number, self._read_states()))
             yield item
         self._states.append((number + 1, self._read_states()))
@@ -119,20 +126,22 @@ def _own_generators(index_sampler: Any) -> Iterator[Any]:
     return filter(is_generator, values)
 
 
-def _on_own_rngs(items: Iterator[Any], epoch: int) -> Iterator[Any]:
+def _on_own_rngs(items: Iterator[Any], epoch: int, passed_over: int) -> Iterator[Any]:
     """The first item sees the real generators, as under the stock loader; the rest, a branch."""
     taken = _take_one(items)
     rngs = branch_rngs(epoch) if may_borrow_rngs() else None
     while taken:
-        yield from taken
+        yield from () if passed_over else taken
+        after, passed_over = max(0, passed_over - 1), 0
         if rngs is None or not may_borrow_rngs():
-            taken = _take_one(items)
+            taken = _take_one(items, after)
             continue
         with rng_kept():
             rngs.restore()
-            taken, rngs = _take_one(items), RngState()
+            taken, rngs = _take_one(items, after), RngState()
 
 
-def _take_one(items: Iterator[Any]) -> list[Any]:
+def _take_one(items: Iterator[Any], after: int = 0) -> list[Any]:
     """Some batch samplers refill one list."""
-    return [list(item) if type(item) is list else item for item in itertools.islice(items, 1)]
+    taken = itertools.islice(items, after, after + 1)
+    return [list(item) if type(item) is list else item for item in taken]

@@ -1,8 +1,8 @@
 """What passes from one stage to the next, and what every stage can do."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from loadtune.pipeline.sending import pack, unpack
 from loadtune.records.config import Config
@@ -12,17 +12,6 @@ from loadtune.system.torch_internals import pin_batch
 
 _NO_WORKERS = Config()
 RECEIVING = "receiving a batch from a worker"
-
-
-class Position(NamedTuple):
-    """How far an epoch has come at one stage, as plain data. `Keys` can start from it."""
-
-    # How many batches the sampler has given, and which of them have not yet left this stage.
-    drawn: int = 0
-    owed: tuple[int, ...] = ()
-
-    def owing(self, numbers: Iterable[int]) -> "Position":
-        return Position(self.drawn, tuple(sorted({*self.owed, *numbers})))
 
 
 @dataclass(slots=True)
@@ -97,9 +86,6 @@ class Stage:
     def is_ready(self) -> bool:
         """Whether a good, pinned batch would come at once."""
         return self.upstream.is_ready()
-
-    def position(self) -> Position:
-        return self.upstream.position()
 
     def is_stale(self) -> bool:
         """Whether what was made ahead is no longer what the loop should get."""

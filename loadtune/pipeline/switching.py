@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from loadtune.pipeline.keys import Keys, Request
 from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.stage import FetchedBatch, Position, Stage
+from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import GRACE_SECONDS, Patience, PersistentReader, Transport
 from loadtune.records.config import Config, label, readers
 from loadtune.records.log import log
@@ -84,9 +84,6 @@ class SwitchingTransport(Stage):
 
     def is_stale(self) -> bool:
         return any(map(Transport.is_stale, self._running))
-
-    def position(self) -> Position:
-        return self._keys.position().owing(n for t in self._running for n in t.feed.outstanding)
 
     def recall(self, taken: Sequence[FetchedBatch] = ()) -> None:
         self._abandon_all(0.0)

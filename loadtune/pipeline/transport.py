@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from loadtune.pipeline.keys import Feed, Keys
 from loadtune.pipeline.readers import Plan, Reader
-from loadtune.pipeline.stage import FetchedBatch, Position, Stage
+from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.records.config import Config
 from loadtune.system import torch_internals
 from loadtune.system.failures import ReaderLost
@@ -111,9 +111,6 @@ class Transport(Stage):
     def is_stale(self) -> bool:
         return self._reader is not None and self._reader.is_stale()
 
-    def position(self) -> Position:
-        return self.feed.keys.position().owing(self.feed.outstanding)
-
     def close(self) -> None:
         if self._reader is not None and self.plan.keeps_reader:
             self._kept.put(self.plan.config, self._reader)
@@ -132,12 +129,12 @@ class StockTransport(Stage):
     """torch's own iterator, unchanged: for iterable datasets, and loaders that are only watched."""
 
     def __init__(self, iterator: Iterator[Any], plan: Plan) -> None:
-        self._iterator, self._plan, self._stopwatch, self._drawn = iterator, plan, Stopwatch(), 0
+        self._iterator, self.plan, self._stopwatch, self._drawn = iterator, plan, Stopwatch(), 0
 
     def __next__(self) -> FetchedBatch:
         self._stopwatch.start()
         fetched = FetchedBatch(self._drawn, next(self._iterator), self._stopwatch.stop())
-        fetched.config, fetched.looks_ahead = self._plan.config, self._plan.looks_ahead
+        fetched.config, fetched.looks_ahead = self.plan.config, self.plan.looks_ahead
         self._drawn += 1
         return fetched
 
@@ -147,8 +144,5 @@ class StockTransport(Stage):
     def is_stale(self) -> bool:
         return False
 
-    def position(self) -> Position:
-        return Position(self._drawn)
-
     def close(self) -> None:
-        """torch ends its own workers."""
+        """torch ends its own workers, once nothing holds their iterator."""

@@ -41,6 +41,9 @@ class Scripted:
         self.config = self.switch.config = self.switches.get(self.asked, self.switch.config)
         self.asked += 1
 
+    def after_batch(self):
+        pass
+
     def end(self, complete):
         self.config = self.switch.config
 

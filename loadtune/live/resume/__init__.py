@@ -1,0 +1,1 @@
+"""Saves how far a loader has come, and carries on from there."""

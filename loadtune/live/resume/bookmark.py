@@ -1,0 +1,197 @@
+"""A loader's `state_dict` and `load_state_dict`."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from loadtune.live.resume.moments import Moment, Shufflers, has_state
+from loadtune.live.resume.order import Order
+from loadtune.live.resume.place import Place
+from loadtune.live.resume.stream_marks import StreamPlace
+from loadtune.pipeline.samplers import inner_sampler, is_plain
+from loadtune.pipeline.source import Source, epoch_length, length_of
+from loadtune.records.errors import LoadtuneError, describe_error
+from loadtune.records.loader_state import (
+    FORMAT,
+    FORMAT_VERSION,
+    SavedMoment,
+    SavedOrder,
+    SavedStream,
+    State,
+    Unusable,
+    read_state,
+    unsaved,
+)
+from loadtune.records.record import Learnt
+from loadtune.system.launchers import own_rank
+
+
+class Bookmark:
+    """Knows which of a loader's epochs the loop is in. A loaded one waits for the next batch."""
+
+    def __init__(self) -> None:
+        self.epochs = 0
+        self.order: SavedOrder | None = None
+        self.stream: SavedStream | None = None
+        self.learnt: Learnt | None = None
+        self._places: list[Place] = []
+        self._tuning: tuple[Learnt | None, str | None] = None, None
+        self._data: tuple[object, dict[str, Any]] = None, {}
+
+    def add(self, place: Place) -> None:
+        latest = self.place
+        self._places = [*(p for p in self._places if p.is_open or p is latest), place]
+
+    @property
+    def place(self) -> Place | None:
+        """The newest epoch; unless that was only a look inside a longer one that is still open."""
+        chosen = None
+        for place in self._places:
+            had = chosen.batches if chosen and chosen.is_open else 0
+            if place.is_complete or (place.is_open and not had) or place.batches > had:
+                chosen = place
+        return chosen
+
+    def save(self, loader: Any, learnt: Callable[[], Learnt | None]) -> dict[str, Any]:
+        try:
+            return dict(self._state(loader, self.learnt or learnt()))
+        except Exception as error:
+            reason = describe_error(error)
+        # Even where warnings are errors, a checkpoint must not be lost for its loader's sake.
+        with suppress(Warning):
+            _warn(f"this loader's place could not be saved ({reason}).")
+        return unsaved(reason)
+
+    def load(self, loader: Any, given: Any) -> None:
+        with self._or_afresh():
+            if (state := read_state(given)) is None:
+                return
+            with suppress(msgspec.DecodeError):
+                self.learnt = msgspec.json.decode(state["tuning"] or "null", type=Learnt | None)
+            _check_data(state["data"], _describe(loader))
+            shufflers = Shufflers(loader)
+            if state["rank"] != own_rank():
+                _fit_to_this_rank(state, shufflers)
+            self._places, self.epochs = [], state["epochs"]
+            self.order, self.stream = copy.deepcopy((state["order"], state["stream"]))
+            if state["dataset"] is not None and has_state(loader.dataset):
+                loader.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
+            self._restore(shufflers, Moment.load(state["now"]))
+
+    def resume(self, order: Order) -> None:
+        """Opens `order`: in the loaded epoch if any of that is left, or else as a new one."""
+        saved, self.order, shufflers = self.order, None, order.shufflers
+        if saved is not None:
+            before, trial = shufflers.moment(), Order(shufflers)
+            is_past = shufflers.are_past(Moment.load(saved["first"] or saved["opened"]))
+            with self._or_afresh():
+                try:
+                    if is_past:
+                        trial.end(complete=not trial.replay({**saved, "last_keys": None}))
+                        shufflers.set_epochs(before.epochs)
+                    elif order.replay(saved):
+                        return
+                    else:
+                        order.epoch.finished()
+                except Exception:
+                    shufflers.restore(before, rewinds=True)
+                    raise
+        self.open(order)
+
+    def open(self, order: Order) -> None:
+        self.epochs += 1
+        order.open(self.epochs)
+
+    def _restore(self, shufflers: Shufflers, now: Moment) -> None:
+        if (saved := self.order) is None:
+            return shufflers.restore(now)
+        shufflers.restore(replace(now, states={}))
+        if saved["is_over"] and not (ending := Order(shufflers)).replay(saved):
+            self.order = None
+            return ending.end(complete=True)
+        # Any later epoch is then the loop's doing.
+        shufflers.set_epochs((saved["first"] or saved["opened"])["epochs"])
+
+    @contextmanager
+    def _or_afresh(self) -> Iterator[None]:
+        """Frameworks load a state unasked, so one that does not fit must not end the job."""
+        try:
+            yield
+        except (LoadtuneError, Warning):
+            raise
+        except Exception as error:
+            self.order = self.stream = None
+            cause = error if isinstance(error, Unusable) else f"it raised {describe_error(error)}"
+            _warn(f"the loader's state was not used, since {cause}. The epoch starts afresh.")
+
+    def _state(self, loader: Any, learnt: Learnt | None) -> State:
+        shufflers, source, place = Shufflers(loader), Source.of(loader), self.place
+        now, (order, stream) = shufflers.moment(), copy.deepcopy((self.order, self.stream))
+        if order is None and isinstance(place, Order) and place.is_opened:
+            order = place.saved(now)
+        if stream is None and isinstance(place, StreamPlace):
+            stream = place.saved()
+        if learnt is not self._tuning[0]:
+            self._tuning = learnt, msgspec.json.encode(learnt).decode()
+        # A sampler's length can be slow to find, and Accelerate saves at every batch.
+        if (key := (place, id(source.dataset), length_of(source.dataset))) != self._data[0]:
+            self._data = key, _describe(loader)
+        has_own = has_state(source.dataset) and not source.iterable
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "data": dict(self._data[1]),
+            "rank": own_rank(),
+            "seeds": shufflers.seeds(),
+            "epochs": self.epochs,
+            "now": now.saved(),
+            "dataset": copy.deepcopy(source.dataset.state_dict()) if has_own else None,
+            "order": order,
+            "stream": stream,
+            "tuning": self._tuning[1],
+        }
+
+
+def _describe(loader: Any) -> dict[str, Any]:
+    source, sampler = Source.of(loader), inner_sampler(Shufflers(loader).sampler)
+    return {
+        "the kind of dataset": "iterable" if source.iterable else "map-style",
+        "the number of samples": length_of(source.dataset),
+        "the batch size": source.batch_size,
+        "the sampler": None if source.iterable else type(sampler).__name__,
+        "the number of ranks": getattr(sampler, "num_replicas", None),
+        "drop_last": str(source.drop_last),
+        # Only a sampler that gives all of its epochs one length has a length to compare.
+        "the number of batches": epoch_length(loader, source) if is_plain(sampler) else None,
+    }
+
+
+def _check_data(then: dict[str, Any], now: dict[str, Any]) -> None:
+    for name, value in now.items():
+        if then.get(name, value) != value:
+            raise Unusable(f"it is from other data: {name} was {then[name]}, and is {value}")
+
+
+def _fit_to_this_rank(state: State, shufflers: Shufflers) -> None:
+    """A framework saves one rank's state and gives it to all. Only the count holds for them."""
+    order, stream = state["order"], state["stream"]
+    moments: list[SavedMoment | None] = [state["now"]]
+    if order is not None:
+        order.update({"last_keys": None, "mark": {}, "mark_at": 0})
+        moments += [order["opened"], order["first"], order["ahead"]]
+    if stream is not None:
+        stream.update({"marks": None, "turn": 0, "waiting": []})
+        moments.append(stream["opened"])
+    if state["seeds"] != shufflers.seeds() and not shufflers.know_their_rank:
+        # Ranks that differ only in their seeds would all read the saved rank's samples.
+        for moment in filter(None, moments):
+            moment.update({"generators": {}, "states": {}})
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"loadtune: {message}", stacklevel=2)

@@ -1,0 +1,168 @@
+"""A map-style epoch's order. To resume it, the sampler is run again and no sample is read."""
+
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from loadtune.live.resume.moments import Moment, Shufflers
+from loadtune.live.resume.pacing import Pacer
+from loadtune.live.resume.place import Place
+from loadtune.pipeline.forecast import draw_seed, seed_of_epoch
+from loadtune.pipeline.keys import Keys
+from loadtune.pipeline.samplers import SamplerEpoch
+from loadtune.pipeline.source import sampler_length
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.records.loader_state import SavedOrder, Unusable
+from loadtune.screen.summary import checksum
+from loadtune.system.rng import rng_kept
+
+# Enough of a batch's keys to tell two orders apart.
+_CHECKED_KEYS = 8
+
+
+class _Reading:
+    """The sampler's items from number `asked` on, with its own states along the way."""
+
+    def __init__(self, shufflers: Shufflers, items: Iterator[Any], asked: int = 0) -> None:
+        self._shufflers, self._items, self.asked = shufflers, items, asked
+        self._pacer = Pacer() if shufflers.has_states else None
+        # Each was taken before the item of that number.
+        self.marks: deque[tuple[int, bytes]] = deque()
+
+    def __iter__(self) -> "_Reading":
+        return self
+
+    def __next__(self) -> Any:
+        if self._pacer and self.asked and (mark := self._pacer.take(self._shufflers.states)):
+            self.marks.append((self.asked, mark))
+        self.asked += 1
+        return next(self._items)
+
+
+class Order(Place):
+    """Its `keys` are held until `begin`, so that readers can start before the sampler is asked."""
+
+    epoch: SamplerEpoch
+
+    def __init__(self, shufflers: Shufflers) -> None:
+        super().__init__()
+        self.shufflers, self.keys, self.number, self.seed = shufflers, Keys(()), 0, 0
+        self.keys.is_held, self.is_opened = True, False
+        self._reached, self._owed, self._last_keys = 0, set[int](), None
+        self._first: Moment | None = None
+        self._broken_at: Moment | None = None
+        # Items that a replay has read, and that the loop is still to have.
+        self._in_hand: dict[int, Any] = {}
+        self._length: int | None = None
+
+    def open(self, number: int) -> None:
+        """The same calls, in the same order, as the stock loader's `iter()`."""
+        shufflers, self._first, self._in_hand = self.shufflers, None, {}
+        self.batches, self._reached, self._owed = 0, 0, set()
+        self._opened = shufflers.moment(with_globals=True)
+        self.epoch = SamplerEpoch(shufflers.sampler, number)
+        self._reading = _Reading(shufflers, self.epoch.items)
+        self._number_as(number, draw_seed(shufflers.generator))
+
+    def begin(self, watched: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+        """The sampler's first draw comes now, as it does in torch's loader with no workers."""
+        self._first = self._first or self.shufflers.moment(with_globals=True)
+        in_hand, self._in_hand = self._in_hand, {}
+        numbers = itertools.chain(in_hand, itertools.count(self._reading.asked))
+        self.keys.release(itertools.chain(in_hand.values(), watched(self._reading)), numbers)
+
+    def delivered(self, fetched: FetchedBatch) -> None:
+        self.batches += 1
+        if (number := fetched.number) >= self._reached:
+            self._owed.update(range(self._reached, number))
+            self._reached, self._last_keys = number + 1, fetched.keys
+        self._owed.discard(number)
+        self.epoch.delivered(number)
+        marks = self._reading.marks
+        while len(marks) > 1 and marks[1][0] <= self._oldest_needed:
+            marks.popleft()
+
+    def end(self, complete: bool) -> None:
+        super().end(complete)
+        if self.is_opened and complete:
+            self.epoch.finished()
+        elif self.is_opened:
+            self._broken_at = self.shufflers.moment()
+            self.epoch.broken_off()
+
+    def saved(self, now: Moment) -> SavedOrder | None:
+        """A sampler's own state may say that its pass is used up, so it is run to that end too."""
+        if self.is_complete and not self.shufflers.has_states:
+            return None
+        self._length = self._length or sampler_length(self.shufflers.sampler)
+        marks = [mark for mark in self._reading.marks if mark[0] <= self._oldest_needed]
+        at, mark = marks[-1] if marks else (0, None)
+        return {
+            "number": self.number,
+            "seed": self.seed,
+            "reached": self._reached,
+            "owed": sorted(self._owed),
+            "last_keys": _checksum(self._last_keys) if self._reached else None,
+            "is_over": self.is_complete or (self.batches == self._length and not self._owed),
+            "opened": self._opened.saved(),
+            "first": self._first.saved() if self._first else None,
+            "ahead": (self._broken_at or now).saved(),
+            "asked": self._reading.asked,
+            "mark": pickle.loads(mark) if mark else {},
+            "mark_at": at,
+        }
+
+    def replay(self, saved: SavedOrder) -> bool:
+        """Tells whether any batch is left. The global generators are not moved."""
+        self._reached, self._owed = saved["reached"], set(saved["owed"])
+        self.batches, self._opened = self._reached - len(self._owed), Moment.load(saved["opened"])
+        self._first = Moment.load(saved["first"]) if saved["first"] else None
+        with rng_kept():
+            # A state that holds the sampler's position gets there at once. No other passes.
+            is_there = bool(saved["mark"]) and self._run_sampler(saved, saved["mark_at"])
+            if not (is_there or self._run_sampler(saved, 0) or saved["is_over"]):
+                raise Unusable("the sampler does not give the order that it gave then")
+            self.shufflers.restore(Moment.load(saved["ahead"]))
+        self._number_as(saved["number"], saved["seed"])
+        if self._first is not None and not self._in_hand:
+            self._in_hand = dict(zip([self._reading.asked], self._reading, strict=False))
+        return self._first is None or bool(self._in_hand)
+
+    @property
+    def _oldest_needed(self) -> int:
+        return max(0, min(self._owed, default=self._reached - 1))
+
+    def _number_as(self, number: int, seed: int) -> None:
+        self.number, self.seed, self.is_opened = number, seed, True
+        self.keys.seed = seed_of_epoch(seed)
+
+    def _run_sampler(self, saved: SavedOrder, start: int) -> bool:
+        """As far as it had been read. True if it gave the same keys for the loop's last batch."""
+        shufflers, first, oldest = self.shufflers, self._first, self._oldest_needed
+        opened = replace(self._opened, states=saved["mark"]) if start else self._opened
+        shufflers.restore(opened, rewinds=True)
+        self.epoch = SamplerEpoch(shufflers.sampler, saved["number"], start, oldest - start)
+        if first is not None:
+            shufflers.restore(replace(first, states={}) if start else first)
+        reading = self._reading = _Reading(shufflers, self.epoch.items, oldest)
+        items = dict(zip(range(oldest, saved["asked"]), reading, strict=False))
+        # The first was taken before the items that were passed over.
+        reading.marks = deque(mark for mark in reading.marks if mark[0] > oldest)
+        reading.marks.extendleft([(start, pickle.dumps(saved["mark"]))] if start else [])
+        self._in_hand = {n: k for n, k in items.items() if n >= self._reached or n in self._owed}
+        if not self._reached:
+            return True
+        self._last_keys = items.get(self._reached - 1)
+        self.epoch.delivered(self._reached - 1)
+        return self._reached - 1 in items and saved["last_keys"] in (
+            None,
+            _checksum(self._last_keys),
+        )
+
+
+def _checksum(keys: Any) -> int:
+    """Of 32 bits, which any format can hold."""
+    return checksum(keys[:_CHECKED_KEYS] if isinstance(keys, list) else keys) % 2**32

@@ -1,0 +1,105 @@
+"""Starts torch's own iterator over a stream: at its beginning, or where an epoch was saved."""
+
+import itertools
+import warnings
+from collections import deque
+from typing import Any, NamedTuple
+
+from loadtune.live.resume.moments import Moment, Shufflers, has_state
+from loadtune.live.resume.stream_marks import MarkedStream, StreamPlace
+from loadtune.pipeline.source import Source, context_of
+from loadtune.records.loader_state import SavedStream
+from loadtune.system import torch_internals
+from loadtune.system.rng import rng_kept
+from loadtune.system.workers import QuietLoader, unchanged
+
+
+class Started(NamedTuple):
+    """torch's iterator. If it `is_marked`, its items are batches with the dataset's state."""
+
+    iterator: Any
+    place: StreamPlace
+    is_marked: bool
+
+
+def start_stream(loader: Any, held: list[Any], saved: SavedStream | None = None) -> Started:
+    """`held` keeps persistent workers. `saved` is the end of the epoch before."""
+    dataset, workers = loader.dataset, loader.num_workers
+    opened = Shufflers(loader).moment(with_globals=True)
+    if not has_state(dataset):
+        stock = torch_internals.stock_iterator(loader, held)
+        return Started(stock, StreamPlace(opened, workers), False)
+    place = StreamPlace(opened, workers, dataset)
+    # Other workers would have begun from the loop's own copy.
+    is_same_copy = not workers or loader.persistent_workers
+    saved = saved if saved and saved["workers"] == workers and is_same_copy else None
+    if saved is not None:
+        place.carry_on(saved)
+    marked = _like(loader, workers, MarkedStream(Source.of(loader), saved))
+    return Started(torch_internals.stock_iterator(marked, held), place, True)
+
+
+def resume_stream(loader: Any, held: list[Any], saved: SavedStream, most: int | None) -> Started:
+    """The epoch ends with the workers that it began with, since their count decides its order."""
+    shufflers, opened = Shufflers(loader), Moment.load(saved["opened"])
+    is_capped = most is not None and saved["workers"] > max(most, loader.num_workers)
+    workers = loader.num_workers if is_capped else saved["workers"]
+    is_marked = saved["marks"] is not None and has_state(loader.dataset) and not is_capped
+    place = StreamPlace(opened, workers, loader.dataset if is_marked else None)
+    place.carry_on(saved if is_marked else {**saved, "marks": None})
+    marked = MarkedStream(Source.of(loader), saved) if is_marked else None
+    # Kept workers must be of the kind that the next epoch expects.
+    is_kept = workers == loader.num_workers and is_marked == has_state(loader.dataset)
+    now = shufflers.moment()
+    with rng_kept():
+        shufflers.restore(opened)
+        stock = torch_internals.stock_iterator(
+            _like(loader, workers, marked), held if is_kept else []
+        )
+        deque(itertools.islice(stock, 0 if is_marked else saved["batches"]), 0)
+    shufflers.restore(now)
+    return Started(stock, place, is_marked)
+
+
+def warn_of_resuming(saved: SavedStream, started: Started, own_workers: int) -> None:
+    then, notes = saved["workers"], []
+    if not started.is_marked and saved["batches"]:
+        notes.append(
+            f"its first {saved['batches']:,} batches were read again and skipped, which is exact "
+            "only if it gives the same order twice. It needs a state_dict and load_state_dict "
+            "of its own, saved on this rank, to resume without that"
+        )
+    if then != own_workers:
+        notes.append(
+            f"it was saved with num_workers={then}, which decides its order, so this epoch ends "
+            f"with {then} and the next has {own_workers}"
+            if started.place.workers == then
+            else f"it was saved with num_workers={then}, above max_workers, so samples of this "
+            "epoch may be missed or repeated"
+        )
+    if notes:
+        warnings.warn(
+            f"loadtune: to resume this iterable dataset, {'; '.join(notes)}.", stacklevel=2
+        )
+
+
+def _like(loader: Any, workers: int, marked: MarkedStream | None) -> QuietLoader:
+    batching = {name: getattr(loader, name) for name in ("batch_size", "drop_last", "collate_fn")}
+    batching = batching if marked is None else {"batch_size": None, "collate_fn": unchanged}
+    with_workers = {
+        "timeout": loader.timeout,
+        "multiprocessing_context": context_of(loader),
+        "prefetch_factor": loader.prefetch_factor,
+        "persistent_workers": loader.persistent_workers,
+        "worker_init_fn": loader.worker_init_fn if marked is None else marked.source.enter_worker,
+    }
+    return QuietLoader(
+        loader.dataset if marked is None else marked,
+        num_workers=workers,
+        generator=loader.generator,
+        pin_memory=loader.pin_memory,
+        pin_memory_device=loader.pin_memory_device,
+        in_order=loader.in_order,
+        **batching,
+        **(with_workers if workers else {}),
+    )

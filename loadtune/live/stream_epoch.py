@@ -1,0 +1,99 @@
+"""Starts an iterable dataset's epoch. Its samples depend on the worker count, which stays."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from loadtune import levers
+from loadtune.live.monitor import TimedEpoch
+from loadtune.live.pinned import Pinned
+from loadtune.live.resume.moments import Moment, Shufflers, has_state
+from loadtune.live.resume.stream_marks import MarkedTransport, StreamPlace
+from loadtune.live.resume.stream_start import Started, resume_stream, start_stream, warn_of_resuming
+from loadtune.live.streams import AddedStream
+from loadtune.live.watcher import Watcher
+from loadtune.pipeline.source import Source, settings_of
+from loadtune.pipeline.transport import Patience, PersistentReader, StockTransport
+from loadtune.records.loader_state import SavedStream
+from loadtune.system import devices, torch_internals
+from loadtune.system.inheritance import inherited_objects_kept
+
+if TYPE_CHECKING:
+    from loadtune.live.epochs import Epochs
+
+
+@dataclass
+class StreamEpoch:
+    """torch's own iterator runs the user's workers."""
+
+    epochs: "Epochs"
+    loader: Any
+    source: Source
+    patience: Patience
+    kept: PersistentReader
+
+    def start(self) -> Iterator[Any]:
+        """Carries on with a loaded epoch, if any of that is left."""
+        bookmark, options, loader = self.epochs.bookmark, self.epochs.options, self.loader
+        saved, bookmark.stream = bookmark.stream, None
+        with inherited_objects_kept(), devices.selected(options.device):
+            if saved is None or saved["is_over"]:
+                return self._afresh(saved)
+            if not Shufflers(loader).are_past(Moment.load(saved["opened"])):
+                started = resume_stream(loader, self.kept.stock, saved, options.max_workers)
+                rest = self._iterator(started, None)
+                if first := list(itertools.islice(rest, 1)):
+                    warn_of_resuming(saved, started, loader.num_workers)
+                    return itertools.chain(first, rest)
+            return self._afresh(None)
+
+    def _afresh(self, ended: SavedStream | None) -> Iterator[Any]:
+        epochs, held = self.epochs, self.kept.stock
+        if (pinned := epochs.pinned) is not None:
+            if pinned.config.num_workers > pinned.asked.num_workers:
+                return self._with_added_workers(pinned)
+            if self.loader.num_workers != pinned.config.num_workers:
+                self._set_workers(pinned.config.num_workers)
+        timed = TimedEpoch(self._watcher(), self.source) if epochs.is_live else None
+        earlier = epochs.bookmark.place if held else None
+        started = start_stream(self.loader, held, ended)
+        if isinstance(earlier, StreamPlace):
+            started.place.follow(earlier)
+        return self._iterator(started, timed)
+
+    def _with_added_workers(self, pinned: Pinned) -> Iterator[Any]:
+        shufflers, dataset = Shufflers(self.loader), self.source.dataset
+        opened, workers = shufflers.moment(with_globals=True), pinned.config.num_workers
+        place = StreamPlace(opened, workers, dataset if has_state(dataset) else None)
+        self.kept.stock.clear()
+        stream = AddedStream(pinned, self.source, self.loader.generator, self.patience, self.kept)
+        return self.epochs.around(stream, shufflers.sampler, None, place)
+
+    def _watcher(self) -> Watcher:
+        epochs, source = self.epochs, self.source
+        if not isinstance(watcher := epochs.monitor, Watcher):
+            # With no workers, it is read as the stock loader would, and nothing can go wrong.
+            survey, screens = epochs.survey(self.loader, source), self.loader.num_workers > 0
+            watcher = epochs.monitor = Watcher("live", source, survey, screens)
+        watcher.look_in()
+        if watcher.most_workers is not None:
+            self._set_workers(watcher.most_workers)
+            watcher.most_workers = None
+        return watcher
+
+    def _iterator(self, started: Started, timed: TimedEpoch | None) -> Iterator[Any]:
+        epochs, (stock, place, is_marked) = self.epochs, started
+        config = (
+            epochs.pinned.config if epochs.pinned else epochs.fitted or settings_of(self.loader)
+        )
+        plan = levers.plan_for(self.source, epochs.options.device, config)
+        stage = MarkedTransport(stock, plan, place) if is_marked else StockTransport(stock, plan)
+        iterator = epochs.around(stage, stock, timed, place)
+        if timed and isinstance(watcher := timed.monitor, Watcher):
+            watcher.epoch_started(timed, config, torch_internals.worker_pids(stock))
+        return iterator
+
+    def _set_workers(self, count: int) -> None:
+        self.kept.clear()
+        self.loader.num_workers, self.loader.timeout = count, self.loader.timeout if count else 0

@@ -1,0 +1,387 @@
+"""A map-style epoch is saved, and carried on in a loader that is made anew."""
+
+import io
+import itertools
+import json
+import pickle
+import random
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils import data
+
+import loadtune
+from loadtune import Config, LoadtuneError
+from loadtune.system.rng import RngState
+from tests.conftest import FIXTURE, python
+from tests.helpers import seed_all
+from tests.samples import Augmented, Numbers, Reads
+
+pytestmark = pytest.mark.filterwarnings("error:loadtune")
+
+SAMPLES = 22
+
+
+class Shuffles:
+    """Draws as it goes, from the global generators."""
+
+    def __len__(self):
+        return SAMPLES
+
+    def __iter__(self):
+        left = list(range(SAMPLES))
+        while left:
+            yield left.pop(random.randrange(len(left)) * int(np.random.rand() < 0.9))
+
+
+class HasGenerator:
+    def __init__(self):
+        self.rng = np.random.default_rng(3)
+
+    def __iter__(self):
+        for _ in range(SAMPLES):
+            yield int(self.rng.integers(SAMPLES))
+
+
+class KnowsItsPlace:
+    """As torchdata's samplers do. Nothing but its state tells its order."""
+
+    def __init__(self):
+        self.passes, self.given, self.start, self.work = 0, 0, 0, 0
+
+    def __len__(self):
+        return SAMPLES
+
+    def __iter__(self):
+        self.given, self.start = self.start, 0
+        for index in random.Random(self.passes).sample(range(SAMPLES), SAMPLES)[self.given :]:
+            self.given, self.work = self.given + 1, self.work + 1
+            yield index
+        self.passes, self.given = self.passes + 1, 0
+
+    def state_dict(self):
+        return {"passes": self.passes, "given": self.given}
+
+    def load_state_dict(self, state):
+        self.passes, self.start = state["passes"], state["given"]
+        self.given = self.start
+
+
+class KnowsItsEpoch(KnowsItsPlace):
+    def state_dict(self):
+        return {"passes": self.passes, "given": 0}
+
+
+def generator():
+    return torch.Generator().manual_seed(5)
+
+
+ORDERS = {
+    "in order": dict,
+    "shuffled": lambda: {"shuffle": True},
+    "with a generator": lambda: {"shuffle": True, "generator": generator()},
+    "dropping the last": lambda: {"shuffle": True, "generator": generator(), "drop_last": True},
+    "weighted": lambda: {"sampler": data.WeightedRandomSampler([1] * SAMPLES, SAMPLES)},
+    "distributed": lambda: {"sampler": data.DistributedSampler(range(SAMPLES), 1, 0)},
+    "own shuffle": lambda: {"sampler": Shuffles()},
+    "own generator": lambda: {"sampler": HasGenerator()},
+    "own place": lambda: {"sampler": KnowsItsPlace()},
+    "own epoch": lambda: {"sampler": KnowsItsEpoch()},
+    "batch sampler": lambda: {
+        "batch_size": 1,
+        "batch_sampler": data.BatchSampler(Shuffles(), 4, False),
+    },
+}
+
+
+def loader_for(order="shuffled", workers=0, dataset=None, **arguments):
+    arguments = {"batch_size": 4, "config": Config(num_workers=workers)} | arguments
+    return loadtune.DataLoader(dataset or Augmented(SAMPLES), **arguments | ORDERS[order]())
+
+
+def joined(batches):
+    return list(itertools.chain.from_iterable(batches))
+
+
+def stored(state):
+    """As a checkpoint holds it, and as torch.load allows by default."""
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def train(loader, start=0, epochs=3):
+    """Yields each batch with what the loop draws for it, and then None as each epoch ends."""
+    for epoch in range(start, epochs):
+        if hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch(epoch)
+        for batch in loader:
+            yield epoch, (batch.tolist(), torch.rand(1).item(), random.random())
+        yield epoch + 1, None
+
+
+def job_with_restarts(order, workers, stops):
+    """The job is killed `stops[i]` events into run i, just after a checkpoint."""
+    seed_all(0)
+    events, epoch, checkpoint = [], 0, None
+    for run, stop in enumerate([*stops, None]):
+        loader = loader_for(order, workers[run % len(workers)])
+        if checkpoint is not None:
+            seed_all(run)
+            loader.load_state_dict(checkpoint[0])
+            checkpoint[1].restore()
+        training = train(loader, epoch)
+        for reached, event in itertools.islice(training, stop):
+            epoch, is_last = (
+                reached,
+                event is not None and len(events) % per_epoch(order) == (per_epoch(order) - 1),
+            )
+            events += [event] if event else []
+            epoch += is_last
+        checkpoint = stored(loader.state_dict()), RngState()
+        training.close()
+    return events
+
+
+def per_epoch(order):
+    return 5 if order == "dropping the last" else 6
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_job_that_is_resumed_anywhere_has_the_same_batches_and_draws(order):
+    whole = job_with_restarts(order, [0], [])
+    assert len(whole) == 3 * per_epoch(order)
+    for stop in range(2 * per_epoch(order) + 3):
+        assert job_with_restarts(order, [0], [stop]) == whole, stop
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(list(ORDERS)), st.lists(st.integers(0, 7), max_size=5))
+def test_a_resumed_loader_can_be_saved_again(order, stops):
+    assert job_with_restarts(order, [0], stops) == job_with_restarts(order, [0], [])
+
+
+@pytest.mark.parametrize("order", ["shuffled", "with a generator", "own generator", "own place"])
+def test_the_worker_count_may_change_at_each_resume(order):
+    assert job_with_restarts(order, [2, 0, 1], [2, 7, 3]) == job_with_restarts(order, [0], [])
+
+
+def saved_after(batches, loader):
+    had = iter(loader)
+    seen = [next(had).tolist() for _ in range(batches)]
+    state = stored(loader.state_dict())
+    return state, seen, [batch.tolist() for batch in had]
+
+
+def rest_of(loader, state):
+    loader.load_state_dict(state)
+    return [batch.tolist() for batch in loader]
+
+
+@pytest.mark.parametrize("arguments", [{"config": None}, {"config": None, "num_workers": 1}])
+def test_a_live_loader_resumes_too(arguments):
+    state, _, rest = saved_after(2, loader_for(**arguments))
+    assert rest_of(loader_for(config=None), state) == rest
+
+
+def test_samples_that_the_loop_has_had_are_not_read():
+    reads = []
+    dataset = Reads(lambda index: reads.append(index) or index, length=SAMPLES)
+    state, _, rest = saved_after(4, loader_for(dataset=dataset))
+    reads.clear()
+    assert rest_of(loader_for(dataset=dataset), state) == rest
+    assert reads == joined(rest)
+
+
+def test_a_sampler_that_knows_its_place_is_not_run_from_its_start():
+    state, _, rest = saved_after(5, loader_for("own place"))
+    loader = loader_for("own place")
+    assert rest_of(loader, state) == rest
+    assert loader.sampler.work <= 4 + 2
+
+
+def test_under_threads_the_remaining_samples_are_the_same():
+    threads = {"dataset": Numbers(SAMPLES), "config": Config(threads=2)}
+    state, _, rest = saved_after(2, loader_for(**threads))
+    assert rest_of(loader_for(**threads), state) == rest
+
+
+def test_batches_that_come_out_of_order_are_neither_lost_nor_repeated():
+    def read(index):
+        time.sleep(0.5 if index == 0 else 0)
+        return index
+
+    arguments = {"dataset": Reads(read, length=SAMPLES), "in_order": False}
+    state, seen, _ = saved_after(2, loader_for("in order", 2, **arguments))
+    rest = rest_of(loader_for("in order", 0, **arguments), state)
+    assert sorted(joined(seen + rest)) == list(range(SAMPLES))
+
+
+def test_a_look_at_one_batch_inside_an_epoch_does_not_lose_the_place():
+    loader = loader_for("in order", dataset=Numbers(SAMPLES))
+    batches = iter(loader)
+    list(itertools.islice(batches, 3))
+    next(iter(loader))
+    rest = rest_of(loader_for("in order", dataset=Numbers(SAMPLES)), loader.state_dict())
+    assert rest == [batch.tolist() for batch in batches]
+
+
+def test_an_iterator_that_is_dropped_unused_does_not_use_up_the_state():
+    state, _, rest = saved_after(2, loader_for())
+    loader = loader_for()
+    loader.load_state_dict(state)
+    iter(loader)
+    assert [batch.tolist() for batch in loader] == rest
+
+
+def test_a_loop_that_goes_on_to_a_later_epoch_gets_all_of_it():
+    state, _, _ = saved_after(2, loader_for("distributed"))
+    loader = loader_for("distributed", dataset=Numbers(SAMPLES))
+    loader.load_state_dict(state)
+    loader.sampler.set_epoch(1)
+    assert torch.cat(list(loader)).tolist() == list(loader.sampler)
+
+
+class Curriculum(Numbers):
+    level = 0
+
+    def read(self, index):
+        return index + self.level
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+def test_a_datasets_own_state_is_used():
+    (dataset := Curriculum(SAMPLES)).level = 100
+    state, _, rest = saved_after(2, loader_for(dataset=dataset))
+    assert rest_of(loader_for(workers=1, dataset=Curriculum(SAMPLES)), state) == rest
+
+
+def on_rank(monkeypatch, rank, **arguments):
+    monkeypatch.setattr("loadtune.live.resume.bookmark.own_rank", lambda: rank)
+    seed_all(rank)
+    return loadtune.DataLoader(Numbers(48), 4, config=Config(), **arguments)
+
+
+def test_any_rank_can_load_one_ranks_state(monkeypatch):
+    samplers = [data.DistributedSampler(range(48), 2, rank) for rank in (0, 1, 1)]
+    for sampler in samplers[:2]:
+        sampler.set_epoch(3)
+    state, _, _ = saved_after(2, on_rank(monkeypatch, 0, sampler=samplers[0]))
+    rest = rest_of(on_rank(monkeypatch, 1, sampler=samplers[2]), state)
+    assert joined(rest) == list(samplers[1])[8:]
+
+
+def test_ranks_that_differ_only_in_their_seeds_do_not_all_read_the_same(monkeypatch):
+    state, _, rest = saved_after(2, on_rank(monkeypatch, 0, shuffle=True))
+    other = rest_of(on_rank(monkeypatch, 1, shuffle=True), state)
+    assert len(other) == len(rest) and other != rest
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: state, "the number of samples was 22, and is 24"),
+        (lambda state: {"_num_yielded": 2}, "not saved by a loadtune.DataLoader"),
+        (lambda state: state | {"format_version": 99}, "upgrade loadtune"),
+        (lambda state: state | {"epochs": "one"}, "damaged"),
+    ],
+)
+def test_a_state_that_does_not_fit_warns_and_the_epoch_starts_afresh(change, cause):
+    state, _, _ = saved_after(2, loader_for())
+    loader = loader_for(dataset=Numbers(24))
+    with pytest.warns(UserWarning, match=cause):
+        loader.load_state_dict(change(state))
+    assert sorted(torch.cat(list(loader)).tolist()) == list(range(24))
+
+
+def test_a_sampler_that_cannot_give_its_order_again_is_found_out():
+    class Unrepeatable:
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(400), 400))
+
+    def make():
+        return loadtune.DataLoader(Numbers(400), 8, sampler=Unrepeatable(), config=Config())
+
+    state, _, _ = saved_after(2, make())
+    with pytest.warns(UserWarning, match="does not give the order"):
+        assert sorted(joined(rest_of(make(), state))) == list(range(400))
+
+
+def test_an_empty_state_is_that_of_a_loader_that_had_none():
+    assert len(rest_of(loader_for(), {})) == 6
+
+
+def test_what_is_no_state_at_all_is_refused():
+    with pytest.raises(LoadtuneError, match="not a str"):
+        loader_for().load_state_dict("checkpoint.pt")
+
+
+def test_saving_never_raises():
+    dataset = Curriculum(SAMPLES)
+    dataset.state_dict = lambda: 1 / 0
+    state = loader_for(dataset=dataset).state_dict()
+    with pytest.warns(UserWarning, match="saving it had failed .ZeroDivisionError"):
+        assert len(rest_of(loader_for(), state)) == 6
+
+
+def test_saving_and_loading_draw_nothing():
+    seed_all(0)
+    batches = iter(loader := loader_for("own shuffle"))
+    next(batches)
+    before = pickle.dumps((torch.get_rng_state().tolist(), random.getstate()))
+    resumed = loader_for("own shuffle")
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert len(list(resumed)) == 5
+    assert pickle.dumps((torch.get_rng_state().tolist(), random.getstate())) == before
+
+
+def test_keys_that_are_text_resume_in_another_process(script, tmp_path):
+    path = script("""
+        import json, sys, loadtune
+        names = {f"file-{n}": n for n in range(8)}
+        loader = loadtune.DataLoader(names, 2, sampler=list(names), config=loadtune.Config())
+        loader.load_state_dict(json.loads(sys.argv[1]))
+        print(next(iter(loader)).tolist(), json.dumps(loader.state_dict()), sep="\\n")
+    """)
+    state = python(path, "{}", env={"PYTHONHASHSEED": "1"}).stdout.splitlines()[1]
+    done = python(path, state, env={"PYTHONHASHSEED": "2"})
+    assert (done.stdout.splitlines()[0], done.stderr) == ("[2, 3]", "")
+
+
+@pytest.mark.fork
+def test_the_state_keeps_what_tuning_has_learnt_for_the_same_kind_of_machine():
+    def make():
+        return loadtune.DataLoader(Numbers(4000, wait=0.004), 4)
+
+    def workers_after(loader, most):
+        for count, _ in enumerate(loader):
+            if loader.result.config.num_workers or count == most:
+                return loader.result
+
+    first = make()
+    assert workers_after(first, 900).config.num_workers
+    state, second = stored(first.state_dict()), make()
+    first.close()
+    second.load_state_dict(state)
+    assert "earlier loader" in workers_after(second, 900).to_dict()["choices"][1]["reason"]
+    second.close()
+    learnt, third = json.loads(state["tuning"]), make()
+    third.load_state_dict(state | {"tuning": json.dumps(learnt | {"setting": "another machine"})})
+    assert "earlier loader" not in workers_after(third, 900).to_dict()["choices"][1]["reason"]
+
+
+def test_a_state_of_format_1_opens():
+    kept = json.loads(FIXTURE.with_name("loader_state_1.json").read_text())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        rest = rest_of(loader_for("with a generator", config=None), kept["map-style"]["state"])
+    assert np.allclose(joined(rest), joined(kept["map-style"]["rest"]), rtol=0, atol=1e-6)
