@@ -23,6 +23,7 @@ from loadtune.probe.request import read_data
 from loadtune.probe.screening import screen
 from loadtune.probe.state import process_kept
 from loadtune.probe.training import Training
+from loadtune.probe.unpacking import Request, unpacked
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import finding
 from loadtune.records.options import (
@@ -71,7 +72,8 @@ def autotune(
     The data, model, optimizer and random generators are left as they were.
 
     Args:
-        data: a dataset, or a DataLoader whose settings are the baseline.
+        data: a dataset; a DataLoader whose settings are the baseline; or a transformers
+            Trainer or a LightningDataModule that holds one.
         model, step, optimizer: `step(model, batch)` returns the loss; loadtune does the rest.
         train_step, restore: instead of `step`, a function that does the whole step, and the
             other objects with a `state_dict` that it changes.
@@ -101,20 +103,26 @@ def autotune(
         check_switch("try_compile", try_compile)
         if cache is not None and not isinstance(cache, str | os.PathLike):
             raise LoadtuneError(f"cache must be the path of a file, not {cache!r}.")
-        if try_compile and model is None:
+        asked = Request(
+            data, model, step, train_step, optimizer, *job_length(epochs, steps), try_compile
+        )
+        collate_fn = loader_arguments.get("collate_fn")
+        asked = stack.enter_context(unpacked(asked, collate_fn, is_alone=ranks.size == 1))
+        if asked.try_compile and asked.model is None:
             raise LoadtuneError("try_compile=True needs a model to compile. Pass model.")
-        epochs, steps = job_length(epochs, steps)
-        training = Training(model, step, train_step, optimizer, restore, device)
+        training = Training(
+            asked.model, asked.step, train_step, asked.optimizer, restore, device, asked.before_step
+        )
         if training.device.type != "cpu":
             # The user's next loader forks, and a worker that collects a GPU tensor aborts.
             stack.callback(gc.collect)
         stack.enter_context(process_kept(training.device))
-        given = read_data(data, loader_arguments)
+        given = read_data(asked.data, loader_arguments)
         work = describe_work(
             given.loader,
             given.source,
-            epochs=epochs,
-            steps=steps,
+            epochs=asked.epochs,
+            steps=asked.steps,
             model=training.name,
             has_step=training.has_step,
             device=str(training.device),
@@ -131,7 +139,7 @@ def autotune(
         probe = Probe(given, work, training, allowance, ranks, display, nvml)
         stack.callback(probe.close)
         try:
-            return Result(_tune(probe, try_compile, cache), given.source.dataset)
+            return Result(_tune(probe, asked.try_compile, cache), asked.owned(given.source.dataset))
         except KeyboardInterrupt as interrupt:
             # The frames hold the workers' queues, which keep multiprocessing's helpers alive.
             traceback.clear_frames(interrupt.__traceback__)

@@ -56,7 +56,7 @@ class Result:
         return self._record.findings
 
     def apply(self, target: T, device: Any = None) -> T:
-        """A tuned twin of a loader; or the model itself, changed in place as won.
+        """A tuned twin of a loader; or a model, Trainer or prepared loader, changed in place.
 
         The twin delivers its batches on `device`. With none, they stay where they are made.
         """

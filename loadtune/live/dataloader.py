@@ -101,10 +101,8 @@ class DataLoader(OwnIterator[T_co]):
         allow, ignore = allowed_levers(allow), ignored_codes(ignore)
         delivers_to = target or fitting.implied_device(given)
         pinned = None if given is None else fitting.for_device(given, delivers_to)
-        result, max_workers = (
-            given if isinstance(given, Result) else None,
-            worker_limit(max_workers),
-        )
+        result = given if isinstance(given, Result) else None
+        max_workers = worker_limit(max_workers)
         if result is not None and pinned is not None:
             pinned = fitting.for_dataset(pinned, result, dataset, allow)
             pinned = fitting.capped(pinned, result, dataset, max_workers)
@@ -225,11 +223,11 @@ def _warn_if_foreign(record: Record, source: Source) -> None:
 
 def _warn_of_accelerate(options: Options) -> None:
     if options.pinned is None:
-        lost = "live tuning does not run. Call loadtune.autotune and pass config=result"
+        lost = "live tuning does not run. Start the script with `loadtune run --tune`"
     elif ours := [a.word for n, a in ABOUT.items() if vars(options.pinned)[n] and not a.is_stock]:
-        lost = f"these are lost: {', '.join(ours)}. Pass **result.loader_kwargs"
+        lost = f"these are lost: {', '.join(ours)}. Call result.apply on the loader that it returns"
     else:
         return
     warnings.warn(
-        f"loadtune: Accelerator.prepare replaces this loader with its own, so {lost}.", stacklevel=3
+        f"loadtune: Accelerate replaces this loader with its own, so {lost}.", stacklevel=3
     )

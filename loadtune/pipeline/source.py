@@ -9,13 +9,14 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from loadtune.pipeline.nested import parts_of
-from loadtune.records.config import STOCK_KEYWORDS, Config
+from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Work
 from loadtune.system import torch_internals
 from loadtune.system.failures import Failure
 from loadtune.system.rng import may_borrow_rngs, rng_kept
 from loadtune.system.start_methods import start_method
+from loadtune.system.workers import QuietLoader
 
 # No job comes to the end of this many batches.
 _ENDLESS = 2**40
@@ -135,6 +136,22 @@ def settings_of(loader: DataLoader[Any]) -> Config:
     settings = {name: getattr(loader, name) for name in STOCK_KEYWORDS}
     settings.update({name: bool(settings[name]) for name in ("pin_memory", "persistent_workers")})
     return Config(**settings)
+
+
+def arguments_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """What another loader needs to give the same batches, whatever its count of workers."""
+    names = "collate_fn", "timeout", "worker_init_fn", "generator", "in_order", "persistent_workers"
+    arguments = {name: getattr(loader, name) for name in names}
+    arguments["multiprocessing_context"] = context_of(loader)
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return arguments | {"batch_sampler": loader.batch_sampler}
+    arguments |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return arguments if is_stream else arguments | {"sampler": loader.sampler}
+
+
+def plain_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
+    return QuietLoader(loader.dataset, **arguments_of(loader) | loader_kwargs(settings_of(loader)))
 
 
 def custom_loader_finding(loader: DataLoader[Any]) -> Finding | None:

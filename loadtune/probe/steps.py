@@ -1,6 +1,8 @@
 """The forward pass for a model that came with no `step`."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ import torch
 from loadtune.pipeline.nested import parts_of, tensors_in
 from loadtune.records.errors import LoadtuneError
 from loadtune.screen.summary import shapes_of
+from loadtune.system.frameworks import is_from, is_lightning
 
 HOW_TO_WRITE_STEP = """Pass a step that returns the loss:
 
@@ -18,16 +21,13 @@ HOW_TO_WRITE_STEP = """Pass a step that returns the loss:
     loadtune.autotune(data, model=model, step=step)"""
 
 
-def is_lightning(model: Any) -> bool:
-    return hasattr(model, "training_step") and hasattr(model, "configure_optimizers")
-
-
 def default_step(model: Any, batch: Any) -> Any:
     if is_lightning(model):
         code = getattr(model.training_step, "__code__", None)
         return model.training_step(*((batch,) if code and code.co_argcount == 2 else (batch, 0)))
     if isinstance(batch, Mapping):
-        output = model(**batch)
+        taken = columns_taken(model) or batch
+        output = model(**{name: batch[name] for name in batch if name in taken} or batch)
     elif isinstance(batch, torch.Tensor):
         output = model(batch)
     elif isinstance(batch, list | tuple) and len(batch) in (1, 2) and torch.is_tensor(batch[0]):
@@ -42,6 +42,26 @@ def default_step(model: Any, batch: Any) -> Any:
     # Any loss gives the same backward pass through the model, and this one fits any target.
     parts = [part for part in tensors_in(output) if part.requires_grad]
     return sum(part.float().square().mean() for part in parts) if parts else output
+
+
+def columns_taken(model: Any) -> Collection[str] | None:
+    """None for all. transformers' models take any keyword, and their Trainer gives them none."""
+    names, takes_any = _keywords_of(inspect.getattr_static(type(model), "forward", None))
+    if hasattr(model, "get_base_model"):
+        return columns_taken(model.get_base_model())
+    if not names and len(inside := list(model.children())) == 1:
+        # A wrapper, such as DistributedDataParallel or torch.compile's.
+        return columns_taken(inside[0])
+    return None if takes_any and not is_from(model, "transformers") else names or None
+
+
+@cache
+def _keywords_of(forward: Any) -> tuple[frozenset[str], bool]:
+    if not callable(forward):
+        return frozenset(), True
+    own = list(inspect.signature(forward).parameters.values())[1:]
+    named = (each for each in own if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return frozenset(each.name for each in named), any(p.kind == p.VAR_KEYWORD for p in own)
 
 
 def carried_loss(output: Any) -> torch.Tensor | None:

@@ -17,6 +17,7 @@ from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.screen.summary import shapes_of
 from loadtune.system import devices, torch_internals
 from loadtune.system.devices import parse_device
+from loadtune.system.frameworks import is_lightning
 from loadtune.system.launchers import in_process_group
 from loadtune.system.snapshot import Snapshot
 
@@ -41,11 +42,12 @@ class Training:
         optimizer: Any,
         restore: Any,
         device: Any,
+        before_step: Callable[[Any], Any] | None = None,
     ) -> None:
         self._optimizers, self._restore = _as_list(optimizer), _as_list(restore)
         _check(model, step, train_step, self._optimizers, self._restore)
         self.model: torch.nn.Module | None = model
-        self._step, self._train_step = step, train_step
+        self._step, self._train_step, self._before_step = step, train_step, before_step
         self.has_step = model is not None or train_step is not None
         if device is None and model is not None:
             self.device = next((tensor.device for tensor in _tensors(model)), devices.CPU)
@@ -134,7 +136,8 @@ class Training:
             if self._train_step is not None:
                 self._train_step(self.model, batch)
             elif self.model is not None:
-                self._learn((self._step or steps.default_step)(self.model, batch))
+                ready = self._before_step(batch) if self._before_step else batch
+                self._learn((self._step or steps.default_step)(self.model, ready))
         except LoadtuneError:
             raise
         except Exception as error:
@@ -142,7 +145,7 @@ class Training:
                 raise
             if self._schedules.rewind():
                 return self.train(batch)
-            own = self._train_step or self._step or steps.is_lightning(self.model)
+            own = self._train_step or self._step or is_lightning(self.model)
             fix = "Fix that and tune again." if own else steps.HOW_TO_WRITE_STEP
             raise StepError(
                 f"The {'step' if own else 'model'} raised {describe_error(error)}, on a batch of "
@@ -208,7 +211,7 @@ class Training:
         """The snapshot undoes all of this."""
         if self._train_step is None and not model.training:
             model.train()
-        if self._train_step is None and self._step is None and steps.is_lightning(model):
+        if self._train_step is None and self._step is None and is_lightning(model):
             own = steps.prepare_lightning(model)
             self._optimizers = self._optimizers or own
             for optimizer in own:

@@ -17,7 +17,7 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import StockTransport
 from loadtune.records.loader_state import SavedStream, SavedWorker
-from loadtune.system import torch_internals
+from loadtune.system import frameworks, torch_internals
 
 
 class Mark(NamedTuple):
@@ -89,7 +89,7 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
 
 def _forget_loaded_state(dataset: Any) -> None:
     """A Hugging Face stream would begin every later pass there too."""
-    if any(str(kind.__module__).startswith("datasets.") for kind in type(dataset).__mro__):
+    if frameworks.is_from(dataset, "datasets"):
         dataset.load_state_dict({})
 
 
