@@ -34,6 +34,14 @@ def screen(dataset, context=None, **arguments):
     return Screening(source, keys, Terms(settings_of(loader)), 90).wait()
 
 
+def screened(loader):
+    """One epoch, and then the verdict of any screen that it began. Returns the batches."""
+    batches = list(loader)
+    if monitor := getattr(vars(loader).get("_loadtune"), "monitor", None):
+        monitor.wait_for_screen()
+    return batches
+
+
 def hazards(verdict):
     return {hazard.finding.code for hazard in verdict.hazards}
 

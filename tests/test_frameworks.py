@@ -225,7 +225,7 @@ def test_run_tunes_them_live(framework, script, tmp_path):
     command = "-m", "loadtune", "run", "--tune", "--json", "report.json", path, framework
     done = python(*command, cwd=tmp_path, env={"OMP_NUM_THREADS": "1"})
     assert done.returncode == 0, done.stderr
-    (report,) = json.loads((tmp_path / "report.json").read_text())
+    (report,) = json.loads((tmp_path / "report.json").read_text())["loaders"]
     assert report["mode"] == "live" and report["choices"][-1]["config"]["num_workers"] > 0
 
 

@@ -1,5 +1,6 @@
 """Keeps a running loader's screen going in the background. The loop never waits for it."""
 
+import math
 import os
 import sys
 import time
@@ -40,7 +41,7 @@ class _Run:
         self.verdict: Verdict | None = None
         self._screening: Screening | None = None
         self._pid, self._kind, self._born = os.getpid(), type(source.dataset), born
-        self.handles = handles_held(source)
+        self.handles, self.began = handles_held(source), time.perf_counter()
         self._screening = Screening(source, keys, terms, _SCREEN_SECONDS)
 
     @property
@@ -140,9 +141,9 @@ class BackgroundScreen:
         self.verdict, self._run, self.busy, self._next_poll = verdict, None, False, 0.0
         return verdict
 
-    def wait(self, source: Source) -> Verdict | None:
-        """For a report that is written after the job."""
-        while self._run is not None:
+    def wait(self, source: Source, until_age: float = math.inf) -> Verdict | None:
+        """For a report, never for a batch."""
+        while self._run is not None and time.perf_counter() - self._run.began < until_age:
             if (verdict := self.poll(source, POLL_SECONDS)) is not None:
                 return verdict
         return None

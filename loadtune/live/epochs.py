@@ -154,6 +154,8 @@ class Epochs:
 
     def record(self, loader: StockLoader) -> Record:
         if self.monitor is not None:
+            if not any(each._loadtune_is_open for each in self._iterators):
+                self.monitor.prepare_report()
             self.monitor.look_in()
             return self.monitor.record()
         source = Source.of(loader)

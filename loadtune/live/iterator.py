@@ -70,6 +70,10 @@ class EpochIterator:
         if not is_exiting():
             self._end(complete=False)
 
+    @property
+    def _loadtune_is_open(self) -> bool:
+        return self._place.is_open
+
     def _loadtune_stop(self) -> None:
         """A loop that goes on must not take the epoch for complete."""
         self._was_stopped = self._was_stopped or self._place.is_open

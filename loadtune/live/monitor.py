@@ -15,7 +15,7 @@ from loadtune.measure.meter import Meter, Timing
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, is_stock, stock_part
-from loadtune.records.findings import Finding, own_fault
+from loadtune.records.findings import Finding, finding, own_fault
 from loadtune.records.log import log
 from loadtune.records.projection import Step, scored, with_gpu_time
 from loadtune.records.record import Costs, Machine, Pick, Record, Trial, Work
@@ -41,6 +41,8 @@ Survey = tuple[Work, Machine, Config]
 _SCREEN_PASSES = 5
 # Asking which GPU is in use takes too long to do for every batch.
 _FIRST_STEPS = 3
+# Rule of thumb: the screen of a dataset whose whole epoch is shorter has answered by then.
+_REPORT_SECONDS = 3.0
 
 
 def warn_of(cause: Finding, consequence: str) -> None:
@@ -103,6 +105,11 @@ class Monitor:
         """Between epochs, and before a report."""
         self.attempt(lambda: self.hear(self.screen.poll(self.source)))
 
+    def prepare_report(self) -> None:
+        """Outside an epoch. A short job's report must not pass over workers that spoil its data."""
+        if self.space.baseline.num_workers:
+            self.attempt(lambda: self.hear(self.screen.wait(self.source, _REPORT_SECONDS)))
+
     def step_ended(self, epoch: "TimedEpoch", timing: Timing) -> None:
         raise NotImplementedError
 
@@ -141,6 +148,9 @@ class Monitor:
     def record_for(self, config: Config, advisor: Advisor | None, work: Work) -> Record:
         space, verdict = self.space, self.screen.verdict or Verdict()
         findings = [*hazard_findings(space), *verdict.notes, verdict.stop, self.fault, *self.notes]
+        if self.mode == "live" and self.batches and space.baseline.num_workers:
+            unheard = finding("not-screened", "Your workers have not been checked yet.")
+            findings += [unheard] * (self.screen.verdict is None)
         record = Record(
             mode=self.mode,
             version=__version__,

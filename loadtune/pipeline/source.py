@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from loadtune.pipeline.nested import parts_of
+from loadtune.pipeline.samplers import layers_of
 from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Work
@@ -37,7 +38,8 @@ class Source:
 
     @classmethod
     def of(cls, loader: DataLoader[Any], context: Any = None) -> "Source":
-        batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        sizes = (getattr(layer, "batch_size", None) for layer in layers_of(loader.batch_sampler))
+        batch_size = loader.batch_size or next((size for size in sizes if size is not None), None)
         return cls(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,

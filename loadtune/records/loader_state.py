@@ -77,6 +77,8 @@ class State(TypedDict):
     # What the generators were seeded with, which tells whether another rank would draw the same.
     seeds: str
     epochs: Count
+    # Whether the loop asks for a batch after the last, which may make the sampler draw.
+    runs_out: bool
     now: SavedMoment
     dataset: Any
     order: SavedOrder | None

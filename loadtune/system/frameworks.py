@@ -1,5 +1,6 @@
 """Tells other libraries' objects apart, without importing those libraries."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ def has_train_loader(item: Any) -> bool:
 
 def is_lightning(model: Any) -> bool:
     return hasattr(model, "training_step") and hasattr(model, "configure_optimizers")
+
+
+def is_called_by_lightning() -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(("lightning.pytorch.", "pytorch_lightning.")) for name in modules)
 
 
 def untuned_base(prepared: Any) -> torch.utils.data.DataLoader[Any]:

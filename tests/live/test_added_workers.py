@@ -183,16 +183,17 @@ def test_they_keep_no_pipe_port_or_lock_of_the_scripts_open(tmp_path):
     assert len(multiprocessing.active_children()) == 2 and len(list(batches)) == 14
 
 
-def test_a_read_that_fails_beside_the_screen_is_made_again(monkeypatch):
-    loader = loadtune.DataLoader(Reads(lambda index: read(index), wait=0.005, length=48), 4)
+def test_a_read_that_fails_beside_the_screen_is_made_again(tmp_path):
+    loader = loadtune.DataLoader(Reads(lambda index: read(index), wait=0.005, length=400), 4)
 
     def read(index, parent=os.getpid()):  # noqa: B008
         if os.getpid() == parent and multiprocessing.active_children():
+            (tmp_path / "refused").touch()
             raise ConnectionError("too many readers")
         return index
 
-    monkeypatch.setattr("loadtune.live.tuner._SCREEN_HEAD_START", 0.0)
-    assert torch.cat(list(loader)).tolist() == list(range(48))
+    assert torch.cat(list(loader)).tolist() == list(range(400))
+    assert (tmp_path / "refused").exists()
 
 
 ENDS = """

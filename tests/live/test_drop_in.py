@@ -16,7 +16,7 @@ from loadtune.levers.lever import Job
 from loadtune.pipeline.source import Source
 from tests import samples
 from tests.conftest import children
-from tests.helpers import assert_same, draw_all, seed_all, tensors, twin
+from tests.helpers import screened, assert_same, draw_all, seed_all, tensors, twin
 from tests.samples import Numbers
 
 LOADERS = {
@@ -138,6 +138,7 @@ def test_iterable_datasets(make):
 def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind):
     # A new loader each time, with too few batches for ours to change its settings.
     build, before = functools.partial(kind, Numbers(8), 2, num_workers=2), children()
+    screened(build()), screened(build(persistent_workers=True))
     loader = build()
     assert children() == before
     list(loader)
@@ -238,6 +239,7 @@ def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable):
         else samples.Reads(lambda _: os.getpid(), length=1)
     )
     loader = kind(dataset, num_workers=1, persistent_workers=True)
+    screened(loader)
     first = rows(loader)
     assert rows(loader) == first
     loader._iterator._shutdown_workers()
@@ -248,7 +250,7 @@ def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable):
 def test_the_users_persistent_workers_are_never_traded_for_fresh_ones():
     loader = loadtune.DataLoader(Numbers(), 2, num_workers=1, persistent_workers=True)
     space = levers.space_for(
-        Job(Source.of(loader)), *loader._loadtune._survey(loader, Source.of(loader))
+        Job(Source.of(loader)), *loader._loadtune.survey(loader, Source.of(loader))
     )
     with_workers = [config for config in space.allowed() if config.num_workers]
     assert len(with_workers) > 5 and all(config.persistent_workers for config in with_workers)

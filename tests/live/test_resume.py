@@ -238,6 +238,29 @@ def test_an_iterator_that_is_dropped_unused_does_not_use_up_the_state():
     assert [batch.tolist() for batch in loader] == rest
 
 
+def test_nor_does_it_change_the_epoch_after_one_that_was_saved_at_its_end():
+    state, _, _ = saved_after(6, whole := loader_for("with a generator"))
+    loader = loader_for("with a generator")
+    loader.load_state_dict(state)
+    iter(loader)
+    for _ in range(2):
+        assert torch.equal(torch.cat(list(loader)), torch.cat(list(whole)))
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_loop_that_stops_at_len_has_the_same_later_epochs(epochs):
+    def make():
+        return loader_for("with a generator", dataset=Numbers(24))
+
+    whole = make()
+    for _ in range(epochs):
+        batches = iter(whole)
+        assert len(list(itertools.islice(batches, 6))) == 6
+    if epochs == 1:
+        del batches
+    assert rest_of(make(), whole.state_dict()) == [batch.tolist() for batch in whole]
+
+
 def test_a_loop_that_goes_on_to_a_later_epoch_gets_all_of_it():
     state, _, _ = saved_after(2, loader_for("distributed"))
     loader = loader_for("distributed", dataset=Numbers(SAMPLES))

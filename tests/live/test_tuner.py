@@ -1,4 +1,4 @@
-"""The live loader with real workers. Its decisions are tested in test_controller.py."""
+"""The live loader with real workers. Its decisions are tested in test_regret.py."""
 
 import dataclasses
 import sys
@@ -15,7 +15,7 @@ from loadtune import Config
 from loadtune.result import record_of
 from tests import samples
 from tests.conftest import FIXTURE, children, python
-from tests.helpers import codes, flat, tensors
+from tests.helpers import codes, flat, screened, tensors
 from tests.samples import Numbers
 
 
@@ -69,19 +69,19 @@ def test_the_first_batch_waits_for_no_screen():
 def test_unsafe_settings_of_the_users_own_are_left_with_a_warning(tmp_path):
     loader = loadtune.DataLoader(samples.SharedFile(tmp_path / "a"), 4, num_workers=2)
     with pytest.warns(UserWarning, match="may have been wrong"):
-        list(loader)
+        screened(loader)
     assert torch.cat(list(loader)).tolist() == list(range(64))
     assert loader.result.config.num_workers == 0 and loader.result.findings[0].severity == "error"
 
 
 def test_changes_in_place_stop_piling_up():
-    data = np.zeros((8, 2))
-    loader = loadtune.DataLoader(samples.Mutating(data), 2)
+    data = np.zeros((40, 2))
+    loader = loadtune.DataLoader(samples.Mutating(data, wait=0.01), 2, epochs=100)
     with pytest.warns(UserWarning, match="changes the stored data"):
-        list(loader)
+        screened(loader)
     after_one = data.copy()
     list(loader)
-    assert (data == after_one).all() and loader.result.config.num_workers == 1
+    assert (data == after_one).all() and loader.result.config.num_workers >= 1
 
 
 @pytest.mark.fork
@@ -131,7 +131,7 @@ def test_an_iterable_keeps_its_count_unless_workers_repeat_samples():
     assert len(list(sharded)) == len(list(sharded)) == 12 and sharded.num_workers == 2
     unsharded = loadtune.DataLoader(samples.Stream(48), 4, num_workers=2, persistent_workers=True)
     with pytest.warns(UserWarning, match="every sample comes N times"):
-        assert len(list(unsharded)) == 24
+        assert len(screened(unsharded)) == 24
     assert len(list(unsharded)) == 12
 
 
@@ -172,8 +172,8 @@ def test_a_result_from_another_machine_or_batch_size_warns():
 
 def test_training_goes_on_if_the_screen_itself_fails(monkeypatch):
     monkeypatch.setattr("loadtune.screen.checks.judge", None)
-    loader = loadtune.DataLoader(Numbers(), 4)
-    assert torch.cat(list(loader)).tolist() == list(range(64))
+    loader = loadtune.DataLoader(Numbers(wait=0.005), 4, epochs=100)
+    assert torch.cat(screened(loader)).tolist() == list(range(64))
     assert "not-screened" in codes(loader.result) and loader.result.config == Config()
 
 

@@ -30,6 +30,7 @@ from tests.helpers import (
     hazards,
     result_for,
     screen,
+    screened,
     tune,
 )
 from tests.samples import Numbers, Reads
@@ -97,7 +98,7 @@ def test_the_printed_worker_init_fn_works_when_pasted(make):
     dataset = Transformed(make(), length=32)
     loader = loadtune.DataLoader(dataset, 4, num_workers=2)
     with pytest.warns(UserWarning, match="its own generator"):
-        list(loader)
+        screened(loader)
     report = loader.result
     assert [f.code for f in report.findings if f.severity == "error"] == ["private-generator"]
     code = re.search(r"^def seed_worker.*\n(    .*\n)+", str(report), re.MULTILINE)[0]
@@ -136,7 +137,7 @@ def test_a_generator_seeded_by_the_workers_id_is_never_restarted_sooner_than_the
     )
     dataset.length, dataset.wait = 400, 0.004
     loader = loadtune.DataLoader(dataset, 4, num_workers=2, worker_init_fn=seed_by_id, epochs=9)
-    assert len(torch.cat(list(loader)).unique()) == 400
+    assert len(torch.cat(screened(loader)).unique()) == 400
     assert found(loader.result, "private-generator").severity == "warning"
 
 
@@ -258,7 +259,7 @@ def test_an_ignored_finding_rules_nothing_out_and_takes_one_line():
     loader = loadtune.DataLoader(dataset, 4, num_workers=2, ignore=["private-generator"])
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "loadtune")
-        list(loader)
+        screened(loader)
     assert loader.result.config.num_workers and "Ignored" in flat(loader.result)
 
 

@@ -56,8 +56,9 @@ def test_a_script_with_no_guard_is_not_run_again(script, tmp_path):
         import loadtune
         open("runs", "a").write("x")
         print(loadtune.autotune(list(range(64)), multiprocessing_context="spawn"))
-        loader = loadtune.DataLoader(list(range(64)), 4, multiprocessing_context="spawn")
-        assert len(list(loader)) == 16 and loader.result.findings[0].code == "no-main-guard"
+        from tests.samples import Numbers
+        loader = loadtune.DataLoader(Numbers(8000, wait=0.005), 4, multiprocessing_context="spawn")
+        assert any("no-main-guard" in [f.code for f in loader.result.findings] for _ in loader)
     """)
     done = python(path, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -28,6 +28,7 @@ from loadtune.records.loader_state import (
     unsaved,
 )
 from loadtune.records.record import Learnt
+from loadtune.system.frameworks import is_called_by_lightning
 from loadtune.system.launchers import own_rank
 
 
@@ -40,11 +41,16 @@ class Bookmark:
         self.stream: SavedStream | None = None
         self.learnt: Learnt | None = None
         self._places: list[Place] = []
+        # Whether the next epoch to be opened is the first since a load; and then that epoch.
+        self._is_loaded, self._ran_out = False, True
+        self._earlier: Order | None = None
+        self._first_opened: Order | None = None
         self._tuning: tuple[Learnt | None, str | None] = None, None
         self._data: tuple[object, dict[str, Any]] = None, {}
 
     def add(self, place: Place) -> None:
         latest = self.place
+        self._earlier = latest if isinstance(latest, Order) and latest.batches else self._earlier
         self._places = [*(p for p in self._places if p.is_open or p is latest), place]
 
     @property
@@ -78,6 +84,9 @@ class Bookmark:
             if state["rank"] != own_rank():
                 _fit_to_this_rank(state, shufflers)
             self._places, self.epochs = [], state["epochs"]
+            self._is_loaded, self._first_opened = False, None
+            # Lightning stops at `len()`, which a state from its first epoch cannot show.
+            self._earlier, self._ran_out = None, state["runs_out"] and not is_called_by_lightning()
             self.order, self.stream = copy.deepcopy((state["order"], state["stream"]))
             if state["dataset"] is not None and has_state(loader.dataset):
                 loader.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
@@ -104,15 +113,22 @@ class Bookmark:
         self.open(order)
 
     def open(self, order: Order) -> None:
-        self.epochs += 1
+        earlier, self._first_opened = self._first_opened, order if self._is_loaded else None
+        if earlier is not None and earlier.is_unused and not earlier.is_open:
+            # A framework may ask for an iterator as it resumes, and drop it for another.
+            self._first_opened = order
+            return order.open(earlier.number, earlier.seed)
+        self.epochs, self._is_loaded = self.epochs + 1, False
         order.open(self.epochs)
 
     def _restore(self, shufflers: Shufflers, now: Moment) -> None:
-        if (saved := self.order) is None:
+        saved = self.order
+        if saved is None or (saved["is_over"] and not (self._ran_out or shufflers.has_states)):
+            self.order, self._is_loaded = None, True
             return shufflers.restore(now)
         shufflers.restore(replace(now, states={}))
         if saved["is_over"] and not (ending := Order(shufflers)).replay(saved):
-            self.order = None
+            self.order, self._is_loaded = None, True
             return ending.end(complete=True)
         # Any later epoch is then the loop's doing.
         shufflers.set_epochs((saved["first"] or saved["opened"])["epochs"])
@@ -128,6 +144,11 @@ class Bookmark:
             self.order = self.stream = None
             cause = error if isinstance(error, Unusable) else f"it raised {describe_error(error)}"
             _warn(f"the loader's state was not used, since {cause}. The epoch starts afresh.")
+
+    def _runs_out(self, place: Place | None) -> bool:
+        """As the loop did when it last had a whole epoch."""
+        ended = (p for p in (place, self._earlier) if isinstance(p, Order) and not p.is_open)
+        return next((p.is_complete for p in ended if p.is_complete or p.has_had_all), self._ran_out)
 
     def _state(self, loader: Any, learnt: Learnt | None) -> State:
         shufflers, source, place = Shufflers(loader), Source.of(loader), self.place
@@ -149,6 +170,7 @@ class Bookmark:
             "rank": own_rank(),
             "seeds": shufflers.seeds(),
             "epochs": self.epochs,
+            "runs_out": self._runs_out(place),
             "now": now.saved(),
             "dataset": copy.deepcopy(source.dataset.state_dict()) if has_own else None,
             "order": order,

@@ -58,14 +58,23 @@ class Order(Place):
         self._in_hand: dict[int, Any] = {}
         self._length: int | None = None
 
-    def open(self, number: int) -> None:
+    def open(self, number: int, seed: int | None = None) -> None:
         """The same calls, in the same order, as the stock loader's `iter()`."""
         shufflers, self._first, self._in_hand = self.shufflers, None, {}
         self.batches, self._reached, self._owed = 0, 0, set()
         self._opened = shufflers.moment(with_globals=True)
         self.epoch = SamplerEpoch(shufflers.sampler, number)
         self._reading = _Reading(shufflers, self.epoch.items)
-        self._number_as(number, draw_seed(shufflers.generator))
+        self._number_as(number, draw_seed(shufflers.generator) if seed is None else seed)
+
+    @property
+    def is_unused(self) -> bool:
+        return self._first is None
+
+    @property
+    def has_had_all(self) -> bool:
+        self._length = self._length or sampler_length(self.shufflers.sampler)
+        return self.batches == self._length and not self._owed
 
     def begin(self, watched: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
         """The sampler's first draw comes now, as it does in torch's loader with no workers."""
@@ -97,7 +106,6 @@ class Order(Place):
         """A sampler's own state may say that its pass is used up, so it is run to that end too."""
         if self.is_complete and not self.shufflers.has_states:
             return None
-        self._length = self._length or sampler_length(self.shufflers.sampler)
         marks = [mark for mark in self._reading.marks if mark[0] <= self._oldest_needed]
         at, mark = marks[-1] if marks else (0, None)
         return {
@@ -106,7 +114,7 @@ class Order(Place):
             "reached": self._reached,
             "owed": sorted(self._owed),
             "last_keys": _checksum(self._last_keys) if self._reached else None,
-            "is_over": self.is_complete or (self.batches == self._length and not self._owed),
+            "is_over": self.is_complete or self.has_had_all,
             "opened": self._opened.saved(),
             "first": self._first.saved() if self._first else None,
             "ahead": (self._broken_at or now).saved(),
