@@ -13,7 +13,7 @@ from statistics import median
 import torch
 
 import loadtune
-from benchmarks import levers, timing
+from benchmarks import levers, live, timing
 from benchmarks.long_jobs import LONG_JOBS
 from benchmarks.real_jobs import JOBS, Job
 from benchmarks.timing import print_head, print_row
@@ -31,10 +31,13 @@ from loadtune.system.machine import look_at_machine
 # Shared between the jobs. The rest of 8 minutes is for the runs that no job can leave out.
 _SECONDS = 380
 _HOPELESS = 1.15
+_LIVE_GRID_SECONDS = 45
 # A bad pick would take minutes. It is stopped, and shown as inf.
 _LONGEST_RUN_SECONDS = 40
 _PROFILED_STEPS = 10
-_PARTS = ("epochs", "picks")
+_PARTS = ("epochs", "live", "picks")
+# Each takes over a minute, so by default there is one of each kind: short, CPU-bound and waiting.
+_LIVE_JOBS = ("small", "tiles", "remote")
 
 
 @dataclass
@@ -48,6 +51,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--long-jobs", nargs="+", choices=LONG_JOBS, default=list(LONG_JOBS))
+    parser.add_argument("--live-jobs", nargs="+", choices=JOBS, default=_LIVE_JOBS)
+    parser.add_argument("--live-repeats", type=int, default=1, help="runs of each live job")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--reports", action="store_true", help="print each job's report too")
     options = parser.parse_args()
@@ -62,9 +67,30 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if "epochs" in options.parts:
             levers.run_long_jobs(Path(scratch), device, options.long_jobs, repeats=1)
+        if "live" in options.parts:
+            _run_live(options, Path(scratch), device, machine.cores)
         if "picks" in options.parts:
             _run_picks(options, Path(scratch), device, machine.cores)
     print(f"\nThis took {time.perf_counter() - began:.0f} s.")
+
+
+def _run_live(
+    options: argparse.Namespace, scratch: Path, device: torch.device, cores: float
+) -> None:
+    works = {name: JOBS[name].make(scratch, device) for name in options.live_jobs}
+
+    def best(name: str) -> Config:
+        _warm_up(works[name])
+        grid = _grid(JOBS[name], works[name], cores, time.perf_counter() + _LIVE_GRID_SECONDS, {})
+        return min(grid, key=grid.get)
+
+    live.run(works, best, options.live_repeats)
+
+
+def _warm_up(work: Workload) -> None:
+    """cuDNN chooses its kernels once for each shape, which would be charged to the first run."""
+    for batch in _batch_of_each_size(work):
+        work.train_step(work.model, to_device(batch, work.device))
 
 
 def _run_picks(
@@ -87,9 +113,7 @@ def _run_picks(
 
 
 def _run(name: str, job: Job, work: Workload, cores: float, until: float) -> Outcome:
-    # cuDNN chooses its kernels once for each shape, which would be charged to the first run.
-    for batch in _batch_of_each_size(work):
-        work.train_step(work.model, to_device(batch, work.device))
+    _warm_up(work)
     (result, tuning), (hurried, brief) = timing.tune(work), timing.tune(work, budget=5)
     stock, quick = (Config(**r.loader_kwargs) for r in (result, hurried))
     loaders = {config: timing.stock(work, config) for config in (stock, quick)}

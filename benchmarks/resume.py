@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import loadtune
+from benchmarks.timing import print_head, print_row
 
 _LATE, _BATCH_SIZE, _REPEATS = 100_000, 32, 7
 
@@ -59,10 +60,11 @@ def _sampling(batches: int, shuffle: bool) -> float:
 
 
 def run() -> None:
-    print(
-        f"\n| Order | Workers | At batch 1 | At {_LATE:,} | The sampler's part | Ratio beyond it |"
+    print_head(
+        "The first batch after resuming, in seconds (sleep stands in for storage)",
+        *("Order", "Workers", "At batch 1", f"At {_LATE:,}", "The sampler's part"),
+        "Ratio beyond that",
     )
-    print("|---|---|---|---|---|---|")
     for shuffle in (False, True):
         states = {batches: _state_after(batches, shuffle) for batches in (1, _LATE)}
         for workers in (0, 2):
@@ -72,7 +74,6 @@ def run() -> None:
                 for _ in range(_REPEATS)
             ]
             early, late, sampler = map(statistics.median, zip(*rounds, strict=True))
-            print(
-                f"| {'shuffled' if shuffle else 'in order'} | {workers} | {early:.3f} s "
-                f"| {late:.3f} s | {sampler:.3f} s | {(late - sampler) / early:.2f} |"
-            )
+            seconds = (f"{each:.3f}" for each in (early, late, sampler))
+            order = "shuffled" if shuffle else "in order"
+            print_row(order, workers, *seconds, f"{(late - sampler) / early:.2f}")

@@ -50,8 +50,8 @@ class Steering:
     def fit_epoch(self, current: Config) -> Move | None:
         if self.shape.length == self._space.work.epoch_batches:
             return None
-        work = replace(self._space.work, epoch_batches=self.shape.length)
-        self._space.work = self._windows.work = work
+        self._space.work = replace(self._space.work, epoch_batches=self.shape.length)
+        self._windows.fit(self._space.work)
         return self.controller.reshape(current)
 
     def fit_cores(self, trial: Trial, current: Config) -> Move | None:

@@ -28,6 +28,7 @@ from loadtune.live.standing import Standing
 from loadtune.live.steering import Experience, Steering
 from loadtune.measure.job_windows import SHORTEST_SECONDS
 from loadtune.measure.meter import Timing
+from loadtune.measure.startups import Startups
 from loadtune.pipeline.fetcher import Fetcher, HeraldingFetcher
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
@@ -41,7 +42,6 @@ from loadtune.records.record import Choice, Learnt, Record, Trial
 from loadtune.screen.evidence import Verdict
 from loadtune.search.controller import Move, Progress
 from loadtune.search.notes import hazard_findings
-from loadtune.search.statistics import WITH_STOPPING
 from loadtune.system import devices, fork
 
 # These four are rules of thumb, which `make bench`'s live jobs check.
@@ -88,11 +88,10 @@ class LiveTuner(Monitor):
         is_watched = "shared-state" not in work.ignore
         self.added = AddedReaders(job.delivers_to, baseline, on_harm, is_watched, holdings)
         self._history = StateHistory(source, baseline, self.added.is_watched)
-        # Starting workers: their settings, when they were opened, and how many are unheard.
-        self._starting: tuple[Config, float, int] | None = None
+        self._startups = Startups(self.windows.startups)
         self._began, self._epoch_batches, self._has_weighed_pinning = time.perf_counter(), 0, False
         # How many of this epoch's batches are made at home, in case the loop wants no more.
-        self._opening = 0
+        self._opening, self._opens_at_home = 0, False
         # Whether there is news to act on: now, and when the next epoch begins.
         self._is_due = self._is_due_between = False
         # Settings that an earlier loader came to, to be taken up once the screen allows.
@@ -107,8 +106,10 @@ class LiveTuner(Monitor):
         self.attempt(self._prepare_epoch)
         self.windows.epoch_started(self._config)
         config = self._standing.dressed(self._config)
-        if self._adds_workers(config) and not config.persistent_workers:
-            self._opening = self._steering.shape.glance
+        if config.num_workers > 2 * self._home.num_workers and not config.persistent_workers:
+            replays = self._home.num_workers and (self.screen.verdict or Verdict()).replays_draws
+            self._opening = 0 if replays else self._steering.shape.glance
+        self._opens_at_home = self._opening > 0
         hooks = partial(self._plan, source), self._reader_started, self._blame, self.screen.make_way
         switch = Switch(self._home if self._opening else config, self._home, *hooks)
         self._switch = weakref.ref(switch)
@@ -124,7 +125,7 @@ class LiveTuner(Monitor):
         if epoch != self.epochs:
             return
         super().batch_arrived(epoch, fetched, timing)
-        timing.config = self._config if self._opening else self._standing.bare(timing.config)
+        timing.config = self._config if self._opens_at_home else self._standing.bare(timing.config)
         if self._job.trains_on is None and torch.cuda.is_initialized():
             self._job = self._job._replace(trains_on=devices.accelerator())
             self.space.offered |= {"pin_memory"} if devices.can_pin(self._job.trains_on) else set()
@@ -132,12 +133,7 @@ class LiveTuner(Monitor):
             self._weigh_pinning(fetched.batch)
         if self.screen.busy:
             self.screen.offer_keys(fetched.keys if self.source.batched else [fetched.keys])
-        if self._starting is not None and self._starting[0] == fetched.config:
-            # Workers are all running once each has begun its first batch.
-            config, began, unheard = self._starting
-            self._starting = (config, began, unheard - 1) if unheard > 1 else None
-            if unheard == 1:
-                self.windows.startups[timing.config] = (fetched.cost.began - began) * WITH_STOPPING
+        self._startups.batch_arrived(fetched)
         self._history.step_begins()
         self._epoch_batches += 1
         self.seconds = time.perf_counter() - self._began
@@ -150,10 +146,11 @@ class LiveTuner(Monitor):
             # Validation, say: no wait for a device.
             timing.queued = 0.0
         had_rhythm, trial = self.windows.rhythm.period, self.windows.add(timing)
-        if self.windows.rhythm.period and not had_rhythm:
+        if self.windows.rhythm.period and not had_rhythm and timing.queued is None:
             # Until now, the waits for the device were taken for pauses.
             self._controller.forget()
-        self._observe(trial)
+        # The last batches of readers that are on their way out bear the new ones' start.
+        self._observe(trial if timing.config == self._config else None)
         if self._controller.advisor is None and self.screen.busy and self._can_guess(timing):
             self._observe(self.windows.so_far(), is_rough=True)
         if self.screen.busy:
@@ -266,8 +263,11 @@ class LiveTuner(Monitor):
         self._steering.shape.epoch_reached(self._epoch_batches)
         self._move(self._steering.fit_epoch(self._config))
         if self._opening and self._epoch_batches >= self._opening:
-            self._opening = 0
-            self._set_switch(self._home)
+            self._opening, verdict = 0, self.screen.verdict or Verdict()
+            if not self._home.num_workers or self._history.allows_move(verdict, False):
+                self._set_switch(self._home)
+            else:
+                self._opens_at_home = False
 
     def _pass_on(self) -> None:
         found = (h for h in self.space.hazards if h not in self._screen_hazards)
@@ -299,10 +299,8 @@ class LiveTuner(Monitor):
         self._leave_unsafe_settings(discard=False)
 
     def _reader_started(self, config: Config, began: float) -> None:
-        workers = min(config.num_workers, self.space.work.batches)
-        self._starting = (config, began, workers) if workers else None
-        seconds = (time.perf_counter() - began) * WITH_STOPPING
-        self.windows.startups[self._standing.bare(config)] = seconds
+        bare = self._standing.bare(config)
+        self._startups.reader_started(config, bare, began, self.space.work.batches)
 
     def _blame(self, config: Config, reason: str) -> None:
         if any(h.finding.code == "shared-state" and h.covers(config) for h in self.space.hazards):
@@ -439,7 +437,7 @@ class LiveTuner(Monitor):
             return
         log.debug("At batch %d, moving to %s: %s", self.batches, label(config), move.reason)
         old, self._config, self._learnt = self._config, move.config, None
-        self.windows.length, self._opening = SHORTEST_SECONDS, 0
+        self.windows.length, self._opening, self._opens_at_home = SHORTEST_SECONDS, 0, False
         self._set_switch(old)
         choice = Choice(seconds=self.seconds, batch=self.batches, config=config, reason=move.reason)
         self._choices.append(choice)

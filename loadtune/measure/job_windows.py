@@ -51,6 +51,12 @@ class JobWindows:
         self._seconds, self._total, self._epochs, self._batches = 0.0, 0.0, 0, 0
         self._has_paused = self._began_at_wait = False
 
+    def fit(self, work: Work) -> None:
+        """The epoch has another length, which may hold more workers or fewer."""
+        old, self.work = self._window, work
+        self._window = Window(old.config, work.batches)
+        self._window.timings, self._window.first = old.timings, old.first
+
     def epoch_started(self, config: Config) -> None:
         if not (self._from_start and self._epochs and config == self._window.config):
             self.restart(config, from_start=True)

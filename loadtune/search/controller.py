@@ -1,5 +1,6 @@
 """Decides what the live loader runs next. Pure: it sees only windows and the job's progress."""
 
+import math
 import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -62,6 +63,8 @@ class Controller:
         self._shifts: list[int] = []
         self._failed: set[Config] = set()
         self._rough: set[Config] = set()
+        # The pace of the user's own settings when last seen, which outlasts the windows.
+        self._own_pace = math.inf
 
     def note_costs(self, **known: Any) -> None:
         """Those fields of `Costs` that no window shows."""
@@ -111,6 +114,8 @@ class Controller:
         """
         if is_rough and self.has_timed(trial.config):
             return False
+        if trial.config == self.space.baseline:
+            self._own_pace = _pace(trial)
         if self.advisor is not None and trial.config in self._rough:
             del self.advisor.model.trials[trial.config]
             self._rough.remove(trial.config)
@@ -178,6 +183,9 @@ class Controller:
         def affordable(config: Config, hunch: float = 0.0) -> bool:
             seconds = min(model.predict(config), best * (1 - hunch) if hunch else float("inf"))
             risk = self._risk(config, leader, progress)
+            if config == self.space.baseline and not self._switch_seconds(config, progress):
+                # Against the user's own settings, this can lose nothing.
+                return not is_rough
             is_bet = ledger.would_bet(risk, self._gain(seconds, config, leader, progress))
             if is_rough:
                 return is_bet and seconds * _ROUGH < best
@@ -217,11 +225,14 @@ class Controller:
             yield min(more, key=readers)
 
     def _doubts(self, leader: Config) -> Iterator[Config]:
-        """Close losers that were judged on a single window."""
+        """Close losers that were judged on a single window, or on one that is forgotten."""
         assert self.advisor is not None
         advisor, model = self.advisor, self.advisor.model
         if len(model.trials[leader]) < 3:
             return
+        own, pace = self.space.baseline, _pace(model.trials[leader][-1])
+        if advisor.is_open(own) and self._own_pace < _ROUGH * pace:
+            yield own
         for config in advisor.ranking():
             near = _ROUGH if config in self._rough else _WORTH_A_SECOND_LOOK
             is_close = model.measured(config) < near * model.measured(leader)

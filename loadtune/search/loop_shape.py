@@ -30,6 +30,9 @@ class LoopShape:
 
     def epoch_ended(self, batches: int) -> None:
         self.taken.append(max(1, batches))
+        if list(self.taken) == [1]:
+            # Most loops that look at one batch go on to train.
+            return
         longest = max(self.taken)
         if self.length is None or not self.length / _ALIKE <= longest <= self.length * _ALIKE:
             self.length = longest

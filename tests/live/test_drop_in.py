@@ -16,7 +16,7 @@ from loadtune.levers.lever import Job
 from loadtune.pipeline.source import Source
 from tests import samples
 from tests.conftest import children
-from tests.helpers import screened, assert_same, draw_all, seed_all, tensors, twin
+from tests.helpers import assert_same, draw_all, screened, seed_all, tensors, twin
 from tests.samples import Numbers
 
 LOADERS = {

@@ -1,0 +1,28 @@
+"""What starting and stopping readers costs a running job."""
+
+import time
+
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.records.config import Config
+from loadtune.search.statistics import WITH_STOPPING
+
+
+class Startups:
+    """Fills in `seconds`. Workers are all running once each has begun its first batch."""
+
+    def __init__(self, seconds: dict[Config, float]) -> None:
+        self._seconds, self._config, self._name = seconds, Config(), Config()
+        self._began, self._unheard = 0.0, 0
+
+    def reader_started(self, config: Config, name: Config, began: float, batches: int) -> None:
+        """Its time is kept under `name`."""
+        self._config, self._name, self._began = config, name, began
+        self._unheard = min(config.num_workers, batches)
+        self._seconds[name] = (time.perf_counter() - began) * WITH_STOPPING
+
+    def batch_arrived(self, fetched: FetchedBatch) -> None:
+        # An earlier batch is from earlier workers with the same settings.
+        if self._unheard and fetched.config == self._config and fetched.cost.began >= self._began:
+            self._unheard -= 1
+            if not self._unheard:
+                self._seconds[self._name] = (fetched.cost.began - self._began) * WITH_STOPPING
