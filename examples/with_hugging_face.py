@@ -1,10 +1,8 @@
-"""datasets, transformers and accelerate. The model is tiny and random, so nothing is downloaded."""
+"""datasets and transformers. The model is tiny and random, so nothing is downloaded."""
 
 import tempfile
-import warnings
 from pydoc_data.topics import topics
 
-import accelerate
 import datasets
 import tokenizers
 import transformers
@@ -21,9 +19,8 @@ def main():
     )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
     collator = transformers.DataCollatorWithPadding(tokenizer)
-    dataset = datasets.Dataset.from_dict(
-        {**tokenizer(texts), "labels": [len(t) % 2 for t in texts]}
-    )
+    labels = [len(text) % 2 for text in texts]
+    dataset = datasets.Dataset.from_dict({**tokenizer(texts), "text": texts, "labels": labels})
     config = transformers.BertConfig(
         vocab_size=len(tokenizer),
         hidden_size=16,
@@ -33,9 +30,6 @@ def main():
     )
     model = transformers.BertForSequenceClassification(config)
 
-    # The model's output carries the loss, so no step is needed.
-    result = loadtune.autotune(dataset, batch_size=16, collate_fn=collator, model=model)
-    print(result)
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -44,30 +38,19 @@ def main():
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
-            **result.trainer_kwargs,
         )
         trainer = transformers.Trainer(model, arguments, collator, dataset)
-        trainer.train()
-    assert trainer.get_train_dataloader().num_workers == result.loader_kwargs["num_workers"]
+        # The Trainer brings its loader, model, loss and number of epochs.
+        result = loadtune.autotune(trainer)
+        print(result)
+        result.apply(trainer).train()
+    assert trainer.get_train_dataloader().result == result
 
+    # With no Trainer, the model's output carries the loss, and "text" is left out all the same.
     # A stream gets at most one worker for each shard.
     stream = dataset.to_iterable_dataset(num_shards=2).shuffle(seed=0, buffer_size=32)
     streamed = loadtune.autotune(stream, batch_size=16, collate_fn=collator, model=model)
     assert streamed.config.num_workers <= 2 and streamed.speedup is not None
-
-    # Accelerate keeps pinned settings. Live tuning does not survive it, and loadtune says so.
-    accelerator, pinned = (
-        accelerate.Accelerator(),
-        loadtune.Config(num_workers=1, prefetch_factor=4),
-    )
-    loader = accelerator.prepare(
-        loadtune.DataLoader(dataset, 16, collate_fn=collator, config=pinned)
-    )
-    assert (loader.num_workers, loader.prefetch_factor, len(list(loader))) == (1, 4, 16)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        accelerator.prepare(loadtune.DataLoader(dataset, 16, collate_fn=collator))
-    assert any("live tuning does not run" in str(warning.message) for warning in caught)
     print("Trained with the Trainer.")
 
 

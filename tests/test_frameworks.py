@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import threading
+import warnings
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import loadtune
 from loadtune import Config, LoadtuneError
 from tests.conftest import python
 from tests.helpers import BRIEF, assert_same, codes, draw_all, result_for, seed_all, tensors, tune
-from tests.samples import Numbers, Reads
+from tests.samples import Numbers, Reads, Stream
 
 # The libraries take seconds to import, so these run with the examples.
 pytestmark = [
@@ -263,14 +264,14 @@ def lightning_parts(make_loader=torch.utils.data.DataLoader):
     return Data(), Model()
 
 
-def fit(data, model, folder, checkpoint=None):
+def fit(data, model, folder, checkpoint=None, **limits):
     import lightning
 
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
         folder, "{step}", every_n_train_steps=2, save_top_k=-1
     )
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=saver, **quiet)
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=saver, **quiet | limits)
     trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     return model.seen, dict(model.state_dict())
 
@@ -305,6 +306,38 @@ def test_a_lightning_checkpoint_resumes_with_the_batches_that_were_to_come(tmp_p
     seen, weights = fit(*lightning_parts(with_workers(0)), tmp_path)
     rest = fit(*lightning_parts(with_workers(1)), tmp_path / "b", tmp_path / f"step={step}.ckpt")
     assert_same(rest, (seen[step:], weights))
+
+
+class Unsized:
+    def __iter__(self):
+        return iter(range(48))
+
+
+@pytest.mark.parametrize("step", [2, 4, 6])
+@pytest.mark.parametrize(
+    ("kind", "limit"),
+    [("sized", 4), ("unsized", 1.0), ("unsized", 4), ("stream", 1.0), ("stream", 4)]
+    + [("own state", 1.0), ("own state in workers", 1.0)],
+)
+def test_lightning_loses_no_batch_that_it_holds_back_or_cuts_off(tmp_path, kind, limit, step):
+    from tests.live.test_resume_streams import Bookmarked
+
+    warnings.filterwarnings("ignore", "loadtune: to resume this iterable dataset, its first")
+
+    def as_rows(numbers):
+        return torch.tensor(numbers).float()[:, None].expand(-1, 8) / 100, torch.tensor(numbers) % 3
+
+    def make(*_, **__):
+        streams = {"stream": Stream(48), "own state": Bookmarked()}
+        dataset = streams.get(kind.removesuffix(" in workers"), Numbers(48))
+        sampler, workers = Unsized() if kind == "unsized" else None, 2 * ("workers" in kind)
+        config = Config(num_workers=workers)
+        return loadtune.DataLoader(dataset, 4, sampler=sampler, collate_fn=as_rows, config=config)
+
+    seen, _ = fit(*lightning_parts(make), tmp_path, limit_train_batches=limit)
+    checkpoint = tmp_path / f"step={step}.ckpt"
+    rest, _ = fit(*lightning_parts(make), tmp_path / "b", checkpoint, limit_train_batches=limit)
+    assert rest == seen[step:]
 
 
 def test_a_lightning_checkpoint_from_a_loader_with_no_state_loads(tmp_path):

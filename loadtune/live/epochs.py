@@ -30,7 +30,7 @@ from loadtune.pipeline.device import CopyStream
 from loadtune.pipeline.forecast import Forecast, can_guess, seed_of_epoch
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.samplers import is_plain, layers_of
+from loadtune.pipeline.samplers import is_well_known, layers_of
 from loadtune.pipeline.source import Source, describe_work, sampler_length, settings_of
 from loadtune.pipeline.stage import Stage
 from loadtune.pipeline.switching import Switch
@@ -192,7 +192,7 @@ class Epochs:
         return steering if steering and steering.added.is_watched else None
 
     def _watched(self, items: Iterator[Any], sampler: Any, source: Source) -> Iterator[Any]:
-        if self._steering is None or is_plain(sampler):
+        if self._steering is None or is_well_known(sampler):
             return items
         return watched_keys(items, sampler, source.dataset, self._steering.sampler_is_fed)
 

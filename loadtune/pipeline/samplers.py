@@ -26,6 +26,8 @@ _PLAIN = (
     data.WeightedRandomSampler,
     data.DistributedSampler,
 )
+# So do Accelerate's, which every loader of a Trainer has.
+_ACCELERATES = ("SeedableRandomSampler", "BatchSamplerShard", "SkipBatchSampler")
 
 
 class SamplerEpoch:
@@ -48,7 +50,7 @@ class SamplerEpoch:
             items = self._without_ending(index_sampler, sampler)
             self.items: Iterator[Any] = itertools.islice(items, passed_over, None)
             return
-        if is_plain(index_sampler):
+        if is_well_known(index_sampler):
             self.items = itertools.islice(index_sampler, passed_over, None)
         else:
             self.items = _on_own_rngs(iter(index_sampler), epoch, passed_over)
@@ -99,6 +101,15 @@ def _digests(states: list[Any]) -> list[int]:
 
 def is_plain(index_sampler: Any) -> bool:
     return type(inner_sampler(index_sampler)) in _PLAIN
+
+
+def is_well_known(index_sampler: Any) -> bool:
+    """Whether it can be read ahead with no care for the global generators, or for the loop."""
+    return all(
+        kind in (*_PLAIN, data.BatchSampler)
+        or (kind.__module__ == "accelerate.data_loader" and kind.__name__ in _ACCELERATES)
+        for kind in map(type, layers_of(index_sampler))
+    )
 
 
 def layers_of(sampler: Any) -> Iterator[Any]:

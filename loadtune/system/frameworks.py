@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+_LIGHTNING_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+
 
 def is_from(item: Any, package: str) -> bool:
     """Whether its class, or one that it inherits from, is that package's."""
@@ -29,9 +31,14 @@ def is_lightning(model: Any) -> bool:
     return hasattr(model, "training_step") and hasattr(model, "configure_optimizers")
 
 
-def is_called_by_lightning() -> bool:
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith(("lightning.pytorch.", "pytorch_lightning.")) for name in modules)
+def calling_lightning_trainer() -> Any:
+    """None unless this call comes from a Lightning Trainer's loops."""
+    for frame, _ in traceback.walk_stack(None):
+        if str(frame.f_globals.get("__name__")).startswith(_LIGHTNING_LOOPS):
+            trainer = getattr(frame.f_locals.get("self"), "trainer", None)
+            if trainer is not None:
+                return trainer
+    return None
 
 
 def untuned_base(prepared: Any) -> torch.utils.data.DataLoader[Any]:

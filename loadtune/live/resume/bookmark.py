@@ -28,7 +28,7 @@ from loadtune.records.loader_state import (
     unsaved,
 )
 from loadtune.records.record import Learnt
-from loadtune.system.frameworks import is_called_by_lightning
+from loadtune.system.frameworks import calling_lightning_trainer
 from loadtune.system.launchers import own_rank
 
 
@@ -86,7 +86,10 @@ class Bookmark:
             self._places, self.epochs = [], state["epochs"]
             self._is_loaded, self._first_opened = False, None
             # Lightning stops at `len()`, which a state from its first epoch cannot show.
-            self._earlier, self._ran_out = None, state["runs_out"] and not is_called_by_lightning()
+            self._earlier, self._ran_out = (
+                None,
+                state["runs_out"] and not calling_lightning_trainer(),
+            )
             self.order, self.stream = copy.deepcopy((state["order"], state["stream"]))
             if state["dataset"] is not None and has_state(loader.dataset):
                 loader.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
@@ -153,10 +156,11 @@ class Bookmark:
     def _state(self, loader: Any, learnt: Learnt | None) -> State:
         shufflers, source, place = Shufflers(loader), Source.of(loader), self.place
         now, (order, stream) = shufflers.moment(), copy.deepcopy((self.order, self.stream))
+        is_ahead, is_cut = _as_lightning_has_it(place)
         if order is None and isinstance(place, Order) and place.is_opened:
-            order = place.saved(now)
-        if stream is None and isinstance(place, StreamPlace):
-            stream = place.saved()
+            order = None if is_cut and not place.has_had_all else place.saved(now, is_ahead)
+        if stream is None and isinstance(place, StreamPlace) and not is_cut:
+            stream = place.saved(is_ahead)
         if learnt is not self._tuning[0]:
             self._tuning = learnt, msgspec.json.encode(learnt).decode()
         # A sampler's length can be slow to find, and Accelerate saves at every batch.
@@ -177,6 +181,15 @@ class Bookmark:
             "stream": stream,
             "tuning": self._tuning[1],
         }
+
+
+def _as_lightning_has_it(place: Place | None) -> tuple[bool, bool]:
+    """Whether it holds a batch back, as it does where it cannot tell which is the last; and
+    whether `limit_train_batches` has ended the epoch."""
+    if place is None or place.is_complete or (trainer := calling_lightning_trainer()) is None:
+        return False, False
+    had = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    return place.batches == had + 1, had >= trainer.num_training_batches
 
 
 def _describe(loader: Any) -> dict[str, Any]:

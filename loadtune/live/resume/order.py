@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -102,7 +103,7 @@ class Order(Place):
             self._broken_at = self.shufflers.moment()
             self.epoch.broken_off()
 
-    def saved(self, now: Moment) -> SavedOrder | None:
+    def saved(self, now: Moment, without_last: bool = False) -> SavedOrder | None:
         """A sampler's own state may say that its pass is used up, so it is run to that end too."""
         if self.is_complete and not self.shufflers.has_states:
             return None
@@ -112,7 +113,7 @@ class Order(Place):
             "number": self.number,
             "seed": self.seed,
             "reached": self._reached,
-            "owed": sorted(self._owed),
+            "owed": sorted(self._owed | ({self._reached - 1} - {-1} if without_last else set())),
             "last_keys": _checksum(self._last_keys) if self._reached else None,
             "is_over": self.is_complete or self.has_had_all,
             "opened": self._opened.saved(),
@@ -173,4 +174,7 @@ class Order(Place):
 
 def _checksum(keys: Any) -> int:
     """Of 32 bits, which any format can hold."""
-    return checksum(keys[:_CHECKED_KEYS] if isinstance(keys, list) else keys) % 2**32
+    first = keys[:_CHECKED_KEYS] if isinstance(keys, list) else [keys]
+    # Accelerate saves at every batch, so the usual keys take the short way.
+    is_usual = all(type(key) in (int, str) for key in first)
+    return zlib.crc32(ascii(first).encode()) if is_usual else checksum(first) % 2**32

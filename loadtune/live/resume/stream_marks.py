@@ -45,6 +45,7 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
 
     def __init__(self, source: Source, saved: SavedStream | None) -> None:
         self.source, self._saved, self._may_be_spent = source, saved, False
+        self._is_read_ahead = frameworks.calling_lightning_trainer() is not None
 
     def __iter__(self) -> Iterator[Marked]:
         info, saved, self._saved = torch.utils.data.get_worker_info(), self._saved, None
@@ -66,7 +67,8 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
 
         def mark(has_batch: bool, has_ended: bool) -> Mark:
             # In the loop's own process, the state can be asked for when it is wanted.
-            state = pacer.take(dataset.state_dict, surely=has_ended) if info else None
+            is_due = info or self._is_read_ahead
+            state = pacer.take(dataset.state_dict, surely=has_ended) if is_due else None
             return Mark(worker, state, has_batch, has_ended)
 
         while len(taken := list(itertools.islice(samples, size))) == size:
@@ -117,13 +119,11 @@ class StreamPlace(Place):
         self._has_marks, self._turn, self._waiting = dataset is not None, 0, set[int]()
         # For each worker: its last state, its batches since, and whether it has ended.
         self._marks: list[tuple[bytes | None, int, bool]] = [(None, 0, False)] * max(1, workers)
+        self._before_last: StreamPlace | None = None
 
     def carry_on(self, saved: SavedStream) -> None:
-        self.batches, self._turn, self._waiting = (
-            saved["batches"],
-            saved["turn"],
-            {*saved["waiting"]},
-        )
+        self.batches, self._turn = saved["batches"], saved["turn"]
+        self._waiting = set(saved["waiting"])
         for worker, own in enumerate(saved["marks"] or ()):
             state = None if own["state"] is None else pickle.dumps(own["state"])
             self._marks[worker] = state, own["since"], own["has_ended"]
@@ -144,19 +144,26 @@ class StreamPlace(Place):
         self._waiting.discard(mark.worker)
 
     def delivered(self, fetched: FetchedBatch) -> None:
+        self._before_last = None
+        before = self._before_last = copy.copy(self)
+        before._marks, before._waiting = list(self._marks), set(self._waiting)
         self.batches += 1
         self._has_marks &= isinstance(fetched.note, Mark)
         if self._has_marks:
             self.take_note(fetched.note)
             self._turn = (fetched.note.worker + 1) % len(self._marks)
 
-    def saved(self) -> SavedStream | None:
+    def saved(self, without_last: bool = False) -> SavedStream | None:
+        place = self._before_last if without_last and self._before_last else self
+        return place._saved(asks_dataset=not (self.workers or without_last))
+
+    def _saved(self, asks_dataset: bool) -> SavedStream | None:
         marks: list[SavedWorker] = [
             {"state": pickle.loads(state) if state else None, "since": since, "has_ended": ended}
             for state, since, ended in self._marks
         ]
         is_over = self.is_complete or (not self._waiting and all(m["has_ended"] for m in marks))
-        if self._has_marks and not self.workers and (self.batches or is_over):
+        if self._has_marks and asks_dataset and (self.batches or is_over):
             marks[0].update({"state": copy.deepcopy(self._dataset.state_dict()), "since": 0})
         if is_over and not self._has_marks:
             return None
