@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from loadtune.live import screen_cost
 from loadtune.live.background_screen import BackgroundScreen
 from loadtune.measure.job_windows import JobWindows
 from loadtune.measure.meter import Meter, Timing
@@ -24,7 +25,6 @@ from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.screen.breakdown import scaled_to
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_batch, note_verdict
-from loadtune.screen.readings import READING_SECONDS
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.choice import Chooser
 from loadtune.search.cost_model import CostModel
@@ -38,7 +38,6 @@ from loadtune.system.launchers import in_process_group
 Mode = Literal["live", "watch"]
 # A loader's work, its machine and the user's settings.
 Survey = tuple[Work, Machine, Config]
-_SCREEN_PASSES = 5
 # Asking which GPU is in use takes too long to do for every batch.
 _FIRST_STEPS = 3
 # Rule of thumb: the screen of a dataset whose whole epoch is shorter has answered by then.
@@ -94,7 +93,7 @@ class Monitor:
         if not fork.can_isolate(self.source.method):
             if batch_seconds is None:
                 return
-            stall = screen_seconds(batch_seconds / (self.space.work.batch_size or 1))
+            stall = screen_cost.seconds(batch_seconds / (self.space.work.batch_size or 1))
         if not stall or self.ledger.must_spare(stall):
             self.hear(self.screen.begin(self.source))
 
@@ -199,11 +198,6 @@ class Monitor:
             costs = replace(costs, step_busy=busy and min(busy, costs.step or busy))
         step = Step(costs.step, costs.step_busy)
         return costs, tuple(with_gpu_time(trial, work, costs, step) for trial in trials)
-
-
-def screen_seconds(sample_seconds: float) -> float:
-    """About how long the screen takes. It has a few passes, each over 4 to 34 samples."""
-    return _SCREEN_PASSES * min(34 * sample_seconds, max(4 * sample_seconds, 2 * READING_SECONDS))
 
 
 class TimedEpoch:

@@ -13,13 +13,13 @@ import torch
 from loadtune import levers
 from loadtune.levers.lever import Job
 from loadtune.levers.sample_cache import store_in
+from loadtune.live import screen_cost
 from loadtune.live.acquaintance import acquaintance_with, way_of_reading
 from loadtune.live.added import AddedReaders
 from loadtune.live.monitor import (
     Monitor,
     Survey,
     TimedEpoch,
-    screen_seconds,
     warn_of,
     warn_of_lapse,
 )
@@ -44,14 +44,12 @@ from loadtune.search.controller import Move, Progress
 from loadtune.search.notes import hazard_findings
 from loadtune.system import devices, fork
 
-# These four are rules of thumb, which `make bench`'s live jobs check.
+# These three are rules of thumb, which `make bench`'s live jobs check.
 _LONGEST_WINDOW_SECONDS = 1.5
 # The job's first guess is made after this long. A batch that takes as long is evidence by itself.
 _FIRST_GUESS_SECONDS = 0.05
 # A first step sets things up. Where it is this small a part, that makes no difference.
 _SMALL_FIRST_STEP = 0.15
-# What the loop loses to starting a forked screen.
-_FORKING_SECONDS = 0.03
 # With no length given, persistent workers are scored as if the job had this many epochs.
 _ASSUMED_EPOCHS = 10
 # An H200 took batches at 7.3 GB/s, or 55 pinned. A live loader cannot stop the loop to time that.
@@ -190,7 +188,7 @@ class LiveTuner(Monitor):
         self._heed_history(verdict)
         self._observe(self.windows.so_far(), is_rough=True)
         self._is_due = self._is_due_between = True
-        if self._lacks_cores_for_screen():
+        if screen_cost.crowds(self._controller, self._config):
             self.windows.restart(self._config)
 
     def learnt(self) -> Learnt | None:
@@ -322,7 +320,7 @@ class LiveTuner(Monitor):
     def _screen_at_once(self, keys: list[Any], sample_seconds: float) -> None:
         """Beside a slow first batch, so that the answer is there when the first step has run."""
         reading = sample_seconds * len(keys) * (self.space.work.batches - 1)
-        if self.space.work.max_workers != 0 and reading > 4 * screen_seconds(sample_seconds):
+        if self.space.work.max_workers != 0 and reading > 4 * screen_cost.seconds(sample_seconds):
             self.screen.offer_keys(keys)
             self.hear(self.screen.begin(self.source))
 
@@ -337,27 +335,10 @@ class LiveTuner(Monitor):
         self.ledger.lost += time.perf_counter() - began
 
     def _could_repay_screen(self) -> bool:
-        if (advisor := self._controller.advisor) is None:
-            return False
-        model, left = advisor.model, self._progress(False).in_job
-        making = model.costs.batch_cpu + model.costs.batch_wait
-        seconds = screen_seconds(making / (self._work.batch_size or 1))
-        best, gain = self._controller.promise(left)
-        is_forked = fork.can_isolate(self.source.method)
-        cost = _FORKING_SECONDS + seconds * (not is_forked or self._lacks_cores_for_screen())
+        left, levers_wait = self._progress(False).in_job, self._standing.needs_screen
+        best, is_worth = screen_cost.weigh(self._controller, self._config, left, levers_wait)
         self.screen.with_workers |= best.num_workers > 0
-        # What the standing levers would save, only the screen can tell.
-        gain = max(gain, making * left / 2 * self._standing.needs_screen)
-        return self._recalled not in (None, self._home) or self.ledger.would_bet(cost, gain)
-
-    def _lacks_cores_for_screen(self) -> bool:
-        """Whether it and the job slow each other."""
-        if (advisor := self._controller.advisor) is None:
-            return True
-        model, config = advisor.model, self._config
-        parts = model.parts(config)
-        used = (parts.cpu + parts.step_cpu) / model.shape(config).steady
-        return model.step_fills_cores or used + 1 > self.space.machine.cores
+        return is_worth or self._recalled not in (None, self._home)
 
     def _observe(self, trial: Trial | None, *, is_rough: bool = False) -> None:
         if trial is None:
@@ -365,7 +346,9 @@ class LiveTuner(Monitor):
         self._is_due = self._is_due_between = True
         self._learnt = None
         self._move(self._steering.fit_cores(trial, self._config))
-        is_rough = is_rough or (self.screen.is_running and self._lacks_cores_for_screen())
+        is_rough = is_rough or (
+            self.screen.is_running and screen_cost.crowds(self._controller, self._config)
+        )
         if self._controller.observe(trial, is_rough=is_rough, **self.windows.of_step):
             self.windows.length = SHORTEST_SECONDS
 
