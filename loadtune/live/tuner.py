@@ -237,7 +237,7 @@ class LiveTuner(Monitor):
             self._controller.forget()
         if self._adds_workers(self._config) and not self.screen.clears_workers(source):
             self._move(Move(self._home, "the dataset has changed, and is being screened again"))
-        elif self._is_due_between:
+        elif self._is_due_between and not self.screen.busy:
             self._decide(between_epochs=True)
         self._history.epoch_begins(self._config)
 

@@ -1,6 +1,7 @@
 """How a batch crosses from a worker to the loop's process."""
 
 import contextlib
+import ctypes
 import io
 import pickle
 import weakref
@@ -43,10 +44,14 @@ class _Packer(ForkingPickler):
 
 
 def _fits_a_pipe(tensor: torch.Tensor, most: int) -> bool:
-    if not (_is_dense(tensor) and 0 < tensor.nbytes <= most and tensor.is_contiguous()):
+    if not (_is_plain_bytes(tensor) and 0 < tensor.nbytes <= most and not vars(tensor)):
         return False
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _is_plain_bytes(tensor: torch.Tensor) -> bool:
     is_odd = tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return not (is_odd or vars(tensor)) and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return _is_dense(tensor) and not is_odd and tensor.is_contiguous()
 
 
 def _from_bytes(values: bytes, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -89,8 +94,17 @@ def unshare(tensors: Sequence["weakref.ref[torch.Tensor]"]) -> None:
         else:
             # Some layouts cannot be given other memory.
             with contextlib.suppress(RuntimeError):
-                tensor.data = tensor.data.clone()
+                tensor.data = _copied(tensor.data)
     _still_shared.extend([large] if large else [])
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    """On one thread. `clone` would wait for a team of them, on cores that workers have filled."""
+    if not _is_plain_bytes(tensor):
+        return tensor.clone()
+    copy = torch.empty_like(tensor)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return copy
 
 
 def _is_dense(part: Any) -> bool:

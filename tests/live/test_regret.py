@@ -110,6 +110,12 @@ def test_no_screen_is_begun_where_no_change_could_repay_it():
     assert (job.host.screens, counts(job)) == (0, [0])
 
 
+def test_a_screen_that_one_short_epoch_cannot_repay_is_begun_once_the_job_can():
+    world = World(cores=1, cpu=0.0, read=0.002, step=0.001, batches=80, launch=0.001, boot=0.001)
+    job = run(world, for_steps(loops.epochs, 2400))
+    assert job.host.screens == 1 and counts(job)[-1] > 0
+
+
 @pytest.mark.parametrize("shape", [loops.break_early, loops.new_loader_each_epoch, loops.next_iter])
 def test_the_users_own_workers_are_screened_once(shape):
     job = run(replace(STEP_BOUND, batches=40), for_steps(shape, 400), Config(num_workers=2))
