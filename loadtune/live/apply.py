@@ -94,14 +94,14 @@ class _TunedLoaders:
     trainer: Any
     device: Any
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         # `model_init` makes the model anew at each `train()`.
         _change_trainers_model(self.result, self.trainer)
         given = {each: each.base_dataloader for each in arguments if frameworks.is_prepared(each)}
         try:
             for prepared in given:
                 prepared.base_dataloader = frameworks.untuned_base(prepared)
-            loader, result = self._loadtune_own(*arguments), self.result
+            loader, result = self._loadtune_own(*arguments, **keywords), self.result
         finally:
             for prepared, base in given.items():
                 prepared.base_dataloader = base

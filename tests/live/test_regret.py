@@ -111,7 +111,7 @@ def test_no_screen_is_begun_where_no_change_could_repay_it():
 
 
 def test_a_screen_that_one_short_epoch_cannot_repay_is_begun_once_the_job_can():
-    world = World(cores=1, cpu=0.0, read=0.002, step=0.001, batches=80, launch=0.001, boot=0.001)
+    world = World(cores=1, cpu=0.0, read=0.002, step=0.004, batches=60, launch=0.001, boot=0.001)
     job = run(world, for_steps(loops.epochs, 2400))
     assert job.host.screens == 1 and counts(job)[-1] > 0
 
