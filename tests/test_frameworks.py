@@ -19,7 +19,7 @@ from tests.samples import Numbers, Reads, Stream
 # The libraries take seconds to import, so these run with the examples.
 pytestmark = [
     pytest.mark.examples,
-    pytest.mark.filterwarnings("error:loadtune"),
+    pytest.mark.filterwarnings("ignore:The dirpath has changed", "error:loadtune"),
     pytest.mark.usefixtures("one_thread"),
 ]
 
