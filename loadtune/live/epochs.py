@@ -25,7 +25,7 @@ from loadtune.live.resume.place import Place
 from loadtune.live.stream_epoch import StreamEpoch
 from loadtune.live.tuner import LiveTuner
 from loadtune.live.watcher import Watcher
-from loadtune.pipeline.build import build
+from loadtune.pipeline.build import build, stages_after
 from loadtune.pipeline.device import CopyStream
 from loadtune.pipeline.forecast import Forecast, can_guess, seed_of_epoch
 from loadtune.pipeline.holdings import Holdings
@@ -125,9 +125,7 @@ class Epochs:
         return iterator
 
     def around(self, source: Stage, sized: Any, timed: TimedEpoch | None, place: Place) -> Any:
-        stage = build(
-            source, None, meter=timed.meter.around if timed else None, stream=self._stream
-        )
+        stage = stages_after(source, timed.meter.around if timed else None, self._stream)
         return self._kept(EpochIterator(stage, sized, timed, place), place)
 
     def expect(self, dataset: Any) -> None:

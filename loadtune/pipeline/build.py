@@ -11,25 +11,26 @@ from loadtune.pipeline.transport import Patience, PersistentReader, Transport
 
 
 def build(
-    keys: Keys | Stage,
-    plan: Plan | Switch | None,
+    keys: Keys,
+    plan: Plan | Switch,
     patience: Patience | None = None,
     kept: PersistentReader | None = None,
     meter: Callable[[Stage], Stage] | None = None,
     stream: CopyStream | None = None,
 ) -> Stage:
-    """One epoch, with its readers started. In place of `keys`, it takes a transport.
-    `meter` goes round the transport. With a `stream`, batches move to its device.
-    """
+    """One epoch, with its readers started."""
     stage: Stage
-    if isinstance(keys, Keys):
-        assert plan is not None
-        terms = patience or Patience(), kept or PersistentReader()
-        if isinstance(plan, Switch):
-            stage = SwitchingTransport(keys, plan, *terms)
-        else:
-            (stage := Transport(keys, plan, *terms)).start()
+    terms = patience or Patience(), kept or PersistentReader()
+    if isinstance(plan, Switch):
+        stage = SwitchingTransport(keys, plan, *terms)
     else:
-        stage = keys
-    stage = stage if meter is None else meter(stage)
+        (stage := Transport(keys, plan, *terms)).start()
+    return stages_after(stage, meter, stream)
+
+
+def stages_after(
+    transport: Stage, meter: Callable[[Stage], Stage] | None, stream: CopyStream | None
+) -> Stage:
+    """`meter` goes round the transport. With a `stream`, batches move to its device."""
+    stage = transport if meter is None else meter(transport)
     return stage if stream is None else ToDevice(stage, stream)

@@ -129,12 +129,12 @@ class StockTransport(Stage):
     """torch's own iterator, unchanged: for iterable datasets, and loaders that are only watched."""
 
     def __init__(self, iterator: Iterator[Any], plan: Plan) -> None:
-        self._iterator, self.plan, self._stopwatch, self._drawn = iterator, plan, Stopwatch(), 0
+        self._iterator, self._plan, self._stopwatch, self._drawn = iterator, plan, Stopwatch(), 0
 
     def __next__(self) -> FetchedBatch:
         self._stopwatch.start()
         fetched = FetchedBatch(self._drawn, next(self._iterator), self._stopwatch.stop())
-        fetched.config, fetched.looks_ahead = self.plan.config, self.plan.looks_ahead
+        fetched.config, fetched.looks_ahead = self._plan.config, self._plan.looks_ahead
         self._drawn += 1
         return fetched
 

@@ -79,17 +79,14 @@ class Bookmark:
                 return
             with suppress(msgspec.DecodeError):
                 self.learnt = msgspec.json.decode(state["tuning"] or "null", type=Learnt | None)
-            _check_data(state["data"], _describe(loader))
             shufflers = Shufflers(loader)
+            _check_data(state["data"], _describe(loader, Source.of(loader), shufflers))
             if state["rank"] != own_rank():
                 _fit_to_this_rank(state, shufflers)
             self._places, self.epochs = [], state["epochs"]
-            self._is_loaded, self._first_opened = False, None
+            self._is_loaded, self._first_opened, self._earlier = False, None, None
             # Lightning stops at `len()`, which a state from its first epoch cannot show.
-            self._earlier, self._ran_out = (
-                None,
-                state["runs_out"] and not calling_lightning_trainer(),
-            )
+            self._ran_out = state["runs_out"] and not calling_lightning_trainer()
             self.order, self.stream = copy.deepcopy((state["order"], state["stream"]))
             if state["dataset"] is not None and has_state(loader.dataset):
                 loader.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
@@ -165,7 +162,7 @@ class Bookmark:
             self._tuning = learnt, msgspec.json.encode(learnt).decode()
         # A sampler's length can be slow to find, and Accelerate saves at every batch.
         if (key := (place, id(source.dataset), length_of(source.dataset))) != self._data[0]:
-            self._data = key, _describe(loader)
+            self._data = key, _describe(loader, source, shufflers)
         has_own = has_state(source.dataset) and not source.iterable
         return {
             "format": FORMAT,
@@ -192,8 +189,8 @@ def _as_lightning_has_it(place: Place | None) -> tuple[bool, bool]:
     return place.batches == had + 1, had >= trainer.num_training_batches
 
 
-def _describe(loader: Any) -> dict[str, Any]:
-    source, sampler = Source.of(loader), inner_sampler(Shufflers(loader).sampler)
+def _describe(loader: Any, source: Source, shufflers: Shufflers) -> dict[str, Any]:
+    sampler = inner_sampler(shufflers.sampler)
     return {
         "the kind of dataset": "iterable" if source.iterable else "map-style",
         "the number of samples": length_of(source.dataset),

@@ -43,9 +43,9 @@ class Marked:
 class MarkedStream(torch.utils.data.IterableDataset[Marked]):
     """Batches a stream as torch does. Its first pass carries on from `saved`."""
 
-    def __init__(self, source: Source, saved: SavedStream | None) -> None:
+    def __init__(self, source: Source, saved: SavedStream | None, is_read_ahead: bool) -> None:
         self.source, self._saved, self._may_be_spent = source, saved, False
-        self._is_read_ahead = frameworks.calling_lightning_trainer() is not None
+        self._is_read_ahead = is_read_ahead
 
     def __iter__(self) -> Iterator[Marked]:
         info, saved, self._saved = torch.utils.data.get_worker_info(), self._saved, None
@@ -119,6 +119,8 @@ class StreamPlace(Place):
         self._has_marks, self._turn, self._waiting = dataset is not None, 0, set[int]()
         # For each worker: its last state, its batches since, and whether it has ended.
         self._marks: list[tuple[bytes | None, int, bool]] = [(None, 0, False)] * max(1, workers)
+        # Only Lightning holds a batch back, and so may ask for the place before the last one.
+        self.is_read_ahead = frameworks.calling_lightning_trainer() is not None
         self._before_last: StreamPlace | None = None
 
     def carry_on(self, saved: SavedStream) -> None:
@@ -144,9 +146,10 @@ class StreamPlace(Place):
         self._waiting.discard(mark.worker)
 
     def delivered(self, fetched: FetchedBatch) -> None:
-        self._before_last = None
-        before = self._before_last = copy.copy(self)
-        before._marks, before._waiting = list(self._marks), set(self._waiting)
+        if self.is_read_ahead:
+            self._before_last = None
+            before = self._before_last = copy.copy(self)
+            before._marks, before._waiting = list(self._marks), set(self._waiting)
         self.batches += 1
         self._has_marks &= isinstance(fetched.note, Mark)
         if self._has_marks:

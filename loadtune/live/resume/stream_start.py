@@ -35,7 +35,7 @@ def start_stream(loader: Any, held: list[Any], saved: SavedStream | None = None)
     saved = saved if saved and saved["workers"] == workers and is_same_copy else None
     if saved is not None:
         place.carry_on(saved)
-    marked = _like(loader, workers, MarkedStream(Source.of(loader), saved))
+    marked = _like(loader, workers, MarkedStream(Source.of(loader), saved, place.is_read_ahead))
     return Started(torch_internals.stock_iterator(marked, held), place, True)
 
 
@@ -47,7 +47,7 @@ def resume_stream(loader: Any, held: list[Any], saved: SavedStream, most: int | 
     is_marked = saved["marks"] is not None and has_state(loader.dataset) and not is_capped
     place = StreamPlace(opened, workers, loader.dataset if is_marked else None)
     place.carry_on(saved if is_marked else {**saved, "marks": None})
-    marked = MarkedStream(Source.of(loader), saved) if is_marked else None
+    marked = MarkedStream(Source.of(loader), saved, place.is_read_ahead) if is_marked else None
     # Kept workers must be of the kind that the next epoch expects.
     is_kept = workers == loader.num_workers and is_marked == has_state(loader.dataset)
     now = shufflers.moment()
