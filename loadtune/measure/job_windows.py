@@ -104,12 +104,20 @@ class JobWindows:
             if self._total < self.length / 2 or not counts:
                 return None
             trial = self._trial()
+        elif self._is_only_evidence(config):
+            trial = self._trial()
         self.restart(config)
         return trial
 
     def so_far(self) -> Trial | None:
         """The unfinished window: a first guess, or all there is of a short job."""
         return self._trial() if self._window.timings else None
+
+    def _is_only_evidence(self, config: Config) -> bool:
+        """Workers that began late in an epoch may have time for one round after their warm-up."""
+        window = self._window
+        is_first = bool(window.first) and config == window.config and not self.rhythm.period
+        return is_first and window.timed >= window.unit > 1 and self._seconds >= self.length
 
     def _begin_after(self, batches: int) -> None:
         self._window.first, self._seconds = batches, 0.0

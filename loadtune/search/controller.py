@@ -191,7 +191,12 @@ class Controller:
                 return is_bet and seconds * _ROUGH < best
             return is_bet or ledger.can_spare(2 * risk)
 
+        # The loop may be held up by what the model cannot see, such as another loader.
+        is_fed = self.has_timed(current) and (model.trials[current][-1].wait_share or 0.0) < TIE
+
         def is_open(config: Config) -> bool:
+            if is_fed and batches_in_flight(config) > batches_in_flight(current):
+                return False
             return config in model.trials or (self._pinned(config) == config and affordable(config))
 
         trying = advisor.worth_trying(is_open)
