@@ -38,7 +38,8 @@ class Rhythm:
             return "step"
         self._in_a_row += 1
         if timing.queued is not None:
-            is_wait = timing.step <= self._limit + 2 * timing.queued
+            # The device's backlog must account for all that this step has over the usual one.
+            is_wait = timing.step <= self.usual + _GAP_SECONDS + 2 * timing.queued
         elif timing.step_cpu > timing.step / 2:
             is_wait = False
         else:

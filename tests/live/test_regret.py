@@ -53,8 +53,8 @@ def excess(seed):
         range(66),
         # A look at one batch before each epoch, which many workers make dear.
         [204, 402, 490, 666, 1656, *range(70, 80)],
-        # Two zipped loaders on storage that is already full.
-        [1220],
+        # Two zipped loaders on full storage; and idle gaps that are nearly a wait for the GPU.
+        [1220, 3045],
         pytest.param(range(100, 700), marks=pytest.mark.slow),
     ],
 )
