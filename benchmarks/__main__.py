@@ -19,13 +19,14 @@ from benchmarks import (
     shapes,
     simulation,
     timing,
+    turns,
 )
 from benchmarks.long_jobs import LONG_JOBS
 from benchmarks.workloads import WORKLOADS
 from loadtune.system.machine import look_at_machine
 
 PARTS = ("epochs", "levers", "memory", "picks", "noise", "live", "shapes", "resume")
-PARTS += ("resources", "simulation")
+PARTS += ("turns", "resources", "simulation")
 
 
 def main() -> None:
@@ -60,6 +61,8 @@ def main() -> None:
                 live.run_pinned_threads(workload("wait-8ms"), best("wait-8ms"))
         if "shapes" in options.parts:
             shapes.run(workload, options.repeats)
+        if "turns" in options.parts:
+            turns.run(workload)
         if "resume" in options.parts:
             resume.run()
         if "noise" in options.parts:

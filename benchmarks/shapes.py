@@ -13,7 +13,7 @@ from loadtune import Config
 from tests import loops
 
 # Where tuning has the least to win: workers that already fill the cores, and a step that does.
-_STARTS = (("jpeg-512", 2), ("cnn-cpu", 0))
+STARTS = (("jpeg-512", 2), ("cnn-cpu", 0))
 _SHORT_STEPS = 32
 
 
@@ -51,14 +51,14 @@ def run(workload: Callable[[str], Workload], repeats: int) -> None:
     )
     for number, shape in enumerate(loops.SHAPES):
         # Every shape is run short on both. Long runs are dear, so they take turns.
-        for place, (name, workers) in enumerate(_STARTS):
+        for place, (name, workers) in enumerate(STARTS):
             work = workload(name)
             stock = _Job(work, timing.stock(work, Config(num_workers=workers)))
             jobs = stock, _Job(work, timing.ours(work, num_workers=workers))
             theirs, ours = _side_by_side(shape, jobs, _SHORT_STEPS, repeats)
             cells = [shown(theirs.whole), f"{median(ours.whole) - median(theirs.whole):+.2f}"]
             cells += ["not run"] * 3
-            if place == number % len(_STARTS) and shape is not loops.one_epoch_cut_short:
+            if place == number % len(STARTS) and shape is not loops.one_epoch_cut_short:
                 steps = 4 * _SHORT_STEPS
                 steps = round(steps * JOB_SECONDS / _seconds(shape, stock, steps))
                 theirs, ours = _side_by_side(shape, jobs, steps, repeats)
