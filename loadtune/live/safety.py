@@ -40,6 +40,8 @@ class StateHistory:
         self._is_watched = is_watched and plain_tensors(source) is None
         self._steps_left = _WATCHED_STEPS if self._is_watched and not baseline.num_workers else 0
         self._before_step: StateWatch | None = None
+        # In a loop that takes one batch and leaves, no step ends, so watching one is wasted.
+        self._only_glances = self._has_stepped = False
         self._changed: set[str] = set()
         # The state that the user's own workers were started with.
         self._workers_have: StateWatch | None = None
@@ -53,17 +55,19 @@ class StateHistory:
         self._steps_left, self._before_step = 0, None
 
     def epoch_begins(self, config: Config) -> None:
-        self._before_step = None
+        self._only_glances |= self._before_step is not None and not self._has_stepped
+        self._before_step, self._has_stepped = None, False
         persists = self._baseline.persistent_workers and self._workers_have is not None
         if self._is_watched and self._baseline.num_workers and not persists:
             self._workers_have = StateWatch(self._roots, quick=True) if config.num_workers else None
 
     def step_begins(self) -> None:
-        if self._steps_left:
+        if self._steps_left and not self._only_glances:
             self._before_step = StateWatch(self._roots, quick=True)
 
     def step_ended(self) -> None:
         watch, self._before_step = self._before_step, None
+        self._only_glances, self._has_stepped = False, True
         if watch is not None:
             self._steps_left -= 1
             changes = (c for c in watch.changes() if not (isinstance(c, Binding) and c.was_empty))
