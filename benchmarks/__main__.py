@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    advice,
     cache_memory,
     levers,
     live,
@@ -26,7 +27,7 @@ from benchmarks.workloads import WORKLOADS
 from loadtune.system.machine import look_at_machine
 
 PARTS = ("epochs", "levers", "memory", "picks", "noise", "live", "shapes", "resume")
-PARTS += ("turns", "resources", "simulation")
+PARTS += ("turns", "advice", "resources", "simulation")
 
 
 def main() -> None:
@@ -63,6 +64,8 @@ def main() -> None:
             shapes.run(workload, options.repeats)
         if "turns" in options.parts:
             turns.run(workload)
+        if "advice" in options.parts:
+            advice.run(each(workload), Path(scratch), options.repeats)
         if "resume" in options.parts:
             resume.run()
         if "noise" in options.parts:

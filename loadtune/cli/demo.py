@@ -14,7 +14,7 @@ from torch import nn
 
 from loadtune.api import autotune
 from loadtune.cli.images import ImageFiles, training_transform
-from loadtune.cli.outputs import Outputs
+from loadtune.cli.outputs import Outputs, say
 from loadtune.cli.photographs import CREDIT, write_crops
 from loadtune.cli.tune import report
 from loadtune.pipeline.device import to_device
@@ -28,9 +28,9 @@ _BATCH_SIZE, _EPOCHS = 32, 8
 
 def run(options: argparse.Namespace) -> int:
     outputs = Outputs(options)
-    say = partial(print, file=sys.stderr if outputs.json_only else sys.stdout, flush=True)
+    tell = partial(say, file=sys.stderr if outputs.json_only else sys.stdout)
     device = devices.accelerator() or devices.CPU
-    say(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n")
+    tell(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n")
     with tempfile.TemporaryDirectory(prefix="loadtune-demo-") as folder:
         write_crops(Path(folder), _IMAGES, _STORED_SIZE)
         dataset = ImageFiles(folder, training_transform(_CROP))
@@ -40,9 +40,9 @@ def run(options: argparse.Namespace) -> int:
         training: dict[str, Any] = {"model": model, "step": _loss, "optimizer": optimizer}
         tune = partial(autotune, starting, epochs=_EPOCHS, allow=UNCHANGING, **training)
         result = report(tune, outputs)
-        say(f"\nTraining for {_EPOCHS} epochs with each:")
+        tell(f"\nTraining for {_EPOCHS} epochs with each:")
         before = _train(model, optimizer, starting, device)
-        say(f"  starting settings, {label(result.baseline)}: {before:.2f} s")
+        tell(f"  starting settings, {label(result.baseline)}: {before:.2f} s")
         kwargs = result.loader_kwargs
         with warnings.catch_warnings():
             # torch warns of more workers than cores, but this count was measured.
@@ -50,11 +50,11 @@ def run(options: argparse.Namespace) -> int:
             stock = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True, **kwargs)
             between = _train(model, optimizer, stock, device)
         del stock
-        say(f"  best for torch's own loader, {label(Config(**kwargs))}: {between:.2f} s")
+        tell(f"  best for torch's own loader, {label(Config(**kwargs))}: {between:.2f} s")
         tuned = result.apply(starting, device=device)
         after = _train(result.apply(model), optimizer, tuned, device)
-        say(f"  tuned settings, {label(result.config)}: {after:.2f} s")
-        say(f"  measured speed-up: {before / after:.2f}; over torch's best, {between / after:.2f}")
+        tell(f"  tuned settings, {label(result.config)}: {after:.2f} s")
+        tell(f"  measured speed-up: {before / after:.2f}; over torch's best, {between / after:.2f}")
     return 0
 
 

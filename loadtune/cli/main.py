@@ -1,20 +1,22 @@
 """Parses the command line. It imports no torch, so that `--help` answers at once."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from loadtune.records.errors import LoadtuneError, printable
+from loadtune.cli.outputs import complain, say
+from loadtune.records.errors import LoadtuneError, describe_error, lacks_descriptors, printable
 from loadtune.records.log import log
 from loadtune.records.options import LEVERS
 from loadtune.records.version import __version__
 
 BAD_INPUT, INTERRUPTED = 2, 130
+_START_METHODS = ("fork", "spawn", "forkserver")
 
 _EXAMPLES = {
     "demo": ["loadtune demo"],
@@ -23,6 +25,10 @@ _EXAMPLES = {
         "loadtune tune data.py:train_set --num-workers 8 --html report.html",
     ],
     "run": ["loadtune run --max-batches 200 train.py --lr 0.1", "loadtune run --tune -m my.train"],
+    "check": [
+        "loadtune check data.py:train_loader",
+        "loadtune check data.py:train_set --num-workers 8 --json check.json",
+    ],
     "show": ["loadtune show result.json --html report.html"],
     "compare": ["loadtune compare pc.json cluster.json"],
 }
@@ -36,10 +42,31 @@ class _LogLine(logging.Formatter):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = build_parser()
-    options = parser.parse_args(arguments)
+    try:
+        return _command(arguments)
+    except LoadtuneError as error:
+        complain(error)
+        return BAD_INPUT
+    except OSError as error:
+        if not lacks_descriptors(str(error)):
+            raise
+        complain(LoadtuneError(describe_error(error)))
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _command(arguments: Sequence[str] | None) -> int:
+    parser, answer = build_parser(), io.StringIO()
+    try:
+        # argparse would lose --help to a full disk without a word.
+        with contextlib.redirect_stdout(answer):
+            options = parser.parse_args(arguments)
+    finally:
+        if answer.getvalue():
+            say(answer.getvalue(), end="")
     if options.command is None:
-        parser.print_help()
+        say(parser.format_help(), end="")
         return 0
     if options.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
         # A name in another script must not end the report on a cp1252 console.
@@ -49,19 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         (handler := logging.StreamHandler()).setFormatter(_LogLine("loadtune: %(message)s"))
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.DEBUG)
-    try:
-        status = importlib.import_module(f"loadtune.cli.{options.command}").run(options)
-        sys.stdout.flush()
-        return status
-    except LoadtuneError as error:
-        print("loadtune:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        return BAD_INPUT
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    return importlib.import_module(f"loadtune.cli.{options.command}").run(options)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -75,16 +90,17 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, **_help(name))
-        if name in ("demo", "tune", "run"):
+        if name in ("demo", "tune", "run", "check"):
             added.add_argument("--verbose", action="store_true", help="tell each decision")
         return added
 
     _add_outputs(command("demo", "tune and train on bundled photographs"))
     _add_tune(command("tune", "find the fastest settings for a dataset"))
-    _add_run(command("run", "report on the loaders of an unmodified script"))
+    _add_run(command("run", "say where an unmodified script's time goes"))
+    _add_check(command("check", "say whether workers would corrupt a dataset's samples"))
     show = command("show", "draw a saved result again")
     show.add_argument("result", metavar="RESULT.json")
-    _add_outputs(show)
+    _add_outputs(show, details=True)
     compare = command("compare", "say why one saved result is slower than another")
     compare.add_argument("first", metavar="A.json")
     compare.add_argument("second", metavar="B.json")
@@ -100,13 +116,31 @@ def _help(command: str | None) -> dict[str, Any]:
     }
 
 
-def _add_tune(parser: argparse.ArgumentParser) -> None:
+def _add_target(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", metavar="TARGET", help="a folder of images, or file.py:name or module:name")
     add("--batch-size", type=_positive, metavar="N", help="default: 32")
     add("--budget", type=float, default=30.0, metavar="S", help="most seconds (default: 30)")
-    add("--model", metavar="NAME", help="a torchvision model, or file.py:name")
     add("--image-size", type=_positive, default=224, metavar="N", help="for a folder; default: 224")
+
+
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    _add_target(parser)
+    _add_ignore(parser)
+    settings = parser.add_argument_group("for a dataset; a loader has its own").add_argument
+    settings("--num-workers", type=int, metavar="N", help="default: 2")
+    settings("--persistent-workers", action="store_true", default=None)
+    settings("--multiprocessing-context", choices=_START_METHODS)
+    _add_outputs(parser)
+    parser.epilog = (
+        f"exit code: 0 safe, 1 not safe, 2 bad input, 3 could not tell\n\n{parser.epilog}"
+    )
+
+
+def _add_tune(parser: argparse.ArgumentParser) -> None:
+    _add_target(parser)
+    add = parser.add_argument
+    add("--model", metavar="NAME", help="a torchvision model, or file.py:name")
     add("--device", help="default: the accelerator, if there is one")
     compiling = parser.add_mutually_exclusive_group().add_argument
     compiling("--try-compile", action="store_true", default=None, help="always time torch.compile")
@@ -117,7 +151,7 @@ def _add_tune(parser: argparse.ArgumentParser) -> None:
     baseline("--prefetch-factor", type=_positive, metavar="N")
     baseline("--pin-memory", action="store_true", default=None)
     baseline("--persistent-workers", action="store_true", default=None)
-    baseline("--multiprocessing-context", choices=("fork", "spawn", "forkserver"))
+    baseline("--multiprocessing-context", choices=_START_METHODS)
     _add_outputs(parser)
 
 
@@ -126,7 +160,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--tune", action="store_true", help="let the loaders tune themselves")
     add("--max-batches", type=_positive, metavar="N", help="stop when a loader has given N")
     _add_job(parser)
-    _add_outputs(parser)
+    _add_outputs(parser, details=True)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
     add("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
 
@@ -145,6 +179,10 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max-cache", type=int, metavar="BYTES", help="caps the sample cache")
     parser.add_argument("--max-workers", type=int, metavar="N", help="caps workers and threads")
+    _add_ignore(parser)
+
+
+def _add_ignore(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ignore",
         type=lambda text: [code.strip() for code in text.split(",")],
@@ -155,10 +193,12 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_outputs(parser: argparse.ArgumentParser) -> None:
+def _add_outputs(parser: argparse.ArgumentParser, details: bool = False) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--json", metavar="PATH", help="save the result; - writes only it to standard output")
     add("--html", metavar="PATH", help="save the report as one page")
+    if details:
+        add("--details", action="store_true", help="print each loader's whole report too")
 
 
 def _positive(text: str) -> int:

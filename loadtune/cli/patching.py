@@ -3,44 +3,47 @@
 import functools
 import os
 import sys
-import sysconfig
+import time
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from types import FrameType
+from dataclasses import replace
 from typing import Any
 
 import wrapt
 
+from loadtune.cli.origins import COPIED, Origin, origin_of
+from loadtune.cli.sites import Pass, Site, Sites
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.record import Record
 
 
 class Enough(BaseException):
     """Ends the script at --max-batches. Its `except Exception` cannot swallow this."""
 
 
-@dataclass
-class _Site:
-    """One loader, or the like loaders that one line makes anew each epoch."""
-
-    origin: str
-    monitor: Any = None
-    batches: int = 0
-
-
 class LoaderPatch:
     """Has every DataLoader that the script makes watched, or with `tune`, tuned."""
 
-    def __init__(self, tune: bool, max_batches: int | None, **job: Any) -> None:
-        self._tune, self._max_batches, self._job = tune, max_batches, job
-        self._pid = os.getpid()
-        self._sites: dict[object, _Site] = {}
-        # By id, since a subclass of the user's may not be hashable.
-        self._origins: dict[int, str] = {}
+    def __init__(
+        self,
+        sites: Sites,
+        tune: bool,
+        max_batches: int | None,
+        on_batch: Callable[[float], None],
+        **job: Any,
+    ) -> None:
+        self.sites, self.max_batches, self._tune, self._job = sites, max_batches, tune, job
+        self._on_batch = on_batch
+        self.pid, self._folder = os.getpid(), os.getcwd()
+        # By id, since a subclass of the user's may not be hashable: each origin, with its dataset.
+        self._origins: dict[int, tuple[Origin, int]] = {}
         self._epochs: dict[int, Any] = {}
 
-    def patch(self, torch: object) -> None:
+    def install(self) -> None:
+        """The script imports torch itself, so variables that it sets before that still count."""
+        wrapt.register_post_import_hook(self._patch_torch, "torch")
+        wrapt.register_post_import_hook(self._patch_ours, "loadtune.live.dataloader")
+
+    def _patch_torch(self, torch: object) -> None:
         from torch.utils.data import DataLoader
 
         stock_init, stock_iter = DataLoader.__init__, DataLoader.__iter__
@@ -48,86 +51,140 @@ class LoaderPatch:
         @functools.wraps(stock_init)
         def init(loader: Any, *args: Any, **kwargs: Any) -> None:
             stock_init(loader, *args, **kwargs)
-            self._origins[id(loader)] = _origin(sys._getframe(1), loader)
-            weakref.finalize(loader, self._forget, id(loader))
+            self._note_origin(loader, origin_of(sys._getframe(1), loader, self._folder))
 
         @functools.wraps(stock_iter)
         def iterate(loader: Any) -> Any:
             is_ours = any(kind.__module__.startswith("loadtune.") for kind in type(loader).__mro__)
-            if is_ours or os.getpid() != self._pid:
-                return stock_iter(loader)
-            return self._iterate(loader, functools.partial(stock_iter, loader))
+            start = functools.partial(stock_iter, loader)
+            return start() if is_ours else self._iterate(loader, start, is_ours=False)
 
         DataLoader.__init__, DataLoader.__iter__ = init, iterate  # type: ignore[method-assign,assignment]
 
-    def records(self) -> list[Record]:
-        self._epochs.clear()
-        records = []
-        for site in self._sites.values():
-            if site.batches:
-                site.monitor.wait_for_screen()
-                record = site.monitor.record()
-                records.append(replace(record, work=replace(record.work, origin=site.origin)))
-        return records
+    def _patch_ours(self, module: Any) -> None:
+        own_iter = module.DataLoader.__iter__
+
+        @functools.wraps(own_iter)
+        def iterate(loader: Any) -> Any:
+            return self._iterate(loader, functools.partial(own_iter, loader), is_ours=True)
+
+        module.DataLoader.__iter__ = iterate
+
+    def _note_origin(self, loader: Any, origin: Origin) -> None:
+        dataset = id(getattr(loader, "dataset", None))
+        if origin.by_library and not origin.by_trainer:
+            # Accelerate and Lightning rebuild a loader. Its settings are where the first was made.
+            earlier = [first for first, data in list(self._origins.values()) if data == dataset]
+            origin = earlier[-1] if earlier else origin
+        self._origins[id(loader)] = origin, dataset
+        weakref.finalize(loader, self._forget, id(loader))
 
     def _forget(self, key: int) -> None:
         self._origins.pop(key, None)
         self._epochs.pop(key, None)
 
-    def _iterate(self, loader: Any, stock_iter: Callable[[], Any]) -> Any:
-        from loadtune.live.epochs import Epochs, Options
-        from loadtune.pipeline.source import Source, custom_loader_finding, length_of, settings_of
+    def _iterate(self, loader: Any, start: Callable[[], Any], is_ours: bool) -> Any:
+        if os.getpid() != self.pid:
+            return start()
+        from loadtune.pipeline.source import Source, settings_of
 
         try:
             source, settings = Source.of(loader), settings_of(loader)
         except (LoadtuneError, AttributeError):
             # Settings that torch is about to refuse, or a subclass that skipped its constructor.
-            return stock_iter()
-        origin = self._origins.get(id(loader), "a copied loader")
-        size = None if source.iterable else length_of(source.dataset)
-        key = (origin, type(source.dataset), size, source.batch_size, settings)
-        site = self._sites.setdefault(key, _Site(origin))
+            return start()
+        site, clock = self._site_of(loader, source, settings, is_ours), self.sites.clock
+        self.enters(clock.begins_pass(site.account))
+        try:
+            batches = start() if is_ours else self._watched(loader, start, site)
+        finally:
+            clock.leaves(site.account)
+        return _Counted(batches, self, site, site.begin_pass())
+
+    def _site_of(self, loader: Any, source: Any, settings: Any, is_ours: bool) -> Site:
+        from loadtune.live.epochs import Epochs, Options
+        from loadtune.pipeline.source import length_of
+
+        origin = self._origins.get(id(loader), (COPIED,))[0]
+        sampler = type(getattr(loader, "sampler", None))
+        kind = origin, type(source.dataset), sampler, source.batch_size, settings
+
+        def make(account: Any) -> Site:
+            bare = replace(Epochs(Options(**self._job)).record(loader), mode="watch")
+            if is_ours:
+                return Site(origin, account, bare, "loadtune")
+            return Site(origin, account, bare, "trainer" if origin.by_trainer else "torch")
+
+        return self.sites.site_for(
+            kind, None if source.iterable else length_of(source.dataset), make
+        )
+
+    def _watched(self, loader: Any, start: Callable[[], Any], site: Site) -> Iterator[Any]:
+        from loadtune.live.epochs import Epochs, Options
+        from loadtune.pipeline.source import custom_loader_finding
+
         epochs, custom = Epochs(Options(**self._job)), custom_loader_finding(loader)
         if self._tune and epochs.is_live and not custom:
             epochs = self._epochs.setdefault(id(loader), epochs)
             batches = epochs.start(loader)
         else:
             epochs.monitor = site.monitor
-            batches = epochs.watch(loader, stock_iter)
+            batches = epochs.watch(loader, start)
         site.monitor = epochs.monitor
         site.monitor.notes = [custom] if custom else site.monitor.notes
-        return _Counted(batches, site, self._max_batches)
+        return batches
+
+    def enters(self, step: float | None) -> None:
+        timeline = self.sites.timeline
+        if step is not None:
+            timeline.step_ended(step)
+        timeline.cut_if_due(time.perf_counter())
+
+    def has_batch(self, now: float) -> None:
+        timeline = self.sites.timeline
+        timeline.cut_if_due(now)
+        self._on_batch(now)
+        timeline.step_begins()
 
 
 class _Counted(wrapt.ObjectProxy):
-    """An iterator that ends the script once its site has given `limit` batches."""
+    """An iterator that tells the clock of each wait, and ends the script at --max-batches."""
 
-    def __init__(self, batches: Iterator[Any], site: _Site, limit: int | None) -> None:
+    def __init__(self, batches: Iterator[Any], patch: LoaderPatch, site: Site, own: Pass) -> None:
         super().__init__(batches)
-        self._self_site, self._self_limit = site, limit
+        self._self_parts = patch, site, own
 
     def __iter__(self) -> "_Counted":
         return self
 
     def __next__(self) -> Any:
-        if self._self_site.batches == self._self_limit:
-            raise Enough
-        batch = next(self.__wrapped__)
-        self._self_site.batches += 1
+        patch, site, own = self._self_parts
+        if os.getpid() != patch.pid:
+            return next(self.__wrapped__)
+        clock, has_batch = patch.sites.clock, False
+        step = clock.asks(site.account)
+        try:
+            patch.enters(step)
+            if site.batches == patch.max_batches:
+                raise Enough
+            batch, has_batch = next(self.__wrapped__), True
+        except StopIteration:
+            own.has_ended = True
+            site.end_pass(own)
+            raise
+        finally:
+            now = clock.leaves(site.account, with_batch=has_batch)
+        site.batches, own.batches = site.batches + 1, own.batches + 1
+        patch.has_batch(now)
         return batch
 
-
-def _origin(start: FrameType, loader: Any) -> str:
-    """The nearest line of the user's own that led to the constructor."""
-    libraries = (sysconfig.get_path("stdlib"), os.path.dirname(__file__), "<frozen")
-    frame: FrameType | None = start
-    while frame is not None:
-        code, path = frame.f_code, frame.f_code.co_filename
-        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
-        in_subclass = code.co_name == "__init__" and owner is loader
-        if not (in_subclass or path.startswith(libraries) or "-packages" in path):
-            break
-        frame = frame.f_back
-    frame = frame or start
-    path = frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)
-    return f"{path}:{frame.f_lineno}"
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            patch, site, own = self._self_parts
+            site.end_pass(own)
+            patch.sites.clock.drops(site.account)
+            try:
+                # torch now waits for its workers to stop.
+                self.__wrapped__ = iter(())
+            finally:
+                patch.sites.clock.leaves(site.account)

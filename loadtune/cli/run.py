@@ -1,17 +1,22 @@
 """`loadtune run`"""
 
 import argparse
+import contextlib
 import os
 import sys
-
-import wrapt
+from typing import Any
 
 from loadtune.cli import script
-from loadtune.cli.main import INTERRUPTED
-from loadtune.cli.outputs import Outputs
+from loadtune.cli.endings import Endings
+from loadtune.cli.journal import Journal
+from loadtune.cli.main import BAD_INPUT, INTERRUPTED
+from loadtune.cli.outputs import Outputs, own_stream
 from loadtune.cli.patching import Enough, LoaderPatch
+from loadtune.cli.peers import Peers
+from loadtune.cli.sites import Sites
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, cache_limit, ignored_codes, worker_limit
+from loadtune.records.run import Ending
 
 
 def run(options: argparse.Namespace) -> int:
@@ -21,24 +26,51 @@ def run(options: argparse.Namespace) -> int:
     if not command:
         raise LoadtuneError("Name the script to run: loadtune run train.py [its arguments]")
     program = (script.find_module if is_module else script.find_script)(command[0])
-    outputs, own_pid, stderr = Outputs(options), os.getpid(), sys.stderr
+    job, peers, own_pid = _job(options), Peers(), os.getpid()
+    outputs, sites = Outputs(options, peers.rank), Sites(command[0])
+    journal = Journal(sites, outputs, peers, own_stream(2))
+    endings = Endings(journal.end_abruptly, journal.snapshot)
+
+    def snapshot_if_due(now: float) -> None:
+        if now > journal.due:
+            with endings.undisturbed():
+                journal.snapshot()
+
+    # At once, or a job that is killed early would seem to have an earlier job's report.
+    journal.snapshot()
+    LoaderPatch(sites, options.tune, options.max_batches, snapshot_if_due, **job).install()
+    with outputs.standard_output_kept_clear():
+        endings.install()
+        ending, status = _execute(program, command)
+        # A child that the script forked can unwind to here too.
+        if os.getpid() != own_pid:
+            return status
+        with endings.undisturbed():
+            whole = journal.run_so_far(ending, status)
+            journal.tell_peers(whole)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        with contextlib.suppress(KeyboardInterrupt):
+            sites.wait_for_screens()
+        with endings.undisturbed():
+            is_written = journal.finish(whole)
+    return status or (0 if is_written else BAD_INPUT)
+
+
+def _job(options: argparse.Namespace) -> dict[str, Any]:
     job = {"allow": allowed_levers(options.allow), "epochs": options.epochs, "steps": options.steps}
     job |= {"ignore": ignored_codes(options.ignore), "max_cache": cache_limit(options.max_cache)}
-    job |= {"max_workers": worker_limit(options.max_workers)}
-    patch = LoaderPatch(options.tune, options.max_batches, **job)
-    # The script imports torch itself, so variables that it sets before that still count.
-    wrapt.register_post_import_hook(patch.patch, "torch")
-    status = 0
-    with outputs.standard_output_kept_clear():
-        try:
-            status = script.execute(program, command)
-        except Enough:
-            print(f"loadtune: stopped after {options.max_batches} batches.", file=stderr)
-        except BaseException as error:
-            script.print_as_python_would(error)
-            status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    # A child that the script forked can unwind to here too.
-    if os.getpid() == own_pid and os.environ.get("RANK", "0") == "0":
-        sys.stdout.flush()
-        outputs.write(patch.records(), stderr, as_loaders=True)
-    return status
+    return job | {"max_workers": worker_limit(options.max_workers)}
+
+
+def _execute(program: script.Program, command: list[str]) -> tuple[Ending, int]:
+    try:
+        return "exited", script.execute(program, command)
+    except Enough:
+        return "stopped", 0
+    except BaseException as error:
+        script.print_as_python_would(error)
+        return (
+            ("interrupted", INTERRUPTED) if isinstance(error, KeyboardInterrupt) else ("exited", 1)
+        )

@@ -4,10 +4,9 @@ import argparse
 import sys
 
 from loadtune.cli.outputs import Outputs
-from loadtune.records.storage import read_records
+from loadtune.records import storage
 
 
 def run(options: argparse.Namespace) -> int:
-    outputs, records = Outputs(options), read_records(options.result)
-    outputs.write(records, sys.stdout, as_loaders=len(records) != 1)
+    Outputs(options).write(storage.read(options.result), sys.stdout)
     return 0

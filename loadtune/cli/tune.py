@@ -9,6 +9,7 @@ from typing import Any
 from loadtune.cli.outputs import Outputs
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, check_budget, ignored_codes
+from loadtune.records.run import Saved
 from loadtune.result import Result, record_of
 
 _PASSED_ON = (
@@ -39,7 +40,7 @@ def report(tune: Callable[[], Result], outputs: Outputs) -> Result:
         raise
     finally:
         if result is not None and not (_under_torchrun() and os.environ["RANK"] != "0"):
-            outputs.write([record_of(result)], sys.stdout)
+            outputs.write(Saved([record_of(result)]), sys.stdout)
 
 
 def _under_torchrun() -> bool:

@@ -118,7 +118,9 @@ class Epochs:
             # A spawned screen would import the script again, and repeat whatever that prints.
             screens = fork.can_isolate(source.method) and (source.iterable or bool(keys))
             self.monitor = Watcher("watch", source, self.survey(loader, source), screens, keys)
-        timed, stock = TimedEpoch(self.monitor, source), stock_iter()
+        timed = TimedEpoch(self.monitor, source)
+        with self.monitor.starting(loader):
+            stock = stock_iter()
         plan = Plan(source, settings_of(loader))
         iterator = self.around(StockTransport(stock, plan), stock, timed, Place())
         self.monitor.epoch_started(timed, plan.config, torch_internals.worker_pids(stock))

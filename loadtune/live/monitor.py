@@ -69,6 +69,8 @@ class Monitor:
         self.fault: Finding | None = None
         self.epochs = self.batches = 0
         self.waited = self.seconds = 0.0
+        # What watching has cost the loop, which is no wait for data. A tuner's work is part of it.
+        self.own_seconds = 0.0
 
     def batch_arrived(self, epoch: int, fetched: FetchedBatch, timing: Timing) -> None:
         if not self.batches:

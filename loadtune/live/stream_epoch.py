@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -55,9 +56,11 @@ class StreamEpoch:
                 return self._with_added_workers(pinned)
             if self.loader.num_workers != pinned.config.num_workers:
                 self._set_workers(pinned.config.num_workers)
-        timed = TimedEpoch(self._watcher(), self.source) if epochs.is_live else None
+        watcher = self._watcher() if epochs.is_live else None
+        timed = TimedEpoch(watcher, self.source) if watcher else None
         earlier = epochs.bookmark.place if held else None
-        started = start_stream(self.loader, held, ended)
+        with watcher.starting(self.loader) if watcher else nullcontext():
+            started = start_stream(self.loader, held, ended)
         if isinstance(earlier, StreamPlace):
             started.place.follow(earlier)
         return self._iterator(started, timed)

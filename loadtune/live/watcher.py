@@ -1,8 +1,11 @@
 """Times a stock iterator without changing it, and predicts better settings."""
 
+import statistics
 import time
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,29 +13,26 @@ from loadtune import levers
 from loadtune.live.monitor import Mode, Monitor, Survey, TimedEpoch, warn_of
 from loadtune.measure import usage
 from loadtune.measure.meter import Timing
+from loadtune.measure.tally import Tally
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.records.config import Config
-from loadtune.records.findings import finding
-from loadtune.records.projection import scored
-from loadtune.records.record import Record, Trial, Work
+from loadtune.records.config import Config, is_allowed
+from loadtune.records.findings import SPECIAL_ADVICE, Finding, finding
+from loadtune.records.record import Costs, Record, Trial
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
+from loadtune.search import notes, watched
 from loadtune.search.advisor import Advisor
-from loadtune.search.choice import Chooser
-from loadtune.search.cost_model import CostModel
-from loadtune.search.notes import in_order
-from loadtune.search.observations import costs_in
 from loadtune.search.space import Space
 from loadtune.search.statistics import KEPT_WINDOWS
 from loadtune.system import limits
+from loadtune.system.machine import allowed_cores
+from loadtune.system.stopwatch import sees_queueing
 
-# Listing the workers' processes takes milliseconds, so it is done this seldom.
-_CPU_SAMPLE_SECONDS = 0.5
-# A loop that waits for more of its time than this keeps its workers busy.
-_STARVED = 0.1
 # Resuming persistent workers takes less than this, and starting any takes more.
 _RESUMING_SECONDS = 0.002
+# One loader's workers are not "other programs" to another loader of the same job.
+_watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 
 
 class Watcher(Monitor):
@@ -43,35 +43,57 @@ class Watcher(Monitor):
     ) -> None:
         work, machine, baseline = survey
         offered = {"num_workers", "prefetch_factor", *(k for k, on in vars(baseline).items() if on)}
-        space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered))
-        space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
+        keeping = {"persistent_workers"} - offered
+        locked = frozenset(name for name in keeping if not is_allowed(name, work.allow))
+        space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered | keeping) - locked)
+        space.locked, space.tensors_hold_descriptors = locked, limits.tensors_hold_descriptors()
         space.limit_to_shards(known_shards(source))
         super().__init__(mode, source, space, keys)
         # Set where the user's count was found to spoil the samples.
         self.most_workers: int | None = None
+        # Set once the loop is known to want no more.
+        self.is_over = False
+        self.tally, self.pids = Tally(baseline.num_workers), list[int]()
         self._screens, self._config = screens, baseline
+        # They give the step, without pauses and on the device's clock.
         self._trials: deque[Trial] = deque(maxlen=KEPT_WINDOWS)
         # The best there is, until a whole window has been timed.
         self._rough: Trial | None = None
-        self._pids: dict[int, list[int]] = {}
-        self._worker_cpu = self._next_cpu_sample = 0.0
+        self._passes, self._open = watched.Passes(), dict[int, int]()
+        self._starts, self._starting, self._receiving = 0, 0.0, 0.0
+        # When the workers that have not been timed yet were asked for, and how long that took.
+        self._launch: tuple[float, float] | None = None
+        self._asked = 0.0
+        _watchers.add(self)
+        self._others = usage.Others(_workers_cpu)
+
+    def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
+        began = time.perf_counter()
+        super().attempt(work, *arguments)
+        self.own_seconds += time.perf_counter() - began
+
+    @contextmanager
+    def starting(self, loader: Any) -> Iterator[None]:
+        """Goes round the making of torch's iterator."""
+        self._count_start()
+        self._asked, is_own = time.perf_counter(), self._is_own(loader.num_workers)
+        timed = loader.num_workers and is_own
+        with self.tally.in_workers_of(loader, self.source.method) if timed else nullcontext():
+            yield
 
     def epoch_started(self, epoch: TimedEpoch, config: Config, pids: list[int]) -> None:
-        self._config, self._pids[epoch.number] = config, pids
+        if pids and pids != self.pids and epoch.meter.opening > _RESUMING_SECONDS:
+            self._launch = self._asked, epoch.meter.opening
+        self._config, self.pids, self._open[epoch.number] = config, pids, 0
         self.windows.epoch_started(config)
-        if config.num_workers and epoch.meter.opening > _RESUMING_SECONDS:
-            self.windows.startups[config] = epoch.meter.opening
 
     def batch_arrived(self, epoch: int, fetched: FetchedBatch, timing: Timing) -> None:
         super().batch_arrived(epoch, fetched, timing)
         self.seconds += timing.wait
-        pids, count, now = self._pids[epoch], fetched.number + 1, time.perf_counter()
-        is_last = count == self.space.work.epoch_batches == self.batches
-        if pids and (is_last or now > self._next_cpu_sample):
-            self._next_cpu_sample = now + _CPU_SAMPLE_SECONDS
-            made = self.batches if self._config.persistent_workers else count
-            if is_last or made > 2 * len(pids):
-                self._worker_cpu = usage.cpu_seconds(pids) / made
+        self._receiving += timing.receive
+        self._open[epoch] += 1
+        if not self.space.baseline.num_workers:
+            self.tally.add(fetched.cost)
 
     def step_ended(self, epoch: TimedEpoch, timing: Timing) -> None:
         self.seconds += timing.step
@@ -85,16 +107,23 @@ class Watcher(Monitor):
             self.screen_if_spared(None)
 
     def epoch_ended(self, epoch: TimedEpoch, complete: bool) -> None:
-        del self._pids[epoch.number]
-        count, assumed = epoch.meter.delivered, self.space.work
-        if complete and count and assumed.epoch_batches is None:
-            work = self.space.work = self.windows.work = replace(assumed, epoch_batches=count)
-            self._trials = deque((_rescaled(t, assumed, work) for t in self._trials), KEPT_WINDOWS)
-        if not complete and not self._trials:
+        count, work = self._open.pop(epoch.number), self.space.work
+        self._passes = self._passes.plus(count, complete or count == work.epoch_batches)
+        if complete and count and work.epoch_batches is None:
+            self.space.work = self.windows.work = replace(work, epoch_batches=count)
+        if complete:
+            stopping = epoch.meter.closing
+            self.waited, self.seconds = self.waited + stopping, self.seconds + stopping
+            self._starting += stopping if self._launch else 0.0
+        self._count_start()
+        if not self._trials:
             self._rough = self.windows.so_far() or self._rough
         last = self.windows.epoch_ended(self._config, epoch.meter, complete)
         self._trials += filter(None, [last])
         self.hear(self.screen.poll(self.source))
+        if self.mode == "watch" and not (self._open or self.screen.is_running):
+            # The script may drop this dataset to make room for the next. Each epoch brings its own.
+            self.source = replace(self.source, dataset=(), collate_fn=list, worker_init_fn=None)
 
     def apply_verdict(self, verdict: Verdict) -> None:
         super().apply_verdict(verdict)
@@ -106,54 +135,75 @@ class Watcher(Monitor):
                 warn_of(hazard.finding, outcome)
 
     def record(self) -> Record:
-        space, verdict = self.space, self.screen.verdict
-        advisor, config = self._advisor(verdict or Verdict()), space.safe_start()
+        verdict, passes = self.screen.verdict, self._all_passes()
+        space = replace(self.space, work=passes.as_work(self.space.work, self.is_over))
+        advisor, config = self._advisor(space, passes), space.safe_start()
         if advisor is not None and not (verdict and (verdict.stop or verdict.refusal)):
-            like = config
+            config = watched.advised(advisor)
+        record = self.record_for(config, advisor, space.work)
+        findings = [*record.findings, self._caution(config)]
+        if advisor is not None:
+            best = replace(record.best, job_seconds=advisor.model.predict(config))
+            record = replace(record, best=best, stock=best)
+            advice = SPECIAL_ADVICE["set-persistent"]
+            findings += [replace(hint, advice=advice) for hint in notes.hints(advisor, config)]
+            findings.append(notes.noise_finding(record.trials))
+        return replace(record, findings=notes.in_order(findings, space.work.ignore))
 
-            def differs_only_in_workers(other: Config) -> bool:
-                workers, depth = other.num_workers, other.prefetch_factor
-                return other == replace(like, num_workers=workers, prefetch_factor=depth)
-
-            config = Chooser(advisor).pick(differs_only_in_workers).config
-        record, caution = self.record_for(config, advisor, space.work), None
-        if config.num_workers != space.baseline.num_workers:
-            if verdict is None:
-                caution = finding("not-screened", "The dataset was not checked with workers.")
-            elif space.work.iterable:
-                message = "An iterable dataset can give other samples at another worker count."
-                caution = finding("unverified-shards", message)
-        return replace(record, findings=in_order([*record.findings, caution], space.work.ignore))
-
-    def _advisor(self, verdict: Verdict) -> Advisor | None:
-        trials = self._trials or filter(None, [self.windows.so_far() or self._rough])
-        if not (known := [self._with_reader_costs(trial, verdict) for trial in trials]):
+    def _caution(self, config: Config) -> Finding | None:
+        if config.num_workers == self.space.baseline.num_workers:
             return None
-        costs = costs_in(known[-1], startup=verdict.startup_seconds, **self.windows.of_step)
-        if known[-1].config.num_workers and verdict.stages:
-            # The screen read samples with no worker's overhead in the way.
-            alone = sum(s.seconds for s in verdict.stages[1:]) * (self.space.work.batch_size or 1)
-            costs = replace(costs, batch_cpu=min(costs.batch_cpu, alone))
-        model = CostModel(costs, self.space)
-        for trial in known:
-            model.learn(trial)
-        return Advisor(self.space, model)
+        if self.screen.verdict is None:
+            return finding("not-screened", "The dataset was not checked with workers.")
+        message = "An iterable dataset can give other samples at another worker count."
+        return finding("unverified-shards", message) if self.space.work.iterable else None
 
-    def _with_reader_costs(self, trial: Trial, verdict: Verdict) -> Trial:
-        """From outside, a worker's CPU time can be read, but its waiting must be inferred."""
-        workers = min(trial.config.num_workers, self.space.work.batches)
-        if not workers:
-            return trial
-        cpu, wait = self._worker_cpu, 0.0
-        if verdict.stages:
-            wait = verdict.stages[0].seconds * (self.space.work.batch_size or 1)
-        elif (trial.wait_share or 0.0) > _STARVED:
-            queueing = max(1.0, workers / self.space.machine.cores)
-            wait = max(0.0, workers * (trial.steady_seconds or 0.0) - 1.5 * cpu * queueing)
-        return replace(trial, batch_cpu_seconds=cpu, batch_wait_seconds=wait, batch_seconds=())
+    def _is_own(self, workers: int) -> bool:
+        return workers == self.space.baseline.num_workers
+
+    def _all_passes(self) -> watched.Passes:
+        passes = self._passes
+        for count in list(self._open.values()):
+            passes = passes.plus(count, count == self.space.work.epoch_batches)
+        return passes
+
+    def _last_start(self) -> float:
+        """Until the last worker began its first batch. A spawned one imports everything first."""
+        asked, opening = self._launch or (0.0, 0.0)
+        return max(opening, self.tally.last_start - asked) if opening else 0.0
+
+    def _count_start(self) -> None:
+        self._starts += self._launch is not None
+        self._starting, self._launch = self._starting + self._last_start(), None
+
+    def _advisor(self, space: Space, passes: watched.Passes) -> Advisor | None:
+        trials = list(self._trials) or list(filter(None, [self.windows.so_far() or self._rough]))
+        if (reading := self.tally.reading()) is None or not trials:
+            return None
+        if not self._is_own(self._config.num_workers):
+            # The loader has left settings that spoiled its samples, and is timed no further.
+            return None
+        starts = self._starts + (self._launch is not None)
+        starting = min(self.waited, self._starting + self._last_start())
+        verdict = self.screen.verdict or Verdict()
+        seen = watched.Seen(
+            waited=(self.waited - starting) / self.batches,
+            receive=self._receiving / self.batches,
+            costs=Costs(
+                batch_cpu=reading.cpu,
+                batch_wait=reading.wait,
+                step=statistics.median(trial.step_seconds or 0.0 for trial in trials),
+                startup=verdict.startup_seconds,
+                **self.windows.of_step,
+            ),
+            startup=starting / starts if starts else None,
+            others=self._others.cores(),
+            all_cores=len(allowed_cores()),
+            sees_queueing=sees_queueing(),
+        )
+        return watched.advisor_for(space, seen, reading, passes.whole == passes.begun)
 
 
-def _rescaled(trial: Trial, assumed: Work, real: Work) -> Trial:
-    change = (real.batches - assumed.batches) * (trial.steady_seconds or 0.0)
-    first, later = trial.first_epoch_seconds or 0.0, trial.later_epoch_seconds or 0.0
-    return scored(trial, real, first + change, later + change)
+def _workers_cpu() -> tuple[list[int], float]:
+    every = list(_watchers)
+    return [pid for w in every for pid in w.pids], sum(w.tally.workers_cpu for w in every)

@@ -34,6 +34,8 @@ class StepTimeline:
         self._pending: deque[tuple[Any, Any, float, bool]] = deque(maxlen=_MOST_PENDING)
         self._spans: deque[_Span] = deque(maxlen=_KEPT)
         self._queued, self._steady_since = 0, time.time()
+        # Of all the steps read so far, and of those in which work was queued throughout.
+        self.all_seconds = self.full_seconds = 0.0
 
     def step_begins(self) -> None:
         if self.device is not None:
@@ -83,3 +85,5 @@ class StepTimeline:
             seconds = start.elapsed_time(end) / 1000
             is_full = was_held or seconds - host_seconds > BACKLOG * seconds
             self._spans.append(_Span(seconds, is_full, time.time()))
+            self.all_seconds += seconds
+            self.full_seconds += seconds * is_full

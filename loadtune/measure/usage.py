@@ -3,12 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import psutil
 
 from loadtune.records.record import Machine
 from loadtune.system.machine import allowed_cores
+
+# The system counts its load in ticks of 10 ms, which say little about a shorter time than this.
+_LEAST_LOAD_SECONDS = 0.5
 
 
 def _trees(pids: Iterable[int]) -> list[psutil.Process]:
@@ -25,8 +28,12 @@ def _trees(pids: Iterable[int]) -> list[psutil.Process]:
 
 def cpu_seconds(pids: Iterable[int]) -> float:
     """CPU time of these children, and of theirs, since they started."""
+    return _cpu_of(_trees(pids))
+
+
+def _cpu_of(processes: Iterable[psutil.Process]) -> float:
     total = 0.0
-    for process in _trees(pids):
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             total += sum(process.cpu_times()[:4])
     return total
@@ -66,6 +73,40 @@ class Load:
         # Other ranks are part of the job, and a quota's cores are not any particular ones.
         tells = machine.local_ranks == 1 and machine.cpu_quota is None
         return own / seconds, others if tells else None
+
+
+class Others:
+    """The load, from now on, of all but this process and its loaders.
+
+    `workers` gives the ids of those that may be running, and the CPU time that all have reported.
+    """
+
+    def __init__(self, workers: Callable[[], tuple[list[int], float]]) -> None:
+        self._workers = workers
+        self._began, self._before = time.perf_counter(), self._counters()
+
+    def cores(self) -> float:
+        counters = zip(self._counters(), self._before, strict=True)
+        everything, own, children, reported = (now - before for now, before in counters)
+        # Windows keeps no time for a child that has ended, and a fork server keeps it to itself.
+        others = everything - own - max(children, reported)
+        return max(0.0, others) / max(time.perf_counter() - self._began, _LEAST_LOAD_SECONDS)
+
+    def _counters(self) -> tuple[float, float, float, float]:
+        pids, reported = self._workers()
+        return _busy_seconds(), time.process_time(), _ended_cpu() + cpu_seconds(pids), reported
+
+
+def tree_cpu_seconds() -> float:
+    """Of this process and all that it has started, running or ended."""
+    total = time.process_time() + _ended_cpu()
+    with contextlib.suppress(psutil.Error):
+        total += _cpu_of(psutil.Process().children(recursive=True))
+    return total
+
+
+def _ended_cpu() -> float:
+    return sum(os.times()[2:4])
 
 
 def _busy_seconds() -> float:

@@ -129,7 +129,9 @@ class StockTransport(Stage):
     """torch's own iterator, unchanged: for iterable datasets, and loaders that are only watched."""
 
     def __init__(self, iterator: Iterator[Any], plan: Plan) -> None:
-        self._iterator, self._plan, self._stopwatch, self._drawn = iterator, plan, Stopwatch(), 0
+        self._iterator, self._plan, self._drawn = iterator, plan, 0
+        # While a tokenizer's threads work, the loop's own waits, but not for storage.
+        self._stopwatch = Stopwatch(alone=True)
 
     def __next__(self) -> FetchedBatch:
         self._stopwatch.start()

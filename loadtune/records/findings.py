@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from loadtune.records.config import Config, batches_in_flight, label
-from loadtune.records.errors import describe_error
+from loadtune.records.errors import describe_error, lacks_descriptors
 
 Severity = Literal["error", "warning", "info"]
 
@@ -48,6 +48,7 @@ SPECIAL_ADVICE = {
     "files, or move those transforms to the GPU.",
     "allow-graphs": 'Pass allow=("cuda_graphs",) and a model, to have those tried and checked.',
     "own-fault": "This is a fault in loadtune, not in your code. Please report it.",
+    "set-persistent": "Set persistent_workers=True if nothing changes the dataset between epochs.",
     "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
 }
 
@@ -163,7 +164,7 @@ NOTES = {
     "gpu-memory": "Free some of it, or lower the batch size. The trials that fitted decided.",
     "worker-cap": "Raise max_workers, or give the job more cores.",
     "fell-back": "No batch was lost. If it repeats, pin settings with config.",
-    "not-screened": "Run loadtune.autotune on the dataset before you add workers.",
+    "not-screened": "Run loadtune check on the dataset before you add workers.",
 }
 
 _CRASH = (
@@ -193,7 +194,7 @@ def finding(code: str, message: str, **numbers: float) -> Finding:
     return Finding(
         code=code,
         message=message,
-        advice=ADVICE[code],
+        advice=ADVICE["descriptor-limit" if lacks_descriptors(message) else code],
         severity="warning" if code in HAZARDS else "info",
         numbers={name: float(value) for name, value in numbers.items()},
     )
@@ -207,7 +208,8 @@ def fell_back(config: Config, reason: str) -> Finding:
 def own_fault(error: BaseException | str) -> Finding:
     text = error if isinstance(error, str) else describe_error(error)
     message = f"loadtune's own inspection raised {text.rstrip('.')}, so your settings stand."
-    return replace(finding("not-screened", message), advice=SPECIAL_ADVICE["own-fault"])
+    cause = finding("not-screened", message)
+    return cause if lacks_descriptors(text) else replace(cause, advice=SPECIAL_ADVICE["own-fault"])
 
 
 def with_code(item: Finding, advice: str, code: str) -> Finding:
@@ -223,7 +225,9 @@ def one_line(item: Finding) -> str | None:
 
 def with_advice_for(cause: str | None, item: Finding) -> Finding:
     """`item`, with advice that fits how a reader was lost."""
-    return item if cause is None else replace(item, advice=ADVICE_BY_CAUSE.get(cause, _SIGNALLED))
+    if cause is None or lacks_descriptors(item.message):
+        return item
+    return replace(item, advice=ADVICE_BY_CAUSE.get(cause, _SIGNALLED))
 
 
 @dataclass(frozen=True)

@@ -310,7 +310,7 @@ class Pick:
 class Record:
     """All that a result holds. Every view is drawn from this alone."""
 
-    mode: Literal["probe", "live", "watch"]
+    mode: Literal["probe", "live", "watch", "check"]
     version: str
     work: Work
     machine: Machine
@@ -331,4 +331,6 @@ class Record:
     seconds: Amount | None = None
     waited_seconds: Amount | None = None
     delivered_batches: Count | None = None
+    # A check's answer. None if it could not tell.
+    safe: bool | None = None
     key: dict[str, str] = field(default_factory=dict)

@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Sequence, ValuesView
+from collections.abc import ValuesView
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import msgspec
 
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Record
+from loadtune.records.run import Run, Saved
 
 FORMAT = "loadtune"
 FORMAT_VERSION = 2
@@ -27,15 +29,15 @@ def to_dict(record: Record) -> dict[str, Any]:
     return _HEADER | json.loads(json.dumps(msgspec.to_builtins(record)))
 
 
-def to_json(records: Record | Sequence[Record]) -> str:
-    """Of one result; or, as `loadtune run` saves them, of one for each loader of a script."""
-    if isinstance(records, Record):
-        return json.dumps(to_dict(records), indent=1, allow_nan=False) + "\n"
-    loaders = list(map(to_dict, records))
-    return json.dumps(_HEADER | {"loaders": loaders}, indent=1, allow_nan=False) + "\n"
+def to_json(saved: Record | Saved) -> str:
+    records, run = ([saved], None) if isinstance(saved, Record) else saved
+    documents = list(map(to_dict, records))
+    whole = _HEADER | {"run": msgspec.to_builtins(run), "loaders": documents}
+    document = documents[0] if run is None and len(documents) == 1 else whole
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
-def read_records(path: PathLike) -> list[Record]:
+def read(path: PathLike) -> Saved:
     try:
         with open(path, "rb") as file:
             document = _parse(file.read(MAX_BYTES + 1))
@@ -44,14 +46,19 @@ def read_records(path: PathLike) -> list[Record]:
         if not isinstance(parts, list):
             raise LoadtuneError("'loaders' must be a list")
         records = [msgspec.convert(part, Record) for part in parts]
-        return list(map(_from_format_1, records)) if document["format_version"] == 1 else records
+        if document["format_version"] == 1:
+            records = list(map(_from_format_1, records))
+        run = msgspec.convert(document.get("run"), Run | None)
+        if run is not None and len(run.loaders) != len(records):
+            raise LoadtuneError("'run' and 'loaders' must tell of the same loaders")
+        return Saved(records, run)
     except (LoadtuneError, msgspec.ValidationError, UnicodeError, OSError) as error:
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise LoadtuneError(f"Cannot load {os.fspath(path)}: {reason}.") from error
 
 
 def read_record(path: PathLike) -> Record:
-    records = read_records(path)
+    records = read(path).records
     if len(records) != 1:
         raise LoadtuneError(
             f"{os.fspath(path)} holds {len(records)} loaders' results, not one. "
@@ -75,7 +82,11 @@ def write_text(path: PathLike, text: str | None) -> None:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
         try:
-            draft.write_text(text or "", encoding="utf-8", errors="backslashreplace")
+            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                if target.exists():
+                    # Before anything is in it, since the old file may be private.
+                    shutil.copymode(target, draft)
+                file.write(text or "")
             if text is not None:
                 os.replace(draft, target)
         finally:

@@ -39,6 +39,16 @@ class Line(NamedTuple):
     style: str
 
 
+class Bar(NamedTuple):
+    """A rectangle, from its upper left corner."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    style: str
+
+
 @dataclass
 class Chart:
     """One figure, in the coordinates of its SVG."""
@@ -51,16 +61,22 @@ class Chart:
     lines: list[Line] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
     key: list[tuple[str, str]] = field(default_factory=list)
+    bars: list[Bar] = field(default_factory=list)
+    width: int = WIDTH
+
+    @property
+    def right(self) -> int:
+        return self.width - (WIDTH - RIGHT)
 
 
 Scale = Callable[[float], float]
 
 
-def _scale(low: float, high: float, start: float, end: float) -> Scale:
+def scale(low: float, high: float, start: float, end: float) -> Scale:
     return lambda value: round(start + (value - low) / ((high - low) or 1) * (end - start), 1)
 
 
-def _round_ticks(top: float, *, whole: bool = False) -> list[float]:
+def round_ticks(top: float, *, whole: bool = False) -> list[float]:
     """From 0 to `top` or just past it, in steps of 1, 2 or 5 times a power of ten."""
     top = max(top, 1e-9)
     power = 10 ** math.floor(math.log10(top / 4))
@@ -72,16 +88,21 @@ def _round_ticks(top: float, *, whole: bool = False) -> list[float]:
 def _axis(
     top: float, show: Callable[[float], str], *, up: bool, whole: bool = False
 ) -> tuple[Scale, list[tuple[float, str]]]:
-    ticks = _round_ticks(top, whole=whole)
-    scale = _scale(0, ticks[-1], *((BOTTOM, TOP) if up else (LEFT, RIGHT)))
-    return scale, [(scale(tick), show(tick) if tick else "0") for tick in ticks]
+    ticks = round_ticks(top, whole=whole)
+    place = scale(0, ticks[-1], *((BOTTOM, TOP) if up else (LEFT, RIGHT)))
+    return place, [(place(tick), show(tick) if tick else "0") for tick in ticks]
+
+
+def share_axis() -> tuple[Scale, list[tuple[float, str]]]:
+    y = scale(0, 1, BOTTOM, TOP)
+    return y, [(y(share), units.percent(share)) for share in (0, 0.25, 0.5, 0.75, 1)]
 
 
 def _count_axis(counts: Sequence[int]) -> tuple[Scale, list[tuple[float, str]]]:
     """The counts that were tried, evenly spaced."""
     places = {count: place for place, count in enumerate(sorted(set(counts)))}
-    scale = _scale(-0.4, len(places) - 0.6, LEFT, RIGHT)
-    return lambda count: scale(places[int(count)]), [(scale(p), str(c)) for c, p in places.items()]
+    x = scale(-0.4, len(places) - 0.6, LEFT, RIGHT)
+    return lambda count: x(places[int(count)]), [(x(p), str(c)) for c, p in places.items()]
 
 
 def job_chart(record: Record) -> Chart | None:
@@ -123,8 +144,7 @@ def load_chart(record: Record) -> Chart | None:
         caption += " Idle time beyond the wait for data is the wait for the host's launches."
     series["two", "data wait"] = "data_wait"
     x, x_ticks = _count_axis(list(fastest))
-    y = _scale(0, 1, BOTTOM, TOP)
-    y_ticks = [(y(share), units.percent(share)) for share in (0, 0.25, 0.5, 0.75, 1)]
+    y, y_ticks = share_axis()
     chart = Chart("", caption, "workers", x_ticks, y_ticks)
     for (style, name), figure in series.items():
         values = ((workers, row.median(figure)) for workers, row in fastest.items())
@@ -156,7 +176,7 @@ def compile_chart(record: Record) -> Chart | None:
     compilation, steps = record.compilation, record.work.total_batches
     if compilation is None:
         return None
-    span = _round_ticks(max(steps, 1.5 * (compilation.break_even_steps or 0)), whole=True)[-1]
+    span = round_ticks(max(steps, 1.5 * (compilation.break_even_steps or 0)), whole=True)[-1]
     eager, setup = span * compilation.eager_step, compilation.seconds
     compiled = setup + span * compilation.compiled_step
     x, x_ticks = _axis(span, lambda n: f"{n:,.0f}" if n < 1e6 else f"{n:.0e}", up=False, whole=True)

@@ -7,7 +7,13 @@ import jinja2
 
 from loadtune.records import units
 from loadtune.records.record import Record
-from loadtune.report import charts, trial_table, wording
+from loadtune.records.run import Run
+from loadtune.report import charts, run_charts, run_verdict, run_wording, trial_table, wording
+
+
+def _encodable(value: object) -> object:
+    """A file name that is not UTF-8 reaches Python with surrogates, which no page can hold."""
+    return value.encode(errors="backslashreplace").decode() if type(value) is str else value
 
 
 @cache
@@ -18,15 +24,17 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=_encodable,
     )
-    environment.globals.update(wording=wording, trial_table=trial_table, charts=charts, units=units)
+    views = (units, wording, trial_table, charts, run_verdict, run_wording, run_charts)
+    environment.globals.update({view.__name__.rpartition(".")[2]: view for view in views})
     return environment
 
 
-def render_page(records: Sequence[Record]) -> str:
-    return _templates().get_template("page.html").render(records=records)
+def render_page(records: Sequence[Record], run: Run | None = None) -> str:
+    return _templates().get_template("page.html").render(records=records, run=run)
 
 
 def render_fragment(record: Record) -> str:
     """For a notebook. Every style is scoped to the report's own element."""
-    return _templates().get_template("fragment.html").render(records=[record])
+    return _templates().get_template("fragment.html").render(records=[record], run=None)

@@ -20,7 +20,7 @@ def render(record: Record) -> str:
         if cause is not None:
             is_bug = cause.severity == "error"
             page.say(f"{'Bug' if is_bug else 'Why'}: {cause.message}")
-            _advise(page, cause, "Fix: " if is_bug else "Next: ")
+            advise(page, cause, "Fix: " if is_bug else "Next: ")
     if sentence := wording.gpu_sentence(record):
         page.say(sentence)
     page.gap()
@@ -48,7 +48,7 @@ def _findings(page: Page, record: Record) -> None:
     for item in (item for item in items if one_line(item) is None):
         page.gap()
         page.say(f"{'Warning' if item.severity == 'warning' else 'Note'}: {item.message}")
-        _advise(page, item, indent=2)
+        advise(page, item, indent=2)
     page.gap()
     for item in filter(one_line, items):
         page.say(f"{one_line(item)} [{item.code}]")
@@ -56,7 +56,7 @@ def _findings(page: Page, record: Record) -> None:
         page.say(line)
 
 
-def _advise(page: Page, item: Finding, lead: str = "", indent: int = 0) -> None:
+def advise(page: Page, item: Finding, lead: str = "", indent: int = 0) -> None:
     advice, code = wording.advice_and_code(item)
     page.say(f"{lead}{advice} [{item.code}]", indent)
     if code:
@@ -65,9 +65,13 @@ def _advise(page: Page, item: Finding, lead: str = "", indent: int = 0) -> None:
         page.gap()
 
 
+def bar(share: float) -> str:
+    return f"{share:4.0%} {'#' * round(_BAR_WIDTH * share)}"
+
+
 def _parts_and_choices(page: Page, record: Record) -> None:
     parts = [
-        [name, units.seconds(seconds), f"{share:4.0%} {'#' * round(_BAR_WIDTH * share)}"]
+        [name, units.seconds(seconds), bar(share)]
         for name, seconds, share in wording.stage_shares(record)
     ]
     if parts:

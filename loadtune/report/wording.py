@@ -18,6 +18,11 @@ from loadtune.records.record import Pick, Record, Trial
 from loadtune.report.trial_table import Row, rows
 
 _DATASET_LIMITS = {"limit-cpu", "limit-storage", "limit-cores"}
+_CHECKED = {
+    True: "Safe: the samples that were read show no fault in {}.",
+    False: "Not safe: {}.",
+    None: "Could not tell whether it is safe: {}.",
+}
 _CHECKS = {True: "matches eager", False: "differs from eager", None: "is too random to check"}
 
 
@@ -50,6 +55,8 @@ def ignored(record: Record) -> str | None:
 
 def verdict(record: Record) -> str:
     best, yours = record.best, label(record.baseline)
+    if record.mode == "check":
+        return _CHECKED[record.safe].format(f"{record.work.dataset} with {yours}")
     if errors(record):
         if best.config == record.baseline:
             return "Your training has a bug that no loader setting avoids."
@@ -93,6 +100,8 @@ def stock_settings(record: Record) -> list[str]:
 
 def snippets(record: Record) -> list[tuple[str, str]]:
     """Code to paste, each piece with a caption."""
+    if record.mode == "check":
+        return []
     best, stock = record.best.config, record.stock.config
     settings = stock_settings(record)
     code = f"DataLoader(..., {', '.join(settings[:2])},\n           {', '.join(settings[2:])})"
@@ -159,7 +168,8 @@ def describe_job(record: Record) -> str:
     parts.append(f"batch size {work.batch_size}" if work.batch_size else "no fixed batch size")
     if work.model:
         parts.append(f"{work.model} on {work.device}")
-    parts.append(units.count(work.steps or work.epochs or 1, "step" if work.steps else "epoch"))
+    length = units.count(work.steps or work.epochs or 1, "step" if work.steps else "epoch")
+    parts += {"probe": [length], "check": []}.get(record.mode, [f"scored over {length}"])
     where = [units.count(machine.cores, "usable core"), machine.start_method]
     where += [f"torch {machine.torch}", *([machine.gpu.name] if machine.gpu else [])]
     where += [units.count(work.ranks, "rank")] if work.ranks > 1 else []
@@ -205,6 +215,8 @@ def facts(record: Record) -> list[str]:
     )
     if record.mode == "probe" and record.seconds is not None:
         lines.append(f"Tuning took {units.seconds(record.seconds)}, compile time apart.")
+    if record.mode == "check":
+        lines.append(f"Checking took {units.seconds(record.seconds)}.")
     return lines
 
 

@@ -1,6 +1,7 @@
 """Where a sample's time goes. This rewires the dataset, so it takes only a disposable one."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,19 +41,19 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
     """Seconds per sample: all the waiting, then each part's CPU time. Nothing if a read fails."""
     timers = _wire(source)
     stopwatch, samples = Stopwatch(alone=True), []
-    seconds = waiting = 0.0
     try:
         # The first read pays for imports, indexes and connections.
         source.read(item_for(source, keys[0]))
         for timer in timers:
             timer.seconds = 0.0
+        # All together, since one sample may be too brief for the CPU clock.
+        deadline = time.perf_counter() + READING_SECONDS
+        stopwatch.start()
         for key in keys[1:] or keys:
-            stopwatch.start()
             samples.append(source.read(item_for(source, key)))
-            cost = stopwatch.stop()
-            seconds, waiting = seconds + cost.cpu, waiting + cost.waiting
-            if seconds + waiting > READING_SECONDS:
+            if time.perf_counter() > deadline:
                 break
+        _, _, seconds, waiting = stopwatch.stop()
     except ReadError:
         return ()
     own = seconds - sum(timer.seconds for timer in timers)

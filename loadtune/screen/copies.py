@@ -136,7 +136,7 @@ def protected(source: Source) -> Iterator[Source]:
 
 def one_shot_error(path: str) -> LoadtuneError:
     return LoadtuneError(
-        f"The data comes from {path}, which reading uses up, so tuning would take samples from "
+        f"The data comes from {path}, which reading uses up, so a trial would take samples from "
         "your training. Open the source inside __iter__, or train with loadtune.DataLoader, "
         "which reads nothing extra."
     )

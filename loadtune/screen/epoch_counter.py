@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.findings import Finding, finding
 from loadtune.records.units import count as count_of
@@ -50,6 +52,8 @@ class EpochCounter:
     deadline: float = math.inf
     ignore: tuple[str, ...] = ()
     _counts: dict[tuple[int, int], list[Count] | None] = field(default_factory=dict)
+    # The parts of a sample by which the last objection told them apart.
+    _compared: list[str] = field(default_factory=list)
     _reorders: set[int] = field(default_factory=set)
 
     def samples(self) -> int | None:
@@ -77,6 +81,7 @@ class EpochCounter:
                 return _unverified(workers, f"{why} to check")
         if was != now or not same_samples(before, after, paths):
             how = f"{now:,} an epoch, against {was:,}" if was != now else "some twice, some never"
+            self._compared = paths
             message = f"With {count_of(workers, 'worker')}, the samples are others: {how}."
             return finding("samples-change", message, workers=workers, samples=now, expected=was)
         if (extra := self._dropped(after) - self._dropped(before)) > 0:
@@ -89,6 +94,12 @@ class EpochCounter:
         if max(workers, self.trusted) > 1 and (orders[0] != orders[1]).any():
             self._reorders.add(workers)
         return None
+
+    def loses_or_repeats(self, workers: int) -> bool:
+        """For a count that gives other samples: whether they are the same ones, some not once."""
+        before, after = (self._count(count) or [] for count in (self.trusted, workers))
+        paths = self._compared
+        return bool(np.isin(as_delivered(after, paths, 1), as_delivered(before, paths, 1)).all())
 
     def order_note(self, workers: int) -> Finding | None:
         """For a count that has met no objection."""

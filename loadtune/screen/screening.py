@@ -128,6 +128,8 @@ class Screening:
             verdict.rule_out_device_data("The dataset's tensors are not on the CPU.")
         if on_device or (tensors and source.worker_init_fn is None):
             verdict.outline = shapes_of(tensors)
+        elif cause := static_checks.no_room_for_children():
+            verdict.stop = cause
         elif verdict.forkable:
             self._child = fork.Child(partial(_supervise, source, keys, self._deadline, self._terms))
         elif self._terms.reads_here:

@@ -21,6 +21,8 @@ from loadtune.screen.objects import Node, array_bytes, python_bytes, walk
 from loadtune.system import fork, limits
 from loadtune.system.start_methods import why_no_children
 
+# For its pipes, and for two workers with their queues.
+_SCREEN_DESCRIPTORS = 32
 _QUEUES = (
     queue.Queue,
     queue.SimpleQueue,
@@ -54,6 +56,17 @@ def no_room_for_copy(source: Source) -> Finding | None:
         return None
     message = f"Trials here read a copy of the dataset, and {units.size(needed)} would not fit."
     return finding("too-large-to-copy", message, bytes=needed)
+
+
+def no_room_for_children() -> Finding | None:
+    """A child that has no descriptor to answer through would look like the dataset's crash."""
+    if (free := limits.descriptors_free()) is None or free >= _SCREEN_DESCRIPTORS:
+        return None
+    message = (
+        f"The process is nearly out of file descriptors: checking the dataset needs about "
+        f"{_SCREEN_DESCRIPTORS}, and {free} are free."
+    )
+    return finding("descriptor-limit", message, needed=_SCREEN_DESCRIPTORS, free=free)
 
 
 def connection_finding(seen: str) -> Finding:

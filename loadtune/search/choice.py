@@ -7,18 +7,24 @@ from dataclasses import replace
 from loadtune.records.config import Config, changes_step, footprint, readers
 from loadtune.records.record import Pick
 from loadtune.search.advisor import Advisor, Among, near_best
+from loadtune.search.cost_model import CostModel
 from loadtune.search.statistics import TIE, clearly_faster, ratio
 
 # These are rules of thumb, which the simulator and `make bench` check.
 # Untried settings must promise this much more than measured ones.
 _BENEFIT_OF_A_TRIAL = 1.06
-# The lead that it takes to replace the user's settings when either side is only predicted.
 _PREDICTED_LEAD = 1.15
 _PREDICTED_LEAD_BESIDE_THREADS = 1.6
 # A job this close to its step alone has nothing left for a loader to win.
 _STEP_BOUND = 1.05
 # Nor has one whose reading is this small a part, if workers would take cores from the step.
 _CORE_BOUND = 0.15
+
+
+def lead_needed(model: CostModel, config: Config) -> float:
+    """To replace the user's settings, when either side is only predicted."""
+    is_risky = model.step_is_threaded and config not in model.trials
+    return _PREDICTED_LEAD_BESIDE_THREADS if is_risky else _PREDICTED_LEAD
 
 
 class Chooser:
@@ -140,8 +146,7 @@ class Chooser:
             gains = math.sqrt(lead * expected) > 1 + TIE
             return lead >= 1 and (gains or footprint(config) < footprint(baseline))
         if not {config, baseline} <= model.trials.keys():
-            risky = model.step_is_threaded and config not in model.trials
-            return lead > (_PREDICTED_LEAD_BESIDE_THREADS if risky else _PREDICTED_LEAD)
+            return lead > lead_needed(model, config)
         if footprint(config) < footprint(baseline):
             return lead >= 1 - TIE / 2
         theirs, ours = self.runs(baseline), self.runs(config)

@@ -117,7 +117,7 @@ class _Diagnosis:
         if self._parts.hits:
             first = epoch_seconds(self._parts, self._work, model.machine.cores)[0]
             share = min(1.0, first / model.structural(self._config))
-            return f"The first epoch fills the cache, and is about {percent(share)} of the job. "
+            return f"The first epoch fills the cache: an estimated {percent(share)} of the job. "
         if is_rewired(self._config):
             return ""
         # Where only a lever of ours beats workers, the stock loader still wants them.
@@ -155,7 +155,8 @@ class _Diagnosis:
     def _step_limit(self) -> Finding:
         step, busy = self._step, self._busy
         share = min(1.0, step * self._work.total_batches / self._job)
-        message = f"The step itself, {seconds(step)}, is {percent(share)} of the job."
+        verb = "is" if self._config in self._model.trials else "is predicted to be"
+        message = f"The step itself, {seconds(step)}, {verb} {percent(share)} of the job."
         if busy is None or not is_launch_bound(step, busy):
             item = finding("limit-step", message, step=step, share=share)
             return self._halved(item, "step", *_STEP)
@@ -221,19 +222,18 @@ class _Diagnosis:
         config, work = config or self._workers, self._work
         assert config is not None
         shape, making = self._model.shape(config), self._costs.batch_cpu + self._costs.batch_wait
-        seen = any(tried.num_workers for tried in self._model.trials)
+        about = "" if config in self._model.trials else "an estimated "
         restarts = work.epoch_count > 1 and not persists
         message = (
             f"Starting and stopping {count(config.num_workers, 'worker')} takes "
-            f"{'' if seen else 'an estimated '}{seconds(shape.startup)}"
+            f"{about}{seconds(shape.startup)}"
             f"{' each epoch' if restarts else ''}, and "
         )
         if self._config.num_workers:
-            message += f"the rest of an epoch {seconds(shape.busy)}."
+            message += f"the rest of an epoch {about}{seconds(shape.busy)}."
         else:
-            message += (
-                f"making a whole epoch's batches without them {seconds(making * work.batches)}."
-            )
+            whole = seconds(making * work.batches)
+            message += f"making a whole epoch's batches without them about {whole}."
         item = finding("limit-startup", message, startup=shape.startup)
         advice = ADVICE["limit-startup"] if restarts else SPECIAL_ADVICE["paid-once"]
         gain = self._gain(_scaled(0.0, "startup"))
@@ -243,9 +243,10 @@ class _Diagnosis:
         assert self._workers is not None
         parts = self._model.parts(self._workers)
         moving, making = parts.send + parts.receive, self._costs.batch_cpu + self._costs.batch_wait
+        about = "" if self._workers in self._model.trials else "an estimated "
         message = (
-            f"Moving a batch between processes takes {seconds(moving)} of CPU, and making it "
-            f"takes {seconds(making)}."
+            f"Moving a batch between processes takes {about}{seconds(moving)} of CPU, and making "
+            f"it takes {seconds(making)}."
         )
         item = finding("limit-transfer", message, transfer=moving, making=making)
         is_wide = self._work.float_images and parts.sent == 1

@@ -39,8 +39,7 @@ def hazard_findings(space: Space) -> list[Finding]:
 def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Finding], list[Skip]]:
     """Everything that a finished search has to say about its pick."""
     advisor, config = tuning.advisor, best.config
-    locked = (lever for lever in advisor.space.levers if lever.field in advisor.space.locked)
-    unasked = {lever: found for lever in locked if (found := _opening(advisor, config, lever))}
+    unasked = _unasked(advisor, config)
     sure = [opening for lever, opening in unasked.items() if lever.is_predictable(advisor.model)]
     findings, skips = explain(advisor, config, sure)
     more = [
@@ -55,6 +54,16 @@ def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Find
     if tuning.unaffordable is not None:
         more.append(budget_finding(advisor, tuning.unaffordable, best, budget))
     return [*findings, *filter(None, more)], skips
+
+
+def hints(advisor: Advisor, config: Config) -> list[Finding]:
+    """The levers that would pay if they were allowed."""
+    return [_lever_finding(lever, opening) for lever, opening in _unasked(advisor, config).items()]
+
+
+def _unasked(advisor: Advisor, config: Config) -> dict[SearchLever, Opening]:
+    locked = (lever for lever in advisor.space.levers if lever.field in advisor.space.locked)
+    return {lever: found for lever in locked if (found := _opening(advisor, config, lever))}
 
 
 def explain(

@@ -32,7 +32,7 @@ class Failure:
 
     def as_loadtune_error(self) -> LoadtuneError:
         text = str(self)
-        error = LoadtuneError(f"{text[0].upper()}{text[1:].rstrip('.')}. Fix that and tune again.")
+        error = LoadtuneError(f"{text[0].upper()}{text[1:].rstrip('.')}. Fix that and try again.")
         error.__cause__ = self.exception()
         return error
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # Below this, a batch is not worth the two reads that tell waiting from queueing for a core.
 _BRIEF_SECONDS = 0.002
+# A fine CPU clock moves within microseconds. Windows' moves every 15.6 ms, some sandboxes' 10 ms.
+_FINE_SECONDS, _MOST_READS = 0.001, 10**6
 
 
 class Cost(NamedTuple):
@@ -18,6 +20,17 @@ class Cost(NamedTuple):
     waiting: float
 
 
+def cpu_tick() -> float:
+    """The step of a coarse CPU clock, or 0. Python's own figure for it is wrong on Windows."""
+    first = time.thread_time()
+    steps = (time.thread_time() - first for _ in range(_MOST_READS))
+    step = next(filter(None, steps), 0.0)
+    return step if step > _FINE_SECONDS else 0.0
+
+
+_TICK = min(cpu_tick(), cpu_tick())
+
+
 class Stopwatch:
     """Times work on one thread. `alone` means that the process does nothing else meanwhile.
 
@@ -25,11 +38,12 @@ class Stopwatch:
     """
 
     def __init__(self, *, alone: bool = False, queueing: bool = True) -> None:
-        self._alone = alone
-        self._brief = not queueing
+        self._alone, self._queueing, self._was_brief = alone, queueing, False
+        self._queued = 0.0
 
     def start(self) -> None:
-        self._queued = None if self._brief else _queued_seconds()
+        if self._queueing and not self._was_brief:
+            self._queued = _queued_seconds() or 0.0
         self._process = time.process_time() if self._alone else 0.0
         self._thread = time.thread_time()
         self._began = time.perf_counter()
@@ -39,14 +53,23 @@ class Stopwatch:
         cpu = time.thread_time() - self._thread
         if self._alone:
             cpu = max(cpu, time.process_time() - self._process)
-        queued = 0.0 if self._queued is None else _queued_seconds() - self._queued
-        self._brief = seconds < _BRIEF_SECONDS
-        return Cost(self._began, seconds, cpu, max(0.0, seconds - cpu - queued))
+        queued, was_brief, self._was_brief = 0.0, self._was_brief, seconds < _BRIEF_SECONDS
+        if self._queueing and not (was_brief and self._was_brief):
+            # After brief work this covers more than its own time, so it errs towards no waiting.
+            before, self._queued = self._queued, _queued_seconds() or 0.0
+            queued = max(0.0, self._queued - before)
+        waiting = max(0.0, seconds - cpu - queued - _TICK)
+        # What a coarse clock may have missed is taken for work.
+        return Cost(self._began, seconds, seconds - waiting if _TICK else cpu, waiting)
 
 
-def _queued_seconds() -> float:
+def sees_queueing() -> bool:
+    return _queued_seconds() is not None
+
+
+def _queued_seconds() -> float | None:
     """How long this thread has been ready to run without a core. Only Linux tells."""
     path = f"/proc/self/task/{threading.get_native_id()}/schedstat"
     with suppress(OSError, IndexError, ValueError), open(path, "rb", buffering=0) as file:
         return int(file.read(100).split()[1]) / 1e9
-    return 0.0
+    return None

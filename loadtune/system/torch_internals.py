@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._utils import ExceptionWrapper
+from torch.utils.data._utils import fetch as _fetching
 from torch.utils.data._utils import pin_memory as _pinning
 from torch.utils.data._utils import signal_handling as _signal_handling
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration
@@ -32,6 +33,17 @@ def pin_batch(batch: Any) -> Any:
 def set_worker_dataset(dataset: Any) -> None:
     """Makes `get_worker_info().dataset` the user's dataset, not loadtune's wrapper."""
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def wrap_fetching(around: Callable[[Callable[[], Any]], Any]) -> None:
+    """For a worker only: from now on, torch makes each batch inside `around`."""
+
+    def wrapped(fetch: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: around(lambda: fetch(*args, **kwargs))
+
+    for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
+        fetcher = getattr(_fetching, name)
+        fetcher.fetch = wrapped(fetcher.fetch)
 
 
 def set_timeout(iterator: Any, seconds: float) -> None:

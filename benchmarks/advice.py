@@ -1,0 +1,74 @@
+"""Takes the advice of `loadtune run` on a script, and times the script with and without it."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.timing import print_head, print_row, shown
+from benchmarks.workloads import Workload
+from loadtune import Config
+from loadtune.records import storage
+from loadtune.records.config import label, loader_kwargs
+from loadtune.report.run_verdict import ranked
+
+_ROOT = Path(__file__).parent.parent
+_STARTS = (0, 8)
+# Eight spawned workers would take a minute to start for each run.
+_SPAWNED_STARTS = (0, 2)
+
+
+@contextlib.contextmanager
+def busy_process() -> Iterator[None]:
+    spinning = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        yield
+    finally:
+        spinning.kill()
+        spinning.wait()
+
+
+def run(workloads: dict[str, Workload], scratch: Path, repeats: int) -> None:
+    for title, beside in (
+        ("quiet", contextlib.nullcontext),
+        ("beside a busy process", busy_process),
+    ):
+        print_head(
+            f"The advice of `loadtune run`: {title}",
+            *("Workload", "From", "Advice", "Before, s", "After, s", "After ÷ before"),
+            *("Predicted gain, s", "Predicted ÷ real gain", "Watched ÷ before"),
+        )
+        with beside():
+            for name, work in workloads.items():
+                for start in _SPAWNED_STARTS if work.context else _STARTS:
+                    _row(name, work.epochs, Config(num_workers=start), scratch, repeats)
+
+
+def _row(name: str, epochs: int, own: Config, scratch: Path, repeats: int) -> None:
+    def seconds(config: Config, *watcher: str) -> float:
+        arguments = [name, str(scratch), str(epochs), json.dumps(loader_kwargs(config))]
+        command = [sys.executable, *watcher, "-m", "benchmarks.script", *arguments]
+        done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, check=True)
+        return float(done.stdout)
+
+    path = scratch / "run.json"
+    watched = seconds(own, "-m", "loadtune", "run", "--json", str(path))
+    (loader,) = ranked(*storage.read(path))
+    if not loader.gain:
+        print_row(name, own.num_workers, "keep", *[""] * 6)
+        return
+    advised, before, after = loader.record.best.config, [], []
+    for repeat in range(repeats):
+        for runs, config in ((before, own), (after, advised))[:: -1 if repeat % 2 else 1]:
+            runs.append(seconds(config))
+    gain = median(before) - median(after)
+    print_row(
+        *(name, own.num_workers, label(advised), shown(before), shown(after)),
+        f"{median(after) / median(before):.2f}",
+        f"{loader.gain:.2f}",
+        f"{loader.gain / gain:.2f}" if gain > 0 else "no gain",
+        f"{watched / median(before):.2f}",
+    )

@@ -1,0 +1,58 @@
+"""`loadtune check`"""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from loadtune.cli.outputs import Outputs, complain
+from loadtune.records.errors import LoadtuneError
+from loadtune.records.findings import own_fault
+from loadtune.records.log import log
+from loadtune.records.options import check_budget, ignored_codes
+from loadtune.records.record import Record
+from loadtune.records.run import Saved
+
+_EXIT_CODES = {True: 0, False: 1, None: 3}
+# The fewest that can repeat or corrupt each other.
+_DEFAULT_WORKERS = 2
+_SETTINGS = ("batch_size", "num_workers", "persistent_workers", "multiprocessing_context")
+
+
+def run(options: argparse.Namespace) -> int:
+    outputs = Outputs(options)
+    ignore, budget = ignored_codes(options.ignore), check_budget(options.budget)
+    try:
+        with outputs.standard_output_kept_clear():
+            record = _check(options, ignore, budget)
+    except LoadtuneError:
+        raise
+    except Exception as error:
+        # Python's own exit code for this is 1, which here would blame the dataset.
+        log.debug("The check failed", exc_info=True)
+        cause = own_fault(error)
+        complain(LoadtuneError(f"{cause.message} {cause.advice}"))
+        return _EXIT_CODES[None]
+    outputs.write(Saved([record]), sys.stdout)
+    return _EXIT_CODES[record.safe]
+
+
+def _check(options: argparse.Namespace, ignore: tuple[str, ...], budget: float) -> Record:
+    import torch
+
+    from loadtune.cli.targets import load_data
+    from loadtune.probe.checking import check
+    from loadtune.probe.request import read_data
+
+    data = load_data(options.target, options.image_size)
+    given: dict[str, Any] = {n: v for n in _SETTINGS if (v := getattr(options, n)) is not None}
+    if not isinstance(data, torch.utils.data.DataLoader):
+        given = {"num_workers": _DEFAULT_WORKERS} | given
+        given |= {"shuffle": True} if os.path.isdir(options.target) else {}
+    elif given:
+        flag = min(given).replace("_", "-")
+        raise LoadtuneError(
+            f"{options.target} is a DataLoader, which is checked at its own settings. Leave out "
+            f"--{flag}, or name its dataset."
+        )
+    return check(read_data(data, given), ignore, budget)

@@ -1,0 +1,86 @@
+"""A whole script under `loadtune run`. `None` always means "not measured"."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from loadtune.records.record import Amount, Count, Length, Record
+
+# A snapshot; the script's own end, whatever its code; --max-batches; Ctrl-C; another signal.
+Ending = Literal["running", "exited", "stopped", "interrupted", "killed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderTime:
+    """One loader's part of the wall time. `epochs` counts the passes that gave every batch."""
+
+    waiting_seconds: Amount
+    step_seconds: Amount
+    batches: Count
+    epochs: Count
+    passes: Count
+    # The line that called the function in which it was made.
+    called_from: str | None = None
+    # Who takes its settings: torch, a `transformers` Trainer, or loadtune's own loader.
+    maker: Literal["torch", "trainer", "loadtune"] = "torch"
+    # Then the loop may not have waited for as long as that thread did.
+    in_thread: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice:
+    """A stretch of the run, in seconds. Each begins where the last one ended."""
+
+    seconds: Amount
+    # For each loader.
+    waiting: tuple[Amount, ...] = ()
+    cpu: Amount | None = None
+    # The steps on the GPU's own clock, and the part of those in which it ran kernels.
+    gpu_steps: Amount | None = None
+    gpu_busy: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankTime:
+    """What one rank tells the others. `change` is its advice with the most to win."""
+
+    rank: Count
+    host: str
+    waiting_seconds: Amount
+    step_seconds: Amount
+    is_over: bool
+    change: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Start-up, each loader's waiting and steps, and the rest add up to `seconds`."""
+
+    script: str
+    ending: Ending
+    seconds: Amount
+    startup_seconds: Amount
+    rest_seconds: Amount = 0.0
+    exit_code: int | None = None
+    signal: str | None = None
+    # In the order of the loaders' records.
+    loaders: tuple[LoaderTime, ...] = ()
+    timeline: tuple[Slice, ...] = ()
+    cores: Amount | None = None
+    rank: Count = 0
+    ranks: Length = 1
+    peers: tuple[RankTime, ...] = ()
+
+    @property
+    def waiting_seconds(self) -> float:
+        return sum(loader.waiting_seconds for loader in self.loaders)
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(loader.step_seconds for loader in self.loaders)
+
+
+class Saved(NamedTuple):
+    """What one file holds: a result; or a script's run, with a result for each of its loaders."""
+
+    records: list[Record]
+    run: Run | None = None
