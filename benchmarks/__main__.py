@@ -66,6 +66,7 @@ def main() -> None:
             turns.run(workload)
         if "advice" in options.parts:
             advice.run(each(workload), Path(scratch), options.repeats)
+            advice.simulated()
         if "resume" in options.parts:
             resume.run()
         if "noise" in options.parts:

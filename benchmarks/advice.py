@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from benchmarks.timing import print_head, print_row, shown
 from benchmarks.workloads import Workload
@@ -14,8 +14,11 @@ from loadtune import Config
 from loadtune.records import storage
 from loadtune.records.config import label, loader_kwargs
 from loadtune.report.run_verdict import ranked
+from tests import simulated_watch, simulator
 
 _ROOT = Path(__file__).parent.parent
+# The tests hold the advice to lower seeds.
+_MACHINES, _FIRST_SEED = 200, 9000
 _STARTS = (0, 8)
 # Eight spawned workers would take a minute to start for each run.
 _SPAWNED_STARTS = (0, 2)
@@ -39,12 +42,27 @@ def run(workloads: dict[str, Workload], scratch: Path, repeats: int) -> None:
         print_head(
             f"The advice of `loadtune run`: {title}",
             *("Workload", "From", "Advice", "Before, s", "After, s", "After ÷ before"),
-            *("Predicted gain, s", "Predicted ÷ real gain", "Watched ÷ before"),
+            *("Predicted gain, s", "Predicted ÷ real gain", "Watching adds, s"),
         )
         with beside():
             for name, work in workloads.items():
                 for start in _SPAWNED_STARTS if work.context else _STARTS:
                     _row(name, work.epochs, Config(num_workers=start), scratch, repeats)
+
+
+def simulated() -> None:
+    print_head(
+        f"The same on {_MACHINES} simulated machines of each kind, from 0, 2, 8 and 32 workers",
+        *("Machines", "Changes advised", "Worst after ÷ before", "Gain within 25%"),
+        "The same, where storage serves any number",
+    )
+    for name, make in (("No GPU", simulator.random_world), ("GPU", simulator.random_gpu_world)):
+        worlds = map(make, range(_FIRST_SEED, _FIRST_SEED + _MACHINES))
+        outcomes = list(simulated_watch.outcomes(worlds))
+        ample = [each for each in outcomes if each[0].channels == 1000 or not each[0].read]
+        shares = (fmean(0.75 <= error <= 1.25 for *_, error in some) for some in (outcomes, ample))
+        worst = max(ratio for _, ratio, _ in outcomes)
+        print_row(name, len(outcomes), f"{worst:.2f}", *(f"{share:.0%}" for share in shares))
 
 
 def _row(name: str, epochs: int, own: Config, scratch: Path, repeats: int) -> None:
@@ -70,5 +88,5 @@ def _row(name: str, epochs: int, own: Config, scratch: Path, repeats: int) -> No
         f"{median(after) / median(before):.2f}",
         f"{loader.gain:.2f}",
         f"{loader.gain / gain:.2f}" if gain > 0 else "no gain",
-        f"{watched / median(before):.2f}",
+        f"{watched - median(before):+.2f}",
     )

@@ -33,6 +33,7 @@ class LoaderPatch:
     ) -> None:
         self.sites, self.max_batches, self._tune, self._job = sites, max_batches, tune, job
         self._on_batch = on_batch
+        self._last_site: Site | None = None
         self.pid, self._folder = os.getpid(), os.getcwd()
         # By id, since a subclass of the user's may not be hashable: each origin, with its dataset.
         self._origins: dict[int, tuple[Origin, int]] = {}
@@ -93,12 +94,13 @@ class LoaderPatch:
         except (LoadtuneError, AttributeError):
             # Settings that torch is about to refuse, or a subclass that skipped its constructor.
             return start()
-        site, clock = self._site_of(loader, source, settings, is_ours), self.sites.clock
-        self.enters(clock.begins_pass(site.account))
+        site = self._site_of(loader, source, settings, is_ours)
+        at_turn, self._last_site = site is not self._last_site, site
+        self.enters(self.sites.clock.begins_pass(site.account), at_turn)
         try:
             batches = start() if is_ours else self._watched(loader, start, site)
         finally:
-            clock.leaves(site.account)
+            self.sites.leave(site)
         return _Counted(batches, self, site, site.begin_pass())
 
     def _site_of(self, loader: Any, source: Any, settings: Any, is_ours: bool) -> Site:
@@ -134,11 +136,11 @@ class LoaderPatch:
         site.monitor.notes = [custom] if custom else site.monitor.notes
         return batches
 
-    def enters(self, step: float | None) -> None:
+    def enters(self, step: float | None, at_turn: bool = False) -> None:
         timeline = self.sites.timeline
         if step is not None:
             timeline.step_ended(step)
-        timeline.cut_if_due(time.perf_counter())
+        timeline.cut_if_due(time.perf_counter(), at_turn=at_turn)
 
     def has_batch(self, now: float) -> None:
         timeline = self.sites.timeline
@@ -161,8 +163,7 @@ class _Counted(wrapt.ObjectProxy):
         patch, site, own = self._self_parts
         if os.getpid() != patch.pid:
             return next(self.__wrapped__)
-        clock, has_batch = patch.sites.clock, False
-        step = clock.asks(site.account)
+        step, has_batch = patch.sites.clock.asks(site.account), False
         try:
             patch.enters(step)
             if site.batches == patch.max_batches:
@@ -173,7 +174,7 @@ class _Counted(wrapt.ObjectProxy):
             site.end_pass(own)
             raise
         finally:
-            now = clock.leaves(site.account, with_batch=has_batch)
+            now = patch.sites.leave(site, with_batch=has_batch)
         site.batches, own.batches = site.batches + 1, own.batches + 1
         patch.has_batch(now)
         return batch
@@ -187,4 +188,4 @@ class _Counted(wrapt.ObjectProxy):
                 # torch now waits for its workers to stop.
                 self.__wrapped__ = iter(())
             finally:
-                patch.sites.clock.leaves(site.account)
+                patch.sites.leave(site)

@@ -64,7 +64,7 @@ class Site:
         for each in list(self.open):
             passes = passes.plus(each.batches, each.is_whole)
         return LoaderTime(
-            waiting_seconds=max(0.0, account.waiting - getattr(self.monitor, "own_seconds", 0.0)),
+            waiting_seconds=account.waiting,
             step_seconds=account.stepping,
             batches=self.batches,
             epochs=passes.whole,
@@ -112,6 +112,14 @@ class Sites:
             self._sites.append(sizes[size])
         return sizes.get(size) or next(reversed(sizes.values()))
 
+    def leave(self, site: Site, *, with_batch: bool = False) -> float:
+        """The script comes out of a loader. Returns the time now."""
+        now = self.clock.leaves(site.account, with_batch=with_batch)
+        if site.monitor is not None:
+            self.clock.excuse(site.account, site.monitor.own_seconds)
+            site.monitor.own_seconds = 0.0
+        return now
+
     def wait_for_screens(self) -> None:
         for site in self._sites:
             if site.monitor is not None:
@@ -122,15 +130,13 @@ class Sites:
         totals = self.clock.totals()
         accounts = dict(zip(self.clock.accounts, totals.accounts, strict=False))
         sites = [site for site in self._sites if site.account in accounts]
-        loaders = tuple(site.time(accounts[site.account]) for site in sites)
-        watching = sum(a.waiting for a in totals.accounts) - sum(t.waiting_seconds for t in loaders)
         return Run(
             script=self._script,
             ending=ending,
             seconds=totals.seconds,
             startup_seconds=totals.startup,
-            rest_seconds=totals.rest + max(0.0, watching),
-            loaders=loaders,
+            rest_seconds=totals.rest,
+            loaders=tuple(site.time(accounts[site.account]) for site in sites),
             timeline=tuple(self.timeline.slices()) if self.timeline else (),
             cores=sites[0].bare.machine.cores if sites else None,
         )

@@ -118,6 +118,7 @@ class Epochs:
             # A spawned screen would import the script again, and repeat whatever that prints.
             screens = fork.can_isolate(source.method) and (source.iterable or bool(keys))
             self.monitor = Watcher("watch", source, self.survey(loader, source), screens, keys)
+            self.monitor.attempt(self.monitor.screen_first)
         timed = TimedEpoch(self.monitor, source)
         with self.monitor.starting(loader):
             stock = stock_iter()

@@ -1,5 +1,6 @@
 """Times a stock iterator without changing it, and predicts better settings."""
 
+import math
 import statistics
 import time
 import weakref
@@ -18,7 +19,7 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, is_allowed
 from loadtune.records.findings import SPECIAL_ADVICE, Finding, finding
-from loadtune.records.record import Costs, Record, Trial
+from loadtune.records.record import Costs, Record, Trial, Work
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
 from loadtune.search import notes, watched
@@ -26,11 +27,13 @@ from loadtune.search.advisor import Advisor
 from loadtune.search.space import Space
 from loadtune.search.statistics import KEPT_WINDOWS
 from loadtune.system import limits
-from loadtune.system.machine import allowed_cores
+from loadtune.system.machine import allowed_cores, seconds_per_shared_byte
 from loadtune.system.stopwatch import sees_queueing
 
 # Resuming persistent workers takes less than this, and starting any takes more.
 _RESUMING_SECONDS = 0.002
+# Rules of thumb: the screen keeps one or two cores busy, mostly for about a second.
+_FEW_CORES, _HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 4, 0.4, 3.0
 # One loader's workers are not "other programs" to another loader of the same job.
 _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 
@@ -71,6 +74,21 @@ class Watcher(Monitor):
         began = time.perf_counter()
         super().attempt(work, *arguments)
         self.own_seconds += time.perf_counter() - began
+
+    def screen_first(self) -> None:
+        """With few cores, the screen would slow the job as much by running beside it, and every
+        figure would be that of the two together."""
+        if not self._screens or self.space.machine.cores > _FEW_CORES:
+            return
+        self.screen_if_spared(None)
+        age, cpu = 0.0, usage.tree_cpu_seconds()
+        while self.screen.is_running and age < _LONGEST_HOLD_SECONDS:
+            age += _HOLD_SECONDS
+            self.hear(self.screen.wait(self.source, age))
+            before, cpu = cpu, usage.tree_cpu_seconds()
+            if cpu - before < _HOLD_SECONDS / 4:
+                # It waits for storage, and is in nobody's way.
+                break
 
     @contextmanager
     def starting(self, loader: Any) -> Iterator[None]:
@@ -137,11 +155,12 @@ class Watcher(Monitor):
     def record(self) -> Record:
         verdict, passes = self.screen.verdict, self._all_passes()
         space = replace(self.space, work=passes.as_work(self.space.work, self.is_over))
-        advisor, config = self._advisor(space, passes), space.safe_start()
+        advisor, config, gamble = self._advisor(space, passes), space.safe_start(), None
         if advisor is not None and not (verdict and (verdict.stop or verdict.refusal)):
             config = watched.advised(advisor)
+            gamble = watched.gamble(advisor, config)
         record = self.record_for(config, advisor, space.work)
-        findings = [*record.findings, self._caution(config)]
+        findings = [*record.findings, self._caution(config), gamble]
         if advisor is not None:
             best = replace(record.best, job_seconds=advisor.model.predict(config))
             record = replace(record, best=best, stock=best)
@@ -201,7 +220,16 @@ class Watcher(Monitor):
             all_cores=len(allowed_cores()),
             sees_queueing=sees_queueing(),
         )
+        if not space.baseline.num_workers:
+            reading = reading.on_one_thread(_batch_cpu(verdict, self.space.work))
+            seen = seen._replace(sending=(space.work.batch_bytes or 0) * seconds_per_shared_byte())
         return watched.advisor_for(space, seen, reading, passes.whole == passes.begun)
+
+
+def _batch_cpu(verdict: Verdict, work: Work) -> float:
+    """As the screen's samples have it. An epoch's last batch may be short."""
+    size = min(work.batch_size or 1, (work.samples or math.inf) / (work.epoch_batches or 1))
+    return sum(stage.seconds for stage in verdict.stages[1:]) * size
 
 
 def _workers_cpu() -> tuple[list[int], float]:

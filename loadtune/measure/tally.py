@@ -128,7 +128,7 @@ class Tally:
             wait=wait,
             send=max(0.0, sum(row.sending for row in self._rows)) / usual.count,
             first_use=max(0.0, (first.cpu + first.waiting) / max(1, first.count) - cpu - wait),
-            crowding=max(1.0, (usual.seconds - usual.waiting) / max(usual.cpu, 1e-9)),
+            crowding=(usual.seconds - usual.waiting) / max(usual.cpu, 1e-9),
             recent=tuple(round(seconds, 6) for each in kept for seconds in each[:share])[:_KEPT],
         )
 

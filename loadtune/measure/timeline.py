@@ -13,8 +13,10 @@ from loadtune.system.gpu import Nvml, open_nvml
 
 # Several ticks of the CPU clock; and several of the GPU driver's samples, which are 0.2 s apart.
 _SHORTEST_SECONDS, _SHORTEST_ON_GPU = 0.25, 1.0
-# Listing the processes takes milliseconds. It may have one part in this many of the run.
-_THRIFT = 300
+# The driver keeps its samples for only a few times this.
+_LONGEST_SECONDS = 5.0
+# Listing the processes takes milliseconds. At first, it may have one part in this many of the run.
+_THRIFT = 100
 # About as many as a chart can show.
 _MOST_SLICES = 240
 # Steps with work queued for this share of their time had no gaps worth the name.
@@ -31,7 +33,7 @@ class Timeline:
         # It stays open, like the run, until the process ends.
         self._nvml: Nvml | None = None
         self._slices: list[Slice] = []
-        self._due = clock.began + _SHORTEST_SECONDS
+        self._due = self._may_turn = clock.began + _SHORTEST_SECONDS
         # Seconds, CPU, the GPU's steps and the full ones among them; and each loader's waiting.
         self._before, self._waited = (0.0, cpu, 0.0, 0.0), list[float]()
         self._had_gpu, self._batches = False, 0
@@ -45,8 +47,9 @@ class Timeline:
     def step_ended(self, seconds: float) -> None:
         self._steps.step_ended(seconds)
 
-    def cut_if_due(self, now: float) -> None:
-        if now > self._due:
+    def cut_if_due(self, now: float, *, at_turn: bool = False) -> None:
+        """A turn from one loader to another is worth an early cut, to set validation apart."""
+        if now > self._due or (at_turn and now > self._may_turn):
             # With no descriptor free, the system cannot be asked. The slice goes on.
             with suppress(OSError):
                 self._cut()
@@ -55,18 +58,17 @@ class Timeline:
         began = time.perf_counter()
         latest, self._before, self._waited = self._open_slice()
         cost = time.perf_counter() - began
-        self._slices = thinned([*self._slices, latest])
+        self._slices = thinned(_with(self._slices, latest))
         self._find_gpu()
         self._had_gpu = self._steps.device is not None
         shortest = _SHORTEST_ON_GPU if self._had_gpu else _SHORTEST_SECONDS
-        self._due = time.perf_counter() + max(shortest, _THRIFT * cost)
+        usual = min(_LONGEST_SECONDS, self._before[0] / _MOST_SLICES)
+        self._due = time.perf_counter() + max(shortest, usual, _THRIFT * cost)
+        self._may_turn = max(self._may_turn, began - _LONGEST_SECONDS) + _THRIFT * cost
 
     def slices(self) -> list[Slice]:
         """Up to now. It calls nothing on a GPU, whose queue may be stuck."""
-        *earlier, last = [*self._slices, self._open_slice()[0]]
-        if earlier and last.seconds < _SHORTEST_SECONDS:
-            return [*earlier[:-1], joined(earlier[-1], last)]
-        return [*earlier, last]
+        return _with(self._slices, self._open_slice()[0])
 
     def _find_gpu(self) -> None:
         if self._steps.device is None and (device := devices.gpu_in_use()) is not None:
@@ -92,6 +94,13 @@ class Timeline:
             gpu_busy=busy,
         )
         return latest, now, waited
+
+
+def _with(slices: list[Slice], latest: Slice) -> list[Slice]:
+    """A few ticks of the CPU clock would give a wild load."""
+    if slices and latest.seconds < _SHORTEST_SECONDS / 2:
+        return [*slices[:-1], joined(slices[-1], latest)]
+    return [*slices, latest]
 
 
 def thinned(slices: list[Slice]) -> list[Slice]:

@@ -73,6 +73,12 @@ class WallClock:
             self._holder, account.taken = account, account.taken + 1
         return self._mark
 
+    def excuse(self, account: Account, seconds: float) -> None:
+        """Time inside a loader that went on watching it, and not on its data."""
+        seconds = min(seconds, account.waiting)
+        account.waiting -= seconds
+        self._note_other(seconds)
+
     def totals(self) -> Totals:
         """So far. It changes nothing, so another thread may ask."""
         now, inside, gap = self._clock(), self._inside[-1:], self._gap
@@ -96,11 +102,14 @@ class WallClock:
             step = gap if ends_step else min(gap, _usual_step(holder))
             holder.stepping, holder.steps = holder.stepping + step, holder.steps + bool(step)
             self._has_stepped, gap = self._has_stepped or ends_step, gap - step
-        if self._has_stepped:
-            self._rest += gap
-        else:
-            self._startup += gap
+        self._note_other(gap)
         return step if holder is not None and not gap else None
+
+    def _note_other(self, seconds: float) -> None:
+        if self._has_stepped:
+            self._rest += seconds
+        else:
+            self._startup += seconds
 
     def _advance(self) -> None:
         mark, self._mark = self._mark, self._clock()

@@ -132,6 +132,7 @@ NOTES = {
     "interrupted": "Run again to the end for a confirmed answer.",
     "persistent-would-help": 'Pass allow=("persistent_workers",) if nothing changes the dataset '
     "between epochs.",
+    "workers-might-help": "Try it, or let loadtune tune or loadtune run --tune measure it.",
     "threads-would-help": 'Pass allow=("threads",) if the dataset is thread-safe.',
     "cache-would-help": 'Pass allow=("sample_cache",) if the dataset and its files do not change '
     "during the job.",

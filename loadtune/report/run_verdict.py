@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from loadtune.records import units
 from loadtune.records.config import is_stock, loader_kwargs
 from loadtune.records.record import Record
 from loadtune.records.run import LoaderTime, RankTime, Run
@@ -53,7 +54,7 @@ def ranked(records: Sequence[Record], run: Run) -> list[Loader]:
     """Bugs first; then by the time to be won; then by the time waited."""
     looping, loaders = run.waiting_seconds + run.step_seconds, []
     for place, (name, record, time) in enumerate(
-        zip(_names(records, run), records, run.loaders, strict=True)
+        zip(names(records, run), records, run.loaders, strict=True)
     ):
         gain = _gain(record, time)
         gain = gain if gain > _WORTH_AN_EDIT * looping else 0.0
@@ -77,16 +78,16 @@ def _gain(record: Record, time: LoaderTime) -> float:
     return max(0.0, min(time.waiting_seconds, (best.speedup - 1) * best.job_seconds * share))
 
 
-def _names(records: Sequence[Record], run: Run) -> list[str]:
+def names(records: Sequence[Record], run: Run) -> list[str]:
     """Its line; and where several share that, what tells them apart."""
-    names = [record.work.origin or "an unknown line" for record in records]
+    found = [record.work.origin or "an unknown line" for record in records]
     callers = [time.called_from and f" from {time.called_from}" for time in run.loaders]
-    sizes = [r.work.samples and f" ({r.work.samples:,} samples)" for r in records]
-    for marks in (callers, sizes, [f" (no. {place + 1})" for place in range(len(names))]):
-        pairs = list(zip(names, marks, strict=True))
+    sizes = [r.work.samples and f" ({units.count(r.work.samples, 'sample')})" for r in records]
+    for marks in (callers, sizes, [f" (no. {place + 1})" for place in range(len(found))]):
+        pairs = list(zip(found, marks, strict=True))
         kinds = Counter(name for name, _ in set(pairs))
-        names = [name + (mark or "") * (kinds[name] > 1) for name, mark in pairs]
-    return names
+        found = [name + (mark or "") * (kinds[name] > 1) for name, mark in pairs]
+    return found
 
 
 def best_change(records: Sequence[Record], run: Run) -> str | None:

@@ -12,10 +12,11 @@ from loadtune.report.run_verdict import Loader, gpu_time, laggards
 
 # More would bury the first few, which are the ones that count.
 _NAMED_WAITS, _LINES, _NAMED_RANKS = 3, 8, 3
-# A smaller share of waiting may be the clocks' error.
-_WORTH_A_WORD = 0.1
+# Less waiting than either may be the clocks' error.
+_LEAST_WAIT_SECONDS, _LEAST_WAIT_SHARE = 0.001, 0.1
 # What can undo the advice, or add to it.
-_BESIDE_ADVICE = ("not-screened", "noisy", "persistent-would-help", "custom-loader")
+_BESIDE_ADVICE = {"not-screened", "noisy", "custom-loader"}
+_BESIDE_ADVICE |= {"persistent-would-help", "workers-might-help"}
 
 
 def headline(run: Run, loaders: Sequence[Loader]) -> str:
@@ -36,7 +37,7 @@ def headline(run: Run, loaders: Sequence[Loader]) -> str:
         or not all(loader.record.costs for loader in loaders if loader.matters)
     ):
         return text
-    return f"{text} No change of settings is predicted to be clearly faster."
+    return f"{text} No change of settings is advised."
 
 
 def _ending(run: Run) -> str:
@@ -147,16 +148,18 @@ def change(loader: Loader) -> str:
         return "It is a loadtune.DataLoader, whose own result says more."
     edits = ", and ".join(f"{name}={old} to {name}={new}" for name, old, new in changes)
     where = "In TrainingArguments, change" if loader.time.maker == "trainer" else "Change"
+    drops_workers = record.baseline.num_workers > 0 and not record.stock.config.num_workers
+    also = " Leave out any prefetch_factor, timeout or multiprocessing_context." * drops_workers
     if wording.errors(record):
-        return f"{where} {edits}, or fix the bug." if edits else "No setting avoids the bug."
+        return f"{where} {edits}, or fix the bug.{also}" if edits else "No setting avoids the bug."
     if loader.gain:
-        return f"{where} {edits}."
+        return f"{where} {edits}.{also}"
     if record.mode == "live" and record.best.config != record.baseline:
         to_start = f" To start near that: {where[0].lower()}{where[1:]} {edits}." if edits else ""
         return f"It tuned itself to {label(record.best.config)}.{to_start}"
     if record.costs is None:
         return "Too little of it ran for any advice."
-    return "No change to its settings is predicted to be clearly faster."
+    return "Keep its settings."
 
 
 def reason(loader: Loader) -> str | None:
@@ -165,11 +168,14 @@ def reason(loader: Loader) -> str | None:
     if not (loader.gain and costs and record.trials) or wording.errors(record):
         return None
     text = f"A batch takes {units.seconds(costs.batch_cpu)} of CPU"
-    if costs.batch_wait > _WORTH_A_WORD * costs.batch_cpu:
+    if costs.batch_wait > max(_LEAST_WAIT_SECONDS, _LEAST_WAIT_SHARE * costs.batch_cpu):
         text += f" and waits {units.seconds(costs.batch_wait)} on storage"
     text += f"; the step takes {units.seconds(costs.step)}."
     if startup := record.trials[0].startup_seconds:
         text += f" Starting and stopping the workers takes {units.seconds(startup)}."
+    workers = record.best.config.num_workers
+    if costs.batch_wait > costs.batch_cpu and workers > max(1, record.baseline.num_workers):
+        text += f" The gain needs storage that can serve {workers} readers at once."
     return text
 
 

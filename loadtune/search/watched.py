@@ -1,11 +1,11 @@
 """Advice for a loader that has run under one setting only. All others can only be predicted."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from loadtune.records.config import Config
+from loadtune.records.config import Config, label
+from loadtune.records.findings import Finding, finding
 from loadtune.records.projection import Parts, scored
 from loadtune.records.record import Costs, Trial, Work
 from loadtune.search.advisor import Advisor, near_best
@@ -17,6 +17,12 @@ from loadtune.search.statistics import TIE
 # Rules of thumb, which `make bench ARGS="--parts advice"` checks.
 # Less than this many cores is the system's own work. Over this share, the cores are full.
 _QUIET_CORES, _FULL = 0.25, 0.85
+# A few slow batches fall unevenly on the workers, and the unluckiest sets the pace.
+_UNLUCKY = 1.5
+# About as much as two runs of a job differ.
+_NOISE = 0.08
+# Mapping and freeing a batch's shared memory cost about half as much again as writing it.
+_HANDLING = 1.5
 # With this share of the batches in whole epochs, the other passes were only a look at the data.
 _MOSTLY = 0.8
 
@@ -29,9 +35,15 @@ class Reading(NamedTuple):
     send: float = 0.0
     # What its first batch takes on top of that.
     first_use: float = 0.0
-    # How many times as long as its CPU time the work took, in queueing for a core.
+    # The work's time over its CPU time: more in queueing for a core, less on several threads.
     crowding: float = 1.0
     recent: tuple[float, ...] = ()
+
+    def on_one_thread(self, screened: float) -> "Reading":
+        """As a worker would read. In the loop's process, torch's threads share the work, and spin
+        when they have none. `screened` is the CPU time on one thread, from a few samples."""
+        least = self.cpu * min(1.0, self.crowding)
+        return self._replace(cpu=min(self.cpu, max(least, screened)))
 
 
 class Passes(NamedTuple):
@@ -78,14 +90,16 @@ class Seen(NamedTuple):
     all_cores: int = 1
     # False where the system does not tell, so that queueing for a core looks like waiting.
     sees_queueing: bool = True
+    # To write a batch into shared memory, where no worker has shown it.
+    sending: float = 0.0
 
 
 class _WatchedModel(CostModel):
     """Promises only the gain that its structure explains, and never more than the loop waited."""
 
-    def __init__(self, costs: Costs, space: Space, first_use: float, crowding: float) -> None:
+    def __init__(self, costs: Costs, space: Space, reading: Reading) -> None:
         super().__init__(costs, space)
-        self._first_use, self._crowding = first_use, crowding
+        self._reading = reading
 
     def predict(self, config: Config) -> float:
         own = self._space.baseline
@@ -95,16 +109,29 @@ class _WatchedModel(CostModel):
         gain = min(took, self._as_read(own)) - self._as_read(config)
         return max(took - gain, (trial.step_seconds or 0.0) * self.work.total_batches, 1e-9)
 
-    def _as_read(self, config: Config) -> float:
+    def is_safe_bet(self, config: Config) -> bool:
+        """Whether it would be no slower, if the storage proved to be full already."""
+        own = self._space.baseline
+        if config.num_workers <= own.num_workers:
+            return True
+        full = min(self.costs.batch_wait, self.trials[own][0].steady_seconds or 0.0)
+        usual = max(self.measured(own), self._as_read(own))
+        return self._as_read(config, full) < (1 + _NOISE) * usual
+
+    def _as_read(self, config: Config, storage_pace: float = 0.0) -> float:
         # Among other programs, each reader gets a share of the cores, so fewer get less.
         is_fewer = config.num_workers < self._space.baseline.num_workers
-        slowed = self._crowding if is_fewer else 1.0
+        slowed = self._reading.crowding if is_fewer else 1.0
 
         def change(parts: Parts) -> Parts:
-            first_use = self._first_use * max(1.0, parts.readers / self.machine.cores)
+            first_use = self._reading.first_use * max(1.0, parts.readers / self.machine.cores)
             paid = "startup" if parts.readers else "setup"
             parts = parts._replace(**{paid: getattr(parts, paid) + first_use})
-            return parts._replace(cpu=parts.cpu * slowed)
+            luck = _UNLUCKY if parts.readers and self.tail[0] else 1.0
+            storage = max(parts.storage, storage_pace)
+            send = max(parts.send, self._reading.send) if parts.readers else 0.0
+            parts = parts._replace(storage=storage, send=send)
+            return parts._replace(cpu=parts.cpu * slowed * luck, wait=parts.wait * luck)
 
         return self.structural(config, change)
 
@@ -122,7 +149,9 @@ def advisor_for(space: Space, seen: Seen, reading: Reading, is_whole: bool) -> A
         left = max(round(seen.all_cores - others, 1), round(used, 1), 0.1)
         space = replace(space, machine=replace(space.machine, cores=min(space.machine.cores, left)))
     costs = replace(seen.costs, batch_cpu=reading.cpu, batch_wait=reading.wait)
-    model = _WatchedModel(costs, space, reading.first_use, reading.crowding if others else 1.0)
+    crowding = max(1.0, reading.crowding) if others else 1.0
+    as_others = reading._replace(crowding=crowding, send=_HANDLING * seen.sending)
+    model = _WatchedModel(costs, space, as_others)
     trial = replace(_trial(space, seen, reading), whole_epoch=is_whole)
     model.learn(replace(trial, cpu_load=min(1.0, used / seen.all_cores)))
     return Advisor(space, model)
@@ -148,17 +177,29 @@ def _trial(space: Space, seen: Seen, reading: Reading) -> Trial:
     return scored(trial, space.work, first, later if config.persistent_workers else first)
 
 
-def advised(advisor: Advisor) -> Config:
+def gamble(advisor: Advisor, config: Config) -> Finding | None:
+    """Settings that would beat `config` if the storage can take them, and lose if it cannot."""
+    bold, predict = advised(advisor, gambles=True), advisor.model.predict
+    if (gain := predict(config) / predict(bold)) < lead_needed(advisor.model, bold):
+        return None
+    message = (
+        f"Using {label(bold)} is predicted to be {gain:.2f} times as fast if the storage can serve "
+        "them all, and slower if it is full."
+    )
+    return finding("workers-might-help", message, gain=gain, workers=bold.num_workers)
+
+
+def advised(advisor: Advisor, *, gambles: bool = False) -> Config:
     """The user's settings, unless they are unsafe or others are predicted to be clearly faster."""
     space, model = advisor.space, advisor.model
     start = space.safe_start()
-    rivals = [start, *_like(start, advisor.untried())]
+    assert isinstance(model, _WatchedModel)
+    # Watching tells nothing of pinning, so that stays as the user has it.
+    alike = (config for config in advisor.untried() if config.pin_memory == start.pin_memory)
+    rivals = [start, *(config for config in alike if gambles or model.is_safe_bet(config))]
     best = near_best(rivals, model.predict, TIE)[0]
     if not advisor.usable(space.baseline):
         return best
-    return best if model.predict(start) > lead_needed(model, best) * model.predict(best) else start
-
-
-def _like(own: Config, configs: Sequence[Config]) -> list[Config]:
-    """Watching tells nothing of pinning, so that stays as the user has it."""
-    return [config for config in configs if config.pin_memory == own.pin_memory]
+    # Only more workers can get in the way of a step's threads.
+    lead = lead_needed(model, best if best.num_workers > start.num_workers else start)
+    return best if model.predict(start) > lead * model.predict(best) else start

@@ -1,8 +1,10 @@
 """What this process may use."""
 
 import contextlib
+import mmap
 import os
 import platform
+import time
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +14,9 @@ import torch
 from loadtune.records.record import Gpu, Machine
 from loadtune.system import limits
 from loadtune.system.launchers import number_in_environment, ranks_on_node, slurm_tasks_on_node
+
+# Many pages, in a few milliseconds.
+_PROBED_BYTES = 2**22
 
 
 def allowed_cores() -> frozenset[int]:
@@ -61,6 +66,18 @@ def _core_sharers(ranks: int, host_cores: int) -> int:
     """srun and mpirun may bind each rank to cores of its own."""
     binds = slurm_tasks_on_node() > 1 or "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ
     return 1 if binds and len(allowed_cores()) * ranks <= host_cores else ranks
+
+
+@cache
+def seconds_per_shared_byte() -> float:
+    """To fill new shared memory, as a worker does for each batch. Machines differ widely."""
+    content, times = b"x" * _PROBED_BYTES, []
+    for _ in range(3):
+        began = time.perf_counter()
+        with mmap.mmap(-1, len(content)) as memory:
+            memory.write(content)
+        times.append(time.perf_counter() - began)
+    return min(times) / len(content)
 
 
 @cache

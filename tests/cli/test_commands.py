@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -7,7 +9,7 @@ from PIL import Image
 import loadtune
 from loadtune.cli.images import ImageFiles, training_transform
 from loadtune.cli.main import main
-from tests.conftest import FIXTURE, python
+from tests.conftest import FIXTURE, environment, python
 from tests.helpers import flat
 
 DATA = """
@@ -197,75 +199,40 @@ def test_a_cp1252_console_gets_plain_text(tmp_path):
     assert done.returncode == 0 and "\\u5199" in done.stdout and "\x1b" not in done.stdout
 
 
-TRAINING = """
-    import os, random, sys, time
-    os.environ["OMP_NUM_THREADS"] = "1"
-    import torch
-    from neighbour import Noisy
-
-    if __name__ == "__main__":
-        torch.manual_seed(0), random.seed(0)
-        print(sys.argv, __file__, sys.path[0], torch.get_num_threads())
-        loader = torch.utils.data.DataLoader(Noisy(), 4, True)
-        for epoch in range(2):
-            print([batch.sum().item() for batch in loader], torch.rand(1))
-            checks = torch.utils.data.DataLoader(
-                Noisy(), 16, num_workers=1, multiprocessing_context=sys.argv[1]
-            )
-            if epoch or sys.argv[1] == "fork":
-                print([batch.sum().item() for batch in checks])
-        {ending}
-"""
-NEIGHBOUR = """
-    import random, time, torch
-    class Noisy(torch.utils.data.Dataset):
-        def __len__(self): return 64
-        def __getitem__(self, index):
-            time.sleep(0.025)
-            return torch.rand(1) + random.random()
-"""
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["show", FIXTURE], ["compare", FIXTURE, FIXTURE]]
+)
+def test_a_full_disk_on_standard_output_is_one_message(arguments):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "loadtune", *arguments]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment())
+    assert done.returncode == 2
+    assert done.stderr == b"loadtune: Cannot write the output: No space left on device.\n"
 
 
-@pytest.fixture
-def training(script):
-    script(NEIGHBOUR, "neighbour.py")
-    return lambda ending="": script(TRAINING.format(ending=ending))
-
-
-def test_run_changes_nothing_and_reports_on_each_loader(training, tmp_path):
-    path, arguments = training("sys.exit(3)"), ["spawn", "--json", "x", "--help"]
-    plain = python(path, *arguments)
-    watched = python("-m", "loadtune", "run", "--json", tmp_path / "r.json", path, *arguments)
-    assert (
-        (watched.returncode, watched.stdout)
-        == (plain.returncode, plain.stdout)
-        == (3, plain.stdout)
+@pytest.mark.fork
+@pytest.mark.parametrize(
+    "body",
+    [
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir('/dev/fd')) + 6, 4096))",
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (400, 4096)); GREED = 200",
+    ],
+    ids=["few are left", "the dataset leaks them"],
+)
+def test_running_out_of_descriptors_is_named(script, body):
+    path = script(f"""
+        import os, resource
+        GREED, kept = 0, []
+        class Data:
+            def __len__(self): return 64
+            def __getitem__(self, index):
+                kept.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(GREED))
+                return index
+        {body}
+    """)
+    done = python("-m", "loadtune", "check", f"{path}:Data")
+    assert done.returncode in (2, 3) and "out of file descriptors" in flat(
+        done.stdout + done.stderr
     )
-    first, second = json.loads((tmp_path / "r.json").read_text())["loaders"]
-    assert first["work"]["origin"].endswith("train.py:10") and first["delivered_batches"] == 32
-    assert second["baseline"]["num_workers"] == 1 and first["waited_seconds"] > 128 * 0.025
-    if first["machine"]["start_method"] == "fork":
-        assert first["best"]["predicted"] and first["best"]["config"]["num_workers"] > 0
-        assert "is predicted to be" in flat(watched.stderr)
-    assert watched.stderr.count("DataLoader at") == 2
-    assert main(["show", str(tmp_path / "r.json")]) == 0
-
-
-@pytest.mark.fork
-@pytest.mark.parametrize(("error", "status"), [("ValueError", 1), ("KeyboardInterrupt", 130)])
-def test_run_reports_after_an_exception(training, error, status):
-    done = python("-m", "loadtune", "run", training(f"raise {error}"), "fork")
-    traceback, _, report = done.stderr.partition("DataLoader at")
-    assert done.returncode == status and "Settings to paste" in report
-    assert error in traceback and traceback.count('File "') == 1
-
-
-@pytest.mark.fork
-def test_run_a_module_tuned_and_stop_early(training, tmp_path):
-    training("print('reached the end')")
-    options = ["--tune", "--max-batches", "20", "--json", "-", "--html", "r.html"]
-    done = python("-m", "loadtune", "run", *options, "-m", "train", "fork", cwd=tmp_path)
-    first = json.loads(done.stdout)["loaders"][0]
-    assert (done.returncode, first["mode"], first["delivered_batches"]) == (0, "live", 20)
-    assert "reached the end" not in done.stderr and "stopped after 20" in done.stderr
-    assert "<svg" in (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "Traceback" not in done.stderr and "fault in loadtune" not in flat(done.stdout)

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import sys
 from dataclasses import replace
 
 import pytest
@@ -223,3 +224,12 @@ def test_a_file_that_cannot_be_used_is_left_alone(tmp_path, text, mode):
     result = loadtune.autotune(tensors(4), cache=path)
     assert str(path) in found(result, "cache-unusable").message and result.speedup >= 1
     assert path.read_text() == text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_keeps_a_files_permissions(tmp_path, mode):
+    (path := tmp_path / "r.json").touch()
+    path.chmod(mode)
+    Result.load(FIXTURE).save(path)
+    assert path.stat().st_mode & 0o777 == mode and Result.load(path) == Result.load(FIXTURE)

@@ -1,7 +1,5 @@
 """The views of a record: text, HTML in a real browser, and comparison."""
 
-import os
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -109,21 +107,6 @@ def test_comparison(other, words):
     text = render_comparison(("pc", "[red]cluster"), (RECORD, other))
     assert words in flat(text) and "[red]cluster" in text and "Start method" in text
     assert max(map(len, text.splitlines())) <= 80
-
-
-@pytest.fixture
-def page():
-    path = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if path is None and not os.environ.get("LOADTUNE_REQUIRE_BROWSER"):
-        pytest.skip("no Chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
-        yield browser.new_page()
-        browser.close()
 
 
 @pytest.mark.browser
