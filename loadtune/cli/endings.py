@@ -120,8 +120,8 @@ class Endings:
 
     def _report_and_die(self, number: int) -> None:
         self._fatal, self._is_dying = number, True
-        _thread.start_new_thread(self._die, (_REPORT_SECONDS,))
         try:
+            _thread.start_new_thread(self._die, (_REPORT_SECONDS,))
             deadline = time.monotonic() + _RESTING_SECONDS
             while not self._is_resting and time.monotonic() < deadline:
                 time.sleep(_RESTING_SECONDS / 50)

@@ -38,7 +38,7 @@ def execute(program: Program, arguments: list[str]) -> int:
         program()
     except SystemExit as request:
         if isinstance(request.code, int | None):
-            return request.code or 0
+            return int(request.code or 0)
         print(request.code, file=sys.stderr)
         return 1
     return 0

@@ -34,6 +34,8 @@ from loadtune.system.stopwatch import sees_queueing
 _RESUMING_SECONDS = 0.002
 # Rules of thumb: the screen keeps one or two cores busy, mostly for about a second.
 _FEW_CORES, _HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 4, 0.4, 3.0
+# A mean below this share of the first epoch's has had later epochs that were far cheaper.
+_WARMED = 0.7
 # One loader's workers are not "other programs" to another loader of the same job.
 _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 
@@ -67,6 +69,7 @@ class Watcher(Monitor):
         # When the workers that have not been timed yet were asked for, and how long that took.
         self._launch: tuple[float, float] | None = None
         self._asked = 0.0
+        self._first_epoch: watched.Reading | None = None
         _watchers.add(self)
         self._others = usage.Others(_workers_cpu)
 
@@ -76,11 +79,15 @@ class Watcher(Monitor):
         self.own_seconds += time.perf_counter() - began
 
     def screen_first(self) -> None:
-        """With few cores, the screen would slow the job as much by running beside it, and every
-        figure would be that of the two together."""
-        if not self._screens or self.space.machine.cores > _FEW_CORES:
+        """Before the loop's own reading has opened a handle that workers would each open anew.
+
+        With few cores the loop waits for it: beside the job it would cost as much, and every figure
+        would be that of the two together.
+        """
+        if self._screens:
+            self.screen_if_spared(None)
+        if not self.screen.is_running or self.space.machine.cores > _FEW_CORES:
             return
-        self.screen_if_spared(None)
         age, cpu = 0.0, usage.tree_cpu_seconds()
         while self.screen.is_running and age < _LONGEST_HOLD_SECONDS:
             age += _HOLD_SECONDS
@@ -130,6 +137,7 @@ class Watcher(Monitor):
         if complete and count and work.epoch_batches is None:
             self.space.work = self.windows.work = replace(work, epoch_batches=count)
         if complete:
+            self._first_epoch = self._first_epoch or self.tally.reading()
             stopping = epoch.meter.closing
             self.waited, self.seconds = self.waited + stopping, self.seconds + stopping
             self._starting += stopping if self._launch else 0.0
@@ -156,7 +164,8 @@ class Watcher(Monitor):
         verdict, passes = self.screen.verdict, self._all_passes()
         space = replace(self.space, work=passes.as_work(self.space.work, self.is_over))
         advisor, config, gamble = self._advisor(space, passes), space.safe_start(), None
-        if advisor is not None and not (verdict and (verdict.stop or verdict.refusal)):
+        is_stopped = verdict is not None and bool(verdict.stop or verdict.refusal)
+        if advisor is not None and not is_stopped and not self._lives_on_its_cache(passes):
             config = watched.advised(advisor)
             gamble = watched.gamble(advisor, config)
         record = self.record_for(config, advisor, space.work)
@@ -176,6 +185,16 @@ class Watcher(Monitor):
             return finding("not-screened", "The dataset was not checked with workers.")
         message = "An iterable dataset can give other samples at another worker count."
         return finding("unverified-shards", message) if self.space.work.iterable else None
+
+    def _lives_on_its_cache(self, passes: watched.Passes) -> bool:
+        """Whether other workers would have to read again what the dataset has kept."""
+        own, verdict = self.space.baseline, self.screen.verdict
+        if (own.num_workers and not own.persistent_workers) or self.space.objection(own):
+            return False
+        if verdict is not None:
+            return verdict.caches and not (self.is_over and passes.begun == 1)
+        cold, mean = self._first_epoch, self.tally.reading()
+        return bool(cold and mean and mean.cpu + mean.wait < _WARMED * (cold.cpu + cold.wait))
 
     def _is_own(self, workers: int) -> bool:
         return workers == self.space.baseline.num_workers

@@ -58,14 +58,19 @@ def ranked(records: Sequence[Record], run: Run) -> list[Loader]:
     ):
         gain = _gain(record, time)
         gain = gain if gain > _WORTH_AN_EDIT * looping else 0.0
-        has_moved = record.mode == "live" and record.best.config != record.baseline
         is_slow = time.waiting_seconds > _WORTH_A_PARAGRAPH * looping
-        matters = bool(gain or wording.errors(record) or has_moved or is_slow)
+        matters = bool(gain or wording.errors(record) or has_moved(record) or is_slow)
         loaders.append(Loader(place, name, record, time, gain, matters))
     return sorted(
         loaders,
         key=lambda each: (not wording.errors(each.record), -each.gain, -each.time.waiting_seconds),
     )
+
+
+def has_moved(record: Record) -> bool:
+    """Under --tune. A stream's loader only advises."""
+    is_tuner = record.mode == "live" and not record.work.iterable
+    return is_tuner and record.best.config != record.baseline
 
 
 def _gain(record: Record, time: LoaderTime) -> float:

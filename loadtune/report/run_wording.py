@@ -8,14 +8,14 @@ from loadtune.records.config import label
 from loadtune.records.findings import Finding
 from loadtune.records.run import Run
 from loadtune.report import wording
-from loadtune.report.run_verdict import Loader, gpu_time, laggards
+from loadtune.report.run_verdict import Loader, gpu_time, has_moved, laggards
 
 # More would bury the first few, which are the ones that count.
 _NAMED_WAITS, _LINES, _NAMED_RANKS = 3, 8, 3
 # Less waiting than either may be the clocks' error.
 _LEAST_WAIT_SECONDS, _LEAST_WAIT_SHARE = 0.001, 0.1
 # What can undo the advice, or add to it.
-_BESIDE_ADVICE = {"not-screened", "noisy", "custom-loader"}
+_BESIDE_ADVICE = {"not-screened", "noisy", "custom-loader", "dataset-caches"}
 _BESIDE_ADVICE |= {"persistent-would-help", "workers-might-help"}
 
 
@@ -27,12 +27,15 @@ def headline(run: Run, loaders: Sequence[Loader]) -> str:
     text += f" It waited for data {units.percent(min(1.0, run.waiting_seconds / whole))} of that."
     if bugs := sum(bool(wording.errors(loader.record)) for loader in loaders):
         text += f" {units.count(bugs, 'loader has', 'loaders have')} a bug: fix that first."
+    if moved := sum(has_moved(loader.record) for loader in loaders):
+        text += f" {units.count(moved, 'loader tuned itself', 'loaders tuned themselves')}."
     if gains := [loader.gain for loader in loaders if loader.gain]:
         changing = f"Changing {units.count(len(gains), 'loader')}"
         share = units.percent(min(1.0, sum(gains) / whole))
         return f"{text} {changing} is predicted to save {units.seconds(sum(gains))}, or {share}."
     if (
         bugs
+        or moved
         or laggards(run)
         or not all(loader.record.costs for loader in loaders if loader.matters)
     ):
@@ -154,7 +157,7 @@ def change(loader: Loader) -> str:
         return f"{where} {edits}, or fix the bug.{also}" if edits else "No setting avoids the bug."
     if loader.gain:
         return f"{where} {edits}.{also}"
-    if record.mode == "live" and record.best.config != record.baseline:
+    if has_moved(record):
         to_start = f" To start near that: {where[0].lower()}{where[1:]} {edits}." if edits else ""
         return f"It tuned itself to {label(record.best.config)}.{to_start}"
     if record.costs is None:
@@ -182,7 +185,7 @@ def reason(loader: Loader) -> str | None:
 def causes(loader: Loader) -> list[Finding]:
     """Its bugs; or else what limits it, where no change of settings comes first."""
     record = loader.record
-    is_best = record.best.config == record.baseline or (record.mode == "live" and not loader.gain)
+    is_best = record.best.config == record.baseline or has_moved(record)
     return wording.errors(record) or list(filter(None, [wording.limit(record)] * is_best))
 
 

@@ -163,3 +163,32 @@ def test_a_frameworks_loader_is_traced_to_where_its_settings_are(script, tmp_pat
     assert "DataLoader at train.py:10" in report and "DataLoader at train.py:16" in report
     assert report.count("in 1 epoch.") == 2
     assert report.count("In TrainingArguments, change dataloader_num_workers=0 to") == 1
+
+
+@pytest.mark.fork
+def test_the_advice_minds_what_the_dataset_keeps(script, tmp_path):
+    path = script("""
+        import time, torch
+        class Caches(torch.utils.data.Dataset):
+            def __init__(self): self.kept = {}
+            def __len__(self): return 200
+            def __getitem__(self, index):
+                if index not in self.kept:
+                    time.sleep(0.01)
+                    self.kept[index] = torch.full((4,), index)
+                return self.kept[index]
+        class OpensLate(torch.utils.data.Dataset):
+            file = None
+            def __len__(self): return 100
+            def __getitem__(self, index):
+                self.file = self.file or open(__file__, "rb", buffering=0)
+                time.sleep(0.02), self.file.seek(index)
+                return self.file.read(1)[0]
+        for dataset, epochs in ((Caches(), 2), (OpensLate(), 1)):
+            loader = torch.utils.data.DataLoader(dataset, 4)
+            for _ in range(epochs): list(loader)
+    """)
+    done = python("-m", "loadtune", "run", "--json", tmp_path / "r.json", path)
+    caches, opens = storage.read(tmp_path / "r.json").records
+    assert caches.best.config.num_workers == 0 and "[dataset-caches]" in done.stderr
+    assert opens.best.config.num_workers > 0

@@ -57,8 +57,8 @@ def test_what_each_new_worker_must_set_up_counts_against_them():
 def test_workers_that_would_lose_on_full_storage_are_only_mentioned():
     remote = {"reading": Reading(cpu=0.01, wait=0.8), "waited": 0.1, "startup": 0.3, "cores": 16}
     short, long = advisor(8, batches=32, **remote), advisor(8, batches=5000, **remote)
-    assert watched.advised(short).num_workers == 8 and watched.advised(long).num_workers > 16
-    assert watched.gamble(short, watched.advised(short)).numbers["workers"] > 8
+    assert watched.advised(short).num_workers < 12 and watched.advised(long).num_workers > 16
+    assert watched.gamble(short, watched.advised(short)).numbers["workers"] > 12
 
 
 @pytest.mark.parametrize("workers", [0, 8])

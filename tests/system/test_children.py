@@ -210,7 +210,8 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(any_gpu, m
     )
     whole = [trial["config"] for trial in result.to_dict()["trials"] if not trial["error"]]
     assert any(config["num_workers"] for config in whole) and not result.config.pin_memory
-    assert "pin_memory=False" in found(result, "worker-failure").advice
+    cause = found(result, "worker-failure")
+    assert "out of file descriptors" in cause.message and "ulimit -n" in cause.advice
 
 
 def tuned_device():
