@@ -240,8 +240,9 @@ class Watcher(Monitor):
             sees_queueing=sees_queueing(),
         )
         if not space.baseline.num_workers:
-            reading = reading.on_one_thread(_batch_cpu(verdict, self.space.work))
             seen = seen._replace(sending=(space.work.batch_bytes or 0) * seconds_per_shared_byte())
+            # The screen's child put its samples, and then their batch, in memory that was new too.
+            reading = reading.on_one_thread(_batch_cpu(verdict, self.space.work) - 2 * seen.sending)
         return watched.advisor_for(space, seen, reading, passes.whole == passes.begun)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from loadtune.cli.main import main
 from loadtune.records import storage
-from loadtune.report.run_verdict import names
+from loadtune.report.run_verdict import gpu_time, names
 from tests.conftest import python
 from tests.helpers import flat
 
@@ -192,3 +192,35 @@ def test_the_advice_minds_what_the_dataset_keeps(script, tmp_path):
     caches, opens = storage.read(tmp_path / "r.json").records
     assert caches.best.config.num_workers == 0 and "[dataset-caches]" in done.stderr
     assert opens.best.config.num_workers > 0
+
+
+GPU_STEPS = {
+    "stand-in": """
+        from tests.fake_gpu import FakeGpu
+        gpu = (installed := FakeGpu().installed()).__enter__()
+        torch.cuda.is_initialized, torch.cuda.memory_allocated = lambda: True, lambda device: 1
+        def step(): gpu.step(0.001, 0.05)
+    """,
+    "cuda": """
+        weights = torch.ones(8192, 8192, device="cuda")
+        def step(): [weights @ weights for _ in range(3)]
+    """,
+}
+
+
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_gpus_time_has_three_parts(script, tmp_path, device):
+    path = script(f"""
+        import time, torch
+        {GPU_STEPS[device]}
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self): return 30
+            def __getitem__(self, index):
+                time.sleep(0.1)
+                return index
+        for _ in torch.utils.data.DataLoader(Slow()): step()
+    """)
+    done = python("-m", "loadtune", "run", "--json", tmp_path / "r.json", path)
+    shares = gpu_time(storage.read(tmp_path / "r.json").run)
+    assert done.returncode == 0 and "GPU time in the loops" in done.stderr
+    assert 0 < shares.data < 1 and (shares.busy is None or sum(shares) == pytest.approx(1))
