@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", choices=LONG_JOBS, default=list(LONG_JOBS))
     parser.add_argument("--repeats", "--live-repeats", type=int, default=3, help="runs of a job")
+    parser.add_argument("--starts", nargs="+", type=int, default=advice.STARTS, help="for advice")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     machine = look_at_machine("fork")
@@ -65,7 +66,7 @@ def main() -> None:
         if "turns" in options.parts:
             turns.run(workload)
         if "advice" in options.parts:
-            advice.run(each(workload), Path(scratch), options.repeats)
+            advice.run(each(workload), Path(scratch), options.repeats, options.starts)
             advice.simulated()
         if "resume" in options.parts:
             resume.run()

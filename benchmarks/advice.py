@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, median
 
-from benchmarks.timing import print_head, print_row, shown
+from benchmarks.timing import ONE_RUN_WILL_DO, print_head, print_row, shown
 from benchmarks.workloads import Workload
 from loadtune import Config
 from loadtune.records import storage
@@ -19,9 +19,9 @@ from tests import simulated_watch, simulator
 _ROOT = Path(__file__).parent.parent
 # The tests hold the advice to lower seeds.
 _MACHINES, _FIRST_SEED = 200, 9000
-_STARTS = (0, 8)
+STARTS = (0, 8)
 # Eight spawned workers would take a minute to start for each run.
-_SPAWNED_STARTS = (0, 2)
+_MOST_SPAWNED, _LONG_SECONDS = 2, 20.0
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def busy_process() -> Iterator[None]:
         spinning.wait()
 
 
-def run(workloads: dict[str, Workload], scratch: Path, repeats: int) -> None:
+def run(workloads: dict[str, Workload], scratch: Path, repeats: int, starts: list[int]) -> None:
     for title, beside in (
         ("quiet", contextlib.nullcontext),
         ("beside a busy process", busy_process),
@@ -46,8 +46,9 @@ def run(workloads: dict[str, Workload], scratch: Path, repeats: int) -> None:
         )
         with beside():
             for name, work in workloads.items():
-                for start in _SPAWNED_STARTS if work.context else _STARTS:
-                    _row(name, work.epochs, Config(num_workers=start), scratch, repeats)
+                for start in starts:
+                    own = Config(num_workers=min(start, _MOST_SPAWNED) if work.context else start)
+                    _row(name, work.epochs, own, scratch, repeats)
 
 
 def simulated() -> None:
@@ -82,6 +83,8 @@ def _row(name: str, epochs: int, own: Config, scratch: Path, repeats: int) -> No
     for repeat in range(repeats):
         for runs, config in ((before, own), (after, advised))[:: -1 if repeat % 2 else 1]:
             runs.append(seconds(config))
+        if before[0] > max(_LONG_SECONDS, ONE_RUN_WILL_DO * after[0]):
+            break
     gain = median(before) - median(after)
     print_row(
         *(name, own.num_workers, label(advised), shown(before), shown(after)),

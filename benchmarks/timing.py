@@ -24,7 +24,7 @@ _GRID_PREFETCH = (2, 8)
 # A run of the grid is stopped once it has taken this many times the best so far.
 _HOPELESS = 1.1
 # Settings that take this many times as long as the fastest beside them are not run again.
-_ONE_RUN_WILL_DO = 3.0
+ONE_RUN_WILL_DO = 3.0
 
 
 def forget_earlier_jobs() -> None:
@@ -133,7 +133,7 @@ def interleaved(
     runs: dict[Any, list[float]] = {name: [] for name in loaders}
     for repeat in range(repeats):
         for name in list(loaders)[:: -1 if repeat % 2 else 1]:
-            if not repeat or runs[name][0] < _ONE_RUN_WILL_DO * min(r[0] for r in runs.values()):
+            if not repeat or runs[name][0] < ONE_RUN_WILL_DO * min(r[0] for r in runs.values()):
                 runs[name].append(train(work, loaders[name], epochs, limit))
     return runs
 

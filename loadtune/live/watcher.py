@@ -241,15 +241,17 @@ class Watcher(Monitor):
         )
         if not space.baseline.num_workers:
             seen = seen._replace(sending=(space.work.batch_bytes or 0) * seconds_per_shared_byte())
-            # The screen's child put its samples, and then their batch, in memory that was new too.
-            reading = reading.on_one_thread(_batch_cpu(verdict, self.space.work) - 2 * seen.sending)
+            reading = reading.on_one_thread(_screened(verdict, self.space.work, seen.sending))
         return watched.advisor_for(space, seen, reading, passes.whole == passes.begun)
 
 
-def _batch_cpu(verdict: Verdict, work: Work) -> float:
-    """As the screen's samples have it. An epoch's last batch may be short."""
+def _screened(verdict: Verdict, work: Work, sending: float) -> watched.Reading | None:
+    """A batch, from the screen's samples. An epoch's last one may be short."""
+    if not verdict.stages:
+        return None
     size = min(work.batch_size or 1, (work.samples or math.inf) / (work.epoch_batches or 1))
-    return sum(stage.seconds for stage in verdict.stages[1:]) * size
+    wait, *working = (stage.seconds * size for stage in verdict.stages)
+    return watched.Reading(sum(working), wait, sending)
 
 
 def _workers_cpu() -> tuple[list[int], float]:

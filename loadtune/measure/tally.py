@@ -21,7 +21,7 @@ _KEPT = 64
 class _Sums(ctypes.Structure):
     """Over a number of batches."""
 
-    _fields_ = tuple((name, ctypes.c_double) for name in ("count", "seconds", "cpu", "waiting"))
+    _fields_ = tuple((name, ctypes.c_double) for name in ("count", *Cost._fields[1:]))
 
 
 class _Row(ctypes.Structure):
@@ -44,6 +44,7 @@ class _Row(ctypes.Structure):
         sums.seconds += cost.seconds
         sums.cpu += cost.cpu
         sums.waiting += cost.waiting
+        sums.helped += cost.helped
         sums.count += 1
 
 
@@ -129,6 +130,7 @@ class Tally:
             send=max(0.0, sum(row.sending for row in self._rows)) / usual.count,
             first_use=max(0.0, (first.cpu + first.waiting) / max(1, first.count) - cpu - wait),
             crowding=(usual.seconds - usual.waiting) / max(usual.cpu, 1e-9),
+            helped=usual.helped / usual.count,
             recent=tuple(round(seconds, 6) for each in kept for seconds in each[:share])[:_KEPT],
         )
 

@@ -53,7 +53,7 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
             samples.append(source.read(item_for(source, key)))
             if time.perf_counter() > deadline:
                 break
-        _, _, seconds, waiting = stopwatch.stop()
+        _, _, seconds, waiting, _ = stopwatch.stop()
     except ReadError:
         return ()
     own = seconds - sum(timer.seconds for timer in timers)

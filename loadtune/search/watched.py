@@ -18,11 +18,13 @@ from loadtune.search.statistics import TIE
 # Less than this many cores is the system's own work. Over this share, the cores are full.
 _QUIET_CORES, _FULL = 0.25, 0.85
 # A few slow batches fall unevenly on the workers, and the unluckiest sets the pace.
-_UNLUCKY = 1.5
+_UNLUCKY = 2.0
 # About as much as two runs of a job differ.
 _NOISE = 0.08
 # Mapping and freeing a batch's shared memory cost about half as much again as writing it.
 _HANDLING = 1.5
+# With less of the CPU time than this, other threads took no real part in reading.
+_HELPED = 0.1
 # With this share of the batches in whole epochs, the other passes were only a look at the data.
 _MOSTLY = 0.8
 
@@ -37,13 +39,22 @@ class Reading(NamedTuple):
     first_use: float = 0.0
     # The work's time over its CPU time: more in queueing for a core, less on several threads.
     crowding: float = 1.0
+    # The part of `cpu` that was not the reading thread's own.
+    helped: float = 0.0
     recent: tuple[float, ...] = ()
 
-    def on_one_thread(self, screened: float) -> "Reading":
-        """As a worker would read. In the loop's process, torch's threads share the work, and spin
-        when they have none. `screened` is the CPU time on one thread, from a few samples."""
-        least = self.cpu * min(1.0, self.crowding)
-        return self._replace(cpu=min(self.cpu, max(least, screened)))
+    def on_one_thread(self, screened: "Reading | None") -> "Reading":
+        """As a worker would read. In the loop's process, torch's threads share the work and spin
+        when they have none, which passes for CPU time and hides waiting. The screen's do not."""
+        if self.helped < _HELPED * self.cpu:
+            return self
+        cpu = self.cpu * min(1.0, self.crowding)
+        if screened is None:
+            return self._replace(cpu=cpu)
+        # Its child put the samples, and then their batch, in new memory, as sending does.
+        cpu = min(max(cpu, screened.cpu - 2 * screened.send), screened.cpu, self.cpu)
+        hidden = min(screened.wait, self.wait + self.cpu)
+        return self._replace(cpu=cpu, wait=max(self.wait, hidden), crowding=1.0)
 
 
 class Passes(NamedTuple):
@@ -106,14 +117,18 @@ class _WatchedModel(CostModel):
         took, (trial,) = self.measured(own), self.trials[own]
         if config == own:
             return took
-        gain = min(took, self._as_read(own)) - self._as_read(config)
+        # With no workers, all of the waiting was reading.
+        explained = min(took, self._as_read(own)) if own.num_workers else took
+        gain = explained - self._as_read(config)
         return max(took - gain, (trial.step_seconds or 0.0) * self.work.total_batches, 1e-9)
 
     def is_safe_bet(self, config: Config) -> bool:
-        """Whether it would be no slower, if the storage proved to be full already."""
+        """Whether it would be no slower if the storage proved to be full, or luck to be bad."""
         own = self._space.baseline
         if config.num_workers <= own.num_workers:
-            return True
+            # How well fewer would hide a few slow batches, only running them could tell.
+            is_needed = self._space.objection(own) is not None
+            return is_needed or config.num_workers == own.num_workers or not self.tail[0]
         full = min(self.costs.batch_wait, self.trials[own][0].steady_seconds or 0.0)
         usual = max(self.measured(own), self._as_read(own))
         return self._as_read(config, full) < (1 + _NOISE) * usual
@@ -180,7 +195,8 @@ def _trial(space: Space, seen: Seen, reading: Reading) -> Trial:
 def gamble(advisor: Advisor, config: Config) -> Finding | None:
     """Settings that would beat `config` if the storage can take them, and lose if it cannot."""
     bold, predict = advised(advisor, gambles=True), advisor.model.predict
-    if (gain := predict(config) / predict(bold)) < lead_needed(advisor.model, bold):
+    gain = predict(config) / predict(bold)
+    if bold.num_workers <= config.num_workers or gain < lead_needed(advisor.model, bold):
         return None
     message = (
         f"Using {label(bold)} is predicted to be {gain:.2f} times as fast if the storage can serve "

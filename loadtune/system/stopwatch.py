@@ -18,6 +18,8 @@ class Cost(NamedTuple):
     seconds: float
     cpu: float
     waiting: float
+    # The part of `cpu` that was the process's other threads'.
+    helped: float = 0.0
 
 
 def cpu_tick() -> float:
@@ -50,7 +52,7 @@ class Stopwatch:
 
     def stop(self) -> Cost:
         seconds = time.perf_counter() - self._began
-        cpu = time.thread_time() - self._thread
+        cpu = own = time.thread_time() - self._thread
         if self._alone:
             cpu = max(cpu, time.process_time() - self._process)
         queued, was_brief, self._was_brief = 0.0, self._was_brief, seconds < _BRIEF_SECONDS
@@ -60,7 +62,7 @@ class Stopwatch:
             queued = max(0.0, self._queued - before)
         waiting = max(0.0, seconds - cpu - queued - _TICK)
         # What a coarse clock may have missed is taken for work.
-        return Cost(self._began, seconds, seconds - waiting if _TICK else cpu, waiting)
+        return Cost(self._began, seconds, seconds - waiting if _TICK else cpu, waiting, cpu - own)
 
 
 def sees_queueing() -> bool:

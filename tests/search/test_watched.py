@@ -34,6 +34,20 @@ def test_a_measured_start_up_is():
     assert count(8, Reading(cpu=0.001, wait=0), 0.001, batches=8, epochs=20, startup=0.3) == 0
 
 
+def test_but_not_where_workers_hide_a_few_slow_batches():
+    job = {"waited": 0.002, "step": 0.01, "batches": 100, "startup": 0.4}
+    assert count(8, Reading(cpu=0.001, wait=0.015), **job) < 8
+    assert count(8, Reading(0.001, 0.015, recent=(*[0.001] * 9, 0.15) * 6), **job) == 8
+
+
+def test_torchs_spinning_threads_are_not_the_datasets_cost():
+    screened = Reading(cpu=0.12, wait=0.83)
+    spinning, alone = Reading(cpu=1.9, wait=0, crowding=1.3, helped=0.9), Reading(cpu=1.9, wait=0)
+    assert spinning.on_one_thread(screened)[:2] == (0.12, 0.83)
+    assert alone.on_one_thread(screened) == alone
+    assert count(0, spinning.on_one_thread(screened), waited=2.5, others=1) > 4
+
+
 def test_cores_that_others_use_promise_nothing():
     reading = Reading(cpu=0.1, wait=0)
     assert count(2, reading, waited=0.045, cores=16, startup=0.05, batches=500) > 8
