@@ -10,7 +10,8 @@ import torch
 from loadtune.cli.main import build_parser
 from loadtune.records.findings import ADVICE
 from loadtune.records.record import Record, Trial
-from tests.conftest import ROOT
+from loadtune.records.run import LoaderTime, RankTime, Run, Slice
+from tests.conftest import ROOT, python
 from tests.helpers import loss_of, small_model, tensors
 
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -52,9 +53,39 @@ def test_every_flag_and_saved_field_is_described():
     flags = {
         f for parser in commands.choices.values() for a in parser._actions for f in a.option_strings
     }
-    assert [flag for flag in flags - {"-h", "--help"} if flag not in page("command-line.md")] == []
-    fields = [field.name for kind in (Record, Trial) for field in dataclasses.fields(kind)]
+    described = "".join(map(page, ("command-line.md", "run.md", "check.md")))
+    assert [flag for flag in flags - {"-h", "--help"} if flag not in described] == []
+    kinds = Record, Trial, Run, LoaderTime, Slice, RankTime
+    fields = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     assert [name for name in fields if f"`{name}`" not in page("format.md")] == []
+
+
+@pytest.mark.slow
+def test_the_test_for_a_projects_ci_passes_sound_data_and_fails_the_rest(tmp_path):
+    (tmp_path / "tests").mkdir()
+    (test,) = re.findall(r"```py\n(.*?)```", page("check.md"), re.DOTALL)
+    (tmp_path / "tests" / "test_data.py").write_text(test)
+    (tmp_path / "tests" / "loaders.py").write_text(
+        "import torch\n"
+        "class Stream(torch.utils.data.IterableDataset):\n"
+        "    def __iter__(self): return iter(range(9))\n"
+        "train_loader, val_set = torch.utils.data.DataLoader(Stream(), num_workers=2), range(9)\n"
+    )
+    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", cwd=tmp_path).stdout
+    assert "1 failed, 1 passed" in output and "[duplicate-samples]" in output
+
+
+def test_links_lead_to_headings():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)$", PAGES[path.resolve()], re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+    links = [
+        (path.parent / name if name else path, anchor)
+        for path, text in PAGES.items()
+        for name, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", text)
+    ]
+    assert links and [link for link in links if link[1] not in anchors(link[0])] == []
 
 
 def test_links_lead_somewhere():

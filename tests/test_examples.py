@@ -17,6 +17,7 @@ TORCHRUN = (
 )
 RUNS = {
     "train.py": ((), (), "Trained; the last loss"),
+    "slow_job.py": (("-m", "loadtune", "run"), (), "Trained, and scored"),
     "with_lightning.py": ((), ("--devices", "2"), "Trained live"),
     "with_hugging_face.py": ((), (), "Trained with the Trainer"),
     "with_accelerate.py": (TORCHRUN, (), "Trained and resumed with Accelerate"),
