@@ -160,7 +160,7 @@ class _ThreadReader(Reader):
         except BaseException as error:
             fetched.failure = failure_of(error, "making a batch")
         cpu = time.thread_time() - cpu
-        began, seconds, cpus, waits = zip(*batch.costs, strict=True)
+        began, seconds, cpus, waits, _ = zip(*batch.costs, strict=True)
         fetched.cost = Cost(min(began), sum(seconds) + cpu, sum(cpus) + cpu, sum(waits))
         return fetched
 
