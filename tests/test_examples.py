@@ -55,4 +55,5 @@ def test_the_notebook_runs_in_a_real_kernel():
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     reports = [o.data["text/html"] for o in outputs if "text/html" in o.get("data", {})]
     assert len(reports) == 4 and all("<svg" in report for report in reports)
+    assert "CPU load against" in reports[0]
     assert "When torch.compile pays" in reports[2]
