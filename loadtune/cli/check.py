@@ -1,7 +1,6 @@
 """`loadtune check`"""
 
 import argparse
-import os
 import sys
 from typing import Any
 
@@ -48,7 +47,6 @@ def _check(options: argparse.Namespace, ignore: tuple[str, ...], budget: float) 
     given: dict[str, Any] = {n: v for n in _SETTINGS if (v := getattr(options, n)) is not None}
     if not isinstance(data, torch.utils.data.DataLoader):
         given = {"num_workers": _DEFAULT_WORKERS} | given
-        given |= {"shuffle": True} if os.path.isdir(options.target) else {}
     elif given:
         flag = min(given).replace("_", "-")
         raise LoadtuneError(

@@ -160,8 +160,12 @@ class _ThreadReader(Reader):
         except BaseException as error:
             fetched.failure = failure_of(error, "making a batch")
         cpu = time.thread_time() - cpu
-        began, seconds, cpus, waits, _ = zip(*batch.costs, strict=True)
-        fetched.cost = Cost(min(began), sum(seconds) + cpu, sum(cpus) + cpu, sum(waits))
+        fetched.cost = Cost(
+            began=min(cost.began for cost in batch.costs),
+            seconds=sum(cost.seconds for cost in batch.costs) + cpu,
+            cpu=sum(cost.cpu for cost in batch.costs) + cpu,
+            waiting=sum(cost.waiting for cost in batch.costs),
+        )
         return fetched
 
 

@@ -13,7 +13,7 @@ from loadtune.report import trial_table, wording
 # Narrow enough that the labels stay legible when it is scaled to a phone.
 WIDTH, HEIGHT = 360, 220
 LEFT, RIGHT, TOP, BOTTOM = 54, 344, 14, 180
-_GPU_PARTS = (
+GPU_PARTS = (
     ("best", "busy", "gpu_busy"),
     ("two", "waiting for data", "gpu_data_wait"),
     ("three", "waiting for launches", "gpu_launch_wait"),
@@ -165,7 +165,7 @@ def gpu_bars(record: Record) -> list[tuple[str, list[tuple[str, str, float]]]]:
     """For each of the settings tried: the style, name and share of each part of GPU time."""
     bars = []
     for row in trial_table.rows(record):
-        shares = [(style, name, row.median(figure)) for style, name, figure in _GPU_PARTS]
+        shares = [(style, name, row.median(figure)) for style, name, figure in GPU_PARTS]
         known = [(style, name, min(1.0, s)) for style, name, s in shares if s is not None]
         if len(known) == len(shares):
             bars.append((row.name + (" (predicted)" if row.predicted else ""), known))

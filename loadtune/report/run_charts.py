@@ -6,8 +6,8 @@ from itertools import accumulate, groupby
 from loadtune.records import units
 from loadtune.records.run import Run, Slice
 from loadtune.report import run_wording
-from loadtune.report.charts import LEFT, Bar, Chart, Line, round_ticks, scale, share_axis
-from loadtune.report.run_verdict import Loader
+from loadtune.report.charts import GPU_PARTS, LEFT, Bar, Chart, Line, round_ticks, scale, share_axis
+from loadtune.report.run_verdict import Loader, gpu_time
 
 _WIDTH = 880
 WAIT_STYLES = ("two", "four", "five", "six")
@@ -16,6 +16,14 @@ WAIT_STYLES = ("two", "four", "five", "six")
 def part_styles(loaders: Sequence[Loader]) -> list[str]:
     """For each of `run_wording.parts`."""
     return ["soft", *WAIT_STYLES[: len(run_wording.named_waits(loaders))], "best", "faint"]
+
+
+def gpu_parts(run: Run) -> list[tuple[str, str, float]]:
+    """The style, name and share of each part of GPU time; or nothing, unless all were measured."""
+    if (gpu := gpu_time(run)) is None or gpu.busy is None or gpu.launches is None:
+        return []
+    shares = zip(GPU_PARTS, (gpu.busy, gpu.data, gpu.launches), strict=True)
+    return [(style, name, share) for (style, name, _), share in shares]
 
 
 def timeline(run: Run, loaders: Sequence[Loader]) -> Chart | None:

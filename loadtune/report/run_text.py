@@ -47,9 +47,7 @@ def _explain(page: Page, loader: Loader) -> None:
     if reason := run_wording.reason(loader):
         page.say(f"Why: {reason}", _INDENT)
     for cause in run_wording.causes(loader):
-        is_bug = cause.severity == "error"
-        page.say(f"{'Bug' if is_bug else 'Why'}: {cause.message}", _INDENT)
-        text.advise(page, cause, "Fix: " if is_bug else "Next: ", _INDENT)
+        text.say_cause(page, cause, _INDENT)
     for item in run_wording.cautions(loader):
         lead = "Warning" if item.severity == "warning" else "Note"
         text.advise(page, item, f"{lead}: {item.message} ", _INDENT)

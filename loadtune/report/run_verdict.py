@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from loadtune.records import units
-from loadtune.records.config import is_stock, loader_kwargs
+from loadtune.records.config import DEFAULT_PREFETCH, is_stock, loader_kwargs
 from loadtune.records.record import Record
 from loadtune.records.run import LoaderTime, RankTime, Run
 from loadtune.report import wording
@@ -35,9 +35,10 @@ class Loader:
         """Each keyword to change, with its present value and the new one."""
         record, prefix = self.record, "dataloader_" * (self.time.maker == "trainer")
         now, then = (loader_kwargs(config) for config in (record.baseline, record.stock.config))
-        # torch fills this in for workers.
-        now["prefetch_factor"] = now["prefetch_factor"] or (2 if then["num_workers"] else None)
-        if not then["num_workers"] and now["prefetch_factor"] == 2:
+        if then["num_workers"]:
+            # torch fills this in for workers.
+            now["prefetch_factor"] = now["prefetch_factor"] or DEFAULT_PREFETCH
+        elif now["prefetch_factor"] == DEFAULT_PREFETCH:
             del then["prefetch_factor"]
         return [(prefix + name, now[name], new) for name, new in then.items() if new != now[name]]
 

@@ -18,9 +18,7 @@ def render(record: Record) -> str:
     page.say(wording.verdict(record))
     for cause in (*wording.errors(record), wording.limit(record)):
         if cause is not None:
-            is_bug = cause.severity == "error"
-            page.say(f"{'Bug' if is_bug else 'Why'}: {cause.message}")
-            advise(page, cause, "Fix: " if is_bug else "Next: ")
+            say_cause(page, cause)
     if sentence := wording.gpu_sentence(record):
         page.say(sentence)
     page.gap()
@@ -54,6 +52,12 @@ def _findings(page: Page, record: Record) -> None:
         page.say(f"{one_line(item)} [{item.code}]")
     if line := wording.ignored(record):
         page.say(line)
+
+
+def say_cause(page: Page, cause: Finding, indent: int = 0) -> None:
+    is_bug = cause.severity == "error"
+    page.say(f"{'Bug' if is_bug else 'Why'}: {cause.message}", indent)
+    advise(page, cause, "Fix: " if is_bug else "Next: ", indent)
 
 
 def advise(page: Page, item: Finding, lead: str = "", indent: int = 0) -> None:

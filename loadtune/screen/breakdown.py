@@ -53,11 +53,14 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
             samples.append(source.read(item_for(source, key)))
             if time.perf_counter() > deadline:
                 break
-        _, _, seconds, waiting, _ = stopwatch.stop()
+        cost = stopwatch.stop()
     except ReadError:
         return ()
-    own = seconds - sum(timer.seconds for timer in timers)
-    totals = [("reading (waiting on storage)", waiting), ("decoding and other dataset code", own)]
+    own = cost.cpu - sum(timer.seconds for timer in timers)
+    totals = [
+        ("reading (waiting on storage)", cost.waiting),
+        ("decoding and other dataset code", own),
+    ]
     totals += [(timer.shown_as, timer.seconds) for timer in timers if timer.seconds]
     if source.batched and all(isinstance(read, list) for read in samples):
         with contextlib.suppress(ReadError):
