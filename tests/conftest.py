@@ -14,6 +14,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from loadtune.live import acquaintance
+from loadtune.search.controller import Controller
 from loadtune.system.fork import can_isolate
 from loadtune.system.start_methods import start_method
 from tests.fake_gpu import FakeGpu
@@ -68,6 +69,12 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def no_moves(monkeypatch):
+    """A live loader keeps its settings, which on a busy machine it may leave at any batch."""
+    monkeypatch.setattr(Controller, "decide", lambda *_: None)
 
 
 @pytest.fixture

@@ -135,8 +135,7 @@ def test_iterable_datasets(make):
     )
 
 
-def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind):
-    # A new loader each time, with too few batches for ours to change its settings.
+def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind, no_moves):
     build, before = functools.partial(kind, Numbers(8), 2, num_workers=2), children()
     screened(build()), screened(build(persistent_workers=True))
     loader = build()
@@ -232,7 +231,7 @@ def test_a_subclass_may_make_torchs_persistent_iterator_itself(kind):
 
 @pytest.mark.fork
 @pytest.mark.parametrize("iterable", [False, True])
-def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable):
+def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable, no_moves):
     dataset = (
         samples.Yields(lambda: [os.getpid()])
         if iterable
