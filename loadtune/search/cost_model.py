@@ -174,7 +174,10 @@ class CostModel:
             return
         if trial.step_seconds > _SLOWED_STEP * costs.step:
             return
-        if config.num_workers and step_cores > 0.1:
+        if _SLOWED_STEP * trial.step_seconds < costs.step:
+            # Workers never make a step faster, so the timings so far were disturbed.
+            self._steps = [trial.step_seconds]
+        elif config.num_workers and step_cores > 0.1:
             used = min(config.num_workers, (trial.batch_cpu_seconds or 0.0) / trial.step_seconds)
             if self.step_is_threaded or used + step_cores > 0.75 * self.machine.cores:
                 return

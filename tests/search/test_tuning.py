@@ -159,6 +159,19 @@ def test_one_stalled_trial_does_not_rule_out_workers():
     assert first > max(later) and regret(world, result.config) < 1.05
 
 
+@pytest.mark.parametrize("cores", [2, 4])
+def test_a_step_that_stalled_while_timed_alone_is_corrected_by_the_trials(cores):
+    def stall_until_the_trials(host):
+        if host.made <= 6:
+            host.work(0.2)
+
+    world = World(cores, 0.04, 0.0, 0.007, step_on_cpu=True, batches=8, epochs=20, uncached=0.05)
+    job = {"noise": 0.0, "num_workers": 12, "allow": "sample_cache"}
+    result, _ = call(world, on_step=stall_until_the_trials, **job)
+    assert record_of(result).costs.step == pytest.approx(world.step, rel=0.1)
+    assert result.config.sample_cache
+
+
 def test_a_gain_within_noise_is_a_tie():
     for seed in range(20):
         assert call(STEP_BOUND, seed, noise=0.01)[0].config == Config()
