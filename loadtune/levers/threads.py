@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -18,8 +18,9 @@ from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.source import failure_of
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, kind_of
+from loadtune.records.errors import describe_error
 from loadtune.system import devices
-from loadtune.system.failures import Failure
+from loadtune.system.failures import Failure, ReaderLost
 from loadtune.system.stopwatch import Cost, Stopwatch
 from loadtune.system.workers import NOTHING
 
@@ -67,6 +68,13 @@ class _Batch:
         self.costs: list[Cost] = []
         self.lock, self.ready = threading.Lock(), threading.Event()
         self.fetched: FetchedBatch | None = None
+        self.fault: BaseException | None = None
+
+    def part_ended(self, task: Future[None]) -> None:
+        """An executor keeps a task's exception to itself, and the loop would wait for ever."""
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self.fault = error
+            self.ready.set()
 
 
 class _ThreadReader(Reader):
@@ -96,6 +104,8 @@ class _ThreadReader(Reader):
             raise StopIteration
         if not self._pending[0].ready.wait(seconds):
             return NOTHING
+        if (fault := self._pending[0].fault) is not None:
+            raise ReaderLost(f"a reading thread failed: {describe_error(fault)}") from fault
         batch = self._pending.popleft()
         self._parts_ahead -= len(batch.costs)
         self._fill()
@@ -128,7 +138,8 @@ class _ThreadReader(Reader):
             self._pending.append(batch)
             self._parts_ahead += len(parts)
             for place, keys in enumerate(parts):
-                self._executor.submit(self._read, batch, place, keys)
+                task = self._executor.submit(self._read, batch, place, keys)
+                task.add_done_callback(batch.part_ended)
 
     def _read(self, batch: _Batch, place: int, keys: Any) -> None:
         stopwatch = Stopwatch(queueing=False)

@@ -1,6 +1,7 @@
 """No child dies of what it inherited, and one that dies of anything else is named truly."""
 
 import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
@@ -16,7 +17,7 @@ from torch.utils.data import get_worker_info
 import loadtune
 from loadtune import Config
 from loadtune.system.inheritance import inherited_objects_kept
-from tests.helpers import codes, counts_tried, found, screen, sleep_step, tune
+from tests.helpers import codes, counts_tried, found, screen, sleep_step, tune, twin
 from tests.samples import FailsAt, Numbers, Stream
 
 
@@ -181,21 +182,31 @@ def test_a_trial_does_too():
 
 
 class KillsThePinningThread:
-    def __init__(self, samples):
-        self.samples = samples
+    def __init__(self, message, samples):
+        self.message, self.samples = message, samples
 
     def __setstate__(self, state):
         if threading.current_thread() is not threading.main_thread():
-            raise OSError("received 0 items of ancdata")
+            raise OSError(state["message"])
         vars(self).update(state)
 
 
 @pytest.mark.fork
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(any_gpu, monkeypatch):
-    arguments = {"batch_size": 4, "collate_fn": KillsThePinningThread}
+@pytest.mark.parametrize(
+    ("error", "said", "advised"),
+    [
+        ("received 0 items of ancdata", "out of file descriptors", "ulimit -n"),
+        ("only for the main thread", "only for the main thread", "pin_memory=False"),
+    ],
+    ids=["descriptors", "other"],
+)
+def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(
+    any_gpu, monkeypatch, error, said, advised
+):
+    arguments = {"batch_size": 4, "collate_fn": functools.partial(KillsThePinningThread, error)}
     config = Config(num_workers=2, pin_memory=True)
-    with pytest.raises(RuntimeError, match=r"thread that pins batches.*ancdata"):
+    with pytest.raises(RuntimeError, match=f"thread that pins batches.*{error}"):
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="pins batches died"):
         patch.setattr("loadtune.pipeline.stage.unpack", sys.exit)
@@ -211,7 +222,20 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(any_gpu, m
     whole = [trial["config"] for trial in result.to_dict()["trials"] if not trial["error"]]
     assert any(config["num_workers"] for config in whole) and not result.config.pin_memory
     cause = found(result, "worker-failure")
-    assert "out of file descriptors" in cause.message and "ulimit -n" in cause.advice
+    assert said in cause.message and advised in cause.advice
+
+
+@pytest.mark.parametrize("broken", ["_use_one_core", "_ThreadReader._finish"])
+def test_a_thread_that_fails_outside_the_dataset_loses_no_batch(monkeypatch, broken):
+    def fail(*_):
+        raise MemoryError("none left")
+
+    monkeypatch.setattr(f"loadtune.levers.threads.{broken}", fail)
+    loader = twin(Numbers(12), Config(threads=2))
+    assert torch.cat(list(loader)).tolist() == list(range(12))
+    assert "no batch came" not in found(loader.result, "fell-back").message
+    with pytest.raises(RuntimeError, match=r"(?i)thread.* failed"):
+        list(loadtune.DataLoader(Numbers(12), 4, config=Config(threads=2), timeout=20))
 
 
 def tuned_device():
