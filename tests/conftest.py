@@ -8,6 +8,9 @@ import textwrap
 import time
 from pathlib import Path
 
+# Before torch loads OpenMP. On a busy machine, threads that spin stall a step for a time slice.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import psutil
 import pytest
 import torch

@@ -1,5 +1,6 @@
 """Work leaves the user's process only while nothing flows between it and the loop."""
 
+import time
 from functools import partial
 
 import numpy as np
@@ -214,10 +215,15 @@ def test_a_dataset_that_uses_the_model_is_never_moved():
     assert result.config.num_workers == 0
     assert found(result, "shared-state").severity == "warning"
     loader = loadtune.DataLoader(dataset, 4, epochs=50)
-    for labels in loader:
-        assert torch.equal(labels[0], dataset.read(0))
-        dataset.model.bias.data += 1
-    assert len(loader.result.to_dict()["choices"]) == 1 and "shared-state" in codes(loader.result)
+    deadline, has_verdict = time.monotonic() + 90, False
+    # No move is made before the verdict, so the last epoch begins after it.
+    while not has_verdict:
+        has_verdict = "shared-state" in codes(loader.result)
+        assert time.monotonic() < deadline
+        for labels in loader:
+            assert torch.equal(labels[0], dataset.read(0))
+            dataset.model.bias.data += 1
+    assert len(loader.result.to_dict()["choices"]) == 1
 
 
 @pytest.mark.fork

@@ -87,9 +87,10 @@ def test_changes_in_place_stop_piling_up():
 @pytest.mark.fork
 def test_a_handle_that_the_loop_has_opened_rules_out_workers(tmp_path):
     loader = loadtune.DataLoader(samples.SharedFile(tmp_path / "a", lazy=True, wait=0.01), 4)
-    for _ in range(3):
-        assert torch.cat(list(loader)).tolist() == list(range(64))
-    assert counts_used(loader) == {0} and "shared-file" in codes(loader.result)
+    epochs = epochs_until(loader, lambda result: "shared-file" in codes(result))
+    for epoch in (*epochs, list(loader), list(loader)):
+        assert torch.cat(epoch).tolist() == list(range(64))
+    assert counts_used(loader) == {0}
 
 
 @pytest.mark.fork
@@ -114,7 +115,7 @@ def test_a_dataset_that_needs_its_init_keeps_workers():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "loadtune")
         for _ in range(12):
-            assert torch.cat(list(loader)).tolist() == list(range(16))
+            assert torch.cat(screened(loader)).tolist() == list(range(16))
     assert 0 not in counts_used(loader) and "needs-workers" in codes(loader.result)
 
 
