@@ -42,6 +42,15 @@ def screened(loader):
     return batches
 
 
+def epochs_until(loader, condition, step=lambda batch: time.sleep(0.002)):
+    """The batches of each epoch, up to the first that ends with the condition met."""
+    deadline, epochs = time.monotonic() + 90, []
+    while not (epochs and condition(loader.result)):
+        assert time.monotonic() < deadline, loader.result
+        epochs.append([(batch.clone(), step(batch))[0] for batch in loader])
+    return epochs
+
+
 def hazards(verdict):
     return {hazard.finding.code for hazard in verdict.hazards}
 

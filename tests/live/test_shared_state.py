@@ -1,6 +1,5 @@
 """Work leaves the user's process only while nothing flows between it and the loop."""
 
-import time
 from functools import partial
 
 import numpy as np
@@ -12,7 +11,7 @@ import loadtune
 from loadtune import Config
 from loadtune.screen.state_watch import StateWatch
 from tests import stateful
-from tests.helpers import codes, found, hazards, screen, tune, twin
+from tests.helpers import codes, epochs_until, found, hazards, screen, tune, twin
 from tests.live.test_same_batches import Scripted, steered
 from tests.samples import Numbers, Reads
 from tests.stateful import CHANGES, HARMLESS, PILING, Uses, Writes
@@ -215,14 +214,15 @@ def test_a_dataset_that_uses_the_model_is_never_moved():
     assert result.config.num_workers == 0
     assert found(result, "shared-state").severity == "warning"
     loader = loadtune.DataLoader(dataset, 4, epochs=50)
-    deadline, has_verdict = time.monotonic() + 90, False
-    # No move is made before the verdict, so the last epoch begins after it.
-    while not has_verdict:
-        has_verdict = "shared-state" in codes(loader.result)
-        assert time.monotonic() < deadline
-        for labels in loader:
-            assert torch.equal(labels[0], dataset.read(0))
-            dataset.model.bias.data += 1
+
+    def step(labels):
+        assert torch.equal(labels[0], dataset.read(0))
+        dataset.model.bias.data += 1
+
+    epochs_until(loader, lambda result: "shared-state" in codes(result), step)
+    # No move is made before the verdict, so one more epoch follows it.
+    for labels in loader:
+        step(labels)
     assert len(loader.result.to_dict()["choices"]) == 1
 
 

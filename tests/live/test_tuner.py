@@ -15,17 +15,8 @@ from loadtune import Config
 from loadtune.result import record_of
 from tests import samples
 from tests.conftest import FIXTURE, children, python
-from tests.helpers import codes, flat, screened, tensors
+from tests.helpers import codes, epochs_until, flat, screened, tensors
 from tests.samples import Numbers
-
-
-def epochs_until(loader, condition, step=0.002):
-    """The batches of each epoch, up to the first that ends with the condition met."""
-    deadline, epochs = time.monotonic() + 90, []
-    while not (epochs and condition(loader.result)):
-        assert time.monotonic() < deadline, loader.result
-        epochs.append([(batch.clone(), time.sleep(step))[0] for batch in loader])
-    return epochs
 
 
 def counts_used(loader):
