@@ -38,6 +38,7 @@ from loadtune.records.options import (
 from loadtune.records.record import Record
 from loadtune.result import Result
 from loadtune.search.notes import in_order
+from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system.gpu import open_nvml
 from loadtune.system.ranks import join_ranks
 
@@ -75,8 +76,8 @@ def autotune(
         data: a dataset; a DataLoader whose settings are the baseline; or a transformers
             Trainer or a LightningDataModule that holds one.
         model, step, optimizer: `step(model, batch)` returns the loss; loadtune does the rest.
-        train_step, restore: instead of `step`, a function that does the whole step, and the
-            other objects with a `state_dict` that it changes.
+        train_step, restore: instead of `step`, a function that does the whole step, and any
+            objects with a `state_dict` that it changes and does not name.
         device: where batches go. By default the model's device, or else the accelerator.
         epochs, steps: the job's length, over which start-up and compile time are spread.
         budget: the most seconds that the call takes. Compile time is extra.
@@ -134,7 +135,7 @@ def autotune(
         )
         display = Progress(progress if ranks.rank == 0 else False)
         stack.callback(display.close)
-        stack.enter_context(training.undone())
+        stack.enter_context(training.undone(guards_files=WRITES_FILES not in work.ignore))
         nvml = stack.enter_context(open_nvml(training.device))
         probe = Probe(given, work, training, allowance, ranks, display, nvml)
         stack.callback(probe.close)

@@ -130,7 +130,7 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
     )
 
     @contextlib.contextmanager
-    def reader(plan, fetching, in_child, deadline, interruptible):
+    def reader(plan, fetching, sandbox, deadline, interruptible):
         with contextlib.closing(SimulatedReader(host, plan.config, fetching, deadline)) as opened:
             yield opened
 

@@ -1,6 +1,5 @@
 """`across_epochs`: readers go on to the next epoch's first batches, by a guess that is checked."""
 
-import multiprocessing
 from collections import deque
 from dataclasses import replace
 from functools import partial
@@ -13,9 +12,10 @@ from loadtune.pipeline.readers import MakeReader, ReaderWrapper
 from loadtune.pipeline.source import Halting
 from loadtune.records.config import DEFAULT_PREFETCH, batches_in_flight
 from loadtune.records.findings import Finding
-from loadtune.screen.objects import walk
-from loadtune.screen.state_watch import StateWatch, used_by
+from loadtune.state.graph import HELD, Graph
+from loadtune.state.watch import Watch
 from loadtune.system.snapshot import is_generator
+from loadtune.system.workers import SharedFlag
 
 # What holds values that another process can change, out of any watch's sight.
 _SHARING = ("multiprocessing", "ctypes", "_ctypes", "mmap")
@@ -33,7 +33,8 @@ class AcrossEpochs(Lever):
             return "only the order of torch's own samplers can be guessed"
         if not job.source.in_order:
             return "with in_order=False, the next epoch's batches could overtake this one's"
-        for path, item, _ in walk(job.source):
+        for node in Graph.of(job.source, HELD).nodes:
+            path, item = node.path, node.item
             if is_generator(item):
                 return f"a wrong guess would use up draws from {path}"
             if any(str(k.__module__).startswith(_SHARING) for k in type(item).__mro__):
@@ -63,7 +64,7 @@ class _Endless(Feed):
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._depth = plan, batches_in_flight(plan.config) or 2 * plan.config.threads
-        self._watch: StateWatch | None = None
+        self._watch: Watch | None = None
         self.real: Feed | None = None
         self.forget()
 
@@ -95,11 +96,11 @@ class _Endless(Feed):
         if self._unsent is None and keys and keys.forecast and keys.peek() is None:
             self._unsent = deque(keys.forecast.guess(self._depth))
             if self._unsent and (self._watch is None or self._watch.changes()):
-                self._watch = StateWatch(used_by(self._plan.source))
+                self._watch = Watch(Graph.of(self._plan.source), has_modes=False)
 
     def is_borne_out_by(self, feed: Feed) -> bool:
         """If so, the guesses are now outstanding there."""
-        if self._watch is not None and self._watch.changes(thorough=True):
+        if self._watch is not None and self._watch.changes():
             return False
         for guess in self.sent:
             request = next(feed, None)
@@ -121,7 +122,7 @@ class _Ahead(ReaderWrapper):
     """Its inner reader sees one endless epoch, and begins anew only to drop what it has made."""
 
     def __init__(self, make: MakeReader, plan: Plan, seed: Any) -> None:
-        self._halted: Any = multiprocessing.RawValue("b")
+        self._halted = SharedFlag(plan.source.method)
         self._endless, self._has_threads = _Endless(plan), bool(plan.config.threads)
         if plan.config.num_workers:
             plan = replace(plan, source=Halting(**vars(plan.source), halted=self._halted))
@@ -159,7 +160,7 @@ class _Ahead(ReaderWrapper):
         return bool(self._feed.outstanding) and self.inner.is_ready()
 
     def close(self, grace: float = 0.0) -> None:
-        self._halted.value = True
+        self._halted.set()
         super().close(grace)
 
     def _guess_again_if_needed(self) -> None:
@@ -177,8 +178,9 @@ class _Ahead(ReaderWrapper):
 
     def _restart(self) -> None:
         self._endless.forget()
-        self._endless.real, self._halted.value = None, True
+        self._endless.real = None
+        self._halted.set()
         try:
             super().begin(self._endless)
         finally:
-            self._halted.value = False
+            self._halted.clear()

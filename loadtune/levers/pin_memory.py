@@ -7,7 +7,7 @@ import torch
 
 from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Plan
 from loadtune.records.findings import Hazard, finding
-from loadtune.screen.summary import differing, summarise
+from loadtune.state.summary import differing, summarise
 from loadtune.system import devices, torch_internals
 
 

@@ -17,7 +17,9 @@ from loadtune.records.findings import finding
 from loadtune.records.log import log
 from loadtune.records.record import Work
 from loadtune.rewiring.reading import REMAKE_EVERY
-from loadtune.screen.state_watch import StateWatch
+from loadtune.state.cells import ANY_KEY, shortest_path
+from loadtune.state.graph import Graph
+from loadtune.state.watch import Watch
 from loadtune.system import store_room
 from loadtune.system.machine import look_at_machine
 from loadtune.system.store import Store
@@ -72,7 +74,11 @@ class SampleCache(RewiringLever):
         if plan.config.num_workers > _CROWD * cache.cores and savings.hit_wait < (savings.hit or 0):
             plan = replace(plan, warm_depth=_CROWD * cache.cores + 1)
         is_minded = not plan.holdings.is_trial
-        return replace(plan, reader=partial(_Minded, cache, plan.reader)) if is_minded else plan
+        return (
+            replace(plan, reader=partial(_CacheInvalidator, cache, plan.reader))
+            if is_minded
+            else plan
+        )
 
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
         savings, work, hits = model.savings, model.work, share_of_hits(config, model)
@@ -121,7 +127,7 @@ class _Cache:
         size, entries = config.sample_cache, entries or _ASSUMED_ENTRIES
         self._dataset, self._on_lapse = source.dataset, holdings.on_lapse
         self.cores = math.ceil(look_at_machine(source.method).cores)
-        self._watch: StateWatch | None = None
+        self._watch: Watch | None = None
         self._scratch, self._version = set[str](), 0
         self.store: Store | None
         if holdings.is_trial:
@@ -139,19 +145,22 @@ class _Cache:
         else:
             log.debug("The sample cache holds at most %s", units.size(self.store.size))
 
-    def epoch_begins(self) -> None:
-        if self.store is not None and self._watch is not None:
-            if changes := self._watch.changes(thorough=True):
-                path = min((cell.place.path for cell in changes), key=len)
-                self.store.post(stop=f"The loop has changed {path}, which reading uses.")
-            self.look()
-
-    def epoch_ends(self, reads_here: bool) -> None:
-        """What changed meanwhile may be reading's own doing, such as a handle that it opened."""
+    def check_dataset(self, *, paced: bool) -> None:
+        """Stops the cache if the loop has changed the dataset. The first call starts the watch."""
+        if self.store is None:
+            return
         if self._watch is None:
-            self._watch = StateWatch({"dataset": self._dataset}, self._scratch)
-        elif reads_here:
-            self._scratch.update(cell.place.path for cell in self._watch.changes(thorough=True))
+            graph = Graph({"dataset": self._dataset}, skipped=self._scratch)
+            self._watch = Watch(graph, has_modes=False)
+        elif changes := self._watch.changes(paced=paced):
+            path = shortest_path(changes)
+            self.store.post(stop=f"The loop has changed {path}, which reading uses.")
+        self.look()
+
+    def note_own_writes(self) -> None:
+        """What has changed since the last check is reading's doing, such as a handle it opened."""
+        changes = [] if self._watch is None else self._watch.changes(paced=True)
+        self._scratch.update(cell.path.removesuffix(ANY_KEY) for cell in changes)
 
     def look(self) -> None:
         if self.store is not None and self.store.version != self._version:
@@ -161,32 +170,26 @@ class _Cache:
                 self._on_lapse(finding("cache-stopped", notice.stop))
 
 
-class _Minded(ReaderWrapper):
-    """Tells the cache of each epoch and batch, on the loop's side."""
+class _CacheInvalidator(ReaderWrapper):
+    """Has the cache look at the dataset before each epoch and batch, on the loop's side."""
 
     def __init__(self, cache: _Cache, make: MakeReader, plan: Plan, seed: Any) -> None:
-        self._cache, self._reads_here = cache, not plan.config.num_workers
-        self.inner, self._is_running = make(plan, seed), False
+        self._cache = cache
+        self._has_workers = plan.config.num_workers > 0
+        self._has_threads = plan.config.threads > 0
+        self.inner = make(plan, seed)
 
     def begin(self, feed: Feed) -> None:
-        self._cache.epoch_begins()
-        self._is_running = True
+        self._cache.check_dataset(paced=False)
         super().begin(feed)
 
     def take(self, seconds: float) -> Any:
+        # Threads read between two batches too, so their writes cannot be told from the loop's.
+        if not self._has_threads:
+            self._cache.check_dataset(paced=True)
         try:
-            fetched = self.inner.take(seconds)
-        except StopIteration:
-            self._end()
-            raise
-        self._cache.look()
-        return fetched
-
-    def close(self, grace: float = 0.0) -> None:
-        super().close(grace)
-        self._end()
-
-    def _end(self) -> None:
-        if self._is_running:
-            self._is_running = False
-            self._cache.epoch_ends(self._reads_here)
+            return self.inner.take(seconds)
+        finally:
+            if not self._has_workers:
+                self._cache.note_own_writes()
+            self._cache.look()

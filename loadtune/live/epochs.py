@@ -14,7 +14,7 @@ from loadtune import levers
 from loadtune.levers.lever import Job
 from loadtune.live import fitting
 from loadtune.live.acquaintance import acquaintance_with
-from loadtune.live.guard import watched_keys
+from loadtune.live.guards.sampler import watched_items
 from loadtune.live.iterator import DeferredIterator, EpochIterator
 from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of_lapse
 from loadtune.live.pinned import Fallback, Pinned
@@ -31,6 +31,7 @@ from loadtune.pipeline.forecast import Forecast, can_guess, seed_of_epoch
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.samplers import is_well_known, layers_of
+from loadtune.pipeline.seeding import SAME_SEED
 from loadtune.pipeline.source import Source, describe_work, sampler_length, settings_of
 from loadtune.pipeline.stage import Stage
 from loadtune.pipeline.switching import Switch
@@ -175,27 +176,33 @@ class Epochs:
         if can_guess(sampler, generator):
             order.keys.forecast = self.forecast
             self.forecast.epoch_begins(sampler, generator, order.epoch, order.seed)
-        order.begin(partial(self._watched, sampler=sampler, source=source))
+        order.begin(partial(self._watched, order=order, source=source))
 
     def _fit(self, loader: StockLoader, source: Source, config: Config) -> None:
         options, holdings = self.options, self._holdings
         job = levers.job_of(loader, source, options.device, options.device)
-        holdings.savings = holdings.savings or fitting.rehearse(loader, job, config)
+        holdings.savings = holdings.savings or fitting.rehearse(loader, job, config, options.ignore)
         holdings.is_sharded = job.is_sharded
         config = self.fitted = fitting.fitted(config, job, holdings.savings, options.fallback)
-        if options.fallback and (readers(config) or config.sample_cache):
+        drops_workers = (
+            options.fallback and options.fallback.asked.num_workers and not source.iterable
+        )
+        if options.fallback and (readers(config) or config.sample_cache or drops_workers):
             self.pinned = Pinned(config, options.fallback, options.device, options.ignore, holdings)
 
     @property
     def _steering(self) -> Pinned | LiveTuner | None:
         """Whichever may read further ahead than the user would, if it is to mind the sampler."""
         steering = self.monitor if isinstance(self.monitor, LiveTuner) else self.pinned
-        return steering if steering and steering.added.is_watched else None
+        return steering if steering and steering.added.terms.watches_state else None
 
-    def _watched(self, items: Iterator[Any], sampler: Any, source: Source) -> Iterator[Any]:
-        if self._steering is None or is_well_known(sampler):
+    def _watched(self, items: Iterator[Any], order: Order, source: Source) -> Iterator[Any]:
+        steering, sampler = self._steering, order.shufflers.sampler
+        if steering is None or is_well_known(sampler):
             return items
-        return watched_keys(items, sampler, source.dataset, self._steering.sampler_is_fed)
+        # The user's own workers miss what their sampler writes, as torch's do.
+        progress = None if steering.added.terms.own_workers else weakref.proxy(order)
+        return watched_items(items, sampler, source.dataset, progress, steering.sampler_is_fed)
 
     def _mind_endless_sampler(self, loader: StockLoader) -> None:
         """A subclass may cut its epochs from one endless pass, which hears of each only late."""
@@ -214,7 +221,8 @@ class Epochs:
             return self.pinned.start_epoch(source), None
         if not self.is_live:
             plan = levers.plan_for(source, device, pinned or settings_of(loader), self._holdings)
-            return replace(plan, is_asked_for=True), None
+            warns = SAME_SEED not in self.options.ignore
+            return replace(plan, is_asked_for=True, warns_of_seed=warns), None
         # As on the stock loader, these attributes may be set after construction.
         settings = settings_of(loader)
         tuned_for = (settings, id(source.collate_fn), id(source.worker_init_fn), source.method)

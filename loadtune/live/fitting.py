@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,8 @@ from loadtune.report.wording import errors
 from loadtune.result import Result, record_of, was_tuned_on
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.screening import Screening, Terms
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system import devices
 from loadtune.system.rng import may_borrow_rngs
 
@@ -111,14 +114,17 @@ def _verified(config: Config, record: Record, dataset: Any) -> Config:
     return replace(config, num_workers=own)
 
 
-def rehearse(loader: Any, job: Job, config: Config) -> Savings:
+def rehearse(loader: Any, job: Job, config: Config, ignore: tuple[str, ...]) -> Savings:
     if (rehearsal := levers.rehearsal_of(config, job)) is None:
         return Savings()
-    terms = Terms(Config(), reads_here=may_borrow_rngs(), rehearsal=rehearsal, only_rehearses=True)
+    terms = Terms(
+        Config(), ignore, reads_here=may_borrow_rngs(), rehearsal=rehearsal, only_rehearses=True
+    )
     try:
         # The keys are in a cycle, which would keep a dropped loader's workers and cache.
         weak: Any = weakref.proxy(loader)
-        keys = TrialKeys(weak).for_screen()
+        with closing(TrialKeys(weak, WRITES_FILES not in ignore)) as sampled:
+            keys = sampled.for_screen()
         verdict = Screening(job.source, keys, terms, _REHEARSAL_SECONDS).wait()
         why = (
             verdict.refusal
@@ -127,6 +133,8 @@ def rehearse(loader: Any, job: Job, config: Config) -> Savings:
         )
     except LoadtuneError as error:
         return _untried(str(error))
+    except WriteStopped as stopped:
+        return _untried(stopped.finding.message)
     return verdict.savings or _untried(why)
 
 

@@ -23,7 +23,7 @@ from loadtune.records.config import (
     stock_part,
     without,
 )
-from loadtune.records.findings import Finding, fell_back
+from loadtune.records.findings import Finding, Hazard, fell_back
 from loadtune.records.log import log
 from loadtune.records.record import Record
 from loadtune.report.wording import errors
@@ -67,20 +67,22 @@ class Pinned:
         ignore: tuple[str, ...],
         holdings: Holdings,
     ) -> None:
-        self.config, (self.asked, unsafe, self._batch_seconds, _) = config, fallback
+        self.config, (self.asked, unsafe, batch_seconds, _) = config, fallback
         self.home = config if self.asked == unsafe else self.asked
         self.notes, self._ignore, self._failures = list[Finding](), ignore, 0
         self._switch: Callable[[], Switch | None] = lambda: None
-        on_harm = partial(Pinned.go_home, weakref.proxy(self))
+        on_harm = partial(Pinned._heed, weakref.proxy(self))
         holdings.on_lapse = partial(Pinned.lapse, weakref.proxy(self))
-        is_watched = "shared-state" not in ignore
         # Small tensors would be copied out of shared memory anyway, and nothing is timed here.
-        self.added = AddedReaders(device, self.asked, on_harm, is_watched, holdings, SMALL_BYTES)
+        self.added = AddedReaders(device, self.asked, on_harm, ignore, holdings, SMALL_BYTES)
+        self.added.pace.slowest = batch_seconds
 
     def start_epoch(self, source: Source) -> Switch:
+        self.added.epoch_begins()
         plan_for = partial(self.added.plan, source, self.home)
         switch = Switch(self.config, self.home, plan_for, lambda *_: None, self.note_failure)
-        switch.batch_seconds, self._switch = self._batch_seconds, weakref.ref(switch)
+        switch.pace = self.added.pace
+        self._switch = weakref.ref(switch)
         return switch
 
     def go_home(self, cause: Finding) -> None:
@@ -91,6 +93,9 @@ class Pinned:
         if switch := self._switch():
             switch.config = self.home
         self.added.holdings.clear()
+
+    def _heed(self, hazard: Hazard) -> None:
+        self.go_home(hazard.finding)
 
     def lapse(self, cause: Finding) -> None:
         """These settings were chosen for a cache, and without it may be far slower."""
@@ -106,7 +111,7 @@ class Pinned:
         if not readers(self.home) or batches_in_flight(self.config) > allowed:
             self.go_home(cause)
 
-    def note_failure(self, config: Config, reason: str) -> None:
+    def note_failure(self, config: Config, reason: str, cause: str | None = None) -> None:
         if self.config != self.home:
-            self.notes, self._failures = [fell_back(config, reason)], self._failures + 1
+            self.notes, self._failures = [fell_back(config, reason, cause)], self._failures + 1
             self.config = self.home if self._failures == _MOST_FAILURES else self.config

@@ -4,12 +4,15 @@ from collections.abc import Set
 
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config, batches_in_flight
-from loadtune.records.findings import Finding, Hazard, finding
-from loadtune.screen.cells import Binding
+from loadtune.records.findings import Finding, Hazard, finding, stay_where_read
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.state_watch import StateWatch, changed_by_loop, is_under, used_by
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.space import Space
+from loadtune.state import modes
+from loadtune.state.cells import ANY_KEY, Form, is_under
+from loadtune.state.graph import Graph
+from loadtune.state.reading import changed_by_loop
+from loadtune.state.watch import Watch
 from loadtune.system import limits
 
 # Room for the script's own files, and for stopping the workers.
@@ -36,15 +39,15 @@ class StateHistory:
     """What the loop has done to the state that reading uses, as far as that bears on a move."""
 
     def __init__(self, source: Source, baseline: Config, is_watched: bool) -> None:
-        self._roots, self._baseline = used_by(source), baseline
+        self._source, self._baseline = source, baseline
         self._is_watched = is_watched and plain_tensors(source) is None
         self._steps_left = _WATCHED_STEPS if self._is_watched and not baseline.num_workers else 0
-        self._before_step: StateWatch | None = None
+        self._before_step: Watch | None = None
         # In a loop that takes one batch and leaves, no step ends, so watching one is wasted.
         self._only_glances = self._has_stepped = False
         self._changed: set[str] = set()
         # The state that the user's own workers were started with.
-        self._workers_have: StateWatch | None = None
+        self._workers_have: Watch | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -59,24 +62,34 @@ class StateHistory:
         self._before_step, self._has_stepped = None, False
         persists = self._baseline.persistent_workers and self._workers_have is not None
         if self._is_watched and self._baseline.num_workers and not persists:
-            self._workers_have = StateWatch(self._roots, quick=True) if config.num_workers else None
+            self._workers_have = self._watch() if config.num_workers else None
 
     def step_begins(self) -> None:
         if self._steps_left and not self._only_glances:
-            self._before_step = StateWatch(self._roots, quick=True)
+            self._before_step = self._watch()
 
     def step_ended(self) -> None:
         watch, self._before_step = self._before_step, None
         self._only_glances, self._has_stepped = False, True
         if watch is not None:
             self._steps_left -= 1
-            changes = (c for c in watch.changes() if not (isinstance(c, Binding) and c.was_empty))
-            self._changed.update(cell.place.path for cell in changes)
+            changes = (c for c in watch.changes() if not (c.form is Form.VARIABLE and c.was_empty))
+            self._changed.update(cell.path.removesuffix(ANY_KEY) for cell in changes)
 
     def shared(self, scratch: Set[str]) -> Finding | None:
         """Scratch may have been written by another loader that reads the same dataset."""
         paths = [path for path in self._changed if not any(is_under(path, s) for s in scratch)]
-        return changed_by_loop(paths) if paths else None
+        return changed_by_loop(min(paths, key=len)) if paths else None
+
+    def missed_by_workers(self) -> Hazard | None:
+        """At an epoch's end. Without the user's workers, a change would take effect at once."""
+        changes = self._workers_have.changes() if self._workers_have else []
+        if not (changes := [cell for cell in changes if cell.path != modes.PATH]):
+            return None
+        return stay_where_read(changed_by_loop(changes), self._baseline)
+
+    def _watch(self) -> Watch:
+        return Watch(Graph.of(self._source), compares_large=False)
 
     def allows_move(self, verdict: Verdict, between_epochs: bool) -> bool:
         """New workers must not see a change that the user's would have missed, or replay draws."""

@@ -1,14 +1,12 @@
-"""An iterable dataset in workers that loadtune added. If they fail, it is picked up again.
+"""An iterable dataset in workers that loadtune added. If they fail or go stale, it is read anew.
 
-A stream cannot be asked for a given batch. So it is read anew, and what the loop has had is
-recognised by its checksum and passed over.
+A stream cannot be asked for a given batch, so what the loop has had is recognised and passed over.
 """
 
 import itertools
-import warnings
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,23 +16,32 @@ import torch
 from loadtune.live.pinned import Pinned
 from loadtune.live.resume.moments import has_state
 from loadtune.live.resume.pacing import Pacer
-from loadtune.live.resume.stream_marks import Mark
+from loadtune.live.resume.stream_marks import MARK, Mark
+from loadtune.live.stream_recovery import SamplesLeft, samples_left
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.forecast import draw_seed
 from loadtune.pipeline.keys import Keys, Request
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import Patience, PersistentReader, Transport
-from loadtune.screen.summary import checksum
+from loadtune.records.config import Config
+from loadtune.screen.counting import Count
+from loadtune.state.sandbox import WRITES_FILES
+from loadtune.state.summary import digests, whole_digest
 from loadtune.system.failures import describe_loss
+
+_DIGESTS = "digests"
+# Takes the dataset and a worker's id, and gives the samples that the loop is still to have.
+Remaining = Callable[[Any, int], Iterator[Any]]
 
 
 class _StreamFetcher(Fetcher):
-    """Batches as torch does, and notes each sample's checksum. `had` holds those to pass over."""
+    """Batches as torch does. In a worker, it sends each sample's digests along."""
 
-    def __init__(self, had: Mapping[int, Sequence[int]], source: Source, alone: bool) -> None:
+    def __init__(self, remaining: Remaining, source: Source, alone: bool) -> None:
         super().__init__(source, alone)
-        self._had, self._worker = had, None if not alone else 0
+        self._remaining: Remaining | None = remaining
+        self._worker: int | None = None
 
     def enter_worker(self, worker: int) -> None:
         super().enter_worker(worker)
@@ -44,46 +51,47 @@ class _StreamFetcher(Fetcher):
         source, size = self.source, self.source.batch_size or 1
         self._stopwatch.start()
         if not request.number:
-            self._samples, self._pacer = self._unseen(), Pacer()
-        taken = list(itertools.islice(self._samples, size))
-        if not taken or (source.drop_last and len(taken) < size):
+            self._samples = self._open()
+            self._pacer = Pacer()
+        samples, parts = [], []
+        for sample in itertools.islice(self._samples, size):
+            samples.append(sample)
+            if self._worker is not None:
+                # Before the next sample or collate_fn can change it.
+                parts.append(digests(sample))
+        if not samples or (source.drop_last and len(samples) < size):
             raise StopIteration
-        sums, samples = zip(*taken, strict=True)
-        batch = source.collate_fn(list(samples) if source.batched else samples[0])
-        mark, has_ended = None, len(taken) < size
+        has_ended = len(samples) < size
+        batch = source.collate_fn(samples if source.batched else samples[0])
+        notes: dict[str, Any] = {_DIGESTS: parts}
         if self._worker is not None and has_state(source.dataset):
             state = self._pacer.take(source.dataset.state_dict, surely=has_ended)
-            mark = Mark(self._worker, state, has_ended=has_ended)
-        return FetchedBatch(request.number, batch, self._stopwatch.stop(), note=(sums, mark))
+            notes[MARK] = Mark(self._worker, state, has_ended=has_ended)
+        return FetchedBatch(request.number, batch, self._stopwatch.stop(), notes=notes)
 
-    def _unseen(self) -> Iterator[tuple[int, Any]]:
-        had, self._had = self._had, {}
-        samples = ((checksum(sample), sample) for sample in self.source.dataset)
-        if self._worker is None:
-            yield from _without(samples, Counter(itertools.chain(*had.values())))
-            return
-        own = list(had.get(self._worker, ()))
-        if [total for total, _ in itertools.islice(samples, len(own))] != own:
+    def _open(self) -> Iterator[Any]:
+        """Persistent workers read their later epochs whole."""
+        remaining, self._remaining = self._remaining, None
+        if remaining is None:
+            return iter(self.source.dataset)
+        return remaining(self.source.dataset, self._worker or 0)
+
+
+def _after_own_share(had: Mapping[int, Sequence[int]], dataset: Any, worker: int) -> Iterator[Any]:
+    samples = iter(dataset)
+    for expected in had.get(worker, ()):
+        if [expected] != [whole_digest(digests(each)) for each in itertools.islice(samples, 1)]:
             raise RuntimeError("the stream began differently the second time")
-        yield from samples
+    yield from samples
 
 
-def _without(samples: Iterator[tuple[int, Any]], had: Counter[int]) -> Iterator[tuple[int, Any]]:
-    for total, sample in samples:
-        if had[total]:
-            had[total] -= 1
-        else:
-            yield total, sample
-    if repeated := had.total():
-        warnings.warn(
-            f"loadtune: its workers failed twice, and this stream's samples are not the same on "
-            f"a second reading, so {repeated:,} of them may have come twice in this epoch.",
-            stacklevel=2,
-        )
+def _in_one_reader(samples: SamplesLeft, dataset: Any, worker: int) -> Iterator[Any]:
+    return samples(dataset)
 
 
 class AddedStream(Stage):
-    """Tries the same workers once more, with the same seed; and then the user's own process."""
+    """After a failure, it tries the same workers once more, with the same seeds. After that, or
+    once they are stale, it goes back to the user's settings, if those have a single reader."""
 
     upstream: Transport
 
@@ -95,17 +103,22 @@ class AddedStream(Stage):
         patience: Patience,
         kept: PersistentReader,
     ) -> None:
-        self._pinned, self._source, self._terms = pinned, source, (patience, kept)
-        self._config, self._had = pinned.config, defaultdict[int, Any](partial(array, "Q"))
-        self._tries = [self._config] * 2 + ([] if pinned.home.num_workers else [pinned.home])
+        self._pinned = pinned
+        self._source = source
+        self._terms = patience, kept
+        self._config = pinned.config
+        # What the loop has had: from each worker, and from all of them.
+        self._shares = defaultdict[int, Any](partial(array, "Q"))
+        self._had = Count()
+        self._may_retry = True
         # The same draw as torch's loader makes, for the same seeds in its workers.
         self._state = (generator or torch.default_generator).get_state()
         draw_seed(generator)
-        self._is_stale = False
-        self._next_try()
+        self._start_workers()
 
     def __next__(self) -> FetchedBatch:
-        self._warn_if_stale()
+        if self.upstream.is_stale():
+            self.recall()
         while True:
             try:
                 fetched = next(self.upstream)
@@ -114,32 +127,52 @@ class AddedStream(Stage):
             except StopIteration:
                 raise
             except Exception as error:
-                if not self._tries:
+                if not self._recover(describe_loss(error)[0]):
                     raise
-                self.upstream.abandon(0.0)
-                self._pinned.note_failure(self._config, describe_loss(error)[0])
-                self._next_try()
             else:
-                sums, fetched.note = fetched.note
-                self._had[fetched.worker].extend(sums if self._tries else ())
-                return fetched
+                return self._noted(fetched)
 
-    def is_stale(self) -> bool:
-        return False
+    def recall(self, taken: Sequence[FetchedBatch] = ()) -> None:
+        """`taken` holds the last batch, if that was only copied ahead."""
+        self.upstream.abandon(0.0)
+        self._had.drop_last(sum(len(fetched.notes[_DIGESTS]) for fetched in taken))
+        added = self._pinned.added
+        remaining = samples_left(self._source, self._had, added.terms)
+        self._open(self._pinned.home, partial(_in_one_reader, remaining))
 
-    def _next_try(self) -> None:
-        pinned, fetcher = self._pinned, partial(_StreamFetcher, dict(self._had))
-        plan = pinned.added.plan(self._source, pinned.home, self._tries.pop(0), fetcher=fetcher)
+    def _noted(self, fetched: FetchedBatch) -> FetchedBatch:
+        for parts in fetched.notes[_DIGESTS]:
+            self._shares[fetched.worker].append(whole_digest(parts))
+            self._had.add(parts)
+        return fetched
+
+    def _recover(self, reason: str) -> bool:
+        """Whether anything is left to try."""
+        pinned = self._pinned
+        if self.upstream.plan.config == pinned.home:
+            return False
+        is_harmful = pinned.config == pinned.home
+        pinned.note_failure(self._config, reason)
+        if is_harmful and pinned.home.num_workers > 1:
+            # The user's own workers would write side by side too.
+            pinned.added.terms.ignore += (WRITES_FILES,)
+            is_harmful = False
+        if self._may_retry and not is_harmful:
+            self._may_retry = False
+            self.upstream.abandon(0.0)
+            self._start_workers()
+        elif pinned.home.num_workers <= 1:
+            self.recall()
+        else:
+            return False
+        return True
+
+    def _start_workers(self) -> None:
+        self._open(self._config, partial(_after_own_share, dict(self._shares)))
+
+    def _open(self, config: Config, remaining: Remaining) -> None:
+        pinned, fetcher = self._pinned, partial(_StreamFetcher, remaining)
+        plan = pinned.added.plan(self._source, pinned.home, config, fetcher=fetcher)
         make, seeds = plan.reader, torch.Generator().set_state(self._state)
         plan = replace(plan, reader=lambda plan, _: make(plan, seeds))
         self.upstream = Transport(Keys(itertools.repeat(None)), plan, *self._terms)
-
-    def _warn_if_stale(self) -> None:
-        """What was prefetched cannot be made again without repeating samples."""
-        if not self._is_stale and self.upstream.is_stale():
-            self._is_stale = True
-            warnings.warn(
-                f"loadtune: {self._pinned.notes[-1].message} The workers miss that until this "
-                "epoch ends, and your own settings are used from the next.",
-                stacklevel=2,
-            )

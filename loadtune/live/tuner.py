@@ -80,12 +80,11 @@ class LiveTuner(Monitor):
         first = Choice(seconds=0, batch=0, config=baseline, reason="your settings")
         self._choices = deque([first], _KEPT_CHOICES)
         self._screen_hazards: list[Hazard] = []
-        on_harm = partial(LiveTuner._keep_in_process, weakref.proxy(self))
+        on_harm = partial(LiveTuner._rule_out, weakref.proxy(self))
         on_lapse = partial(LiveTuner._lapse, weakref.proxy(self))
         holdings = Holdings(None, False, work.max_cache, job.is_sharded, on_lapse)
-        is_watched = "shared-state" not in work.ignore
-        self.added = AddedReaders(job.delivers_to, baseline, on_harm, is_watched, holdings)
-        self._history = StateHistory(source, baseline, self.added.is_watched)
+        self.added = AddedReaders(job.delivers_to, baseline, on_harm, work.ignore, holdings)
+        self._history = StateHistory(source, baseline, self.added.terms.watches_state)
         self._startups = Startups(self.windows.startups)
         self._began, self._epoch_batches, self._has_weighed_pinning = time.perf_counter(), 0, False
         # How many of this epoch's batches are made at home, in case the loop wants no more.
@@ -101,6 +100,7 @@ class LiveTuner(Monitor):
     def start_epoch(self, source: Source) -> tuple[Switch, TimedEpoch]:
         self._switch, self._epoch_batches, self._opening = lambda: None, 0, 0
         epoch = TimedEpoch(self, source)
+        self.added.epoch_begins()
         self.attempt(self._prepare_epoch)
         self.windows.epoch_started(self._config)
         config = self._standing.dressed(self._config)
@@ -110,6 +110,7 @@ class LiveTuner(Monitor):
         self._opens_at_home = self._opening > 0
         hooks = partial(self._plan, source), self._reader_started, self._blame, self.screen.make_way
         switch = Switch(self._home if self._opening else config, self._home, *hooks)
+        switch.pace = self.added.pace
         self._switch = weakref.ref(switch)
         epoch.meter.skip()
         return switch, epoch
@@ -164,6 +165,8 @@ class LiveTuner(Monitor):
             return
         shape, self._switch = self._steering.shape, lambda: None
         shape.epoch_ended(self._epoch_batches)
+        if hazard := self._history.missed_by_workers():
+            self._rule_out(hazard)
         self._move(self._steering.fit_epoch(self._config))
         counts = not shape.is_glance(self._epoch_batches)
         self._observe(self.windows.epoch_ended(self._config, epoch.meter, counts))
@@ -177,7 +180,7 @@ class LiveTuner(Monitor):
         space.rule_out(*own)
         super().apply_verdict(verdict)
         self._standing.look_again()
-        self.added.scratch |= verdict.scratch
+        self.added.terms.memo.update(verdict.memo)
         self.added.holdings.savings = verdict.savings
         self._controller.note_costs(startup=verdict.startup_seconds)
         codes = {hazard.finding.code for hazard in verdict.hazards}
@@ -284,11 +287,8 @@ class LiveTuner(Monitor):
         self._move(Move(self._home, reason))
 
     def _heed_history(self, verdict: Verdict) -> None:
-        if cause := self._history.shared(verdict.scratch):
-            self._keep_in_process(cause)
-
-    def _keep_in_process(self, cause: Finding) -> None:
-        self._rule_out(stay_in_process(cause))
+        if cause := self._history.shared(verdict.memo.harmless):
+            self._rule_out(stay_in_process(cause))
 
     def _rule_out(self, hazard: Hazard) -> None:
         if hazard not in self.space.hazards:
@@ -300,10 +300,11 @@ class LiveTuner(Monitor):
         bare = self._standing.bare(config)
         self._startups.reader_started(config, bare, began, self.space.work.batches)
 
-    def _blame(self, config: Config, reason: str) -> None:
-        if any(h.finding.code == "shared-state" and h.covers(config) for h in self.space.hazards):
+    def _blame(self, config: Config, reason: str, cause: str | None) -> None:
+        if any(hazard.covers(config) for hazard in self.space.hazards):
+            # A guard has failed the batch, and said why.
             return
-        self.notes = [fell_back(config, reason)]
+        self.notes = [fell_back(config, reason, cause)]
         if config != self._standing.bare(config):
             return self._drop_standing(f"{label(config)} failed")
         self._controller.blame(config, reason)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from loadtune.pipeline.keys import Request
+from loadtune.pipeline.seeding import SAME_SEED, WorkerSeeds
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
+from loadtune.system.rng import RngState
 from loadtune.system.stopwatch import Stopwatch
 
 
@@ -73,16 +75,24 @@ class HeraldingFetcher(Fetcher):
 class WorkerDataset(torch.utils.data.Dataset[FetchedBatch]):
     """What torch's workers index, with a request as the index."""
 
-    def __init__(self, fetcher: Fetcher) -> None:
+    def __init__(self, fetcher: Fetcher, seeds: WorkerSeeds | None = None) -> None:
         self._fetcher, self._worker = fetcher, 0
+        self._seeds = seeds
         self._cpu_mark: float | None = None
 
     def enter(self, worker: int) -> None:
         self._worker = worker
+        before = RngState()
         self._fetcher.enter_worker(worker)
+        if self._seeds is not None:
+            self._seeds.publish(worker, before)
 
     def __getitem__(self, request: Request) -> FetchedBatch:
+        if self._seeds is not None and self._cpu_mark is None:
+            self._seeds.settle()
         fetched = self._fetcher.fetch(request)
+        if self._seeds is not None and (cause := self._seeds.drawn_from()):
+            fetched.notes[SAME_SEED] = cause
         # All CPU time since the last batch takes in the cost of sending that one.
         mark, self._cpu_mark = self._cpu_mark, time.process_time()
         if mark is not None and not self._fetcher.estimates:

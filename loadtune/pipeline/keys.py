@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from loadtune.pipeline.forecast import Forecast
 
 
+# Among a sampler's items: the next one must wait until the loop has had those before it.
+NOT_YET = object()
+
+
 class Request(NamedTuple):
     """One batch to fetch. `seed` stands for the epoch and the rank; None seeds nothing."""
 
@@ -61,7 +65,7 @@ class Keys:
     def _draw(self) -> Request | None:
         try:
             for keys in self._items:
-                return Request(next(self._numbers), keys, self.seed)
+                return None if keys is NOT_YET else Request(next(self._numbers), keys, self.seed)
         except Exception as error:
             self.sampler_error = error
         self._items = iter(())

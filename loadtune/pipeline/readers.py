@@ -1,8 +1,9 @@
 """Where batches are fetched: on the loop's own thread, or in torch's workers."""
 
 import math
-import multiprocessing
+import pickle
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +13,16 @@ import torch
 from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerDataset
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.seeding import SAME_SEED, WorkerSeeds
 from loadtune.pipeline.sending import unshare
 from loadtune.pipeline.source import Halting, Source
 from loadtune.pipeline.stage import RECEIVING, FetchedBatch
 from loadtune.records.config import Config
+from loadtune.records.errors import describe_error
 from loadtune.system import devices
 from loadtune.system.failures import ReaderLost
 from loadtune.system.rng import BorrowedRngs, may_borrow_rngs
-from loadtune.system.workers import NOTHING, Workers
+from loadtune.system.workers import NOTHING, SharedFlag, Workers
 
 
 class Reader:
@@ -82,6 +85,8 @@ class Plan:
     starts_threads: bool = False
     # Whether the user asked for these very workers, which then behave as torch's.
     is_asked_for: bool = False
+    # Whether the user is to hear that `worker_init_fn` gives them all one seed.
+    warns_of_seed: bool = True
     pins: bool = False
     looks_ahead: bool = False
     # What threads read in place of `source`: they use no fetcher.
@@ -133,6 +138,8 @@ class _FeedSampler:
     feed: Feed
     # Requests whose batches the loop has not had; and the count at which no more are given.
     in_hand, most = 0, math.inf
+    # Why a request cannot be pickled. torch's queue would drop it, and the loop wait for ever.
+    unsendable: str | None = None
 
     def __iter__(self) -> Iterator[Request]:
         return self
@@ -141,6 +148,11 @@ class _FeedSampler:
         if self.in_hand >= self.most:
             raise StopIteration
         request = next(self.feed)
+        try:
+            pickle.dumps(request.keys)
+        except Exception as error:
+            self.unsendable = describe_error(error)
+            raise StopIteration from None
         self.in_hand += 1
         return request
 
@@ -150,13 +162,18 @@ class WorkerReader(Reader):
 
     def __init__(self, plan: Plan, seed: int | torch.Generator, deadline: float = math.inf) -> None:
         source, self._plan, self._deadline = plan.source, plan, deadline
-        self._halted: Any = None
+        self._halted: SharedFlag | None = None
         if type(source) is Source and not (plan.is_asked_for or source.iterable):
             # A loop that breaks off does not wait for batches that the user never asked for.
-            self._halted = multiprocessing.RawValue("b")
+            self._halted = SharedFlag(source.method)
             source = Halting(**vars(source), halted=self._halted)
         kind = IterableWorkerDataset if source.iterable else WorkerDataset
-        dataset, self._sampler = kind(plan.fetcher(source, True)), _FeedSampler()
+        keeps_seeding = plan.is_asked_for and source.worker_init_fn and not source.iterable
+        count = plan.config.num_workers
+        seeds = WorkerSeeds(count) if keeps_seeding and count > 1 else None
+        dataset = kind(plan.fetcher(source, True), seeds)
+        self._sampler = _FeedSampler()
+        self._warns_of_seed = plan.warns_of_seed
         self._warm_batches = 0
         self._workers = Workers(
             dataset,
@@ -179,8 +196,11 @@ class WorkerReader(Reader):
         self.pids = self._workers.pids
 
     def take(self, seconds: float) -> Any:
+        if self._sampler.unsendable is not None:
+            raise ReaderLost(f"a worker cannot be sent its keys: {self._sampler.unsendable}")
         fetched = self._workers.take(seconds)
         if fetched is not NOTHING:
+            self._warn_of_seed(fetched)
             self._pace(fetched)
             if fetched.failure is not None and fetched.failure.doing == RECEIVING:
                 self._workers.raise_if_one_died()
@@ -189,6 +209,13 @@ class WorkerReader(Reader):
                     raise ReaderLost(message, "pinning") from fetched.take_error()
             unshare(() if self._plan.is_asked_for else fetched.tensors)
         return fetched
+
+    def _warn_of_seed(self, fetched: FetchedBatch) -> None:
+        if self._warns_of_seed and (cause := fetched.notes.get(SAME_SEED)):
+            self._warns_of_seed = False
+            warnings.warn(
+                f"loadtune: {cause.message} That seed is kept. {cause.advice}", stacklevel=2
+            )
 
     def _pace(self, fetched: FetchedBatch) -> None:
         """Workers that were there to wait for storage would, with a warm cache, starve the loop."""
@@ -207,5 +234,5 @@ class WorkerReader(Reader):
 
     def close(self, grace: float = 0.0) -> None:
         if self._halted is not None:
-            self._halted.value = True
+            self._halted.set()
         self._workers.close(grace)

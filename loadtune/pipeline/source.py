@@ -1,9 +1,10 @@
 """A dataset, with the loader arguments that say how its batches are made."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, fields
+from itertools import cycle, islice, takewhile
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
@@ -17,7 +18,7 @@ from loadtune.system import torch_internals
 from loadtune.system.failures import Failure
 from loadtune.system.rng import may_borrow_rngs, rng_kept
 from loadtune.system.start_methods import start_method
-from loadtune.system.workers import QuietLoader
+from loadtune.system.workers import QuietLoader, SharedFlag
 
 # No job comes to the end of this many batches.
 _ENDLESS = 2**40
@@ -97,16 +98,44 @@ class Source:
                 doing += _odd_sample(samples, keys)
             raise ReadError(Failure(error, doing)) from None
 
+    def plain(self) -> "Source":
+        """The same, but never giving up a batch."""
+        return Source(*(getattr(self, each.name) for each in fields(Source)))
+
+    def item_for(self, key: Any) -> Any:
+        """What the sampler would give for a batch of this one sample."""
+        return [key] if self.batched else key
+
+    def one_by_one(self, keys: Any) -> list[Any]:
+        """What the sampler would give for each of a batch's samples alone."""
+        is_list = self.batched and isinstance(keys, list) and len(keys) > 0
+        return [[key] for key in keys] if is_list else [keys]
+
+    def joined(self, reads: list[Any]) -> Any:
+        """The results of several reads, as if from one."""
+        if self.batched and all(isinstance(read, list) for read in reads):
+            return [sample for read in reads for sample in read]
+        return reads[0]
+
+    def collate_some(self, samples: Any) -> Any:
+        """A collate_fn may insist on a whole batch, which repeats of these samples then make."""
+        try:
+            return self.collate(samples, [])
+        except ReadError:
+            if not (self.batch_size and isinstance(samples, list)):
+                raise
+            return self.collate(list(map(copy.copy, islice(cycle(samples), self.batch_size))), [])
+
 
 @dataclass(frozen=True)
 class Halting(Source):
     """Gives up between two samples while `halted` is set. Killed in one, a worker could leave a
-    file half written; and unlike an Event, this flag has no lock for it to die with."""
+    file half written."""
 
-    halted: Any = None
+    halted: SharedFlag | None = None
 
     def is_wanted(self) -> bool:
-        return self.halted is None or not self.halted.value
+        return self.halted is None or not self.halted.is_set()
 
     def read(self, keys: Any) -> Any:
         if self.reads_one_by_one:

@@ -1,7 +1,7 @@
 """What passes from one stage to the next, and what every stage can do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadtune.pipeline.sending import pack, unpack
@@ -23,8 +23,8 @@ class FetchedBatch:
     cost: Cost
     failure: Failure | None = None
     worker: int = 0
-    # Whatever else its fetcher has to tell the loop's process.
-    note: Any = None
+    # Whatever else its fetchers have to tell the loop's process, each under its own name.
+    notes: dict[str, Any] = field(default_factory=dict)
     # Weak references to those that came through shared memory.
     tensors: Sequence[Any] = ()
     # Tensors up to this size skip shared memory. 0 where the batch is timed for torch's own loader.
@@ -51,7 +51,7 @@ class FetchedBatch:
             blob, failure = pack(self.batch, self.piped_bytes), self.failure
         except Exception as error:
             blob, failure = pack(None), Failure(error, "sending a batch from a worker")
-        return _open, (blob, self.number, self.cost, failure, self.worker, self.note, self.is_warm)
+        return _open, (blob, self.number, self.cost, failure, self.worker, self.notes, self.is_warm)
 
 
 def _open(
@@ -60,10 +60,10 @@ def _open(
     cost: Cost,
     failure: Failure | None,
     worker: int,
-    note: Any,
+    notes: dict[str, Any],
     is_warm: bool,
 ) -> FetchedBatch:
-    fetched = FetchedBatch(number, None, cost, failure, worker, note, is_warm=is_warm)
+    fetched = FetchedBatch(number, None, cost, failure, worker, notes, is_warm=is_warm)
     try:
         fetched.batch, fetched.tensors = unpack(blob)
     except Exception as error:

@@ -4,12 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from loadtune.pipeline.keys import Keys, Request
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.stage import FetchedBatch, Stage
-from loadtune.pipeline.transport import GRACE_SECONDS, Patience, PersistentReader, Transport
+from loadtune.pipeline.transport import GRACE_SECONDS, STALL, Patience, PersistentReader, Transport
 from loadtune.records.config import Config, label, readers
 from loadtune.records.log import log
 from loadtune.system.failures import describe_loss
@@ -17,6 +18,28 @@ from loadtune.system.failures import describe_loss
 # Generous, since a reader wrongly taken for hung is never tried again.
 _LEAST_PATIENCE_SECONDS, _SPAWNING_SECONDS = 30.0, 120.0
 _PATIENCE_IN_BATCHES = 20
+# Idle workers are left much sooner, for reading the same batch in the loop's process tells whether
+# they hung. They did if that takes less than the second figure, twice over.
+_LEAST_IDLE_SECONDS, _QUICK_SHARE = 1.9, 0.25
+
+
+@dataclass
+class Pace:
+    """What a loader knows of its batches, from one epoch to the next."""
+
+    # The longest that making one has taken.
+    slowest: float = 0.0
+    # How often idle workers owed a batch that was then quick to make.
+    stalls: int = 0
+
+
+class _Suspect(NamedTuple):
+    """Settings that failed, and the batch that will show whether they were at fault."""
+
+    config: Config
+    reason: str
+    cause: str | None
+    number: int
 
 
 @dataclass
@@ -27,13 +50,13 @@ class Switch:
     # Settings that are trusted: their failures are the user's to see.
     home: Config
     plan_for: Callable[[Config], Plan]
-    # Hears of a new reader with the time that it was opened, and of one that failed with why.
+    # Hears of a new reader with the time that it was opened, and of one that failed, with why and
+    # its cause as in `Trial.cause`.
     on_start: Callable[[Config, float], None]
-    on_failure: Callable[[Config, str], None]
+    on_failure: Callable[[Config, str, str | None], None]
     # Ends whatever else of loadtune's reads the data. True if that was running after a given time.
     make_way: Callable[[float], bool] = lambda since: False
-    # What making a batch is known to take, before any has come.
-    batch_seconds: float = 0.0
+    pace: Pace = field(default_factory=Pace)
     # Set when batches already queued may be wrong.
     discard: bool = False
     # How many more batches the present readers are to deliver while the next ones start.
@@ -48,9 +71,8 @@ class SwitchingTransport(Stage):
         self._running: deque[Transport] = deque()
         # Those that ran beside another, which may be why one fails.
         self._overlapped: set[Transport] = set()
-        # Settings that failed, why, and the batch that will show whether they were at fault.
-        self._suspect: tuple[Config, str, int] | None = None
-        self._slowest, self._has_restarted = switch.batch_seconds, False
+        self._suspect: _Suspect | None = None
+        self._has_restarted = False
         self._add(switch.config)
 
     def __next__(self) -> FetchedBatch:
@@ -62,21 +84,22 @@ class SwitchingTransport(Stage):
             transport = self._running[0]
             is_ours = readers(transport.plan.config) and transport.plan.config != self._switch.home
             if self._patience.seconds == math.inf and is_ours:
-                seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * self._slowest)
-                spawns = transport.plan.source.method != "fork"
-                transport.patience = Patience(seconds, _SPAWNING_SECONDS * spawns)
+                transport.patience = self._patience_for(transport.plan)
             try:
                 fetched = next(transport)
             except StopIteration:
                 self._running.popleft()
                 transport.abandon(GRACE_SECONDS) if self._running else transport.close()
+                if not self._running and self._keys.peek() is not None:
+                    # The sampler had to wait for the loop.
+                    self._add(self._switch.config)
             except Exception as error:
                 self._fall_back_or_raise(transport, error)
             else:
                 if fetched.failure is None or self._is_users_own(transport, fetched):
                     return self._delivered(fetched)
                 self._put_back([fetched])
-                self._fall_back(transport, str(fetched.failure), GRACE_SECONDS, fetched.number)
+                self._fall_back(transport, str(fetched.failure), None, fetched.number)
         raise StopIteration
 
     def is_ready(self) -> bool:
@@ -98,14 +121,37 @@ class SwitchingTransport(Stage):
             stack.callback(self._abandon_all, 0.0)
             self._abandon_all(GRACE_SECONDS)
 
+    def _patience_for(self, plan: Plan) -> Patience:
+        usual = _PATIENCE_IN_BATCHES * self._switch.pace.slowest
+        seconds = max(_LEAST_PATIENCE_SECONDS, usual)
+        if plan.source.method != "fork":
+            return Patience(seconds, _SPAWNING_SECONDS)
+        if plan.config.num_workers and not self._switch.home.num_workers:
+            return Patience(seconds, idle_seconds=max(_LEAST_IDLE_SECONDS, usual))
+        return Patience(seconds)
+
     def _delivered(self, fetched: FetchedBatch) -> FetchedBatch:
-        if self._suspect is not None and self._suspect[2] == fetched.number:
-            (config, reason, _), self._suspect = self._suspect, None
+        pace, suspect = self._switch.pace, self._suspect
+        if suspect is not None and suspect.number == fetched.number:
+            self._suspect = None
             if fetched.failure is None:
-                self._switch.config = self._switch.home
-                self._switch.on_failure(config, reason)
-        self._slowest, self._has_restarted = max(self._slowest, fetched.cost.seconds), False
+                self._judge(suspect, fetched.cost.seconds)
+        pace.slowest = max(pace.slowest, fetched.cost.seconds)
+        self._has_restarted = False
         return fetched
+
+    def _judge(self, suspect: _Suspect, seconds: float) -> None:
+        """The batch that `suspect` owed has been made at home, in `seconds`."""
+        pace, cause = self._switch.pace, suspect.cause
+        if cause == STALL:
+            is_quick = seconds < _QUICK_SHARE * _LEAST_IDLE_SECONDS
+            pace.stalls = pace.stalls + 1 if is_quick else 0
+            # The storage was cold, or may just have woken. The same settings are started again.
+            if pace.stalls < 2:
+                return
+            cause = "hang"
+        self._switch.config = self._switch.home
+        self._switch.on_failure(suspect.config, suspect.reason, cause)
 
     def _has_more(self) -> bool:
         return any(each.feed.owes or not each.feed.is_cut for each in self._running)
@@ -153,17 +199,19 @@ class SwitchingTransport(Stage):
             if plan.is_asked_for or not plan.config.num_workers or self._has_restarted:
                 raise error
             self._has_restarted = True
-        self._fall_back(transport, describe_loss(error)[0], 0.0)
+        self._fall_back(transport, *describe_loss(error))
 
     def _fall_back(
-        self, failed: Transport, reason: str, grace: float, number: int | None = None
+        self, failed: Transport, reason: str, cause: str | None, number: int | None = None
     ) -> None:
+        """`number` is that of a batch that failed, in readers that still work."""
         home = self._switch.home
         log.debug("Back to %s: with %s, %s", label(home), label(failed.plan.config), reason)
         culprits = [t.plan.config for t in (failed, *self._running) if t.plan.config != home]
-        self._abandon_all(grace)
+        self._abandon_all(0.0 if number is None else GRACE_SECONDS)
         if culprits and (upcoming := self._keys.peek()) is not None:
-            self._suspect = (culprits[0], reason, upcoming.number if number is None else number)
+            number = upcoming.number if number is None else number
+            self._suspect = _Suspect(culprits[0], reason, cause, number)
         self._add(home)
 
     def _abandon_all(self, grace: float) -> None:

@@ -11,21 +11,27 @@ from loadtune.pipeline.keys import Feed, Keys
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.records.config import Config
-from loadtune.system import torch_internals
+from loadtune.system import hangs, torch_internals
 from loadtune.system.failures import ReaderLost
 from loadtune.system.stopwatch import Stopwatch
 from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
 # As long as the stock loader gives one worker to stop.
 GRACE_SECONDS = 5.0
+# The cause of a loss that may be a hang, or only cold storage.
+STALL = "stall"
 
 
 class Patience(NamedTuple):
-    """How long a batch may take, how much longer each worker's first, and when all must end."""
+    """How long a batch may take, how much longer each worker's first, and when all must end.
+
+    Workers that use no CPU are waited for only `idle_seconds`.
+    """
 
     seconds: float = math.inf
     starting: float = 0.0
     deadline: float = math.inf
+    idle_seconds: float = math.inf
 
 
 class PersistentReader(torch_internals.PersistentSlot):
@@ -89,21 +95,29 @@ class Transport(Stage):
         if self._began_held:
             self._began_held = False
             self._reader.hand_out()
-        plan, (limit, starting, deadline) = self.plan, self.patience
+        plan, (limit, starting, deadline, idle_seconds) = self.plan, self.patience
         limit += starting if self._delivered < plan.config.num_workers else 0.0
         now = time.perf_counter()
         until = min(now + limit, deadline)
+        idle = hangs.IdleWatch(self._reader.pids)
         while (fetched := self._reader.take(max(0.0, min(POLL_SECONDS, until - now)))) is NOTHING:
             if (now := time.perf_counter()) > deadline:
                 raise OutOfTime
             if now > until:
                 message = f"DataLoader timed out after {limit:.4g} seconds, in which no batch came"
-                raise ReaderLost(message, "hang")
+                raise ReaderLost(message + self._location(", and a worker stood"), "hang")
+            if idle_seconds < math.inf and idle.idle_seconds() > idle_seconds:
+                raise ReaderLost(f"a worker hangs{self._location('')}", STALL)
         request = self.feed.outstanding.pop(fetched.number, None)
         fetched.keys = None if request is None else request.keys
         fetched.config, fetched.looks_ahead = plan.config, plan.looks_ahead
         self._delivered += 1
         return fetched
+
+    def _location(self, opening: str) -> str:
+        """The user's own workers cannot be asked."""
+        location = hangs.waiting_location(self._reader.pids) if self._reader else ""
+        return location and opening + location
 
     def is_ready(self) -> bool:
         return self._reader is not None and self._reader.is_ready()

@@ -50,7 +50,8 @@ def joint_verdict(ranks: Ranks, verdict: Verdict) -> Verdict:
         refusal=next((v.refusal for v in verdicts if v.refusal), None),
         savings=_joint_savings([v.savings for v in verdicts]),
         forkable=verdict.forkable,
-        traceless=verdict.traceless,
+        memo=verdict.memo,
+        same_seed=next((v.same_seed for v in verdicts if v.same_seed), None),
         unreadable=verdict.unreadable,
     )
 

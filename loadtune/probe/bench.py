@@ -43,7 +43,9 @@ class _Bench:
         if (counter := self._probe.counter) is None:
             return None
         self._probe.progress.show(f"checking that {label(config)} give the same samples")
-        causes = list(filter(None, self._ranks.exchange(counter.objection(config.num_workers))))
+        workers = config.num_workers
+        own = counter.objection(workers) or counter.why_not_recoverable(workers)
+        causes = list(filter(None, self._ranks.exchange(own)))
         ignore = self._probe.work.ignore
         self._probe.findings += [cause for cause in causes if cause.code in ignore]
         return next((cause for cause in causes if cause.code not in ignore), None)

@@ -21,14 +21,17 @@ from loadtune.probe.readers import Fetching
 from loadtune.probe.request import no_batch_error
 from loadtune.probe.training import Training
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.findings import finding, stay_in_process
+from loadtune.records.findings import finding, stay_where_read
 from loadtune.records.log import log
 from loadtune.records.record import Costs
 from loadtune.screen.epoch_counter import EpochCounter
 from loadtune.screen.narrowing import note_batch
-from loadtune.screen.state_watch import StateWatch, changed_by_loop, used_by
-from loadtune.screen.summary import bytes_of
 from loadtune.search.cost_model import CostModel
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.graph import Graph
+from loadtune.state.reading import changed_by_loop
+from loadtune.state.summary import bytes_of
+from loadtune.state.watch import Watch
 from loadtune.system import devices, torch_internals
 from loadtune.system.workers import OutOfTime
 
@@ -46,15 +49,11 @@ def measure_costs(probe: Probe) -> CostModel | None:
     if runner.verdict.stop or not space.allowed():
         return None
     probe.progress.show("timing a batch and the step, each alone")
-    with suppress(OutOfTime):
-        try:
-            costs = _costs(probe)
-        except LoadtuneError:
-            # The collate_fn or the step may have refused samples that repeat.
-            if runner.fetching == Fetching.BATCHES:
-                raise
-            runner.allows_excerpts = False
-        costs = costs or _costs(probe)
+    try:
+        with suppress(OutOfTime):
+            costs = _costs_of_excerpts_or_batches(probe)
+    except WriteStopped as stopped:
+        runner.stopped = stopped.finding
     if probe.data.source.iterable:
         _count_epoch(probe)
     space.work = max(ranks.exchange(space.work), key=lambda w: (w.batches, w.batch_bytes or 0))
@@ -62,6 +61,8 @@ def measure_costs(probe: Probe) -> CostModel | None:
     space.hazards = max(ranks.exchange(space.hazards), key=len)
     agreement.same_levers(ranks, space)
     costs = agreement.worst(ranks, costs, lambda c: c.batch_cpu + c.batch_wait + (c.step or 0.0))
+    if any(ranks.exchange(runner.stopped)):
+        return None
     if costs is None:
         budget = probe.budget.seconds
         message = f"A few samples and one step took longer than the budget of {budget:g} s."
@@ -71,12 +72,23 @@ def measure_costs(probe: Probe) -> CostModel | None:
     return CostModel(costs, space)
 
 
+def _costs_of_excerpts_or_batches(probe: Probe) -> Costs:
+    try:
+        return _costs(probe)
+    except LoadtuneError:
+        # The collate_fn or the step may have refused samples that repeat.
+        if probe.runner.fetching == Fetching.BATCHES:
+            raise
+        probe.runner.allows_excerpts = False
+    return _costs(probe)
+
+
 def _count_epoch(probe: Probe) -> None:
     space, source, runner, budget = probe.space, probe.data.source, probe.runner, probe.budget
     workers = (runner.simplest if space.objection(space.baseline) else space.baseline).num_workers
     seconds = _COUNTING_SHARE * budget.seconds
     probe.counter = EpochCounter(
-        source, runner.verdict, workers, seconds, budget.deadline, tuple(space.ignored)
+        source, runner.verdict, workers, seconds, budget.deadline, space.work.ignore
     )
     if space.work.epoch_batches is None:
         probe.progress.show("counting the samples in an epoch")
@@ -91,9 +103,10 @@ def _costs(probe: Probe) -> Costs:
     note_batch(space, largest := max(probe.batches, key=bytes_of))
     levers.check_batch(space, largest, training.device)
     pins = any(config.pin_memory for config in space.allowed()) and devices.can_pin(training.device)
-    stays_here = not (space.baseline.num_workers or space.is_harmful(space.baseline))
-    roots = used_by(probe.data.source) if training.has_step and stays_here else {}
-    watch = StateWatch(roots, probe.runner.verdict.scratch)
+    watch = None
+    if training.has_step and not space.is_harmful(space.baseline):
+        graph = Graph.of(probe.data.source, skipped=probe.runner.verdict.memo.scratch)
+        watch = Watch(graph, has_modes=False)
     stream = torch.default_generator.get_state()
     # Training holds one batch on the device, so several may be what does not fit.
     for held in (probe.batches, probe.batches[:1]):
@@ -112,8 +125,8 @@ def _costs(probe: Probe) -> Costs:
         training.free_memory()
     if not torch.equal(stream, torch.default_generator.get_state()):
         levers.note_step_draws(space)
-    if changes := watch.changes(thorough=True):
-        space.rule_out(stay_in_process(changed_by_loop(changes)))
+    if watch is not None and (changes := watch.changes()):
+        space.rule_out(stay_where_read(changed_by_loop(changes), space.baseline))
     # The first batch also warms the caches and the allocator.
     costs = [fetched.cost for fetched in (ready[1:] or ready)]
     cpu, wait = fmean(cost.cpu for cost in costs), fmean(cost.waiting for cost in costs)

@@ -15,7 +15,7 @@ from loadtune.pipeline.nested import map_tensors
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.sending import trimmed
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.screen.objects import array_addresses, walk
+from loadtune.state.sandbox import ForkedCopy, Sandbox
 from loadtune.system import devices, fork
 from loadtune.system.workers import NOTHING
 
@@ -28,9 +28,10 @@ _ACCELERATOR_CHUNK_SECONDS = 0.3
 class LockStep(Reader):
     """A forked child reads while the loop stands still. Its `clock` counts only the reading."""
 
-    def __init__(self, plan: Plan, *, is_timed: bool) -> None:
+    def __init__(self, plan: Plan, sandbox: Sandbox, *, is_timed: bool) -> None:
         self._plan, self._device, self._is_timed = plan, plan.device or devices.CPU, is_timed
-        self._child: fork.Child | None = fork.Child(partial(_serve, plan, torch.get_num_threads()))
+        serve = partial(_serve, plan, torch.get_num_threads())
+        self._child: ForkedCopy | None = ForkedCopy(sandbox, serve)
         self.pids = [self._child.pid]
         self._ready: deque[FetchedBatch] = deque()
         self._off_clock, self._asked, self._chunk = 0.0, False, 1
@@ -83,8 +84,6 @@ class LockStep(Reader):
 
 
 def _serve(plan: Plan, threads: int, pipe: fork.Pipe) -> None:
-    fork.own_memory(array_addresses(walk(plan.source)))
-
     def serve() -> None:
         torch.set_num_threads(threads)
         fetcher = plan.fetcher(plan.source, True)

@@ -19,6 +19,7 @@ from loadtune.screen.epoch_counter import EpochCounter
 from loadtune.search import notes
 from loadtune.search.sampled_jobs import trials_to_record
 from loadtune.search.tuning import Tuning
+from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system import devices
 from loadtune.system.gpu import Nvml, look_at_gpu
 from loadtune.system.machine import look_at_machine
@@ -59,15 +60,22 @@ class Probe:
         machine = agreement.tightest_machine(ranks, machine)
         self.space = levers.space_for(job, self.work, machine, baseline)
         agreement.same_levers(ranks, self.space)
-        self.runner = TrialRunner(self.data, training, self.budget, self.nvml)
+        guards_files = WRITES_FILES not in self.work.ignore
+        self.runner = TrialRunner(self.data, training, self.budget, self.nvml, guards_files)
 
     def close(self) -> None:
         """Ends the readers, and lets go of batches: the search and this probe form a cycle."""
         self.batches = []
         self.runner.close()
+        if self.runner.keys is not None:
+            self.runner.keys.close()
 
     def explain(self) -> Record:
         self.close()
+        stopped = self.runner.stopped or (self.counter.stopped if self.counter else None)
+        if stopped := next(filter(None, self.ranks.exchange(stopped)), None):
+            self.tuning = None
+            return self.record(stopped)
         if self.tuning is None:
             return self.record()
         best, stock, without_device = self.tuning.picks()

@@ -2,10 +2,9 @@
 
 import enum
 import math
-import multiprocessing
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,9 +15,11 @@ from loadtune.pipeline.source import Halting
 from loadtune.probe.excerpts import ExcerptFetcher
 from loadtune.probe.iterables import IterableFetcher
 from loadtune.probe.lock_step import LockStep
-from loadtune.screen.copies import protected
 from loadtune.screen.tensors import plain_tensors
-from loadtune.system import descriptors
+from loadtune.state.files.guard import FileGuard, GuardAddress
+from loadtune.state.sandbox import Sandbox, isolate
+from loadtune.system.failures import ReaderLost
+from loadtune.system.workers import SharedFlag
 
 # What workers get to finish a sample when a trial has failed or the budget has run out.
 _LAST_GRACE_SECONDS = 0.1
@@ -36,7 +37,7 @@ class Fetching(enum.Enum):
 
 @contextmanager
 def trial_reader(
-    plan: Plan, fetching: Fetching, in_child: bool, deadline: float, interruptible: bool
+    plan: Plan, fetching: Fetching, sandbox: Sandbox, deadline: float, interruptible: bool
 ) -> Iterator[Reader]:
     """An `interruptible` reader in this process checks the deadline between samples."""
     source, whole = plan.source, fetching == Fetching.BATCHES
@@ -50,14 +51,17 @@ def trial_reader(
         reader: Reader
         if plan.config.num_workers:
             # Spawning would move the user's tensors into shared memory.
-            twin = source if source.method == "fork" else stack.enter_context(protected(source))
-            halted = multiprocessing.RawValue("b")
-            twin = _Disposable(**vars(twin), halted=halted if whole or twin.iterable else None)
-            reader = _TrialWorkers(replace(plan, source=twin, keeps_reader=True), halted, deadline)
-        elif in_child and not is_plain and not plan.starts_threads:
-            reader = LockStep(plan, is_timed=whole)
+            twin = source if source.method == "fork" else stack.enter_context(sandbox.copy())
+            guard = stack.enter_context(closing(sandbox.guard_for_children()))
+            halted = SharedFlag(source.method)
+            flag = halted if whole or twin.iterable else None
+            twin = _Disposable(**vars(twin), halted=flag, guard=guard.address)
+            plan = replace(plan, source=twin, keeps_reader=True)
+            reader = _TrialWorkers(plan, halted, guard, deadline)
+        elif sandbox.forks and not is_plain and not plan.starts_threads:
+            reader = LockStep(plan, sandbox, is_timed=whole)
         else:
-            twin = source if is_plain else stack.enter_context(protected(source))
+            twin = source if is_plain else stack.enter_context(sandbox.copy())
             if interruptible and not plan.starts_threads:
                 twin = _Disposable(**vars(twin), deadline=deadline)
             reader = plan.reader(replace(plan, source=twin), 0)
@@ -68,28 +72,37 @@ def trial_reader(
 
 @dataclass(frozen=True)
 class _Disposable(Halting):
-    """It shares no file position, and also gives up when it is too late."""
+    """It is isolated in a worker, and also gives up when it is too late."""
 
     deadline: float = math.inf
+    guard: GuardAddress | None = None
 
     def is_wanted(self) -> bool:
         return time.perf_counter() < self.deadline and super().is_wanted()
 
     def enter_worker(self, worker: int) -> None:
-        descriptors.own_files()
+        isolate(self, self.guard)
         super().enter_worker(worker)
 
 
 class _TrialWorkers(WorkerReader):
     """They stay alive after an epoch, so that they can be measured, shared and stopped apart."""
 
-    def __init__(self, plan: Plan, halted: Any, deadline: float) -> None:
+    def __init__(self, plan: Plan, halted: SharedFlag, guard: FileGuard, deadline: float) -> None:
         super().__init__(plan, time.perf_counter_ns() % 2**31, deadline)
-        self._halted = halted
+        self._halted: SharedFlag = halted
+        self._guard = guard
 
     def begin(self, feed: Feed) -> None:
-        self._halted.value = False
+        self._halted.clear()
         super().begin(feed)
 
+    def take(self, seconds: float) -> Any:
+        try:
+            return super().take(seconds)
+        except ReaderLost:
+            self._guard.raise_if_stopped()
+            raise
+
     def halt(self) -> None:
-        self._halted.value = True
+        self._halted.set()

@@ -1,18 +1,20 @@
 """The first step: what the screen finds is ruled out, and it says how the data may be read."""
 
+from typing import Any
+
 from loadtune import levers
 from loadtune.probe import agreement
 from loadtune.probe.probe import Probe
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Hazard
 from loadtune.screen import static_checks
-from loadtune.screen.copies import protected
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_verdict
 from loadtune.screen.readings import check_readable
 from loadtune.screen.screening import Screening, Terms
 from loadtune.screen.tensors import plain_tensors
+from loadtune.state.files.guard import WriteStopped
 
 # Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
 _SHARE = 0.7
@@ -21,10 +23,12 @@ _SHARE = 0.7
 def screen(probe: Probe) -> Verdict:
     probe.progress.show("checking that the dataset is safe with workers")
     space, source, runner = probe.space, probe.data.source, probe.runner
-    keys = runner.keys.for_screen() if runner.keys else []
     rehearsal = levers.rehearsal_for(space, advises=True)
     terms = Terms(space.baseline, space.work.ignore, rehearsal=rehearsal)
-    verdict = Screening(source, keys, terms, _SHARE * probe.budget.seconds).wait()
+    try:
+        keys, verdict = _first_verdict(probe, terms)
+    except WriteStopped as stopped:
+        keys, verdict = [], Verdict(stop=stopped.finding)
     if not verdict.stop:
         _check_room_for_copies(probe, verdict)
     probe.findings.append(verdict.stop)
@@ -40,9 +44,23 @@ def screen(probe: Probe) -> Verdict:
     probe.findings += [*verdict.notes, verdict.stop]
     if verdict.unreadable and not verdict.stop:
         # If the main process cannot read these either, that is the error to report.
-        with protected(source) as twin:
-            check_readable(twin, keys, probe.budget.deadline)
+        try:
+            with runner.sandbox.copy() as twin:
+                check_readable(twin, keys, probe.budget.deadline)
+        except WriteStopped as stopped:
+            runner.stopped = stopped.finding
     return verdict
+
+
+def _first_verdict(probe: Probe, terms: Terms) -> tuple[list[Any], Verdict]:
+    """With the keys that were read. The sampler's copy may raise WriteStopped."""
+    source, sampled = probe.data.source, probe.runner.keys
+    writes = sampled.writes_to(source) if sampled else None
+    keys = sampled.for_screen() if sampled else []
+    verdict = Screening(source, keys, terms, _SHARE * probe.budget.seconds).wait()
+    if writes is not None:
+        verdict.keep_where_read(writes, terms.baseline)
+    return keys, verdict
 
 
 def _check_room_for_copies(probe: Probe, verdict: Verdict) -> None:

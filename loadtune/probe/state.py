@@ -6,65 +6,35 @@ import logging
 import multiprocessing
 import os
 import warnings
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from loadtune.pipeline.nested import PRIMITIVES, attributes, map_tensors
-from loadtune.screen.objects import is_users_class
+from loadtune.pipeline.nested import map_tensors
+from loadtune.state.graph import STEPPING, Graph
+from loadtune.state.restore import keep_graph, set_gradients_aside
 from loadtune.system import torch_internals
 from loadtune.system.rng import RngState
 from loadtune.system.snapshot import Snapshot
 from loadtune.system.workers import live_channels
 
-_STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
-_DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader, type)
 
-
-def keep_deeply(snapshot: Snapshot, root: Any) -> int:
-    """Saves `root` and what it holds. Returns the bytes of it that are on a CUDA device."""
-    pending, on_gpu = [root], {}
-    while pending:
-        item = pending.pop()
-        if isinstance(item, PRIMITIVES) or item in snapshot:
-            continue
-        snapshot.keep(item)
-        if isinstance(item, torch.Tensor):
-            for tensor in (item, _set_gradient_aside(snapshot, item)):
-                if tensor is not None and tensor.is_cuda and tensor.layout == torch.strided:
-                    on_gpu[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        elif isinstance(item, dict):
-            pending += item.values()
-        elif isinstance(item, list | tuple | set | deque):
-            pending += item
-        elif item is root or isinstance(item, _STATEFUL) or _is_users_object(item):
-            pending.append(attributes(item))
-    return sum(on_gpu.values())
+def keep_reached(snapshot: Snapshot, roots: Mapping[str, Any]) -> tuple[Graph, int]:
+    """Saves all that `roots` can reach. Returns that, and its bytes on a CUDA device."""
+    graph = Graph(roots, STEPPING)
+    on_gpu = set_gradients_aside(snapshot, graph)
+    keep_graph(snapshot, graph)
+    return graph, on_gpu
 
 
 def keep_state_dict(snapshot: Snapshot, item: Any) -> None:
     """For state that only the object's own methods can reach."""
-    if not isinstance(item, _STATEFUL):
+    if not isinstance(item, torch.nn.Module | torch.optim.Optimizer):
         state = item.state_dict()
         on_cpu = map_tensors(state, lambda p: p.detach().cpu() if torch.is_tensor(p) else p)
         snapshot.on_restore(item.load_state_dict, copy.deepcopy(on_cpu))
-
-
-def _is_users_object(item: Any) -> bool:
-    """Or one of torch's averagers, which counts an optimizer's steps."""
-    is_averager = str(type(item).__module__).startswith("torch.distributed.algorithms")
-    return is_averager or (is_users_class(type(item)) and not isinstance(item, _DATA))
-
-
-def _set_gradient_aside(snapshot: Snapshot, tensor: torch.Tensor) -> torch.Tensor | None:
-    if not (tensor.is_leaf and tensor.requires_grad):
-        return None
-    gradient, tensor.grad = tensor.grad, None
-    snapshot.on_restore(setattr, tensor, "grad", gradient)
-    return gradient
 
 
 @contextmanager

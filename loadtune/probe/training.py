@@ -3,8 +3,8 @@
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -12,9 +12,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from loadtune.probe import alone, steps
 from loadtune.probe.schedules import Schedules, schedulers_of
-from loadtune.probe.state import keep_deeply, keep_state_dict
+from loadtune.probe.state import keep_reached, keep_state_dict
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.screen.summary import shapes_of
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.files.threads import ThreadGuard
+from loadtune.state.files.undoing import UndoingPolicy
+from loadtune.state.restore import stop_lasting_changes
+from loadtune.state.sandbox import WRITES_FILES
+from loadtune.state.summary import shapes_of
 from loadtune.system import devices, torch_internals
 from loadtune.system.devices import parse_device
 from loadtune.system.frameworks import is_lightning
@@ -72,6 +77,7 @@ class Training:
         )
         self._snapshot = Snapshot()
         self._thread = threading.get_ident()
+        self._file_guard: AbstractContextManager[None] = nullcontext()
         self.gpu_bytes = 0
 
     @property
@@ -98,11 +104,21 @@ class Training:
         return f"{self.name} {name} {kinds} {zlib.crc32(repr(shapes).encode()):08x}"
 
     @contextmanager
-    def undone(self) -> Iterator[None]:
+    def undone(self, *, guards_files: bool) -> Iterator[None]:
+        """Whatever the step changes meanwhile is put back, or is refused before it happens."""
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
-            for item in (self.model, *self._optimizers, *self._restore):
-                self.gpu_bytes += keep_deeply(self._snapshot, item)
+            roots = {
+                "model": self.model,
+                "optimizer": self._optimizers,
+                "restore": self._restore,
+                "step": self._train_step or self._step,
+                "before_step": self._before_step,
+            }
+            graph, self.gpu_bytes = keep_reached(self._snapshot, roots)
+            stop_lasting_changes(self._snapshot, graph, _refuse)
+            if self.has_step and guards_files:
+                self._guard_files(stack)
             for item in self._restore:
                 keep_state_dict(self._snapshot, item)
             self._schedules = Schedules(self._restore if self._train_step else [])
@@ -117,11 +133,12 @@ class Training:
 
     @contextmanager
     def keeping_other_modules(self) -> Iterator[None]:
-        """Saves any module that the step calls beside the model, such as a teacher or a loss."""
+        """Saves any module that the step calls by a way that no walk shows."""
 
         def keep(module: torch.nn.Module, inputs: Any) -> None:
-            if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
-                keep_deeply(self._snapshot, module)
+            is_ours = not torch.compiler.is_compiling() and threading.get_ident() == self._thread
+            if is_ours and module not in self._snapshot:
+                keep_reached(self._snapshot, {type(module).__name__: module})
 
         with ExitStack() as stack:
             # A hook would make the user's own compiled code compile again.
@@ -133,11 +150,10 @@ class Training:
         """One whole step on a batch that is on the device."""
         self._schedules.before_step()
         try:
-            if self._train_step is not None:
-                self._train_step(self.model, batch)
-            elif self.model is not None:
-                ready = self._before_step(batch) if self._before_step else batch
-                self._learn((self._step or steps.default_step)(self.model, ready))
+            with self._file_guard:
+                self._run_step(batch)
+        except WriteStopped as stopped:
+            _refuse(str(stopped), f' If that does no harm, pass ignore=("{WRITES_FILES}",).')
         except LoadtuneError:
             raise
         except Exception as error:
@@ -184,6 +200,21 @@ class Training:
         if devices.has_streams(self.device):
             torch.cuda.empty_cache()
 
+    def _run_step(self, batch: Any) -> None:
+        if self._train_step is not None:
+            self._train_step(self.model, batch)
+        elif self.model is not None:
+            ready = self._before_step(batch) if self._before_step else batch
+            self._learn((self._step or steps.default_step)(self.model, ready))
+
+    def _guard_files(self, stack: ExitStack) -> None:
+        policy = UndoingPolicy(torch_internals.share_temp_folder())
+        stack.callback(policy.undo)
+        # The compiler runs commands.
+        guard = ThreadGuard(policy, allows_commands=True, covers_new_threads=False)
+        stack.enter_context(guard.installed())
+        self._file_guard = guard
+
     def _learn(self, output: Any) -> None:
         loss = steps.carried_loss(output)
         if loss is None or not loss.requires_grad:
@@ -214,8 +245,7 @@ class Training:
         if self._train_step is None and self._step is None and is_lightning(model):
             own = steps.prepare_lightning(model)
             self._optimizers = self._optimizers or own
-            for optimizer in own:
-                keep_deeply(self._snapshot, optimizer)
+            keep_reached(self._snapshot, {"optimizer": own})
         for module in model.modules():
             if isinstance(module, torch.nn.SyncBatchNorm):
                 module.eval()
@@ -227,6 +257,13 @@ class Training:
                 "put back, so it was stopped before its first update. Pass it as optimizer, or "
                 "list it in restore=[...]."
             )
+
+
+def _refuse(effect: str, way_out: str = "") -> NoReturn:
+    raise LoadtuneError(
+        f"The step would {effect}, which loadtune could not undo, so it was stopped first. Leave "
+        f"that out of the step that you tune.{way_out}"
+    ) from None
 
 
 def _as_list(items: Any) -> list[Any]:

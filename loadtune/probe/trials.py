@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -27,14 +27,16 @@ from loadtune.probe.training import StepError, Training
 from loadtune.probe.trial_epoch import BatchFailed, Rules, TrialEpoch, good_batches, pipeline_on
 from loadtune.records.config import Config, changes_step, is_rewired, readers
 from loadtune.records.errors import LoadtuneError, describe_error
+from loadtune.records.findings import Finding
 from loadtune.records.projection import Parts, scored
 from loadtune.records.record import Trial
-from loadtune.screen.copies import is_cheap_to_copy
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.cost_model import CostModel
 from loadtune.search.statistics import EXCERPT_SECONDS, SHORTEST_WINDOW_SECONDS
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.sandbox import Sandbox
 from loadtune.system import devices
 from loadtune.system.failures import describe_loss
 from loadtune.system.gpu import Nvml
@@ -56,14 +58,23 @@ T = TypeVar("T")
 class TrialRunner:
     """Reads nothing until the screen has given it a `verdict`."""
 
-    def __init__(self, data: Data, training: Training, budget: Budget, nvml: Nvml | None) -> None:
+    def __init__(
+        self, data: Data, training: Training, budget: Budget, nvml: Nvml | None, guards_files: bool
+    ) -> None:
         self._source, self._training, self._budget, self._nvml = data.source, training, budget, nvml
-        self.keys = None if data.source.iterable else TrialKeys(data.loader)
+        self.keys = None if data.source.iterable else TrialKeys(data.loader, guards_files)
+        self._guards_files = guards_files
+        # Set once a copy has been stopped from changing a file. No more trials are run.
+        self.stopped: Finding | None = None
         self.verdict, self.allows_excerpts = Verdict(), True
         # For each lever that changes the step, what has it on for a while.
         self.step_changes: dict[str, Callable[[], AbstractContextManager[None]]] = {}
         self._holdings = Holdings(is_trial=True)
         self._stream, self._samplers = CopyStream(training.device), SampleReaders()
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return Sandbox(self._source, self.verdict.forkable, self._guards_files)
 
     @property
     def simplest(self) -> Config:
@@ -90,7 +101,7 @@ class TrialRunner:
                     return
             except BatchFailed as error:
                 failure, items = error.failure, itertools.chain([error.keys], items)
-            except (LoadtuneError, OutOfTime):
+            except (LoadtuneError, OutOfTime, WriteStopped):
                 raise
             except Exception as error:
                 raise _unreadable(error) from error
@@ -111,8 +122,8 @@ class TrialRunner:
         config, began = Config(num_workers=workers), time.perf_counter()
         # Storage may serve the workers one sample at a time.
         in_turn = workers * model.costs.batch_wait / (model.work.batch_size or 1)
-        seconds, starting, deadline = self._patience(config, model)
-        patience = Patience(seconds + 4 * in_turn, starting, deadline)
+        patience = self._patience(config, model)
+        patience = patience._replace(seconds=patience.seconds + 4 * in_turn)
 
         def run() -> Trial:
             items, opener = list(self.items(workers)), partial(self._reader, config, Fetching.COSTS)
@@ -151,22 +162,17 @@ class TrialRunner:
     def _plan(self, config: Config) -> Plan:
         return levers.plan_for(self._source, self._training.device, config, self._holdings)
 
-    @cached_property
-    def _reads_in_child(self) -> bool:
-        """A copy in this process is timed most truly: a child's memory is colder. A child is for
-        when reading would leave something behind here, or a copy would cost too much."""
-        verdict = self.verdict
-        return verdict.forkable and not (verdict.traceless and is_cheap_to_copy(self._source))
-
     def _reader(
         self, config: Config, fetching: Fetching, interruptible: bool = False
     ) -> AbstractContextManager[Reader]:
-        in_child, deadline = self._reads_in_child, self._budget.deadline
-        return trial_reader(self._plan(config), fetching, in_child, deadline, interruptible)
+        deadline = self._budget.deadline
+        return trial_reader(self._plan(config), fetching, self.sandbox, deadline, interruptible)
 
     def _lost(self, config: Config, error: Exception) -> Trial:
         """The trial that `error` ended. Raises if it would end training under any settings."""
-        if isinstance(error, OutOfTime):
+        if isinstance(error, WriteStopped):
+            self.stopped = error.finding
+        if isinstance(error, OutOfTime | WriteStopped):
             return Trial(config=config, error="the budget ran out", at_fault=False, cause="budget")
         if devices.is_out_of_memory(error):
             return Trial(config=config, error="the GPU ran out of memory", cause="gpu-memory")
@@ -186,6 +192,8 @@ class TrialRunner:
     def _twice(self, run: Callable[[], T]) -> T:
         """A read that fails once says nothing about the settings. Raises LoadtuneError for a
         batch that is bad under any."""
+        if self.stopped is not None:
+            raise OutOfTime
         for _ in range(_ATTEMPTS - 1):
             try:
                 return run()

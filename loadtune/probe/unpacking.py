@@ -12,7 +12,7 @@ import torch
 
 from loadtune.pipeline.source import plain_copy, sampler_length
 from loadtune.probe import steps
-from loadtune.probe.state import keep_deeply, process_kept
+from loadtune.probe.state import keep_reached, process_kept
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.system import devices, frameworks
 from loadtune.system.snapshot import Snapshot
@@ -73,7 +73,7 @@ def _from_trainer(request: Request, snapshot: Snapshot) -> Request:
     for name, value in vars(trainer).items():
         # Such as the metrics that a subclass's `compute_loss` gathers.
         if isinstance(value, dict | list) and "dataset" not in name:
-            keep_deeply(snapshot, value)
+            keep_reached(snapshot, {name: value})
     _keep_attributes(snapshot, trainer)
     _keep_attributes(snapshot, trainer.accelerator)
     loader = frameworks.untuned(trainer.get_train_dataloader)()

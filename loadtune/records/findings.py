@@ -79,6 +79,9 @@ HAZARDS = {
     "reseed the generator in worker_init_fn from get_worker_info().seed.",
     "shared-state": "Pass such values in the batch, or do that work in the loop. If workers may "
     'miss it, pass ignore=("shared-state",).',
+    "writes-files": "Prepare such files before training, or write under a unique name from "
+    'tempfile. If several readers may do this at once, pass ignore=("writes-files",).',
+    "same-seed": "Seed from get_worker_info().seed, which differs for each worker and epoch.",
     "needs-workers": "To run without workers too, handle get_worker_info() being None and do the "
     "set-up on first use.",
     "samples-differ": "Pass what the dataset needs to its constructor. A spawned worker does not "
@@ -100,8 +103,9 @@ HAZARDS = {
     "drop-last-loss": "Set drop_last=False, or make each shard a multiple of the batch size.",
     "unverified-shards": "If each sample goes to exactly one worker at any count, set "
     "num_workers yourself. A larger budget lets loadtune check a whole epoch.",
-    "too-slow": "Raise budget, or tune on a Subset. A child that deadlocks after fork looks the "
-    'same: try multiprocessing_context="spawn".',
+    "unrecoverable-stream": "Set num_workers yourself, or draw the random parts in the loop.",
+    "too-slow": "Raise budget, or tune on a Subset. If samples are quick, the fork has left a "
+    'library waiting: try multiprocessing_context="spawn".',
     "too-large-to-copy": "Tune on a smaller dataset of the same kind, or use a memory map.",
     "worker-failure": "Fix that error to use more workers. Storage may accept only a few readers.",
     "memory-limit": "Raise the memory limit (docker --memory, sbatch --mem), or keep records in "
@@ -117,7 +121,7 @@ NOTES = {
     "job-length": "Pass epochs or steps to score your own job.",
     "dataset-caches": "Fresh workers lose the cache each epoch; 0 workers and persistent workers "
     "keep it.",
-    "keeps-state": "Nothing to do. The loop does not see that state, and reading stays in workers.",
+    "keeps-state": "Nothing to do. Reading stays in workers, where you have it.",
     "lazy-handle": "Read no sample in the main process before workers start, or they will share "
     "the handle.",
     "library-threads": "Limit the library to one thread in worker_init_fn, for instance "
@@ -182,8 +186,8 @@ ADVICE_BY_CAUSE = {
     "SIGILL": _CRASH,
     "SIGFPE": _CRASH,
     "exit": "The dataset or one of its libraries ended the process. Its output above may say why.",
-    "hang": "Look for a read with no time-out, or a lock that was held when the worker was "
-    'forked: try multiprocessing_context="spawn".',
+    "hang": "Look for a read with no time-out, or for threads or a lock from before the fork. Make "
+    'those anew in each worker, or try multiprocessing_context="spawn".',
     "pinning": "Until that error is fixed, use pin_memory=False.",
 }
 _SIGNALLED = "Something outside loadtune sent that signal, such as a scheduler or a limit."
@@ -201,9 +205,10 @@ def finding(code: str, message: str, **numbers: float) -> Finding:
     )
 
 
-def fell_back(config: Config, reason: str) -> Finding:
+def fell_back(config: Config, reason: str, cause: str | None = None) -> Finding:
     message = f"With {label(config)}, {reason.rstrip('.')}. The batch was made again."
-    return finding("fell-back", message)
+    item = finding("fell-back", message)
+    return with_advice_for(cause, item) if cause == "hang" else item
 
 
 def own_fault(error: BaseException | str) -> Finding:
@@ -255,3 +260,11 @@ class Hazard:
 def stay_in_process(cause: Finding) -> Hazard:
     """For a user with no workers, whose program is right as it stands."""
     return Hazard(cause, max_workers=0, rules_out=("threads",), harmful=False)
+
+
+def stay_where_read(cause: Finding, baseline: Config) -> Hazard:
+    """Reading stays where the user has it: in their process, or in workers of any count."""
+    if not baseline.num_workers:
+        return stay_in_process(cause)
+    note = finding("keeps-state", cause.message)
+    return Hazard(note, min_workers=1, rules_out=("threads",), harmful=False)

@@ -229,6 +229,8 @@ class Lessons:
     # Those whose output the dataset works on.
     opaque: tuple[str, ...] = ()
     keeps_state: bool = False
+    # Digests of the turns in the dataset's code that gave the same twice. Ranks may differ.
+    turns: tuple[Count, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from loadtune.pipeline.nested import attributes
-from loadtune.rewiring.draws import Draws
 from loadtune.rewiring.tokens import Seal, Token, Touched
+from loadtune.state.draws import Draws
 
 # A bound that no real pipeline reaches, and that ends one that holds itself.
 _DEEPEST = 8

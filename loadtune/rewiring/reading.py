@@ -15,6 +15,7 @@ from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
 from loadtune.rewiring import tables
 from loadtune.rewiring.packing import Packed, exact_digest
+from loadtune.rewiring.proof import is_blank
 from loadtune.rewiring.recording import DRAWS, Recording, contents, replay
 from loadtune.rewiring.tokens import Touched
 from loadtune.rewiring.views import Path, view_of
@@ -86,7 +87,7 @@ class RewiredDataset:
             return self._read(key, keeps=False)[0]
         sample, fresh = self._read(key, keeps=True)
         if entry is None and fresh is not None:
-            store.put(name, fresh)
+            self._keep_if_proved(store, name, fresh)
         elif entry is not None and self._differs(entry, fresh):
             why = f": {self.why_not}" if fresh is None else ""
             store.post(stop=f"Sample {key!r:.60} was not the same when it was made again{why}.")
@@ -94,6 +95,16 @@ class RewiredDataset:
             # That may be by a count of reads, which hits would not keep.
             store.post(stop="The dataset draws random numbers only now and then.")
         return sample
+
+    def _keep_if_proved(self, store: Store, name: bytes, entry: Packed) -> None:
+        """An entry that was made by an untried route waits for a second read to give the same."""
+        if is_blank(entry):
+            return
+        if not self._now.recording.route.is_among(self.wiring.proved_turns):
+            digest = exact_digest(contents(entry)).encode()
+            if not store.has_seen(name + digest):
+                return
+        store.put(name, entry)
 
     def _open_store(self) -> Store | None:
         store = self._store

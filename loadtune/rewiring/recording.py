@@ -5,7 +5,8 @@ a slot wherever it holds an operation's output.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from loadtune.pipeline.nested import map_parts
@@ -13,12 +14,14 @@ from loadtune.records.errors import describe_error
 from loadtune.rewiring import tables
 from loadtune.rewiring.chains import Chain
 from loadtune.rewiring.packing import Packed, pack, unpack
+from loadtune.rewiring.proof import Route
 from loadtune.rewiring.tables import Unfinished
 from loadtune.rewiring.tokens import Seal, Token, Touched, is_token, seal_of
 from loadtune.rewiring.views import Path, follow
 from loadtune.rewiring.wiring import Wiring
 
 DRAWS = "the dataset draws random numbers outside its transforms, or works on their output"
+FAILED = "the dataset catches an error, and gives something else in place of the sample"
 
 
 class Operation(NamedTuple):
@@ -38,6 +41,7 @@ class Recording:
         # The chains that drew before their cut, with the step that did.
         self.drew: dict[str, int] = {}
         self.unfinished = 0
+        self.route = Route()
         self._mark = wiring.draws.mark() if keeps else None
         self._operations: list[Operation] = []
         self._inputs: Packed = []
@@ -48,7 +52,8 @@ class Recording:
     def read(self, view: Any, key: Any) -> tuple[Any, Packed | None]:
         """Raises Touched if the sample has to be read again, now that more is known."""
         try:
-            sample = view[key]
+            with self._wiring.draws.closely(self.route.on_call) if self._keeps else nullcontext():
+                sample = view[key]
             self._check_for_draws()
             skeleton = self._packed(sample)
             sample = self._filled(sample)
@@ -68,6 +73,8 @@ class Recording:
             for seal in self._seals:
                 seal.value = tables.finished(seal.value) if self._is_touched else seal.value
             self._seals = []
+        if self.route.has_failure:
+            self.why_not = self.why_not or FAILED
         if not self._keeps or self.why_not:
             return sample, None
         return sample, [*pack(list(map(tuple, self._operations))), *self._inputs, *skeleton]
@@ -86,9 +93,9 @@ class Recording:
         cut = 0 if met or not self._keeps else wiring.cuts.get(chain.signature, count)
         if not takes_one:
             inputs = self._packed(sealed) if cut < count else []
-            value = transform(*args, **kwargs)
             if cut == count:
-                return self._watched(value, chain, 0)
+                return self._watched(transform(*args, **kwargs), chain, 0)
+            value = self._unfollowed(transform, *args, **kwargs)
             return self._sealed(value, chain, Operation("call", path), inputs)
         value, start = args[0], min(cut, count if tail is None else tail)
         for place in range(start):
@@ -105,7 +112,16 @@ class Recording:
         else:
             operation = Operation("steps", path, (start, chain.signature in wiring.tails))
         inputs = self._packed(kept)
-        return self._sealed(wiring.run(chain, value, start, True), chain, operation, inputs)
+        value = self._unfollowed(wiring.run, chain, value, start, True)
+        return self._sealed(value, chain, operation, inputs)
+
+    def _unfollowed(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A hit does this work again, so its route says nothing of what is kept."""
+        self.route.is_followed = False
+        try:
+            return work(*args, **kwargs)
+        finally:
+            self.route.is_followed = True
 
     def pick(self, seal: Seal, key: Any) -> Any:
         if (

@@ -23,7 +23,7 @@ from loadtune.rewiring.study import Study
 from loadtune.rewiring.tokens import Touched
 from loadtune.screen.collecting import Task
 from loadtune.screen.readings import Reading
-from loadtune.screen.summary import bytes_of
+from loadtune.state.summary import bytes_of
 from loadtune.system import devices
 from loadtune.system.failures import ReaderLost
 from loadtune.system.stopwatch import Cost, Stopwatch

@@ -13,7 +13,8 @@ from loadtune.rewiring.recording import Recording, contents
 from loadtune.rewiring.tokens import Touched
 from loadtune.rewiring.views import Path, view_of
 from loadtune.rewiring.wiring import Wiring
-from loadtune.screen.state_watch import StateWatch
+from loadtune.state.graph import Graph
+from loadtune.state.watch import Watch
 
 # Rules of thumb: how long a step that keeps a count is called, to see whether it ever draws.
 _MOST_REPEATS, _REPEATING_SECONDS = 1024, 0.25
@@ -32,6 +33,8 @@ class Study:
         self._view = view_of(dataset, lambda *call: self._on_call(*call))
         self._tails: dict[str, int | None] = {}
         self._counting: set[int] = set()
+        # Those of the last read.
+        self._turns: set[int] = set()
         # For each call that a table could end: its chain, its own seconds and the table's, and the
         # bytes that would not be sent.
         self._savings: list[tuple[str, float, float, int]] = []
@@ -50,6 +53,7 @@ class Study:
             tails=wiring.tails,
             opaque=tuple(sorted(wiring.opaque)),
             keeps_state=self._keeps_state,
+            turns=tuple(sorted(wiring.proved_turns)),
         )
 
     @property
@@ -64,7 +68,7 @@ class Study:
 
     def _inspect_all(self, dataset: Any, keys: Sequence[Any]) -> bool:
         """Whether reading changes any state."""
-        watch = StateWatch({"dataset": dataset}, quick=True)
+        watch = _watch_of(dataset)
         for key in keys:
             self._view[key]
         return bool(watch.changes())
@@ -98,7 +102,7 @@ class Study:
         except Exception:
             # The recording will say that this cannot be kept, if the cut falls here.
             return True
-        draws, watch = self._wiring.draws, StateWatch({"step": step}, quick=True)
+        draws, watch = self._wiring.draws, _watch_of(step)
         mark = draws.mark()
         with draws.closely():
             output = exact_digest(step(first))
@@ -120,7 +124,7 @@ class Study:
         if name not in self._tails:
             self._tails[name] = None
             for place in sorted(images, reverse=True) if tables.is_float(output) else ():
-                watch = StateWatch({"steps": chain.steps[place:]}, quick=True)
+                watch = _watch_of(chain.steps[place:])
                 with self._wiring.draws.closely():
                     table = self._wiring.try_table(chain, place, images[place][0])
                 if table is None or watch.changes():
@@ -144,6 +148,7 @@ class Study:
             self._on_call = recording.call
             with suppress(Touched):
                 entry = recording.read(self._view, key)[1]
+                self._turns = recording.route.turns
                 if not recording.drew:
                     return entry, recording.why_not
                 self._wiring.cuts |= recording.drew
@@ -152,8 +157,7 @@ class Study:
     def _record_all(self, keys: Sequence[Any]) -> None:
         whys = []
         for key in keys:
-            with self._wiring.draws.closely():
-                entry, why = self._record(key, True)
+            entry, why = self._record(key, True)
             whys.append(why)
             self.entries += [entry] if entry else []
             if entry and not self._is_repeated(key, entry):
@@ -167,7 +171,10 @@ class Study:
         again = self._record(key, True)[0]
         if cuts != self._wiring.cuts:
             return True
-        return again is not None and exact_digest(contents(again)) == exact_digest(contents(entry))
+        if again is None or exact_digest(contents(again)) != exact_digest(contents(entry)):
+            return False
+        self._wiring.proved_turns |= self._turns
+        return True
 
     def _try_tails(self, keys: Sequence[Any]) -> None:
         """A tail stays only where the dataset returns its output untouched."""
@@ -175,3 +182,7 @@ class Study:
         self._wiring.tails = {name: tails[name] for name in tails.keys() - self._wiring.opaque}
         for key in keys[:2] if self._wiring.tails else ():
             self._record(key, False)
+
+
+def _watch_of(item: Any) -> Watch:
+    return Watch(Graph({"item": item}), compares_large=False)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import wrapt
 
-from loadtune.screen.objects import is_users_class
+from loadtune.system.code_owners import is_users_class
 
 # From the dataset to a transform: a name is an attribute, and a key is in a tuple of its own.
 Path = tuple[Any, ...]

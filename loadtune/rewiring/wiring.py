@@ -8,9 +8,10 @@ from loadtune.records.log import log
 from loadtune.records.record import Lessons
 from loadtune.rewiring import tables
 from loadtune.rewiring.chains import Chain
-from loadtune.rewiring.draws import Draws
 from loadtune.rewiring.tables import Form, Table, Unfinished
 from loadtune.rewiring.views import Path
+from loadtune.state.draws import Draws
+from loadtune.state.graph import Graph
 
 # Images of ever new shapes would spend more on tables than they save.
 _MOST_TABLES = 16
@@ -22,6 +23,7 @@ class Wiring:
     def __init__(self, dataset: Any, lessons: Lessons, finishes: bool) -> None:
         self.dataset, self.keeps_state = dataset, lessons.keeps_state
         self.cuts, self.opaque = dict(lessons.cuts), set(lessons.opaque)
+        self.proved_turns = set(lessons.turns)
         self.tails = dict(lessons.tails) if finishes else {}
         self._chains: dict[tuple[Path, bool], Chain] = {}
         self._checked: set[Chain] = set()
@@ -29,14 +31,19 @@ class Wiring:
 
     @cached_property
     def draws(self) -> Draws:
-        return Draws(self.dataset)
+        return self._own_draws()
 
     def found_generators(self) -> bool:
         """After a read. The first may have made generators, which were then not watched."""
         if self._has_read:
             return False
-        self._has_read, known, self.draws = True, self.draws.own, Draws(self.dataset)
+        self._has_read = True
+        known = self.draws.own
+        self.draws = self._own_draws()
         return set(map(id, self.draws.own)) != set(map(id, known))
+
+    def _own_draws(self) -> Draws:
+        return Draws(Graph({"dataset": self.dataset}).generators)
 
     def batch_begins(self) -> None:
         """The loop may have changed a transform since the last."""

@@ -9,8 +9,8 @@ from typing import Any
 from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.record import Costs, SamplePart, Work
-from loadtune.screen.objects import walk
-from loadtune.screen.readings import READING_SECONDS, item_for
+from loadtune.screen.readings import READING_SECONDS
+from loadtune.state.graph import HELD, Graph
 from loadtune.system.stopwatch import Stopwatch
 
 
@@ -43,14 +43,14 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
     stopwatch, samples = Stopwatch(alone=True), []
     try:
         # The first read pays for imports, indexes and connections.
-        source.read(item_for(source, keys[0]))
+        source.read(source.item_for(keys[0]))
         for timer in timers:
             timer.seconds = 0.0
         # All together, since one sample may be too brief for the CPU clock.
         deadline = time.perf_counter() + READING_SECONDS
         stopwatch.start()
         for key in keys[1:] or keys:
-            samples.append(source.read(item_for(source, key)))
+            samples.append(source.read(source.item_for(key)))
             if time.perf_counter() > deadline:
                 break
         cost = stopwatch.stop()
@@ -101,7 +101,7 @@ def _wire(source: Source) -> list[_Timed]:
             steps[:] = map(wrap, steps)
         return transform
 
-    for _, item, _ in walk(source):
+    for item in (node.item for node in Graph.of(source, HELD).nodes):
         if not callable(item):
             own = attributes(item)
             for name in ("transform", "transforms", "target_transform"):

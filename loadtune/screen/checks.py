@@ -3,6 +3,7 @@
 import os
 import statistics
 
+from loadtune.pipeline.seeding import same_seed_finding
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import (
@@ -10,18 +11,19 @@ from loadtune.records.findings import (
     Hazard,
     finding,
     own_fault,
+    stay_where_read,
     with_advice_for,
     with_code,
 )
 from loadtune.screen import iterable_checks, map_checks
-from loadtune.screen.copies import one_shot_error
+from loadtune.screen.effects import Effects
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
 from loadtune.screen.reseeding import worker_init_code
-from loadtune.screen.state_watch import piles_up
 from loadtune.screen.static_checks import connection_finding
-from loadtune.screen.summary import differing
 from loadtune.screen.worker_check import WorkerReport
+from loadtune.state.copies import one_shot_error
+from loadtune.state.summary import differing
 
 # Half-way between one busy thread and two.
 _BUSY_THREADS = 1.5
@@ -30,7 +32,7 @@ _BUSY_THREADS = 1.5
 def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict) -> None:
     verdict.stages, verdict.savings = evidence.stages, evidence.savings
     first, report = evidence.first, evidence.workers
-    verdict.scratch = evidence.writes.scratch
+    verdict.memo = evidence.memo
     if own_error := evidence.own_error or (report and report.own_error):
         verdict.stop = own_fault(own_error)
     elif evidence.used_connection:
@@ -38,6 +40,8 @@ def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict
         verdict.forkable = False
         verdict.rule_out_workers(connection_finding(f"Reading uses {seen}"))
         verdict.refusal = str(one_shot_error(seen)) if source.iterable else None
+    elif evidence.hang:
+        note_hang(evidence.hang, source, verdict)
     elif first is None:
         crash = evidence.crash
         verdict.refusal = f"The dataset could not be read: {crash}. Fix that and try again."
@@ -47,6 +51,15 @@ def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict
         _judge_failure(first, report, verdict)
     else:
         _judge_readable(evidence, first, source, baseline, verdict)
+
+
+def note_hang(how: str, source: Source, verdict: Verdict) -> None:
+    """Reading hangs in a forked child, so no trial can be run."""
+    cause = with_advice_for("hang", finding("workers-fail", f"In a forked process, {how}."))
+    verdict.stop = cause
+    # A worker_init_fn may make anew what the fork has left without its threads.
+    if source.worker_init_fn is None:
+        verdict.hazards.append(Hazard(cause, max_workers=0))
 
 
 def _judge_failure(first: Reading, report: WorkerReport | None, verdict: Verdict) -> None:
@@ -69,35 +82,39 @@ def _judge_readable(
     verdict.opens_handle = first.effects.opened_handle
     if verdict.opens_handle and source.method == "fork":
         verdict.notes.append(finding("lazy-handle", "The dataset opens a handle on first use."))
-    if first.effects.moved_files:
-        name = os.path.basename(min(first.effects.moved_files))
-        cause = finding(
-            "shared-file",
-            f"Reading moves the position in {name}, which was opened before the first read. "
-            "Workers would share that position and read each other's bytes.",
-        )
-        verdict.rule_out_workers(cause)
+    _check_open_files(first.effects, source, verdict)
     workers = _working_readings(evidence.workers, source, verdict)
     if workers and evidence.workers:
         _check_generators(evidence.workers, source, baseline, verdict)
+        verdict.same_seed = _same_seed(workers)
     if source.iterable:
-        if evidence.writes.piling:
-            verdict.keep_where_read(piles_up(evidence.writes.piling), baseline)
+        if evidence.left_for_loop:
+            verdict.keep_where_read(evidence.left_for_loop, baseline)
         iterable_checks.check(evidence, first, workers, source, verdict)
     else:
         map_checks.check(evidence, first, workers, source, baseline, verdict)
-    effects = first.effects
-    traces = (
-        first.wrote,
-        effects.changed,
-        effects.opened_handle,
-        effects.started_threads,
-        verdict.caches,
-    )
-    verdict.traceless = not (any(traces) or verdict.hazards or evidence.shares_memory)
+    if evidence.blind_spot and not verdict.hazards:
+        verdict.hazards.append(stay_where_read(evidence.blind_spot, baseline))
     if workers and evidence.workers:
         _check_batch(evidence.workers, workers[0], verdict)
         _check_cores(first, workers, verdict)
+
+
+def _check_open_files(effects: Effects, source: Source, verdict: Verdict) -> None:
+    sharing = "Workers would share that position and read each other's bytes."
+    if effects.moved_files:
+        name = os.path.basename(min(effects.moved_files))
+        seen = f"Reading moves the position in {name}, which was opened before the first read."
+        verdict.rule_out_workers(finding("shared-file", f"{seen} {sharing}"))
+    elif effects.open_readers and source.method == "fork":
+        seen = f"{min(effects.open_readers)} holds a file that is open already, at a position."
+        verdict.rule_out_workers(finding("shared-file", f"{seen} {sharing}"))
+    elif effects.unused_files and source.method == "fork":
+        message = (
+            f"{min(effects.unused_files)} is a file that is open already. The samples that were "
+            "checked do not use it, but workers would share its position if others do."
+        )
+        verdict.rule_out_workers(finding("shared-file", message), harmful=False)
 
 
 def _trouble(report: WorkerReport) -> str | None:
@@ -126,7 +143,9 @@ def _working_readings(
         message = f"Under {source.method}, two workers did not start within the budget. Double it."
         verdict.hazards.append(Hazard(finding("too-slow", message), max_workers=0, harmful=False))
     elif report.timed_out:
-        cause = finding("workers-fail", "Two workers gave no answer in the time that they had.")
+        message = "Two workers gave no answer in the time that they had"
+        waiting = f", and one waited{report.location}" if report.location else ""
+        cause = finding("workers-fail", f"{message}{waiting}.")
         verdict.rule_out_workers(cause, harmful=False)
     else:
         verdict.startup_seconds = report.startup_seconds
@@ -160,6 +179,12 @@ def _check_generators(
             verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
         elif not baseline.persistent_workers:
             verdict.notes.append(cause)
+
+
+def _same_seed(workers: list[Reading]) -> Finding | None:
+    one, other = workers
+    alike = [place for place in one.drawn_from if one.seeded[place] == other.seeded[place]]
+    return same_seed_finding(alike) if alike else None
 
 
 def _generator_finding(paths: list[str], what: str, source: Source) -> Finding:

@@ -1,19 +1,21 @@
 """The readings that the screen takes with no workers. Each one may call for the next."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
 from loadtune.screen import map_checks
-from loadtune.screen.accumulation import Accumulation
 from loadtune.screen.breakdown import time_stages
-from loadtune.screen.evidence import Evidence, Writes
+from loadtune.screen.counting import CountPlan
+from loadtune.screen.evidence import Evidence
 from loadtune.screen.readings import Reading, ReadingPlan
-from loadtune.screen.state_watch import StateWatch, used_by
+from loadtune.state.graph import Graph
+from loadtune.state.reading import blind_spot, judge_batch, learn_row_rules, too_slow_to_compare
+from loadtune.state.watch import Watch
 from loadtune.system.failures import ReaderLost
 from loadtune.system.rng import seed_rngs
 
@@ -22,39 +24,37 @@ _COMPARED_KEYS = 17
 
 Keys = Sequence[Any]
 Task = Callable[[Source], Any]
+Run = Callable[[Task], Any]
 
 
 def read_without_workers(
-    evidence: Evidence,
-    source: Source,
-    keys: Keys,
-    run: Callable[[Task], Any],
-    deadline: float,
-    ignore: Sequence[str],
+    evidence: Evidence, source: Source, keys: Keys, run: Run, deadline: float, ignore: Sequence[str]
 ) -> ReadingPlan | None:
     """Fills in `evidence`; `run` gives each task a fresh copy. Returns the plan for workers,
     unless they are already ruled out."""
 
-    def read(plan: ReadingPlan, task: Callable[[ReadingPlan, Source], Reading] = _read) -> Reading:
+    def read(plan: ReadingPlan) -> Reading:
         """A read that fails once says nothing about the dataset."""
-        with contextlib.suppress(ReaderLost):
-            if (reading := run(partial(task, plan))).failure is None or reading.uses_device:
+        try:
+            reading = run(partial(take_reading, plan))
+            if reading.failure is None or reading.uses_device:
                 return reading
-        return run(partial(task, plan))
+        except ReaderLost as error:
+            if error.cause == "hang":
+                raise
+        return run(partial(take_reading, plan))
 
     def if_whole(reading: Reading) -> Reading | None:
         return None if reading.failure else reading
 
     plan = ReadingPlan(keys[:_COMPARED_KEYS], deadline=deadline)
-    evidence.first = first = read(plan, _read_and_watch)
+    evidence.first = first = read(plan)
     if first.uses_device:
         return None
     if first.failure is None:
         plan = replace(plan, count=len(first.first))
         evidence.second = if_whole(read(plan))
-        if first.wrote:
-            count = min(len(first.first or first.sequence), _COMPARED_KEYS)
-            evidence.writes = run(partial(_sort_writes, plan, count))
+        _look_at_state(evidence, first, source, keys, run)
         if map_checks.drift(first):
             evidence.backwards = if_whole(read(replace(plan, backwards=True)))
             mirrored = [keys[0], *reversed(keys[1 : len(first.first) + 1])]
@@ -66,25 +66,29 @@ def read_without_workers(
     return replace(plan, deadline=math.inf)
 
 
-def _read(plan: ReadingPlan, source: Source) -> Reading:
+def take_reading(plan: ReadingPlan, source: Source) -> Reading:
     seed_rngs(0)
     return plan(source)[0]
 
 
-def _read_and_watch(plan: ReadingPlan, source: Source) -> Reading:
-    watch = StateWatch(used_by(source))
-    reading = _read(plan, source)
-    reading.wrote = bool(watch.changes(thorough=True))
-    return reading
-
-
-def _sort_writes(plan: ReadingPlan, count: int, source: Source) -> Writes:
-    accumulation = Accumulation(source, set(), quick=False)
-    read_first, read_all = (partial(plan.read_as_batch, source, n) for n in (1, count))
-    accumulation.before()
-    batch = None
-    # The dataset's errors are for the other readings to report.
-    with contextlib.suppress(Exception):
-        batch = read_all()[1]
-    piling = accumulation.after(batch, read_first, read_all)
-    return Writes(piling, frozenset(accumulation.scratch), frozenset(accumulation.caches))
+def _look_at_state(
+    evidence: Evidence, first: Reading, source: Source, keys: Keys, run: Run
+) -> None:
+    """Whether reading's writes are harmless, and whether all that it uses can be compared."""
+    keys = list(keys[: len(first.first) + 1])
+    if first.effects.changed and source.iterable:
+        count = run(CountPlan(math.inf, 0, most=len(first.sequence), looks_at_writes=True))[0]
+        evidence.left_for_loop, evidence.memo.scratch = count.left_for_loop, count.written
+    elif first.effects.changed:
+        request = Request(0, keys if source.batched else keys[0], 0)
+        evidence.left_for_loop, evidence.memo = run(partial(judge_batch, request, evidence.memo))
+    graph = Graph.of(source, skipped=evidence.memo.scratch, shallow=evidence.memo.caches)
+    evidence.memo.row_rules = {}
+    if Watch(graph, compares_large=False).large and not source.iterable:
+        items = list(map(source.item_for, keys))
+        evidence.memo.row_rules = run(partial(learn_row_rules, items, evidence.memo))
+    watch = Watch(graph, by_row=evidence.memo.row_rules.keys())
+    batch_seconds = min(first.seconds) * (source.batch_size or 1)
+    evidence.blind_spot = blind_spot(watch) or too_slow_to_compare(
+        watch, watch.seconds, batch_seconds
+    )

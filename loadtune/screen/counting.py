@@ -4,17 +4,22 @@ import time
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from loadtune.pipeline.source import Source
-from loadtune.screen.cells import Contents, Owner, is_number
-from loadtune.screen.state_watch import StateWatch, used_by
-from loadtune.screen.summary import digests, whole_digest
+from loadtune.records.findings import Finding
+from loadtune.state.cells import ANY_KEY, Cell, Form, shortest_path
+from loadtune.state.digest import digest_of, estimate_digest
+from loadtune.state.draws import Draws
+from loadtune.state.graph import Graph
+from loadtune.state.reading import left_for_loop
+from loadtune.state.summary import digests, whole_digest
+from loadtune.state.watch import Watch
 from loadtune.system.failures import Failure
 from loadtune.system.rng import derive_seed, seed_rngs
-from loadtune.system.snapshot import seed_generator
 
 WHOLE = "the whole sample"
 # Rule of thumb: an id or a label is among a sample's first parts.
@@ -28,19 +33,27 @@ class Count:
     samples: int = 0
     columns: dict[str, "array[int]"] = field(default_factory=dict)
     ended: bool = False
-    piling: str | None = None
+    # The paths that it wrote, and a write that the loop could read.
+    written: set[str] = field(default_factory=set)
+    left_for_loop: Finding | None = None
     failure: Failure | None = None
     init_changed_dataset: bool = False
+    seeded: tuple[int, ...] = ()
     ready_at: float = 0.0
 
-    def add(self, sample: Any) -> None:
-        parts = digests(sample)
+    def add(self, parts: dict[str, int]) -> None:
+        """Takes the digests of one sample."""
         for path, digest in {WHOLE: whole_digest(parts), **parts}.items():
             if path not in self.columns and len(self.columns) <= _MOST_PARTS:
                 self.columns[path] = array("Q", bytes(8 * self.samples))
             if (column := self.columns.get(path)) is not None:
                 column.extend([0] * (self.samples - len(column)) + [digest])
         self.samples += 1
+
+    def drop_last(self, samples: int) -> None:
+        self.samples -= samples
+        for column in self.columns.values():
+            del column[self.samples :]
 
     def column(self, path: str) -> Any:
         values = np.zeros(self.samples, np.uint64)
@@ -58,35 +71,56 @@ class CountPlan:
 
     seconds: float
     seed: int | None = None
-    # With these paths to pass over, it also looks for what rare samples pile up.
-    scratch: frozenset[str] | None = None
+    # The most samples to read, where the start of an epoch is to stand for all of it.
+    most: int | None = None
+    looks_at_writes: bool = False
 
     def __call__(self, source: Source) -> tuple[Count, None]:
         deadline = time.perf_counter() + self.seconds
-        count, written = self._read(source, deadline)
-        if written and count.ended:
+        count, changes = self._read(source, deadline)
+        count.written = {cell.path.removesuffix(ANY_KEY) for cell in changes}
+        own = [cell for cell in changes if not cell.place.in_library]
+        if own and count.ended:
             # Set-up and scratch values end a second epoch as they ended the first.
-            count.piling = min(self._read(source, deadline)[1] & written, default=None)
+            again = [cell for cell in self._read(source, deadline)[1] if _could_grow(cell)]
+            lasting = [cell for cell in again if cell.path.removesuffix(ANY_KEY) in count.written]
+            lasting += filter(_is_note, own)
+            if lasting:
+                count.left_for_loop = left_for_loop(shortest_path(lasting))
         return count, None
 
-    def _read(self, source: Source, deadline: float) -> tuple[Count, set[str]]:
-        """With the counts and containers that it changed."""
-        count, scratch = Count(), self.scratch
-        watch = StateWatch({} if scratch is None else used_by(source), scratch or frozenset())
+    def _read(self, source: Source, deadline: float) -> tuple[Count, list[Cell]]:
+        """With the state that it changed."""
+        count = Count()
+        graph = Graph.of(source)
+        watch = Watch(graph) if self.looks_at_writes else None
         if self.seed is not None:
             seed_rngs(derive_seed(self.seed))
-        for number, generator in enumerate(watch.generators if self.seed else ()):
-            seed_generator(generator, derive_seed(self.seed, number))
+        if self.seed:
+            Draws(graph.generators).seed_own(self.seed)
         try:
-            for sample in source.dataset:
-                count.add(sample)
+            for sample in islice(source.dataset, self.most):
+                count.add(digests(sample))
                 if time.perf_counter() > deadline:
-                    return count, set()
+                    return count, []
             count.ended = True
         except Exception as error:
             count.failure = Failure(error, f"reading sample {count.samples}")
-        own = (cell for cell in watch.changes(thorough=True) if cell.place.owner is Owner.USER)
-        return count, {c.place.path for c in own if isinstance(c, Contents) or is_number(c.was)}
+        return count, [] if watch is None else watch.changes()
+
+
+def _could_grow(cell: Cell) -> bool:
+    """A variable that is given an equal array or list again holds another object."""
+    if cell.place.in_library:
+        return False
+    return cell.form is not Form.VARIABLE or digest_of(cell.read()) != digest_of(cell.was)
+
+
+def _is_note(cell: Cell) -> bool:
+    """A stream cannot be asked for one sample again, so nothing shows these to be a cache."""
+    if cell.form is Form.VARIABLE:
+        return cell.read() is True
+    return cell.form is not Form.CALL_CACHE and not estimate_digest(cell.read()).has_handle
 
 
 def as_delivered(counts: Sequence[Count], paths: Iterable[str], batch_size: int) -> Any:

@@ -9,7 +9,6 @@ import numpy as np
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.findings import Finding, finding
 from loadtune.records.units import count as count_of
-from loadtune.screen.copies import protected
 from loadtune.screen.counting import (
     WHOLE,
     Count,
@@ -19,12 +18,12 @@ from loadtune.screen.counting import (
     telling_parts,
 )
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.objects import walk
-from loadtune.screen.state_watch import piles_up
 from loadtune.screen.worker_check import OTHER_SEED, WorkerCheck
-from loadtune.system import fork
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.graph import HELD, Graph
+from loadtune.state.sandbox import WRITES_FILES, ConnectionUsed, Sandbox, TaskError
 from loadtune.system.failures import ReaderLost
-from loadtune.system.workers import NOTHING
+from loadtune.system.workers import OutOfTime
 
 # Rule of thumb, for a reader to finish its last sample, and answer.
 _GRACE_SECONDS = 0.3
@@ -35,7 +34,8 @@ def known_shards(source: Source) -> int | None:
     if not type(source.dataset).__module__.startswith("datasets."):
         return None
     # `take` and `skip` are split between workers, which changes the samples that they select.
-    if any(type(node.item).__name__.startswith(("Take", "Skip")) for node in walk(source)):
+    nodes = Graph.of(source, HELD).nodes
+    if any(type(node.item).__name__.startswith(("Take", "Skip")) for node in nodes):
         return None
     shards = getattr(source.dataset, "n_shards", None)
     return shards if isinstance(shards, int) else None
@@ -51,6 +51,8 @@ class EpochCounter:
     seconds_left: float
     deadline: float = math.inf
     ignore: tuple[str, ...] = ()
+    # Set once a copy has been stopped from changing a file.
+    stopped: Finding | None = None
     _counts: dict[tuple[int, int], list[Count] | None] = field(default_factory=dict)
     # The parts of a sample by which the last objection told them apart.
     _compared: list[str] = field(default_factory=list)
@@ -66,9 +68,9 @@ class EpochCounter:
         if workers == self.trusted or is_alone or "duplicate-samples" in self.ignore:
             return None
         before = self._count(self.trusted)
-        if before and before[0].piling and "shared-state" not in self.ignore:
-            return piles_up(before[0].piling)
-        after = self._count(workers) if before else None
+        after = self._count(workers) if before and not self._left_for_loop(before) else None
+        if cause := self._left_for_loop(before) or self._left_for_loop(after):
+            return cause
         if not before or not after:
             return _unverified(workers, "a whole epoch was too long to check")
         was, now = (sum(count.samples for count in counts) for counts in (before, after))
@@ -95,6 +97,29 @@ class EpochCounter:
             self._reorders.add(workers)
         return None
 
+    def why_not_recoverable(self, workers: int) -> Finding | None:
+        """If added workers fail or go stale, a user's single reader reads the stream again, and
+        must recognise the samples that the loop has had."""
+        if self.trusted > 1 or workers <= self.trusted or "shared-state" in self.ignore:
+            return None
+        if not self.verdict.forkable:
+            why = "it cannot be read in a forked copy"
+        elif (count := self._count(self.trusted)) is None:
+            return _unverified(workers, "a whole epoch was too long to check")
+        elif not self.verdict.random:
+            return None
+        elif (again := self._count(self.trusted, OTHER_SEED)) is None:
+            return _unverified(workers, "there was no time to check")
+        elif same_samples(count, again, [WHOLE]):
+            return None
+        else:
+            why = "its samples are not the same on a second reading"
+        message = (
+            f"If added workers failed or went stale, the stream could not be picked up exactly, "
+            f"since {why}."
+        )
+        return finding("unrecoverable-stream", message, workers=workers)
+
     def loses_or_repeats(self, workers: int) -> bool:
         """For a count that gives other samples: whether they are the same ones, some not once."""
         before, after = (self._count(count) or [] for count in (self.trusted, workers))
@@ -114,6 +139,9 @@ class EpochCounter:
         share = self.seconds_left if self._counts else self.seconds_left / 2
         return min(share, self.deadline - _GRACE_SECONDS - time.perf_counter())
 
+    def _left_for_loop(self, counts: list[Count] | None) -> Finding | None:
+        return counts[0].left_for_loop if counts and "shared-state" not in self.ignore else None
+
     def _dropped(self, counts: list[Count]) -> int:
         size = self.source.batch_size if self.source.drop_last else None
         return sum(count.samples % (size or 1) for count in counts)
@@ -121,9 +149,14 @@ class EpochCounter:
     def _count(self, workers: int, seed: int = 0) -> list[Count] | None:
         if (workers, seed) not in self._counts:
             began = time.perf_counter()
-            counts = self._read_epoch(workers, seed) if self._could_finish(workers) else []
-            if any(count.failure for count in counts):
-                counts = self._read_epoch(workers, seed)
+            counts = []
+            try:
+                if self._could_finish(workers) and self.stopped is None:
+                    counts = self._read_epoch(workers, seed)
+                if any(count.failure for count in counts):
+                    counts = self._read_epoch(workers, seed)
+            except WriteStopped as stopped:
+                self.stopped = stopped.finding
             self.seconds_left -= time.perf_counter() - began
             whole = len(counts) == max(1, workers) and all(count.ended for count in counts)
             self._counts[workers, seed] = counts if whole else None
@@ -134,28 +167,22 @@ class EpochCounter:
         return epoch / max(1, workers) < self._allowance
 
     def _read_epoch(self, workers: int, seed: int) -> list[Count]:
-        source, plan = self.source, CountPlan(self._allowance)
+        """Raises WriteStopped."""
+        sandbox = Sandbox(self.source, self.verdict.forkable, WRITES_FILES not in self.ignore)
+        seconds = self._allowance + _GRACE_SECONDS
         if not workers:
-            plan = CountPlan(plan.seconds, seed, self.verdict.scratch)
-        seconds = plan.seconds + _GRACE_SECONDS + workers * (self.verdict.startup_seconds or 0) / 2
-        if workers:
-            check = WorkerCheck(source, plan, workers, seconds, seed)
+            plan = CountPlan(self._allowance, seed, looks_at_writes=True)
             try:
-                report = check.poll(seconds + _GRACE_SECONDS)
-            finally:
-                check.close()
-            return report.readings if report else []
-        if not self.verdict.forkable:
-            with protected(source) as twin:
-                return [plan(twin)[0]]
-        child = fork.Child(lambda pipe: pipe.send(plan(source)[0]))
+                return [sandbox.run(plan, time.perf_counter() + seconds)[0]]
+            except (OutOfTime, ReaderLost, ConnectionUsed, TaskError):
+                return []
+        seconds += workers * (self.verdict.startup_seconds or 0) / 2
+        check = WorkerCheck(sandbox, CountPlan(self._allowance), workers, seconds, seed)
         try:
-            count = child.receive(seconds)
-            return [] if count is NOTHING else [count]
-        except ReaderLost:
-            return []
+            report = check.poll(seconds + _GRACE_SECONDS)
         finally:
-            child.close()
+            check.close()
+        return report.readings if report else []
 
 
 def _unverified(workers: int, why: str) -> Finding:

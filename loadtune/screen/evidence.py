@@ -1,22 +1,13 @@
 """What the screen saw, and what it concludes."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
 from loadtune.records.record import SamplePart, Savings
 from loadtune.screen.readings import Reading
 from loadtune.screen.worker_check import WorkerReport
-
-
-class Writes(NamedTuple):
-    """The paths that reading writes: where something piles up, and where nothing does."""
-
-    piling: str | None = None
-    scratch: frozenset[str] = frozenset()
-    # Those of `scratch` that later reads use.
-    caches: frozenset[str] = frozenset()
+from loadtune.state.writes import StateMemo
 
 
 @dataclass
@@ -28,13 +19,17 @@ class Evidence:
     backwards: Reading | None = None
     # The same random states in the same order, with the keys the other way round.
     mirrored: Reading | None = None
-    writes: Writes = field(default_factory=Writes)
+    memo: StateMemo = field(default_factory=StateMemo)
+    # A write that the loop could read; and state that reading uses, which cannot be compared.
+    left_for_loop: Finding | None = None
+    blind_spot: Finding | None = None
     workers: WorkerReport | None = None
     stages: tuple[SamplePart, ...] = ()
     savings: Savings | None = None
     used_connection: bool = False
     shares_memory: bool = False
     crash: str | None = None
+    hang: str | None = None
     # An exception from loadtune's own code.
     own_error: str | None = None
 
@@ -47,12 +42,12 @@ class Verdict:
     notes: list[Finding] = field(default_factory=list)
     # Set when nothing can be measured, and the user's settings stand.
     stop: Finding | None = None
+    # Where its copy stood, if the screen ran out of time.
+    stalled_at: str = ""
     # Set when even looking would do harm.
     refusal: str | None = None
     # Whether a forked child may stand in for reading in the main process.
     forkable: bool = False
-    # Whether reading was seen to leave nothing behind: no change, handle, cache or thread.
-    traceless: bool = False
     # Whether reading failed both with and without workers, which says nothing about either.
     unreadable: bool = False
     caches: bool = False
@@ -63,7 +58,9 @@ class Verdict:
     knows_worker: bool = True
     # Whether a new worker starts the dataset's generators where the last one started them.
     replays_draws: bool = False
-    scratch: frozenset[str] = frozenset()
+    # Set where `worker_init_fn` gives all workers one seed.
+    same_seed: Finding | None = None
+    memo: StateMemo = field(default_factory=StateMemo)
     sample_seconds: float | None = None
     startup_seconds: float | None = None
     outline: str = ""

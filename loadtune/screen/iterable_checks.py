@@ -4,7 +4,7 @@ from loadtune.pipeline.source import Source, length_of
 from loadtune.records.findings import Hazard, finding
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
-from loadtune.screen.summary import whole_digest
+from loadtune.state.summary import whole_digest
 
 
 def check(

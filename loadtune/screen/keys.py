@@ -4,20 +4,41 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 from torch.utils import data
 
-from loadtune.pipeline.source import length_of
+from loadtune.pipeline.samplers import is_well_known
+from loadtune.pipeline.source import Source, length_of
 from loadtune.records.errors import LoadtuneError
-from loadtune.screen.copies import disposable_copy, is_used_up_by_reading, one_shot_error
+from loadtune.records.findings import Finding, finding
+from loadtune.state.cells import shortest_path
+from loadtune.state.copies import disposable_copy, one_shot_error
+from loadtune.state.files.policy import WritePolicy
+from loadtune.state.files.threads import ThreadGuard
+from loadtune.state.graph import SAMPLING, Graph
+from loadtune.state.kinds import is_used_up_by_reading
+from loadtune.state.restore import keep_graph
+from loadtune.state.watch import Watch
 from loadtune.system.failures import Failure
 from loadtune.system.rng import rng_kept, seed_rngs
-from loadtune.system.torch_internals import index_sampler
+from loadtune.system.snapshot import Snapshot
+from loadtune.system.torch_internals import index_sampler, share_temp_folder
 
 # One to warm up on, 16 to compare and 16 to time.
 KEYS_WANTED = 33
+# Rule of thumb: a sampler that writes to the dataset does so as an epoch or a batch begins.
+_ITEMS_WATCHED = 3
+_END = object()
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+class _SamplerCopy(NamedTuple):
+    """A copy of a sampler, with the guard to hold while it runs."""
+
+    sampler: Any
+    guard: AbstractContextManager[None]
 
 
 def _permutation(size: int, shift: int) -> Callable[[int], int]:
@@ -48,16 +69,39 @@ def spread_keys(loader: data.DataLoader[Any]) -> list[int]:
 
 
 class TrialKeys:
-    """An endless run of the sampler's items, which repeats none until it has given them all."""
+    """An endless run of the sampler's items, which repeats none until it has given them all.
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    A sampler of the user's own is copied. `close` undoes what the copy has written to the dataset,
+    and if it `guards_files`, a copy that is about to change one raises WriteStopped.
+    """
+
+    def __init__(self, loader: data.DataLoader[Any], guards_files: bool = True) -> None:
         self._loader = loader
+        self._guards_files = guards_files
+        self._cleanup = ExitStack()
         self._batched = loader.batch_sampler is not None
         self._random = random.Random(0)
         self.fresh = True
         sampler, _ = (stock := _stock_sampler(loader)) or (None, 0)
         self._shuffles = getattr(sampler, "shuffle", type(sampler) is data.RandomSampler)
         self._items = self._stock_items(*stock) if stock else self._own_items()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def writes_to(self, source: Source) -> Finding | None:
+        """Whether the sampler changes what reading uses, at the start of two epochs."""
+        if is_well_known(index_sampler(self._loader)):
+            return None
+        watch = Watch(Graph.of(source), compares_large=False)
+        with rng_kept(), ExitStack() as stack:
+            sampler = self._copy(stack)
+            for _ in range(2):
+                list(itertools.islice(self._drawn(sampler), _ITEMS_WATCHED))
+                if changes := watch.changes():
+                    message = f"The sampler changes {shortest_path(changes)}, which reading uses."
+                    return finding("shared-state", message)
+        return None
 
     def take(self, count: int) -> Iterator[Any]:
         return itertools.islice(self._items, count)
@@ -95,23 +139,48 @@ class TrialKeys:
             self.fresh = False
 
     def _own_items(self) -> Iterator[Any]:
-        loader = self._loader
-        sampler = index_sampler(loader)
-        twin = disposable_copy(sampler, shared=[loader.dataset])
+        sampler = self._copy(self._cleanup)
+        while True:
+            empty = True
+            for item in self._drawn(sampler):
+                empty = False
+                yield item
+            if empty and self.fresh:
+                raise LoadtuneError("The sampler gives no batch. Check its length and drop_last.")
+            if empty:
+                sampler = self._copy(self._cleanup)
+            self.fresh = False
+
+    def _copy(self, stack: ExitStack) -> _SamplerCopy:
+        """It shares the dataset, which is put back when `stack` is closed."""
+        sampler = index_sampler(self._loader)
+        twin = stack.enter_context(disposable_copy(sampler, shared=[self._loader.dataset]))
         inner = (getattr(each, "sampler", None) for each in (sampler, twin))
         for part, copied in ((sampler, twin), inner):
             if part is copied and is_used_up_by_reading(part):
                 raise one_shot_error("a sampler that is an iterator")
+        if is_well_known(sampler):
+            return _SamplerCopy(twin, nullcontext())
+        snapshot = Snapshot()
+        stack.callback(snapshot.restore)
+        keep_graph(snapshot, Graph({"sampler": twin}, SAMPLING))
+        if not self._guards_files:
+            return _SamplerCopy(twin, nullcontext())
+        policy = WritePolicy(share_temp_folder())
+        guard = ThreadGuard(policy, allows_commands=False, covers_new_threads=False)
+        stack.enter_context(guard.installed())
+        return _SamplerCopy(twin, guard)
+
+    def _drawn(self, copy: _SamplerCopy) -> Iterator[Any]:
+        """The items of one epoch."""
+        items: Iterator[Any] | None = None
         while True:
-            empty = True
-            try:
-                for item in twin:
-                    empty = False
-                    yield list(item) if type(item) is list else item
-            except Exception as error:
-                raise Failure(error, "the sampler").as_loadtune_error() from error
-            if empty and self.fresh:
-                raise LoadtuneError("The sampler gives no batch. Check its length and drop_last.")
-            if empty:
-                twin = disposable_copy(sampler, shared=[loader.dataset])
-            self.fresh = False
+            with copy.guard:
+                try:
+                    items = iter(copy.sampler) if items is None else items
+                    item = next(items, _END)
+                except Exception as error:
+                    raise Failure(error, "the sampler").as_loadtune_error() from error
+            if item is _END:
+                return
+            yield list(item) if type(item) is list else item

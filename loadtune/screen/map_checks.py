@@ -7,8 +7,8 @@ from loadtune.records.config import Config
 from loadtune.records.findings import Hazard, finding
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
-from loadtune.screen.state_watch import is_under, piles_up
-from loadtune.screen.summary import Summary, differing
+from loadtune.state.cells import is_under
+from loadtune.state.summary import Summary, differing
 
 # A read must take this long before a faster second one is put down to a cache.
 _SLOW_READ_SECONDS = 0.001
@@ -38,8 +38,8 @@ def check(
     if drift(first) if arrays else drift(first) - unstable:
         _judge_drift(evidence, first, changed, unstable, source, baseline, verdict)
         return
-    if evidence.writes.piling:
-        verdict.keep_where_read(piles_up(evidence.writes.piling), baseline)
+    if evidence.left_for_loop:
+        verdict.keep_where_read(evidence.left_for_loop, baseline)
     _check_caches(first, second, changed, evidence, verdict)
     if evidence.shares_memory and first.effects.changed:
         message = "Reading writes to shared memory, so a trial with workers would change your data."
@@ -50,7 +50,7 @@ def check(
 
 
 def _is_scratch(path: str, evidence: Evidence) -> bool:
-    return any(is_under(path, above) for above in evidence.writes.scratch - evidence.writes.caches)
+    return any(is_under(path, above) for above in evidence.memo.scratch)
 
 
 def _everything(reading: Reading) -> list[Summary]:
@@ -113,7 +113,7 @@ def _check_caches(
     repeat = statistics.median(first.seconds_again)
     verdict.storage_warms = cold > _SLOW_READ_SECONDS and fresh < 2 * _CACHED_SHARE * cold
     kept = (path for path, kind in changed.items() if kind not in ("value", "count"))
-    stores = [] if evidence.writes.piling else list(kept)
+    stores = [] if evidence.left_for_loop else list(kept)
     hidden = fresh > _SLOW_READ_SECONDS and repeat < _CACHED_SHARE * min(cold, fresh)
     if hidden or (stores and not first.effects.opened_handle):
         verdict.caches = True

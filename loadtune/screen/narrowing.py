@@ -6,13 +6,18 @@ from typing import Any
 import torch
 
 from loadtune.pipeline.nested import tensors_in
+from loadtune.records.findings import Hazard
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.summary import bytes_of, shapes_of
 from loadtune.search.space import Space
+from loadtune.state.summary import bytes_of, shapes_of
 
 
 def note_verdict(space: Space, verdict: Verdict) -> None:
     space.rule_out(*verdict.hazards)
+    if verdict.same_seed is not None:
+        # The draws then depend on the count of workers.
+        own = space.baseline.num_workers
+        space.rule_out(Hazard(verdict.same_seed, own, own, ("threads",), harmful=False))
     space.savings = verdict.savings
     space.dataset_bytes, space.measured_worker_bytes = verdict.python_bytes, verdict.worker_bytes
 

@@ -1,23 +1,21 @@
 """Reads a few samples from a disposable dataset, and notes what happened."""
 
-import contextlib
-import copy
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any
 
 from loadtune.pipeline.nested import tensors_in
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.screen.device_use import is_on_device
-from loadtune.screen.objects import walk
-from loadtune.screen.summary import Summary, digests, summarise
-from loadtune.screen.watch import Effects, Watch
+from loadtune.screen.effects import Effects, EffectsRecorder
+from loadtune.state.graph import HELD, Graph
+from loadtune.state.summary import Summary, digests, summarise
 from loadtune.system.failures import Failure
 from loadtune.system.rng import RngState, derive_seed, seed_rngs
-from loadtune.system.snapshot import is_generator, seed_generator
+from loadtune.system.snapshot import seed_generator
 from loadtune.system.workers import OutOfTime
 
 # Rule of thumb: the screen reads about seven times over, and should take under a second.
@@ -38,8 +36,8 @@ class Reading:
     # CPU time of the process over that of the reading thread.
     thread_ratio: float = 1.0
     uses_device: bool = False
-    # Whether it changed any state that reading uses. Only a first reading looks.
-    wrote: bool = False
+    # Map-style: the places, among the global generators, of those that it drew from.
+    drawn_from: set[int] = field(default_factory=set)
     # The types and shapes of one sample.
     outline: str = ""
     # Iterable: the digests of each sample's parts, from two passes.
@@ -49,6 +47,8 @@ class Reading:
     draws_random: bool = False
     # Set for a reading in a worker.
     init_changed_dataset: bool = False
+    # The global generators' digests, as `worker_init_fn` left them.
+    seeded: tuple[int, ...] = ()
     ready_at: float = 0.0
 
 
@@ -67,7 +67,7 @@ class ReadingPlan:
     def __call__(self, source: Source) -> tuple[Reading, Any]:
         """The reading, and a small batch made from it."""
         reading, batch = Reading(), None
-        watch = Watch(source, self.keys)
+        watch = EffectsRecorder(source, self.keys)
         try:
             if source.iterable:
                 samples = _read_iterable(source, reading, watch, self.deadline)
@@ -90,7 +90,7 @@ class ReadingPlan:
         reading.effects = watch.finish()
         reading.uses_device |= reading.effects.used_device
         if reading.effects.generators and not (source.iterable or reading.failure or self.held):
-            held = [node.item for node in walk(source, self.keys) if is_generator(node.item)]
+            held = Graph.of(source, HELD).generators
             steady, batch = replace(self, count=len(reading.first), held=held)(source)
             reading.first, reading.again, reading.collated = (
                 steady.first,
@@ -105,26 +105,13 @@ class ReadingPlan:
         for number, generator in enumerate(self.held):
             seed_generator(generator, derive_seed(place, number))
 
-    def read_as_batch(self, source: Source, count: int) -> tuple[Any, Any]:
-        """The first `count` samples and their batch, the same way each time."""
-        self.seed(0)
-        if source.iterable:
-            samples = list(islice(source.dataset, count))
-            samples = samples if source.batched or not samples else samples[0]
-        else:
-            keys = (self.keys[place] for place in self._places(count))
-            samples = _joined(source, [source.read(item_for(source, key)) for key in keys])
-        with contextlib.suppress(ReadError):
-            return samples, _collated(source, samples)
-        return samples, None
-
     def _places(self, count: int | None) -> list[int]:
         places = list(range(min(1, len(self.keys) - 1), len(self.keys)))[:count]
         return places[::-1] if self.backwards else places
 
-    def _read_keys(self, source: Source, reading: Reading, watch: Watch) -> Any:
+    def _read_keys(self, source: Source, reading: Reading, watch: EffectsRecorder) -> Any:
         with watch.closely(), watch.for_device_use():
-            source.read(item_for(source, self.keys[0]))
+            source.read(source.item_for(self.keys[0]))
         process, thread = time.process_time(), time.thread_time()
         samples = []
         for place in self._places(self.count):
@@ -137,14 +124,17 @@ class ReadingPlan:
             reading.thread_ratio = used / max(time.thread_time() - thread, 1e-3)
         if self.backwards:
             reading.first.reverse()
-        return _joined(source, samples)
+        return source.joined(samples)
 
     def _read_again(self, source: Source, reading: Reading) -> Any:
-        samples = [
-            self._read_one(source, place, reading.again, reading.seconds_again)
-            for place in self._places(len(reading.first))
-        ]
-        return _joined(source, samples)
+        samples = []
+        for place in self._places(len(reading.first)):
+            samples.append(self._read_one(source, place, reading.again, reading.seconds_again))
+            if source.worker_init_fn is not None:
+                reached = RngState()
+                self.seed(place)
+                reading.drawn_from |= reached.moved_since(RngState())
+        return source.joined(samples)
 
     def _read_one(
         self, source: Source, place: int, summaries: list[Summary], seconds: list[float]
@@ -152,15 +142,10 @@ class ReadingPlan:
         self.seed(place)
         if (began := time.perf_counter()) > self.deadline:
             raise OutOfTime
-        sample = source.read(item_for(source, self.keys[place]))
+        sample = source.read(source.item_for(self.keys[place]))
         seconds.append(time.perf_counter() - began)
         summaries.append(summarise(sample))
         return sample
-
-
-def item_for(source: Source, key: Any) -> Any:
-    """What the sampler would give for a batch of this one sample."""
-    return [key] if source.batched else key
 
 
 def check_readable(source: Source, keys: Sequence[Any], deadline: float) -> None:
@@ -168,21 +153,15 @@ def check_readable(source: Source, keys: Sequence[Any], deadline: float) -> None
     for key in keys:
         try:
             if time.perf_counter() < deadline:
-                source.read(item_for(source, key))
+                source.read(source.item_for(key))
         except ReadError as error:
             raise error.failure.as_loadtune_error() from error.failure.error
 
 
-def _joined(source: Source, reads: list[Any]) -> Any:
-    if source.batched and all(isinstance(read, list) for read in reads):
-        return [sample for read in reads for sample in read]
-    return reads[0]
-
-
-def _collate(source: Source, samples: Any, reading: Reading, watch: Watch) -> Any:
+def _collate(source: Source, samples: Any, reading: Reading, watch: EffectsRecorder) -> Any:
     try:
         with watch.for_device_use():
-            batch = _collated(source, samples)
+            batch = source.collate_some(samples)
     except ReadError as error:
         # The trials report a real fault.
         reading.uses_device |= _is_about_cuda(error)
@@ -191,22 +170,14 @@ def _collate(source: Source, samples: Any, reading: Reading, watch: Watch) -> An
     return batch
 
 
-def _collated(source: Source, samples: Any) -> Any:
-    """A collate_fn may insist on a whole batch, which repeats of these samples then make."""
-    try:
-        return source.collate(samples, [])
-    except ReadError:
-        if not (source.batch_size and isinstance(samples, list)):
-            raise
-        return source.collate(list(map(copy.copy, islice(cycle(samples), source.batch_size))), [])
-
-
 def _is_about_cuda(error: ReadError) -> bool:
     """CUDA refuses to start in a forked child."""
     return "CUDA" in str(error.failure.error)
 
 
-def _read_iterable(source: Source, reading: Reading, watch: Watch, deadline: float) -> Any:
+def _read_iterable(
+    source: Source, reading: Reading, watch: EffectsRecorder, deadline: float
+) -> Any:
     samples: list[Any] = []
     rngs = RngState()
     began = time.perf_counter()

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from loadtune.pipeline.source import Source
-from loadtune.screen.objects import Node, is_users_module, walk
-from loadtune.screen.state_watch import is_under
+from loadtune.state.cells import is_under
+from loadtune.state.graph import HELD, Graph
+from loadtune.state.tables import Node
+from loadtune.system.code_owners import is_users_module
 from loadtune.system.snapshot import is_generator
 
 # albumentations' and MONAI's: each reseeds a transform, and all those inside it.
@@ -23,7 +25,7 @@ _OPENING = """def seed_worker(worker_id):
 
 def worker_init_code(source: Source) -> str | None:
     """None if no generator can be named from outside, as with one in a closure."""
-    nodes = walk(source)
+    nodes = Graph.of(source, HELD).nodes
     by_path = {node.path: node for node in nodes}
     lines: dict[str, None] = {}
     for node in (node for node in nodes if is_generator(node.item)):

@@ -1,40 +1,46 @@
 """Runs the screen. It can be waited for, or polled from a training loop."""
 
 import math
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from multiprocessing import parent_process
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.findings import finding, own_fault
+from loadtune.records.findings import Hazard, finding, own_fault
 from loadtune.records.log import log
 from loadtune.records.record import Savings
 from loadtune.screen import checks, static_checks
-from loadtune.screen.collecting import Keys, Task, read_without_workers
-from loadtune.screen.copies import protected
+from loadtune.screen.collecting import Keys, Run, read_without_workers, take_reading
 from loadtune.screen.device_use import is_on_device
 from loadtune.screen.evidence import Evidence, Verdict
-from loadtune.screen.objects import array_addresses, walk
 from loadtune.screen.readings import ReadingPlan
-from loadtune.screen.summary import shapes_of
 from loadtune.screen.tensors import plain_tensors
 from loadtune.screen.worker_check import TwoWorkers
-from loadtune.system import fork
-from loadtune.system.descriptors import Tripwire
+from loadtune.state.files import seccomp
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.sandbox import (
+    WRITES_FILES,
+    ConnectionUsed,
+    ForkedCopy,
+    Sandbox,
+    TaskError,
+    shared_memory_was_found,
+)
+from loadtune.state.summary import shapes_of
+from loadtune.system import fork, hangs
 from loadtune.system.failures import ReaderLost
-from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
+from loadtune.system.workers import POLL_SECONDS, OutOfTime
 
 # Rule of thumb: when two forked workers count as hung.
 _FORKED_WORKER_SECONDS = 3.0
 # A screen that nobody polls ends itself, this long after whoever does poll would have ended it.
 _ORPHAN_SECONDS = 1.0
-
-Run = Callable[[Task], Any]
 
 
 class Terms(NamedTuple):
@@ -70,9 +76,10 @@ class Screening:
     def __init__(self, source: Source, keys: Keys, terms: Terms, seconds: float) -> None:
         self._source, self._terms, self._seconds = source, terms, seconds
         self._deadline = time.perf_counter() + seconds
+        self._sandbox = Sandbox(source, forks=True, guards_files=WRITES_FILES not in terms.ignore)
         self._verdict = Verdict()
         self._evidence: Evidence | None = None
-        self._child: fork.Child | None = None
+        self._child: ForkedCopy | None = None
         self._worker_check: TwoWorkers | None = None
         with self._faults_owned():
             self._begin(keys)
@@ -113,6 +120,9 @@ class Screening:
         """The dataset's errors arrive as evidence. Any that is raised here is loadtune's own."""
         try:
             yield
+        except WriteStopped as stopped:
+            self.close()
+            self._verdict.stop, self._evidence = stopped.finding, None
         except Exception as error:
             log.debug("The screen failed", exc_info=True)
             self.close()
@@ -131,7 +141,8 @@ class Screening:
         elif cause := static_checks.no_room_for_children():
             verdict.stop = cause
         elif verdict.forkable:
-            self._child = fork.Child(partial(_supervise, source, keys, self._deadline, self._terms))
+            work = partial(_supervise, self._sandbox, keys, self._deadline, self._terms)
+            self._child = ForkedCopy(self._sandbox, work)
         elif self._terms.reads_here:
             self._look_in_process(keys)
         else:
@@ -139,8 +150,11 @@ class Screening:
                 "The screen would have to read in this process, which is not safe from a thread."
             )
             verdict.stop = finding("not-screened", message)
+        if cause := static_checks.unsendable_keys(keys):
+            verdict.hazards.append(Hazard(cause, max_workers=0))
+            verdict.forkable = False
 
-    def _hear_child(self, child: fork.Child, seconds: float) -> bool:
+    def _hear_child(self, child: ForkedCopy, seconds: float) -> bool:
         try:
             message = child.receive(seconds)
         except ReaderLost as error:
@@ -148,16 +162,18 @@ class Screening:
         if isinstance(message, Evidence):
             self._evidence = message
         elif time.perf_counter() > self._deadline + POLL_SECONDS:
-            self._give_up()
+            self._give_up(hangs.waiting_location(hangs.descendants(child.pid)))
         else:
             return False
         return True
 
-    def _give_up(self) -> None:
+    def _give_up(self, location: str = "") -> None:
+        self._verdict.stalled_at = location
+        standing = f" It stood{location}." if location else ""
         self._verdict.stop = finding(
             "too-slow",
-            f"A few samples took over {self._seconds:.3g} s to read. Tuning needs a budget of "
-            f"at least {10 * self._seconds:.0f} s.",
+            f"Checking a few samples took over {self._seconds:.3g} s.{standing} Tuning needs a "
+            f"budget of at least {10 * self._seconds:.0f} s.",
             budget=10 * self._seconds,
         )
 
@@ -166,20 +182,18 @@ class Screening:
         verdict.stop = static_checks.no_room_for_copy(source)
         if verdict.stop:
             return
-
-        def run(task: Task) -> Any:
-            if time.perf_counter() > self._deadline:
-                raise OutOfTime
-            with protected(source) as twin:
-                return _answer(task, twin)
-
+        self._look_for_native_writes(keys)
+        sandbox = replace(self._sandbox, forks=False)
+        run = partial(sandbox.run, deadline=self._deadline)
         evidence = Evidence()
         try:
             plan = self._terms.read(evidence, source, keys, run, self._deadline)
             self._terms.rehearse(evidence, keys, run, self._deadline)
         except OutOfTime:
             self._give_up()
-        except _OwnError as error:
+        except WriteStopped:
+            raise
+        except TaskError as error:
             verdict.stop = own_fault(str(error))
         except LoadtuneError as error:
             verdict.refusal = str(error)
@@ -192,68 +206,40 @@ class Screening:
             self._evidence = evidence
             is_open = all(hazard.finding.code in ignore for hazard in verdict.hazards)
             if plan is not None and self._terms.spawns and is_open:
-                self._worker_check = TwoWorkers(source, plan, self._deadline - time.perf_counter())
+                self._worker_check = TwoWorkers(sandbox, plan, self._deadline - time.perf_counter())
+
+    def _look_for_native_writes(self, keys: Keys) -> None:
+        """In this process, C libraries and commands cannot be stopped. In a fork they can, so one
+        reads first. Whatever else befalls it says nothing of the dataset."""
+        can_fork = not multiprocessing.current_process().daemon
+        if self._sandbox.guards_files and seccomp.is_available() and can_fork:
+            deadline = min(self._deadline, time.perf_counter() + _FORKED_WORKER_SECONDS)
+            with suppress(OutOfTime, ReaderLost, ConnectionUsed, TaskError):
+                self._sandbox.run(partial(take_reading, ReadingPlan(keys)), deadline)
 
 
-class _OwnError(Exception):
-    """A task returns the dataset's errors, so what it raises is loadtune's."""
-
-
-def _answer(task: Task, source: Source) -> Any:
-    try:
-        return task(source)
-    except OutOfTime:
-        raise
-    except Exception as error:
-        raise _OwnError(describe_error(error)) from error
-
-
-class _Tripped(Exception):
-    """Reading took something from a socket or pipe of the user's."""
-
-
-def _send_answer(task: Task, source: Source, pipe: fork.Pipe) -> None:
-    try:
-        _answer(lambda twin: pipe.send(task(twin)), source)
-    except _OwnError as error:
-        pipe.send(error)
-
-
-def _supervise(source: Source, keys: Keys, deadline: float, terms: Terms, pipe: fork.Pipe) -> None:
+def _supervise(
+    sandbox: Sandbox, keys: Keys, deadline: float, terms: Terms, pipe: fork.Pipe
+) -> None:
     began = time.perf_counter()
-    evidence = Evidence()
-    spared = [pipe.connection.fileno(), parent_process().sentinel]  # type: ignore[union-attr]
-    tripwire = Tripwire(spared)
-
-    def run(task: Task) -> Any:
-        child = fork.Child(partial(_send_answer, task, source), own_group=False)
-        try:
-            while (answer := child.receive(POLL_SECONDS)) is NOTHING and not tripwire.tripped:
-                if time.perf_counter() > deadline + _ORPHAN_SECONDS:
-                    raise OutOfTime
-        finally:
-            child.close()
-            if tripwire.tripped:
-                raise _Tripped
-        if isinstance(answer, _OwnError):
-            raise answer
-        return answer
-
+    evidence = Evidence(shares_memory=shared_memory_was_found())
+    run = partial(sandbox.run, deadline=deadline + _ORPHAN_SECONDS)
     try:
-        evidence.shares_memory = fork.own_memory(array_addresses(walk(source)))
-        if plan := terms.read(evidence, source, keys, run, math.inf):
+        if plan := terms.read(evidence, sandbox.source, keys, run, math.inf):
             now = time.perf_counter()
             patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
-            evidence.workers = TwoWorkers(source, plan, patience).poll(patience + 1)
-            # Sending their batches may have used torch's own socket, and tripped the last one.
-            tripwire = Tripwire(spared)
+            evidence.workers = TwoWorkers(sandbox, plan, patience).poll(patience + 1)
         terms.rehearse(evidence, keys, run, deadline)
     except OutOfTime:
         return pipe.send(None)
-    except _Tripped:
+    except ConnectionUsed:
         evidence.used_connection = True
     except ReaderLost as error:
-        evidence.first, evidence.crash = None, str(error)
+        evidence.first = None
+        if error.cause == "hang":
+            evidence.hang = str(error)
+        else:
+            evidence.crash = str(error)
     except Exception as error:
-        evidence.own_error = str(error) if isinstance(error, _OwnError) else describe_error(error)
+        evidence.own_error = str(error) if isinstance(error, TaskError) else describe_error(error)
     pipe.send(evidence)

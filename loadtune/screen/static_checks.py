@@ -4,20 +4,26 @@ import contextlib
 import io
 import multiprocessing.connection
 import multiprocessing.queues
+import pickle
 import queue
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from loadtune.pipeline.source import Source
 from loadtune.records import units
+from loadtune.records.errors import describe_error
 from loadtune.records.findings import Finding, Hazard, finding
-from loadtune.screen.copies import is_used_up_by_reading, one_shot_error
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.objects import Node, array_bytes, python_bytes, walk
+from loadtune.screen.sizes import array_bytes, python_bytes
+from loadtune.state import arrays
+from loadtune.state.copies import one_shot_error
+from loadtune.state.graph import HELD, Graph
+from loadtune.state.kinds import is_constant, is_used_up_by_reading
+from loadtune.state.tables import Node
 from loadtune.system import fork, limits
 from loadtune.system.start_methods import why_no_children
 
@@ -33,7 +39,7 @@ _QUEUES = (
 
 
 def inspect(source: Source, ignore: tuple[str, ...]) -> Verdict:
-    nodes = walk(source)
+    nodes = Graph.of(source, HELD).nodes
     verdict = Verdict(python_bytes=python_bytes(nodes))
     if blocker := why_no_children(source.method):
         verdict.hazards.append(Hazard(blocker, max_workers=0))
@@ -50,7 +56,7 @@ def inspect(source: Source, ignore: tuple[str, ...]) -> Verdict:
 
 
 def no_room_for_copy(source: Source) -> Finding | None:
-    nodes = walk(source)
+    nodes = Graph.of(source, HELD).nodes
     needed = array_bytes(nodes) + python_bytes(nodes)
     if needed <= limits.memory_free() / 3:
         return None
@@ -69,6 +75,15 @@ def no_room_for_children() -> Finding | None:
     return finding("descriptor-limit", message, needed=_SCREEN_DESCRIPTORS, free=free)
 
 
+def unsendable_keys(keys: Sequence[Any]) -> Finding | None:
+    try:
+        pickle.dumps(keys)
+    except Exception as error:
+        message = f"The sampler's keys cannot be sent to a worker: {describe_error(error)}."
+        return finding("unpicklable-dataset", message)
+    return None
+
+
 def connection_finding(seen: str) -> Finding:
     return finding(
         "shared-connection", f"{seen}. Forked workers would share it and get each other's replies."
@@ -77,11 +92,12 @@ def connection_finding(seen: str) -> Finding:
 
 def handles_held(source: Source) -> frozenset[tuple[str, type]]:
     """Changes when the dataset gains a handle or a part, so that it needs screening again."""
-    plain = (bool, int, float, str, bytes, torch.Tensor)
     return frozenset(
-        (path, type(item))
-        for path, item, weight in walk(source)
-        if weight == 1 and not isinstance(item, plain) and type(item).__module__ != "numpy"
+        (node.path, type(node.item))
+        for node in Graph.of(source, HELD).nodes
+        if node.weight == 1
+        and not arrays.has_arrays(node.item)
+        and not is_constant(type(node.item))
     )
 
 

@@ -18,11 +18,16 @@ from loadtune.measure import usage
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.errors import describe_error
+from loadtune.screen.effects import generator_digests
 from loadtune.screen.readings import ReadingPlan
-from loadtune.screen.summary import Summary, summarise
-from loadtune.screen.watch import fingerprint
-from loadtune.system import descriptors, fork
+from loadtune.state.files.guard import GuardAddress
+from loadtune.state.graph import Graph
+from loadtune.state.sandbox import Sandbox, isolate
+from loadtune.state.summary import Summary, summarise
+from loadtune.state.watch import Watch
+from loadtune.system import fork, hangs
 from loadtune.system.failures import Failure, describe_loss
+from loadtune.system.rng import RngState
 from loadtune.system.start_methods import script_that_children_run
 from loadtune.system.stopwatch import Cost
 from loadtune.system.workers import NOTHING, Workers
@@ -83,8 +88,11 @@ class _SentByFile:
 class _CheckedDataset(torch.utils.data.Dataset[Any]):
     """Item `w` is worker `w`'s reading. The item after the last is worker 0's small batch."""
 
-    def __init__(self, source: Any, plan: Callable[[Source], Any], workers: int) -> None:
+    def __init__(
+        self, source: Any, plan: Callable[[Source], Any], workers: int, guard: GuardAddress | None
+    ) -> None:
         self._source, self._plan, self._workers = source, plan, workers
+        self._guard = guard
         self._batch: Any = None
 
     def __len__(self) -> int:
@@ -94,25 +102,35 @@ class _CheckedDataset(torch.utils.data.Dataset[Any]):
         if index == self._workers:
             return FetchedBatch(index, self._batch, _NO_COST)
         fork.silence()
-        descriptors.own_files()
         doing = _UNPACKING
         try:
-            source = self._source
-            if isinstance(source, str):
-                with open(source, "rb") as file:
-                    source = pickle.load(file)
-            ready_at, doing = time.perf_counter(), _INSPECTING
-            before = fingerprint(source) if source.worker_init_fn else {}
+            if isinstance(self._source, str):
+                # It is kept, so that it is never finalized.
+                with open(self._source, "rb") as file:
+                    self._source = pickle.load(file)
+            source, doing = self._source, _INSPECTING
+            isolate(source, self._guard)
+            ready_at = time.perf_counter()
+            has_changed = _watch_set_up(source)
             doing = "worker_init_fn"
             source.enter_worker(index)
             # A plan returns the dataset's own errors. What it raises is loadtune's.
             doing = _INSPECTING
-            changed = bool(before) and fingerprint(source) != before
+            changed, seeded = has_changed(), RngState().digests()
             reading, self._batch = self._plan(source)
         except Exception as error:
             return FetchedBatch(index, None, _NO_COST, Failure(error, doing))
         reading.ready_at, reading.init_changed_dataset = ready_at, changed
+        reading.seeded = seeded
         return FetchedBatch(index, pickle.dumps(reading), _NO_COST)
+
+
+def _watch_set_up(source: Source) -> Callable[[], bool]:
+    """A function that tells whether `worker_init_fn` has changed the dataset since."""
+    if source.worker_init_fn is None:
+        return bool
+    watch, generators = Watch(Graph.of(source)), generator_digests(source)
+    return lambda: bool(watch.changes()) or generator_digests(source) != generators
 
 
 @dataclass
@@ -129,6 +147,8 @@ class WorkerReport:
     # As in `Trial.cause`.
     cause: str | None = None
     timed_out: bool = False
+    # Where a worker stood when the time ran out.
+    location: str = ""
     own_error: str | None = None
     # Generators that workers with other seeds brought to the same state.
     replayed: list[str] = field(default_factory=list)
@@ -139,7 +159,7 @@ class WorkerCheck:
 
     def __init__(
         self,
-        source: Source,
+        sandbox: Sandbox,
         plan: Callable[[Source], Any],
         workers: int,
         seconds: float,
@@ -149,12 +169,15 @@ class WorkerCheck:
         self._began = time.perf_counter()
         self._deadline = self._began + seconds
         self._cleanup = contextlib.ExitStack()
+        source = sandbox.source
+        self._guard = sandbox.guard_for_children()
+        self._cleanup.callback(self._guard.close)
         sent: Any = source
         if source.method != "fork":
             folder = tempfile.TemporaryDirectory(prefix="loadtune-", ignore_cleanup_errors=True)
             sent = _SentByFile(source, self._cleanup.enter_context(folder))
         self._workers = Workers(
-            _CheckedDataset(sent, plan, workers),
+            _CheckedDataset(sent, plan, workers, self._guard.address),
             method=source.method,
             seed=seed,
             num_workers=workers,
@@ -171,7 +194,7 @@ class WorkerCheck:
             raise
 
     def poll(self, seconds: float) -> WorkerReport | None:
-        """The report, or None if it needs more than `seconds` more."""
+        """The report, or None if it needs more than `seconds` more. Raises WriteStopped."""
         until = time.perf_counter() + seconds
         while not self._done:
             try:
@@ -186,7 +209,9 @@ class WorkerCheck:
                 return None
             else:
                 self._report.timed_out = self._done = True
-        self.close()
+                self._report.location = hangs.waiting_location(self._workers.pids)
+        with contextlib.closing(self):
+            self._guard.raise_if_stopped()
         return self._report
 
     def close(self) -> None:
@@ -218,8 +243,8 @@ class WorkerCheck:
 class TwoWorkers:
     """The screen's check. It looks again at a failure, and at generators under another seed."""
 
-    def __init__(self, source: Source, plan: ReadingPlan, seconds: float) -> None:
-        self._start = partial(WorkerCheck, source, plan, 2, seconds)
+    def __init__(self, sandbox: Sandbox, plan: ReadingPlan, seconds: float) -> None:
+        self._start = partial(WorkerCheck, sandbox, plan, 2, seconds)
         self._check, self._may_retry = self._start(), True
         self._first: WorkerReport | None = None
 
@@ -232,7 +257,7 @@ class TwoWorkers:
                 self._first.replayed = [p for p in was if drawn and drawn[0].get(p) == was[p]]
                 return self._first
             has_failed = report.trouble or any(reading.failure for reading in readings)
-            if has_failed and self._may_retry:
+            if has_failed and self._may_retry and report.cause != "hang":
                 self._check, self._may_retry = self._start(), False
             elif not has_failed and len(drawn) == 2 and drawn[0] and drawn[0] != drawn[1]:
                 self._check, self._first = self._start(OTHER_SEED), report

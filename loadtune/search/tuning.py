@@ -305,8 +305,11 @@ class Tuning:
             self.objections.append(cause)
             alike = (c for c in self.space.allowed() if c.num_workers == config.num_workers)
             self.advisor.failed.update(alike)
-            if cause.code == "unverified-shards":
-                self.space.rule_out(Hazard(cause, max_workers=1, harmful=False))
+            own = self.space.baseline.num_workers
+            if cause.code in ("unverified-shards", "unrecoverable-stream"):
+                self.space.rule_out(Hazard(cause, max_workers=min(own, 1), harmful=False))
+            elif cause.code == "shared-state" and config.num_workers < own:
+                self.space.rule_out(Hazard(cause, min_workers=1, harmful=False))
             elif cause.code == "shared-state":
                 self.space.rule_out(stay_in_process(cause))
             self._search(anything)

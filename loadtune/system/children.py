@@ -8,7 +8,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from loadtune.system import hangs
 
 # Rule of thumb: soon enough that nobody sees an orphan.
 _POLL_SECONDS = 0.2
@@ -44,11 +46,22 @@ def run_child(is_hidden: bool, work: Callable[..., None], /, *args: Any, **kwarg
     """A process's target. It ends with its parent; a hidden one is also deaf to the job."""
     if is_hidden:
         _drop_handlers()
+        hangs.offer_stack()
         # When memory runs out, the system should take this and not the job.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     work(*args, **kwargs)
+    if is_hidden:
+        _exit_without_finalizers()
+
+
+def _exit_without_finalizers() -> NoReturn:
+    """A spawned child would finalize its copy of the dataset, which may delete the user's files."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    os._exit(0)
 
 
 def _drop_handlers() -> None:
@@ -66,6 +79,7 @@ def _drop_handlers() -> None:
 
 def _end_with_parent(adopter: int) -> None:
     """torch's workers check only between batches, and then wait for ever on a full pipe."""
+    hangs.mark_own_thread()
     parent = multiprocessing.parent_process()
     assert parent is not None
     # Each test misses one case: a sibling that holds the parent's pipe, or a fork server.

@@ -42,6 +42,41 @@ def open_files() -> dict[int, str]:
     return {number: os.readlink(f"/proc/self/fd/{number}") for number in numbers}
 
 
+class WritableFile(NamedTuple):
+    """A regular file that is open for writing. A log is one that is only added to."""
+
+    number: int
+    inode: int
+    path: str
+    is_log: bool
+
+
+def open_for_writing() -> list[WritableFile]:
+    """Leaves out the process's standard output and error, wherever they lead."""
+    files = [file for file in _listed(stat.S_IFREG) if file.flags & (os.O_WRONLY | os.O_RDWR)]
+    printed_to = {1, 2}
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            printed_to.add(stream.fileno())
+    outputs = {file.inode for file in files if file.number in printed_to}
+    return [
+        WritableFile(
+            file.number,
+            file.inode,
+            os.readlink(f"/proc/self/fd/{file.number}"),
+            bool(file.flags & (os.O_WRONLY | os.O_APPEND)),
+        )
+        for file in files
+        if file.inode not in outputs
+    ]
+
+
+def descriptor_of(inode: int) -> int | None:
+    """Of an open file that may no longer have a name."""
+    files = _listed(stat.S_IFREG)
+    return next((file.number for file in files if file.inode == inode and file.is_readable), None)
+
+
 def own_files() -> None:
     """Gives this process its own offset in each inherited file, and no share in its lock."""
     for number, _, _, flags in (f for f in list(_listed(stat.S_IFREG)) if _needs_own(f)):
@@ -93,14 +128,20 @@ def let_go(inodes: set[int]) -> None:
 class Tripwire:
     """Replaces inherited sockets and pipes with one that shows whether anything read from it."""
 
-    def __init__(self, spared: Iterable[int]) -> None:
-        # What a child takes from them, its parent never gets.
-        channels = {c.number for c in _listed(stat.S_IFSOCK, stat.S_IFIFO) if c.is_readable}
+    def __init__(self) -> None:
         self._decoy, self._far_end = socket.socketpair()
         self._far_end.sendall(b"\n")
         self._far_end.shutdown(socket.SHUT_WR)
-        for number in channels.difference(spared):
+
+    def arm(self, spared: Iterable[int]) -> None:
+        """In a forked child. What it took from the real ones, its parent would never get."""
+        channels = {c.number for c in _listed(stat.S_IFSOCK, stat.S_IFIFO) if c.is_readable}
+        for number in channels.difference(spared, [self._far_end.fileno()]):
             os.dup2(self._decoy.fileno(), number)
+
+    def close(self) -> None:
+        self._decoy.close()
+        self._far_end.close()
 
     @property
     def tripped(self) -> bool:

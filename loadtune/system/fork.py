@@ -1,17 +1,14 @@
 """A forked child that can read the user's objects without changing anything that they share."""
 
 import contextlib
-import ctypes
-import mmap
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +20,6 @@ from loadtune.system.failures import death_of
 from loadtune.system.inheritance import inherited_objects_kept
 from loadtune.system.interrupts import ctrl_c_deferred
 from loadtune.system.workers import NOTHING, POLL_SECONDS
-
-_MAP_FIXED = 0x10
 
 
 def can_isolate(method: str) -> bool:
@@ -113,34 +108,3 @@ def silence() -> None:
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     for descriptor in (1, 2):
         os.dup2(sys.stdout.fileno(), descriptor)
-
-
-def own_memory(addresses: Iterable[int]) -> bool:
-    """Makes the shared, writable mappings at these addresses private. True if there were any."""
-    wanted, found = set(addresses), False
-    for line in Path("/proc/self/maps").read_text().splitlines() if wanted else ():
-        span, access, offset, _, _, *name = line.split(maxsplit=5)
-        start, end = (int(edge, 16) for edge in span.split("-"))
-        if access[1] == "w" and access[3] == "s" and any(start <= at < end for at in wanted):
-            _remap(start, end - start, name[0] if name else "", int(offset, 16))
-            found = True
-    return found
-
-
-def _remap(start: int, length: int, path: str, offset: int) -> None:
-    if sys.platform != "linux":
-        return
-    libc = ctypes.CDLL(None)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            address = libc.mmap(start, length, access, flags, file.fileno(), offset)
-    else:
-        content = ctypes.string_at(start, length)
-        address = libc.mmap(start, length, access, flags | mmap.MAP_ANONYMOUS, -1, 0)
-        if address == start:
-            ctypes.memmove(start, content, length)
-    if address != start:
-        raise MemoryError("no room for a private copy of the dataset's shared memory")

@@ -5,7 +5,7 @@ import hashlib
 import random
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,10 @@ import numpy as np
 import torch
 
 MT19937_STATE_BYTES = 625 * 4
+GENERATOR_NAMES = ("random", "np.random", "torch")
 # NumPy's type stubs leave out the functions that swap its global generator.
 _numpy_random: Any = np.random
+_left_alone: set[int] = set()
 
 
 def may_borrow_rngs() -> bool:
@@ -29,9 +31,17 @@ def derive_seed(*parts: object) -> int:
 
 def seed_rngs(seed: int) -> None:
     # NumPy and torch run the same algorithm, so one seed would give both the same bits.
-    random.seed(seed)
-    np.random.seed(seed >> 32)
-    torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+    if 0 not in _left_alone:
+        random.seed(seed)
+    if 1 not in _left_alone:
+        np.random.seed(seed >> 32)
+    if 2 not in _left_alone:
+        torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+
+
+def leave_alone(places: Iterable[int]) -> None:
+    """In a worker: from now on, `seed_rngs` passes over these generators."""
+    _left_alone.update(places)
 
 
 class RngState:
@@ -54,6 +64,11 @@ class RngState:
             zlib.crc32(repr(numpy_state).encode()),
             zlib.crc32(self._torch.numpy().tobytes()),
         )
+
+    def moved_since(self, earlier: "RngState") -> set[int]:
+        """The places, as in `GENERATOR_NAMES`, of the generators that are not as they were."""
+        pairs = enumerate(zip(self.digests(), earlier.digests(), strict=True))
+        return {place for place, (now, was) in pairs if now != was}
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import operator
 import pickle
 import random
 import zlib
@@ -75,14 +76,13 @@ class Snapshot:
             self._keep_tensor(item)
         elif isinstance(item, np.ndarray):
             if item.flags.writeable:
-                self.on_restore(np.copyto, item, np.array(item))
+                self.on_restore(_refill_array, item, np.array(item))
         elif is_generator(item):
             self.on_restore(set_generator_state, item, generator_state(item))
         elif isinstance(item, dict):
             self.on_restore(_refill_dict, item, dict(item))
         elif isinstance(item, list | set | deque):
-            self.on_restore(item.update if isinstance(item, set) else item.extend, list(item))
-            self.on_restore(item.clear)
+            self.on_restore(_refill_collection, item, list(item))
         elif isinstance(item, io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 if item.readable():
@@ -115,6 +115,18 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and any(
         step == 0 and length > 1 for step, length in zip(tensor.stride(), tensor.shape, strict=True)
     )
+
+
+def _refill_collection(target: Any, members: list[Any]) -> None:
+    if len(target) != len(members) or any(map(operator.is_not, target, members)):
+        target.clear()
+        (target.update if isinstance(target, set) else target.extend)(members)
+
+
+def _refill_array(target: Any, values: Any) -> None:
+    """A memory map that has not changed is not written to."""
+    if target.dtype.hasobject or target.tobytes() != values.tobytes():
+        np.copyto(target, values)
 
 
 def _refill_dict(target: dict[Any, Any], pairs: dict[Any, Any]) -> None:

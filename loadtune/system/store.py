@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from loadtune.system import torch_internals
 
 # The first words. A notice follows them, then the index, then the entries.
-_TOP, _ENTRIES, _HITS, _VERSION, _FULL, _SLOTS, _NOTICE_LENGTH = range(7)
+_TOP, _ENTRIES, _HITS, _VERSION, _FULL, _SLOTS, _NOTICE_LENGTH, _MARKS = range(8)
 _WORD, _NOTICE_AT, _INDEX_AT = 8, 64, 4096
 _SLOTS_PER_ENTRY, _MOST_INDEX_SHARE = 4, 8
 LEAST_BYTES = 4 * _INDEX_AT
@@ -80,7 +80,7 @@ class Store:
 
     @property
     def entries(self) -> int:
-        return self._words[_ENTRIES]
+        return self._words[_ENTRIES] - self._words[_MARKS]
 
     @property
     def is_full(self) -> bool:
@@ -101,6 +101,13 @@ class Store:
         at = self._words[self._slot_for(name)]
         return self._parts(at)[1:] if at else None
 
+    def has_seen(self, mark: bytes) -> bool:
+        """Whether any process has asked this before."""
+        if self.get(mark) is not None:
+            return True
+        self.put(mark, [])
+        return False
+
     def put(self, name: bytes, parts: Sequence[Any]) -> None:
         parts, words = [name, *parts], self._words
         lengths = array("Q", [len(parts), *map(len, parts)]).tobytes()
@@ -120,6 +127,8 @@ class Store:
             # Meanwhile, other writers may have filled the index or put the same name.
             if is_held and not self._is_crowded() and not words[slot := self._slot_for(name)]:
                 words[_ENTRIES] += 1
+                if len(parts) == 1:
+                    words[_MARKS] += 1
                 words[slot] = start
 
     def notice(self) -> tuple[int, Notice]:

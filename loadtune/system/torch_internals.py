@@ -6,7 +6,9 @@ import select
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from queue import Empty
 from types import CodeType, SimpleNamespace
 from typing import Any, TypeVar
@@ -187,9 +189,11 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """Where a module keeps the attributes that are not in its `__dict__`."""
-    return [vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules")]
+@cache
+def module_table_names() -> tuple[str, ...]:
+    """The attributes in which a module keeps its parameters, buffers, layers and hooks."""
+    own = vars(torch.nn.Module()).items()
+    return tuple(name for name, value in own if isinstance(value, dict | set))
 
 
 def resource_tracker_descriptor() -> int | None:
@@ -285,11 +289,39 @@ def stop_helper(helper: Any) -> None:
     helper._stop()
 
 
-def share_temp_folder() -> None:
+def share_temp_folder() -> str:
     """Children then use this process's folder, and leave none behind when they are killed."""
     from multiprocessing import util
 
-    util.get_temp_dir()
+    return str(util.get_temp_dir())
+
+
+def start_sharing_manager() -> None:
+    """Starts the process that torch's `file_system` strategy would start for the first tensor."""
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":
+        torch.empty(1, device="cpu").share_memory_()
+
+
+@contextmanager
+def saves_announced(before_save: Callable[[str], None]) -> Iterator[None]:
+    """Tells `before_save` each path that `torch.save` opens, since it does that in C++."""
+    writer: Any = torch.serialization._open_zipfile_writer_file
+    initialize = writer.__init__
+
+    def announce(self: Any, name: Any) -> None:
+        before_save(os.fspath(name))
+        initialize(self, name)
+
+    writer.__init__ = announce
+    try:
+        yield
+    finally:
+        writer.__init__ = initialize
+
+
+def mode_depth() -> int:
+    """How many function modes are on, such as that of `with torch.device(...)`."""
+    return torch._C._len_torch_function_stack()
 
 
 def shared_memory(size: int, descriptor: int) -> Any:

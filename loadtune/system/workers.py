@@ -2,17 +2,19 @@
 
 import contextlib
 import math
+import mmap
 import multiprocessing
 import time
 import weakref
 from functools import partial
 from multiprocessing import connection
 from multiprocessing.context import BaseContext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from loadtune.system import torch_internals
+from loadtune.system import hangs, torch_internals
 from loadtune.system.children import run_child, signals_held
 from loadtune.system.failures import ReaderLost, death_of
 from loadtune.system.inheritance import inherited_objects_kept
@@ -37,17 +39,24 @@ class QuietLoader(torch.utils.data.DataLoader[Any]):
         pass
 
 
-class _StopFlag:
-    """Stands in for torch's Event, whose lock a worker could be killed holding."""
+class SharedFlag:
+    """A flag that workers see. Unlike an Event, it has no lock that one could be killed holding;
+    unlike a RawValue, it shares no page with the user's values, which a worker makes private."""
 
-    def __init__(self) -> None:
-        self._flag: Any = multiprocessing.RawValue("b")
+    def __init__(self, method: str) -> None:
+        if method == "fork":
+            self._memory: Any = SimpleNamespace(buffer=mmap.mmap(-1, 1))
+        else:
+            self._memory = torch_internals.shared_memory(mmap.PAGESIZE, -1)
 
     def set(self) -> None:
-        self._flag.value = True
+        self._memory.buffer[0] = 1
+
+    def clear(self) -> None:
+        self._memory.buffer[0] = 0
 
     def is_set(self) -> bool:
-        return bool(self._flag.value)
+        return bool(self._memory.buffer[0])
 
 
 class _RecordingContext(BaseContext):
@@ -73,7 +82,7 @@ class _RecordingContext(BaseContext):
         return self.queues[-1]
 
     def Event(self) -> Any:
-        return _StopFlag()
+        return SharedFlag(self._inner.get_start_method())
 
 
 def _any_died(processes: list[Any]) -> bool:
@@ -102,6 +111,7 @@ class Workers:
         self._method, self._asked = method, asked
         self._context = _RecordingContext(multiprocessing.get_context(method), not asked)
         self._iterator: Any = None
+        self._deadlocks: hangs.DeadlockWatch | None = None
         self._loader: Any = QuietLoader(
             dataset,
             batch_size=None,
@@ -144,7 +154,7 @@ class Workers:
         while True:
             torch_internals.set_timeout(self._iterator, max(1e-4, min(POLL_SECONDS, seconds)))
             try:
-                return next(self._iterator)
+                item = next(self._iterator)
             except StopIteration:
                 raise
             except Exception as error:
@@ -155,6 +165,11 @@ class Workers:
                     if pinning_died:
                         raise ReaderLost("the thread that pins batches died", "pinning") from None
                     raise
+            else:
+                self._deadlocks = None
+                return item
+            if not self._asked:
+                self._raise_if_one_hangs()
             seconds = deadline - time.perf_counter()
             if seconds <= 0:
                 return NOTHING
@@ -172,6 +187,11 @@ class Workers:
         # A worker whose share of an iterable is done leaves with 0.
         if dead := [process for process in dead if process.exitcode]:
             raise death_of("a DataLoader worker", dead[0].exitcode)
+
+    def _raise_if_one_hangs(self) -> None:
+        self._deadlocks = self._deadlocks or hangs.DeadlockWatch(self.pids)
+        if pid := self._deadlocks.deadlocked():
+            raise ReaderLost(f"a worker hangs{hangs.location(pid)}", "hang")
 
     def close(self, grace: float = 0.0) -> None:
         """Workers get `grace` seconds in all to finish the batch in hand, and are then killed."""

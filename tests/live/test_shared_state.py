@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from loadtune.screen.state_watch import StateWatch
 from torch.utils.data import DataLoader
 
 import loadtune
 from loadtune import Config
-from loadtune.screen.state_watch import StateWatch
 from tests import stateful
 from tests.helpers import codes, epochs_until, found, hazards, screen, tune, twin
 from tests.live.test_same_batches import Scripted, steered

@@ -16,7 +16,7 @@ import torch
 from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.samplers import is_plain, layers_of
 from loadtune.records.loader_state import SavedMoment
-from loadtune.screen.summary import checksum
+from loadtune.state.summary import checksum
 from loadtune.system import torch_internals
 from loadtune.system.snapshot import generator_state, is_generator, set_generator_state
 

@@ -17,7 +17,7 @@ from loadtune.pipeline.samplers import SamplerEpoch
 from loadtune.pipeline.source import sampler_length
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.loader_state import SavedOrder, Unusable
-from loadtune.screen.summary import checksum
+from loadtune.state.summary import checksum
 from loadtune.system.rng import rng_kept
 
 # Enough of a batch's keys to tell two orders apart.
@@ -71,6 +71,11 @@ class Order(Place):
     @property
     def is_unused(self) -> bool:
         return self._first is None
+
+    @property
+    def asked(self) -> int:
+        """How many items the sampler has been asked for."""
+        return self._reading.asked
 
     @property
     def has_had_all(self) -> bool:

@@ -19,6 +19,8 @@ from loadtune.pipeline.transport import StockTransport
 from loadtune.records.loader_state import SavedStream, SavedWorker
 from loadtune.system import frameworks, torch_internals
 
+MARK = "mark"
+
 
 class Mark(NamedTuple):
     """One worker's news. With no `state`, its last one stands."""
@@ -96,7 +98,7 @@ def _forget_loaded_state(dataset: Any) -> None:
 
 
 class MarkedTransport(StockTransport):
-    """Unwraps the batches. Each one's note is its mark."""
+    """Unwraps the batches. Each one's mark goes in its notes."""
 
     def __init__(self, iterator: Iterator[Marked], plan: Plan, place: "StreamPlace") -> None:
         super().__init__(iterator, plan)
@@ -106,7 +108,8 @@ class MarkedTransport(StockTransport):
         while not (fetched := super().__next__()).batch.mark.has_batch:
             self._place.take_note(fetched.batch.mark)
             self._drawn -= 1
-        fetched.batch, fetched.note = fetched.batch.batch, fetched.batch.mark
+        fetched.notes[MARK] = fetched.batch.mark
+        fetched.batch = fetched.batch.batch
         return fetched
 
 
@@ -151,10 +154,10 @@ class StreamPlace(Place):
             before = self._before_last = copy.copy(self)
             before._marks, before._waiting = list(self._marks), set(self._waiting)
         self.batches += 1
-        self._has_marks &= isinstance(fetched.note, Mark)
+        self._has_marks &= MARK in fetched.notes
         if self._has_marks:
-            self.take_note(fetched.note)
-            self._turn = (fetched.note.worker + 1) % len(self._marks)
+            self.take_note(fetched.notes[MARK])
+            self._turn = (fetched.notes[MARK].worker + 1) % len(self._marks)
 
     def saved(self, without_last: bool = False) -> SavedStream | None:
         place = self._before_last if without_last and self._before_last else self

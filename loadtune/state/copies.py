@@ -1,11 +1,13 @@
 """Copies to read in this process, for when no forked child can do the reading."""
 
 import copy
+import ctypes
 import io
 import pickle
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,23 +16,26 @@ import torch
 from loadtune.pipeline.nested import PRIMITIVES, attributes
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
-from loadtune.screen.cells import Binding
-from loadtune.screen.device_use import reaches_device
-from loadtune.screen.objects import array_bytes, is_users_class, python_bytes, walk
-from loadtune.screen.state_watch import StateWatch, used_by
+from loadtune.state.cells import Cell, is_same
+from loadtune.state.graph import HELD, Graph
+from loadtune.state.kinds import is_used_up_by_reading
+from loadtune.system.code_owners import is_users_class
 from loadtune.system.rng import rng_kept
 from loadtune.system.snapshot import Snapshot
 
 T = TypeVar("T")
 
-# Rule of thumb, so that a copy for each trial takes less time than the trial.
-_CHEAP_PYTHON_BYTES, _CHEAP_ARRAY_BYTES = 8 * 2**20, 128 * 2**20
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
 def _held(place: int) -> Any:
     """Only a name: `_Unpacker` answers it from its own list."""
     raise AssertionError(place)
+
+
+def _never_finalized(make: Any, *arguments: Any) -> Any:
+    """Only a name, like `_held`."""
+    raise AssertionError(make, arguments)
 
 
 class _Packer(pickle.Pickler):
@@ -40,9 +45,11 @@ class _Packer(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.held: list[Any] = []
         self._shared = set(map(id, shared))
+        # The ids of the objects with a finalizer that were copied.
+        self.originals: set[int] = set()
 
     def reducer_override(self, item: Any) -> Any:
-        if item is _held:
+        if item is _held or item is _never_finalized:
             return NotImplemented
         if id(item) in self._shared or isinstance(item, _CODE):
             return self._hold(item)
@@ -57,7 +64,13 @@ class _Packer(pickle.Pickler):
             reduced = item.__reduce_ex__(4)
         except Exception:
             return self._hold(item)
-        return self._hold(item) if isinstance(reduced, str) else reduced
+        if isinstance(reduced, str):
+            return self._hold(item)
+        if hasattr(type(item), "__del__"):
+            self.originals.add(id(item))
+            make, arguments, *state = reduced
+            return _never_finalized, (make, *arguments), *state
+        return reduced
 
     def _hold(self, item: Any) -> Any:
         self.held.append(item)
@@ -68,11 +81,22 @@ class _Unpacker(pickle.Unpickler):
     """Reads what `_Packer` wrote."""
 
     held: list[Any]
+    immortal: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _held.__name__):
             return self.held.__getitem__
+        if (module, name) == (__name__, _never_finalized.__name__):
+            return partial(_make_immortal, self.immortal)
         return super().find_class(module, name)
+
+
+def _make_immortal(immortal: list[Any], make: Any, *arguments: Any) -> Any:
+    """Its `__del__` would delete or close what the original still uses, at exit if not sooner."""
+    item = make(*arguments)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+    immortal.append(item)
+    return item
 
 
 def _copy_array(array: Any) -> Any:
@@ -84,54 +108,55 @@ def _copy_array(array: Any) -> Any:
     return np.array(array, subok=not isinstance(array, np.memmap))
 
 
-def disposable_copy(item: T, shared: Sequence[Any] = ()) -> T:
+@contextmanager
+def disposable_copy(item: T, shared: Sequence[Any] = ()) -> Iterator[T]:
+    """No finalizer of the copy ever runs."""
     buffer = io.BytesIO()
     packer = _Packer(buffer, shared)
     packer.dump(item)
     buffer.seek(0)
     unpacker = _Unpacker(buffer)
     unpacker.held = packer.held
-    return unpacker.load()
-
-
-def is_cheap_to_copy(source: Source) -> bool:
-    nodes = walk(source)
-    small = python_bytes(nodes) < _CHEAP_PYTHON_BYTES and array_bytes(nodes) < _CHEAP_ARRAY_BYTES
-    return small and not reaches_device(nodes)
-
-
-def is_used_up_by_reading(item: Any) -> bool:
-    if isinstance(item, io.IOBase):
-        return not item.closed and item.readable() and not item.seekable()
-    if isinstance(item, types.GeneratorType):
-        return item.gi_frame is not None
-    return hasattr(type(item), "__next__")
+    immortal = unpacker.immortal = []
+    try:
+        yield unpacker.load()
+    finally:
+        # Only their empty shells stay. A `__reduce__` may have given back an object that is in use.
+        for each in immortal:
+            if id(each) not in packer.originals:
+                attributes(each).clear()
 
 
 @contextmanager
-def protected(source: Source) -> Iterator[Source]:
-    """A copy of `source`. What it still shares, such as globals and open files, is put back."""
-    twin = disposable_copy(source)
-    originals = walk(source)
-    original_ids = {id(node.item) for node in originals}
+def copy_in_process(source: Source) -> Iterator[Source]:
+    """What the copy still shares, such as globals and open files, is put back."""
+    originals = {id(node.item) for node in Graph.of(source, HELD).nodes}
     snapshot = Snapshot()
-    for path, item, _ in walk(twin):
-        if id(item) not in original_ids or isinstance(item, (*PRIMITIVES, *_CODE)):
-            continue
-        if is_used_up_by_reading(item):
-            raise one_shot_error(path)
-        if not isinstance(item, np.memmap):
-            snapshot.keep(item)
-        if is_users_class(type(item)):
-            snapshot.keep(attributes(item))
-    for cell in StateWatch(used_by(twin), quick=True).cells:
-        if isinstance(cell, Binding) and not cell.place.travels:
-            snapshot.on_restore(lambda c: c.has_changed() and c.put(c.was), cell)
-    try:
-        with rng_kept():
-            yield twin
-    finally:
-        snapshot.restore()
+    with disposable_copy(source) as twin:
+        graph = Graph.of(twin, HELD)
+        for node in graph.nodes:
+            item = node.item
+            if id(item) not in originals or isinstance(item, (*PRIMITIVES, *_CODE)):
+                continue
+            if is_used_up_by_reading(item):
+                raise one_shot_error(node.path)
+            if not isinstance(item, np.memmap):
+                snapshot.keep(item)
+            if is_users_class(type(item)):
+                snapshot.keep(attributes(item))
+        for cell in graph.variables:
+            if not cell.place.travels:
+                snapshot.on_restore(_undo_if_changed, cell)
+        try:
+            with rng_kept():
+                yield twin
+        finally:
+            snapshot.restore()
+
+
+def _undo_if_changed(cell: Cell) -> None:
+    if not is_same(cell.read(), cell.was):
+        cell.undo()
 
 
 def one_shot_error(path: str) -> LoadtuneError:

@@ -1,0 +1,1 @@
+"""Guards for reading that loadtune has moved. The job must not be able to tell."""

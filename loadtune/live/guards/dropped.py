@@ -1,0 +1,117 @@
+"""Reading in the loop's process, for a user who had it in workers, where its writes were lost."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+from loadtune.live.guards.terms import GuardTerms, HazardMet
+from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.nested import attributes, every_part
+from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.records.findings import Finding, Hazard, finding
+from loadtune.state import arrays
+from loadtune.state.cells import Cell, Form, shortest_path
+from loadtune.state.graph import Graph
+from loadtune.state.modes import Modes
+from loadtune.state.reading import ReadingWatch, blind_spot, judge_batch
+from loadtune.state.stores import ContainerStore, are_constant
+from loadtune.system.failures import Failure
+from loadtune.system.snapshot import Snapshot
+from loadtune.system.stopwatch import Cost
+
+# A batch is made again once its writes have proved harmless, and may then meet others.
+_ATTEMPTS = 3
+
+
+class DroppedWorkersGuard(Fetcher):
+    """Undoes any write to the user's dataset that is not harmless, and fails that batch.
+
+    It reads under `modes`, which the user's workers would have had.
+    """
+
+    def __init__(
+        self,
+        terms: GuardTerms,
+        modes: Modes,
+        make: Callable[[Source, bool], Fetcher],
+        source: Source,
+        alone: bool,
+    ) -> None:
+        self.source = source
+        self._terms = terms
+        self._modes = modes
+        self._inner = make(source, alone)
+        self._watch: ReadingWatch | None = None
+
+    def fetch(self, request: Request) -> FetchedBatch:
+        with nullcontext() if Modes.now() == self._modes else self._modes.entered():
+            outcome = self._guarded(request)
+        if isinstance(outcome, FetchedBatch):
+            return outcome
+        note = finding("keeps-state", outcome.message)
+        self._terms.on_harm(Hazard(note, min_workers=1, harmful=False))
+        failure = Failure(HazardMet(note.message), "watching the dataset")
+        return FetchedBatch(request.number, None, Cost(time.perf_counter(), 0, 0, 0), failure)
+
+    def _guarded(self, request: Request) -> FetchedBatch | Finding:
+        for _ in range(_ATTEMPTS):
+            began = time.thread_time()
+            if self._watch is None or self._watch.watch.changes():
+                self._watch = self._look(request)
+                began = time.thread_time()
+            watch = self._watch
+            if cause := blind_spot(watch.watch):
+                return cause
+            watch.before(request)
+            records = _snapshot_of(watch.records_of(request))
+            seconds = time.thread_time() - began
+            fetched = self._inner.fetch(request)
+            cells = [cell for cell in watch.changes() if not watch.is_set_up(cell)]
+            if not cells:
+                return self._terms.weigh_look(watch.watch, seconds, fetched.cost.seconds) or fetched
+            self._undo(cells, records)
+            task = partial(judge_batch, request, self._terms.memo)
+            judgement = self._terms.on_copy(self.source, task)
+            if judgement is None or judgement.cause or judgement.memo == self._terms.memo:
+                break
+            self._terms.memo.update(judgement.memo)
+            self._watch = None
+        message = f"Reading changes {shortest_path(cells)}, which lasts only as long as a worker."
+        return finding("keeps-state", message)
+
+    def _look(self, request: Request) -> ReadingWatch:
+        memo = self._terms.memo
+        if self._terms.needs_row_rules(self.source, Graph.of(self.source, skipped=memo.harmless)):
+            self._terms.learn_row_rules(self.source, request.keys)
+        watch = ReadingWatch(self.source, memo)
+        whole = [s for s in watch.watch.graph.stores if s.place.path not in (memo.row_rules or ())]
+        deep = [
+            store.item for store in whole if isinstance(store, ContainerStore) and store.is_deep
+        ]
+        self._records = _snapshot_of([] if watch.watch.too_large else deep)
+        stores = (store.item for store in watch.watch.graph.stores)
+        self._frames = {id(f): arrays.frame_restorer(f) for f in filter(arrays.is_frame, stores)}
+        return watch
+
+    def _undo(self, cells: list[Cell], records: Snapshot) -> None:
+        for cell in cells:
+            cell.undo()
+        # A digest tells that a record or a frame has changed, but not how.
+        if signs := [cell for cell in cells if cell.form in (Form.SIGN, Form.OUTLINE)]:
+            records.restore()
+            self._records.restore()
+            for store in self._frames.keys() & {id(cell.store) for cell in signs}:
+                self._frames[store]()
+
+
+def _snapshot_of(collections: list[object]) -> Snapshot:
+    snapshot = Snapshot()
+    for collection in collections:
+        members = list(collection.values() if isinstance(collection, dict) else collection)  # type: ignore[call-overload]
+        for part in () if are_constant(members) else every_part(members):
+            snapshot.keep(part)
+            snapshot.keep(attributes(part))
+    return snapshot

@@ -1,0 +1,166 @@
+"""The worker's half of the guard on shared state: it tells what each batch was made from."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.records.findings import Finding, finding
+from loadtune.state import arrays
+from loadtune.state.digest import digest_of
+from loadtune.state.files.guard import entered_guard
+from loadtune.state.graph import Graph
+from loadtune.state.inputs import InputRecorder, Inputs
+from loadtune.state.kinds import is_constant
+from loadtune.state.modes import Modes
+from loadtune.state.reading import ReadingWatch, not_comparable
+from loadtune.state.remake import remake
+from loadtune.state.sandbox import unshare_memory
+from loadtune.state.stores import are_constant
+from loadtune.state.summary import Summary
+from loadtune.state.writes import StateMemo
+
+NOTE = "state"
+# Of the loop's time: what making samples again may take, unless nothing else can see some state.
+_REMAKING_SHARE = 0.005
+
+
+class StateNote(NamedTuple):
+    """What a worker sends with a batch."""
+
+    # Why the batch must not be used.
+    cause: Finding | None
+    # Set where the worker has learnt something new.
+    memo: StateMemo | None
+    rows: dict[str, int]
+    inputs: Inputs
+    # The batch's first sample, where the loop's process is to make it again.
+    sample: Summary | None
+
+
+class ParentState(NamedTuple):
+    """What a spawned worker does not get with the dataset."""
+
+    modes: Modes
+    # Digests of globals, closures and class attributes, by path.
+    values: dict[str, int]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "ParentState":
+        return cls(Modes.now(), _left_behind(graph))
+
+
+class StateCheck(Fetcher):
+    """In a worker, it vouches for no batch whose making left something for the loop to read.
+
+    `remakers` is the count of workers that share the loop's time for remakes; with 0, none is made.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[Source, bool], Fetcher],
+        memo: StateMemo,
+        parent: ParentState | None,
+        remakers: int,
+        source: Source,
+        alone: bool,
+    ) -> None:
+        self.source = source.plain()
+        self._inner = make(source, alone)
+        self._memo = memo
+        self._parent = parent
+        self._remakers = remakers
+        self._cause: Finding | None = None
+
+    def enter_worker(self, worker: int) -> None:
+        graph = Graph.of(self.source, skipped=self._memo.scratch, shallow=self._memo.caches)
+        unshare_memory(graph)
+        if self._parent is not None:
+            self._for_good = ExitStack()
+            self._for_good.enter_context(self._parent.modes.entered())
+            self._cause = _first_unlike(_left_behind(graph), self._parent.values)
+        self._inner.enter_worker(worker)
+        self._watch = ReadingWatch(self.source, self._memo)
+        self._inputs = InputRecorder(entered_guard())
+        self._logs = graph.logs
+        self._sent_memo = deepcopy(self._memo)
+        self._remade_at = time.perf_counter()
+        self._is_first = True
+
+    def fetch(self, request: Request) -> FetchedBatch:
+        rows = {} if self.source.iterable else self._watch.before(request)
+        self._inputs.start()
+        try:
+            fetched = self._inner.fetch(request)
+        finally:
+            flush(self._logs)
+        inputs = self._inputs.stop()
+        sample = None
+        if self.source.iterable:
+            self._cause = self._cause or self._watch.after_stream_batch(self._is_first)
+        elif fetched.failure is None and self._cause is None:
+            self._cause = self._watch.after(request, fetched.batch)
+            sample = self._remade(request, fetched) if self._cause is None else None
+        self._is_first = False
+        fetched.notes[NOTE] = StateNote(self._cause, self._new_memo(), rows, inputs, sample)
+        return fetched
+
+    def _new_memo(self) -> StateMemo | None:
+        if self._memo == self._sent_memo:
+            return None
+        self._sent_memo = deepcopy(self._memo)
+        return self._sent_memo
+
+    def _remade(self, request: Request, fetched: FetchedBatch) -> Summary | None:
+        opaque = self._watch.watch.graph.opaque
+        seconds = fetched.cost.seconds / len(self.source.one_by_one(request.keys))
+        waited = time.perf_counter() - self._remade_at
+        if not self._remakers or not (
+            opaque or waited * _REMAKING_SHARE > seconds * self._remakers
+        ):
+            return None
+        self._remade_at = time.perf_counter()
+        # Reading in the loop's process would leave a cache or a handle there.
+        is_traceless = not (self._memo.caches or self._memo.set_up)
+        sample = remake(self.source, request, self._watch.draws) if is_traceless else None
+        if sample is None and opaque:
+            self._cause = not_comparable(opaque[0], "keeps its state where it cannot be compared")
+        return sample
+
+
+def flush(logs: list[Any]) -> None:
+    """A fork would write what is in their buffers a second time, and never write its own."""
+    for log in logs:
+        with suppress(OSError, ValueError):
+            log.flush()
+
+
+def _left_behind(graph: Graph) -> dict[str, int]:
+    """The plain values that a spawned worker has from its own imports, and not from its parent."""
+    values = {}
+    for cell in graph.variables:
+        # A spawned worker knows the script by another `__name__`.
+        is_own = not cell.place.travels and "__" not in cell.path
+        if is_own and cell.was is not None and is_constant(type(cell.was)):
+            values[cell.path] = digest_of(cell.was)
+    for store in graph.stores:
+        item = store.item
+        if store.place.travels or "__" in store.place.path:
+            continue
+        members = list(item.values()) if isinstance(item, dict) else item
+        if arrays.has_arrays(item) or (isinstance(members, list) and are_constant(members)):
+            values[f"{store.place.path}[...]"] = digest_of(item)
+    return values
+
+
+def _first_unlike(own: dict[str, int], parents: dict[str, int]) -> Finding | None:
+    for path, digest in own.items():
+        if parents.get(path, digest) != digest:
+            message = f"Reading uses {path}, and a spawned worker has another value for it."
+            return finding("shared-state", message)
+    return None

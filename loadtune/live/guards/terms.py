@@ -1,0 +1,90 @@
+"""What a loader's guards share."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from loadtune.pipeline.source import Source
+from loadtune.records.errors import LoadtuneError
+from loadtune.records.findings import Finding, Hazard
+from loadtune.screen.static_checks import no_room_for_copy
+from loadtune.state.cells import Cell
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.graph import Graph
+from loadtune.state.reading import learn_row_rules, too_slow_to_compare
+from loadtune.state.sandbox import WRITES_FILES, ConnectionUsed, Sandbox, TaskError
+from loadtune.state.watch import Watch
+from loadtune.state.writes import StateMemo
+from loadtune.system import fork
+from loadtune.system.failures import ReaderLost
+from loadtune.system.rng import may_borrow_rngs
+from loadtune.system.workers import OutOfTime
+
+T = TypeVar("T")
+
+# Rule of thumb: the loop waits for a copy, which reads a few samples.
+_COPY_SECONDS = 10.0
+_LEARNING_SAMPLES = 16
+# One slow look may be chance.
+_SLOW_LOOKS = 3
+
+
+class HazardMet(Exception):
+    """Fails a batch, so that it is made again under the user's settings."""
+
+
+@dataclass
+class GuardTerms:
+    """`on_harm` hears why the user's own settings must come back."""
+
+    on_harm: Callable[[Hazard], None]
+    ignore: tuple[str, ...]
+    own_workers: int
+    # Tensors up to this size leave a worker through its pipe.
+    piped_bytes: int = 0
+    memo: StateMemo = field(default_factory=StateMemo)
+    # Set once state has changed between `iter()` and the first batch, so workers then wait.
+    starts_late: bool = False
+    # The changes by which the loop has made the workers stale.
+    loop_changes: list[Cell] = field(default_factory=list)
+    _slow_looks: int = 0
+
+    @property
+    def watches_state(self) -> bool:
+        return "shared-state" not in self.ignore
+
+    @property
+    def guards_files(self) -> bool:
+        return WRITES_FILES not in self.ignore
+
+    def on_copy(
+        self, source: Source, task: Callable[[Source], T], seconds: float = _COPY_SECONDS
+    ) -> T | None:
+        """None if no copy could answer."""
+        forks = fork.can_isolate(source.method)
+        if not forks and (not may_borrow_rngs() or no_room_for_copy(source)):
+            return None
+        sandbox = Sandbox(source, forks, self.guards_files)
+        try:
+            return sandbox.run(task, time.perf_counter() + seconds)
+        except (OutOfTime, ReaderLost, ConnectionUsed, TaskError, WriteStopped, LoadtuneError):
+            return None
+
+    def needs_row_rules(self, source: Source, graph: Graph) -> bool:
+        if self.memo.row_rules is not None or source.iterable:
+            return False
+        return bool(Watch(graph, compares_large=False).large)
+
+    def learn_row_rules(self, source: Source, keys: Any) -> None:
+        """From one batch's keys, unless the screen has done so."""
+        first, *rest = source.one_by_one(keys)
+        items = [first, *reversed(rest)][:_LEARNING_SAMPLES]
+        self.memo.row_rules = self.on_copy(source, partial(learn_row_rules, items, self.memo)) or {}
+
+    def weigh_look(self, watch: Watch, seconds: float, batch_seconds: float) -> Finding | None:
+        """Set once comparing has taken too long for several batches in a row."""
+        cause = too_slow_to_compare(watch, seconds, batch_seconds)
+        self._slow_looks = self._slow_looks + 1 if cause else 0
+        return cause if self._slow_looks >= _SLOW_LOOKS else None

@@ -1,0 +1,126 @@
+"""Tells whether code drew a random number, from any generator that can be watched."""
+
+import ctypes
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadtune.system.calls import calls_heard
+from loadtune.system.code_owners import is_library, is_loadtune
+from loadtune.system.rng import MT19937_STATE_BYTES, RngState, derive_seed
+from loadtune.system.snapshot import (
+    generator_state,
+    seed_generator,
+    set_generator_state,
+    state_digest,
+)
+
+_numpy_random: Any = np.random
+_CLOCKS = frozenset({"time", "time_ns", "now"})
+_ENTROPY = frozenset({"urandom", "getrandom"})
+_NOTED = _CLOCKS | _ENTROPY | {"seed", "getpid"}
+_SEEDING = random.Random.seed.__code__
+_WORKER_INFO = torch.utils.data.get_worker_info.__code__
+
+OnCall = Callable[[FrameType, str], None]
+
+
+class GeneratorStates:
+    """Some generators as they stand now; with `has_globals`, the global ones too."""
+
+    def __init__(self, generators: Sequence[Any], *, has_globals: bool) -> None:
+        self._states = [(generator, generator_state(generator)) for generator in generators]
+        self._globals = RngState() if has_globals else None
+
+    def restore(self) -> None:
+        for generator, state in self._states:
+            set_generator_state(generator, state)
+        if self._globals is not None:
+            self._globals.restore()
+
+
+class Draws:
+    """Watches the global generators, and the dataset's `own`."""
+
+    def __init__(self, own: Sequence[Any]) -> None:
+        self.own = own
+        # Counted within `closely`: new, unseeded generators and looks at the clock; and questions
+        # about which process or worker this is.
+        self.entropy = 0
+        self.looks_at_process = 0
+        self._clean_numpy = b""
+
+    def position(self) -> tuple[Any, ...]:
+        """Of all the generators."""
+        own = [state_digest(generator_state(generator)) for generator in self.own]
+        tensor = torch.default_generator.get_state().numpy().tobytes()
+        return tensor, self._numpy_position(), own, random.getstate()
+
+    def mark(self) -> tuple[Any, ...]:
+        """Two marks are equal if nothing was drawn between them."""
+        return self.entropy, self.position()
+
+    def save(self) -> GeneratorStates:
+        return GeneratorStates(self.own, has_globals=True)
+
+    def save_own(self) -> GeneratorStates:
+        return GeneratorStates(self.own, has_globals=False)
+
+    def seed_own(self, salt: object) -> None:
+        for number, generator in enumerate(self.own):
+            seed_generator(generator, derive_seed(salt, number))
+
+    @contextmanager
+    def taken_back(self) -> Iterator[None]:
+        saved = self.save()
+        try:
+            yield
+        finally:
+            saved.restore()
+
+    @contextmanager
+    def closely(self, also: OnCall | None = None) -> Iterator[None]:
+        """Counts what leaves no trace in a generator. It costs up to a microsecond for each call.
+
+        `also` hears of each call and return.
+        """
+
+        def on_call(frame: FrameType, event: str, callee: Any) -> None:
+            if event == "c_return":
+                return
+            if event == "c_call":
+                if (name := getattr(callee, "__name__", "")) in _NOTED:
+                    self._note(frame, name, callee)
+            elif event == "call" and frame.f_code is _SEEDING:
+                self.entropy += frame.f_locals.get("a") is None
+            elif event == "call" and frame.f_code is _WORKER_INFO:
+                self.looks_at_process += 1
+            if also is not None:
+                also(frame, event)
+
+        with calls_heard(on_call):
+            yield
+
+    def _note(self, frame: FrameType, name: str, callee: Any) -> None:
+        path = frame.f_code.co_filename
+        is_users = not is_library(path) and not is_loadtune(path)
+        is_reseeding = name == "seed" and type(getattr(callee, "__self__", None)) is torch.Generator
+        if name in _ENTROPY or is_reseeding or (name in _CLOCKS and is_users):
+            self.entropy += 1
+        elif name == "getpid" and is_users:
+            self.looks_at_process += 1
+
+    def _numpy_position(self) -> Any:
+        """Taking NumPy's spare normal draw moves no state, and asking for that is slow."""
+        bits = _numpy_random.get_bit_generator()
+        if type(bits) is not np.random.MT19937:
+            return state_digest(np.random.get_state(legacy=False))
+        raw = ctypes.string_at(bits.ctypes.state_address, MT19937_STATE_BYTES)
+        if raw != self._clean_numpy and not _numpy_random.get_state(legacy=False)["has_gauss"]:
+            self._clean_numpy = raw
+        return raw, raw == self._clean_numpy

@@ -1,0 +1,159 @@
+"""Applies the write policy to Python's own calls, through an audit hook. It works on any system."""
+
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+from loadtune.state.files.policy import WritePolicy
+from loadtune.system import torch_internals
+
+Listener = Callable[[str, tuple[Any, ...]], None]
+
+_COMMANDS = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"})
+_NEW_NAMES = frozenset({"tempfile.mkstemp", "tempfile.mkdtemp"})
+_EVENTS = _COMMANDS | _NEW_NAMES
+_EVENTS |= {"open", "os.listdir", "os.scandir", "sqlite3.connect"}
+_EVENTS |= {"os.remove", "os.rmdir", "shutil.rmtree", "os.rename", "os.mkdir", "os.link"}
+_EVENTS |= {"os.symlink", "os.truncate", "os.chmod"}
+# Programs often cut a UUID short.
+_TOKEN_LETTERS = 6
+
+_listeners: list[Listener] = []
+_thread = threading.local()
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Tells `listener` of each file event, in any thread."""
+    _install_hook()
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """Keeps this thread's events from the listeners."""
+    was_muted = getattr(_thread, "is_muted", False)
+    _thread.is_muted = True
+    try:
+        yield
+    finally:
+        _thread.is_muted = was_muted
+
+
+def is_heard() -> bool:
+    return not getattr(_thread, "is_muted", False)
+
+
+@cache
+def _install_hook() -> None:
+    """Python cannot remove a hook, so there is one, which does nothing while nobody listens."""
+    sys.addaudithook(_hook)
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if _listeners and event in _EVENTS and is_heard():
+        with unheard():
+            for listener in _listeners[::-1]:
+                listener(event, arguments)
+
+
+@contextmanager
+def tokens_reported(report: Callable[[str], None]) -> Iterator[None]:
+    """Tells `report` of each random text from which a unique name could be made."""
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _NEW_NAMES:
+            report(_stem(arguments[0]))
+
+    def reporting(function: Any, token_of: Any, /, *args: Any, **kwargs: Any) -> Any:
+        value = function(*args, **kwargs)
+        if len(token := token_of(value)) >= _TOKEN_LETTERS:
+            report(token)
+        return value
+
+    sources = (os, "urandom", _hex), (secrets, "token_bytes", _hex), (tempfile, "mktemp", _stem)
+    with ExitStack() as stack:
+        stack.enter_context(listening(on_event))
+        for module, name, token_of in sources:
+            function = getattr(module, name)
+            stack.callback(setattr, module, name, function)
+            setattr(module, name, partial(reporting, function, token_of))
+        yield
+
+
+def _hex(drawn: bytes) -> str:
+    return drawn.hex()[:_TOKEN_LETTERS]
+
+
+def _stem(path: Any) -> str:
+    return os.path.splitext(os.path.basename(os.fsdecode(path)))[0]
+
+
+@contextmanager
+def policy_applied(
+    policy: WritePolicy,
+    on_effect: Callable[[str], None],
+    *,
+    allows_commands: bool,
+    applies: Callable[[], bool] = lambda: True,
+) -> Iterator[None]:
+    """Calls `on_effect` with the words for each effect, before it happens. That must not return."""
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if not applies():
+            return
+        if event in _COMMANDS and not allows_commands:
+            on_effect("run a command, which could write files")
+        elif effect := _objection(policy, event, arguments):
+            on_effect(effect)
+
+    def before_save(path: str) -> None:
+        _hook("open", (path, "wb", os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+
+    with (
+        listening(on_event),
+        tokens_reported(policy.add_token),
+        torch_internals.saves_announced(before_save),
+    ):
+        yield
+
+
+def _objection(policy: WritePolicy, event: str, arguments: tuple[Any, ...]) -> str | None:
+    """What the call would do, in words, if it is not allowed."""
+    if event == "os.rename":
+        path, target = _path(arguments[0], arguments[2]), _path(arguments[1], arguments[3])
+        return policy.objection_to_rename(path, target) if path and target else None
+    if event in ("os.remove", "os.rmdir") and (path := _path(*arguments)):
+        return None if policy.allows_delete(path) else f"delete {path}"
+    if event == "shutil.rmtree" and (path := _path(*arguments)):
+        return None if policy.is_own(path) or not os.path.exists(path) else f"delete {path}"
+    if event == "open" and (path := _path(arguments[0])):
+        return None if policy.allows_open(path, arguments[2]) else f"write {path}"
+    if event in ("os.truncate", "os.chmod") and (path := _path(arguments[0])):
+        return None if policy.allows_write(path) else f"change {path}"
+    if event == "os.mkdir" and (path := _path(arguments[0], arguments[-1])):
+        return None if policy.allows_make(path) else f"make {path}"
+    if event in ("os.link", "os.symlink") and (path := _path(arguments[1], arguments[-1])):
+        return None if policy.allows_make(path) else f"make {path}"
+    return None
+
+
+def _path(name: Any, folder: int | None = None) -> str | None:
+    """None for a descriptor, and for a name within a folder that only Linux can name."""
+    if isinstance(name, int):
+        return None
+    if folder is None or folder < 0:
+        return os.path.abspath(os.fsdecode(name))
+    with suppress(OSError):
+        return os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(name))
+    return None

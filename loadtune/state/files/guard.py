@@ -1,0 +1,208 @@
+"""Guards files from child processes."""
+
+import os
+import socket
+import subprocess
+import sys
+import uuid
+from array import array
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import loadtune
+from loadtune.records.findings import Finding, finding
+from loadtune.state.files import audit, seccomp
+from loadtune.state.files.policy import Stamp, WritePolicy, is_system_path, write_report
+from loadtune.system import descriptors, torch_internals
+from loadtune.system.interrupts import ctrl_c_deferred
+
+# It skips `loadtune/__init__.py`, whose imports would take longer than the rest of its start.
+_START_SUPERVISOR = """
+import sys
+sys.modules["loadtune"] = package = type(sys)("loadtune")
+package.__path__ = [sys.argv.pop(1)]
+from loadtune.state.files.supervisor import main
+main()
+"""
+# Room for the names of some thousands of files in one batch.
+_PIPE_BYTES = 2**20
+# Rule of thumb: for the supervisor to delete a copy's temporary files.
+_CLEANING_SECONDS = 5.0
+
+
+class WriteStopped(Exception):
+    """Guarded code was stopped before it had an effect. The message is what it would have done."""
+
+    @property
+    def finding(self) -> Finding:
+        message = f"Reading would {self}. loadtune stopped that, and your settings stand."
+        return finding("writes-files", message)
+
+
+class GuardAddress(NamedTuple):
+    """What a child needs to enter a guard. `supervisor` is 0 where there is none."""
+
+    report: str
+    supervisor: int = 0
+
+    @property
+    def socket_name(self) -> str:
+        return f"\0{os.path.basename(self.report)}"
+
+
+class FileGuard:
+    """The parent's side. Each child passes `address` to `enter_guard`, and is killed if it is
+    about to change a file. With `deletes_made`, no temporary file of theirs outlives the guard.
+
+    Unless it `is_on`, it has no address and does nothing.
+    """
+
+    def __init__(self, *, is_on: bool, deletes_made: bool) -> None:
+        self._pid = os.getpid()
+        self._deletes_made = deletes_made
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self.address: GuardAddress | None = None
+        if not is_on:
+            return
+        folder = torch_internals.share_temp_folder()
+        self.address = GuardAddress(os.path.join(folder, f"loadtune-{uuid.uuid4().hex}"))
+        if seccomp.is_available() and _entered is None:
+            self._supervisor = self._start_supervisor(self.address)
+            self.address = self.address._replace(supervisor=self._supervisor.pid)
+
+    def raise_if_stopped(self) -> None:
+        if self.address is not None and os.path.exists(self.address.report):
+            raise WriteStopped(os.fsdecode(Path(self.address.report).read_bytes())) from None
+
+    def close(self) -> None:
+        """Call it once the children have ended."""
+        if self._pid != os.getpid() or self.address is None:
+            return
+        supervisor, self._supervisor = self._supervisor, None
+        if supervisor is not None:
+            with ctrl_c_deferred(), supervisor:
+                if self._deletes_made:
+                    with suppress(subprocess.TimeoutExpired):
+                        supervisor.communicate(b"\n", _CLEANING_SECONDS)
+                supervisor.kill()
+        with suppress(FileNotFoundError):
+            os.remove(self.address.report)
+
+    def _start_supervisor(self, address: GuardAddress) -> "subprocess.Popen[bytes]":
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server, audit.unheard():
+            server.bind(address.socket_name)
+            server.listen(socket.SOMAXCONN)
+            arguments = [
+                os.path.dirname(loadtune.__file__),
+                str(server.fileno()),
+                str(self._pid),
+                address.report,
+                "delete" if self._deletes_made else "",
+            ]
+            return subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START_SUPERVISOR, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[server.fileno()],
+                # A signal to the whole job must not end it before the workers.
+                start_new_session=True,
+            )
+
+
+class EnteredGuard:
+    """The child's side. It lasts as long as the process, and covers what that forks or runs."""
+
+    def __init__(self, address: GuardAddress, reports_reads: bool) -> None:
+        self._address = address
+        self._reads: int | None = None
+        self._for_good = ExitStack()
+        self.policy = WritePolicy(os.path.dirname(address.report))
+        self.policy.add_process(os.getpid())
+        if address.supervisor and self._connect(reports_reads):
+            self._for_good.enter_context(audit.tokens_reported(self._add_token))
+        else:
+            hooks = audit.policy_applied(self.policy, self.stop, allows_commands=False)
+            self._for_good.enter_context(hooks)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._add_this_process)
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [] if self._reads is None else [self._reads, self._connection.fileno()]
+
+    def stop(self, effect: str) -> NoReturn:
+        with audit.unheard():
+            write_report(self._address.report, effect)
+        os._exit(1)
+
+    def take_reads(self) -> dict[str, Stamp]:
+        """The files that C libraries and commands have opened since the last call.
+
+        Raises if the supervisor has gone, since calls may then have failed.
+        """
+        if self._reads is None:
+            return {}
+        try:
+            text = os.fsdecode(os.read(self._reads, _PIPE_BYTES))
+        except BlockingIOError:
+            return {}
+        if not text:
+            raise ChildProcessError("the process that guards its files has ended")
+        lines = (line.partition(":") for line in reversed(text.split("\0")[:-1]))
+        return {path: tuple(map(int, stamp.split())) or None for stamp, _, path in lines}
+
+    def _connect(self, reports_reads: bool) -> bool:
+        import fcntl
+
+        torch_internals.start_sharing_manager()
+        files = [file for file in descriptors.open_for_writing() if not is_system_path(file.path)]
+        readable = [file.number for file in files if not file.is_log]
+        logs = [file.number for file in files if file.is_log]
+        seccomp.show_memory_to(self._address.supervisor)
+        self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._connection.settimeout(None)
+        self._connection.connect(self._address.socket_name)
+        if (listener := seccomp.install(readable, logs, reports_reads)) is None:
+            return False
+        self._reads, far_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        if reports_reads:
+            with suppress(OSError):
+                fcntl.fcntl(far_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        message = " ".join(["filter", *(str(file.inode) for file in files)])
+        attached = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [listener, far_end]))
+        self._connection.sendmsg([message.encode()], [attached])
+        os.close(listener)
+        os.close(far_end)
+        return True
+
+    def _add_token(self, token: str) -> None:
+        self.policy.add_token(token)
+        self._send(f"token {token}")
+
+    def _add_this_process(self) -> None:
+        self.policy.add_process(os.getpid())
+        if self._reads is not None:
+            seccomp.show_memory_to(self._address.supervisor)
+            self._send(f"process {os.getpid()}")
+
+    def _send(self, message: str) -> None:
+        # If the supervisor has gone, `take_reads` tells.
+        with suppress(OSError):
+            self._connection.send(os.fsencode(message))
+
+
+_entered: EnteredGuard | None = None
+
+
+def enter_guard(address: GuardAddress, *, reports_reads: bool = False) -> EnteredGuard:
+    """For a child process only. One that has inherited a guard stays in that."""
+    global _entered
+    if _entered is None:
+        _entered = EnteredGuard(address, reports_reads)
+    return _entered
+
+
+def entered_guard() -> EnteredGuard | None:
+    return _entered

@@ -1,0 +1,63 @@
+"""Guards files from code that runs in the user's own process. Only Python's own calls are seen."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from loadtune.state.files import audit
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.files.policy import WritePolicy
+
+_thread = threading.local()
+
+
+class _Stop(BaseException):
+    """Passes through the `except Exception` of code that retries."""
+
+
+class ThreadGuard:
+    """While it is `installed`, a `with` block guards the calling thread and raises WriteStopped.
+
+    Entering it is cheap enough to do for each timed step. Of two blocks, the inner one applies.
+    """
+
+    def __init__(
+        self, policy: WritePolicy, *, allows_commands: bool, covers_new_threads: bool
+    ) -> None:
+        self._policy = policy
+        self._allows_commands = allows_commands
+        self._covers_new_threads = covers_new_threads
+        self._pid = os.getpid()
+        self._older_threads = set(threading.enumerate())
+        self._effect: str | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with audit.policy_applied(
+            self._policy, self._stop, allows_commands=self._allows_commands, applies=self._applies
+        ):
+            yield
+
+    def __enter__(self) -> None:
+        self._outer = getattr(_thread, "guard", None)
+        _thread.guard = self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        _thread.guard = self._outer
+        effect, self._effect = self._effect, None
+        # The guarded code may have caught the first exception, or raised another in its place.
+        if effect is not None and kind is not KeyboardInterrupt:
+            raise WriteStopped(effect) from None
+
+    def _applies(self) -> bool:
+        if os.getpid() != self._pid:
+            return False
+        if (guard := getattr(_thread, "guard", None)) is not None:
+            return guard is self
+        return self._covers_new_threads and threading.current_thread() not in self._older_threads
+
+    def _stop(self, effect: str) -> NoReturn:
+        self._effect = self._effect or effect
+        raise _Stop

@@ -1,0 +1,136 @@
+"""The files and environment variables that a batch was made from.
+
+A worker notes them as it reads, and the loop's process looks at them again when the batch is due.
+"""
+
+import os
+import stat
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from loadtune.state.files import audit
+from loadtune.state.files.guard import EnteredGuard
+from loadtune.state.files.policy import Stamp, is_system_path, stamp_of, stat_file
+from loadtune.system.code_owners import is_library
+
+# Rule of thumb: what reading loads once and keeps is among the first files that it opens.
+_LASTING_FILES = 8
+_CODE = (".py", ".pyc", ".so")
+
+
+@dataclass
+class Inputs:
+    """Each as reading found it."""
+
+    files: dict[str, Stamp] = field(default_factory=dict)
+    # Those of which it only asked whether they exist.
+    folders: list[str] = field(default_factory=list)
+    variables: dict[str, str | None] = field(default_factory=dict)
+
+    def first_changed(self) -> str | None:
+        for path, stamp in self.files.items():
+            if stamp_of(path) != stamp:
+                return f"the file {path}"
+        for path in self.folders:
+            if not os.path.isdir(path):
+                return f"the folder {path}"
+        for name, value in self.variables.items():
+            if os.environ.get(name) != value:
+                return f"the environment variable {name}"
+        return None
+
+
+class InputRecorder:
+    """For a worker only, since it wraps `os.stat` and `os.environ` for good."""
+
+    def __init__(self, guard: EnteredGuard | None) -> None:
+        self._guard = guard
+        self._inputs = Inputs()
+        self._lasting: dict[str, Stamp] | None = None
+        self._is_recording = False
+        self._for_good = ExitStack()
+        self._for_good.enter_context(audit.listening(self._on_event))
+        os.stat = self._stat  # type: ignore[assignment]
+        self._record_environment()
+
+    def start(self) -> None:
+        if self._guard is not None:
+            self._guard.take_reads()
+        self._inputs = Inputs()
+        self._is_recording = True
+
+    def stop(self) -> Inputs:
+        self._is_recording = False
+        inputs = self._inputs
+        if self._guard is not None:
+            reads = self._guard.take_reads()
+            inputs.files |= {path: reads[path] for path in reads if self._is_input(path)}
+        if self._lasting is None:
+            self._lasting = dict(islice(inputs.files.items(), _LASTING_FILES))
+        inputs.files |= self._lasting
+        return inputs
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._is_recording and event in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
+            path = self._new_path(arguments[0])
+            # Python opens a temporary file by the name of its folder.
+            if path is not None and not (event == "open" and _writes(arguments[2])):
+                self._inputs.files[path] = stamp_of(path)
+                if event == "sqlite3.connect":
+                    self._inputs.files[f"{path}-wal"] = stamp_of(f"{path}-wal")
+
+    def _stat(self, name: Any, **options: Any) -> os.stat_result:
+        is_plain = self._is_recording and not options.get("dir_fd") and audit.is_heard()
+        path = self._new_path(name) if is_plain else None
+        try:
+            status = stat_file(name, **options)
+        except FileNotFoundError:
+            if path is not None:
+                self._inputs.files[path] = None
+            raise
+        if path is not None and stat.S_ISDIR(status.st_mode):
+            self._inputs.folders.append(path)
+        elif path is not None:
+            self._inputs.files[path] = stamp_of(path)
+        return status
+
+    def _new_path(self, name: Any) -> str | None:
+        if isinstance(name, int) or not name:
+            return None
+        path = os.fsdecode(name).removeprefix("file:")
+        return path if path not in self._inputs.files and self._is_input(path) else None
+
+    def _is_input(self, path: str) -> bool:
+        if path.endswith(_CODE) or is_system_path(path) or is_library(path):
+            return False
+        return self._guard is None or not self._guard.policy.is_unique(path)
+
+    def _record_environment(self) -> None:
+        recorder = self
+        base: Any = type(os.environ)
+        own: set[str] = set()
+
+        class Environment(base):
+            """Notes each variable that is asked for, unless this process has set it itself."""
+
+            def __getitem__(self, name: str) -> str:
+                value = None
+                try:
+                    value = super().__getitem__(name)
+                finally:
+                    if recorder._is_recording and name not in own:
+                        recorder._inputs.variables.setdefault(name, value)
+                return value
+
+            def __setitem__(self, name: str, value: str) -> None:
+                own.add(name)
+                recorder._inputs.variables.pop(name, None)
+                super().__setitem__(name, value)
+
+        os.environ.__class__ = Environment
+
+
+def _writes(flags: int) -> bool:
+    return bool(flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL))

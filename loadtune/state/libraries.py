@@ -1,0 +1,67 @@
+"""Cheap signs of change for common objects whose state is out of a walk's sight."""
+
+import argparse
+import io
+import itertools
+import os
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from loadtune.state import arrays
+from loadtune.system.code_owners import package_of
+
+
+def is_namespace(item: Any) -> bool:
+    """Whether a library's class only holds attributes of the user's."""
+    return issubclass(type(item), argparse.Namespace | types.SimpleNamespace)
+
+
+def sign_of(item: Any, *, is_wrapped: bool) -> Callable[[], Any] | None:
+    """A function whose result changes with the state of `item`. None if its kind has none.
+
+    `is_wrapped` says that a library's object holds it.
+    """
+    kind = type(item)
+    if kind is itertools.count:
+        return item.__repr__
+    if package_of(kind) == "tokenizers" and kind.__name__ == "Tokenizer":
+        return partial(_tokenizer_settings, item, is_wrapped)
+    return None
+
+
+def file_of(handle: Any) -> str | None:
+    """The path of the file that an open handle reads."""
+    package = package_of(type(handle))
+    with suppress(Exception):
+        if isinstance(handle, io.IOBase):
+            path = handle.name if handle.readable() else None  # type: ignore[attr-defined]
+        elif package == "h5py":
+            path = handle.file.filename
+        elif package == "zipfile":
+            path = handle.filename
+        else:
+            path = os.path.join(handle.path(), "data.mdb") if hasattr(handle, "begin") else None
+        return os.path.abspath(path) if isinstance(path, str) and os.path.isfile(path) else None
+    return None
+
+
+def frame_sign(frame: Any) -> Callable[[], Any]:
+    """Changes when a column or an axis is replaced."""
+    # They are held, so that no other object can get one of their ids.
+    parts = arrays.frame_parts(frame)
+    places = {id(part): place for place, part in enumerate(parts)}
+    return lambda: (len(parts), [places.get(id(part)) for part in arrays.frame_parts(frame)])
+
+
+def _tokenizer_settings(tokenizer: Any, is_wrapped: bool) -> Any:
+    """Pickling one takes tens of milliseconds. Its vocabulary changes only by added tokens."""
+    size = tokenizer.get_vocab_size(with_added_tokens=False)
+    added = next(n for n in itertools.count(size) if tokenizer.id_to_token(n) is None)
+    steps = (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.post_processor)
+    dropout = getattr(tokenizer.model, "dropout", None)
+    # transformers sets these two for each call.
+    lengths = None if is_wrapped else (tokenizer.truncation, tokenizer.padding)
+    return size, added, lengths, dropout, list(map(repr, steps))

@@ -1,0 +1,67 @@
+"""The attributes and globals that a piece of code names."""
+
+import dis
+import functools
+import itertools
+import types
+from typing import NamedTuple
+
+# Code that has one of these may use any attribute.
+_REFLECTION = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter"})
+_BUILDS_TEXT = ("FORMAT", "BUILD_STRING", "BINARY")
+
+
+class CodeNames(NamedTuple):
+    """What a function of the user's refers to."""
+
+    globals: frozenset[str]
+    # The attributes and globals whose values it reads, and does not only set.
+    loaded: frozenset[str]
+    # Whether it may use an attribute that it does not spell out.
+    is_reflective: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def named_in(code: types.CodeType) -> frozenset[str]:
+    """Attributes and globals; and words, which `getattr` and dicts take as names."""
+    return frozenset(code.co_names).union(_words(code), *map(named_in, _inner_code(code)))
+
+
+@functools.lru_cache(maxsize=4096)
+def names_of(code: types.CodeType) -> CodeNames:
+    """`self.labels` is not the script's global `labels`, though `co_names` holds both alike."""
+    instructions = list(dis.get_instructions(code))
+    own_globals = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+    loads = (each for each in instructions if each.opname.startswith("LOAD_"))
+    loaded = {each.argval for each in loads if isinstance(each.argval, str)}
+    is_reflective = bool(_REFLECTION.intersection(code.co_names)) or _builds_a_name(instructions)
+    for inner in map(names_of, _inner_code(code)):
+        own_globals |= inner.globals
+        loaded |= inner.loaded
+        is_reflective = is_reflective or inner.is_reflective
+    return CodeNames(frozenset(own_globals), frozenset(loaded), is_reflective)
+
+
+def _builds_a_name(instructions: list[dis.Instruction]) -> bool:
+    """Whether it calls `getattr` or `setattr` with anything but a constant name."""
+    for place, instruction in enumerate(instructions):
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in ("getattr", "setattr"):
+            rest = instructions[place + 1 :]
+            call = list(itertools.takewhile(lambda each: "CALL" not in each.opname, rest))
+            # The object, then its attributes, then the name.
+            name = next((each for each in call[1:] if each.opname != "LOAD_ATTR"), None)
+            if name is None or name.opname != "LOAD_CONST":
+                return True
+            if any(each.opname.startswith(_BUILDS_TEXT) for each in call):
+                return True
+    return False
+
+
+def _words(code: types.CodeType) -> list[str]:
+    parts = (each if type(each) is tuple else [each] for each in code.co_consts)
+    constants = itertools.chain.from_iterable(parts)
+    return [each for each in constants if isinstance(each, str) and each.isidentifier()]
+
+
+def _inner_code(code: types.CodeType) -> list[types.CodeType]:
+    return [part for part in code.co_consts if isinstance(part, types.CodeType)]

@@ -1,0 +1,29 @@
+"""Makes a batch's first sample again from its seed, to find a change whatever caused it."""
+
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import ReadError, Source
+from loadtune.state.draws import Draws
+from loadtune.state.summary import Summary, differing, summarise
+
+
+def remake(source: Source, request: Request, draws: Draws) -> Summary | None:
+    """None if the sample could not be compared with another process's. No generator is moved."""
+    before = draws.entropy, draws.looks_at_process
+    with draws.taken_back():
+        request.seed_rngs()
+        draws.seed_own("remake")
+        try:
+            with draws.closely():
+                sample = source.read(source.one_by_one(request.keys)[0])
+        except ReadError:
+            return None
+    return summarise(sample) if (draws.entropy, draws.looks_at_process) == before else None
+
+
+def is_made_otherwise(source: Source, request: Request, draws: Draws, theirs: Summary) -> bool:
+    """Whether this process makes another sample, in a part that it makes the same each time."""
+    ours = remake(source, request, draws)
+    if ours is None or not (parts := differing(ours, theirs, exact=False)):
+        return False
+    again = remake(source, request, draws)
+    return again is not None and bool(parts - differing(ours, again))

@@ -1,0 +1,116 @@
+"""The one watch: tells, cheaply enough for every batch, which state has changed."""
+
+import operator
+import time
+from collections.abc import Iterable, Set
+
+from loadtune.state import modes
+from loadtune.state.cells import MISSING, Cell, Form, Place, is_same, is_under
+from loadtune.state.graph import Graph
+from loadtune.state.stores import Comparison, Store
+
+# Rules of thumb. A store that takes longer to compare is large: about 170 kB of an array, 16,000
+# names or 60 records. All large ones together may take the second figure.
+_SMALL_SECONDS, _MOST_SECONDS = 2.5e-5, 0.02
+# The share of the time that `paced` looks at large stores may take.
+_PACED_SHARE = 0.01
+
+
+class Watch:
+    """The state in `graph`, as it stood when this was made.
+
+    Small stores are compared whole. So are large ones, as far as there is time, unless
+    `compares_large` is off or they are in `by_row`. Of the others, only an outline is.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        compares_large: bool = True,
+        by_row: Set[str] = frozenset(),
+        has_modes: bool = True,
+    ) -> None:
+        self.graph = graph
+        self.large: dict[str, Store] = {}
+        # The paths of large stores that are compared neither whole nor by row.
+        self.too_large: list[str] = []
+        # About how long it takes to compare the large stores that are compared whole.
+        self.seconds = 0.0
+        self._reads = [cell.read for cell in graph.variables]
+        self._values = [cell.was for cell in graph.variables]
+        self._tables = [table for table in graph.tables if table.owner.weight == 1]
+        self._dicts = [table.values for table in self._tables]
+        self._sizes = list(map(len, self._dicts))
+        self._signs = list(graph.signs)
+        if has_modes:
+            self._signs.append(Cell.sign(Place(modes.PATH), modes.Modes.now))
+        self._small: list[Comparison] = []
+        self._outlines: list[Comparison] = []
+        self._whole: list[Comparison] = []
+        self._next_paced = 0.0
+        self._add_stores(compares_large, by_row)
+
+    def changes(self, *, paced: bool = False) -> list[Cell]:
+        """With `paced`, large stores are compared whole only as often as there is time."""
+        changed = [*self._changed_variables(), *self._new_variables()]
+        changed += [cell for cell in self._signs if cell.read() != cell.was]
+        for compare in self._small:
+            changed += compare()
+        if self._whole and ((began := time.perf_counter()) > self._next_paced or not paced):
+            for compare in self._whole:
+                changed += compare()
+            self._next_paced = began + (time.perf_counter() - began) / _PACED_SHARE
+        for compare in self._outlines:
+            changed += compare()
+        return outside_of(self.graph.skipped, without_explained(changed)) if changed else changed
+
+    def _add_stores(self, compares_large: bool, by_row: Set[str]) -> None:
+        for store in sorted(self.graph.stores, key=operator.attrgetter("seconds")):
+            path = store.place.path
+            if store.seconds <= _SMALL_SECONDS:
+                self._small.append(store.compare_whole())
+                continue
+            self._outlines.append(store.compare_outline())
+            if path in self.graph.shallow:
+                continue
+            self.large[path] = store
+            if path in by_row or not compares_large:
+                continue
+            if self.seconds + store.seconds <= _MOST_SECONDS:
+                self.seconds += store.seconds
+                self._whole.append(store.compare_whole())
+            else:
+                self.too_large.append(path)
+
+    def _changed_variables(self) -> list[Cell]:
+        values = [read() for read in self._reads]
+        if not any(map(operator.is_not, values, self._values)):
+            return []
+        pairs = zip(self.graph.variables, values, strict=True)
+        return [cell for cell, value in pairs if not is_same(value, cell.was)]
+
+    def _new_variables(self) -> list[Cell]:
+        if list(map(len, self._dicts)) == self._sizes:
+            return []
+        cells: list[Cell] = []
+        for place, table in enumerate(self._tables):
+            if len(table.values) != self._sizes[place]:
+                names = table.unbound()
+                cells += map(table.cell, names)
+                if not names:
+                    self._sizes[place] = len(table.values)
+        for cell in cells:
+            cell.was = MISSING
+        return cells
+
+
+def outside_of(paths: Iterable[str], cells: list[Cell]) -> list[Cell]:
+    paths = list(paths)
+    return [cell for cell in cells if not any(is_under(cell.path, path) for path in paths)]
+
+
+def without_explained(cells: list[Cell]) -> list[Cell]:
+    """Leaves out the outline of a store, where another cell says how that has changed."""
+    explained = {id(cell.store) for cell in cells if cell.form is not Form.OUTLINE}
+    return [c for c in cells if c.form is not Form.OUTLINE or id(c.store) not in explained]

@@ -1,0 +1,62 @@
+"""The memory that a process shares with others, and making it private. It needs Linux's /proc."""
+
+import ctypes
+import mmap
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from loadtune.system import descriptors
+
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_SHARED = re.compile(r"^(\w+)-(\w+) .w.s (\w+) \S+ (\d+) *(.*)$", re.MULTILINE)
+
+
+class SharedMapping(NamedTuple):
+    """A writable mapping whose changes reach a file, or another process."""
+
+    start: int
+    length: int
+    offset: int
+    inode: int
+    path: str
+
+
+def shared_mappings() -> list[SharedMapping]:
+    if sys.platform != "linux":
+        return []
+    lines = _SHARED.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))
+    return [
+        SharedMapping(int(start, 16), int(end, 16) - int(start, 16), int(at, 16), int(inode), path)
+        for start, end, at, inode, path in lines
+    ]
+
+
+def make_private(mapping: SharedMapping) -> None:
+    """In a child: its writes there then stay in it. Where the file can be had, pages are copied
+    only when they are written."""
+    if (descriptor := descriptors.descriptor_of(mapping.inode)) is not None:
+        _map_privately(mapping, descriptor)
+    elif os.path.isfile(mapping.path):
+        with open(mapping.path, "rb") as file:
+            _map_privately(mapping, file.fileno())
+    else:
+        content = (ctypes.c_char * mapping.length)()
+        ctypes.memmove(content, mapping.start, mapping.length)
+        _map_privately(mapping._replace(offset=0), -1)
+        ctypes.memmove(mapping.start, content, mapping.length)
+
+
+def _map_privately(mapping: SharedMapping, descriptor: int) -> None:
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+    if descriptor == -1:
+        flags |= mmap.MAP_ANONYMOUS
+    start, length, offset, *_ = mapping
+    if libc.mmap(start, length, access, flags, descriptor, offset) != start:
+        raise MemoryError("no room for a private copy of the dataset's shared memory")
