@@ -10,6 +10,8 @@ from unittest import mock
 import pynvml
 import torch
 
+from tests.outside import Outside
+
 GIB = 2**30
 _CYCLES_PER_SECOND = 1.7e9
 _QUEUED_STEPS = 2
@@ -52,7 +54,7 @@ class Event:
         return 1000 * (other.at - self.at)
 
 
-class FakeGpu:
+class FakeGpu(Outside):
     """`work(seconds)` uses the host's CPU, and `sleep(seconds)` does not."""
 
     def __init__(self, copy=0.0, copy_pinned=0.0, now=None, work=None, sleep=None):

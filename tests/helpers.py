@@ -17,6 +17,8 @@ from loadtune.system.start_methods import start_method
 
 # For tests that any pick will do for: on a busy machine, the search may use all of its budget.
 BRIEF = 12 if start_method(None) == "fork" else 60
+# For datasets that tell a test something through a file.
+WRITES = ("writes-files",)
 
 
 def tune(data, **arguments):
@@ -27,11 +29,11 @@ def tune(data, **arguments):
     return loadtune.autotune(data, progress=False, **arguments)
 
 
-def screen(dataset, context=None, **arguments):
+def screen(dataset, context=None, ignore=(), **arguments):
     loader = torch.utils.data.DataLoader(dataset, **{"batch_size": 4, **arguments})
     source = Source.of(loader, context)
     keys = [] if source.iterable else TrialKeys(loader).for_screen()
-    return Screening(source, keys, Terms(settings_of(loader)), 90).wait()
+    return Screening(source, keys, Terms(settings_of(loader), ignore), 90).wait()
 
 
 def screened(loader):

@@ -12,7 +12,7 @@ from torchvision import transforms
 import loadtune
 from loadtune import Config
 from loadtune.levers.sample_cache import store_in
-from tests.helpers import draw_all, seed_all
+from tests.helpers import WRITES, draw_all, seed_all
 
 MIB = 2**20
 CACHE = Config(sample_cache=64 * MIB)
@@ -102,6 +102,8 @@ def described(item):
 
 def loader_for(dataset, config, **arguments):
     arguments = {"batch_size": 4, "shuffle": True, "device": "cpu"} | arguments
+    if getattr(dataset, "log", None) is not None:
+        arguments["ignore"] = WRITES
     return loadtune.DataLoader(dataset, config=config, **arguments)
 
 

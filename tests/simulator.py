@@ -12,6 +12,7 @@ from functools import cache
 from loadtune.records.config import Config
 from loadtune.system.stopwatch import Cost
 from tests.fake_gpu import FakeGpu
+from tests.outside import Outside
 
 NOISE = 0.05
 MIB = 2**20
@@ -143,7 +144,7 @@ class Engine:
             self.waiters.setdefault(value, []).append(task)
 
 
-class Host:
+class Host(Outside):
     """The training process on a world's machine. Its speed drifts by `noise` at each `drift()`."""
 
     def __init__(self, world, seed=1, noise=0.0):

@@ -19,6 +19,7 @@ from tests.helpers import (
     tensors,
     tune,
 )
+from tests.outside import Journal
 from tests.samples import FailsAt, Numbers, Stream
 
 
@@ -110,9 +111,9 @@ def test_usual_batches_train_without_a_step(dataset):
 
 
 def test_unbatched_samples_reach_the_step_as_they_are():
-    shapes = set()
-    tune([torch.ones(5)] * 6, batch_size=None, train_step=lambda _, x: shapes.add(x.shape))
-    assert shapes == {torch.Size([5])}
+    shapes = Journal()
+    tune([torch.ones(5)] * 6, batch_size=None, train_step=lambda _, x: shapes.append(x.shape))
+    assert set(shapes) == {torch.Size([5])}
 
 
 def test_it_works_from_another_thread():

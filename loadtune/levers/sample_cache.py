@@ -73,12 +73,9 @@ class SampleCache(RewiringLever):
         savings = plan.holdings.savings or Savings()
         if plan.config.num_workers > _CROWD * cache.cores and savings.hit_wait < (savings.hit or 0):
             plan = replace(plan, warm_depth=_CROWD * cache.cores + 1)
-        is_minded = not plan.holdings.is_trial
-        return (
-            replace(plan, reader=partial(_CacheInvalidator, cache, plan.reader))
-            if is_minded
-            else plan
-        )
+        if plan.holdings.is_trial:
+            return plan
+        return replace(plan, reader=partial(_CacheInvalidator, cache, plan.reader))
 
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
         savings, work, hits = model.savings, model.work, share_of_hits(config, model)

@@ -35,28 +35,35 @@ def samples_left(source: Source, had: Count, terms: GuardTerms) -> SamplesLeft:
     if not had.samples:
         return iter
     now = _epoch(source, terms, [])
-    if now is None:
+    if now is None and not changes:
+        # `autotune` has seen that a second reading gives the same samples.
         return partial(_without_equal, had)
+    if now is None or (left := _recognised(source, had, now, terms, changes)) is None:
+        raise LoadtuneError(
+            "The workers that loadtune added to this stream have failed or gone stale, and on a "
+            "second reading its samples cannot be recognised, so the epoch cannot go on without "
+            "repeats. Give each sample an id, or pass config=loadtune.Config()."
+        )
+    return left
+
+
+def _recognised(
+    source: Source, had: Count, now: Count, terms: GuardTerms, changes: list[Cell]
+) -> SamplesLeft | None:
     can_undo = fork.can_isolate(source.method) and all(cell.write for cell in changes)
     before = _epoch(source, terms, changes) if changes and can_undo else None
     if paths := [path for path in now.columns if _identifies(path, had, before, now)]:
         return partial(_without_known, had, paths)
     if not Counter(had.column(WHOLE).tolist()) - Counter(now.column(WHOLE).tolist()):
         return partial(_without_equal, had)
-    if before is not None and before.samples == now.samples:
-        places = _places_of(had, before)
-        again = _epoch(source, terms, changes)
-        if (
-            places is not None
-            and again
-            and np.array_equal(*(c.column(WHOLE) for c in (before, again)))
-        ):
-            return partial(_without_places, places)
-    raise LoadtuneError(
-        "The workers that loadtune added to this stream have failed or gone stale, and on a second "
-        "reading its samples cannot be recognised, so the epoch cannot go on without repeats. Give "
-        "each sample an id, or pass config=loadtune.Config()."
-    )
+    if before is None or before.samples != now.samples:
+        return None
+    places = _places_of(had, before)
+    again = _epoch(source, terms, changes)
+    if places is None or again is None:
+        return None
+    keeps_order = np.array_equal(before.column(WHOLE), again.column(WHOLE))
+    return partial(_without_places, places) if keeps_order else None
 
 
 def _epoch(source: Source, terms: GuardTerms, undone: list[Cell]) -> Count | None:

@@ -173,7 +173,8 @@ class TrialRunner:
         if isinstance(error, WriteStopped):
             self.stopped = error.finding
         if isinstance(error, OutOfTime | WriteStopped):
-            return Trial(config=config, error="the budget ran out", at_fault=False, cause="budget")
+            why = "reading would change a file" if self.stopped else "the budget ran out"
+            return Trial(config=config, error=why, at_fault=False, cause="budget")
         if devices.is_out_of_memory(error):
             return Trial(config=config, error="the GPU ran out of memory", cause="gpu-memory")
         if isinstance(error, BatchFailed):

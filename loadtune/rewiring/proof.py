@@ -7,19 +7,22 @@ second read has given the same.
 
 import sys
 import zlib
+from collections import namedtuple
 from collections.abc import Set
 from functools import lru_cache
 from types import CodeType, FrameType
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from loadtune.rewiring.packing import Packed
-from loadtune.system.code_owners import is_library, is_loadtune
+from loadtune.system.code_owners import is_users_file
 
 # Code raises and catches these to find its way. Any other is taken for a failure.
 _ROUTINE_ERRORS = (LookupError, AttributeError, TypeError, StopIteration, GeneratorExit)
 # Rule of thumb: a larger part with nothing but zeros stands in for an image that was not read.
 _LEAST_BLANK_BYTES = 64
+_MAKES_NAMED_TUPLE = namedtuple("Any", "").__new__.__code__.co_names
 
 
 class Route:
@@ -61,9 +64,17 @@ def is_blank(entry: Packed) -> bool:
 @lru_cache(maxsize=4096)
 def _number_of(code: CodeType) -> int:
     """The same in every process. 0 for code that is not followed: a library's, but for datasets."""
-    path = code.co_filename
-    if code.co_name != "__getitem__" and (is_library(path) or is_loadtune(path)):
+    # A library's named tuple is made by generated code, which has no file to tell whose it is.
+    if code.co_names == _MAKES_NAMED_TUPLE:
         return 0
-    if is_loadtune(path) and "rewiring" in path:
+    is_dataset = code.co_name == "__getitem__" and _reads_a_dataset(Dataset, code)
+    if not is_users_file(code.co_filename) and not is_dataset:
         return 0
     return zlib.crc32(f"{code.co_name} {code.co_firstlineno}".encode() + code.co_code) or 1
+
+
+def _reads_a_dataset(kind: type, code: CodeType) -> bool:
+    """Whether `code` is the `__getitem__` of this class, or of a subclass."""
+    if getattr(vars(kind).get("__getitem__"), "__code__", None) is code:
+        return True
+    return any(_reads_a_dataset(subclass, code) for subclass in type.__subclasses__(kind))

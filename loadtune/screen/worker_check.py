@@ -104,11 +104,11 @@ class _CheckedDataset(torch.utils.data.Dataset[Any]):
         fork.silence()
         doing = _UNPACKING
         try:
-            if isinstance(self._source, str):
-                # It is kept, so that it is never finalized.
-                with open(self._source, "rb") as file:
-                    self._source = pickle.load(file)
-            source, doing = self._source, _INSPECTING
+            source = self._source
+            if isinstance(source, str):
+                with open(source, "rb") as file:
+                    source = pickle.load(file)
+            doing = _INSPECTING
             isolate(source, self._guard)
             ready_at = time.perf_counter()
             has_changed = _watch_set_up(source)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from loadtune.system.calls import calls_heard
-from loadtune.system.code_owners import is_library, is_loadtune
+from loadtune.system.code_owners import is_users_file
 from loadtune.system.rng import MT19937_STATE_BYTES, RngState, derive_seed
 from loadtune.system.snapshot import (
     generator_state,
@@ -107,8 +107,7 @@ class Draws:
             yield
 
     def _note(self, frame: FrameType, name: str, callee: Any) -> None:
-        path = frame.f_code.co_filename
-        is_users = not is_library(path) and not is_loadtune(path)
+        is_users = is_users_file(frame.f_code.co_filename)
         is_reseeding = name == "seed" and type(getattr(callee, "__self__", None)) is torch.Generator
         if name in _ENTROPY or is_reseeding or (name in _CLOCKS and is_users):
             self.entropy += 1

@@ -31,8 +31,8 @@ from loadtune.state.tables import ANY_NAME, Node, Table, closure_cells, slot_cel
 from loadtune.system import shared_memory, torch_internals
 from loadtune.system.code_owners import (
     is_library,
-    is_loadtune,
     is_users_class,
+    is_users_file,
     is_users_module,
     package_of,
 )
@@ -362,7 +362,7 @@ class Graph:
 
     def _visit_function(self, node: Node) -> None:
         function, code = node.item, node.item.__code__
-        is_users = not is_library(code.co_filename) and not is_loadtune(code.co_filename)
+        is_users = is_users_file(code.co_filename)
         outside = Node(Place("", in_library=not is_users, travels=False), function)
         self.names |= named_in(code)
         self._add(node.child(node.place.at(".__wrapped__"), vars(function).get("__wrapped__")))

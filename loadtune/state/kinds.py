@@ -32,6 +32,7 @@ import torch
 
 from loadtune.pipeline.nested import PRIMITIVES
 from loadtune.system.code_owners import package_of
+from loadtune.system.torch_internals import is_compilers
 
 CONTAINERS = (dict, list, set, deque, tuple)
 BUFFERS = (bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, ctypes.c_int.__mro__[1])
@@ -65,8 +66,8 @@ _PACKAGES_OF_HANDLES = frozenset(
 )
 _MODULES_OF_HANDLES = (
     *("multiprocessing.connection", "multiprocessing.pool", "multiprocessing.synchronize"),
-    *("multiprocessing.heap", "torch.utils.tensorboard", "google.cloud", "azure."),
-    *("torch._inductor", "torch._dynamo"),
+    *("_multiprocessing", "multiprocessing.heap", "torch.utils.tensorboard"),
+    *("google.cloud", "azure."),
 )
 _WITHOUT_NATIVE_STATE = (object, types.SimpleNamespace, *CONTAINERS)
 
@@ -93,7 +94,7 @@ def is_handle(kind: type) -> bool:
     modules = [str(base.__module__) for base in kind.__mro__]
     if any(module.partition(".")[0] in _PACKAGES_OF_HANDLES for module in modules):
         return True
-    return any(module.startswith(_MODULES_OF_HANDLES) for module in modules)
+    return any(each.startswith(_MODULES_OF_HANDLES) or is_compilers(each) for each in modules)
 
 
 @_remembered

@@ -141,11 +141,14 @@ class ForkedCopy:
 
 # None until this process, or one that it was forked from, has been isolated.
 _shares_memory: bool | None = None
+# A child holds its copies until it ends, which it does without finalizers.
+_copies: list[Source] = []
 
 
 def isolate(source: Source, address: GuardAddress | None) -> EnteredGuard | None:
     """In a child: cuts its copy of `source` off from all that it shares with its parent."""
     global _shares_memory
+    _copies.append(source)
     descriptors.own_files()
     guard = None if address is None else enter_guard(address)
     if _shares_memory is None:
@@ -174,13 +177,13 @@ def unshare_memory(graph: Graph) -> bool:
     for mapping in shared_memory.shared_mappings():
         is_held = any(0 <= address - mapping.start < mapping.length for address in addresses)
         # Of many memory maps, a walk meets only a few.
-        if is_held or _is_users_file(mapping.path):
+        if is_held or _is_data_file(mapping.path):
             shared_memory.make_private(mapping)
         was_found = was_found or is_held
     return was_found
 
 
-def _is_users_file(path: str) -> bool:
+def _is_data_file(path: str) -> bool:
     is_named = path.startswith("/") and not path.endswith((" (deleted)", "-shm", "lock.mdb"))
     return is_named and not is_system_path(path)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from loadtune.system import hangs
+from loadtune.system import hangs, torch_internals
 
 # Rule of thumb: soon enough that nobody sees an orphan.
 _POLL_SECONDS = 0.2
@@ -58,6 +58,8 @@ def run_child(is_hidden: bool, work: Callable[..., None], /, *args: Any, **kwarg
 
 def _exit_without_finalizers() -> NoReturn:
     """A spawned child would finalize its copy of the dataset, which may delete the user's files."""
+    # A queue's thread may hold the lock that the other workers need.
+    torch_internals.finish_child()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()

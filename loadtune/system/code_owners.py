@@ -18,6 +18,10 @@ def is_library(path: str) -> bool:
     return path.startswith((*_LIBRARIES, "<frozen")) or "-packages" in path
 
 
+def is_users_file(path: str) -> bool:
+    return not is_library(path) and not is_loadtune(path)
+
+
 def is_users_module(module: types.ModuleType) -> bool:
     return not is_library(vars(module).get("__file__") or _LIBRARIES[0])
 

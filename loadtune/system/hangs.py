@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from loadtune.system.code_owners import is_library, is_loadtune
+from loadtune.system.code_owners import is_loadtune, is_users_file
 
 _STACK_FILE = "loadtune-stack"
 _OWN_THREAD = "loadtune"
@@ -23,7 +23,9 @@ _FUTEX = {"x86_64": "202", "aarch64": "98"}
 _PRIVATE_FUTEX = 128
 # Rules of thumb: how often to look; how long a child takes to write its stack; and the share of a
 # core that polling takes.
-_LOOK_SECONDS, _DUMP_SECONDS, _IDLE_SHARE = 0.5, 0.3, 0.05
+_LOOK_SECONDS, _DUMP_SECONDS, _IDLE_SHARE = 0.15, 0.3, 0.05
+# CPU time is counted in hundredths of a second.
+_CPU_LOOK_SECONDS = 0.5
 _READING = ("__getitem__", "__getitems__", "__iter__", "collate")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -49,7 +51,7 @@ def waiting_location(pids: Sequence[int]) -> str:
     """The `location` of the first of these children that is reading."""
     for pid in pids:
         frames = _FRAME.findall(_stack_of(pid))
-        if any(function in _READING or _is_users(path) for path, _, function in frames):
+        if any(function in _READING or is_users_file(path) for path, _, function in frames):
             return _location_in(frames)
     return ""
 
@@ -90,7 +92,7 @@ class IdleWatch:
     def idle_seconds(self) -> float:
         """For how long they have used next to no CPU."""
         now = time.perf_counter()
-        if now - self._looked >= _LOOK_SECONDS:
+        if now - self._looked >= _CPU_LOOK_SECONDS:
             before = self._cpu_seconds
             self._cpu_seconds = _cpu_seconds(self._pids)
             most = _IDLE_SHARE * (now - self._looked)
@@ -100,12 +102,8 @@ class IdleWatch:
         return self._looked - self._busy_at
 
 
-def _is_users(path: str) -> bool:
-    return not is_library(path) and not is_loadtune(path)
-
-
 def _location_in(frames: list[tuple[str, str, str]]) -> str:
-    own = [frame for frame in frames if _is_users(frame[0])]
+    own = [frame for frame in frames if is_users_file(frame[0])]
     for path, line, function in own or [frame for frame in frames if not is_loadtune(frame[0])]:
         return f" at {os.path.basename(path)}:{line}, in {function}"
     return ""

@@ -14,6 +14,7 @@ import torch
 
 MT19937_STATE_BYTES = 625 * 4
 GENERATOR_NAMES = ("random", "np.random", "torch")
+_PYTHON, _NUMPY, _TORCH = range(3)
 # NumPy's type stubs leave out the functions that swap its global generator.
 _numpy_random: Any = np.random
 _left_alone: set[int] = set()
@@ -31,11 +32,11 @@ def derive_seed(*parts: object) -> int:
 
 def seed_rngs(seed: int) -> None:
     # NumPy and torch run the same algorithm, so one seed would give both the same bits.
-    if 0 not in _left_alone:
+    if _PYTHON not in _left_alone:
         random.seed(seed)
-    if 1 not in _left_alone:
+    if _NUMPY not in _left_alone:
         np.random.seed(seed >> 32)
-    if 2 not in _left_alone:
+    if _TORCH not in _left_alone:
         torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
 
 

@@ -52,6 +52,11 @@ def set_timeout(iterator: Any, seconds: float) -> None:
     iterator._timeout = seconds
 
 
+def is_compilers(module: str) -> bool:
+    """Whether a module of that name is a part of `torch.compile`."""
+    return module.startswith(("torch._inductor", "torch._dynamo"))
+
+
 def is_timeout(error: BaseException) -> bool:
     """Whether `next()` gave up waiting. It can then be called again."""
     return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
@@ -294,6 +299,13 @@ def share_temp_folder() -> str:
     from multiprocessing import util
 
     return str(util.get_temp_dir())
+
+
+def finish_child() -> None:
+    """Does what multiprocessing does as a child ends, such as waiting for its queues' threads."""
+    from multiprocessing import util
+
+    util._exit_function()  # type: ignore[attr-defined]
 
 
 def start_sharing_manager() -> None:

@@ -19,7 +19,7 @@ import loadtune
 from loadtune import Config
 from loadtune.pipeline.readers import WorkerReader
 from loadtune.system.machine import look_at_machine
-from tests.helpers import codes, draw_all, found, result_for, seed_all, sleep_step, tune
+from tests.helpers import WRITES, codes, draw_all, found, result_for, seed_all, sleep_step, tune
 from tests.pipelines import (
     CACHE,
     Pictures,
@@ -87,7 +87,7 @@ class Clips(torch.utils.data.Dataset):
         return 8
 
     def __getitem__(self, index):
-        wave = torch.sin(torch.arange(400.0) * index)[None]
+        wave = torch.sin(torch.arange(400.0) * (index + 1))[None]
         return {"audio": self.transform(wave), "rate": 16_000, "marks": np.arange(6)[::-2].copy()}
 
 
@@ -339,7 +339,8 @@ def test_autotune_chooses_it_only_where_allowed_and_for_the_tuned_dataset(tmp_pa
 @pytest.mark.fork
 def test_the_live_loader_turns_it_on_and_gives_the_same_batches(tmp_path):
     log = tmp_path / "reads"
-    loader = loadtune.DataLoader(Slow(usual(), 16, log=log), 4, True, allow="sample_cache")
+    dataset = Slow(usual(), 16, log=log)
+    loader = loadtune.DataLoader(dataset, 4, True, allow="sample_cache", ignore=WRITES)
     plain, deadline = loader_for(Pictures(usual(), 16), Config()), time.monotonic() + 90
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

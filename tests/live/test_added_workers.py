@@ -116,9 +116,9 @@ def test_an_augmented_stream_is_picked_up_by_workers_with_the_same_seeds():
     assert sorted(ours) == sorted(torch.cat(list(stock)).flatten().tolist())
 
 
-def test_a_stream_that_cannot_be_picked_up_says_so():
+def test_a_stream_that_cannot_be_picked_up_raises_before_it_repeats_a_sample():
     dataset = Yields(lambda: (fails_in_workers(i) + torch.rand(1) for i in Stream(40, shards=2)))
-    with pytest.warns(UserWarning, match="may have come twice"):
+    with pytest.raises(loadtune.LoadtuneError, match="cannot be recognised"):
         list(twin(dataset))
 
 
@@ -155,7 +155,7 @@ def test_they_give_way_when_the_script_needs_their_descriptors(monkeypatch):
         monkeypatch.setattr("loadtune.system.limits.descriptors_free", lambda: 10)
         return multiprocessing.active_children()
 
-    monkeypatch.setattr("loadtune.live.added._COUNTING_SHARE", 1e9)
+    monkeypatch.setattr("loadtune.live.guards.isolation._COUNTING_SHARE", 1e9)
     batches = iter(loader := twin(Numbers()))
     assert with_event(islice(batches, 12), run_low) == list(range(48))
     assert not multiprocessing.active_children() and "descriptor-limit" in codes(loader.result)

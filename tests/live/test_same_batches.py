@@ -47,7 +47,7 @@ class Scripted:
     def end(self, complete):
         self.config = self.switch.config
 
-    def blame(self, config, reason):
+    def blame(self, config, reason, cause):
         self.blamed.append((config, reason))
 
 

@@ -5,11 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from loadtune.screen.state_watch import StateWatch
 from torch.utils.data import DataLoader
 
 import loadtune
 from loadtune import Config
+from loadtune.state.graph import Graph
+from loadtune.state.watch import Watch
 from tests import stateful
 from tests.helpers import codes, epochs_until, found, hazards, screen, tune, twin
 from tests.live.test_same_batches import Scripted, steered
@@ -46,9 +47,7 @@ def test_a_change_by_the_loop_reaches_the_very_next_batch(what):
     loader, (in_worker, ours) = samples(twin)
     assert ours == samples(lambda dataset: DataLoader(dataset, 4))[1][1]
     # A change to one sample's data is seen when that sample is due.
-    assert sum(in_worker) == (
-        16 if what in ("one record of many", "one value of a large array") else 8
-    )
+    assert sum(in_worker) == (16 if what == "one value of a large array" else 8)
     assert "The loop changes" in found(loader.result, "shared-state").message
 
 
@@ -192,7 +191,7 @@ def test_a_collate_fn_is_screened_like_the_dataset():
 @pytest.mark.parametrize("wrap", [torch.jit.script, partial(torch.compile, backend="eager")])
 def test_the_weights_of_a_wrapped_model_are_watched(wrap):
     model = torch.nn.Linear(1, 1)
-    watch = StateWatch({"model": wrap(model)})
+    watch = Watch(Graph({"model": wrap(model)}))
     assert watch.changes() == []
     model.weight.data += 1
     assert watch.changes()

@@ -25,6 +25,7 @@ from tests.helpers import (
     tensors,
     tune,
 )
+from tests.outside import Journal
 
 IMAGES = torch.utils.data.TensorDataset(torch.randn(16, 3, 8, 8), torch.arange(16) % 4)
 
@@ -103,7 +104,7 @@ def test_gradients_are_compared_alone_and_accumulated():
 
 @pytest.mark.parametrize("allow", [(), ("cuda_graphs",)])
 def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, allow):
-    asked, model = [], small_model()
+    asked, model = Journal(), small_model()
 
     def step(model, batch):
         loss_of(model, batch).backward()
@@ -120,7 +121,8 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, 
     if not allow:
         assert 'allow=("cuda_graphs",)' in found(result, "limit-launch").advice
         return
-    assert result.config.compile_mode == "cudagraphs" and asked == [{"backend": "cudagraphs"}]
+    assert result.config.compile_mode == "cudagraphs"
+    assert asked.entries == [{"backend": "cudagraphs"}]
     assert "overwrites the outputs" in found(result, "cuda-graphs").message
     assert not torch_internals.is_compiled(model)
     record = record_of(result)

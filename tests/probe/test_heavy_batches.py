@@ -10,7 +10,7 @@ from loadtune.pipeline.source import Source
 from loadtune.probe.excerpts import ExcerptFetcher
 from loadtune.probe.iterables import IterableFetcher
 from loadtune.result import record_of
-from tests.helpers import BRIEF, burn, codes, flat, sleep_step, tune
+from tests.helpers import BRIEF, WRITES, burn, codes, flat, sleep_step, tune
 from tests.samples import Numbers, Reads, Stream
 
 
@@ -106,7 +106,8 @@ def test_a_trial_that_is_cut_short_interrupts_no_sample(tmp_path):
         (tmp_path / f"{index}.part").unlink(missing_ok=True)
         return index
 
-    result = tune(Reads(write, length=100_000), batch_size=8, train_step=sleep_step(0.03))
+    dataset = Reads(write, length=100_000)
+    result = tune(dataset, batch_size=8, train_step=sleep_step(0.03), ignore=WRITES)
     assert any(t.config.num_workers and not t.whole_epoch for t in record_of(result).trials)
     assert list(tmp_path.iterdir()) == []
 

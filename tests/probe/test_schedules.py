@@ -5,6 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests.helpers import loss_of, small_model, tensors, tune
+from tests.outside import Journal
 
 
 class Table:
@@ -38,7 +39,7 @@ def test_the_schedule_then_runs_as_if_untouched(name, listed):
     def rates(tuned):
         model = small_model()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-        schedule, seen = SCHEDULES[name](optimizer), []
+        schedule, seen = SCHEDULES[name](optimizer), Journal()
 
         def train_step(model, batch):
             loss_of(model, batch).backward()

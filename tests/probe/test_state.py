@@ -24,6 +24,7 @@ from tests.helpers import (
     tensors,
     tune,
 )
+from tests.outside import Journal
 from tests.samples import Augmented, Numbers
 
 
@@ -53,7 +54,7 @@ def test_training_afterwards_is_bit_identical():
 
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
 def test_model_and_process_come_back(ending):
-    model, steps = small_model().eval(), []
+    model, steps = small_model().eval(), Journal()
     model[2].train()
     model.register_buffer("seen", torch.zeros(1), persistent=False)
     model.history = []
@@ -130,11 +131,7 @@ def test_a_gan_with_two_optimizers(listed):
 
     before = state_of(maker, critic, first, second)
     arguments = {"model": maker, "train_step": train_step, "optimizer": first}
-    if listed:
-        tune(tensors(), restore=[critic, second], **arguments)
-    else:
-        with pytest.raises(loadtune.LoadtuneError, match=r"restore=\["):
-            tune(tensors(), **arguments)
+    tune(tensors(), restore=[critic, second] if listed else [], **arguments)
     assert_same(state_of(maker, critic, first, second), before)
     assert all(parameter.grad is None for parameter in critic.parameters())
 
@@ -162,10 +159,10 @@ def test_a_sampler_with_its_own_keys_and_state():
             self.epoch += 1
             return (f"key{i}" for i in torch.randperm(12, generator=self.generator).tolist())
 
-    sampler, seen = Rotating(), set()
+    sampler, seen = Rotating(), Journal()
     dataset = {f"key{i}": i for i in range(12)}
-    tune(dataset, sampler=sampler, train_step=lambda _, batch: seen.update(batch.tolist()))
-    assert seen == set(range(12))
+    tune(dataset, sampler=sampler, train_step=lambda _, batch: seen.append(batch))
+    assert set(torch.cat(seen.entries).tolist()) == set(range(12))
     assert sampler.epoch == 0 and list(sampler) == list(Rotating())
 
 

@@ -23,6 +23,7 @@ from loadtune.result import record_of
 from tests import samples
 from tests.conftest import python
 from tests.helpers import (
+    WRITES,
     codes,
     counts_tried,
     flat,
@@ -182,15 +183,16 @@ def test_a_read_that_fails_once_is_blamed_on_nobody(where, tmp_path):
         return index
 
     if where == "in a trial":
-        result = tune(Reads(read, length=24, wait=0.01), num_workers=2)
+        result = tune(Reads(read, length=24, wait=0.01), num_workers=2, ignore=WRITES)
         assert [f.code for f in result.findings if f.severity != "info"] == [] and result.speedup
     else:
-        assert hazards(screen(Reads(read), num_workers=2)) == set()
+        assert hazards(screen(Reads(read), num_workers=2, ignore=WRITES)) == set()
     assert (tmp_path / "failed").exists()
 
 
 @pytest.mark.parametrize(
-    "name", ["static_checks.walk", "readings.summarise", "worker_check.fingerprint", "checks.judge"]
+    "name",
+    ["static_checks.Graph", "readings.summarise", "worker_check.generator_digests", "checks.judge"],
 )
 def test_an_error_in_the_inspection_is_owned(name, monkeypatch):
     monkeypatch.setattr(f"loadtune.screen.{name}", None)

@@ -23,6 +23,7 @@ from loadtune.screen.epoch_counter import EpochCounter
 from tests import samples
 from tests.helpers import (
     BRIEF,
+    WRITES,
     burn,
     codes,
     counts_tried,
@@ -33,6 +34,7 @@ from tests.helpers import (
     sleep_step,
     tune,
 )
+from tests.outside import Journal
 from tests.samples import Numbers, Reads, Stream, Yields
 
 
@@ -334,12 +336,13 @@ def test_what_would_not_fit_is_skipped_with_the_flag(monkeypatch, limit, value, 
 
 
 @pytest.mark.fork
-def test_a_child_that_deadlocks_meets_its_deadline():
+def test_a_child_that_deadlocks_is_named_with_its_line():
     lock = threading.Lock()
     with lock:
-        result = tune(Reads(lambda index: lock.acquire()), budget=1)
+        result = tune(Reads(lambda index: lock.acquire()))
     assert result.config == result.baseline and result.speedup is None
-    assert "deadlocks" in found(result, "too-slow").advice
+    assert "hangs at test_hazards.py:" in found(result, "workers-fail").message
+    assert "too-slow" not in codes(result)
 
 
 def test_a_hundred_million_samples_are_never_listed(monkeypatch):
@@ -383,12 +386,11 @@ def slow_the_first_time(folder, seconds):
 
 
 def test_trials_read_fresh_indices(tmp_path):
-    seen = []
-
+    seen = Journal()
     read = slow_the_first_time(tmp_path, 0.01)
     dataset = Reads(read, length=1_000_000)
     steps = {"train_step": lambda _, batch: (seen.append(batch), time.sleep(0.01))}
-    tune(dataset, shuffle=True, budget=BRIEF, **steps)
+    tune(dataset, shuffle=True, budget=BRIEF, ignore=WRITES, **steps)
     # The step alone is timed on a few batches again and again; trials come after that.
     distinct = list({id(batch): batch for batch in seen}.values())
     indices = torch.cat(distinct).tolist()
@@ -478,9 +480,8 @@ def test_exotic_samples_pass_the_screen():
 @pytest.mark.fork
 def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
     read = slow_the_first_time(tmp_path, 0.02)
-    result = tune(
-        Reads(read, length=1_000_000), shuffle=True, epochs=2, train_step=sleep_step(0.02)
-    )
+    dataset = Reads(read, length=1_000_000)
+    result = tune(dataset, shuffle=True, epochs=2, train_step=sleep_step(0.02), ignore=WRITES)
     trials = [t for t in result.to_dict()["trials"] if t["later_epoch_seconds"]]
     assert not any(trial["whole_epoch"] for trial in trials)
     # Timed apart. With enough workers both run at the step's pace, so either may be the shorter.

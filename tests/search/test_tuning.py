@@ -12,6 +12,7 @@ from loadtune.result import record_of
 from loadtune.search import notes, statistics
 from tests import simulated_call, simulated_trials, simulator
 from tests.helpers import codes, flat, found
+from tests.outside import Journal
 from tests.simulated_call import call, worse_regret
 from tests.simulator import MEASURED_JOBS, World, regret
 
@@ -147,11 +148,11 @@ def test_reading_that_hides_behind_the_device_gets_no_workers():
 
 
 def test_one_stalled_trial_does_not_rule_out_workers():
-    stalls = [2.0]
+    stalls = Journal()
 
     def stall_once(host):
-        if stalls and host.made > 6:
-            host.sleep(stalls.pop())
+        if not stalls and host.made > 6:
+            stalls.append(host.sleep(2.0))
 
     world = World(2, 0.17, 0.0, 0.03, step_on_cpu=True, batches=8, epochs=2, memory=250 * 2**20)
     result, _ = call(world, noise=0.0, on_step=stall_once)

@@ -18,6 +18,7 @@ import loadtune
 from loadtune import Config
 from loadtune.system.inheritance import inherited_objects_kept
 from tests.helpers import codes, counts_tried, found, screen, sleep_step, tune, twin
+from tests.outside import Journal
 from tests.samples import FailsAt, Numbers, Stream
 
 
@@ -122,7 +123,7 @@ def test_a_loader_keeps_no_batch_in_a_cycle(fake_gpu, no_collector, config, how)
 
 
 def test_autotune_keeps_no_batch_in_a_cycle(no_collector):
-    batches = []
+    batches = Journal()
     tune(Numbers(64, wait=0.005), train_step=lambda _, batch: batches.append(weakref.ref(batch)))
     assert batches and not any(ref() is not None for ref in batches)
 

@@ -163,8 +163,9 @@ SLOW = """
 
 def start_until_stuck(script, where):
     path = script(SLOW.format(where=where), "slow.py")
+    options = ["--budget", "200", "--ignore", "writes-files"]
     process = subprocess.Popen(
-        [sys.executable, "-m", "loadtune", "tune", "slow.py:Slow", "--budget", "200"],
+        [sys.executable, "-m", "loadtune", "tune", "slow.py:Slow", *options],
         cwd=path.parent,
         env=environment(),
         stdout=subprocess.PIPE,

@@ -1,5 +1,6 @@
 """Workers for reading that the user had in their own process, where it may share state."""
 
+import enum
 import time
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,16 @@ from loadtune.state.watch import Watch, outside_of
 from loadtune.system.failures import Failure
 from loadtune.system.rng import may_borrow_rngs
 from loadtune.system.workers import NOTHING
+
+
+class _Phase(enum.Enum):
+    """How far the workers are with the present epoch."""
+
+    # They have not begun it.
+    DEFERRED = enum.auto()
+    # They have begun it, but have had no keys.
+    HELD = enum.auto()
+    RUNNING = enum.auto()
 
 
 class _NoWorkers(Reader):
@@ -44,8 +55,7 @@ class SharedStateGuard(ReaderWrapper):
         self.inner = _NoWorkers()
         # None until the workers have been made.
         self._watch: Watch | None = None
-        # "deferred" until the workers have begun this epoch; "held" until they have had keys.
-        self._phase = "deferred"
+        self._phase = _Phase.DEFERRED
         self._has_delivered = False
         self._look_seconds = 0.0
         self._last: tuple[Request | None, StateNote] | None = None
@@ -53,17 +63,17 @@ class SharedStateGuard(ReaderWrapper):
     def begin(self, feed: Feed) -> None:
         self._feed = feed
         self._last = None
-        self._phase = "deferred"
+        self._phase = _Phase.DEFERRED
         if not (feed.keys.is_held and self._terms.starts_late):
             self._start()
 
     def hand_out(self) -> None:
         # The sampler's first item may come with a change to the dataset.
         self._feed.keys.peek()
-        if self._phase == "held" and self._changes():
+        if self._phase is _Phase.HELD and self._changes():
             self._terms.starts_late = True
-        elif self._phase != "deferred":
-            self._phase = "running"
+        elif self._phase is not _Phase.DEFERRED:
+            self._phase = _Phase.RUNNING
             return self.inner.hand_out()
         self._start()
 
@@ -91,10 +101,10 @@ class SharedStateGuard(ReaderWrapper):
         return fetched
 
     def is_ready(self) -> bool:
-        return self._phase == "running" and self.inner.is_ready()
+        return self._phase is _Phase.RUNNING and self.inner.is_ready()
 
     def is_stale(self) -> bool:
-        if self._phase != "running":
+        if self._phase is not _Phase.RUNNING:
             return False
         began = time.thread_time()
         changes = self._changes()
@@ -119,7 +129,7 @@ class SharedStateGuard(ReaderWrapper):
                     self._terms.learn_row_rules(self._plan.source, request.keys)
                     graph = self._graph()
             self._make_workers(graph)
-        self._phase = "held" if self._feed.keys.is_held else "running"
+        self._phase = _Phase.HELD if self._feed.keys.is_held else _Phase.RUNNING
         super().begin(self._feed)
 
     def _make_workers(self, graph: Graph) -> None:

@@ -22,7 +22,7 @@ from loadtune.state.files.policy import (
 from loadtune.state.files.syscalls import Syscalls
 
 # From linux/seccomp.h and linux/fcntl.h.
-_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_RECEIVE, _SEND, _IS_PENDING, _CONTINUE = 0xC0502100, 0xC0182101, 0x80082102, 1
 _REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _CURRENT_FOLDER, _LONGEST_PATH = -100, 4096
 # The mode with which `mkstemp` makes a file, in any language.
@@ -185,6 +185,8 @@ class _Supervisor:
             if effect is None:
                 fcntl.ioctl(listener, _SEND, _RESPONSE.pack(call, 0, 0, _CONTINUE))
                 return
+            # This raises if the caller has died meanwhile, and what was read of it means nothing.
+            fcntl.ioctl(listener, _IS_PENDING, struct.pack("Q", call))
             write_report(self._report, effect)
             # A refused call could be caught or passed over, and an old file read in its place.
             os.kill(client.pid, _signal.SIGKILL)
