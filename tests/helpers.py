@@ -9,6 +9,8 @@ from torch import nn
 
 import loadtune
 from loadtune.pipeline.source import Source, settings_of
+from loadtune.probe.checking import check
+from loadtune.probe.request import read_data
 from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.screen.keys import TrialKeys
@@ -34,6 +36,12 @@ def screen(dataset, context=None, ignore=(), **arguments):
     source = Source.of(loader, context)
     keys = [] if source.iterable else TrialKeys(loader).for_screen()
     return Screening(source, keys, Terms(settings_of(loader), ignore), 90).wait()
+
+
+def checked(dataset, **arguments):
+    """As by `loadtune check`."""
+    data = read_data(dataset, {"batch_size": 4, "num_workers": 2} | arguments)
+    return check(data, (), 60)
 
 
 def screened(loader):

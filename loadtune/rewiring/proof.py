@@ -9,8 +9,10 @@ import sys
 import zlib
 from collections import namedtuple
 from collections.abc import Set
-from functools import lru_cache
+from dis import opname
+from inspect import CO_GENERATOR
 from types import CodeType, FrameType
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -20,9 +22,14 @@ from loadtune.system.code_owners import is_users_file
 
 # Code raises and catches these to find its way. Any other is taken for a failure.
 _ROUTINE_ERRORS = (LookupError, AttributeError, TypeError, StopIteration, GeneratorExit)
+_ROUTINE_RAISERS = frozenset({"next", "__next__", "getattr", "__getattr__", "__getitem__", "index"})
+_RETURNS = frozenset(number for number, name in enumerate(opname) if "RETURN" in name)
 # Rule of thumb: a larger part with nothing but zeros stands in for an image that was not read.
 _LEAST_BLANK_BYTES = 64
 _MAKES_NAMED_TUPLE = namedtuple("Any", "").__new__.__code__.co_names
+
+# By id. Each holds its code, so that no other gets that id.
+_numbers: dict[int, tuple[CodeType, int]] = {}
 
 
 class Route:
@@ -44,16 +51,26 @@ class Route:
         """It has no turns where another profiler kept it from hearing any."""
         return bool(self.turns) and self.turns <= proved
 
-    def on_call(self, frame: FrameType, event: str) -> None:
+    def on_call(self, frame: FrameType, event: str, callee: Any) -> None:
+        if not self.is_followed:
+            return
+        if event == "return" and _is_followed(frame.f_back) and _has_raised(frame):
+            self._note_error(frame.f_code.co_name)
         caller = frame.f_back if event == "call" else frame
-        if not self.is_followed or caller is None or not (code := _number_of(caller.f_code)):
+        if caller is None or not (code := _number_of(caller.f_code)):
             return
         site = code + caller.f_lasti
         self.turns.add((self._last * 31 + site) & 0xFFFFFFFF)
         self._last = site
+        if event == "c_exception":
+            self._note_error(getattr(callee, "__name__", ""))
         error = sys.exc_info()[1]
         if error is not None and error is not self._outer_error:
             self.has_failure = self.has_failure or not isinstance(error, _ROUTINE_ERRORS)
+
+    def _note_error(self, function: str) -> None:
+        """A handler that calls nothing never shows its error, so the call that raised counts."""
+        self.has_failure = self.has_failure or function not in _ROUTINE_RAISERS
 
 
 def is_blank(entry: Packed) -> bool:
@@ -61,20 +78,37 @@ def is_blank(entry: Packed) -> bool:
     return len(largest) >= _LEAST_BLANK_BYTES and not np.frombuffer(largest, np.uint8).any()
 
 
-@lru_cache(maxsize=4096)
+def _is_followed(frame: FrameType | None) -> bool:
+    return frame is not None and bool(_number_of(frame.f_code))
+
+
+def _has_raised(frame: FrameType) -> bool:
+    """For a frame that is being left."""
+    code = frame.f_code
+    return not code.co_flags & CO_GENERATOR and code.co_code[frame.f_lasti] not in _RETURNS
+
+
 def _number_of(code: CodeType) -> int:
     """The same in every process. 0 for code that is not followed: a library's, but for datasets."""
+    # Hashing a code object takes longer than all else that is done for a call.
+    if (known := _numbers.get(id(code))) is None:
+        number = zlib.crc32(f"{code.co_name} {code.co_firstlineno}".encode() + code.co_code) or 1
+        known = _numbers[id(code)] = code, number if _is_datasets(code) else 0
+    return known[1]
+
+
+def _is_datasets(code: CodeType) -> bool:
     # A library's named tuple is made by generated code, which has no file to tell whose it is.
     if code.co_names == _MAKES_NAMED_TUPLE:
-        return 0
-    is_dataset = code.co_name == "__getitem__" and _reads_a_dataset(Dataset, code)
-    if not is_users_file(code.co_filename) and not is_dataset:
-        return 0
-    return zlib.crc32(f"{code.co_name} {code.co_firstlineno}".encode() + code.co_code) or 1
+        return False
+    if is_users_file(code.co_filename):
+        return True
+    return code.co_name == "__getitem__" and _reads_a_dataset(Dataset, code)
 
 
 def _reads_a_dataset(kind: type, code: CodeType) -> bool:
     """Whether `code` is the `__getitem__` of this class, or of a subclass."""
     if getattr(vars(kind).get("__getitem__"), "__code__", None) is code:
         return True
-    return any(_reads_a_dataset(subclass, code) for subclass in type.__subclasses__(kind))
+    subclasses: list[type] = type.__subclasses__(kind)
+    return any(_reads_a_dataset(subclass, code) for subclass in subclasses)

@@ -27,7 +27,7 @@ _NOTED = _CLOCKS | _ENTROPY | {"seed", "getpid"}
 _SEEDING = random.Random.seed.__code__
 _WORKER_INFO = torch.utils.data.get_worker_info.__code__
 
-OnCall = Callable[[FrameType, str], None]
+OnCall = Callable[[FrameType, str, Any], None]
 
 
 class GeneratorStates:
@@ -101,7 +101,7 @@ class Draws:
             elif event == "call" and frame.f_code is _WORKER_INFO:
                 self.looks_at_process += 1
             if also is not None:
-                also(frame, event)
+                also(frame, event, callee)
 
         with calls_heard(on_call):
             yield

@@ -1,5 +1,6 @@
 """Limits of the machine, and each private name that loadtune leans on."""
 
+import os
 import re
 import signal
 
@@ -151,3 +152,31 @@ def test_torchs_private_modules_are_named_in_one_place():
         path.name for path in (ROOT / "loadtune").rglob("*.py") if private.search(path.read_text())
     ]
     assert users == ["torch_internals.py"]
+
+
+def test_a_save_is_announced_before_its_file_is_opened(tmp_path):
+    heard = []
+    with torch_internals.saves_announced(lambda path: heard.append(os.path.exists(path))):
+        torch.save(1, tmp_path / "a")
+    torch.save(1, tmp_path / "b")
+    assert heard == [False] and torch.load(tmp_path / "a") == 1
+
+
+def test_function_modes_are_counted():
+    with torch.device("meta"):
+        assert torch_internals.mode_depth() == 1
+    assert torch_internals.mode_depth() == 0
+
+
+def test_a_modules_tables_hold_its_parameters_layers_and_hooks():
+    module = torch.nn.Sequential(layer := torch.nn.Identity())
+    module.weight = torch.nn.Parameter(torch.ones(1))
+    module.register_forward_hook(print)
+    tables = (vars(module)[name] for name in torch_internals.module_table_names())
+    held = {id(value) for table in tables if table for value in table.values()}
+    assert held == {id(layer), id(module.weight), id(print)}
+
+
+def test_the_compilers_modules_are_known():
+    assert torch_internals.is_compilers(type(torch.compile(torch.nn.Identity())).__module__)
+    assert not torch_internals.is_compilers(torch.nn.Identity.__module__)
