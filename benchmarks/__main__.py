@@ -21,13 +21,14 @@ from benchmarks import (
     simulation,
     timing,
     turns,
+    watching,
 )
 from benchmarks.long_jobs import LONG_JOBS
 from benchmarks.workloads import WORKLOADS
 from loadtune.system.machine import look_at_machine
 
 PARTS = ("epochs", "levers", "memory", "picks", "noise", "live", "shapes", "resume")
-PARTS += ("turns", "advice", "resources", "simulation")
+PARTS += ("turns", "watching", "advice", "resources", "simulation")
 
 
 def main() -> None:
@@ -65,6 +66,8 @@ def main() -> None:
             shapes.run(workload, options.repeats)
         if "turns" in options.parts:
             turns.run(workload)
+        if "watching" in options.parts:
+            watching.run(Path(scratch))
         if "advice" in options.parts:
             advice.run(each(workload), Path(scratch), options.repeats, options.starts)
             advice.simulated()

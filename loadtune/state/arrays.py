@@ -27,6 +27,8 @@ def has_arrays(item: Any) -> bool:
 
 def arrays_of(item: Any) -> list[Any]:
     """Views of its memory. Do not keep them: a buffer cannot be resized or closed meanwhile."""
+    if type(item) is np.ndarray and item.ndim:
+        return [item]
     if isinstance(item, np.ndarray):
         return [np.atleast_1d(np.asarray(item))]
     if isinstance(item, torch.Tensor):

@@ -102,8 +102,12 @@ class _Digester(pickle.Pickler):
         return reduced if isinstance(reduced, str) else reduced[1:3]
 
 
+def bytes_digest(data: Any) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
 def array_digest(array: Any) -> int:
-    return xxhash.xxh3_64_intdigest(arrays.contiguous_bytes(array))
+    return bytes_digest(arrays.contiguous_bytes(array))
 
 
 def digest_of(item: Any, passed_over: Set[int] = frozenset()) -> int:

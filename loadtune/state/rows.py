@@ -130,12 +130,12 @@ class BatchRows:
             return []
         values = index.values_at(index.rows_at(self._keys(rule, BY_KEY, by_owner)))
         fields = (field for value in values for field in _fields(value))
-        return [key for key in map(_plain_key, fields) if key is not None]
+        return _plain_keys(list(fields))
 
     def _keys_by_owner(self, keys: Any) -> dict[str, list[Any]]:
         """The keys that each dataset inside torch's wrappers gets. The innermost are under ""."""
         keys = keys if self._source.batched and isinstance(keys, list) else [keys]
-        plain = [key for key in map(_plain_key, keys) if key is not None]
+        plain = _plain_keys(keys)
         by_owner: dict[str, list[Any]] = {"dataset": plain, "": [] if self._datasets else plain}
         for key in plain if self._datasets else ():
             dataset = self._source.dataset
@@ -228,6 +228,12 @@ def _passed_on(dataset: Any, key: Any) -> tuple[Any, Any] | None:
         return dataset.dataset, _plain_key(dataset.indices[key])
     part = bisect.bisect_right(dataset.cumulative_sizes, key)
     return dataset.datasets[part], key - (dataset.cumulative_sizes[part - 1] if part else 0)
+
+
+def _plain_keys(keys: list[Any]) -> list[Any]:
+    if set(map(type, keys)) <= {int, str}:
+        return keys
+    return [key for key in map(_plain_key, keys) if key is not None]
 
 
 def _plain_key(key: Any) -> int | str | None:

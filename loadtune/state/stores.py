@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence, Set
 from functools import cached_property, partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from loadtune.pipeline.nested import attributes
 from loadtune.state import arrays
 from loadtune.state.cells import ANY_KEY, MISSING, Cell, Form, Place, is_same, subscript
-from loadtune.state.digest import ARRAY_BYTE_SECONDS, array_digest, digest_of, estimate_digest
+from loadtune.state.digest import ARRAY_BYTE_SECONDS, array_digest, bytes_digest, digest_of, estimate_digest
 from loadtune.state.kinds import CONTAINERS, is_constant
 from loadtune.system import torch_internals
 
@@ -60,7 +61,12 @@ class Store:
         return []
 
     def digest_rows(self, rows: list[Any]) -> int:
-        return digest_of(self.values_at(rows), self._visited)
+        return self._digest_members(self.values_at(rows))
+
+    def _digest_members(self, members: list[Any]) -> int:
+        # Text is pickled at C's speed, and a path is not.
+        are_paths = all(issubclass(kind, PurePath) for kind in set(map(type, members)))
+        return digest_of(list(map(str, members)) if are_paths else members, self._visited)
 
     def _outline(self) -> Any:
         return None
@@ -119,13 +125,15 @@ class ArrayStore(Store):
         return self._digest(self._copy(rows))
 
     def _copy(self, rows: Any) -> list[Any]:
-        parts = (array[rows] for array in arrays.arrays_of(self.item))
-        return [part.copy() if isinstance(rows, slice) else part for part in parts]
+        parts = [array[rows] for array in arrays.arrays_of(self.item)]
+        return [part.copy() for part in parts] if isinstance(rows, slice) else parts
 
     def _digest(self, copies: list[Any]) -> int:
         # NumPy lays the rows out as the array is, and another process may have it another way.
-        parts = (np.ascontiguousarray(copy) for copy in copies)
-        return hash(tuple(self._sign_of(part, is_deep=True)[1] for part in parts))
+        parts = [copy.tolist() if copy.dtype.hasobject else copy.tobytes() for copy in copies]
+        if set(map(type, parts)) == {bytes}:
+            return bytes_digest(b"".join(parts))
+        return digest_of(parts, self._visited)
 
     def _sign_of(self, array: Any, is_deep: bool) -> tuple[Any, int]:
         if not array.dtype.hasobject:
@@ -145,6 +153,14 @@ class ArrayStore(Store):
             read = partial(self._copy, rows)
             return Cell(self.place, Form.ARRAYS, copies, read, write, self.item)
         return Cell(self.place, Form.SIGN, None, self._outline, store=self.item)
+
+    def compare_outline(self) -> Comparison:
+        array = self.item
+        if type(array) is not np.ndarray or not array.flags.c_contiguous:
+            return super().compare_outline()
+        # A view that is made once halves the time, and this is done before every batch.
+        spread = array.reshape(-1)[:: array.size // _PROBES + 1]
+        return self._compare_sign(lambda: (array.shape, spread.tobytes()), Form.OUTLINE)
 
     def _outline(self) -> Any:
         if isinstance(self.item, torch.Tensor):
@@ -183,7 +199,9 @@ class ContainerStore(Store):
 
     def compare_rows(self, rows: list[Any]) -> tuple[int, Comparison]:
         members = self.values_at(rows)
-        before = digest_of(members, self._visited)
+        before = self._digest_members(members)
+        if all(map(is_constant, set(map(type, members)))):
+            return before, partial(self._replaced_rows, rows, members)
         fields = [dict.copy(table) if (table := _fields_of(each)) else None for each in members]
 
         def compare() -> list[Cell]:
@@ -202,7 +220,7 @@ class ContainerStore(Store):
     def values_at(self, rows: list[Any]) -> list[Any]:
         if self._base is dict:
             return [dict.get(self.item, row) for row in rows]
-        return [self._base.__getitem__(self.item, row) for row in rows]
+        return list(map(self._base.__getitem__, itertools.repeat(self.item), rows))
 
     def _values(self) -> Iterable[Any]:
         return dict.values(self.item) if self._base is dict else self._base.__iter__(self.item)
@@ -251,16 +269,24 @@ class ContainerStore(Store):
         self._base.clear(self.item)
         (self._base.update if self._base is set else self._base.extend)(self.item, members)
 
+    def _replaced_rows(self, rows: list[Any], members: list[Any]) -> list[Cell]:
+        now = self.values_at(rows)
+        if not any(map(operator.is_not, members, now)):
+            return []
+        cells = []
+        for row, old, new in zip(rows, members, now, strict=True):
+            if not is_same(old, new):
+                was = MISSING if old is None and self._base is dict else old
+                cells.append(self._entry(self.place, self.item, row, was))
+        return cells
+
     def _changed_rows(
         self, rows: list[Any], members: list[Any], fields: list[Any], before: int
     ) -> list[Cell]:
         """The members that were replaced, and the fields that were set in the others."""
-        cells = []
-        for row, old, new, own in zip(rows, members, self.values_at(rows), fields, strict=True):
-            if not is_same(old, new):
-                was = MISSING if old is None and self._base is dict else old
-                cells.append(self._entry(self.place, self.item, row, was))
-            elif own is not None:
+        cells = self._replaced_rows(rows, members)
+        for old, new, own in zip(members, self.values_at(rows), fields, strict=True):
+            if own is not None and is_same(old, new):
                 table = _fields_of(new)
                 names = (n for n in {**own, **table} if own.get(n) is not table.get(n))
                 place = self.place.at(ANY_KEY)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tests.helpers import BRIEF, found, tune, twin
+from tests.helpers import found, tune, twin
 from tests.samples import Stream
 
 pytestmark = pytest.mark.fork

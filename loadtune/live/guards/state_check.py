@@ -27,7 +27,7 @@ from loadtune.state.writes import StateMemo
 
 NOTE = "state"
 # Of the loop's time: what making samples again may take, unless nothing else can see some state.
-_REMAKING_SHARE = 0.005
+_REMAKING_SHARE = 0.0025
 
 
 class StateNote(NamedTuple):
@@ -90,6 +90,7 @@ class StateCheck(Fetcher):
         self._logs = graph.logs
         self._sent_memo = deepcopy(self._memo)
         self._remade_at = time.perf_counter()
+        self._remake_seconds: float | None = None
         self._is_first = True
 
     def fetch(self, request: Request) -> FetchedBatch:
@@ -118,18 +119,19 @@ class StateCheck(Fetcher):
 
     def _remade(self, request: Request, fetched: FetchedBatch) -> Summary | None:
         opaque = self._watch.watch.graph.opaque
-        seconds = fetched.cost.seconds / len(self.source.one_by_one(request.keys))
-        waited = time.perf_counter() - self._remade_at
-        if not self._remakers or not (
-            opaque or waited * _REMAKING_SHARE > seconds * self._remakers
-        ):
+        if self._remake_seconds is None:
+            self._remake_seconds = fetched.cost.seconds / len(self.source.one_by_one(request.keys))
+        began = time.perf_counter()
+        is_due = (began - self._remade_at) * _REMAKING_SHARE > self._remake_seconds * self._remakers
+        if not self._remakers or not (opaque or is_due):
             return None
-        self._remade_at = time.perf_counter()
         # Reading in the loop's process would leave a cache or a handle there.
         is_traceless = not (self._memo.caches or self._memo.set_up)
         sample = remake(self.source, request, self._watch.draws) if is_traceless else None
         if sample is None and opaque:
             self._cause = not_comparable(opaque[0], "keeps its state where it cannot be compared")
+        self._remade_at = time.perf_counter()
+        self._remake_seconds = max(self._remake_seconds, self._remade_at - began)
         return sample
 
 
