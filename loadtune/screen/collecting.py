@@ -1,6 +1,7 @@
 """The readings that the screen takes with no workers. Each one may call for the next."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -88,7 +89,7 @@ def _look_at_state(
         items = list(map(source.item_for, keys))
         evidence.memo.row_rules = run(partial(learn_row_rules, items, evidence.memo))
     watch = Watch(graph, by_row=evidence.memo.row_rules.keys())
-    batch_seconds = min(first.seconds) * (source.batch_size or 1)
+    batch_seconds = statistics.median(first.seconds) * (source.batch_size or 1)
     evidence.blind_spot = blind_spot(watch) or too_slow_to_compare(
         watch, watch.seconds, batch_seconds
     )

@@ -108,7 +108,7 @@ class Graph:
         self._files: set[str] = set()
         self._scope = scope
         self.skipped = skipped
-        self.shallow = shallow
+        self.shallow = set(shallow)
         self._seen = set(map(id, (*_SPARED, *spared)))
         # The ids of the objects that have cells of their own.
         self._visited = set(self._seen)
@@ -305,6 +305,7 @@ class Graph:
             return
         if kinds.has_native_state(kind) and not issubclass(kind, threading.local):
             self._visit_native(node)
+        self.shallow.update(f"{node.path}.{name}" for name in libraries.fixed_tables(item))
         is_users = is_users_class(kind) or libraries.is_namespace(item)
         owner = node.child(node.place._replace(in_library=not is_users), item)
         self._add_class(kind)

@@ -13,6 +13,9 @@ from typing import Any
 from loadtune.state import arrays
 from loadtune.system.code_owners import package_of
 
+# Rule of thumb: more than any table of a tokenizer's settings or special tokens.
+_LEAST_VOCABULARY = 1000
+
 
 def is_namespace(item: Any) -> bool:
     """Whether a library's class only holds attributes of the user's."""
@@ -30,6 +33,14 @@ def sign_of(item: Any, *, is_wrapped: bool) -> Callable[[], Any] | None:
     if package_of(kind) == "tokenizers" and kind.__name__ == "Tokenizer":
         return partial(_tokenizer_settings, item, is_wrapped)
     return None
+
+
+def fixed_tables(item: Any) -> list[str]:
+    """The attributes of a transformers tokenizer that hold its vocabulary, which only grows."""
+    if not any(base.__name__ == "PreTrainedTokenizerBase" for base in type(item).__mro__):
+        return []
+    tables = ((name, value) for name, value in vars(item).items() if type(value) in (dict, list))
+    return [name for name, table in tables if len(table) > _LEAST_VOCABULARY]
 
 
 def file_of(handle: Any) -> str | None:

@@ -29,6 +29,8 @@ _PART_NUMBER = re.compile(r"\.datasets\[\d+\]")
 _UNKNOWN_USE = object()
 # Rule of thumb: enough samples to meet a random branch, if they are quick.
 _LEARNING_SECONDS = 0.05
+# Rule of thumb: an array with longer rows holds data, and not the places of data.
+_MOST_INDEX_FIELDS = 64
 
 
 class BatchRows:
@@ -94,7 +96,9 @@ class BatchRows:
 
     def _rule_for(self, path: str, seen: list[tuple[Any, dict[str, list[Any]]]]) -> str | None:
         samples = [(self._keys_by_owner(item), set(used[path])) for item, used in seen]
-        indexes = [other for other in self._stores if other != path]
+        if any(_UNKNOWN_USE in used for _, used in samples):
+            return None
+        indexes = [p for p, other in self._stores.items() if p != path and _could_be_index(other)]
         store = self._stores[path].item
         owner = next(
             (n.item for n in self._datasets.values() if n.path == self._owners[path]), None
@@ -212,6 +216,11 @@ class _Recorder:
 
     def _row_of(self, key: Any) -> Any:
         return key[0] if type(key) is tuple and key and not isinstance(self._store, dict) else key
+
+
+def _could_be_index(store: Store) -> bool:
+    own = arrays.arrays_of(store.item) if arrays.has_arrays(store.item) else []
+    return all(array[:1].size <= _MOST_INDEX_FIELDS for array in own)
 
 
 def _parts_of(wrapper: Any) -> list[Any]:

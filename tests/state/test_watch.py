@@ -125,6 +125,16 @@ def test_using_it_is_no_change(make, use):
     assert watch.changes() == []
 
 
+def test_a_transformers_vocabulary_is_compared_by_its_length():
+    transformers = pytest.importorskip("transformers")
+    wrapper = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer())
+    wrapper.words = dict.fromkeys(range(10**5), 0)
+    watch = Watch(Graph({"item": wrapper}))
+    assert watch.large == {} and watch.changes() == []
+    wrapper.words[-1] = 0
+    assert [cell.path for cell in watch.changes()] == ["item.words"]
+
+
 class Splits(Numbers):
     split, train_size = "train", 1
 
