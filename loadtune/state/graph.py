@@ -170,7 +170,10 @@ class Graph:
                 self._follow_names()
 
     def _visit_or_give_up(self, node: Node) -> None:
-        if type(node.item) in weakref.ProxyTypes:
+        if type(node.item) in weakref.ProxyTypes or issubclass(type(node.item), weakref.ref):
+            # A library's may lead to all that it has ever seen.
+            if not node.place.in_library:
+                self._add(node.child(node.place, _referent(node.item)))
             return
         if _is_foreign_iterator(node.item):
             self.iterators.append(node)
@@ -228,7 +231,7 @@ class Graph:
         if issubclass(kind, kinds.SHARED):
             self.unseen[node.path] = "is kept in another process"
         elif kinds.is_handle(kind):
-            self._add_file(node, libraries.file_of(item))
+            self._visit_handle(node)
         elif arrays.has_arrays(item):
             self._visit_array(node)
         elif issubclass(kind, types.ModuleType):
@@ -249,6 +252,13 @@ class Graph:
             self._visit_container(node)
         elif node.path not in self.shallow:
             self._visit_instance(node)
+
+    def _visit_handle(self, node: Node) -> None:
+        self._add_file(node, libraries.file_of(node.item))
+        if (sign := libraries.handle_sign(node.item)) is not None:
+            self._add_sign(node, sign)
+        if libraries.holds_back_writes(node.item):
+            self.unseen[node.path] = "is open for writing"
 
     def _visit_array(self, node: Node) -> None:
         item = node.item
@@ -382,6 +392,9 @@ class Graph:
             self._add(own.child(own.place.at(f".{name}"), getattr(function, name)))
         for name in sorted(names.globals):
             self._add_library_module(name, function.__globals__.get(name), named_in(code), set())
+        for module in _imported(names.imports, function.__globals__.get("__package__")):
+            self._add(outside.child(outside.place.at(module.__name__), module))
+            self._add_library_module(module.__name__, module, named_in(code), set())
 
     def _add_library_module(self, path: str, module: Any, names: Set[str], seen: set[int]) -> None:
         """Takes the settings of a library that the user's code names, such as `lib.SIZE`."""
@@ -415,6 +428,22 @@ def _is_loadtunes(item: Any) -> bool:
     """A `collate_fn` that is a method of our loader leads to our own state. Our demo's datasets
     are data like any other."""
     return package_of(type(item)) == "loadtune" and not issubclass(type(item), _DATA)
+
+
+def _imported(names: Set[str], package: str | None) -> list[types.ModuleType]:
+    """Those that are loaded already. A name may be relative to `package`."""
+    full = [*names, *(f"{package}.{name}".rstrip(".") for name in names if package)]
+    return [sys.modules[name] for name in sorted(full) if sys.modules.get(name) is not None]
+
+
+def _referent(reference: Any) -> Any:
+    """None if it has gone."""
+    if type(reference) not in weakref.ProxyTypes:
+        return weakref.ref.__call__(reference)
+    try:
+        return getattr(reference.__reduce_ex__, "__self__", None)
+    except ReferenceError:
+        return None
 
 
 def _is_foreign_iterator(item: Any) -> bool:

@@ -5,6 +5,8 @@ A worker notes them as it reads, and the loop's process looks at them again when
 
 import os
 import stat
+import sys
+import types
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,11 +15,19 @@ from typing import Any
 from loadtune.state.files import audit
 from loadtune.state.files.guard import EnteredGuard
 from loadtune.state.files.policy import Stamp, is_system_path, stamp_of, stat_file
-from loadtune.system.code_owners import is_library
+from loadtune.state.files.seccomp import Reads
+from loadtune.state.graph import Graph
+from loadtune.system.code_owners import is_library, is_users_module, package_of
 
 # Rule of thumb: what reading loads once and keeps is among the first files that it opens.
 _LASTING_FILES = 8
 _CODE = (".py", ".pyc", ".so")
+# These open files through Python, or without O_CLOEXEC.
+_HEARD_PACKAGES = frozenset(
+    {*sys.stdlib_module_names, "__main__", "loadtune", "torch", "torchvision", "numpy", "PIL"}
+    | {"cv2", "pandas", "pyarrow", "scipy", "sklearn", "h5py", "albumentations", "webdataset"}
+    | {"datasets", "tokenizers", "transformers"}
+)
 
 
 @dataclass
@@ -40,6 +50,22 @@ class Inputs:
             if os.environ.get(name) != value:
                 return f"the environment variable {name}"
         return None
+
+
+def reads_to_report(graph: Graph) -> Reads:
+    """A library that is not known may open its files as Python does, but unheard, as Rust does."""
+    packages = {_package_of(node.item) for node in graph.nodes}
+    modules = (sys.modules.get(name) for name in packages - _HEARD_PACKAGES)
+    is_unknown = any(module is not None and not is_users_module(module) for module in modules)
+    return Reads.ALL if is_unknown else Reads.WITHOUT_CLOEXEC
+
+
+def _package_of(item: Any) -> str:
+    kind = type(item)
+    if issubclass(kind, types.ModuleType):
+        return item.__name__.partition(".")[0]
+    is_code = issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType)
+    return package_of(item if is_code else kind)
 
 
 class InputRecorder:

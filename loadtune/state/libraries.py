@@ -11,10 +11,13 @@ from functools import partial
 from typing import Any
 
 from loadtune.state import arrays
+from loadtune.system import torch_internals
 from loadtune.system.code_owners import package_of
 
 # Rule of thumb: more than any table of a tokenizer's settings or special tokens.
 _LEAST_VOCABULARY = 1000
+# By package: the attribute in which a handle counts its changes.
+_COUNTS = {"sqlite3": "total_changes", "tqdm": "n"}
 
 
 def is_namespace(item: Any) -> bool:
@@ -59,12 +62,35 @@ def file_of(handle: Any) -> str | None:
     return None
 
 
+def handle_sign(handle: Any) -> Callable[[], Any] | None:
+    """As `sign_of`, for what a handle keeps in memory."""
+    kind = type(handle)
+    if (kind.__module__, kind.__name__) == ("multiprocessing.synchronize", "Event"):
+        return partial(torch_internals.is_event_set, handle)
+    count = _COUNTS.get(package_of(kind))
+    return None if count is None else partial(_count_of, handle, count)
+
+
+def holds_back_writes(handle: Any) -> bool:
+    """Whether it can be written to, with no sign of that in a file."""
+    with suppress(Exception):
+        return package_of(type(handle)) == "h5py" and handle.file.mode != "r"
+    return False
+
+
 def frame_sign(frame: Any) -> Callable[[], Any]:
     """Changes when a column or an axis is replaced."""
     # They are held, so that no other object can get one of their ids.
     parts = arrays.frame_parts(frame)
     places = {id(part): place for place, part in enumerate(parts)}
     return lambda: (len(parts), [places.get(id(part)) for part in arrays.frame_parts(frame)])
+
+
+def _count_of(handle: Any, name: str) -> Any:
+    """None for one that is closed, or has no such count."""
+    with suppress(Exception):
+        return getattr(handle, name)
+    return None
 
 
 def _tokenizer_settings(tokenizer: Any, is_wrapped: bool) -> Any:

@@ -19,6 +19,8 @@ class CodeNames(NamedTuple):
     loaded: frozenset[str]
     # Whether it may use an attribute that it does not spell out.
     is_reflective: bool
+    # The modules that it imports as it runs, without the dots of a relative import.
+    imports: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,14 +34,18 @@ def names_of(code: types.CodeType) -> CodeNames:
     """`self.labels` is not the script's global `labels`, though `co_names` holds both alike."""
     instructions = list(dis.get_instructions(code))
     own_globals = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+    if "globals" in own_globals:
+        own_globals.update(_words(code))
+    imports = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
     loads = (each for each in instructions if each.opname.startswith("LOAD_"))
     loaded = {each.argval for each in loads if isinstance(each.argval, str)}
     is_reflective = bool(_REFLECTION.intersection(code.co_names)) or _builds_a_name(instructions)
     for inner in map(names_of, _inner_code(code)):
         own_globals |= inner.globals
         loaded |= inner.loaded
+        imports |= inner.imports
         is_reflective = is_reflective or inner.is_reflective
-    return CodeNames(frozenset(own_globals), frozenset(loaded), is_reflective)
+    return CodeNames(frozenset(own_globals), frozenset(loaded), is_reflective, frozenset(imports))
 
 
 def _builds_a_name(instructions: list[dis.Instruction]) -> bool:

@@ -13,7 +13,13 @@ import torch
 from loadtune.pipeline.nested import attributes
 from loadtune.state import arrays
 from loadtune.state.cells import ANY_KEY, MISSING, Cell, Form, Place, is_same, subscript
-from loadtune.state.digest import ARRAY_BYTE_SECONDS, array_digest, bytes_digest, digest_of, estimate_digest
+from loadtune.state.digest import (
+    ARRAY_BYTE_SECONDS,
+    array_digest,
+    bytes_digest,
+    digest_of,
+    estimate_digest,
+)
 from loadtune.state.kinds import CONTAINERS, is_constant
 from loadtune.system import torch_internals
 

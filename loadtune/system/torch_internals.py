@@ -301,6 +301,11 @@ def share_temp_folder() -> str:
     return str(util.get_temp_dir())
 
 
+def is_event_set(event: Any) -> bool:
+    """Of multiprocessing's Event, without its lock, which a killed worker may hold."""
+    return not event._flag._semlock._is_zero()
+
+
 def finish_child() -> None:
     """Does what multiprocessing does as a child ends, such as waiting for its queues' threads."""
     from multiprocessing import util

@@ -72,6 +72,17 @@ def rewritten_for_c(folder):
     return lambda _: read_in_c(folder / "a"), lambda: (folder / "a").write_text("22")
 
 
+def rewritten_for_rust(folder):
+    if not seccomp.is_available():
+        pytest.skip("needs Linux's seccomp")
+    files = pytest.importorskip("safetensors.numpy")
+    files.save_file({"label": np.ones(1)}, folder / "a")
+    return (
+        lambda _: files.load_file(folder / "a")["label"],
+        lambda: files.save_file({"label": np.zeros(1)}, folder / "a"),
+    )
+
+
 def one_for_each_sample(folder):
     for index in range(24):
         np.save(folder / f"{index}.npy", index)
@@ -99,9 +110,10 @@ def mapped(folder):
     return lambda index: int(labels[index]), lambda: labels.__setitem__(13, 7)
 
 
-@pytest.mark.parametrize(
-    "make", [rewritten, rewritten_for_c, one_for_each_sample, made, listed, updated_row, mapped]
-)
+FILES = [rewritten, rewritten_for_c, rewritten_for_rust, one_for_each_sample, made, listed]
+
+
+@pytest.mark.parametrize("make", [*FILES, updated_row, mapped])
 def test_a_file_that_the_loop_changes(make, tmp_path_factory):
     loader = assert_followed(lambda: make(Path(tmp_path_factory.mktemp("store"))))
     assert "The loop changes" in found(loader.result, "shared-state").message

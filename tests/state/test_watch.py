@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import sqlite3
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from loadtune.state.graph import Graph
 from loadtune.state.reading import blind_spot, learn_row_rules
 from loadtune.state.watch import Watch
 from loadtune.state.writes import StateMemo
+from tests import stateful
 from tests.samples import Numbers, Reads
 
 
@@ -133,6 +135,41 @@ def test_a_transformers_vocabulary_is_compared_by_its_length():
     assert watch.large == {} and watch.changes() == []
     wrapper.words[-1] = 0
     assert [cell.path for cell in watch.changes()] == ["item.words"]
+
+
+def test_what_a_handle_keeps_in_memory():
+    event, database = multiprocessing.Event(), sqlite3.connect(":memory:")
+    watch = Watch(Graph({"event": event, "database": database}))
+    event.set()
+    database.executescript("create table t (a); insert into t values (1)")
+    assert {cell.path for cell in watch.changes()} == {"event", "database"}
+    database.close()
+
+
+def test_an_hdf5_file_that_is_open_for_writing_cannot_be_compared(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    for mode, unseen in (("w", {"file": "is open for writing"}), ("r", {})):
+        with h5py.File(tmp_path / "a", mode) as file:
+            assert Graph({"file": file}).unseen == unseen
+
+
+@pytest.mark.parametrize("refer", [weakref.ref, weakref.proxy])
+def test_what_a_weak_reference_leads_to(refer):
+    dataset = Numbers()
+    watch = Watch(Graph({"item": refer(dataset)}))
+    dataset.length += 1
+    assert [cell.path for cell in watch.changes()] == ["item.length"]
+
+
+def test_a_module_that_the_code_imports_as_it_runs(monkeypatch):
+    def read(index):
+        from tests import stateful as imported
+
+        return imported.SCALE
+
+    watch = Watch(Graph({"read": read}))
+    monkeypatch.setattr(stateful, "SCALE", 9)
+    assert [cell.path for cell in watch.changes()] == ["tests.stateful.SCALE"]
 
 
 class Splits(Numbers):

@@ -23,7 +23,9 @@ from loadtune.state.files.guard import (
     WriteStopped,
     enter_guard,
 )
+from loadtune.state.files.seccomp import Reads
 from loadtune.state.graph import Graph
+from loadtune.state.inputs import reads_to_report
 from loadtune.system import descriptors, limits
 from loadtune.system.rng import derive_seed
 from loadtune.system.snapshot import generator_state, seed_generator, state_digest
@@ -111,10 +113,12 @@ class _IsolatedFetcher(Fetcher):
     def enter_worker(self, worker: int) -> None:
         descriptors.let_go(self._inherited)
         descriptors.own_files()
+        graph = Graph.of(self.source)
         if self._address is not None:
-            self._guard = enter_guard(self._address, reports_reads=self._reports_reads)
+            reads = reads_to_report(graph) if self._reports_reads else Reads.NONE
+            self._guard = enter_guard(self._address, reads)
         # A stream's workers may need to agree on a shuffle.
-        own = [] if self.source.iterable else Graph.of(self.source).generators
+        own = [] if self.source.iterable else graph.generators
         copied = [state_digest(generator_state(generator)) for generator in own]
         self._inner.enter_worker(worker)
         info: Any = torch.utils.data.get_worker_info()

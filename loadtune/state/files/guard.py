@@ -14,6 +14,7 @@ import loadtune
 from loadtune.records.findings import Finding, finding
 from loadtune.state.files import audit, seccomp
 from loadtune.state.files.policy import Stamp, WritePolicy, is_system_path, write_report
+from loadtune.state.files.seccomp import Reads
 from loadtune.system import descriptors, torch_internals
 from loadtune.system.interrupts import ctrl_c_deferred
 
@@ -114,13 +115,13 @@ class FileGuard:
 class EnteredGuard:
     """The child's side. It lasts as long as the process, and covers what that forks or runs."""
 
-    def __init__(self, address: GuardAddress, reports_reads: bool) -> None:
+    def __init__(self, address: GuardAddress, reads: Reads) -> None:
         self._address = address
         self._reads: int | None = None
         self._for_good = ExitStack()
         self.policy = WritePolicy(os.path.dirname(address.report))
         self.policy.add_process(os.getpid())
-        if address.supervisor and self._connect(reports_reads):
+        if address.supervisor and self._connect(reads):
             self._for_good.enter_context(audit.tokens_reported(self._add_token))
         else:
             hooks = audit.policy_applied(self.policy, self.stop, allows_commands=False)
@@ -153,7 +154,7 @@ class EnteredGuard:
         lines = (line.partition(":") for line in reversed(text.split("\0")[:-1]))
         return {path: tuple(map(int, stamp.split())) or None for stamp, _, path in lines}
 
-    def _connect(self, reports_reads: bool) -> bool:
+    def _connect(self, reads: Reads) -> bool:
         import fcntl
 
         torch_internals.start_sharing_manager()
@@ -164,10 +165,10 @@ class EnteredGuard:
         self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._connection.settimeout(None)
         self._connection.connect(self._address.socket_name)
-        if (listener := seccomp.install(readable, logs, reports_reads)) is None:
+        if (listener := seccomp.install(readable, logs, reads)) is None:
             return False
         self._reads, far_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        if reports_reads:
+        if reads is not Reads.NONE:
             with suppress(OSError):
                 fcntl.fcntl(far_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         message = " ".join(["filter", *(str(file.inode) for file in files)])
@@ -196,11 +197,11 @@ class EnteredGuard:
 _entered: EnteredGuard | None = None
 
 
-def enter_guard(address: GuardAddress, *, reports_reads: bool = False) -> EnteredGuard:
+def enter_guard(address: GuardAddress, reads: Reads = Reads.NONE) -> EnteredGuard:
     """For a child process only. One that has inherited a guard stays in that."""
     global _entered
     if _entered is None:
-        _entered = EnteredGuard(address, reports_reads)
+        _entered = EnteredGuard(address, reads)
     return _entered
 
 

@@ -4,6 +4,7 @@ The filter also covers C libraries, and the commands that the process starts.
 """
 
 import ctypes
+import enum
 import errno
 import os
 import re
@@ -29,6 +30,15 @@ _OLDEST_KERNEL = (5, 5)
 _MOST_DESCRIPTORS = 100
 
 Instruction = tuple[int, int, int, int]
+
+
+class Reads(enum.Enum):
+    """The files opened for reading that the supervisor hears of. Each costs a round trip to it."""
+
+    NONE = enum.auto()
+    # Python always sets O_CLOEXEC, and its audit hook reports those at less cost.
+    WITHOUT_CLOEXEC = enum.auto()
+    ALL = enum.auto()
 
 
 class _Program(ctypes.Structure):
@@ -58,14 +68,14 @@ def show_memory_to(pid: int) -> None:
     _prctl(_SET_PTRACER, pid)
 
 
-def install(readable: Sequence[int], logs: Sequence[int], reports_reads: bool) -> int | None:
+def install(readable: Sequence[int], logs: Sequence[int], reads: Reads) -> int | None:
     """Filters this thread and those that it starts. Returns the listener, or None if refused.
 
     `readable` and `logs` are inherited descriptors: open for both reading and writing, or only
     for output.
     """
     syscalls = Syscalls()
-    instructions = _filter(syscalls, readable, logs, reports_reads)
+    instructions = _filter(syscalls, readable, logs, reads)
     packed = b"".join(struct.pack("HBBI", *instruction) for instruction in instructions)
     program = _Program(len(instructions), packed)
     _prctl(_SET_NO_NEW_PRIVILEGES, 1)
@@ -79,7 +89,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _filter(
-    syscalls: Syscalls, readable: Sequence[int], logs: Sequence[int], reports_reads: bool
+    syscalls: Syscalls, readable: Sequence[int], logs: Sequence[int], reads: Reads
 ) -> list[Instruction]:
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE_AT),
@@ -89,7 +99,7 @@ def _filter(
     ]
     for number, (kind, has_folder) in syscalls.kinds.items():
         if kind == "open":
-            block = _ask_by_flags(2 if has_folder else 1, reports_reads)
+            block = _ask_by_flags(2 if has_folder else 1, reads)
         elif kind == "write":
             block = _ask_by_descriptor(readable)
         elif kind == "truncate":
@@ -111,10 +121,11 @@ def _load_argument(place: int) -> Instruction:
     return _LOAD, 0, 0, _ARGUMENTS_AT + 8 * place
 
 
-def _ask_by_flags(place: int, reports_reads: bool) -> list[Instruction]:
-    """Python always sets O_CLOEXEC, and its audit hook reports those reads at less cost."""
+def _ask_by_flags(place: int, reads: Reads) -> list[Instruction]:
+    if reads is Reads.ALL:
+        return [_answer(_ASK)]
     block = [_load_argument(place), (_IF_ANY_BIT, 0, 1, WRITE_FLAGS), _answer(_ASK)]
-    if reports_reads:
+    if reads is Reads.WITHOUT_CLOEXEC:
         block += [(_IF_ANY_BIT, 1, 0, os.O_CLOEXEC), _answer(_ASK)]
     return [*block, _answer(_ALLOW)]
 
