@@ -14,7 +14,13 @@ from loadtune.records.errors import describe_error
 from loadtune.state import arrays, kinds
 from loadtune.state.copies import copy_in_process
 from loadtune.state.files import seccomp
-from loadtune.state.files.guard import EnteredGuard, FileGuard, GuardAddress, enter_guard
+from loadtune.state.files.guard import (
+    EnteredGuard,
+    FileGuard,
+    GuardAddress,
+    enter_guard,
+    entered_guard,
+)
 from loadtune.state.files.policy import WritePolicy, is_system_path
 from loadtune.state.files.threads import ThreadGuard
 from loadtune.state.graph import HELD, Graph
@@ -143,6 +149,8 @@ class ForkedCopy:
 _shares_memory: bool | None = None
 # A child holds its copies until it ends, which it does without finalizers.
 _copies: list[Source] = []
+# The files that it has mapped privately, and that no array of the dataset's was seen to use.
+_unheld_maps: list[shared_memory.SharedMapping] = []
 
 
 def isolate(source: Source, address: GuardAddress | None) -> EnteredGuard | None:
@@ -179,6 +187,8 @@ def unshare_memory(graph: Graph) -> bool:
         # Of many memory maps, a walk meets only a few.
         if is_held or _is_data_file(mapping.path):
             shared_memory.make_private(mapping)
+        if not is_held and _is_data_file(mapping.path):
+            _unheld_maps.append(mapping)
         was_found = was_found or is_held
     return was_found
 
@@ -197,8 +207,17 @@ def _answer(task: Callable[[Source], T], source: Source) -> T:
         raise TaskError(describe_error(error)) from error
 
 
+def _stop_if_map_was_written() -> None:
+    """As by LMDB. That did no harm in this child, but would in a copy in the user's process."""
+    guard = entered_guard()
+    if guard is not None and (mapping := shared_memory.first_written(_unheld_maps)):
+        guard.stop(f"write {mapping.path}")
+
+
 def _send_answer(task: Callable[[Source], Any], source: Source, pipe: fork.Pipe) -> None:
     try:
-        _answer(lambda copy: pipe.send(task(copy)), source)
+        answer = _answer(task, source)
+        _stop_if_map_was_written()
+        _answer(lambda _: pipe.send(answer), source)
     except TaskError as error:
         pipe.send(error)

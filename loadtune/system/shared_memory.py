@@ -12,6 +12,7 @@ from loadtune.system import descriptors
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _SHARED = re.compile(r"^(\w+)-(\w+) .w.s (\w+) \S+ (\d+) *(.*)$", re.MULTILINE)
+_COPIED = re.compile(r"^(\w+)-\w+ .*?^Anonymous: *(\d+)", re.MULTILINE | re.DOTALL)
 
 
 class SharedMapping(NamedTuple):
@@ -47,6 +48,13 @@ def make_private(mapping: SharedMapping) -> None:
         ctypes.memmove(content, mapping.start, mapping.length)
         _map_privately(mapping._replace(offset=0), -1)
         ctypes.memmove(mapping.start, content, mapping.length)
+
+
+def first_written(mappings: list[SharedMapping]) -> SharedMapping | None:
+    """Of files' mappings that have been made private, where a write copies its page."""
+    text = os.fsdecode(Path("/proc/self/smaps").read_bytes()) if mappings else ""
+    written = {int(start, 16) for start, size in _COPIED.findall(text) if int(size)}
+    return next((mapping for mapping in mappings if mapping.start in written), None)
 
 
 def _map_privately(mapping: SharedMapping, descriptor: int) -> None:

@@ -1,6 +1,7 @@
 """No copy and no added worker changes a file, and what is no effect costs no worker."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -54,6 +55,7 @@ def inserted(folder):
 
 
 IN_PYTHON = {
+    "touch": lambda folder: os.utime(folder / "inner" / "file"),
     "overwrite": lambda folder: (folder / "kept").write_text("other"),
     "append": lambda folder: open(folder / "kept", "a").close(),
     "create": lambda folder: np.zeros(1).tofile(folder / "new"),
@@ -221,6 +223,27 @@ def test_no_copy_is_finalized_even_where_it_may_write(arguments, folder):
     dataset = Unpacked(folder / "inner")
     tune(dataset, ignore=WRITES, budget=BRIEF, **arguments)
     assert (folder / "inner" / "file").exists()
+
+
+@needs_supervisor
+def test_a_write_through_a_librarys_own_map_is_stopped_too(tmp_path):
+    lmdb = pytest.importorskip("lmdb")
+
+    def read(index):
+        with database.begin(write=True) as transaction:
+            return transaction.put(b"last", bytes([index]))
+
+    with lmdb.open(str(tmp_path), writemap=True) as database:
+        assert "data.mdb" in found(tune(Reads(read)), "writes-files").message
+        assert database.stat()["entries"] == 0
+
+
+def test_the_users_own_garbage_is_finalized_beside_a_copy(folder, no_collector):
+    garbage = Unpacked(folder / "inner")
+    garbage.itself = garbage
+    del garbage
+    Sandbox(Source.of(DataLoader(Numbers())), forks=False).run(lambda _: gc.collect())
+    assert not (folder / "inner").exists()
 
 
 def test_nor_is_a_spawned_workers_copy(folder):

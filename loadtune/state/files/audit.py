@@ -1,5 +1,6 @@
 """Applies the write policy to Python's own calls, through an audit hook. It works on any system."""
 
+import gc
 import os
 import secrets
 import sys
@@ -20,7 +21,7 @@ _NEW_NAMES = frozenset({"tempfile.mkstemp", "tempfile.mkdtemp"})
 _EVENTS = _COMMANDS | _NEW_NAMES
 _EVENTS |= {"open", "os.listdir", "os.scandir", "sqlite3.connect"}
 _EVENTS |= {"os.remove", "os.rmdir", "shutil.rmtree", "os.rename", "os.mkdir", "os.link"}
-_EVENTS |= {"os.symlink", "os.truncate", "os.chmod"}
+_EVENTS |= {"os.symlink", "os.truncate", "os.chmod", "os.utime"}
 # Programs often cut a UUID short.
 _TOKEN_LETTERS = 6
 
@@ -48,6 +49,24 @@ def unheard() -> Iterator[None]:
         yield
     finally:
         _thread.is_muted = was_muted
+
+
+@contextmanager
+def collections_unheard() -> Iterator[None]:
+    """The collector runs the finalizers of the user's own garbage, on whichever thread it is."""
+    during = ExitStack()
+
+    def on_phase(phase: str, _: Any) -> None:
+        if phase == "start":
+            during.enter_context(unheard())
+        else:
+            during.close()
+
+    gc.callbacks.append(on_phase)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(on_phase)
 
 
 def is_heard() -> bool:
@@ -139,7 +158,7 @@ def _objection(policy: WritePolicy, event: str, arguments: tuple[Any, ...]) -> s
         return None if policy.is_own(path) or not os.path.exists(path) else f"delete {path}"
     if event == "open" and (path := _path(arguments[0])):
         return None if policy.allows_open(path, arguments[2]) else f"write {path}"
-    if event in ("os.truncate", "os.chmod") and (path := _path(arguments[0])):
+    if event in ("os.truncate", "os.chmod", "os.utime") and (path := _path(arguments[0])):
         return None if policy.allows_write(path) else f"change {path}"
     if event == "os.mkdir" and (path := _path(arguments[0], arguments[-1])):
         return None if policy.allows_make(path) else f"make {path}"

@@ -95,7 +95,9 @@ class _Client:
 def _take_path(caller: int, has_folder: bool, values: list[int]) -> str:
     """Takes a path's arguments from the front of `values`, and returns it as an absolute path."""
     folder = struct.unpack("i4x", struct.pack("Q", values.pop(0)))[0] if has_folder else None
-    address = values.pop(0)
+    if not (address := values.pop(0)):
+        # `futimens` names its file by the descriptor alone.
+        return os.readlink(f"/proc/{caller}/fd/{folder}")
     memory = os.open(f"/proc/{caller}/mem", os.O_RDONLY)
     try:
         path = os.fsdecode(os.pread(memory, _LONGEST_PATH, address).partition(b"\0")[0])

@@ -23,6 +23,7 @@ _CALLS = {
     "truncate": ("change", 76, 45),
     "chmod": ("change", 90, None),
     "fchmodat": ("change", 268, 53),
+    "utimensat": ("change", 280, 88),
     "pwrite64": ("overwrite", 18, 68),
     "pwritev": ("overwrite", 296, 70),
     "pwritev2": ("overwrite", 328, 287),

@@ -13,8 +13,8 @@ from loadtune.state.files.policy import WritePolicy
 _thread = threading.local()
 
 
-class _Stop(BaseException):
-    """Passes through the `except Exception` of code that retries."""
+class _Stop(SystemExit):
+    """Passes through the `except Exception` of code that retries, and ends a thread silently."""
 
 
 class ThreadGuard:
@@ -35,9 +35,10 @@ class ThreadGuard:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with audit.policy_applied(
+        hooks = audit.policy_applied(
             self._policy, self._stop, allows_commands=self._allows_commands, applies=self._applies
-        ):
+        )
+        with hooks, audit.collections_unheard():
             yield
 
     def __enter__(self) -> None:
