@@ -59,6 +59,7 @@ def test_every_trial_has_its_figures_and_none_for_a_missing_gpu(digits_result):
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_waiting_storage_gets_many_workers():
     result = tune(Numbers(4096, wait=0.008), batch_size=16)
     assert result.config.num_workers >= 4

@@ -67,7 +67,10 @@ def test_run_changes_nothing_and_reports_on_each_loader(training, tmp_path):
 
 
 @pytest.mark.fork
-@pytest.mark.parametrize(("error", "status"), [("ValueError", 1), ("KeyboardInterrupt", 130)])
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [("ValueError", 1), pytest.param("KeyboardInterrupt", 130, marks=pytest.mark.slow)],
+)
 def test_run_reports_after_an_exception(training, error, status):
     done = python("-m", "loadtune", "run", training(f"raise {error}"), "fork")
     traceback, _, report = done.stderr.partition("Where the time went")
@@ -115,6 +118,7 @@ SHAPES = """
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_each_loader_is_told_apart_and_its_epochs_are_counted(script, tmp_path):
     done = python("-m", "loadtune", "run", "--json", "r.json", script(SHAPES).name, cwd=tmp_path)
     records, run = storage.read(tmp_path / "r.json")
@@ -166,6 +170,7 @@ def test_a_frameworks_loader_is_traced_to_where_its_settings_are(script, tmp_pat
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_the_advice_minds_what_the_dataset_keeps(script, tmp_path):
     path = script("""
         import time, torch

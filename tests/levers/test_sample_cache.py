@@ -315,6 +315,7 @@ class Slow(Pictures):
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_autotune_chooses_it_only_where_allowed_and_for_the_tuned_dataset(tmp_path):
     dataset, job = Slow(usual(), 16), {"epochs": 500, "train_step": sleep_step(0.001), "budget": 8}
     seed_all(0)

@@ -96,6 +96,7 @@ def test_a_step_that_calls_no_module_compiles_nothing(backend):
 
 
 @pytest.mark.parametrize("make", [Net, lambda: nn.Sequential(nn.Linear(8, 3), nn.ReLU())])
+@pytest.mark.slow
 def test_compiled_means_that_graphs_run(backend, make):
     runs = []
     backend(lambda graph, inputs: lambda *args: runs.append(1) or graph(*args))

@@ -91,6 +91,7 @@ def test_a_batch_longer_than_the_budget_still_gets_an_answer(dataset):
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_a_step_that_refuses_repeated_samples_gets_real_batches():
     def step(model, batch):
         assert len(batch.unique()) == len(batch)

@@ -142,6 +142,7 @@ def test_a_cache_is_scored_as_it_will_run():
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_persistence_is_used_only_when_allowed():
     dataset = Numbers(16, wait=0.01)
     assert not tune(dataset, batch_size=2, epochs=50).config.persistent_workers
@@ -225,6 +226,7 @@ def test_other_ways_of_not_sharding(make, harmful):
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_workers_stop_at_the_shard_count():
     result = tune(Stream(96, shards=3, wait=0.04))
     assert result.config.num_workers in (2, 3)
@@ -294,7 +296,12 @@ def test_data_on_a_device_stays_at_0_unpinned():
 
 @pytest.mark.fork
 @pytest.mark.parametrize(
-    ("how", "words"), [("raise", "too many readers"), ("die", "exited"), ("hang", "no batch came")]
+    ("how", "words"),
+    [
+        ("raise", "too many readers"),
+        ("die", "exited"),
+        pytest.param("hang", "no batch came", marks=pytest.mark.slow),
+    ],
 )
 def test_a_failing_count_loses_its_trial_and_rules_out_those_above(how, words):
     result = tune(samples.BreaksInCrowds(how, length=96, wait=0.04))
@@ -478,6 +485,7 @@ def test_exotic_samples_pass_the_screen():
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
     read = slow_the_first_time(tmp_path, 0.02)
     dataset = Reads(read, length=1_000_000)

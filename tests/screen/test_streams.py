@@ -92,6 +92,7 @@ def test_hugging_faces_streams_are_not_taken_on_trust():
     assert counter(mixed).objection(2).code == "samples-change"
 
 
+@pytest.mark.slow
 def test_a_change_of_order_is_reported_and_only_then():
     same = counter(Yields(in_batches))
     assert same.objection(3) is None and same.order_note(3) is None

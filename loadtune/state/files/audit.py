@@ -1,6 +1,5 @@
 """Applies the write policy to Python's own calls, through an audit hook. It works on any system."""
 
-import gc
 import os
 import secrets
 import sys
@@ -49,24 +48,6 @@ def unheard() -> Iterator[None]:
         yield
     finally:
         _thread.is_muted = was_muted
-
-
-@contextmanager
-def collections_unheard() -> Iterator[None]:
-    """The collector runs the finalizers of the user's own garbage, on whichever thread it is."""
-    during = ExitStack()
-
-    def on_phase(phase: str, _: Any) -> None:
-        if phase == "start":
-            during.enter_context(unheard())
-        else:
-            during.close()
-
-    gc.callbacks.append(on_phase)
-    try:
-        yield
-    finally:
-        gc.callbacks.remove(on_phase)
 
 
 def is_heard() -> bool:

@@ -1,5 +1,6 @@
 """Guards files from code that runs in the user's own process. Only Python's own calls are seen."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -32,14 +33,23 @@ class ThreadGuard:
         self._pid = os.getpid()
         self._older_threads = set(threading.enumerate())
         self._effect: str | None = None
+        # The garbage collector's, with the latest last.
+        self._phases: dict[str, object] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         hooks = audit.policy_applied(
             self._policy, self._stop, allows_commands=self._allows_commands, applies=self._applies
         )
-        with hooks, audit.collections_unheard():
-            yield
+        # A callback in Python would swallow a Ctrl-C. These two move each phase to the end.
+        callbacks = self._phases.pop, self._phases.__setitem__
+        gc.callbacks.extend(callbacks)
+        try:
+            with hooks:
+                yield
+        finally:
+            for callback in callbacks:
+                gc.callbacks.remove(callback)
 
     def __enter__(self) -> None:
         self._outer = getattr(_thread, "guard", None)
@@ -53,7 +63,8 @@ class ThreadGuard:
             raise WriteStopped(effect) from None
 
     def _applies(self) -> bool:
-        if os.getpid() != self._pid:
+        # The collector runs the finalizers of the user's own garbage, on whichever thread it is.
+        if os.getpid() != self._pid or list(self._phases)[-1:] == ["start"]:
             return False
         if (guard := getattr(_thread, "guard", None)) is not None:
             return guard is self
