@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
 import torch
 
 from loadtune.pipeline.nested import attributes, tensors_in
@@ -45,7 +44,6 @@ class Effects:
     # The paths of open files that reading names, but was not seen to use.
     unused_files: set[str] = field(default_factory=set)
     opened_handle: bool = False
-    started_threads: bool = False
     asked_worker_info: bool = False
     used_device: bool = False
     cores: frozenset[int] = frozenset()
@@ -76,7 +74,6 @@ class EffectsRecorder:
         self._offsets = {descriptor: _offset(descriptor) for descriptor in self._files}
         self._takes_descriptors = False
         self._descriptors = limits.descriptors_free()
-        self._threads = psutil.Process().num_threads()
         self._had_cuda = torch.cuda.is_initialized()
         self._device_use = DeviceUse() if reaches_device(held.nodes) else None
 
@@ -121,7 +118,6 @@ class EffectsRecorder:
         if not self._takes_descriptors:
             effects.unused_files = set(self._named_files.values())
         effects.opened_handle = (limits.descriptors_free() or 0) < (self._descriptors or 0)
-        effects.started_threads = psutil.Process().num_threads() > self._threads
         started_cuda = torch.cuda.is_initialized() and not self._had_cuda
         effects.used_device = started_cuda or bool(self._device_use and self._device_use.seen)
         return effects
