@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +44,9 @@ class _LogLine(logging.Formatter):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _command(arguments)
+        # If the dataset uses up all descriptors, these two are left to delete temporary folders.
+        with open(os.devnull, "rb"), open(os.devnull, "rb"):
+            return _command(arguments)
     except LoadtuneError as error:
         complain(error)
         return BAD_INPUT
