@@ -71,6 +71,7 @@ def test_waiting_storage_gets_many_workers():
     assert torch.cat(list(loader)).tolist() == list(range(64))
 
 
+@pytest.mark.slow
 def test_threads_are_used_only_when_allowed():
     dataset, step = Numbers(64, wait=0.01), sleep_step(0.001)
     allowed = tune(dataset, batch_size=32, train_step=step, allow=("threads",))

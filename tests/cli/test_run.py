@@ -45,6 +45,7 @@ def training(script):
     return lambda ending="": script(TRAINING.format(ending=ending))
 
 
+@pytest.mark.slow
 def test_run_changes_nothing_and_reports_on_each_loader(training, tmp_path):
     path, arguments = training("sys.exit(3)"), ["spawn", "--json", "x", "--help"]
     plain = python(path, *arguments)

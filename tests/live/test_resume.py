@@ -367,6 +367,7 @@ def test_saving_and_loading_draw_nothing():
     assert pickle.dumps((torch.get_rng_state().tolist(), random.getstate())) == before
 
 
+@pytest.mark.slow
 def test_keys_that_are_text_resume_in_another_process(script, tmp_path):
     path = script("""
         import json, sys, loadtune

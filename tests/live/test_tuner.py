@@ -85,6 +85,7 @@ def test_a_handle_that_the_loop_has_opened_rules_out_workers(tmp_path):
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_the_dataset_is_screened_again_when_it_has_gained_a_handle(tmp_path):
     class OpensLater(samples.SharedFile):
         def read(self, index):

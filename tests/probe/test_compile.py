@@ -47,6 +47,7 @@ def backend(monkeypatch):
     return use
 
 
+@pytest.mark.slow
 def test_the_real_compiler_is_timed_and_the_model_left_eager(capfd):
     model = Net()
     before, environment = state_of(model), dict(os.environ)

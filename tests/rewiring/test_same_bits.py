@@ -110,7 +110,8 @@ def random_config(seed):
 
 
 @pytest.mark.fork
-@pytest.mark.parametrize("first", [0, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 30])
 def test_random_pipelines_give_the_same_batches(first):
     used = Counter()
     for seed in range(first, first + 30):

@@ -233,6 +233,7 @@ def test_workers_stop_at_the_shard_count():
     assert result.to_dict()["work"]["samples"] == 96
 
 
+@pytest.mark.slow
 def test_an_endless_iterable_ends_and_is_only_advised():
     result = tune(Stream(-1, shards=64, wait=0.002), budget=10, steps=5000)
     assert result.config.num_workers <= 1
