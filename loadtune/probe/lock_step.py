@@ -47,7 +47,6 @@ class LockStep(Reader):
         if not self._ready and not self._refill(seconds):
             return NOTHING
         fetched = self._ready.popleft()
-        fetched.cost = fetched.cost._replace(cpu=min(fetched.cost.cpu, fetched.cost.seconds))
         if self._device.type == "cpu":
             self._off_clock -= fetched.cost.seconds
         elif self._is_timed:
@@ -86,7 +85,8 @@ class LockStep(Reader):
 def _serve(plan: Plan, threads: int, pipe: fork.Pipe) -> None:
     def serve() -> None:
         torch.set_num_threads(threads)
-        fetcher = plan.fetcher(plan.source, True)
+        # Timed as in the main process: torch's other threads spin while this one waits.
+        fetcher = plan.fetcher(plan.source, False)
         while True:
             # As plain tuples, they travel without the shared memory that a worker's would use.
             made = map(fetcher.fetch, pipe.receive())
