@@ -1,15 +1,21 @@
 """Batches that take seconds, with real workers."""
 
+import threading
 import time
+from contextlib import closing
 
 import pytest
 import torch
 
+from loadtune import Config
 from loadtune.pipeline.keys import Request
+from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
 from loadtune.probe.excerpts import ExcerptFetcher
 from loadtune.probe.iterables import IterableFetcher
+from loadtune.probe.lock_step import LockStep
 from loadtune.result import record_of
+from loadtune.state.sandbox import Sandbox
 from tests.helpers import BRIEF, WRITES, burn, codes, flat, sleep_step, tune
 from tests.samples import Numbers, Reads, Stream
 
@@ -134,3 +140,22 @@ def test_the_breakdown_is_taken_warm_and_adds_up():
     assert sum(stages.values()) == pytest.approx((costs.batch_cpu + costs.batch_wait) / 16)
     assert 0.002 <= costs.batch_cpu / 16 < 0.004
     assert stages["transform"] > 2 * stages["decoding and other dataset code"]
+
+
+def wait_beside_a_spinning_thread(index):
+    """As torch's threads spin for a while after each operation."""
+    spinner = threading.Thread(target=burn, args=(0.02,))
+    spinner.start()
+    time.sleep(0.03)
+    spinner.join()
+    return index
+
+
+@pytest.mark.fork
+def test_a_thread_that_spins_hides_no_wait_for_storage():
+    source = source_of(Reads(wait_beside_a_spinning_thread), 4)
+    plan, sandbox = Plan(source, Config()), Sandbox(source, forks=True)
+    with closing(LockStep(plan, sandbox, is_timed=True)) as reader:
+        reader.begin(iter([Request(0, [0, 1, 2, 3], 0)]))
+        cost = reader.take(60).cost
+    assert cost.waiting > 0.75 * 4 * 0.03
