@@ -49,7 +49,7 @@ class _StreamFetcher(Fetcher):
 
     def fetch(self, request: Request) -> FetchedBatch:
         source, size = self.source, self.source.batch_size or 1
-        self._stopwatch.start()
+        self.stopwatch.start()
         if not request.number:
             self._samples = self._open()
             self._pacer = Pacer()
@@ -67,7 +67,7 @@ class _StreamFetcher(Fetcher):
         if self._worker is not None and has_state(source.dataset):
             state = self._pacer.take(source.dataset.state_dict, surely=has_ended)
             notes[MARK] = Mark(self._worker, state, has_ended=has_ended)
-        return FetchedBatch(request.number, batch, self._stopwatch.stop(), notes=notes)
+        return FetchedBatch(request.number, batch, self.stopwatch.stop(), notes=notes)
 
     def _open(self) -> Iterator[Any]:
         """Persistent workers read their later epochs whole."""

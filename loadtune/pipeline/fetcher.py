@@ -24,18 +24,18 @@ class Fetcher:
     estimates = False
 
     def __init__(self, source: Source, alone: bool) -> None:
-        self.source, self._stopwatch = source, Stopwatch(alone=alone)
+        self.source, self.stopwatch = source, Stopwatch(alone=alone)
 
     def enter_worker(self, worker: int) -> None:
         self.source.enter_worker(worker)
 
     def fetch(self, request: Request) -> FetchedBatch:
-        self._stopwatch.start()
+        self.stopwatch.start()
         try:
             batch = self._batch(request)
         except ReadError as error:
-            return FetchedBatch(request.number, None, self._stopwatch.stop(), error.failure)
-        return FetchedBatch(request.number, batch, self._stopwatch.stop())
+            return FetchedBatch(request.number, None, self.stopwatch.stop(), error.failure)
+        return FetchedBatch(request.number, batch, self.stopwatch.stop())
 
     def _batch(self, request: Request) -> Any:
         if self.draws:

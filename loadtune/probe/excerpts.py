@@ -54,7 +54,7 @@ class ExcerptFetcher(Fetcher):
         self._collates = collates
 
     def fetch(self, request: Request) -> FetchedBatch:
-        source, stopwatch = self.source, self._stopwatch
+        source, stopwatch = self.source, self.stopwatch
         number, keys = request.number, list(request.keys)
         try:
             if source.reads_one_by_one or not keys:
@@ -84,8 +84,8 @@ class ExcerptFetcher(Fetcher):
         return self._timed(keys)
 
     def _timed(self, keys: list[Any]) -> tuple[Any, Cost]:
-        self._stopwatch.start()
-        return self.source.read(keys), self._stopwatch.stop()
+        self.stopwatch.start()
+        return self.source.read(keys), self.stopwatch.stop()
 
 
 def _repeated(samples: list[Any], size: int) -> list[Any]:

@@ -20,7 +20,7 @@ class IterableFetcher(Fetcher):
 
     def fetch(self, request: Request) -> FetchedBatch:
         if not request.number:
-            self._batches = _batches(self.source, self._stopwatch, self.estimates)
+            self._batches = _batches(self.source, self.stopwatch, self.estimates)
         return next(self._batches)
 
 

@@ -17,6 +17,7 @@ from loadtune.pipeline.sending import trimmed
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.state.sandbox import ForkedCopy, Sandbox
 from loadtune.system import devices, fork
+from loadtune.system.stopwatch import Stopwatch
 from loadtune.system.workers import NOTHING
 
 # Rule of thumb: long enough to hide a round trip to the child.
@@ -85,8 +86,9 @@ class LockStep(Reader):
 def _serve(plan: Plan, threads: int, pipe: fork.Pipe) -> None:
     def serve() -> None:
         torch.set_num_threads(threads)
+        fetcher = plan.fetcher(plan.source, True)
         # Timed as in the main process: torch's other threads spin while this one waits.
-        fetcher = plan.fetcher(plan.source, False)
+        fetcher.stopwatch = Stopwatch(alone=False)
         while True:
             # As plain tuples, they travel without the shared memory that a worker's would use.
             made = map(fetcher.fetch, pipe.receive())
