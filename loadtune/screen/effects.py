@@ -154,7 +154,9 @@ def _kind_of(cell: Cell) -> str:
         if is_whole_numbers and item.ndim == 1:
             return "count"
         return "tensor" if isinstance(item, torch.Tensor) else "array"
-    if isinstance(item, dict | list | set):
+    # A library's variable, such as the parameters of a transform's last call, is one value.
+    is_library_variable = cell.form is Form.VARIABLE and cell.place.in_library
+    if isinstance(item, dict | list | set) and not is_library_variable:
         # Where only the digest of many records has changed, one was changed in place.
         return "container" if is_value else "tensor" if tensors_in(item) else "array"
     return "count" if type(item) is int else "value"

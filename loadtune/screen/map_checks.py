@@ -33,7 +33,8 @@ def check(
     unstable = _differences(_everything(first), _everything(second))
     for reading in workers:
         unstable |= drift(reading) - drift(first)
-    changed = {p: kind for p, kind in first.effects.changed.items() if not _is_scratch(p, evidence)}
+    scratch = evidence.memo.scratch
+    changed = {p: kind for p, kind in first.effects.changed.items() if not _is_among(p, scratch)}
     arrays = [path for path, kind in changed.items() if kind in ("tensor", "array")]
     if drift(first) if arrays else drift(first) - unstable:
         _judge_drift(evidence, first, changed, unstable, source, baseline, verdict)
@@ -49,8 +50,8 @@ def check(
         _check_workers(first, workers, ignored, source, baseline, verdict)
 
 
-def _is_scratch(path: str, evidence: Evidence) -> bool:
-    return any(is_under(path, above) for above in evidence.memo.scratch)
+def _is_among(path: str, paths: set[str]) -> bool:
+    return any(is_under(path, above) for above in paths)
 
 
 def _everything(reading: Reading) -> list[Summary]:
@@ -113,7 +114,9 @@ def _check_caches(
     repeat = statistics.median(first.seconds_again)
     verdict.storage_warms = cold > _SLOW_READ_SECONDS and fresh < 2 * _CACHED_SHARE * cold
     kept = (path for path, kind in changed.items() if kind not in ("value", "count"))
-    stores = [] if evidence.left_for_loop else list(kept)
+    # What only a rare sample writes may not have been judged, and is as likely to be scratch.
+    proved = evidence.memo.caches | evidence.memo.set_up
+    stores = [] if evidence.left_for_loop else [path for path in kept if _is_among(path, proved)]
     hidden = fresh > _SLOW_READ_SECONDS and repeat < _CACHED_SHARE * min(cold, fresh)
     if hidden or (stores and not first.effects.opened_handle):
         verdict.caches = True

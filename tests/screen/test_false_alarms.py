@@ -91,6 +91,15 @@ def monai():
     return steps.Compose([*random_ones, steps.ToNumpy(), np.ravel])
 
 
+@pytest.mark.examples
+@pytest.mark.parametrize("seed", range(8))
+def test_the_parameters_of_a_transform_that_is_seldom_called_are_no_cache(seed):
+    transform = Albumentations()
+    transform.steps.set_random_seed(seed)
+    verdict = screen(Transformed(transform, length=32))
+    assert not verdict.caches and verdict.notes == []
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "make", [Noise, *(pytest.param(m, marks=pytest.mark.examples) for m in (Albumentations, monai))]
