@@ -86,14 +86,15 @@ def test_a_rare_branch_is_kept_once_it_has_given_the_same_twice(tmp_path):
     assert [(epoch_of(loader), store_of(loader).entries)[1] for _ in range(2)] == [127, 128]
 
 
+class Scaled(Numbers):
+    scale = 1
+
+    def read(self, index):
+        return torch.full((32,), float(self.scale))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_change_in_the_first_epoch_ends_it(workers):
-    class Scaled(Numbers):
-        scale = 1
-
-        def read(self, index):
-            return torch.full((32,), float(self.scale))
-
     loader = cached(dataset := Scaled(64), workers)
     with pytest.warns(UserWarning, match="dataset.scale"):
         for _ in loader:
