@@ -9,7 +9,7 @@ from loadtune.screen.evidence import Verdict
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.space import Space
 from loadtune.state import modes
-from loadtune.state.cells import ANY_KEY, Form, is_under
+from loadtune.state.cells import ANY_KEY, Form, is_under_any
 from loadtune.state.graph import Graph
 from loadtune.state.reading import changed_by_loop
 from loadtune.state.watch import Watch
@@ -78,7 +78,7 @@ class StateHistory:
 
     def shared(self, scratch: Set[str]) -> Finding | None:
         """Scratch may have been written by another loader that reads the same dataset."""
-        paths = [path for path in self._changed if not any(is_under(path, s) for s in scratch)]
+        paths = [path for path in self._changed if not is_under_any(path, scratch)]
         return changed_by_loop(min(paths, key=len)) if paths else None
 
     def missed_by_workers(self) -> Hazard | None:

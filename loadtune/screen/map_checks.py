@@ -7,7 +7,7 @@ from loadtune.records.config import Config
 from loadtune.records.findings import Hazard, finding
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
-from loadtune.state.cells import is_under
+from loadtune.state.cells import is_under_any
 from loadtune.state.summary import Summary, differing
 
 # A read must take this long before a faster second one is put down to a cache.
@@ -34,7 +34,7 @@ def check(
     for reading in workers:
         unstable |= drift(reading) - drift(first)
     scratch = evidence.memo.scratch
-    changed = {p: kind for p, kind in first.effects.changed.items() if not _is_among(p, scratch)}
+    changed = {p: kind for p, kind in first.effects.changed.items() if not is_under_any(p, scratch)}
     arrays = [path for path, kind in changed.items() if kind in ("tensor", "array")]
     if drift(first) if arrays else drift(first) - unstable:
         _judge_drift(evidence, first, changed, unstable, source, baseline, verdict)
@@ -48,10 +48,6 @@ def check(
     if workers:
         ignored = unstable if not first.effects.generators else set(first.first[0])
         _check_workers(first, workers, ignored, source, baseline, verdict)
-
-
-def _is_among(path: str, paths: set[str]) -> bool:
-    return any(is_under(path, above) for above in paths)
 
 
 def _everything(reading: Reading) -> list[Summary]:
@@ -115,8 +111,8 @@ def _check_caches(
     verdict.storage_warms = cold > _SLOW_READ_SECONDS and fresh < 2 * _CACHED_SHARE * cold
     kept = (path for path, kind in changed.items() if kind not in ("value", "count"))
     # What only a rare sample writes may not have been judged, and is as likely to be scratch.
-    proved = evidence.memo.caches | evidence.memo.set_up
-    stores = [] if evidence.left_for_loop else [path for path in kept if _is_among(path, proved)]
+    proved = (path for path in kept if is_under_any(path, evidence.memo.reused))
+    stores = [] if evidence.left_for_loop else list(proved)
     hidden = fresh > _SLOW_READ_SECONDS and repeat < _CACHED_SHARE * min(cold, fresh)
     if hidden or (stores and not first.effects.opened_handle):
         verdict.caches = True

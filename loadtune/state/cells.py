@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -98,6 +98,10 @@ class Cell:
 
 def is_under(path: str, above: str) -> bool:
     return path.startswith(above) and path[len(above) : len(above) + 1] in ("", ".", "[")
+
+
+def is_under_any(path: str, paths: Iterable[str]) -> bool:
+    return any(is_under(path, above) for above in paths)
 
 
 def subscript(key: Any) -> str:

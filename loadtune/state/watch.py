@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Set
 
 from loadtune.state import modes
-from loadtune.state.cells import MISSING, Cell, Form, Place, is_same, is_under
+from loadtune.state.cells import MISSING, Cell, Form, Place, is_same, is_under_any
 from loadtune.state.graph import Graph
 from loadtune.state.stores import Comparison, Store
 
@@ -107,7 +107,7 @@ class Watch:
 
 def outside_of(paths: Iterable[str], cells: list[Cell]) -> list[Cell]:
     paths = list(paths)
-    return [cell for cell in cells if not any(is_under(cell.path, path) for path in paths)]
+    return [cell for cell in cells if not is_under_any(cell.path, paths)]
 
 
 def without_explained(cells: list[Cell]) -> list[Cell]:

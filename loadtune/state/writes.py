@@ -31,6 +31,11 @@ class StateMemo:
     def harmless(self) -> set[str]:
         return self.scratch | self.caches
 
+    @property
+    def reused(self) -> set[str]:
+        """The paths where reading leaves something for later samples."""
+        return self.caches | self.set_up
+
     def update(self, other: "StateMemo") -> None:
         self.scratch |= other.scratch
         self.caches |= other.caches

@@ -86,7 +86,7 @@ def test_a_rare_branch_is_kept_once_it_has_given_the_same_twice(tmp_path):
     assert [(epoch_of(loader), store_of(loader).entries)[1] for _ in range(2)] == [127, 128]
 
 
-class Scaled(Numbers):
+class FilledWithScale(Numbers):
     scale = 1
 
     def read(self, index):
@@ -95,7 +95,7 @@ class Scaled(Numbers):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_change_in_the_first_epoch_ends_it(workers):
-    loader = cached(dataset := Scaled(64), workers)
+    loader = cached(dataset := FilledWithScale(64), workers)
     with pytest.warns(UserWarning, match="dataset.scale"):
         for _ in loader:
             dataset.scale = 2

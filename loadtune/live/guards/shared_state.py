@@ -169,8 +169,7 @@ class SharedStateGuard(ReaderWrapper):
         """Until the workers deliver, the loop's process may still read, and fill caches."""
         assert self._watch is not None
         changes = self._watch.changes()
-        memo = self._terms.memo
-        return changes if self._has_delivered else outside_of(memo.caches | memo.set_up, changes)
+        return changes if self._has_delivered else outside_of(self._terms.memo.reused, changes)
 
     def _changed_input(self, request: Request | None, note: StateNote) -> Finding | None:
         own = self._rows.digests(self._rules, request.keys) if request and note.rows else {}

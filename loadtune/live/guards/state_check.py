@@ -126,7 +126,7 @@ class StateCheck(Fetcher):
         if not self._remakers or not (opaque or is_due):
             return None
         # Reading in the loop's process would leave a cache or a handle there.
-        is_traceless = not (self._memo.caches or self._memo.set_up)
+        is_traceless = not self._memo.reused
         sample = remake(self.source, request, self._watch.draws) if is_traceless else None
         if sample is None and opaque:
             self._cause = not_comparable(opaque[0], "keeps its state where it cannot be compared")
