@@ -1,6 +1,6 @@
 """Jobs of many epochs. Without a GPU, the step is a sleep as long as it took on an H200."""
 
-import fcntl
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ class OneAtATime(Remote):
         lock.touch()
 
     def __getitem__(self, index: int) -> Any:
+        import fcntl
+
         with open(self.lock) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             time.sleep(self.seconds)
@@ -96,3 +98,6 @@ LONG_JOBS = {
     "slow-disk": LongJob(_slow_disk, 3, 3),
     "tiles": LongJob(_tiles, None, 2, ("sample_cache", "cuda_graphs")),
 }
+if sys.platform == "win32":
+    # Its stand-in for a disk needs flock.
+    del LONG_JOBS["slow-disk"]

@@ -39,6 +39,7 @@ from loadtune.records.record import Record
 from loadtune.result import Result
 from loadtune.search.notes import in_order
 from loadtune.state.sandbox import WRITES_FILES
+from loadtune.system import devices, torch_internals
 from loadtune.system.gpu import open_nvml
 from loadtune.system.ranks import join_ranks
 
@@ -114,6 +115,9 @@ def autotune(
         training = Training(
             asked.model, asked.step, train_step, asked.optimizer, restore, device, asked.before_step
         )
+        if devices.can_pin(training.device):
+            # torch would keep all that the trials pinned locked for the rest of the job.
+            stack.callback(torch_internals.empty_host_cache)
         if training.device.type != "cpu":
             # The user's next loader forks, and a worker that collects a GPU tensor aborts.
             stack.callback(gc.collect)

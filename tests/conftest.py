@@ -97,9 +97,8 @@ def timeline(monkeypatch):
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def any_gpu(request):
-    """Runs a test on the stand-in, and again on hardware."""
-    if request.param == "stand-in":
-        request.getfixturevalue("fake_gpu")
+    """Runs a test on the stand-in, which this gives; and again on hardware, with None."""
+    return request.getfixturevalue("fake_gpu") if request.param == "stand-in" else None
 
 
 def children():

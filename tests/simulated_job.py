@@ -235,7 +235,7 @@ def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, 
         "time.process_time": lambda: host.cpu_seconds,
         "time.thread_time": lambda: host.cpu_seconds,
         "loadtune.system.stopwatch._queued_seconds": lambda: host.queued_seconds,
-        "torch.cuda.is_initialized": lambda: host.gpu is not None,
+        "torch.cuda.is_initialized": lambda: False,
         "loadtune.levers.plan_for": plan_for,
         "loadtune.live.background_screen.handles_held": lambda source: None,
         "loadtune.live.tuner.LiveTuner._screen_at_once": lambda tuner, keys, seconds: at_once(
@@ -252,7 +252,7 @@ def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, 
             stack.enter_context(mock.patch(name, stand_in))
         if host.gpu is not None:
             stack.enter_context(host.gpu.installed())
-            stack.enter_context(mock.patch("torch.cuda.memory_allocated", lambda device: 1))
+            job.weights = torch.ones(1, device="cuda")
         loop(job)
         if host.gpu is not None:
             host.gpu.synchronize()

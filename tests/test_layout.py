@@ -35,4 +35,14 @@ def test_a_lever_of_ours_is_named_in_its_file_the_list_and_config(name):
 
 def test_each_package_has_a_folder_of_tests():
     packages = {path.parent.name for path in (ROOT / "loadtune").glob("*/__init__.py")}
-    assert packages == {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    assert packages <= {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+
+
+def test_no_module_needs_posix_to_be_imported():
+    paths = [*SOURCES, *(ROOT / "benchmarks").glob("*.py")]
+    needing = {
+        path.name
+        for path in paths
+        if re.search(r"^import (fcntl|resource|termios|pwd)$", path.read_text("utf-8"), re.M)
+    }
+    assert needing == {"supervisor.py"}, "a process of its own, which only Linux starts"

@@ -29,7 +29,7 @@ _BATCH_SIZE, _EPOCHS = 32, 8
 def run(options: argparse.Namespace) -> int:
     outputs = Outputs(options)
     tell = partial(say, file=sys.stderr if outputs.json_only else sys.stdout)
-    device = devices.accelerator() or devices.CPU
+    device = devices.usable_device()
     tell(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n")
     with tempfile.TemporaryDirectory(prefix="loadtune-demo-") as folder:
         write_crops(Path(folder), _IMAGES, _STORED_SIZE)

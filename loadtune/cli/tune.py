@@ -57,7 +57,7 @@ def _tune(options: argparse.Namespace) -> Result:
     arguments: dict[str, Any] = {
         name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None
     }
-    device = devices.parse_device(options.device) if options.device else devices.accelerator()
+    device = devices.parse_device(options.device) if options.device else devices.usable_device()
     if _under_torchrun() and devices.has_streams(device):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     data = load_data(options.target, options.image_size)

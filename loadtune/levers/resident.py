@@ -37,7 +37,8 @@ class Resident(Lever):
             return "the dataset is not a TensorDataset on the CPU, with torch's own collate_fn"
         if job.delivers_to is None or not devices.has_streams(job.delivers_to):
             return "it needs a CUDA device"
-        return None if _has_room(tensors, job.delivers_to) else _NO_ROOM
+        cached = devices.cached_bytes(job.delivers_to)
+        return None if _has_room(tensors, job.delivers_to, cached) else _NO_ROOM
 
     def why_not_with(self, config: Config, savings: Savings) -> str | None:
         return "it takes no workers or threads" if readers(config) else None
@@ -67,8 +68,10 @@ class Resident(Lever):
 _NO_ROOM = "the tensors would take over half of the device's free memory"
 
 
-def _has_room(tensors: Sequence[torch.Tensor], device: torch.device) -> bool:
-    return sum(t.nbytes for t in tensors) <= _MOST_OF_FREE * torch.cuda.mem_get_info(device)[0]
+def _has_room(tensors: Sequence[torch.Tensor], device: torch.device, reusable: int) -> bool:
+    """The driver counts the blocks that torch has cached as used. `reusable` bytes are not."""
+    free = torch.cuda.mem_get_info(device)[0] + reusable
+    return sum(tensor.nbytes for tensor in tensors) <= _MOST_OF_FREE * free
 
 
 class _Copies:
@@ -82,6 +85,8 @@ class _Copies:
         self._originals: Sequence[torch.Tensor] = ()
         self._steps_left = 0 if plan.holdings.is_trial else _STEPS_TO_PEAK
         self._has_failed = False
+        # Whatever torch caches from here on is what the step needs.
+        torch.cuda.empty_cache()
         if plan.holdings.is_trial:
             self.of(plain_tensors(plan.source) or ())
 
@@ -91,8 +96,9 @@ class _Copies:
         if self._steps_left:
             self._steps_left -= 1
         elif now != self._of and not self._has_failed:
+            replaced = sum(copy.nbytes for copy in self._copies)
             self._copies, self._of, self._originals = [], now, tensors
-            if _has_room(tensors, self.device):
+            if _has_room(tensors, self.device, replaced):
                 self._copies = [tensor.to(self.device) for tensor in tensors]
             else:
                 self._has_failed = True
@@ -101,17 +107,11 @@ class _Copies:
 
 
 class _ResidentFetcher(RowFetcher):
-    """A row that is out of range would end the device's context, so the host looks first."""
+    """Takes its rows from the copies, where there are any."""
 
     def __init__(self, copies: _Copies, source: Source, alone: bool) -> None:
         super().__init__(source, alone)
         self._copies = copies
 
     def take_rows(self, tensors: Sequence[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
-        copies, numbers = self._copies.of(tensors), rows.numpy()
-        if not copies or numbers.min() < 0 or numbers.max() >= min(map(len, tensors)):
-            return super().take_rows(tensors, rows)
-        with devices.selected(self._copies.device):
-            # From pageable memory, the copy would make the host wait for every queued step.
-            rows = rows.pin_memory().to(self._copies.device, non_blocking=True)
-        return [tensor.index_select(0, rows) for tensor in copies]
+        return super().take_rows(self._copies.of(tensors) or tensors, rows)

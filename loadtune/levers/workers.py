@@ -125,7 +125,9 @@ def memory_needed(
     """For batches of `batch` bytes, where each worker holds `own` bytes beside them."""
     in_flight = batches_in_flight(config) + 2 if in_flight is None else in_flight
     each = max(own, _least_bytes(method)) + batch
-    return config.num_workers * each + in_flight * batch * (1 + config.pin_memory)
+    # torch rounds each pinned block up to a power of two.
+    pinned = 1 << (batch - 1).bit_length() if config.pin_memory and batch else 0
+    return config.num_workers * each + in_flight * (batch + pinned)
 
 
 def _least_bytes(method: str) -> int:

@@ -13,7 +13,7 @@ from loadtune.records.config import needs_device
 from loadtune.records.errors import LoadtuneError
 from loadtune.report.wording import stock_settings
 from loadtune.result import Result, record_of, was_tuned_on
-from loadtune.system import frameworks, torch_internals
+from loadtune.system import frameworks, lightning, torch_internals
 from loadtune.system.compiled_modules import compile_in_place
 from loadtune.system.memory_format import convert_in_place
 
@@ -38,7 +38,7 @@ def apply(result: Result, target: Any, device: Any) -> Any:
     fix = " In train_dataloader(), return loadtune.DataLoader(..., config=result)."
     raise LoadtuneError(
         "apply takes a DataLoader, a model or a transformers Trainer, not a "
-        f"{type(target).__name__}.{fix * frameworks.has_train_loader(target)}"
+        f"{type(target).__name__}.{fix * lightning.has_train_loader(target)}"
     )
 
 
@@ -55,7 +55,7 @@ def _change_model(result: Result, model: torch.nn.Module, may_compile: bool = Tr
         convert_in_place(model)
     for module in modules:
         if not torch_internals.is_compiled(module):
-            compile_in_place(module, config.compile_mode)
+            compile_in_place(module, config.compile_mode, model)
     return model
 
 

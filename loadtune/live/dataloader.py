@@ -210,7 +210,7 @@ def _warn_if_foreign(record: Record, source: Source) -> None:
         "system": (then.system, now.system),
         "usable cores": (then.cores * then.local_ranks, now.cores * now.local_ranks),
         "start method": (then.start_method, now.start_method),
-        "GPU": (then.gpu is not None, then.gpu is not None and torch.cuda.is_available()),
+        "GPU": (then.gpu is not None, then.gpu is not None and torch.cuda.device_count() > 0),
     }
     changes = [f"{name} was {old}, is {new}" for name, (old, new) in pairs.items() if old != new]
     if changes:

@@ -19,7 +19,7 @@ from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.stream_marks import MARK, Mark
 from loadtune.live.stream_recovery import SamplesLeft, samples_left
 from loadtune.pipeline.fetcher import Fetcher
-from loadtune.pipeline.forecast import draw_seed
+from loadtune.pipeline.forecast import copy_of, draw_seed
 from loadtune.pipeline.keys import Keys, Request
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch, Stage
@@ -112,7 +112,7 @@ class AddedStream(Stage):
         self._had = Count()
         self._may_retry = True
         # The same draw as torch's loader makes, for the same seeds in its workers.
-        self._state = (generator or torch.default_generator).get_state()
+        self._generator = copy_of(generator)
         draw_seed(generator)
         self._start_workers()
 
@@ -173,6 +173,6 @@ class AddedStream(Stage):
     def _open(self, config: Config, remaining: Remaining) -> None:
         pinned, fetcher = self._pinned, partial(_StreamFetcher, remaining)
         plan = pinned.added.plan(self._source, pinned.home, config, fetcher=fetcher)
-        make, seeds = plan.reader, torch.Generator().set_state(self._state)
+        make, seeds = plan.reader, copy_of(self._generator)
         plan = replace(plan, reader=lambda plan, _: make(plan, seeds))
         self.upstream = Transport(Keys(itertools.repeat(None)), plan, *self._terms)

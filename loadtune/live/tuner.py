@@ -31,6 +31,7 @@ from loadtune.measure.meter import Timing
 from loadtune.measure.startups import Startups
 from loadtune.pipeline.fetcher import Fetcher, HeraldingFetcher
 from loadtune.pipeline.holdings import Holdings
+from loadtune.pipeline.nested import pins_but_stays
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
@@ -41,7 +42,7 @@ from loadtune.records.log import log
 from loadtune.records.record import Choice, Learnt, Record, Trial
 from loadtune.screen.evidence import Verdict
 from loadtune.search.controller import Move, Progress
-from loadtune.search.notes import hazard_findings
+from loadtune.search.notes import hazard_findings, in_order, pinning_finding
 from loadtune.system import devices, fork
 
 # These three are rules of thumb, which `make bench`'s live jobs check.
@@ -87,6 +88,7 @@ class LiveTuner(Monitor):
         self._history = StateHistory(source, baseline, self.added.terms.watches_state)
         self._startups = Startups(self.windows.startups)
         self._began, self._epoch_batches, self._has_weighed_pinning = time.perf_counter(), 0, False
+        self._may_not_pin = False
         # How many of this epoch's batches are made at home, in case the loop wants no more.
         self._opening, self._opens_at_home = 0, False
         # Whether there is news to act on: now, and when the next epoch begins.
@@ -127,7 +129,6 @@ class LiveTuner(Monitor):
         timing.config = self._config if self._opens_at_home else self._standing.bare(timing.config)
         if self._job.trains_on is None and torch.cuda.is_initialized():
             self._job = self._job._replace(trains_on=devices.accelerator())
-            self.space.offered |= {"pin_memory"} if devices.can_pin(self._job.trains_on) else set()
         if devices.can_pin(self._job.trains_on) and not self._has_weighed_pinning:
             self._weigh_pinning(fetched.batch)
         if self.screen.busy:
@@ -210,6 +211,9 @@ class LiveTuner(Monitor):
     def record(self) -> Record:
         work = replace(self.space.work, epochs=self._work.epochs, steps=self._work.steps)
         record = self.record_for(self._config, self._controller.advisor, work)
+        if self._may_not_pin and self._controller.advisor is not None:
+            note = pinning_finding(self._controller.advisor.model.costs)
+            record = replace(record, findings=in_order([*record.findings, note], work.ignore))
         return replace(self._standing.told_in(record), choices=tuple(self._choices))
 
     def close(self) -> None:
@@ -255,6 +259,11 @@ class LiveTuner(Monitor):
     def _weigh_pinning(self, batch: Any) -> None:
         self._has_weighed_pinning = True
         self.added.device = self.added.device or devices.gpu_in_use()
+        stays_on_host = self._job.delivers_to is None or pins_but_stays(batch)
+        # A loop that did not ask for pinned tensors may write to one whose copy is still queued.
+        self._may_not_pin = stays_on_host and not self.space.baseline.pin_memory
+        if self._may_not_pin:
+            self.space.offered -= {"pin_memory"}
         levers.check_batch(self.space, batch, self.added.device)
         size = self.space.work.batch_bytes or 0
         self._controller.note_costs(**{n: size / s for n, s in _COPIED_BYTES_PER_SECOND.items()})

@@ -29,8 +29,10 @@ def event_on(device: torch.device) -> Any:
 
 
 def _seconds_between(start: Any, end: Any) -> float:
+    # A step may end on another stream than it began on.
+    start.synchronize()
     end.synchronize()
-    return start.elapsed_time(end) / 1000
+    return max(0.0, start.elapsed_time(end) / 1000)
 
 
 class StepSpans:

@@ -80,9 +80,10 @@ class StepTimeline:
         return [span for span in self._spans if span.seconds <= limit]
 
     def _read(self) -> None:
-        while self._pending and self._pending[0][1].query():
+        # The loop may have changed streams within a step, so either event can be the later.
+        while self._pending and all(event.query() for event in self._pending[0][:2]):
             start, end, host_seconds, was_held = self._pending.popleft()
-            seconds = start.elapsed_time(end) / 1000
+            seconds = max(0.0, start.elapsed_time(end) / 1000)
             is_full = was_held or seconds - host_seconds > BACKLOG * seconds
             self._spans.append(_Span(seconds, is_full, time.time()))
             self.all_seconds += seconds

@@ -19,7 +19,14 @@ _MOST_OTHER_SEEDS, _MOST_MISSES = 4, 3
 
 def draw_seed(generator: torch.Generator | None) -> int:
     """The draw that torch's loader makes at each `iter()`."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def copy_of(generator: torch.Generator | None) -> torch.Generator:
+    """None stands for the global one."""
+    real = generator or torch.default_generator
+    return torch.Generator(real.device).set_state(real.get_state())
 
 
 def seed_of_epoch(drawn: int) -> int:
@@ -72,12 +79,12 @@ class Forecast:
 
         def clone(generator: torch.Generator | None) -> torch.Generator:
             real = generator or torch.default_generator
-            return clones.setdefault(id(real), torch.Generator().set_state(real.get_state()))
+            return clones.setdefault(id(real), copy_of(real))
 
         sampler, source = copy.copy(self._sampler), clone(self._generator)
         if self._order.owes_a_shuffle:
             torch.randperm(len(sampler), generator=clone(sampler.generator))
-        self._guessed_from = torch.Generator().set_state(source.get_state())
+        self._guessed_from = copy_of(source)
         seed = [draw_seed(source) for _ in range(self._other_seeds + 1)][-1]
         if type(sampler) is data.DistributedSampler:
             sampler.epoch += self._set_epoch_step

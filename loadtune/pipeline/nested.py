@@ -72,6 +72,20 @@ def tensors_in(item: Any) -> list[torch.Tensor]:
     return [part for part in every_part(item) if isinstance(part, torch.Tensor)]
 
 
+def is_pinned(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.layout == torch.strided and item.is_pinned()
+
+
+def pins_but_stays(batch: Any) -> bool:
+    """Whether pinning would reach a part of `batch` that `map_tensors` does not."""
+    kinds = (part for part in every_part(batch) if hasattr(part, "pin_memory"))
+    return any(not (_can_move(part) or _is_walked(part)) for part in kinds)
+
+
+def _is_walked(item: Any) -> bool:
+    return isinstance(item, list | tuple | Mapping) or dataclasses.is_dataclass(item)
+
+
 def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
     """`batch` with `change` applied to each tensor, and to each object with its own `to`."""
     return map_parts(batch, _can_move, change)

@@ -13,6 +13,7 @@ import torch
 from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerDataset
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.nested import every_part, is_pinned
 from loadtune.pipeline.seeding import SAME_SEED, WorkerSeeds
 from loadtune.pipeline.sending import unshare
 from loadtune.pipeline.source import Halting, Source
@@ -101,6 +102,8 @@ class Plan:
         if not self.pins:
             return fetched
         with devices.selected(self.device):
+            # torch leaves in place what is pinned already.
+            fetched.is_pinned_copy = not any(map(is_pinned, every_part(fetched.batch)))
             return fetched.pin_memory()
 
 

@@ -9,6 +9,7 @@ import torch
 
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.keys import Request
+from loadtune.system import devices
 
 
 class RowFetcher(Fetcher):
@@ -17,7 +18,12 @@ class RowFetcher(Fetcher):
     draws = False
 
     def take_rows(self, tensors: Sequence[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
-        return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in tensors]
+        places = {tensor.device for tensor in tensors}
+        # A row that is out of range would end a GPU's context, so the host looks first.
+        if places != {devices.CPU} and not _are_in_range(rows, tensors):
+            raise IndexError("a row is out of range")
+        rows_on = {device: _moved(rows, device) for device in places}
+        return [tensor.index_select(0, rows_on[tensor.device]) for tensor in tensors]
 
     def _batch(self, request: Request) -> Any:
         dataset, keys = self.source.dataset, request.keys
@@ -30,6 +36,19 @@ class RowFetcher(Fetcher):
                 dataset = dataset.dataset
             return self.take_rows(dataset.tensors, torch.from_numpy(_rows(keys)))
         return super()._batch(request)
+
+
+def _are_in_range(rows: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
+    numbers = rows.numpy()
+    return numbers.min() >= 0 and numbers.max() < min(map(len, tensors))
+
+
+def _moved(rows: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if not devices.can_pin(device):
+        return rows.to(device)
+    with devices.selected(device):
+        # From pageable memory, the copy would make the host wait for every queued step.
+        return rows.pin_memory().to(device, non_blocking=True)
 
 
 def _rows(keys: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from loadtune.pipeline.sending import pack, unpack
 from loadtune.records.config import Config
+from loadtune.system.capture import other_captures_ignored
 from loadtune.system.failures import Failure
 from loadtune.system.stopwatch import Cost
 from loadtune.system.torch_internals import pin_batch
@@ -31,13 +32,16 @@ class FetchedBatch:
     piped_bytes: int = 0
     # Whether all of it came from a cache.
     is_warm: bool = False
+    # Whether it was pinned in this process, and all of that memory was allocated for it.
+    is_pinned_copy: bool = False
     # The transport adds these on arrival.
     keys: Any = None
     config: Config = _NO_WORKERS
     looks_ahead: bool = False
 
     def pin_memory(self) -> "FetchedBatch":
-        return replace(self, batch=pin_batch(self.batch))
+        with other_captures_ignored():
+            return replace(self, batch=pin_batch(self.batch))
 
     def take_error(self) -> BaseException:
         """Kept here, the exception would form a cycle, and keep the workers alive."""

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from loadtune.records.errors import LoadtuneError
 from loadtune.system.snapshot import Snapshot
+from loadtune.system.step_threads import runs_step_of
 
 # Left out, these leave the rank's own values in place, which are of the right shape and size.
 _SKIPPED = ("allreduce", "allreduce_coalesced", "reduce", "barrier", "broadcast")
@@ -53,7 +54,7 @@ def refuse_static_graph(wrappers: list[DistributedDataParallel]) -> None:
 
 
 def keep_to_this_rank(wrappers: list[DistributedDataParallel], snapshot: Snapshot) -> None:
-    """Until `snapshot` is restored, this thread's collectives are left out, or refused."""
+    """Until `snapshot` is restored, the step's collectives are left out, or refused."""
     for wrapper in wrappers:
         snapshot.keep(vars(wrapper))
         vars(wrapper)["forward"] = wrapper.module
@@ -68,7 +69,7 @@ def _stand_in(name: str, real: Any) -> Any:
     thread = threading.get_ident()
 
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread or group.size() == 1:
+        if not runs_step_of(thread) or group.size() == 1:
             return real(group, *args, **kwargs)
         tensors = args[0] if args and isinstance(args[0], list) else args[:1]
         # Whole numbers may be the sizes of what is to follow.

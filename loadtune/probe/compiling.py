@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -79,7 +78,7 @@ class Compiler:
         before, breaks_before = torch_internals.compile_counts()
         for module in map(self._model.get_submodule, names):
             self._calls[module] = None
-            compile_in_place(module, self._mode)
+            compile_in_place(module, self._mode, self._model)
             self._calls[module] = torch_internals.compiled_call(module)
         with self.applied():
             first, breaks = self._graphs_after([batches[0]] * warming)
@@ -111,11 +110,16 @@ class Compiler:
             message = f"The short last batch compiles again, for {seconds(extra)}. That is counted."
             self.findings.append(finding("compile-short-batch", message, seconds=extra))
         agrees, accumulates = compare_with_eager(self._calls, partial(training.train, batches[0]))
-        if agrees is False:
+        if self._mode is not None and not accumulates:
+            agrees = False
+            message = "With CUDA graphs, accumulating gradients over two batches raised."
+            self.findings.append(finding("compile-differs", message))
+        elif agrees is False:
             message = "The compiled model's output or gradients differ from the eager one's."
             self.findings.append(finding("compile-differs", message))
         elif self._mode is not None:
-            self.findings.append(_about_graphs(accumulates))
+            message = "With CUDA graphs, each step overwrites the outputs of the last."
+            self.findings.append(finding("cuda-graphs", message))
         return Compilation(
             seconds=setup,
             eager_step=eager,
@@ -131,15 +135,6 @@ class Compiler:
             self._training.train(batch)
         devices.synchronize(self._training.device)
         return torch_internals.compile_counts()
-
-
-def _about_graphs(accumulates: bool) -> Finding:
-    message = "With CUDA graphs, each step overwrites the outputs of the last."
-    if accumulates:
-        return finding("cuda-graphs", f"{message} Accumulated gradients matched eager ones.")
-    item = finding("cuda-graphs", f"{message} Accumulating gradients over two batches raised.")
-    advice = f"{item.advice} To accumulate, give each parameter a zero .grad first, and keep it."
-    return replace(item, advice=advice, severity="warning")
 
 
 @contextlib.contextmanager

@@ -11,9 +11,10 @@ _NOTABLE_BYTES = 256 * 2**20
 
 
 def device_notes(training: Training, gpu: Gpu | None) -> list[Finding]:
-    notes, model, present = [], training.model, devices.accelerator()
-    if model is not None and training.device.type == "cpu" and present is not None:
-        message = f"This machine has a {present.type} device, but the model is on the CPU."
+    notes = []
+    is_on_cpu = training.model is not None and training.device.type == "cpu"
+    if is_on_cpu and (kind := devices.installed_gpu()):
+        message = f"This machine has a {kind} device, but the model is on the CPU."
         notes.append(finding("model-on-cpu", message))
     if gpu is not None and (others := gpu.others_bytes or 0) > _NOTABLE_BYTES:
         message = f"Other processes hold {size(others)} of the GPU's memory."

@@ -53,7 +53,7 @@ class Probe:
             message = "Only the delivery of batches was timed. Training gains at most that much."
             self.findings.append(finding("delivery-only", message))
         baseline = self.data.baseline
-        if not devices.can_pin(devices.accelerator()):
+        if baseline.pin_memory and not devices.can_pin(devices.accelerator()):
             # torch ignores it here too.
             baseline = replace(baseline, pin_memory=False)
         job = levers.job_of(self.data.loader, source, training.device, training.device)

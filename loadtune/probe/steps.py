@@ -10,7 +10,8 @@ import torch
 from loadtune.pipeline.nested import parts_of, tensors_in
 from loadtune.records.errors import LoadtuneError
 from loadtune.state.summary import shapes_of
-from loadtune.system.frameworks import is_from, is_lightning
+from loadtune.system.frameworks import is_from
+from loadtune.system.lightning import is_lightning
 
 HOW_TO_WRITE_STEP = """Pass a step that returns the loss:
 

@@ -20,11 +20,12 @@ from loadtune.state.files.undoing import UndoingPolicy
 from loadtune.state.restore import stop_lasting_changes
 from loadtune.state.sandbox import WRITES_FILES
 from loadtune.state.summary import shapes_of
-from loadtune.system import devices, torch_internals
+from loadtune.system import devices, lightning, torch_internals
 from loadtune.system.devices import parse_device
-from loadtune.system.frameworks import is_lightning
 from loadtune.system.launchers import in_process_group
+from loadtune.system.lightning import is_lightning
 from loadtune.system.snapshot import Snapshot
+from loadtune.system.step_threads import runs_step_of
 
 Step = Callable[[Any, Any], Any]
 
@@ -54,10 +55,8 @@ class Training:
         self.model: torch.nn.Module | None = model
         self._step, self._train_step, self._before_step = step, train_step, before_step
         self.has_step = model is not None or train_step is not None
-        if device is None and model is not None:
-            self.device = next((tensor.device for tensor in _tensors(model)), devices.CPU)
-        else:
-            self.device = devices.usable_device() if device is None else parse_device(device)
+        self._runs_training_step = is_lightning(model) and step is None and train_step is None
+        self.device = self._usual_device() if device is None else parse_device(device)
         self._parameters = [p for p in _tensors(model) if p.requires_grad and p.is_leaf]
         held = (
             p
@@ -136,7 +135,7 @@ class Training:
         """Saves any module that the step calls by a way that no walk shows."""
 
         def keep(module: torch.nn.Module, inputs: Any) -> None:
-            is_ours = not torch.compiler.is_compiling() and threading.get_ident() == self._thread
+            is_ours = not torch.compiler.is_compiling() and runs_step_of(self._thread)
             if is_ours and module not in self._snapshot:
                 keep_reached(self._snapshot, {type(module).__name__: module})
 
@@ -200,6 +199,15 @@ class Training:
         if devices.has_streams(self.device):
             torch.cuda.empty_cache()
 
+    def _usual_device(self) -> torch.device:
+        """Where the user's training will run."""
+        if self.model is None:
+            return devices.usable_device()
+        device = next((tensor.device for tensor in _tensors(self.model)), devices.CPU)
+        if self._runs_training_step and device == devices.CPU:
+            return lightning.device_of_fit(self.model)
+        return device
+
     def _run_step(self, batch: Any) -> None:
         if self._train_step is not None:
             self._train_step(self.model, batch)
@@ -242,7 +250,8 @@ class Training:
         """The snapshot undoes all of this."""
         if self._train_step is None and not model.training:
             model.train()
-        if self._train_step is None and self._step is None and is_lightning(model):
+        if self._runs_training_step:
+            lightning.move(model, self._optimizers, self.device)
             own = steps.prepare_lightning(model)
             self._optimizers = self._optimizers or own
             keep_reached(self._snapshot, {"optimizer": own})
@@ -251,7 +260,7 @@ class Training:
                 module.eval()
 
     def _stop_unknown_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if optimizer not in self._snapshot and threading.get_ident() == self._thread:
+        if optimizer not in self._snapshot and runs_step_of(self._thread):
             raise LoadtuneError(
                 f"The step uses an optimizer ({type(optimizer).__name__}) that loadtune could not "
                 "put back, so it was stopped before its first update. Pass it as optimizer, or "

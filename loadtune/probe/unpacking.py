@@ -14,7 +14,7 @@ from loadtune.pipeline.source import plain_copy, sampler_length
 from loadtune.probe import steps
 from loadtune.probe.state import keep_reached, process_kept
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.system import devices, frameworks
+from loadtune.system import devices, frameworks, lightning
 from loadtune.system.snapshot import Snapshot
 
 
@@ -47,7 +47,7 @@ def unpacked(request: Request, collate_fn: Any, is_alone: bool) -> Iterator[Requ
         if frameworks.is_trainer(data):
             with process_kept(devices.CPU):
                 request = _from_trainer(request, snapshot)
-        elif frameworks.has_train_loader(data):
+        elif lightning.has_train_loader(data):
             with process_kept(devices.CPU):
                 request = _from_lightning(request, snapshot, is_alone)
         elif frameworks.is_prepared(data):
@@ -112,6 +112,10 @@ def _with_model(request: Request, trainer: Any) -> Request:
     if arguments.torch_compile:
         backend, mode = arguments.torch_compile_backend, arguments.torch_compile_mode
         model = torch.compile(model, backend=backend or "inductor", mode=mode)
+    is_quantized = any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
+    if arguments.n_gpu > 1 and not is_quantized:
+        # The Trainer's batch is for all of its GPUs.
+        model = torch.nn.DataParallel(model)
     # DataParallel's copies of a compiled module would all run the original.
     try_compile = False if arguments.n_gpu > 1 else request.try_compile
     return replace(request, model=model, optimizer=optimizer, try_compile=try_compile)
@@ -119,9 +123,10 @@ def _with_model(request: Request, trainer: Any) -> Request:
 
 def _trainer_step(trainer: Any, model: Any, batch: Any) -> Any:
     arguments = trainer.args
-    if arguments.gradient_checkpointing and not getattr(model, "is_gradient_checkpointing", True):
+    inner = model.module if isinstance(model, torch.nn.DataParallel) else model
+    if arguments.gradient_checkpointing and not getattr(inner, "is_gradient_checkpointing", True):
         # As `train()` does. The model's snapshot undoes it.
-        model.gradient_checkpointing_enable(arguments.gradient_checkpointing_kwargs)
+        inner.gradient_checkpointing_enable(arguments.gradient_checkpointing_kwargs)
     # `compute_loss` may take the labels out, and the probe may use the batch again.
     inputs = type(batch)(dict(batch)) if isinstance(batch, Mapping) else batch  # type: ignore[call-arg]
     with trainer.compute_loss_context_manager(), trainer.accelerator.autocast():
@@ -153,7 +158,7 @@ def _from_lightning(request: Request, snapshot: Snapshot, is_alone: bool) -> Req
         )
     # The fit makes its dataset anew.
     request = replace(request, data=loader, owned=lambda _: None)
-    if frameworks.is_lightning(module) and request.model is None:
+    if lightning.is_lightning(module) and request.model is None:
         request = replace(request, model=module)
     if vars(module).get("trainer", module) is None:
         # Lightning's manual has the hooks ask this.

@@ -142,6 +142,8 @@ NOTES = {
     "during the job.",
     "layout-would-help": 'Pass allow=("channels_last",) if nothing depends on the strides of the '
     "model's weights or outputs.",
+    "pinning-would-help": 'Pass device="cuda"; or pin_memory=True, if the loop never writes to a '
+    "batch after a non-blocking copy of it.",
     "not-cached": "Keep the random steps in a transform whose output __getitem__ returns as it is.",
     "cache-partial": "Resize before the first random transform to keep more samples, or raise "
     "max_cache or the memory limit.",

@@ -7,7 +7,7 @@ from dataclasses import replace
 from loadtune.records.config import ABOUT, UNCHANGING, Config, Part, label, settings_for
 from loadtune.records.findings import ADVICE, LIMITS, Finding, finding
 from loadtune.records.projection import epoch_seconds, job_seconds
-from loadtune.records.record import Pick, Skip, Trial
+from loadtune.records.record import Costs, Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.cost_model import CostModel
@@ -106,6 +106,15 @@ def crowded_finding(model: CostModel, config: Config) -> Finding | None:
         "after each operation, its threads wait for one that is queueing for a core."
     )
     return finding("step-crowded", message, alone=alone, beside=min(beside))
+
+
+def pinning_finding(costs: Costs) -> Finding | None:
+    """For a live loader that leaves pinning to the user."""
+    saved = (costs.copy or 0.0) - costs.pinned_copy
+    if not costs.step or saved < (_WORTH_A_MENTION - 1) * costs.step:
+        return None
+    message = f"Pinning is predicted to save {seconds(saved)} of each step's {seconds(costs.step)}."
+    return finding("pinning-would-help", message, seconds=saved)
 
 
 def noise_finding(trials: Sequence[Trial]) -> Finding | None:

@@ -262,6 +262,9 @@ class Graph:
 
     def _visit_array(self, node: Node) -> None:
         item = node.item
+        if isinstance(item, torch.Tensor):
+            for hook in torch_internals.gradient_hooks(item):
+                self._add(node.child(node.place.at(".hook"), hook))
         if arrays.is_frame(item):
             self._add_sign(node, libraries.frame_sign(item))
         elif isinstance(item, torch.Tensor) and not arrays.arrays_of(item):

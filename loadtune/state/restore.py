@@ -19,6 +19,7 @@ from loadtune.state.graph import Graph
 from loadtune.state.tables import Node, Table
 from loadtune.system import limits
 from loadtune.system.snapshot import Snapshot
+from loadtune.system.step_threads import runs_step_of
 
 # An array that takes more than this share of the free memory is not copied, unless it is small.
 _MOST_SHARE, _ALWAYS_COPIED_BYTES = 0.25, 2**24
@@ -59,13 +60,13 @@ def keep_graph(snapshot: Snapshot, graph: Graph) -> None:
 
 
 def stop_lasting_changes(snapshot: Snapshot, graph: Graph, stop: Stop) -> None:
-    """Until `snapshot` is restored, this thread cannot use up an iterator or use a queue."""
+    """Until `snapshot` is restored, the step cannot use up an iterator or use a queue."""
     thread = threading.get_ident()
     stack = ExitStack()
     snapshot.on_restore(stack.close)
 
     def stop_here(effect: str) -> None:
-        if threading.get_ident() == thread:
+        if runs_step_of(thread):
             stop(effect)
 
     for node in graph.nodes:

@@ -13,12 +13,53 @@ from loadtune.system import torch_internals
 _entries: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
+class _GraphGradients:
+    """A backward pass leaves `.grad` in a CUDA graph's memory, which the next step of any graph
+    overwrites. Gradients that are still held by then, to accumulate or as zeros, are copied out."""
+
+    def __init__(self) -> None:
+        self._parameters = weakref.WeakKeyDictionary[torch.nn.Module, list[torch.nn.Parameter]]()
+        self._copies = weakref.WeakValueDictionary[int, torch.Tensor]()
+
+    def watch(self, model: torch.nn.Module) -> None:
+        self._parameters[model] = list(model.parameters())
+
+    def copy_out(self) -> None:
+        for parameters in self._parameters.values():
+            for parameter in parameters:
+                gradient = parameter.grad
+                if gradient is not None and id(gradient) not in self._copies:
+                    # One that is made in inference mode could not be added to afterwards.
+                    with torch.inference_mode(False):
+                        parameter.grad = gradient = gradient.clone()
+                    self._copies[id(gradient)] = gradient
+
+
+_gradients = _GraphGradients()
+
+
 def compile_options(mode: str | None) -> dict[str, Any]:
     """torch.compile's keywords for a `Config.compile_mode`."""
     return {} if mode is None else {"backend" if mode == "cudagraphs" else "mode": mode}
 
 
-def compile_in_place(module: torch.nn.Module, mode: str | None = None) -> None:
+def compile_in_place(
+    module: torch.nn.Module, mode: str | None = None, model: torch.nn.Module | None = None
+) -> None:
+    """With a `mode`, it runs as CUDA graphs. `model` is the whole that `module` is a part of."""
+    _compile(module, mode)
+    if mode is not None:
+        _gradients.watch(module if model is None else model)
+        replay = torch_internals.compiled_call(module)
+        torch_internals.set_compiled_call(module, partial(_with_gradients_kept, replay))
+
+
+def _with_gradients_kept(replay: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _gradients.copy_out()
+    return replay(*args, **kwargs)
+
+
+def _compile(module: torch.nn.Module, mode: str | None) -> None:
     """Older dynamo never starts tracing in torch's own code, so there `nn.Sequential.compile()`
     compiles nothing. Such a module is entered through a function of ours."""
     if not type(module).forward.__module__.startswith("torch."):

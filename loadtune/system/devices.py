@@ -12,9 +12,35 @@ CPU = torch.device("cpu")
 
 
 def accelerator() -> torch.device | None:
-    """The accelerator that is really there: a CUDA build names `cuda` even with no GPU."""
+    """The accelerator that is really there: a CUDA build names `cuda` even with no GPU.
+
+    Asking starts the driver, which a later fork then cannot use. So ask only in order to use it.
+    """
+    if torch_internals.is_forked_after(torch.device("cuda")):
+        return None
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return None if device is None or torch_internals.is_forked_after(device) else device
+
+
+def installed_gpu() -> str | None:
+    """The kind of GPU that the machine has. Asking starts no driver."""
+    if torch.cuda.device_count():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else None
+
+
+def allocated_bytes(device: torch.device | int) -> int | None:
+    """In tensors on a CUDA device. None under an allocator that keeps no count, as RMM's."""
+    try:
+        return torch.cuda.memory_allocated(device)
+    except RuntimeError:
+        return None
+
+
+def cached_bytes(device: torch.device) -> int:
+    """What torch holds on a CUDA device for tensors to come."""
+    allocated = allocated_bytes(device)
+    return 0 if allocated is None else torch.cuda.memory_reserved(device) - allocated
 
 
 def gpu_in_use() -> torch.device | None:
@@ -22,7 +48,7 @@ def gpu_in_use() -> torch.device | None:
     if not torch.cuda.is_initialized():
         return None
     indices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
-    index = next((index for index in indices if torch.cuda.memory_allocated(index)), None)
+    index = next((index for index in indices if allocated_bytes(index) != 0), None)
     return None if index is None else torch.device("cuda", index)
 
 
@@ -49,8 +75,9 @@ def parse_device(name: Any) -> torch.device:
         device = torch.device(name)
     except (RuntimeError, TypeError) as error:
         raise LoadtuneError(f"{name!r} is not a device. Use 'cpu' or, say, 'cuda:0'.") from error
-    present = accelerator()
-    if device.type not in ("cpu", "meta") and (present is None or present.type != device.type):
+    if device.type in ("cpu", "meta"):
+        return device
+    if (present := accelerator()) is None or present.type != device.type:
         raise LoadtuneError(
             f"There is no {device.type} device that this process can use. Use device='cpu'; or, "
             "if this process was forked after its parent used the device, start it with spawn."

@@ -9,6 +9,7 @@ import pynvml
 import torch
 
 from loadtune.records.record import Gpu
+from loadtune.system import devices
 
 # Each covers 0.2 s.
 _LEAST_SAMPLES = 3
@@ -67,10 +68,10 @@ def look_at_gpu(device: torch.device, nvml: Nvml | None, own_bytes: int | None) 
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)
-    held = torch.cuda.memory_allocated(device)
+    held = devices.allocated_bytes(device)
     return Gpu(
         name=properties.name,
         memory_bytes=properties.total_memory,
         others_bytes=nvml.others_bytes() if nvml else None,
-        leftover_bytes=None if own_bytes is None else max(0, held - own_bytes),
+        leftover_bytes=None if own_bytes is None or held is None else max(0, held - own_bytes),
     )

@@ -194,6 +194,12 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """The functions that a backward pass calls for this tensor."""
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [hook for table in tables if table for hook in table.values()]
+
+
 @cache
 def module_table_names() -> tuple[str, ...]:
     """The attributes in which a module keeps its parameters, buffers, layers and hooks."""
@@ -220,6 +226,19 @@ def is_forked_after(device: torch.device) -> bool:
 def hold_stream(cycles: int) -> None:
     """Keeps the current CUDA stream busy, so that work queues up behind it."""
     torch.cuda._sleep(cycles)
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass, its hooks included."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def empty_host_cache() -> None:
+    """Frees the pinned memory that torch keeps for reuse. Only newer versions have a public way."""
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
+    elif hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()
 
 
 def profiler_is_running() -> bool:

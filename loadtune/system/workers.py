@@ -89,6 +89,11 @@ def _any_died(processes: list[Any]) -> bool:
     return any(process.exitcode for process in processes)
 
 
+def _generator_for_torch(seed: int) -> torch.Generator:
+    """torch's loader draws its workers' seed on the default device."""
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+
 def unchanged(item: Any) -> Any:
     return item
 
@@ -118,7 +123,7 @@ class Workers:
             collate_fn=unchanged,
             multiprocessing_context=self._context,
             # Its own generator keeps the loader's seed out of the global one.
-            generator=torch.Generator().manual_seed(seed) if isinstance(seed, int) else seed,
+            generator=_generator_for_torch(seed) if isinstance(seed, int) else seed,
             **loader_arguments,
         )
 

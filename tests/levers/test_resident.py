@@ -38,7 +38,7 @@ def test_tensors_that_do_not_fit_beside_the_step_stay_on_the_host(fake_gpu):
     loader = loader_for(tensors(64), RESIDENT, device="cuda")
     batches = iter(loader)
     next(batches)
-    fake_gpu.free_bytes = 4000
+    fake_gpu.memory.capacity = 4000
     with pytest.warns(UserWarning, match="Beside the step, the tensors would take over half"):
         assert len(list(batches)) == 15
     assert copies_of(loader) == []

@@ -65,24 +65,26 @@ def test_regret_is_within_the_manuals_bound_in_any_loop(seeds):
 
 
 @pytest.mark.parametrize("start", [0, 8])
-def test_it_comes_close_to_the_best_stock_setting(start):
+@pytest.mark.parametrize(("pins", "worst", "mean"), [(True, 1.12, 1.07), (False, 1.16, 1.1)])
+def test_it_comes_close_to_the_best_stock_setting(start, pins, worst, mean):
+    """That one is pinned, which a loop that moves its own batches has to ask for."""
     ratios = []
     for world in MEASURED_JOBS.values():
         if not world.plain:
             epochs = round(21 * world.epochs / simulator.best_stock_seconds(world) + 0.5)
             world = replace(world, epochs=epochs)
-            job = run(
-                world, for_steps(loops.epochs, epochs * world.batches), Config(num_workers=start)
-            )
+            own = Config(num_workers=start, pin_memory=pins)
+            job = run(world, for_steps(loops.epochs, epochs * world.batches), own)
             ratios.append(job.seconds / simulator.best_stock_seconds(world))
-    assert max(ratios) < 1.12 and geometric_mean(ratios) < 1.07
+    assert max(ratios) < worst and geometric_mean(ratios) < mean
 
 
-def test_it_jumps_at_once_and_pins_without_being_told_of_a_gpu():
+def test_it_jumps_at_once_and_leaves_pinning_to_a_loop_that_moves_its_own_batches():
     job = run(PHOTOS, for_steps(loops.epochs, 1))
     first_move = record_of(job.result).choices[1]
     assert first_move.batch <= 2 and first_move.config.num_workers >= 12
-    assert first_move.config.pin_memory and job.result.config.pin_memory
+    assert not any(choice.config.pin_memory for choice in record_of(job.result).choices)
+    assert "pinning-would-help" in [finding.code for finding in job.result.findings]
 
 
 @pytest.mark.parametrize("every", [1, 10, 50])

@@ -11,6 +11,7 @@ import loadtune
 from loadtune import Config
 from loadtune.pipeline.device import CopyStream, ToDevice, to_device
 from loadtune.pipeline.stage import FetchedBatch, Stage
+from loadtune.system import devices
 from tests.samples import Numbers, Stream
 
 CUDA, SECOND_GPU = torch.device("cuda"), torch.device("cuda:1")
@@ -134,8 +135,10 @@ def test_doubles_become_floats_on_mps_only():
         assert [part.dtype for part in moved] == [kind, torch.int64]
 
 
-@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
 def test_on_mps_python_floats_arrive():
+    # Some machines report it, and cannot allocate on it.
+    if devices.installed_gpu() != "mps" or devices.usable_device().type != "mps":
+        pytest.skip("needs MPS")
     (batch,) = loadtune.DataLoader([0.5, 1.5], 2, device="mps")
     assert batch.tolist() == [0.5, 1.5]
 

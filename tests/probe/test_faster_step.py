@@ -111,11 +111,12 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, 
         is_replayed = torch_internals.is_compiled(model) and asked[-1]
         gpu.step(0.004 if is_replayed else 0.03, 0.002)
 
-    # dynamo cannot trace beside a stand-in for CUDA.
-    monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
     monkeypatch.setattr("loadtune.probe.compiling.has_graphs", lambda module: True)
     monkeypatch.setattr("loadtune.probe.costs.busy_seconds", lambda *_: 0.002)
-    with FakeGpu().installed() as gpu:
+    with FakeGpu().installed() as gpu, monkeypatch.context() as patch:
+        # dynamo cannot trace beside a stand-in for CUDA.
+        patch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
+        model.to("cuda")
         job = {"model": model, "train_step": step, "device": "cuda", "try_compile": bool(allow)}
         result = tune(tensors(), steps=5000, allow=allow, **job)
     if not allow:
@@ -128,6 +129,7 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, 
     record = record_of(result)
     assert mode_for(record.costs, replace(record.work, steps=10**6)) == "reduce-overhead"
     pick = Pick(config=Config(compile=True, compile_mode="reduce-overhead"))
+    monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
     loadtune.Result(replace(record, best=pick)).apply(model)
     assert asked[-1] == {"mode": "reduce-overhead"}
 

@@ -28,8 +28,8 @@ from loadtune.records.loader_state import (
     unsaved,
 )
 from loadtune.records.record import Learnt
-from loadtune.system.frameworks import calling_lightning_trainer
 from loadtune.system.launchers import own_rank
+from loadtune.system.lightning import calling_lightning_trainer
 
 
 class Bookmark:

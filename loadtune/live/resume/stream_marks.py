@@ -17,7 +17,7 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import StockTransport
 from loadtune.records.loader_state import SavedStream, SavedWorker
-from loadtune.system import frameworks, torch_internals
+from loadtune.system import frameworks, lightning, torch_internals
 
 MARK = "mark"
 
@@ -123,7 +123,7 @@ class StreamPlace(Place):
         # For each worker: its last state, its batches since, and whether it has ended.
         self._marks: list[tuple[bytes | None, int, bool]] = [(None, 0, False)] * max(1, workers)
         # Only Lightning holds a batch back, and so may ask for the place before the last one.
-        self.is_read_ahead = frameworks.calling_lightning_trainer() is not None
+        self.is_read_ahead = lightning.calling_lightning_trainer() is not None
         self._before_last: StreamPlace | None = None
 
     def carry_on(self, saved: SavedStream) -> None:

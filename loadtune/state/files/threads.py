@@ -10,6 +10,7 @@ from typing import NoReturn
 from loadtune.state.files import audit
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.files.policy import WritePolicy
+from loadtune.system import torch_internals
 
 _thread = threading.local()
 
@@ -20,6 +21,7 @@ class _Stop(SystemExit):
 
 class ThreadGuard:
     """While it is `installed`, a `with` block guards the calling thread and raises WriteStopped.
+    It also guards the threads on which autograd runs that thread's backward passes.
 
     Entering it is cheap enough to do for each timed step. Of two blocks, the inner one applies.
     """
@@ -33,6 +35,7 @@ class ThreadGuard:
         self._pid = os.getpid()
         self._older_threads = set(threading.enumerate())
         self._effect: str | None = None
+        self._is_entered = False
         # The garbage collector's, with the latest last.
         self._phases: dict[str, object] = {}
 
@@ -54,9 +57,11 @@ class ThreadGuard:
     def __enter__(self) -> None:
         self._outer = getattr(_thread, "guard", None)
         _thread.guard = self
+        self._is_entered = True
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _thread.guard = self._outer
+        self._is_entered = False
         effect, self._effect = self._effect, None
         # The guarded code may have caught the first exception, or raised another in its place.
         if effect is not None and kind is not KeyboardInterrupt:
@@ -68,6 +73,8 @@ class ThreadGuard:
             return False
         if (guard := getattr(_thread, "guard", None)) is not None:
             return guard is self
+        if self._is_entered and torch_internals.is_in_backward():
+            return True
         return self._covers_new_threads and threading.current_thread() not in self._older_threads
 
     def _stop(self, effect: str) -> NoReturn:
