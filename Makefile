@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-spawn test-examples lint bench bench-gpu
+.PHONY: demo test test-slow test-spawn test-examples lint bench bench-gpu verify-gpu
 
 demo: $(VENV)/.has-loadtune
 	$(BIN)/loadtune demo
@@ -30,6 +30,14 @@ bench: $(VENV)/.has-test
 
 bench-gpu: $(VENV)/.has-loadtune
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# A GPU machine often has its own build of torch, and no network. So its Python comes first.
+verify-gpu:
+	@if $(PYTHON) -c "import benchmarks.gpu, hypothesis, pytest_timeout" 2>/dev/null; then \
+		$(PYTHON) -m benchmarks.verify $(ARGS); \
+	else \
+		$(MAKE) $(VENV)/.has-test && $(BIN)/python -m benchmarks.verify $(ARGS); \
+	fi
 
 $(VENV)/.has-loadtune: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -28,16 +28,29 @@ from loadtune.result import record_of
 from loadtune.system import devices
 from loadtune.system.machine import look_at_machine
 
-# Shared between the jobs. The rest of 8 minutes is for the runs that no job can leave out.
-_SECONDS = 380
 _HOPELESS = 1.15
-_LIVE_GRID_SECONDS = 45
 # A bad pick would take minutes. It is stopped, and shown as inf.
 _LONGEST_RUN_SECONDS = 40
 _PROFILED_STEPS = 10
 _PARTS = ("epochs", "live", "picks")
-# Each takes over a minute, so by default there is one of each kind: short, CPU-bound and waiting.
-_LIVE_JOBS = ("small", "tiles", "remote")
+# The defaults. `picks` shares its seconds between its jobs, and has the rest of 8 minutes for the
+# runs that no job can leave out. A live job takes over a minute, so there is one of each kind.
+_WHOLE = {
+    "jobs": list(JOBS),
+    "long_jobs": list(LONG_JOBS),
+    "live_jobs": ["small", "tiles", "remote"],
+    "picks_seconds": 380,
+    "live_seconds": live.JOB_SECONDS,
+    "live_grid_seconds": 45,
+}
+_SHORT = {
+    "jobs": ["small", "table"],
+    "long_jobs": ["small", "photos"],
+    "live_jobs": ["tiles"],
+    "picks_seconds": 50,
+    "live_seconds": 8,
+    "live_grid_seconds": 0,
+}
 
 
 @dataclass
@@ -49,12 +62,14 @@ class Outcome:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--long-jobs", nargs="+", choices=LONG_JOBS, default=list(LONG_JOBS))
-    parser.add_argument("--live-jobs", nargs="+", choices=JOBS, default=_LIVE_JOBS)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS)
+    parser.add_argument("--long-jobs", nargs="+", choices=LONG_JOBS)
+    parser.add_argument("--live-jobs", nargs="+", choices=JOBS)
     parser.add_argument("--live-repeats", type=int, default=1, help="runs of each live job")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--reports", action="store_true", help="print each job's report too")
+    parser.add_argument("--short", action="store_true", help="fewer jobs, about 2 minutes a part")
+    parser.set_defaults(**_SHORT if parser.parse_args().short else _WHOLE)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     began, device = time.perf_counter(), devices.usable_device()
@@ -66,7 +81,7 @@ def main() -> None:
         print("No GPU: these are small versions of the jobs, on the CPU. GPU idle is not measured.")
     with tempfile.TemporaryDirectory() as scratch:
         if "epochs" in options.parts:
-            levers.run_long_jobs(Path(scratch), device, options.long_jobs, repeats=1)
+            levers.run_long_jobs(Path(scratch), device, options.long_jobs, 1, options.short)
         if "live" in options.parts:
             _run_live(options, Path(scratch), device, machine.cores)
         if "picks" in options.parts:
@@ -81,10 +96,11 @@ def _run_live(
 
     def best(name: str) -> Config:
         _warm_up(works[name])
-        grid = _grid(JOBS[name], works[name], cores, time.perf_counter() + _LIVE_GRID_SECONDS, {})
+        until = time.perf_counter() + options.live_grid_seconds
+        grid = _grid(JOBS[name], works[name], cores, until, {})
         return min(grid, key=grid.get)
 
-    live.run(works, best, options.live_repeats)
+    live.run(works, best, options.live_repeats, options.live_seconds)
 
 
 def _warm_up(work: Workload) -> None:
@@ -104,7 +120,7 @@ def _run_picks(
     outcomes, began = {}, time.perf_counter()
     for done, name in enumerate(options.jobs):
         now = time.perf_counter()
-        until = now + (began + _SECONDS - now) / (len(options.jobs) - done)
+        until = now + (began + options.picks_seconds - now) / (len(options.jobs) - done)
         outcomes[name] = _run(name, JOBS[name], JOBS[name].make(scratch, device), cores, until)
     # Last, since launches can stay slower once the profiler has run.
     _compare_idle_time(outcomes)

@@ -2,7 +2,7 @@
 
 import copy
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -22,14 +22,18 @@ _HEADINGS = (
 )
 # A job that takes longer than this is run once.
 _LONG_SECONDS = 60.0
+_SHORT_BUDGET = 15
 
 
-def run_long_jobs(scratch: Path, device: torch.device, names: list[str], repeats: int) -> None:
+def run_long_jobs(
+    scratch: Path, device: torch.device, names: Sequence[str], repeats: int, is_short: bool = False
+) -> None:
+    """If it `is_short`, tuning has less time and `torchdata.nodes` is left out."""
     print_head("Many epochs, with the same batches", "Job", *_HEADINGS, "Target")
     for name in names:
         job = LONG_JOBS[name]
         if target := job.cpu_target if device.type == "cpu" else job.gpu_target:
-            cells, _ = _compare(job.make(scratch, device), job.allow, repeats)
+            cells, _ = _compare(job.make(scratch, device), job.allow, repeats, is_short)
             print_row(name, *cells, target)
 
 
@@ -45,10 +49,13 @@ def run_workloads(workloads: Mapping[str, Workload], repeats: int) -> None:
     )
 
 
-def _compare(work: Workload, allow: tuple[str, ...], repeats: int) -> tuple[list[object], float]:
+def _compare(
+    work: Workload, allow: tuple[str, ...], repeats: int, is_short: bool = False
+) -> tuple[list[object], float]:
     best = rivals.best_stock(work)
     try_compile = None if "cuda_graphs" in allow else False
-    result, tuning = timing.tune(work, allow=allow, try_compile=try_compile)
+    budget = {"budget": _SHORT_BUDGET} if is_short else {}
+    result, tuning = timing.tune(work, allow=allow, try_compile=try_compile, **budget)
 
     def ours() -> float:
         """On a new model and a new loader, so that compiling and a cold cache both count."""
@@ -69,8 +76,9 @@ def _compare(work: Workload, allow: tuple[str, ...], repeats: int) -> tuple[list
                 runs[name].append(jobs[name]())
     gain = median(runs["stock"]) / median(runs["ours"])
     alone = timing.train(work, timing.step_alone(work), work.epochs)
+    nodes = "not run" if is_short else _nodes(work)
     cells = [
-        *(work.stand_ins, work.epochs, f"{shown(runs['stock'])} ({label(best)})", _nodes(work)),
+        *(work.stand_ins, work.epochs, f"{shown(runs['stock'])} ({label(best)})", nodes),
         *(f"{shown(runs['ours'])} ({label(result.config)})", f"{alone:.2f}"),
         *(f"{tuning:.1f}", f"{gain:.2f}"),
     ]

@@ -48,6 +48,14 @@ def pytest_configure(config):
         multiprocessing.set_start_method(method, force=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        uses_one = {"fake_gpu", "timeline", "any_gpu"} & set(item.fixturenames)
+        if uses_one and not item.get_closest_marker("gpu"):
+            item.add_marker("stand_in")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("fork") and not can_isolate(start_method(None)):
         pytest.skip("needs fork as the start method, on Linux")

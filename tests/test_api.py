@@ -106,7 +106,7 @@ def test_the_assumed_batch_size_and_job_length_are_said():
     ids=["tensor", "pair", "keywords"],
 )
 def test_usual_batches_train_without_a_step(dataset):
-    model, updates = nn.Linear(8, 2), []
+    model, updates = nn.Linear(8, 2), Journal()
     model.weight.register_hook(lambda gradient: updates.append(1))
     tune(dataset, model=model)
     assert updates

@@ -340,6 +340,39 @@ def test_lightning_loses_no_batch_that_it_holds_back_or_cuts_off(tmp_path, kind,
     assert rest == seen[step:]
 
 
+@pytest.mark.parametrize("mode", ["max_size", "max_size_cycle"])
+@pytest.mark.parametrize("short", [Numbers(6), Stream(6)], ids=["map-style", "iterable"])
+def test_a_loader_that_has_run_out_beside_another_resumes_as_it_stood(tmp_path, mode, short):
+    import lightning
+    from lightning.pytorch.utilities import CombinedLoader
+
+    warnings.filterwarnings("ignore", "loadtune: to resume this iterable dataset, its first")
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch, _):
+            self.seen.append([None if part is None else int(part[0]) for part in batch])
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([self.weight], 0.1)
+
+    def train(folder, checkpoint=None):
+        module = Module()
+        module.weight, module.seen = nn.Parameter(torch.zeros(1)), []
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            folder, "{step}", every_n_train_steps=1, save_top_k=-1
+        )
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[saver], **quiet)
+        loaders = [loadtune.DataLoader(each, 2, config=Config()) for each in (Numbers(14), short)]
+        trainer.fit(module, CombinedLoader(loaders, mode), ckpt_path=checkpoint)
+        return module.seen
+
+    whole = train(tmp_path)
+    for step in (2, 3, 5, 7, 12):
+        assert train(tmp_path / "again", tmp_path / f"step={step}.ckpt") == whole[step:], step
+
+
 def test_a_lightning_checkpoint_from_a_loader_with_no_state_loads(tmp_path):
     fit(*lightning_parts(), tmp_path)
     checkpoint = tmp_path / "step=2.ckpt"

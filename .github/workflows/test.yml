@@ -20,6 +20,10 @@ jobs:
           - os: ubuntu-latest
             python: "3.10"
             torch: "torch==2.6.0 torchvision==0.21.0"
+          # Its default start method is forkserver.
+          - os: ubuntu-latest
+            python: "3.14"
+            torch: "torch torchvision"
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:

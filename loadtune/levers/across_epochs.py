@@ -115,7 +115,9 @@ class _Endless(Feed):
 def _is_same(guess: Request, request: Request, any_seed: bool) -> bool:
     # Keys may be tensors, which `==` does not reduce to one answer.
     is_alike = guess.number == request.number and repr(guess.keys) == repr(request.keys)
-    return is_alike and (any_seed or guess.seed == request.seed)
+    # Workers that have outlived an epoch pass over the repeats that depend on their set-up.
+    is_repeat = any(repeat.fingerprint is None for repeat in request.repeats)
+    return is_alike and (any_seed or (guess.seed == request.seed and not is_repeat))
 
 
 class _Ahead(ReaderWrapper):

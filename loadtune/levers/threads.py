@@ -157,7 +157,7 @@ class _ThreadReader(Reader):
             batch.ready.set()
 
     def _finish(self, batch: _Batch) -> FetchedBatch:
-        number, keys, _ = batch.request
+        number, keys = batch.request.number, batch.request.keys
         cpu = time.thread_time()
         fetched = FetchedBatch(number, None, batch.costs[0])
         if batch.failures:

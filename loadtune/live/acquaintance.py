@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loadtune.pipeline.source import Source
+from loadtune.records.loader_state import Seeding
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Acquaintance:
 
     verdicts: dict[Hashable, Any] = field(default_factory=dict)
     tunings: dict[Hashable, Any] = field(default_factory=dict)
+    seedings: dict[Hashable, Seeding] = field(default_factory=dict)
     screens: weakref.WeakValueDictionary[Hashable, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -24,9 +26,12 @@ class Acquaintance:
 _known: dict[int, Acquaintance] = {}
 # For each class of dataset whose last screen outlived its loader: how old the next loader must be.
 least_age: "weakref.WeakKeyDictionary[type, float]" = weakref.WeakKeyDictionary()
+# For each name and length of dataset: how the last pass over one began.
+last_seedings: dict[Hashable, list[Seeding]] = {}
 
 
 def forget_all() -> None:
+    last_seedings.clear()
     _known.clear()
     least_age.clear()
 

@@ -125,4 +125,5 @@ def _twin(result: Result, loader: Any, device: Any) -> DataLoader[Any]:
         # This loader's settings may not be the ones that the result was measured against.
         fallback = options.fallback and options.fallback._replace(asked=settings_of(loader))
         twin._loadtune = Epochs(replace(options, fallback=fallback))
+        twin._loadtune.loader_made(twin)
     return twin

@@ -146,7 +146,7 @@ class DataLoader(OwnIterator[T_co]):
             options = replace(options, epochs=epochs or (None if steps else record.work.epochs))
         self._loadtune_context = None if has_workers else multiprocessing_context
         self._loadtune, self._loadtune_result = Epochs(options), result
-        self._loadtune.expect(dataset)
+        self._loadtune.loader_made(self)
         if result is not None:
             _warn_if_foreign(record_of(result), Source.of(self))
 

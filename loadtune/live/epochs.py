@@ -18,6 +18,7 @@ from loadtune.live.guards.sampler import watched_items
 from loadtune.live.iterator import DeferredIterator, EpochIterator
 from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of_lapse
 from loadtune.live.pinned import Fallback, Pinned
+from loadtune.live.reseeding import PassSeeding
 from loadtune.live.resume.bookmark import Bookmark
 from loadtune.live.resume.moments import Shufflers
 from loadtune.live.resume.order import Order
@@ -39,10 +40,12 @@ from loadtune.pipeline.transport import Patience, PersistentReader, StockTranspo
 from loadtune.records.config import Config, readers
 from loadtune.records.findings import finding
 from loadtune.records.record import Record, Savings
-from loadtune.screen.keys import spread_keys
+from loadtune.screen.keys import TrialKeys, spread_keys
+from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system import devices, fork, torch_internals
 from loadtune.system.gpu import look_at_gpu
 from loadtune.system.machine import look_at_machine
+from loadtune.system.workers import QuietLoader
 
 StockLoader = torch.utils.data.DataLoader[Any]
 # Old and new workers together then stay well within one epoch of the loop.
@@ -80,6 +83,8 @@ class Epochs:
         self.forecast = Forecast(options.epochs)
         self.bookmark, self._iterators = Bookmark(), weakref.WeakSet[EpochIterator]()
         self._has_minded_sampler = False
+        # A plain loader with the same sampler, until that has been tried.
+        self._untried: StockLoader | None = None
         self._earlier_screens: list[Any] = []
         self._tuned_for: object = None
         self._stream = None if options.device is None else CopyStream(options.device)
@@ -90,6 +95,18 @@ class Epochs:
         return self.options.pinned is None and not is_off
 
     def start(self, loader: StockLoader) -> Iterator[Any]:
+        if self.bookmark.is_between_passes and self.bookmark.is_back(Shufflers(loader)):
+            # A framework may call `iter()` before it sets the epoch.
+            return DeferredIterator(partial(self._after_last_batch, loader))
+        return self._start(loader)
+
+    def _after_last_batch(self, loader: StockLoader) -> Iterator[Any]:
+        if not self.bookmark.is_back(Shufflers(loader)):
+            return self._start(loader)
+        self.bookmark.forget_ending()
+        return iter(())
+
+    def _start(self, loader: StockLoader) -> Iterator[Any]:
         source = Source.of(loader)
         if self.options.pinned is not None and self.fitted is None:
             self._fit(loader, source, self.options.pinned)
@@ -106,7 +123,7 @@ class Epochs:
         plan, timed = self._plan(loader, source)
         meter = timed.meter.around if timed else None
         stage = build(order.keys, plan, patience, kept, meter, self._stream)
-        on_first = partial(self._begin, order, source)
+        on_first = partial(self._begin, order, source, self._own_workers(loader))
         return self._kept(
             EpochIterator(stage, order.shufflers.sampler, timed, order, on_first), order
         )
@@ -130,11 +147,13 @@ class Epochs:
 
     def around(self, source: Stage, sized: Any, timed: TimedEpoch | None, place: Place) -> Any:
         stage = stages_after(source, timed.meter.around if timed else None, self._stream)
-        return self._kept(EpochIterator(stage, sized, timed, place), place)
+        iterator = EpochIterator(stage, sized, timed, place, self.bookmark.forget_ending)
+        return self._kept(iterator, place)
 
-    def expect(self, dataset: Any) -> None:
-        """`loader = DataLoader(...)` drops the last epoch's loader, but not its screen."""
-        self._earlier_screens = list(acquaintance_with(dataset).screens.values())
+    def loader_made(self, loader: StockLoader) -> None:
+        self.bookmark.initial_epochs = Shufflers(loader).epochs()
+        # `loader = DataLoader(...)` drops the last epoch's loader, but must not end its screen.
+        self._earlier_screens = list(acquaintance_with(loader.dataset).screens.values())
 
     def save(self, loader: StockLoader) -> dict[str, Any]:
         tuner = self.monitor if isinstance(self.monitor, LiveTuner) else None
@@ -169,14 +188,28 @@ class Epochs:
         self.bookmark.add(place)
         return iterator
 
-    def _begin(self, order: Order, source: Source) -> None:
+    def _own_workers(self, loader: StockLoader) -> int:
+        """How many torch's loader would have run."""
+        fallback = self.options.fallback
+        return fallback.asked.num_workers if fallback else loader.num_workers
+
+    def _begin(self, order: Order, source: Source, own_workers: int) -> None:
         if not order.is_opened:
             self.bookmark.resume(order)
+        self.bookmark.forget_ending()
         sampler, generator = order.shufflers.sampler, order.shufflers.generator
         if can_guess(sampler, generator):
             order.keys.forecast = self.forecast
             self.forecast.epoch_begins(sampler, generator, order.epoch, order.seed)
-        order.begin(partial(self._watched, order=order, source=source))
+        seeding = PassSeeding(
+            source.dataset,
+            seed_of_epoch(order.seed),
+            order.number,
+            has_generator=generator is not None,
+            has_own_workers=own_workers > 0,
+            is_resumed=not order.is_unused,
+        )
+        order.begin(partial(self._watched, order=order, source=source), seeding)
 
     def _fit(self, loader: StockLoader, source: Source, config: Config) -> None:
         options, holdings = self.options, self._holdings
@@ -202,11 +235,22 @@ class Epochs:
             return items
         # The user's own workers miss what their sampler writes, as torch's do.
         progress = None if steering.added.terms.own_workers else weakref.proxy(order)
-        return watched_items(items, sampler, source.dataset, progress, steering.sampler_is_fed)
+        on_shared = steering.sampler_is_fed
+        return watched_items(items, sampler, source.dataset, progress, on_shared, self._try_sampler)
 
-    def _mind_endless_sampler(self, loader: StockLoader) -> None:
-        """A subclass may cut its epochs from one endless pass, which hears of each only late."""
+    def _try_sampler(self) -> None:
+        """Once: a sampler that carries its place over is read no further ahead than the user's."""
+        twin, self._untried = self._untried, None
+        if twin is not None and self._steering is not None:
+            keys = TrialKeys(twin, WRITES_FILES not in self.options.ignore)
+            if cause := keys.carries_over():
+                self._steering.sampler_is_fed(cause)
+
+    def _mind_sampler(self, loader: StockLoader) -> None:
         sampler, self._has_minded_sampler = torch_internals.index_sampler(loader), True
+        if not is_well_known(sampler):
+            self._untried = QuietLoader(loader.dataset, batch_sampler=sampler)
+        # A subclass may cut its epochs from one endless pass, which hears of each only late.
         if self._steering and any(hasattr(layer, "set_epoch") for layer in layers_of(sampler)):
             length = None if sampler_length(sampler) else sampler_length(loader)
             if length:
@@ -217,7 +261,9 @@ class Epochs:
         device, pinned = self.options.device, self.fitted
         if self.pinned is not None:
             if not self._has_minded_sampler:
-                self._mind_endless_sampler(loader)
+                self._mind_sampler(loader)
+                # Its workers are there from the first batch.
+                self._try_sampler()
             return self.pinned.start_epoch(source), None
         if not self.is_live:
             plan = levers.plan_for(source, device, pinned or settings_of(loader), self._holdings)
@@ -233,7 +279,7 @@ class Epochs:
             job = levers.job_of(loader, source, trains_on, device)
             survey, keys = self.survey(loader, source), spread_keys(loader)
             self.monitor = LiveTuner(job, survey, keys, has_timeout=loader.timeout > 0)
-            self._mind_endless_sampler(loader)
+            self._mind_sampler(loader)
         self.monitor.recall(self.bookmark.learnt)
         started, self.bookmark.learnt = self.monitor.start_epoch(source), None
         self._earlier_screens = []

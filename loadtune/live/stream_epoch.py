@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from loadtune import levers
 from loadtune.live.monitor import TimedEpoch
 from loadtune.live.pinned import Pinned
-from loadtune.live.resume.moments import Moment, Shufflers, has_state
+from loadtune.live.resume.moments import Moment, Shufflers
 from loadtune.live.resume.stream_marks import MarkedTransport, StreamPlace
 from loadtune.live.resume.stream_start import Started, resume_stream, start_stream, warn_of_resuming
 from loadtune.live.streams import AddedStream
@@ -38,15 +38,20 @@ class StreamEpoch:
         """Carries on with a loaded epoch, if any of that is left."""
         bookmark, options, loader = self.epochs.bookmark, self.epochs.options, self.loader
         saved, bookmark.stream = bookmark.stream, None
+        is_back = bookmark.is_back(Shufflers(loader))
         with inherited_objects_kept(), devices.selected(options.device):
             if saved is None or saved["is_over"]:
                 return self._afresh(saved)
             if not Shufflers(loader).are_past(Moment.load(saved["opened"])):
-                started = resume_stream(loader, self.kept.stock, saved, options.max_workers)
+                started = resume_stream(
+                    loader, self.kept.stock, saved, options.max_workers, bookmark.pacer
+                )
                 rest = self._iterator(started, None)
                 if first := list(itertools.islice(rest, 1)):
-                    warn_of_resuming(saved, started, loader.num_workers)
+                    warn_of_resuming(saved, started, loader)
                     return itertools.chain(first, rest)
+                if is_back:
+                    return iter(())
             return self._afresh(None)
 
     def _afresh(self, ended: SavedStream | None) -> Iterator[Any]:
@@ -60,7 +65,7 @@ class StreamEpoch:
         timed = TimedEpoch(watcher, self.source) if watcher else None
         earlier = epochs.bookmark.place if held else None
         with watcher.starting(self.loader) if watcher else nullcontext():
-            started = start_stream(self.loader, held, ended)
+            started = start_stream(self.loader, held, ended, epochs.bookmark.pacer)
         if isinstance(earlier, StreamPlace):
             started.place.follow(earlier)
         return self._iterator(started, timed)
@@ -68,7 +73,7 @@ class StreamEpoch:
     def _with_added_workers(self, pinned: Pinned) -> Iterator[Any]:
         shufflers, dataset = Shufflers(self.loader), self.source.dataset
         opened, workers = shufflers.moment(with_globals=True), pinned.config.num_workers
-        place = StreamPlace(opened, workers, dataset if has_state(dataset) else None)
+        place = StreamPlace(opened, workers, dataset, has_marks=True)
         self.kept.stock.clear()
         stream = AddedStream(pinned, self.source, self.loader.generator, self.patience, self.kept)
         return self.epochs.around(stream, shufflers.sampler, None, place)

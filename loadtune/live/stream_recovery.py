@@ -20,6 +20,7 @@ from loadtune.screen.counting import WHOLE, Count, CountPlan
 from loadtune.state.cells import Cell
 from loadtune.state.summary import digests, whole_digest
 from loadtune.system import fork
+from loadtune.system.passes import OnePass
 from loadtune.system.rng import RngState, derive_seed, rng_kept, seed_rngs
 
 # Takes the dataset, and gives the samples that are left.
@@ -33,7 +34,7 @@ def samples_left(source: Source, had: Count, terms: GuardTerms) -> SamplesLeft:
     """Raises LoadtuneError where no sample could be given without the risk of a repeat."""
     changes, terms.loop_changes = terms.loop_changes, []
     if not had.samples:
-        return iter
+        return OnePass
     now = _epoch(source, terms, [])
     if now is None and not changes:
         # `autotune` has seen that a second reading gives the same samples.
@@ -130,7 +131,7 @@ def _without_places(places: set[int], dataset: Any) -> Iterator[Any]:
     """The stream draws what it drew in the copy, so that it has the same order."""
     with rng_kept():
         seed_rngs(derive_seed(_SEED))
-        samples = enumerate(dataset)
+        samples = enumerate(OnePass(dataset))
         state = RngState()
     while True:
         with rng_kept():

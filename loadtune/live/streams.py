@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from loadtune.live.pinned import Pinned
-from loadtune.live.resume.moments import has_state
 from loadtune.live.resume.pacing import Pacer
-from loadtune.live.resume.stream_marks import MARK, Mark
+from loadtune.live.resume.stream_marks import MARK
+from loadtune.live.resume.stream_pass import StreamPass
 from loadtune.live.stream_recovery import SamplesLeft, samples_left
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.forecast import copy_of, draw_seed
@@ -29,6 +29,7 @@ from loadtune.screen.counting import Count
 from loadtune.state.sandbox import WRITES_FILES
 from loadtune.state.summary import digests, whole_digest
 from loadtune.system.failures import describe_loss
+from loadtune.system.passes import OnePass
 
 _DIGESTS = "digests"
 # Takes the dataset and a worker's id, and gives the samples that the loop is still to have.
@@ -36,49 +37,47 @@ Remaining = Callable[[Any, int], Iterator[Any]]
 
 
 class _StreamFetcher(Fetcher):
-    """Batches as torch does. In a worker, it sends each sample's digests along."""
+    """Batches as torch does. In a worker, it sends each sample's digests along.
 
-    def __init__(self, remaining: Remaining, source: Source, alone: bool) -> None:
+    Its first pass reads what is `remaining`, if that is given, and cannot be resumed from marks.
+    """
+
+    def __init__(self, remaining: Remaining | None, source: Source, alone: bool) -> None:
         super().__init__(source, alone)
-        self._remaining: Remaining | None = remaining
+        self._remaining = remaining
         self._worker: int | None = None
+        self._digests: list[dict[str, int]] = []
 
     def enter_worker(self, worker: int) -> None:
         super().enter_worker(worker)
         self._worker = worker
 
     def fetch(self, request: Request) -> FetchedBatch:
-        source, size = self.source, self.source.batch_size or 1
         self.stopwatch.start()
         if not request.number:
-            self._samples = self._open()
-            self._pacer = Pacer()
-        samples, parts = [], []
-        for sample in itertools.islice(self._samples, size):
-            samples.append(sample)
-            if self._worker is not None:
-                # Before the next sample or collate_fn can change it.
-                parts.append(digests(sample))
-        if not samples or (source.drop_last and len(samples) < size):
+            self._open()
+        self._digests = []
+        marked = next(self._reading)
+        if not marked.mark.has_batch:
             raise StopIteration
-        has_ended = len(samples) < size
-        batch = source.collate_fn(samples if source.batched else samples[0])
-        notes: dict[str, Any] = {_DIGESTS: parts}
-        if self._worker is not None and has_state(source.dataset):
-            state = self._pacer.take(source.dataset.state_dict, surely=has_ended)
-            notes[MARK] = Mark(self._worker, state, has_ended=has_ended)
-        return FetchedBatch(request.number, batch, self.stopwatch.stop(), notes=notes)
+        notes: dict[str, Any] = {_DIGESTS: self._digests}
+        if self._is_whole:
+            notes[MARK] = marked.mark
+        return FetchedBatch(request.number, marked.batch, self.stopwatch.stop(), notes=notes)
 
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> None:
         """Persistent workers read their later epochs whole."""
         remaining, self._remaining = self._remaining, None
-        if remaining is None:
-            return iter(self.source.dataset)
-        return remaining(self.source.dataset, self._worker or 0)
+        self._is_whole = remaining is None
+        self._reading = StreamPass(self.source, Pacer())
+        if self._worker is not None:
+            # Before the next sample or collate_fn can change it.
+            self._reading.on_sample = lambda sample: self._digests.append(digests(sample))
+        self._reading.open(remaining and remaining(self.source.dataset, self._worker or 0))
 
 
 def _after_own_share(had: Mapping[int, Sequence[int]], dataset: Any, worker: int) -> Iterator[Any]:
-    samples = iter(dataset)
+    samples = OnePass(dataset)
     for expected in had.get(worker, ()):
         if [expected] != [whole_digest(digests(each)) for each in itertools.islice(samples, 1)]:
             raise RuntimeError("the stream began differently the second time")
@@ -168,9 +167,10 @@ class AddedStream(Stage):
         return True
 
     def _start_workers(self) -> None:
-        self._open(self._config, partial(_after_own_share, dict(self._shares)))
+        shares = dict(self._shares)
+        self._open(self._config, partial(_after_own_share, shares) if shares else None)
 
-    def _open(self, config: Config, remaining: Remaining) -> None:
+    def _open(self, config: Config, remaining: Remaining | None) -> None:
         pinned, fetcher = self._pinned, partial(_StreamFetcher, remaining)
         plan = pinned.added.plan(self._source, pinned.home, config, fetcher=fetcher)
         make, seeds = plan.reader, copy_of(self._generator)

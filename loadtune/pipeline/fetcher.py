@@ -8,11 +8,15 @@ from typing import Any
 import torch
 
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.seeding import SAME_SEED, WorkerSeeds
+from loadtune.pipeline.seeding import WorkerSeeds
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.system.rng import RngState
+from loadtune.system.rng import RngState, derive_seed
 from loadtune.system.stopwatch import Stopwatch
+from loadtune.system.twisters import drawn_since
+
+# A note: the global generators that making the batch drew from.
+DRAWN = "drawn"
 
 
 class Fetcher:
@@ -35,7 +39,10 @@ class Fetcher:
             batch = self._batch(request)
         except ReadError as error:
             return FetchedBatch(request.number, None, self.stopwatch.stop(), error.failure)
-        return FetchedBatch(request.number, batch, self.stopwatch.stop())
+        fetched = FetchedBatch(request.number, batch, self.stopwatch.stop())
+        if self.draws and request.seed is not None:
+            fetched.notes[DRAWN] = drawn_since(derive_seed(request.seed, request.number))
+        return fetched
 
     def _batch(self, request: Request) -> Any:
         if self.draws:
@@ -88,11 +95,11 @@ class WorkerDataset(torch.utils.data.Dataset[FetchedBatch]):
             self._seeds.publish(worker, before)
 
     def __getitem__(self, request: Request) -> FetchedBatch:
-        if self._seeds is not None and self._cpu_mark is None:
-            self._seeds.settle()
-        fetched = self._fetcher.fetch(request)
-        if self._seeds is not None and (cause := self._seeds.drawn_from()):
-            fetched.notes[SAME_SEED] = cause
+        if self._seeds is None:
+            fetched = self._fetcher.fetch(request)
+        else:
+            fetched = self._fetcher.fetch(self._seeds.applied_to(request))
+            fetched.notes |= self._seeds.take_notes()
         # All CPU time since the last batch takes in the cost of sending that one.
         mark, self._cpu_mark = self._cpu_mark, time.process_time()
         if mark is not None and not self._fetcher.estimates:

@@ -15,16 +15,32 @@ if TYPE_CHECKING:
 NOT_YET = object()
 
 
+class Repeat(NamedTuple):
+    """An earlier epoch's `seed`, for one global generator that the user has seeded as it was then.
+
+    With a `fingerprint`, it holds only if `worker_init_fn` leaves that in worker 0.
+    """
+
+    generator: int
+    seed: int
+    fingerprint: int | None = None
+
+
 class Request(NamedTuple):
     """One batch to fetch. `seed` stands for the epoch and the rank; None seeds nothing."""
 
     number: int
     keys: Any
     seed: int | None = None
+    repeats: tuple[Repeat, ...] = ()
 
     def seed_rngs(self) -> None:
-        if self.seed is not None:
-            seed_rngs(derive_seed(self.seed, self.number))
+        if self.seed is None:
+            return
+        seed_rngs(derive_seed(self.seed, self.number))
+        for repeat in self.repeats:
+            if repeat.fingerprint is None:
+                seed_rngs(derive_seed(repeat.seed, self.number), [repeat.generator])
 
 
 class Keys:
@@ -32,6 +48,7 @@ class Keys:
 
     def __init__(self, items: Iterable[Any], seed: int | None = None) -> None:
         self.seed, self._readers = seed, 0
+        self.repeats: tuple[Repeat, ...] = ()
         self.release(items, itertools.count())
         self._waiting: deque[Request] = deque()
         # Held back, so that the loop meets it after the same batch whatever the prefetch depth.
@@ -47,6 +64,9 @@ class Keys:
         self._readers += 1
         seed = self.seed or 0
         return seed if self._readers == 1 else derive_seed(seed, "reader", self._readers) >> 1
+
+    def request(self, number: int, keys: Any) -> Request:
+        return Request(number, keys, self.seed, self.repeats)
 
     def take(self) -> Request | None:
         return self._waiting.popleft() if self._waiting else self._draw()
@@ -65,7 +85,7 @@ class Keys:
     def _draw(self) -> Request | None:
         try:
             for keys in self._items:
-                return None if keys is NOT_YET else Request(next(self._numbers), keys, self.seed)
+                return None if keys is NOT_YET else self.request(next(self._numbers), keys)
         except Exception as error:
             self.sampler_error = error
         self._items = iter(())

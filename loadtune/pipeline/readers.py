@@ -171,9 +171,8 @@ class WorkerReader(Reader):
             self._halted = SharedFlag(source.method)
             source = Halting(**vars(source), halted=self._halted)
         kind = IterableWorkerDataset if source.iterable else WorkerDataset
-        keeps_seeding = plan.is_asked_for and source.worker_init_fn and not source.iterable
-        count = plan.config.num_workers
-        seeds = WorkerSeeds(count) if keeps_seeding and count > 1 else None
+        may_seed = source.worker_init_fn is not None and not source.iterable
+        seeds = WorkerSeeds(plan.config.num_workers, plan.is_asked_for) if may_seed else None
         dataset = kind(plan.fetcher(source, True), seeds)
         self._sampler = _FeedSampler()
         self._warns_of_seed = plan.warns_of_seed

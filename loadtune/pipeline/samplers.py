@@ -2,12 +2,13 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils import data
 
 from loadtune.pipeline.nested import attributes
+from loadtune.system.passes import OnePass
 from loadtune.system.rng import RngState, branch_rngs, may_borrow_rngs, rng_kept
 from loadtune.system.snapshot import (
     generator_state,
@@ -33,11 +34,12 @@ _ACCELERATES = ("SeedableRandomSampler", "BatchSamplerShard", "SkipBatchSampler"
 class SamplerEpoch:
     """One pass over a loader's index sampler. It is told what the loop has had of `items`.
 
-    To resume, the sampler begins at item `start`, and `passed_over` more are left out.
+    To resume, the sampler begins at item `start`, and `passed_over` more are left out. `salts`
+    tell its branches of the global generators from other epochs', and are read at the first item.
     """
 
     def __init__(
-        self, index_sampler: Any, epoch: int, start: int = 0, passed_over: int = 0
+        self, index_sampler: Any, salts: Sequence[int], start: int = 0, passed_over: int = 0
     ) -> None:
         sampler = inner_sampler(index_sampler)
         self._ending: Iterator[Any] = iter(())
@@ -53,8 +55,8 @@ class SamplerEpoch:
         if is_well_known(index_sampler):
             self.items = itertools.islice(index_sampler, passed_over, None)
         else:
-            self.items = _on_own_rngs(iter(index_sampler), epoch, passed_over)
-        self._generators = list(_own_generators(index_sampler))
+            self.items = _on_own_rngs(OnePass(index_sampler), salts, passed_over)
+        self._generators = list(own_generators(index_sampler))
         if self._generators:
             self.items = self._noting_states(self.items, start + passed_over)
 
@@ -132,15 +134,15 @@ def _draws_at_its_end(sampler: Any) -> bool:
     return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
 
 
-def _own_generators(index_sampler: Any) -> Iterator[Any]:
+def own_generators(index_sampler: Any) -> Iterator[Any]:
     values = (value for layer in layers_of(index_sampler) for value in attributes(layer).values())
     return filter(is_generator, values)
 
 
-def _on_own_rngs(items: Iterator[Any], epoch: int, passed_over: int) -> Iterator[Any]:
+def _on_own_rngs(items: Iterator[Any], salts: Sequence[int], passed_over: int) -> Iterator[Any]:
     """The first item sees the real generators, as under the stock loader; the rest, a branch."""
     taken = _take_one(items)
-    rngs = branch_rngs(epoch) if may_borrow_rngs() else None
+    rngs = branch_rngs(salts) if may_borrow_rngs() else None
     while taken:
         yield from () if passed_over else taken
         after, passed_over = max(0, passed_over - 1), 0

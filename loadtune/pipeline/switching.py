@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from loadtune.pipeline.keys import Keys, Request
+from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import GRACE_SECONDS, STALL, Patience, PersistentReader, Transport
@@ -157,7 +157,7 @@ class SwitchingTransport(Stage):
         return any(each.feed.owes or not each.feed.is_cut for each in self._running)
 
     def _put_back(self, batches: Sequence[FetchedBatch]) -> None:
-        self._keys.put_back(Request(each.number, each.keys, self._keys.seed) for each in batches)
+        self._keys.put_back(self._keys.request(each.number, each.keys) for each in batches)
 
     def _is_users_own(self, transport: Transport, failed: FetchedBatch) -> bool:
         """Storage may have refused it only because the screen was reading too."""

@@ -55,7 +55,7 @@ def screen(probe: Probe) -> Verdict:
 def _first_verdict(probe: Probe, terms: Terms) -> tuple[list[Any], Verdict]:
     """With the keys that were read. The sampler's copy may raise WriteStopped."""
     source, sampled = probe.data.source, probe.runner.keys
-    writes = sampled.writes_to(source) if sampled else None
+    writes = (sampled.writes_to(source) or sampled.carries_over()) if sampled else None
     keys = sampled.for_screen() if sampled else []
     verdict = Screening(source, keys, terms, _SHARE * probe.budget.seconds).wait()
     if writes is not None:

@@ -47,6 +47,7 @@ SPECIAL_ADVICE = {
     "already-cached": "What is left is the first epoch, and the random transforms. Store smaller "
     "files, or move those transforms to the GPU.",
     "allow-graphs": 'Pass allow=("cuda_graphs",) and a model, to have those tried and checked.',
+    "fixed-seed": "If epochs are not meant to be alike, seed from get_worker_info().seed.",
     "own-fault": "This is a fault in loadtune, not in your code. Please report it.",
     "set-persistent": "Set persistent_workers=True if nothing changes the dataset between epochs.",
     "paid-once": "Start-up is paid only once, so it matters less to a longer job.",

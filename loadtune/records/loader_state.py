@@ -8,7 +8,7 @@ import msgspec
 from loadtune.records.errors import LoadtuneError
 
 FORMAT = "loadtune-loader"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -24,6 +24,28 @@ class SavedMoment(TypedDict):
     epochs: dict[str, int]
     # From the samplers' own `state_dict`.
     states: dict[str, Any]
+
+
+class Seeding(TypedDict):
+    """A pass began with this `fingerprint` of a global generator: the loop's, or worker 0's."""
+
+    generator: Annotated[int, msgspec.Meta(ge=0, le=2)]
+    fingerprint: int
+    in_worker: bool
+    # Of the first pass that did.
+    seed: int
+    number: Count
+    is_repeated: bool
+
+
+class SavedEnding(TypedDict):
+    """The pass that the loop had not left. If none of it is left, coming back gives no batch."""
+
+    # The samplers' epochs in that pass, and whether the loop is known to set them.
+    epochs: dict[str, int]
+    was_set: bool
+    # Whether a framework is sure to come back.
+    is_due: bool
 
 
 class SavedOrder(TypedDict):
@@ -44,18 +66,63 @@ class SavedOrder(TypedDict):
     # The samplers' own states before they gave batch `mark_at`.
     mark: dict[str, Any]
     mark_at: Count
+    # Where the user's seeding made it repeat an earlier pass: as in `Request` and `SamplerEpoch`.
+    repeats: list[Annotated[list[int | None], msgspec.Meta(min_length=3, max_length=3)]]
+    salts: Annotated[list[int], msgspec.Meta(min_length=3, max_length=3)]
+
+
+class SavedDraw(TypedDict):
+    """From this batch on, a stream drew from this `state` of a global generator."""
+
+    batch: int
+    generator: str
+    state: str
+    # Whether the stream had it to itself.
+    is_branch: bool
+
+
+class SavedStart(TypedDict):
+    """A stream's own state and its own generators, before `iter` was called on it."""
+
+    state: Any
+    generators: dict[str, str]
+
+
+class SavedCheck(TypedDict):
+    """Its iterator's state and the generators before a batch, and the `digests` of that batch."""
+
+    iterator: Any
+    generators: dict[str, str]
+    digests: dict[str, int]
 
 
 class SavedWorker(TypedDict):
-    """One worker's copy of a stream: its own `state`, and how many batches it has given `since`."""
+    """One worker's copy of a stream, which has given `batches`."""
 
-    state: Any
-    since: Count
+    batches: Count
     has_ended: bool
+    # Its own state: at its end, or else before batch `at`, which `check` is about.
+    state: Any
+    at: Count
+    check: SavedCheck | None
+    start: SavedStart | None
+    draws: list[SavedDraw]
+
+
+def unread_worker() -> SavedWorker:
+    return {
+        "batches": 0,
+        "has_ended": False,
+        "state": None,
+        "at": 0,
+        "check": None,
+        "start": None,
+        "draws": [],
+    }
 
 
 class SavedStream(TypedDict):
-    """An iterable dataset's epoch. `marks` is None where the dataset has no state to give."""
+    """An iterable dataset's epoch. `marks` is None where only its batches could be counted."""
 
     batches: Count
     workers: Count
@@ -83,6 +150,8 @@ class State(TypedDict):
     dataset: Any
     order: SavedOrder | None
     stream: SavedStream | None
+    ending: SavedEnding | None
+    seedings: list[Seeding]
     tuning: str | None
 
 
@@ -110,6 +179,22 @@ def read_state(state: Any) -> State | None:
     if "unsaved" in state:
         raise Unusable(f"saving it had failed ({state['unsaved']})")
     try:
-        return msgspec.convert(dict(state), State)
-    except msgspec.ValidationError as error:
+        return msgspec.convert(_from_format_1(state) if version == 1 else dict(state), State)
+    except (msgspec.ValidationError, KeyError, TypeError) as error:
         raise Unusable(f"it is damaged ({error})") from error
+
+
+def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    state: dict[str, Any] = {**old, "ending": None, "seedings": []}
+    if (order := old["order"]) is not None:
+        state["order"] = {**order, "repeats": [], "salts": [order["number"]] * 3}
+    if (stream := old["stream"]) is not None and stream["marks"] is not None:
+        state["stream"] = {**stream, "marks": list(map(_worker_from_format_1, stream["marks"]))}
+    return state
+
+
+def _worker_from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    """It counted only the batches since its state, which then stands for a first one."""
+    at = 0 if old["state"] is None else 1
+    own = {"state": old["state"], "at": at, "batches": at + old["since"]}
+    return {**unread_worker(), **own, "has_ended": old["has_ended"]}

@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, OverflowMethod
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -12,6 +12,11 @@ from rich.text import Text
 from loadtune.records.errors import printable
 
 WIDTH = 80
+# Each is far beyond any real report. Wrapping a long word takes quadratic time, and a saved file
+# may hold anything.
+_LONGEST_TEXT, _LONGEST_PAGE = 10_000, 500_000
+# What a line or a cell costs to lay out, in characters.
+_PIECE = 100
 _UNDERLINED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
@@ -28,29 +33,46 @@ class Page:
             force_jupyter=False,
             legacy_windows=False,
         )
+        self._room = _LONGEST_PAGE
 
     def say(self, text: str, indent: int = 0) -> None:
-        self._console.print(Padding(Text(printable(text), overflow="fold"), (0, 0, 0, indent)))
+        if self._room > 0:
+            self._console.print(Padding(self._fitted(text, "fold"), (0, 0, 0, indent)))
 
     def code(self, text: str) -> None:
         """Neither wrapped nor indented, so that it runs as pasted."""
         for line in text.split("\n"):
-            self._console.print(Text(printable(line)), soft_wrap=True)
+            if self._room > 0:
+                self._console.print(self._fitted(line), soft_wrap=True)
 
     def gap(self) -> None:
-        self._console.print()
+        if self._room > 0:
+            self._console.print()
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        if self._room <= 0:
+            return
         table = Table(box=_UNDERLINED, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
         for place, heading in enumerate(headings):
             # Headings wrap before figures do.
             cells = [len(row[place]) for row in rows] + list(map(len, heading.split()))
-            snug = max(cells) if place and len(headings) > 5 else None
+            snug = min(WIDTH, max(cells)) if place and len(headings) > 5 else None
             justify = "right" if place and len(headings) > 3 else "left"
-            table.add_column(Text(printable(heading)), justify=justify, overflow="fold", width=snug)  # type: ignore[arg-type]
+            table.add_column(self._fitted(heading), justify=justify, overflow="fold", width=snug)  # type: ignore[arg-type]
         for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
+            if self._room > 0:
+                table.add_row(*map(self._fitted, row))
         self._console.print(table)
 
+    def _fitted(self, text: str, overflow: OverflowMethod | None = None) -> Text:
+        shown = printable(text[:_LONGEST_TEXT])
+        if len(text) > _LONGEST_TEXT:
+            shown += f"... ({len(text) - _LONGEST_TEXT:,} more characters)"
+        self._room -= len(shown) + _PIECE
+        return Text(shown, overflow=overflow)
+
     def __str__(self) -> str:
-        return "\n".join(line.rstrip() for line in self._text.getvalue().strip().splitlines())
+        lines = [line.rstrip() for line in self._text.getvalue().strip().splitlines()]
+        if self._room <= 0:
+            lines.append("The rest is too long to show. The JSON has all of it.")
+        return "\n".join(lines)

@@ -4,25 +4,27 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from typing import Any, NamedTuple, NoReturn
 
 from torch.utils import data
 
-from loadtune.pipeline.samplers import is_well_known
+from loadtune.pipeline.samplers import is_well_known, own_generators
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, finding
 from loadtune.state.cells import shortest_path
 from loadtune.state.copies import disposable_copy, one_shot_error
+from loadtune.state.files.guard import WriteStopped
 from loadtune.state.files.policy import WritePolicy
 from loadtune.state.files.threads import ThreadGuard
-from loadtune.state.graph import SAMPLING, Graph
+from loadtune.state.graph import SAMPLER, SAMPLING, Graph
 from loadtune.state.kinds import is_used_up_by_reading
-from loadtune.state.restore import keep_graph
+from loadtune.state.restore import keep_graph, stop_lasting_changes
+from loadtune.state.summary import checksum
 from loadtune.state.watch import Watch
 from loadtune.system.failures import Failure
-from loadtune.system.rng import rng_kept, seed_rngs
+from loadtune.system.rng import may_borrow_rngs, rng_kept, seed_rngs
 from loadtune.system.snapshot import Snapshot
 from loadtune.system.torch_internals import index_sampler, share_temp_folder
 
@@ -31,6 +33,7 @@ KEYS_WANTED = 33
 # Rule of thumb: a sampler that writes to the dataset does so as an epoch or a batch begins.
 _ITEMS_WATCHED = 3
 _END = object()
+_CARRIES_OVER = finding("shared-state", "The sampler keeps its place from one pass to the next.")
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -47,6 +50,10 @@ def _permutation(size: int, shift: int) -> Callable[[int], int]:
     while math.gcd(stride, size) != 1:
         stride += 1
     return lambda place: (place * stride + shift) % size
+
+
+def _refuse(effect: str) -> NoReturn:
+    raise LoadtuneError(f"A trial would {effect}. Make that anew in the sampler's __iter__.")
 
 
 def _stock_sampler(loader: data.DataLoader[Any]) -> tuple[Any, int] | None:
@@ -102,6 +109,40 @@ class TrialKeys:
                     message = f"The sampler changes {shortest_path(changes)}, which reading uses."
                     return finding("shared-state", message)
         return None
+
+    def carries_over(self) -> Finding | None:
+        """Whether a pass depends on how far the one before was read. Batches that were read ahead
+        of a loop that breaks off would then be lost."""
+        if is_well_known(index_sampler(self._loader)):
+            return None
+        # What cannot be tried on a copy is not known to be harmless.
+        if not may_borrow_rngs():
+            return _CARRIES_OVER
+        with suppress(LoadtuneError, WriteStopped), rng_kept():
+            after_more = self._pass_after(_ITEMS_WATCHED)
+            if after_more is None or after_more == self._pass_after(1):
+                return None
+        return _CARRIES_OVER
+
+    def _pass_after(self, count: int) -> list[int] | None:
+        """How a copy's next pass begins, after one of `count` items. None if it kept no place."""
+        with ExitStack() as stack:
+            copy, generators = self._copy(stack), Snapshot()
+            # Their draws are taken back when a loop breaks off.
+            for generator in own_generators(copy.sampler):
+                generators.keep(generator)
+            seed_rngs(0)
+            items = self._drawn(copy)
+            next(items, None)
+            graph = Graph({"sampler": copy.sampler}, SAMPLER, spared=[self._loader.dataset])
+            watch = Watch(graph, compares_large=False, has_modes=False)
+            list(itertools.islice(items, count - 1))
+            if count > 1 and not (graph.iterators or watch.changes()):
+                return None
+            del items
+            generators.restore()
+            seed_rngs(0)
+            return list(map(checksum, itertools.islice(self._drawn(copy), _ITEMS_WATCHED)))
 
     def take(self, count: int) -> Iterator[Any]:
         return itertools.islice(self._items, count)
@@ -163,7 +204,10 @@ class TrialKeys:
             return _SamplerCopy(twin, nullcontext())
         snapshot = Snapshot()
         stack.callback(snapshot.restore)
-        keep_graph(snapshot, Graph({"sampler": twin}, SAMPLING))
+        graph = Graph({"sampler": twin}, SAMPLING)
+        keep_graph(snapshot, graph)
+        # A generator cannot be copied, so the copy shares any that the sampler holds.
+        stop_lasting_changes(snapshot, graph, _refuse)
         if not self._guards_files:
             return _SamplerCopy(twin, nullcontext())
         policy = WritePolicy(share_temp_folder())

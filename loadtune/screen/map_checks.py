@@ -1,10 +1,11 @@
 """Checks for map-style datasets: is a sample the same whenever and wherever it is read?"""
 
 import statistics
+from dataclasses import replace
 
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
-from loadtune.records.findings import Hazard, finding
+from loadtune.records.findings import SPECIAL_ADVICE, Hazard, finding
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import Reading
 from loadtune.state.cells import is_under_any
@@ -139,6 +140,12 @@ def _check_workers(
         if not ignored:
             pairs += zip(first.collated, reading.collated, strict=False)
         differs |= any(differing(ours, theirs, exact=False) - ignored for ours, theirs in pairs)
+    is_restarted = baseline.num_workers and not baseline.persistent_workers
+    if is_restarted and any(reading.has_fixed_seed for reading in workers):
+        message = "worker_init_fn sets the same seeds in each epoch, which takes new workers."
+        levers = "threads", "persistent_workers"
+        cause = replace(finding("needs-workers", message), advice=SPECIAL_ADVICE["fixed-seed"])
+        verdict.hazards.append(Hazard(cause, min_workers=1, rules_out=levers, harmful=False))
     set_up_differs = differs and source.worker_init_fn and source.method == "fork"
     if baseline.num_workers and (aware or set_up_differs):
         cause = finding("needs-workers", "The dataset uses worker_init_fn or get_worker_info().")

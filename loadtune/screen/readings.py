@@ -49,6 +49,8 @@ class Reading:
     init_changed_dataset: bool = False
     # The global generators' digests, as `worker_init_fn` left them.
     seeded: tuple[int, ...] = ()
+    # Whether it leaves one of them the same under another seed of the loader's.
+    has_fixed_seed: bool = False
     ready_at: float = 0.0
 
 

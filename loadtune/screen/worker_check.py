@@ -25,9 +25,9 @@ from loadtune.state.graph import Graph
 from loadtune.state.sandbox import Sandbox, isolate
 from loadtune.state.summary import Summary, summarise
 from loadtune.state.watch import Watch
-from loadtune.system import fork, hangs
+from loadtune.system import fork, hangs, torch_internals
 from loadtune.system.failures import Failure, describe_loss
-from loadtune.system.rng import RngState
+from loadtune.system.rng import RngState, seed_rngs
 from loadtune.system.start_methods import script_that_children_run
 from loadtune.system.stopwatch import Cost
 from loadtune.system.workers import NOTHING, Workers
@@ -122,7 +122,19 @@ class _CheckedDataset(torch.utils.data.Dataset[Any]):
             return FetchedBatch(index, None, _NO_COST, Failure(error, doing))
         reading.ready_at, reading.init_changed_dataset = ready_at, changed
         reading.seeded = seeded
+        reading.has_fixed_seed = index == 0 and _seeds_alike_again(source, seeded)
         return FetchedBatch(index, pickle.dumps(reading), _NO_COST)
+
+
+def _seeds_alike_again(source: Source, seeded: tuple[int, ...]) -> bool:
+    """In worker 0: whether `worker_init_fn` gives some generator that state in any epoch."""
+    if source.worker_init_fn is None:
+        return False
+    seed_rngs(OTHER_SEED)
+    torch_internals.set_worker_seed(OTHER_SEED)
+    with contextlib.suppress(Exception):
+        source.worker_init_fn(0)
+    return any(now == was for now, was in zip(RngState().digests(), seeded, strict=True))
 
 
 def _watch_set_up(source: Source) -> Callable[[], bool]:

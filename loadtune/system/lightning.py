@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,7 +38,27 @@ def move(module: Any, optimizers: Iterable[Any], device: torch.device) -> None:
             optimizer.load_state_dict(optimizer.state_dict())
 
 
-def calling_lightning_trainer() -> Any:
+class Progress(NamedTuple):
+    """How far a Trainer has come in its epoch."""
+
+    batches: int
+    # Whether it has had as many as `limit_train_batches` and the loaders' lengths allow.
+    is_at_limit: bool
+    # Whether it has begun the epoch, and will ask its loaders for more of it.
+    is_under_way: bool
+
+
+def progress() -> Progress | None:
+    """Of the Trainer that this call comes from, if any."""
+    if (trainer := calling_trainer()) is None:
+        return None
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    had = batches.current.ready
+    is_at_limit = had >= trainer.num_training_batches
+    return Progress(had, is_at_limit, had > 0 and not (is_at_limit or batches.is_last_batch))
+
+
+def calling_trainer() -> Any:
     """None unless this call comes from a Lightning Trainer's loops."""
     for frame, _ in traceback.walk_stack(None):
         if str(frame.f_globals.get("__name__")).startswith(_LOOPS):

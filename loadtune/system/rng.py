@@ -5,7 +5,7 @@ import hashlib
 import random
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 
 MT19937_STATE_BYTES = 625 * 4
 GENERATOR_NAMES = ("random", "np.random", "torch")
-_PYTHON, _NUMPY, _TORCH = range(3)
+PYTHON, NUMPY, TORCH = range(3)
 # NumPy's type stubs leave out the functions that swap its global generator.
 _numpy_random: Any = np.random
 _left_alone: set[int] = set()
@@ -30,14 +30,16 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(digest, "little")
 
 
-def seed_rngs(seed: int) -> None:
-    # NumPy and torch run the same algorithm, so one seed would give both the same bits.
-    if _PYTHON not in _left_alone:
-        random.seed(seed)
-    if _NUMPY not in _left_alone:
-        np.random.seed(seed >> 32)
-    if _TORCH not in _left_alone:
-        torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+def split_seed(seed: int) -> tuple[int, int, int]:
+    """NumPy and torch run the same algorithm, so one seed would give both the same bits."""
+    return seed, seed >> 32, seed & 0xFFFFFFFF
+
+
+def seed_rngs(seed: int, places: Container[int] = (PYTHON, NUMPY, TORCH)) -> None:
+    seeders = random.seed, np.random.seed, torch.default_generator.manual_seed
+    for place, own_seed in enumerate(split_seed(seed)):
+        if place in places and place not in _left_alone:
+            seeders[place](own_seed)
 
 
 def leave_alone(places: Iterable[int]) -> None:
@@ -119,10 +121,10 @@ class BorrowedRngs:
         return None
 
 
-def branch_rngs(salt: int) -> RngState:
+def branch_rngs(salts: Sequence[int]) -> RngState:
     """New states, each fixed by its global one: ranks that agree on one agree on its branch."""
     with rng_kept():
-        python, numpy, tensor = (derive_seed(digest, salt) for digest in RngState().digests())
+        python, numpy, tensor = map(derive_seed, RngState().digests(), salts)
         random.seed(python)
         np.random.seed(numpy >> 32)
         torch.default_generator.manual_seed(tensor)

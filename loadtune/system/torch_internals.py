@@ -37,6 +37,10 @@ def set_worker_dataset(dataset: Any) -> None:
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
+def set_worker_seed(seed: int) -> None:
+    object.__setattr__(torch.utils.data.get_worker_info(), "seed", seed)
+
+
 def wrap_fetching(around: Callable[[Callable[[], Any]], Any]) -> None:
     """For a worker only: from now on, torch makes each batch inside `around`."""
 
@@ -192,6 +196,11 @@ def index_sampler(loader: Any) -> Any:
 def tensor_version(tensor: torch.Tensor) -> int:
     """Rises with each change in place, but for one made through `data` or NumPy."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def twister_words(state: torch.Tensor) -> Any:
+    """A view of the 624 words in a CPU generator's state, which follow its seed and position."""
+    return state.numpy()[24 : 24 + 624 * 8].view("u8")
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:

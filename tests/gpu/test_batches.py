@@ -195,19 +195,23 @@ def test_gathering_gpu_tensors_does_not_wait_for_the_step(any_gpu):
     assert [part.tolist() for part in batch] == [[2, 3], [2, 3]]
 
 
-def test_blocks_that_torch_has_cached_leave_room_for_resident_tensors(any_gpu):
+def test_blocks_that_torch_has_cached_leave_room_for_resident_tensors(any_gpu, monkeypatch):
+    def on_a_small_gpu(device=None):
+        return capacity - torch.cuda.memory_reserved(), capacity
+
     dataset = tensors(2**20)
     torch.cuda.empty_cache()
+    capacity = torch.cuda.memory_reserved() + 2**27
+    monkeypatch.setattr(torch.cuda, "mem_get_info", on_a_small_gpu)
     # A trial's copy, say. Less than twice the dataset is then free by the driver's count.
-    spare = torch.cuda.mem_get_info()[0] - 2**26
-    torch.empty(spare, dtype=torch.uint8, device="meta" if any_gpu else "cuda").to("cuda")
+    torch.empty(2**26, dtype=torch.uint8, device="cuda")
+    allocated = torch.cuda.memory_allocated()
     loader = loader_for(dataset, Config(resident=True), device="cuda", shuffle=False)
     with contextlib.closing(loader):
         batches = iter(loader)
         for _ in range(5):
             next(batches)
-        assert torch.cuda.memory_allocated() >= dataset.tensors[0].nbytes
-    torch.cuda.empty_cache()
+        assert torch.cuda.memory_allocated() >= allocated + dataset.tensors[0].nbytes
 
 
 def test_bytes_are_looked_up_on_the_device(any_gpu, monkeypatch):

@@ -112,8 +112,7 @@ def test_with_graphs_gradients_outlive_a_step(any_gpu, mode, modules, batches, s
 
 @pytest.mark.examples
 def test_a_lightning_module_is_timed_where_its_trainer_will_put_it(any_gpu):
-    import lightning
-
+    lightning = pytest.importorskip("lightning")
     seen = Journal()
 
     class Module(lightning.LightningModule):
@@ -140,8 +139,7 @@ def test_a_lightning_module_is_timed_where_its_trainer_will_put_it(any_gpu):
 
 @pytest.mark.examples
 def test_a_trainer_with_several_gpus_is_timed_as_it_trains(any_gpu, tmp_path, monkeypatch):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     seen = Journal()
 
     class Trainer(transformers.Trainer):

@@ -2,11 +2,12 @@
 
 import random
 import threading
+import warnings
 from itertools import count, islice
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -15,6 +16,7 @@ from loadtune import Config
 from loadtune.system.start_methods import start_method
 from tests.helpers import draw_all, seed_all, tune, twin
 from tests.live.test_same_batches import LazilyRandom
+from tests.passes import SAMPLERS, STREAMS
 from tests.samples import Numbers
 
 
@@ -36,6 +38,14 @@ class Buckets(data.Sampler):
 
 
 ORDERS = {
+    **{
+        name: lambda dataset, generator, kind=kind: {
+            "batch_sampler": kind(),
+            "batch_size": 1,
+            "drop_last": False,
+        }
+        for name, kind in SAMPLERS.items()
+    },
     "in turn": lambda dataset, generator: {},
     "shuffled": lambda dataset, generator: {"shuffle": True},
     "generator": lambda dataset, generator: {"shuffle": True, "generator": generator},
@@ -62,16 +72,20 @@ steps = st.one_of(
 
 def run(make, kinds, script):
     seed_all(0)
-    dataset, generator, held, seen = Shifted(14), torch.Generator().manual_seed(1), [], []
+    dataset, generator = Shifted(14), torch.Generator().manual_seed(1)
     both = [
         make(
             dataset,
-            batch_size=size,
-            drop_last=drops and bool(size),
-            **ORDERS[order](dataset, generator),
+            **{"batch_size": size, "drop_last": drops and bool(size)}
+            | ORDERS[order](dataset, generator),
         )
         for order, size, drops in kinds
     ]
+    return repr([play(both, dataset, script), draw_all(), torch.rand(1, generator=generator)])
+
+
+def play(both, dataset, script):
+    held, seen = [], []
     for turn, (step, *numbers) in enumerate(script):
         one, other = ([both[number % 2] for number in numbers] + both)[:2]
         if step == "epoch":
@@ -93,11 +107,15 @@ def run(make, kinds, script):
         elif step == "set_epoch" and hasattr(one.sampler, "set_epoch"):
             one.sampler.set_epoch(turn)
         seen.append(draw_all() if step == "draw" else None)
-    return repr([seen, draw_all(), torch.rand(1, generator=generator)])
+    return seen
 
 
 def added(config):
-    return lambda dataset, **arguments: twin(dataset, config, **arguments)
+    def make(dataset, **arguments):
+        warnings.filterwarnings("ignore", "loadtune: this result comes from another")
+        return twin(dataset, config, **arguments)
+
+    return make
 
 
 WAYS = {
@@ -115,9 +133,68 @@ def test_any_loop_gets_what_torchs_loader_gives(way):
     @settings(max_examples=examples if start_method(None) == "fork" else 2)
     @given(st.tuples(loaders, loaders), st.lists(steps, min_size=2, max_size=6))
     def check(kinds, script):
+        # Two open passes over one sampler that rewinds are each other's cursor.
+        overlaps = any(step[0] in ("open", "zip", "nest") for step in script)
+        assume(way == "live" or not overlaps or not any("rewinds" in kind[0] for kind in kinds))
         assert run(make, kinds, script) == run(data.DataLoader, kinds, script)
 
     check()
+
+
+SCRIPT = [("break", 0, 1), ("break", 0, 2), ("epoch", 0), ("draw",), ("break", 0, 5), ("epoch", 0)]
+
+
+@pytest.mark.parametrize("way", ["live", "added threads"])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_each_kind_of_sampler_is_opened_once_a_pass_and_loses_nothing_at_a_break(name, way):
+    kinds = [(name, 1, False)] * 2
+    assert run(WAYS[way][0], kinds, SCRIPT) == run(data.DataLoader, kinds, SCRIPT)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_only_a_sampler_that_carries_its_place_over_is_kept_in_step(name):
+    loader = loadtune.DataLoader(Numbers(14), batch_sampler=SAMPLERS[name]())
+    list(loader)
+    causes = [hazard.finding.message for hazard in loader._loadtune.monitor.space.hazards]
+    assert any("keeps its place" in cause for cause in causes) == ("carries on" in name)
+
+
+def test_tuning_takes_nothing_from_a_generator_that_a_sampler_holds():
+    sampler = SAMPLERS["carries on in a generator"]()
+    with pytest.raises(loadtune.LoadtuneError, match="use up items"):
+        tune(Numbers(14), batch_sampler=sampler)
+    assert next(iter(sampler)) == [0, 1]
+
+
+def run_streams(make, kinds, script):
+    seed_all(0)
+    both = [
+        make(STREAMS[name](), size, drop_last=drops and bool(size)) for name, size, drops in kinds
+    ]
+    return repr([play(both, Shifted(), script), draw_all()])
+
+
+streams = st.tuples(st.sampled_from(list(STREAMS)), st.sampled_from([None, 3, 7]), st.booleans())
+
+
+@settings(max_examples=150)
+@given(st.tuples(streams, streams), st.lists(steps, min_size=2, max_size=6))
+def test_any_loop_over_a_stream_gets_what_torchs_loader_gives(kinds, script):
+    assert run_streams(loadtune.DataLoader, kinds, script) == run_streams(
+        data.DataLoader, kinds, script
+    )
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("name", STREAMS)
+def test_each_kind_of_stream_is_opened_once_a_pass_in_workers_too(name):
+    def passes(kind, **arguments):
+        loader = kind(STREAMS[name](), 3, **arguments)
+        return [batch.tolist() for _ in range(2) for batch in loader]
+
+    config = Config(num_workers=2, persistent_workers=True)
+    expected = passes(data.DataLoader, num_workers=2, persistent_workers=True)
+    assert passes(loadtune.DataLoader, config=config) == expected
 
 
 @pytest.mark.parametrize("config", [Config(), Config(threads=2)], ids=["on demand", "read ahead"])

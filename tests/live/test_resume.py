@@ -269,6 +269,60 @@ def test_a_loop_that_goes_on_to_a_later_epoch_gets_all_of_it():
     assert torch.cat(list(loader)).tolist() == list(loader.sampler)
 
 
+class Unsized:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(range(24), 24))
+
+
+class CountsItsOwnEpochs(Unsized):
+    def __iter__(self):
+        yield from super().__iter__()
+        self.epoch += 1
+
+
+def with_epochs(kind):
+    sampler = data.DistributedSampler(range(24), 1, 0) if kind == "distributed" else kind()
+    return loadtune.DataLoader(Numbers(24), 4, sampler=sampler, config=Config())
+
+
+@pytest.mark.parametrize("saves", [1, 2])
+@pytest.mark.parametrize("epoch", [0, 2])
+@pytest.mark.parametrize("kind", ["distributed", Unsized])
+def test_a_loop_that_comes_back_to_a_finished_epoch_gets_none_of_it(kind, epoch, saves):
+    (first := with_epochs(kind)).sampler.set_epoch(epoch)
+    state, _, _ = saved_after(6, first)
+    for _ in range(saves):
+        (loader := with_epochs(kind)).load_state_dict(state)
+        state = stored(loader.state_dict())
+    loader.sampler.set_epoch(epoch)
+    assert list(loader) == [] and "set_epoch" not in vars(loader.sampler)
+    for each in (first, loader):
+        each.sampler.set_epoch(epoch + 1)
+    assert torch.equal(torch.cat(list(loader)), torch.cat(list(first)))
+
+
+@pytest.mark.parametrize("kind", ["distributed", Unsized, CountsItsOwnEpochs])
+def test_a_loop_that_never_sets_the_epoch_gets_the_next(kind):
+    first = with_epochs(kind)
+    list(first)
+    state, _, _ = saved_after(6, first)
+    assert rest_of(loader := with_epochs(kind), state) == [batch.tolist() for batch in first]
+    assert "set_epoch" not in vars(loader.sampler)
+
+
+def test_an_epoch_that_is_set_after_iter_is_given_whole():
+    (first := with_epochs("distributed")).sampler.set_epoch(2)
+    (loader := with_epochs("distributed")).load_state_dict(saved_after(6, first)[0])
+    batches = iter(loader)
+    loader.sampler.set_epoch(3)
+    assert torch.cat(list(batches)).tolist() == list(loader.sampler)
+
+
 class Curriculum(Numbers):
     level = 0
 
@@ -403,8 +457,9 @@ def test_the_state_keeps_what_tuning_has_learnt_for_the_same_kind_of_machine():
     assert "earlier loader" not in workers_after(third, 900).to_dict()["choices"][1]["reason"]
 
 
-def test_a_state_of_format_1_opens():
-    kept = json.loads(FIXTURE.with_name("loader_state_1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_of_each_format_opens(version):
+    kept = json.loads(FIXTURE.with_name(f"loader_state_{version}.json").read_text())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         rest = rest_of(loader_for("with a generator", config=None), kept["map-style"]["state"])

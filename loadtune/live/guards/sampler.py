@@ -28,8 +28,10 @@ def watched_items(
     dataset: Any,
     progress: Progress | None,
     on_shared: Callable[[Finding], None],
+    on_place_kept: Callable[[], None],
 ) -> Iterator[Any]:
-    """Tells `on_shared` if the loop changes the sampler between two of its items.
+    """Tells `on_shared` if the loop changes the sampler between two of its items, and
+    `on_place_kept` if the sampler keeps its place in itself.
 
     With `progress`, it also does so if the sampler changes the dataset. Such a change is put off
     until the loop has had the batches before it, as it would be with no workers.
@@ -42,6 +44,8 @@ def watched_items(
     else:
         graph = Graph({"dataset": dataset, "sampler": sampler}, SAMPLER, skipped=own)
     watch = Watch(graph, compares_large=False, has_modes=False)
+    if graph.iterators:
+        on_place_kept()
     while item is not _END:
         yield item
         if changes := watch.changes():
@@ -52,6 +56,8 @@ def watched_items(
         changes = watch.changes()
         writes = [cell for cell in changes if progress and not is_under(cell.path, "sampler")]
         own.update(cell.path.removesuffix(ANY_KEY) for cell in changes if cell not in writes)
+        if own:
+            on_place_kept()
         if writes and progress is not None:
             if item is not _END:
                 message = f"The sampler changes {shortest_path(writes)} as it goes."

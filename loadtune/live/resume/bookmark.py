@@ -8,28 +8,36 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
+from torch.utils.data import IterableDataset
 
+from loadtune.live.reseeding import remember
+from loadtune.live.resume.ending import Ending
 from loadtune.live.resume.moments import Moment, Shufflers, has_state
 from loadtune.live.resume.order import Order
+from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.place import Place
 from loadtune.live.resume.stream_marks import StreamPlace
+from loadtune.live.resume.stream_pass import opening_state
 from loadtune.pipeline.samplers import inner_sampler, is_plain
 from loadtune.pipeline.source import Source, epoch_length, length_of
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.loader_state import (
     FORMAT,
     FORMAT_VERSION,
+    SavedEnding,
     SavedMoment,
     SavedOrder,
     SavedStream,
+    Seeding,
     State,
     Unusable,
     read_state,
     unsaved,
 )
 from loadtune.records.record import Learnt
+from loadtune.state.summary import checksum
+from loadtune.system import lightning
 from loadtune.system.launchers import own_rank
-from loadtune.system.lightning import calling_lightning_trainer
 
 
 class Bookmark:
@@ -37,6 +45,11 @@ class Bookmark:
 
     def __init__(self) -> None:
         self.epochs = 0
+        # What the samplers' `epoch` was when the loader was made.
+        self.initial_epochs: dict[str, int] = {}
+        self.pacer = Pacer(holds_up_loop=True)
+        self._ending: Ending | None = None
+        self._seedings: list[Seeding] = []
         self.order: SavedOrder | None = None
         self.stream: SavedStream | None = None
         self.learnt: Learnt | None = None
@@ -83,20 +96,40 @@ class Bookmark:
             _check_data(state["data"], _describe(loader, Source.of(loader), shufflers))
             if state["rank"] != own_rank():
                 _fit_to_this_rank(state, shufflers)
+            self.forget_ending()
             self._places, self.epochs = [], state["epochs"]
             self._is_loaded, self._first_opened, self._earlier = False, None, None
             # Lightning stops at `len()`, which a state from its first epoch cannot show.
-            self._ran_out = state["runs_out"] and not calling_lightning_trainer()
+            self._ran_out = state["runs_out"] and not lightning.calling_trainer()
             self.order, self.stream = copy.deepcopy((state["order"], state["stream"]))
-            if state["dataset"] is not None and has_state(loader.dataset):
-                loader.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
+            _load_dataset(loader.dataset, state["dataset"])
             self._restore(shufflers, Moment.load(state["now"]))
+            self._seedings = state["seedings"]
+            remember(loader.dataset, self._seedings)
+            if state["ending"] is not None:
+                self._ending = Ending(state["ending"], shufflers, self.initial_epochs)
+
+    def is_back(self, shufflers: Shufflers) -> bool:
+        """Whether the loop has come back to the pass in which the loaded state was saved."""
+        return self._ending is not None and self._ending.is_back(shufflers)
+
+    @property
+    def is_between_passes(self) -> bool:
+        """Whether no loaded pass is waiting that may have batches left."""
+        return self.order is None and (self.stream is None or self.stream["is_over"])
+
+    def forget_ending(self) -> None:
+        """The loop has asked for a batch."""
+        if self._ending is not None:
+            self._ending.close()
+        self._ending = None
 
     def resume(self, order: Order) -> None:
         """Opens `order`: in the loaded epoch if any of that is left, or else as a new one."""
         saved, self.order, shufflers = self.order, None, order.shufflers
         if saved is not None:
             before, trial = shufflers.moment(), Order(shufflers)
+            is_back = self.is_back(shufflers)
             is_past = shufflers.are_past(Moment.load(saved["first"] or saved["opened"]))
             with self._or_afresh():
                 try:
@@ -107,6 +140,9 @@ class Bookmark:
                         return
                     else:
                         order.epoch.finished()
+                        # A sampler that counts its own epochs has only now left that one.
+                        if is_back and self.is_back(shufflers):
+                            return
                 except Exception:
                     shufflers.restore(before, rewinds=True)
                     raise
@@ -142,6 +178,7 @@ class Bookmark:
             raise
         except Exception as error:
             self.order = self.stream = None
+            self.forget_ending()
             cause = error if isinstance(error, Unusable) else f"it raised {describe_error(error)}"
             _warn(f"the loader's state was not used, since {cause}. The epoch starts afresh.")
 
@@ -153,7 +190,8 @@ class Bookmark:
     def _state(self, loader: Any, learnt: Learnt | None) -> State:
         shufflers, source, place = Shufflers(loader), Source.of(loader), self.place
         now, (order, stream) = shufflers.moment(), copy.deepcopy((self.order, self.stream))
-        is_ahead, is_cut = _as_lightning_has_it(place)
+        fit = None if place is None else lightning.progress()
+        is_ahead, is_cut = _as_lightning_has_it(place, fit)
         if order is None and isinstance(place, Order) and place.is_opened:
             order = None if is_cut and not place.has_had_all else place.saved(now, is_ahead)
         if stream is None and isinstance(place, StreamPlace) and not is_cut:
@@ -163,7 +201,9 @@ class Bookmark:
         # A sampler's length can be slow to find, and Accelerate saves at every batch.
         if (key := (place, id(source.dataset), length_of(source.dataset))) != self._data[0]:
             self._data = key, _describe(loader, source, shufflers)
-        has_own = has_state(source.dataset) and not source.iterable
+        seeding = place.seeding if isinstance(place, Order) else None
+        if seeding is not None and not seeding.is_resumed:
+            self._seedings = seeding.seedings
         return {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -173,20 +213,49 @@ class Bookmark:
             "epochs": self.epochs,
             "runs_out": self._runs_out(place),
             "now": now.saved(),
-            "dataset": copy.deepcopy(source.dataset.state_dict()) if has_own else None,
+            "dataset": _dataset_state(source, place),
             "order": order,
             "stream": stream,
+            "ending": self._ending.saved() if self._ending else _ending_of(place, fit),
+            "seedings": copy.deepcopy(self._seedings),
             "tuning": self._tuning[1],
         }
 
 
-def _as_lightning_has_it(place: Place | None) -> tuple[bool, bool]:
+def _as_lightning_has_it(place: Place | None, fit: lightning.Progress | None) -> tuple[bool, bool]:
     """Whether it holds a batch back, as it does where it cannot tell which is the last; and
-    whether `limit_train_batches` has ended the epoch."""
-    if place is None or place.is_complete or (trainer := calling_lightning_trainer()) is None:
+    whether its limit on batches has ended the epoch."""
+    if place is None or place.is_complete or fit is None:
         return False, False
-    had = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-    return place.batches == had + 1, had >= trainer.num_training_batches
+    return place.batches == fit.batches + 1, fit.is_at_limit
+
+
+def _ending_of(place: Place | None, fit: lightning.Progress | None) -> SavedEnding | None:
+    """Lightning comes back to a pass for as long as any of its loaders has batches for it."""
+    if place is None or not place.batches:
+        return None
+    is_in_pass = not place.is_complete if fit is None else fit.is_under_way
+    if not is_in_pass:
+        return None
+    return {"epochs": dict(place.epochs), "was_set": False, "is_due": fit is not None}
+
+
+def _dataset_state(source: Source, place: Place | None) -> Any:
+    """Of the copy in this process. A stream that is read here has it in its marks."""
+    if not source.iterable:
+        return copy.deepcopy(source.dataset.state_dict()) if has_state(source.dataset) else None
+    is_read_here = isinstance(place, StreamPlace) and not place.workers
+    return None if is_read_here else opening_state(source.dataset)
+
+
+def _load_dataset(dataset: Any, state: Any) -> None:
+    if state is None or not has_state(dataset):
+        return
+    # Loading a stream's state may also tell its next pass to resume, so that is not done idly.
+    if not isinstance(dataset, IterableDataset) or checksum(opening_state(dataset)) != checksum(
+        state
+    ):
+        dataset.load_state_dict(copy.deepcopy(state))
 
 
 def _describe(loader: Any, source: Source, shufflers: Shufflers) -> dict[str, Any]:
@@ -213,8 +282,11 @@ def _fit_to_this_rank(state: State, shufflers: Shufflers) -> None:
     """A framework saves one rank's state and gives it to all. Only the count holds for them."""
     order, stream = state["order"], state["stream"]
     moments: list[SavedMoment | None] = [state["now"]]
+    state["seedings"] = []
+    if state["data"].get("the kind of dataset") == "iterable":
+        state["dataset"] = None
     if order is not None:
-        order.update({"last_keys": None, "mark": {}, "mark_at": 0})
+        order.update({"last_keys": None, "mark": {}, "mark_at": 0, "repeats": []})
         moments += [order["opened"], order["first"], order["ahead"]]
     if stream is not None:
         stream.update({"marks": None, "turn": 0, "waiting": []})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +20,18 @@ from loadtune.state.summary import checksum
 from loadtune.system import torch_internals
 from loadtune.system.snapshot import generator_state, is_generator, set_generator_state
 
-_GLOBALS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-    "torch": (torch.get_rng_state, torch.set_rng_state),
-    "python": (random.getstate, random.setstate),
-    "numpy": (partial(np.random.get_state, legacy=False), np.random.set_state),
+
+class _Global(NamedTuple):
+    """How a global generator's state is read and written."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+GLOBALS = {
+    "torch": _Global(torch.get_rng_state, torch.set_rng_state),
+    "python": _Global(random.getstate, random.setstate),
+    "numpy": _Global(partial(np.random.get_state, legacy=False), np.random.set_state),
 }
 # What samplers that give each rank its own share call that rank.
 _RANK_NAMES = ("rank", "process_index", "num_replicas", "world_size")
@@ -39,7 +47,7 @@ class Moment:
 
     @classmethod
     def load(cls, saved: SavedMoment) -> "Moment":
-        generators = {name: _from_text(text) for name, text in saved["generators"].items()}
+        generators = {name: from_text(text) for name, text in saved["generators"].items()}
         return cls(generators, saved["epochs"], saved["states"])
 
     def saved(self) -> SavedMoment:
@@ -48,7 +56,7 @@ class Moment:
 
     @cached_property
     def _texts(self) -> dict[str, str]:
-        return {name: _to_text(state) for name, state in self.generators.items()}
+        return {name: to_text(state) for name, state in self.generators.items()}
 
 
 class Shufflers:
@@ -58,10 +66,10 @@ class Shufflers:
         self.sampler, self.generator = torch_internals.index_sampler(loader), loader.generator
         is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         layers = [loader.dataset] if is_stream else layers_of(self.sampler)
-        self._layers = {str(depth): layer for depth, layer in enumerate(layers)}
-        own = {} if is_stream else self._layers
+        self.layers = {str(depth): layer for depth, layer in enumerate(layers)}
+        own = {} if is_stream else self.layers
         self._stateful = {depth: layer for depth, layer in own.items() if has_state(layer)}
-        self._globals = ["torch"] if not is_stream and is_plain(self.sampler) else list(_GLOBALS)
+        self._globals = ["torch"] if not is_stream and is_plain(self.sampler) else list(GLOBALS)
 
     @property
     def has_states(self) -> bool:
@@ -69,14 +77,14 @@ class Shufflers:
 
     @property
     def know_their_rank(self) -> bool:
-        return any(hasattr(layer, n) for layer in self._layers.values() for n in _RANK_NAMES)
+        return any(hasattr(layer, n) for layer in self.layers.values() for n in _RANK_NAMES)
 
     def seeds(self) -> str:
         own = (g for _, g in self._generators() if isinstance(g, torch.Generator))
         return repr([g.initial_seed() for g in (torch.default_generator, *own)])
 
     def epochs(self) -> dict[str, int]:
-        found = ((depth, getattr(layer, "epoch", None)) for depth, layer in self._layers.items())
+        found = ((depth, getattr(layer, "epoch", None)) for depth, layer in self.layers.items())
         return {depth: int(epoch) for depth, epoch in found if isinstance(epoch, int | np.integer)}
 
     def states(self) -> dict[str, Any]:
@@ -89,7 +97,7 @@ class Shufflers:
 
     def moment(self, *, with_globals: bool = False) -> Moment:
         generators = {name: generator_state(each) for name, each in self._generators()}
-        generators |= {name: _GLOBALS[name][0]() for name in self._globals if with_globals}
+        generators |= {name: GLOBALS[name].get() for name in self._globals if with_globals}
         return Moment(generators, self.epochs(), self.states())
 
     def restore(self, moment: Moment, *, rewinds: bool = False) -> None:
@@ -104,13 +112,13 @@ class Shufflers:
         self.set_epochs(moment.epochs)
         own = dict(self._generators())
         for name, state in moment.generators.items():
-            if name in _GLOBALS:
-                _GLOBALS[name][1](state)
+            if name in GLOBALS:
+                GLOBALS[name].set(state)
             elif name in own:
                 set_generator_state(own[name], state)
 
     def set_epochs(self, epochs: dict[str, int]) -> None:
-        for depth, layer in self._layers.items():
+        for depth, layer in self.layers.items():
             if (now := self.epochs().get(depth)) is not None and now != epochs.get(depth, now):
                 getattr(layer, "set_epoch", partial(setattr, layer, "epoch"))(epochs[depth])
 
@@ -121,9 +129,13 @@ class Shufflers:
     def _generators(self) -> Iterator[tuple[str, Any]]:
         if self.generator is not None:
             yield "loader", self.generator
-        for depth, layer in self._layers.items():
-            own = attributes(layer).items()
-            yield from ((f"{depth}.{name}", value) for name, value in own if is_generator(value))
+        for depth, layer in self.layers.items():
+            yield from ((depth + name, each) for name, each in own_generators(layer).items())
+
+
+def own_generators(item: Any) -> dict[str, Any]:
+    """By their attributes' names, each after a dot."""
+    return {f".{name}": value for name, value in attributes(item).items() if is_generator(value)}
 
 
 def has_state(item: Any) -> bool:
@@ -131,13 +143,13 @@ def has_state(item: Any) -> bool:
     return hasattr(type(item), "state_dict") and hasattr(type(item), "load_state_dict")
 
 
-def _to_text(state: Any) -> str:
+def to_text(state: Any) -> str:
     if isinstance(state, torch.Tensor):
         return base64.b64encode(state.numpy().tobytes()).decode()
     return json.dumps(state, default=lambda array: array.tolist(), separators=(",", ":"))
 
 
-def _from_text(text: str) -> Any:
+def from_text(text: str) -> Any:
     if text.startswith("{"):
         return json.loads(text)
     if text.startswith("["):

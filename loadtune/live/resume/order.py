@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from loadtune.live.reseeding import PassSeeding
 from loadtune.live.resume.moments import Moment, Shufflers
 from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.place import Place
 from loadtune.pipeline.forecast import draw_seed, seed_of_epoch
-from loadtune.pipeline.keys import Keys
+from loadtune.pipeline.keys import Keys, Repeat
 from loadtune.pipeline.samplers import SamplerEpoch
 from loadtune.pipeline.source import sampler_length
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.loader_state import SavedOrder, Unusable
 from loadtune.state.summary import checksum
-from loadtune.system.rng import rng_kept
+from loadtune.system.rng import GENERATOR_NAMES, rng_kept
 
 # Enough of a batch's keys to tell two orders apart.
 _CHECKED_KEYS = 8
@@ -37,10 +38,13 @@ class _Reading:
         return self
 
     def __next__(self) -> Any:
-        if self._pacer and self.asked and (mark := self._pacer.take(self._shufflers.states)):
+        if self._pacer and self.asked and (mark := self._pacer.take(self._pickled_states)):
             self.marks.append((self.asked, mark))
         self.asked += 1
         return next(self._items)
+
+    def _pickled_states(self) -> bytes:
+        return pickle.dumps(self._shufflers.states())
 
 
 class Order(Place):
@@ -58,19 +62,26 @@ class Order(Place):
         # Items that a replay has read, and that the loop is still to have.
         self._in_hand: dict[int, Any] = {}
         self._length: int | None = None
+        self.seeding: PassSeeding | None = None
 
     def open(self, number: int, seed: int | None = None) -> None:
         """The same calls, in the same order, as the stock loader's `iter()`."""
         shufflers, self._first, self._in_hand = self.shufflers, None, {}
         self.batches, self._reached, self._owed = 0, 0, set()
         self._opened = shufflers.moment(with_globals=True)
-        self.epoch = SamplerEpoch(shufflers.sampler, number)
+        self._salts = [number] * len(GENERATOR_NAMES)
+        self.keys.repeats = ()
+        self.epoch = SamplerEpoch(shufflers.sampler, self._salts)
         self._reading = _Reading(shufflers, self.epoch.items)
         self._number_as(number, draw_seed(shufflers.generator) if seed is None else seed)
 
     @property
     def is_unused(self) -> bool:
         return self._first is None
+
+    @property
+    def epochs(self) -> dict[str, int]:
+        return (self._first or self._opened).epochs if self.is_opened else {}
 
     @property
     def asked(self) -> int:
@@ -82,8 +93,14 @@ class Order(Place):
         self._length = self._length or sampler_length(self.shufflers.sampler)
         return self.batches == self._length and not self._owed
 
-    def begin(self, watched: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+    def begin(
+        self, watched: Callable[[Iterator[Any]], Iterator[Any]], seeding: PassSeeding
+    ) -> None:
         """The sampler's first draw comes now, as it does in torch's loader with no workers."""
+        self.seeding = seeding
+        if self.is_unused:
+            self._salts[:] = seeding.salts()
+            self.keys.repeats = seeding.repeats()
         self._first = self._first or self.shufflers.moment(with_globals=True)
         in_hand, self._in_hand = self._in_hand, {}
         numbers = itertools.chain(in_hand, itertools.count(self._reading.asked))
@@ -96,6 +113,8 @@ class Order(Place):
             self._reached, self._last_keys = number + 1, fetched.keys
         self._owed.discard(number)
         self.epoch.delivered(number)
+        if self.seeding is not None:
+            self.seeding.delivered(fetched)
         marks = self._reading.marks
         while len(marks) > 1 and marks[1][0] <= self._oldest_needed:
             marks.popleft()
@@ -127,6 +146,8 @@ class Order(Place):
             "asked": self._reading.asked,
             "mark": pickle.loads(mark) if mark else {},
             "mark_at": at,
+            "repeats": [list(repeat) for repeat in self.keys.repeats],
+            "salts": list(self._salts),
         }
 
     def replay(self, saved: SavedOrder) -> bool:
@@ -134,6 +155,8 @@ class Order(Place):
         self._reached, self._owed = saved["reached"], set(saved["owed"])
         self.batches, self._opened = self._reached - len(self._owed), Moment.load(saved["opened"])
         self._first = Moment.load(saved["first"]) if saved["first"] else None
+        self._salts = list(saved["salts"])
+        self.keys.repeats = tuple(Repeat._make(repeat) for repeat in saved["repeats"])
         with rng_kept():
             # A state that holds the sampler's position gets there at once. No other passes.
             is_there = bool(saved["mark"]) and self._run_sampler(saved, saved["mark_at"])
@@ -158,7 +181,7 @@ class Order(Place):
         shufflers, first, oldest = self.shufflers, self._first, self._oldest_needed
         opened = replace(self._opened, states=saved["mark"]) if start else self._opened
         shufflers.restore(opened, rewinds=True)
-        self.epoch = SamplerEpoch(shufflers.sampler, saved["number"], start, oldest - start)
+        self.epoch = SamplerEpoch(shufflers.sampler, self._salts, start, oldest - start)
         if first is not None:
             shufflers.restore(replace(first, states={}) if start else first)
         reading = self._reading = _Reading(shufflers, self.epoch.items, oldest)

@@ -9,6 +9,11 @@ class Place:
     def __init__(self) -> None:
         self.batches, self.is_open, self.is_complete = 0, True, False
 
+    @property
+    def epochs(self) -> dict[str, int]:
+        """What `set_epoch` had set for it."""
+        return {}
+
     def delivered(self, fetched: FetchedBatch) -> None:
         self.batches += 1
 

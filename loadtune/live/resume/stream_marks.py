@@ -1,100 +1,73 @@
-"""An iterable dataset's own state travels with its batches, since each worker has its own copy."""
+"""What resuming a stream needs travels with its batches, since each worker has its own copy."""
 
 import copy
 import itertools
 import pickle
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.live.resume.moments import Moment
+from loadtune.live.resume.moments import Moment, has_state
 from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.place import Place
+from loadtune.live.resume.stream_pass import (
+    Mark,
+    Marked,
+    StreamPass,
+    forget_loaded_state,
+    opening_state,
+)
+from loadtune.live.resume.stream_seek import Seeker
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import StockTransport
-from loadtune.records.loader_state import SavedStream, SavedWorker
-from loadtune.system import frameworks, lightning, torch_internals
+from loadtune.records.loader_state import SavedStream, SavedWorker, unread_worker
+from loadtune.system import lightning
 
 MARK = "mark"
 
 
-class Mark(NamedTuple):
-    """One worker's news. With no `state`, its last one stands."""
-
-    worker: int
-    state: bytes | None = None
-    has_batch: bool = True
-    has_ended: bool = False
-
-
-@dataclass
-class Marked:
-    """A batch, as it passes through torch's loader."""
-
-    batch: Any
-    mark: Mark
-
-    def pin_memory(self) -> "Marked":
-        return replace(self, batch=torch_internals.pin_batch(self.batch))
-
-
 class MarkedStream(torch.utils.data.IterableDataset[Marked]):
-    """Batches a stream as torch does. Its first pass carries on from `saved`."""
+    """What torch's loader iterates in place of a stream. Its first pass carries on from `saved`.
 
-    def __init__(self, source: Source, saved: SavedStream | None, is_read_ahead: bool) -> None:
-        self.source, self._saved, self._may_be_spent = source, saved, False
-        self._is_read_ahead = is_read_ahead
+    `pacer` is for passes in the loop's own process.
+    """
+
+    def __init__(self, source: Source, saved: SavedStream | None, pacer: Pacer) -> None:
+        self.source = source
+        self._saved = saved
+        self._pacer = pacer
+        self._may_be_spent = False
 
     def __iter__(self) -> Iterator[Marked]:
-        info, saved, self._saved = torch.utils.data.get_worker_info(), self._saved, None
-        worker, dataset, pacer = info.id if info else 0, self.source.dataset, Pacer()
-        own = saved["marks"][worker] if saved and saved["marks"] else None
-        if saved and worker < saved["turn"]:
-            # torch begins with worker 0, whoever's turn it was.
-            yield Marked(None, Mark(worker, has_batch=False))
-        if saved and own:
-            if own["state"] is not None:
-                dataset.load_state_dict(copy.deepcopy(own["state"]))
-            self._may_be_spent = own["has_ended"]
-            if own["has_ended"]:
-                _forget_loaded_state(dataset)
-                if worker not in saved["waiting"]:
-                    return
-        size = self.source.batch_size or 1
-        samples = self._samples(own["since"] * size if own and not own["has_ended"] else 0, own)
+        saved, self._saved = self._saved, None
+        is_worker = torch.utils.data.get_worker_info() is not None
+        reading = StreamPass(self.source, Pacer() if is_worker else self._pacer)
+        worker = reading.worker
+        own = saved["marks"][worker] if saved and saved["marks"] else unread_worker()
+        # torch begins with worker 0, whoever's turn it was.
+        passed_turn = [Marked(None, Mark(worker))] if saved and worker < saved["turn"] else []
+        if own["has_ended"]:
+            self._load_final_state(own["state"])
+            if saved and worker not in saved["waiting"]:
+                return iter(passed_turn)
+        if own["batches"] and not own["has_ended"]:
+            Seeker(reading, own).seek()
+        else:
+            reading.open()
+            reading.may_be_spent, self._may_be_spent = self._may_be_spent, False
+        return itertools.chain(passed_turn, reading) if passed_turn else reading
 
-        def mark(has_batch: bool, has_ended: bool) -> Mark:
-            # In the loop's own process, the state can be asked for when it is wanted.
-            is_due = info or self._is_read_ahead
-            state = pacer.take(dataset.state_dict, surely=has_ended) if is_due else None
-            return Mark(worker, state, has_batch, has_ended)
-
-        while len(taken := list(itertools.islice(samples, size))) == size:
-            batch = self.source.collate_fn(taken if self.source.batched else taken[0])
-            yield Marked(batch, mark(True, False))
-        has_batch = bool(taken) and not self.source.drop_last
-        yield Marked(self.source.collate_fn(taken) if has_batch else None, mark(has_batch, True))
-
-    def _samples(self, passed_over: int, loaded: SavedWorker | None) -> Iterator[Any]:
-        dataset, may_be_spent, self._may_be_spent = self.source.dataset, self._may_be_spent, False
-        samples = iter(dataset)
-        first = list(itertools.islice(samples, 1))
-        if loaded:
-            _forget_loaded_state(dataset)
-        if may_be_spent and not first:
-            # The state was that of a finished pass, and this one has only used it up.
-            samples = iter(dataset)
-        return itertools.islice(itertools.chain(first, samples), passed_over, None)
-
-
-def _forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would begin every later pass there too."""
-    if frameworks.is_from(dataset, "datasets"):
-        dataset.load_state_dict({})
+    def _load_final_state(self, state: Any) -> None:
+        dataset = self.source.dataset
+        if state is not None and has_state(dataset):
+            dataset.load_state_dict(copy.deepcopy(state))
+            forget_loaded_state(dataset)
+            self._may_be_spent = True
 
 
 class MarkedTransport(StockTransport):
@@ -113,66 +86,92 @@ class MarkedTransport(StockTransport):
         return fetched
 
 
-class StreamPlace(Place):
-    """An iterable dataset's epoch, over `workers`. `dataset` is given where it has a state."""
+class _Reader(NamedTuple):
+    """A `SavedWorker` whose later `changes` stay pickled until it is saved."""
 
-    def __init__(self, opened: Moment, workers: int, dataset: Any = None) -> None:
+    fields: SavedWorker
+    changes: Mapping[str, bytes] = MappingProxyType({})
+
+    def after(self, mark: Mark) -> "_Reader":
+        fields: SavedWorker = {**self.fields, "batches": mark.batches, "has_ended": mark.has_ended}
+        return _Reader(fields, {**self.changes, **dict(mark.changes)})
+
+    def saved(self) -> SavedWorker:
+        changes: Any = {name: pickle.loads(value) for name, value in self.changes.items()}
+        return copy.deepcopy(self.fields) | changes
+
+
+class StreamPlace(Place):
+    """An iterable dataset's epoch, over `workers`. Unless it `has_marks`, only batches count."""
+
+    def __init__(self, opened: Moment, workers: int, dataset: Any, has_marks: bool) -> None:
         super().__init__()
-        self._opened, self.workers, self._dataset = opened, workers, dataset
-        self._has_marks, self._turn, self._waiting = dataset is not None, 0, set[int]()
-        # For each worker: its last state, its batches since, and whether it has ended.
-        self._marks: list[tuple[bytes | None, int, bool]] = [(None, 0, False)] * max(1, workers)
+        self.opened = opened
+        self.workers = workers
+        self._dataset = dataset
+        self._has_marks = has_marks
+        self._turn = 0
+        self._readers = [_Reader(unread_worker())] * max(1, workers)
+        # The readers that have not begun, and whose marks are from the end of the epoch before.
+        self._waiting: set[int] = set()
+        if has_marks and not workers and (state := opening_state(dataset)) is not None:
+            self._readers = [_Reader({**unread_worker(), "state": state, "has_ended": True})]
+            self._waiting = {0}
         # Only Lightning holds a batch back, and so may ask for the place before the last one.
-        self.is_read_ahead = lightning.calling_lightning_trainer() is not None
+        self._is_read_ahead = lightning.calling_trainer() is not None
         self._before_last: StreamPlace | None = None
+
+    @property
+    def epochs(self) -> dict[str, int]:
+        return self.opened.epochs
 
     def carry_on(self, saved: SavedStream) -> None:
         self.batches, self._turn = saved["batches"], saved["turn"]
         self._waiting = set(saved["waiting"])
-        for worker, own in enumerate(saved["marks"] or ()):
-            state = None if own["state"] is None else pickle.dumps(own["state"])
-            self._marks[worker] = state, own["since"], own["has_ended"]
+        if saved["marks"]:
+            self._readers = list(map(_Reader, saved["marks"]))
 
     def follow(self, earlier: "StreamPlace") -> None:
         """Persistent workers begin an epoch with the state that they ended the last with."""
         if earlier.is_complete and earlier.workers == self.workers:
-            self._marks, self._waiting = list(earlier._marks), set(range(self.workers))
+            self._readers, self._waiting = list(earlier._readers), set(range(self.workers))
 
     def take_note(self, mark: Mark) -> None:
-        if not (mark.has_batch or mark.has_ended):
-            return
-        state, since, has_ended = self._marks[mark.worker]
-        if mark.state is None and has_ended:
-            state, since = None, 0
-        state, since = (state, since + 1) if mark.state is None else (mark.state, 0)
-        self._marks[mark.worker] = state, since, mark.has_ended
-        self._waiting.discard(mark.worker)
+        if mark.is_astray:
+            warnings.warn(
+                "loadtune: on resuming, this iterable dataset did not give the batch that it gave "
+                "before, from its own state or from its start. If its order has changed, samples "
+                "of this epoch are missed or repeated.",
+                stacklevel=2,
+            )
+        if mark.has_batch or mark.has_ended:
+            self._readers[mark.worker] = self._readers[mark.worker].after(mark)
+            self._waiting.discard(mark.worker)
 
     def delivered(self, fetched: FetchedBatch) -> None:
-        if self.is_read_ahead:
+        if self._is_read_ahead:
             self._before_last = None
             before = self._before_last = copy.copy(self)
-            before._marks, before._waiting = list(self._marks), set(self._waiting)
+            before._readers, before._waiting = list(self._readers), set(self._waiting)
         self.batches += 1
         self._has_marks &= MARK in fetched.notes
         if self._has_marks:
             self.take_note(fetched.notes[MARK])
-            self._turn = (fetched.notes[MARK].worker + 1) % len(self._marks)
+            self._turn = (fetched.notes[MARK].worker + 1) % len(self._readers)
 
     def saved(self, without_last: bool = False) -> SavedStream | None:
         place = self._before_last if without_last and self._before_last else self
         return place._saved(asks_dataset=not (self.workers or without_last))
 
     def _saved(self, asks_dataset: bool) -> SavedStream | None:
-        marks: list[SavedWorker] = [
-            {"state": pickle.loads(state) if state else None, "since": since, "has_ended": ended}
-            for state, since, ended in self._marks
-        ]
-        is_over = self.is_complete or (not self._waiting and all(m["has_ended"] for m in marks))
-        if self._has_marks and asks_dataset and (self.batches or is_over):
-            marks[0].update({"state": copy.deepcopy(self._dataset.state_dict()), "since": 0})
-        if is_over and not self._has_marks:
+        marks = [reader.saved() for reader in self._readers]
+        has_ended = not self._waiting and all(mark["has_ended"] for mark in marks)
+        is_over = self.is_complete or has_ended
+        if is_over and not (self._has_marks and has_state(self._dataset)):
             return None
+        if is_over and asks_dataset:
+            # The loop may have changed it since.
+            marks[0]["state"] = copy.deepcopy(self._dataset.state_dict())
         return {
             "batches": 0 if is_over else self.batches,
             "workers": self.workers,
@@ -180,5 +179,5 @@ class StreamPlace(Place):
             "turn": 0 if is_over else self._turn,
             "waiting": list(range(len(marks))) if is_over else sorted(self._waiting),
             "is_over": is_over,
-            "opened": self._opened.saved(),
+            "opened": self.opened.saved(),
         }

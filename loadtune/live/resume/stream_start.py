@@ -5,7 +5,10 @@ import warnings
 from collections import deque
 from typing import Any, NamedTuple
 
+import torch
+
 from loadtune.live.resume.moments import Moment, Shufflers, has_state
+from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.stream_marks import MarkedStream, StreamPlace
 from loadtune.pipeline.source import Source, context_of
 from loadtune.records.loader_state import SavedStream
@@ -22,34 +25,43 @@ class Started(NamedTuple):
     is_marked: bool
 
 
-def start_stream(loader: Any, held: list[Any], saved: SavedStream | None = None) -> Started:
+def start_stream(loader: Any, held: list[Any], saved: SavedStream | None, pacer: Pacer) -> Started:
     """`held` keeps persistent workers. `saved` is the end of the epoch before."""
     dataset, workers = loader.dataset, loader.num_workers
     opened = Shufflers(loader).moment(with_globals=True)
-    if not has_state(dataset):
-        stock = torch_internals.stock_iterator(loader, held)
-        return Started(stock, StreamPlace(opened, workers), False)
-    place = StreamPlace(opened, workers, dataset)
+    place = StreamPlace(opened, workers, dataset, _can_mark(dataset))
+    if not _can_mark(dataset):
+        return Started(torch_internals.stock_iterator(loader, held), place, False)
     # Other workers would have begun from the loop's own copy.
     is_same_copy = not workers or loader.persistent_workers
     saved = saved if saved and saved["workers"] == workers and is_same_copy else None
     if saved is not None:
         place.carry_on(saved)
-    marked = _like(loader, workers, MarkedStream(Source.of(loader), saved, place.is_read_ahead))
-    return Started(torch_internals.stock_iterator(marked, held), place, True)
+    marked = _like(loader, workers, MarkedStream(Source.of(loader), saved, pacer))
+    stock = torch_internals.stock_iterator(marked, held)
+    # Kept workers may be from a resumed epoch, which has none.
+    torch_internals.set_timeout(stock, loader.timeout)
+    return Started(stock, place, True)
 
 
-def resume_stream(loader: Any, held: list[Any], saved: SavedStream, most: int | None) -> Started:
+def _can_mark(dataset: Any) -> bool:
+    """torch's loader shards and seeds a DataPipe, which it must see to do so."""
+    return not isinstance(dataset, torch.utils.data.IterDataPipe)
+
+
+def resume_stream(
+    loader: Any, held: list[Any], saved: SavedStream, most: int | None, pacer: Pacer
+) -> Started:
     """The epoch ends with the workers that it began with, since their count decides its order."""
     shufflers, opened = Shufflers(loader), Moment.load(saved["opened"])
     is_capped = most is not None and saved["workers"] > max(most, loader.num_workers)
     workers = loader.num_workers if is_capped else saved["workers"]
-    is_marked = saved["marks"] is not None and has_state(loader.dataset) and not is_capped
-    place = StreamPlace(opened, workers, loader.dataset if is_marked else None)
+    is_marked = saved["marks"] is not None and _can_mark(loader.dataset) and not is_capped
+    place = StreamPlace(opened, workers, loader.dataset, is_marked)
     place.carry_on(saved if is_marked else {**saved, "marks": None})
-    marked = MarkedStream(Source.of(loader), saved, place.is_read_ahead) if is_marked else None
+    marked = MarkedStream(Source.of(loader), saved, pacer) if is_marked else None
     # Kept workers must be of the kind that the next epoch expects.
-    is_kept = workers == loader.num_workers and is_marked == has_state(loader.dataset)
+    is_kept = workers == loader.num_workers and is_marked == _can_mark(loader.dataset)
     now = shufflers.moment()
     with rng_kept():
         shufflers.restore(opened)
@@ -58,12 +70,17 @@ def resume_stream(loader: Any, held: list[Any], saved: SavedStream, most: int | 
         )
         deque(itertools.islice(stock, 0 if is_marked else saved["batches"]), 0)
     shufflers.restore(now)
+    if is_marked:
+        # A worker may have most of an epoch to read again before its first batch.
+        torch_internals.set_timeout(stock, 0)
     return Started(stock, place, is_marked)
 
 
-def warn_of_resuming(saved: SavedStream, started: Started, own_workers: int) -> None:
-    then, notes = saved["workers"], []
-    if not started.is_marked and saved["batches"]:
+def warn_of_resuming(saved: SavedStream, started: Started, loader: Any) -> None:
+    then, own_workers, notes = saved["workers"], loader.num_workers, []
+    marks = saved["marks"] or ()
+    has_own = has_state(loader.dataset) or any(mark["check"] for mark in marks)
+    if saved["batches"] and not (started.is_marked and has_own):
         notes.append(
             f"its first {saved['batches']:,} batches were read again and skipped, which is exact "
             "only if it gives the same order twice. It needs a state_dict and load_state_dict "
