@@ -35,6 +35,15 @@ settings.load_profile("quick")
 
 ROOT = Path(__file__).parent.parent
 FIXTURE = ROOT / "tests" / "fixtures" / "format_1.json"
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node",
+    "2",
+    "--standalone",
+    "--local-addr",
+    "127.0.0.1",
+)
 
 
 def pytest_addoption(parser):

@@ -4,17 +4,8 @@ import nbclient
 import nbformat
 import pytest
 
-from tests.conftest import ROOT, python
+from tests.conftest import ROOT, TORCHRUN, python
 
-TORCHRUN = (
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node",
-    "2",
-    "--standalone",
-    "--local-addr",
-    "127.0.0.1",
-)
 RUNS = {
     "train.py": ((), (), "Trained; the last loss"),
     "slow_job.py": (("-m", "loadtune", "run"), (), "Trained, and scored"),

@@ -72,8 +72,8 @@ class SamplerEpoch:
         self._states.clear()
 
     def broken_off(self) -> None:
-        """Takes back the draws for keys that the loop never had, unless others have drawn since."""
-        if len(self._states) > 1 and _digests(self._states[-1][1]) == _digests(self._read_states()):
+        """Takes back the draws for keys that the loop never had, back to the last by others."""
+        if len(self._states) > 1 and not self._others_have_drawn():
             for generator, state in zip(self._generators, self._states[0][1], strict=True):
                 set_generator_state(generator, state)
 
@@ -91,7 +91,12 @@ class SamplerEpoch:
         for number, item in enumerate(items, first):
             self._states.append((number, self._read_states()))
             yield item
+            if self._states and self._others_have_drawn():
+                self._states = deque([(number, self._read_states())])
         self._states.append((number + 1, self._read_states()))
+
+    def _others_have_drawn(self) -> bool:
+        return _digests(self._states[-1][1]) != _digests(self._read_states())
 
     def _read_states(self) -> list[Any]:
         return [generator_state(generator) for generator in self._generators]

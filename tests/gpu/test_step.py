@@ -14,6 +14,7 @@ from loadtune import Config
 from loadtune.probe import alone
 from loadtune.records.record import Compilation
 from loadtune.result import record_of
+from loadtune.system import torch_internals
 from loadtune.system.snapshot import Snapshot
 from tests.helpers import BRIEF, assert_same, loss_of, result_for, state_of, tensors, tune
 from tests.outside import Journal
@@ -93,7 +94,9 @@ def with_graphs(model, modules, mode):
 @pytest.mark.parametrize("mode", ["cudagraphs", "reduce-overhead"])
 @pytest.mark.parametrize("modules", [("",), ("0", "1")], ids=["whole", "parts"])
 @pytest.mark.parametrize(("batches", "set_to_none"), [(2, True), (1, False)])
-def test_with_graphs_gradients_outlive_a_step(any_gpu, mode, modules, batches, set_to_none):
+def test_with_graphs_gradients_outlive_a_step(
+    any_gpu, mode, modules, batches, set_to_none, request
+):
     def train(model):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for number, inputs in enumerate(data, 1):
@@ -104,6 +107,8 @@ def test_with_graphs_gradients_outlive_a_step(any_gpu, mode, modules, batches, s
         return [parameter.detach().cpu() for parameter in model.parameters()]
 
     torch.compiler.reset()
+    # For a GPU, torch compiles in processes that it keeps until exit.
+    request.addfinalizer(torch_internals.shut_down_compile_workers)
     data = [torch.randn(4, 8).to("cuda") for _ in range(8)]
     eager = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
     graphed = with_graphs(copy.deepcopy(eager).to("cuda"), modules, mode)

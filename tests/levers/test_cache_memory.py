@@ -11,7 +11,7 @@ import pytest
 
 import loadtune
 from loadtune.system import limits, store_room
-from tests.conftest import python
+from tests.conftest import TORCHRUN, python
 from tests.pipelines import (
     CACHE,
     MIB,
@@ -21,7 +21,6 @@ from tests.pipelines import (
     store_of,
     usual,
 )
-from tests.test_examples import TORCHRUN
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import random
 import threading
 import warnings
+from functools import partial
 from itertools import count, islice
 
 import pytest
@@ -99,7 +100,7 @@ def play(both, dataset, script):
         elif step == "zip":
             seen += zip(one, other, strict=False)
         elif step == "nest":
-            seen += [(batch, next(iter(other))) for batch in islice(one, 2)]
+            seen += [(batch, next(iter(other), None)) for batch in islice(one, 2)]
         elif step == "change":
             for place, batch in enumerate(one):
                 seen.append(batch)
@@ -205,7 +206,22 @@ def test_a_break_takes_back_the_draws_that_were_made_ahead(config):
         loader = make(range(99), 16, sampler=sampler)
         return [batch.tolist() for _ in range(3) for batch in islice(loader, 3)]
 
-    assert run(lambda *a, **k: loadtune.DataLoader(*a, **k, config=config)) == run(data.DataLoader)
+    assert run(partial(loadtune.DataLoader, config=config)) == run(data.DataLoader)
+
+
+def test_a_break_does_not_take_back_what_the_loop_drew_from_the_samplers_generator():
+    def run(make):
+        generator = torch.Generator().manual_seed(0)
+        sampler = data.WeightedRandomSampler([1.0] * 99, 99, generator=generator)
+        loader = make(range(99), 2, sampler=sampler)
+        seen = []
+        for _ in range(3):
+            batches = iter(loader)
+            seen += [next(batches), torch.rand(2, generator=generator), *islice(batches, 3)]
+            del batches
+        return torch.cat(seen).tolist()
+
+    assert run(partial(loadtune.DataLoader, config=Config(threads=2))) == run(data.DataLoader)
 
 
 def test_a_sampler_too_long_for_len_can_be_tuned():

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from loadtune.system.start_methods import start_method
-from tests.conftest import python
-from tests.test_examples import TORCHRUN
+from tests.conftest import TORCHRUN, python
 
 pytestmark = pytest.mark.slow
 

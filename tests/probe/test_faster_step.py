@@ -141,6 +141,6 @@ def test_on_hardware_graphs_agree_with_eager_and_the_model_is_kept():
     job = {"model": model, "step": loss_of, "allow": "cuda_graphs", "try_compile": True}
     result = tune(tensors(66), steps=20_000, **job)
     compilation = record_of(result).compilation
-    assert compilation.mode == "cudagraphs" and compilation.agrees
+    assert compilation and compilation.mode == "cudagraphs" and compilation.agrees, result
     assert "cuda-graphs" in codes(result) and not torch_internals.is_compiled(model)
     assert_same(state_of(model), before)

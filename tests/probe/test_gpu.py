@@ -19,6 +19,7 @@ from tests.helpers import (
     tensors,
     tune,
 )
+from tests.outside import Journal
 from tests.samples import Numbers
 
 
@@ -62,7 +63,7 @@ def test_on_hardware_the_figures_are_measured_and_state_is_kept():
 
 @pytest.mark.gpu
 def test_on_hardware_running_out_of_memory_loses_one_trial():
-    failed = []
+    failed = Journal()
 
     def step(model, batch):
         if batch.is_cuda and not failed and threading.active_count() > threads:

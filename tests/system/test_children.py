@@ -88,7 +88,8 @@ def test_no_child_of_a_loader_frees_inherited_garbage(aborted, dataset, settings
 
 
 def collector_state():
-    return gc.isenabled(), gc.get_freeze_count() > 0
+    # Python 3.12 begins with some hundreds of objects frozen.
+    return gc.isenabled(), gc.get_freeze_count() > 10_000
 
 
 @pytest.mark.fork
