@@ -51,15 +51,16 @@ def steps(has_gpu: bool, cores: float) -> list[Step]:
     paths = sorted((ROOT / "tests").rglob("test_*.py"))
     files = [str(p.relative_to(ROOT)) for p in paths if _has_gpu_tests(p.read_text("utf-8"))]
     tests = [sys.executable, "-m", "pytest", "-q", "-rfEsp", "--tb=short", *files]
+    tests.append("--show-capture=no")
     tests += ["-m", "gpu" if has_gpu else "stand_in", "--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist") is not None:
         tests += ["-n", "4" if cores >= 8 else "2", "--dist", "worksteal"]
     bench = [sys.executable, "-m", "benchmarks.gpu", "--short", "--parts"]
     return [
-        Step("tests", tests, 0.28),
+        Step("tests", tests, 0.3),
+        Step("picks", [*bench, "picks"], 0.17),
+        Step("live", [*bench, "live"], 0.23),
         Step("epochs", [*bench, "epochs"], 0.3),
-        Step("live", [*bench, "live"], 0.2),
-        Step("picks", [*bench, "picks"], 0.22),
     ]
 
 

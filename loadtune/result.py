@@ -46,9 +46,9 @@ class Result:
         """The same, for `transformers.TrainingArguments`."""
         kwargs = {f"dataloader_{name}": value for name, value in self.loader_kwargs.items()}
         config = self._record.stock.config
-        if (mode := config.compile_mode) is not None:
-            kwargs[f"torch_compile_{'backend' if mode == 'cudagraphs' else 'mode'}"] = mode
-        return kwargs | ({"torch_compile": True} if config.compile else {})
+        # The Trainer's own CUDA graphs would raise where it accumulates. Only `apply` sets them up.
+        compiles = config.compile and config.compile_mode is None
+        return kwargs | ({"torch_compile": True} if compiles else {})
 
     @property
     def findings(self) -> tuple[Finding, ...]:

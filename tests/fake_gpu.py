@@ -271,17 +271,25 @@ class FakeGpu(Outside):
 
 class _Graphs:
     """Stands in for `torch.compile`. A CUDA graph owns the gradients that its backward pass makes,
-    and the next replay of any graph overwrites them."""
+    and the next replay of any graph overwrites them. A second shape makes dynamo's graph dynamic,
+    and the plain backend then replays that for every shape."""
 
     def __init__(self):
         self._parameters = []
         self._owned, self._overwritten = [], []
 
-    def compile(self, call, backend="inductor", mode=None, **options):
+    def compile(self, call, backend="inductor", mode=None, dynamic=None):
         if backend != "cudagraphs" and mode != "reduce-overhead":
             return call
 
+        shapes = []
+
         def replay(*arguments, **keywords):
+            shape = [part.shape for part in arguments if torch.is_tensor(part)]
+            if len(shapes) == 2 and shape != shapes[1]:
+                raise RuntimeError("The size of tensor a must match the size of tensor b")
+            if backend == "cudagraphs" and dynamic is not False and shape not in shapes:
+                shapes.append(shape)
             module = getattr(call, "__self__", None) or arguments[0]
             self._parameters = list({*self._parameters, *module.parameters()})
             self._overwritten = [

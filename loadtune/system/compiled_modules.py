@@ -40,7 +40,10 @@ _gradients = _GraphGradients()
 
 def compile_options(mode: str | None) -> dict[str, Any]:
     """torch.compile's keywords for a `Config.compile_mode`."""
-    return {} if mode is None else {"backend" if mode == "cudagraphs" else "mode": mode}
+    if mode == "cudagraphs":
+        # With dynamic shapes, this backend replays one shape's graph for another, which raises.
+        return {"backend": mode, "dynamic": False}
+    return {} if mode is None else {"mode": mode}
 
 
 def compile_in_place(

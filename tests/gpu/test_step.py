@@ -85,16 +85,20 @@ def test_a_collective_in_backward_stays_on_this_rank(any_gpu, monkeypatch):
     assert not group.reached
 
 
-def with_graphs(model, modules, mode):
+def graphs_result(modules, mode):
     record = record_of(result_for(tensors(), Config(compile=True, compile_mode=mode)))
     compilation = Compilation(seconds=1, eager_step=1, compiled_step=1, modules=modules, mode=mode)
-    return loadtune.Result(replace(record, compilation=compilation)).apply(model)
+    return loadtune.Result(replace(record, compilation=compilation))
+
+
+def test_a_trainer_is_not_told_to_make_graphs_of_its_own():
+    assert not any("compile" in name for name in graphs_result(("",), "cudagraphs").trainer_kwargs)
 
 
 @pytest.mark.parametrize("mode", ["cudagraphs", "reduce-overhead"])
 @pytest.mark.parametrize("modules", [("",), ("0", "1")], ids=["whole", "parts"])
 @pytest.mark.parametrize(("batches", "set_to_none"), [(2, True), (1, False)])
-def test_with_graphs_gradients_outlive_a_step(
+def test_with_graphs_gradients_outlive_a_step_and_a_batch_may_be_short(
     any_gpu, mode, modules, batches, set_to_none, request
 ):
     def train(model):
@@ -109,10 +113,24 @@ def test_with_graphs_gradients_outlive_a_step(
     torch.compiler.reset()
     # For a GPU, torch compiles in processes that it keeps until exit.
     request.addfinalizer(torch_internals.shut_down_compile_workers)
-    data = [torch.randn(4, 8).to("cuda") for _ in range(8)]
+    data = [torch.randn(rows, 8).to("cuda") for rows in (4, 4, 4, 2) * 4]
     eager = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
-    graphed = with_graphs(copy.deepcopy(eager).to("cuda"), modules, mode)
+    graphed = graphs_result(modules, mode).apply(copy.deepcopy(eager).to("cuda"))
     torch.testing.assert_close(train(graphed), train(eager.to("cuda")), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_on_hardware_a_model_that_was_never_compiled_can_be(mode, monkeypatch, tmp_path):
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setattr("loadtune.probe.faster_step.mode_for", lambda *_: mode)
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(8, 24), nn.GELU(), nn.Linear(24, 3)).cuda()
+    job = {"model": model, "step": loss_of, "allow": "cuda_graphs", "try_compile": True}
+    result = tune(tensors(66), budget=BRIEF, **job)
+    compilation = record_of(result).compilation
+    assert compilation and compilation.agrees and compilation.mode == mode, result
 
 
 @pytest.mark.examples

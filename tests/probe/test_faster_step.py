@@ -123,7 +123,7 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, 
         assert 'allow=("cuda_graphs",)' in found(result, "limit-launch").advice
         return
     assert result.config.compile_mode == "cudagraphs"
-    assert asked.entries == [{"backend": "cudagraphs"}]
+    assert asked.entries == [{"backend": "cudagraphs", "dynamic": False}]
     assert "overwrites the outputs" in found(result, "cuda-graphs").message
     assert not torch_internals.is_compiled(model)
     record = record_of(result)

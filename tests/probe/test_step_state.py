@@ -3,7 +3,11 @@
 import collections
 import copy
 import itertools
+import os
 import queue
+import subprocess
+import sys
+import tempfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -124,6 +128,28 @@ def test_a_checkpoint_is_neither_overwritten_nor_deleted(change, tmp_path):
     with pytest.raises(loadtune.LoadtuneError, match=r"best\.pt.*writes-files"):
         tune_with(lambda _: change(tmp_path / "best.pt"))
     assert (tmp_path / "best.pt").read_text() == "weights"
+
+
+def test_a_step_may_delete_what_its_command_wrote_beside_a_temporary_file():
+    outputs = Journal()
+
+    def assemble_once(loss):
+        if not outputs:
+            with tempfile.NamedTemporaryFile(suffix=".ptx") as source:
+                outputs.append(f"{source.name}.o")
+                subprocess.run([sys.executable, "-Sc", f"open({outputs[0]!r}, 'x')"], check=True)
+            os.remove(outputs[0])
+
+    tune_with(assemble_once)
+    assert not os.path.exists(outputs[0])
+
+
+def test_an_older_temporary_file_is_not_deleted():
+    with tempfile.NamedTemporaryFile() as older:
+        path = older.name
+        with pytest.raises(loadtune.LoadtuneError, match="would delete"):
+            tune_with(lambda _: os.remove(path))
+        assert os.path.exists(path)
 
 
 def test_unless_the_user_says_so(tmp_path):

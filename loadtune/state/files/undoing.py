@@ -1,6 +1,7 @@
 """A write policy for the user's step: what can be undone goes ahead, and is undone afterwards."""
 
 import os
+import tempfile
 from contextlib import suppress
 
 import psutil
@@ -13,6 +14,7 @@ class UndoingPolicy(WritePolicy):
 
     def __init__(self, own_folder: str) -> None:
         super().__init__(own_folder)
+        self._temp_folder = os.path.realpath(tempfile.gettempdir())
         self._new: list[str] = []
         # The sizes that files had before they were added to.
         self._sizes: dict[str, int] = {}
@@ -33,8 +35,12 @@ class UndoingPolicy(WritePolicy):
         return True
 
     def is_own(self, path: str) -> bool:
-        """A library may download weights into its cache at the first step."""
-        return ".cache" in path.split(os.sep) or super().is_own(path)
+        folder, name = os.path.split(path)
+        # No call of Python's makes such a file. Triton's assembler writes one for each kernel.
+        is_commands_output = folder == self._temp_folder and self.is_unique(name)
+        # A library may download weights into its cache at the first step.
+        is_cached = ".cache" in path.split(os.sep)
+        return is_commands_output or is_cached or super().is_own(path)
 
     def undo(self) -> None:
         """A new file that is still open stays, or all that is written to it later would be lost."""
