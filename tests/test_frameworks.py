@@ -214,7 +214,7 @@ def test_run_tunes_them_live(framework, script, tmp_path):
         seen, model = [], Model(1, 1)
         if sys.argv[1] == "accelerate":
             loader = torch.utils.data.DataLoader(Remote(), 8, shuffle=True)
-            for batch in accelerate.Accelerator().prepare(loader):
+            for batch in accelerate.Accelerator(cpu=True).prepare(loader):
                 model(**batch)
         else:
             arguments = transformers.TrainingArguments(
@@ -340,7 +340,7 @@ def test_lightning_loses_no_batch_that_it_holds_back_or_cuts_off(tmp_path, kind,
     assert rest == seen[step:]
 
 
-@pytest.mark.parametrize("mode", ["max_size", "max_size_cycle"])
+@pytest.mark.parametrize("mode", ["min_size", "max_size", "max_size_cycle"])
 @pytest.mark.parametrize("short", [Numbers(6), Stream(6)], ids=["map-style", "iterable"])
 def test_a_loader_that_has_run_out_beside_another_resumes_as_it_stood(tmp_path, mode, short):
     import lightning
@@ -369,8 +369,23 @@ def test_a_loader_that_has_run_out_beside_another_resumes_as_it_stood(tmp_path, 
         return module.seen
 
     whole = train(tmp_path)
-    for step in (2, 3, 5, 7, 12):
+    for step in (2, 3, 5) if mode == "min_size" else (2, 3, 5, 7, 12):
         assert train(tmp_path / "again", tmp_path / f"step={step}.ckpt") == whole[step:], step
+
+
+def test_a_loader_that_a_module_keeps_for_itself_is_not_counted_as_the_trainers(tmp_path):
+    def make_own():
+        return loadtune.DataLoader(range(4), 2, config=Config())
+
+    def save(checkpoint):
+        list(own)
+        states.append(own.state_dict())
+
+    (data, model), own, states = lightning_parts(), make_own(), []
+    model.on_save_checkpoint = save
+    fit(data, model, tmp_path)
+    (resumed := make_own()).load_state_dict(states[0])
+    assert torch.cat(list(resumed)).tolist() == [0, 1, 2, 3]
 
 
 def test_a_lightning_checkpoint_from_a_loader_with_no_state_loads(tmp_path):

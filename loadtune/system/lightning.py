@@ -1,15 +1,19 @@
 """What loadtune knows of Lightning, which it never imports."""
 
+import inspect
 import os
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from loadtune.system import devices
 
-_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)
+_COMBINED_LOADERS = tuple(f"{package}.utilities.combined_loader" for package in _PACKAGES)
 
 
 def has_train_loader(item: Any) -> bool:
@@ -41,28 +45,33 @@ def move(module: Any, optimizers: Iterable[Any], device: torch.device) -> None:
 class Progress(NamedTuple):
     """How far a Trainer has come in its epoch."""
 
-    batches: int
-    # Whether it has had as many as `limit_train_batches` and the loaders' lengths allow.
-    is_at_limit: bool
-    # Whether it has begun the epoch, and will ask its loaders for more of it.
-    is_under_way: bool
+    has_begun: bool
+    # By `limit_train_batches` or by another loader's end, this may come before a loader's own.
+    has_ended: bool
+    # Whether it has fetched a batch ahead, as it does where a loader has no length.
+    holds_a_batch: bool
 
 
 def progress() -> Progress | None:
-    """Of the Trainer that this call comes from, if any."""
-    if (trainer := calling_trainer()) is None:
+    """Of the Trainer that is asking its training loaders for their states, if any."""
+    trainer = calling_trainer()
+    if trainer is None or not _frames_in(_COMBINED_LOADERS):
         return None
     batches = trainer.fit_loop.epoch_loop.batch_progress
     had = batches.current.ready
-    is_at_limit = had >= trainer.num_training_batches
-    return Progress(had, is_at_limit, had > 0 and not (is_at_limit or batches.is_last_batch))
+    has_ended = had >= trainer.num_training_batches or (had > 0 and batches.is_last_batch)
+    holds_a_batch = bool(getattr(trainer.fit_loop._data_fetcher, "batches", None))
+    return Progress(had > 0, has_ended, holds_a_batch)
 
 
 def calling_trainer() -> Any:
     """None unless this call comes from a Lightning Trainer's loops."""
-    for frame, _ in traceback.walk_stack(None):
-        if str(frame.f_globals.get("__name__")).startswith(_LOOPS):
-            trainer = getattr(frame.f_locals.get("self"), "trainer", None)
-            if trainer is not None:
-                return trainer
+    for frame in _frames_in(_LOOPS):
+        if (trainer := getattr(frame.f_locals.get("self"), "trainer", None)) is not None:
+            return trainer
     return None
+
+
+def _frames_in(modules: tuple[str, ...]) -> list[FrameType]:
+    stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [frame for frame in stack if str(frame.f_globals.get("__name__")).startswith(modules)]

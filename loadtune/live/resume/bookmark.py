@@ -224,17 +224,17 @@ class Bookmark:
 
 def _as_lightning_has_it(place: Place | None, fit: lightning.Progress | None) -> tuple[bool, bool]:
     """Whether it holds a batch back, as it does where it cannot tell which is the last; and
-    whether its limit on batches has ended the epoch."""
+    whether it has ended the epoch before this loader did."""
     if place is None or place.is_complete or fit is None:
         return False, False
-    return place.batches == fit.batches + 1, fit.is_at_limit
+    return fit.holds_a_batch and place.batches > 0, fit.has_ended
 
 
 def _ending_of(place: Place | None, fit: lightning.Progress | None) -> SavedEnding | None:
     """Lightning comes back to a pass for as long as any of its loaders has batches for it."""
     if place is None or not place.batches:
         return None
-    is_in_pass = not place.is_complete if fit is None else fit.is_under_way
+    is_in_pass = not place.is_complete if fit is None else fit.has_begun and not fit.has_ended
     if not is_in_pass:
         return None
     return {"epochs": dict(place.epochs), "was_set": False, "is_due": fit is not None}

@@ -81,8 +81,9 @@ class StreamDraws:
         )
 
     def _read(self) -> dict[str, Any]:
-        # NumPy is slow to give its state, and most loops leave it as it is.
-        if (raw := numpy_bytes()) != self._numpy[0]:
+        # NumPy is slow to give its state, and most streams leave it as it is. The bytes leave out
+        # the spare normal number, which matters once the stream shares the generator.
+        if (raw := numpy_bytes()) != self._numpy[0] or "numpy" in self._left:
             self._numpy = raw, np.random.get_state(legacy=False)
         torch_state = torch.default_generator.get_state()
         return {"torch": torch_state, "python": random.getstate(), "numpy": self._numpy[1]}
@@ -100,7 +101,8 @@ def _are_equal(one: Any, other: Any) -> bool:
         return one.numpy().tobytes() == other.numpy().tobytes()
     if isinstance(one, dict) and one is not other:
         pairs = zip(one["state"].values(), other["state"].values(), strict=True)
-        return all(np.array_equal(*pair) for pair in pairs)
+        is_spare_alike = one["has_gauss"] == other["has_gauss"]
+        return is_spare_alike and all(np.array_equal(*pair) for pair in pairs)
     return one is other or one == other
 
 
