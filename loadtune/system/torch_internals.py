@@ -1,5 +1,6 @@
 """Every private name of torch and multiprocessing that loadtune uses. Each has a test."""
 
+import atexit
 import multiprocessing
 import os
 import select
@@ -25,6 +26,7 @@ T_co = TypeVar("T_co", covariant=True)
 # Rule of thumb: a living writer is seldom this slow, and is then only waited for again.
 _READ_POLL_MILLISECONDS = 200
 _NOT_WAITED_FOR = SimpleNamespace(join=lambda timeout=None: None, is_alive=lambda: False)
+_stopped_at_exit: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def pin_batch(batch: Any) -> Any:
@@ -94,6 +96,25 @@ def ask_workers_to_stop(iterator: Any) -> None:
     """torch's own shutdown, without its wait of 5 s for each worker that is busy."""
     iterator._workers = [_NOT_WAITED_FOR] * len(iterator._workers)
     iterator._shutdown_workers()
+
+
+def stop_workers_at_exit(iterator: Any) -> None:
+    """For pinned, persistent workers. At exit, torch 2.11 waits 5 s for each of them, and has not
+    asked them to stop. The hook that was registered last runs first."""
+    _stopped_at_exit.add(iterator)
+    atexit.unregister(_stop_workers)
+    atexit.register(_stop_workers)
+
+
+def _stop_workers() -> None:
+    for iterator in list(_stopped_at_exit):
+        iterator._shutdown_workers()
+
+
+def release_worker(process: Any) -> None:
+    """Closes the descriptors of one that has ended. torch 2.11 may keep it, to join it at exit."""
+    process._popen.close()
+    vars(process).update(vars(_NOT_WAITED_FOR))
 
 
 def disarm_half_built_iterator(error: BaseException) -> None:

@@ -148,6 +148,8 @@ class Workers:
                 torch_internals.disarm_half_built_iterator(error)
                 raise
             torch_internals.report_deaths_in_next(self._iterator)
+        if self._loader.persistent_workers and self._loader.pin_memory:
+            torch_internals.stop_workers_at_exit(self._iterator)
 
     def hand_out(self) -> None:
         """For workers that were started before their sampler had anything to give."""
@@ -214,6 +216,7 @@ class Workers:
                     process.kill()
                 for process in processes:
                     process.join()
+                    torch_internals.release_worker(process)
                 for queue in self._context.queues:
                     queue.cancel_join_thread()
                     queue.close()

@@ -2,6 +2,10 @@
 
 import gc
 import mmap
+import multiprocessing
+import os
+import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -84,6 +88,55 @@ def test_on_hardware_another_gpu_is_the_only_one_with_a_context(script):
     """)
     done = python(path)
     assert done.stdout.split() == ["False"], done.stderr
+
+
+KEPT_UNTIL_EXIT = """
+import atexit, contextlib, sys, loadtune, torch
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Iterator
+from tests.fake_gpu import FakeGpu
+
+def start_as_torch_2_11_does(iterator, loader, start=Iterator.__init__):
+    start(iterator, loader)
+    for worker in iterator._workers:
+        atexit.register(lambda worker: print("waits" if worker.is_alive() else "ends"), worker)
+
+Iterator.__init__ = start_as_torch_2_11_does
+config = loadtune.Config(num_workers=2, pin_memory=True, persistent_workers=True)
+with FakeGpu().installed() if sys.argv[1] == "True" else contextlib.nullcontext():
+    loaders = [loadtune.DataLoader(range(8), 2, config=config) for _ in range(2)]
+    assert all(len(list(loader)) == 4 for loader in loaders)
+"""
+
+
+@pytest.mark.fork
+def test_a_script_does_not_wait_for_pinned_persistent_workers_at_exit(any_gpu, script):
+    done = python(script(KEPT_UNTIL_EXIT), any_gpu is not None)
+    assert done.stdout.split() == ["ends"] * 4 and not done.returncode, done.stderr
+
+
+@pytest.mark.fork
+def test_workers_that_torch_keeps_for_the_exit_keep_no_descriptor(any_gpu):
+    def run_and_close():
+        config = loadtune.Config(num_workers=4, pin_memory=True, persistent_workers=True)
+        loader = loadtune.DataLoader(range(8), 2, config=config)
+        list(loader)
+        kept.extend(multiprocessing.active_children())
+        loader.close()
+
+    def pipes():
+        gc.collect()
+        links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
+        return sum(Path(link).is_fifo() for link in links)
+
+    kept = []
+    run_and_close()
+    before = pipes()
+    run_and_close()
+    deadline = time.monotonic() + 10
+    # Each queue's thread closes its pipe as it ends.
+    while pipes() > before and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(kept) == 8 and pipes() <= before
 
 
 @pytest.mark.slow
