@@ -36,6 +36,17 @@ def test_text_opens_with_verdict_reason_and_settings():
     assert text.index("Why:") < text.index("num_workers=8") < text.index("Spread")
 
 
+@pytest.mark.parametrize(
+    ("text", "copies"),
+    [("x" * 2**23, 1), (" " * 2**23 + "x", 1), ("\n" * 2**22, 1), ("x" * 9000, 1000)],
+    ids=["one word", "spaces", "lines", "many findings"],
+)
+def test_text_of_any_length_is_cut_short(text, copies):
+    findings = tuple(finding("workers-fail", f"{number}{text}") for number in range(copies))
+    shown = str(Result(replace(RECORD, findings=findings)))
+    assert len(shown) < 2**20 and ("more characters" in flat(shown) or "too long" in shown)
+
+
 def test_the_users_text_stays_text():
     text, page = str(Result(FULL)), Result(FULL).to_html()
     assert NASTY in text and "\x1b" not in text and max(map(len, text.splitlines())) <= 80
