@@ -81,9 +81,9 @@ class StreamDraws:
         )
 
     def _read(self) -> dict[str, Any]:
-        # NumPy is slow to give its state, and most streams leave it as it is. The bytes leave out
-        # the spare normal number, which matters once the stream shares the generator.
-        if (raw := numpy_bytes()) != self._numpy[0] or "numpy" in self._left:
+        # NumPy is slow to give its state, and most streams leave it as it is. A spare normal number
+        # can be drawn with no change to the bytes.
+        if (raw := numpy_bytes()) != self._numpy[0] or self._numpy[1]["has_gauss"]:
             self._numpy = raw, np.random.get_state(legacy=False)
         torch_state = torch.default_generator.get_state()
         return {"torch": torch_state, "python": random.getstate(), "numpy": self._numpy[1]}
