@@ -8,7 +8,7 @@ demo: $(VENV)/.has-loadtune
 	$(BIN)/loadtune demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not slow and not alone"
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow

@@ -93,6 +93,9 @@ def _run_live(
     options: argparse.Namespace, scratch: Path, device: torch.device, cores: float
 ) -> None:
     works = {name: JOBS[name].make(scratch, device) for name in options.live_jobs}
+    if options.short:
+        # This shortens only the search for the best stock setting.
+        works = {name: replace(work, epochs=1) for name, work in works.items()}
 
     def best(name: str) -> Config:
         _warm_up(works[name])

@@ -47,25 +47,26 @@ class Outcome(NamedTuple):
 
 
 def steps(has_gpu: bool, cores: float) -> list[Step]:
-    # Other test files import libraries that a GPU machine may lack.
-    paths = sorted((ROOT / "tests").rglob("test_*.py"))
-    files = [str(p.relative_to(ROOT)) for p in paths if _has_gpu_tests(p.read_text("utf-8"))]
-    tests = [sys.executable, "-m", "pytest", "-q", "-rfEsp", "--tb=short", *files]
-    tests.append("--show-capture=no")
-    tests += ["-m", "gpu" if has_gpu else "stand_in", "--continue-on-collection-errors"]
+    tests = _pytest("gpu and not alone" if has_gpu else "stand_in", r"mark\.gpu\b|\bany_gpu\b")
+    timed = [Step("timed tests", _pytest("alone", r"mark\.alone\b"), 0.04)] if has_gpu else []
     if importlib.util.find_spec("xdist") is not None:
         tests += ["-n", "4" if cores >= 8 else "2", "--dist", "worksteal"]
     bench = [sys.executable, "-m", "benchmarks.gpu", "--short", "--parts"]
     return [
-        Step("tests", tests, 0.3),
-        Step("picks", [*bench, "picks"], 0.17),
-        Step("live", [*bench, "live"], 0.23),
-        Step("epochs", [*bench, "epochs"], 0.3),
+        Step("tests", tests, 0.24),
+        *timed,
+        Step("picks", [*bench, "picks"], 0.21),
+        Step("live", [*bench, "live"], 0.22),
+        Step("epochs", [*bench, "epochs"], 0.29),
     ]
 
 
-def _has_gpu_tests(text: str) -> bool:
-    return re.search(r"mark\.gpu\b|\bany_gpu\b", text) is not None
+def _pytest(marks: str, pattern: str) -> list[str]:
+    """For the test files that hold `pattern`. Others import libraries that a machine may lack."""
+    paths = sorted((ROOT / "tests").rglob("test_*.py"))
+    files = [str(p.relative_to(ROOT)) for p in paths if re.search(pattern, p.read_text("utf-8"))]
+    options = ["-q", "-rfEsp", "--tb=short", "--show-capture=no", "--continue-on-collection-errors"]
+    return [sys.executable, "-m", "pytest", *options, "-m", marks, *files]
 
 
 def describe_machine(has_gpu: bool) -> str:

@@ -37,4 +37,5 @@ def test_the_steps_share_all_of_the_time_and_reach_every_gpu_test():
     steps = verify.steps(True, 16)
     assert abs(sum(step.share for step in steps) - 1) < 1e-9
     named = {part.replace("\\", "/") for part in steps[0].command}
-    assert {"tests/gpu/test_step.py", "tests/levers/test_resident.py", "gpu"} <= named
+    assert {"tests/gpu/test_step.py", "tests/levers/test_resident.py"} <= named
+    assert steps[1].command[-1].endswith("test_gpu_timing.py") and "-n" not in steps[1].command

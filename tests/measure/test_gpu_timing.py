@@ -71,6 +71,7 @@ def test_with_no_way_to_measure_busy_time_it_is_not_zero(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("waits", [False, True])
 @pytest.mark.parametrize("size", [64, 4096])
 def test_on_hardware_busy_time_agrees_with_the_profiler(size, waits):
