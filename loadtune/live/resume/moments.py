@@ -130,10 +130,10 @@ class Shufflers:
         if self.generator is not None:
             yield "loader", self.generator
         for depth, layer in self.layers.items():
-            yield from ((depth + name, each) for name, each in own_generators(layer).items())
+            yield from ((depth + name, each) for name, each in named_generators(layer).items())
 
 
-def own_generators(item: Any) -> dict[str, Any]:
+def named_generators(item: Any) -> dict[str, Any]:
     """By their attributes' names, each after a dot."""
     return {f".{name}": value for name, value in attributes(item).items() if is_generator(value)}
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.live.resume.moments import has_state, own_generators, to_text
+from loadtune.live.resume.moments import has_state, named_generators, to_text
 from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.stream_draws import StreamDraws
 from loadtune.pipeline.source import Source
@@ -141,7 +141,7 @@ class StreamPass(Iterator[Marked]):
         return _pickled(state=state_of(dataset), at=self.batches), check
 
     def _own_generators(self) -> dict[str, str]:
-        found = own_generators(self.source.dataset).items()
+        found = named_generators(self.source.dataset).items()
         return {name: to_text(generator_state(generator)) for name, generator in found}
 
 

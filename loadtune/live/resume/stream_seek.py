@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from loadtune.live.resume.moments import GLOBALS, from_text, has_state, own_generators
+from loadtune.live.resume.moments import GLOBALS, from_text, has_state, named_generators
 from loadtune.live.resume.stream_draws import OPENING, replay_draws
 from loadtune.live.resume.stream_pass import (
     StreamPass,
@@ -111,7 +111,7 @@ class Seeker:
             item.load_state_dict(copy.deepcopy(state))
 
     def _set_generators(self, states: dict[str, str]) -> None:
-        own = own_generators(self._dataset)
+        own = named_generators(self._dataset)
         for name, text in states.items():
             if name in GLOBALS:
                 GLOBALS[name].set(from_text(text))
