@@ -130,6 +130,10 @@ def test_a_checkpoint_is_neither_overwritten_nor_deleted(change, tmp_path):
     assert (tmp_path / "best.pt").read_text() == "weights"
 
 
+def write_by_command(path):
+    subprocess.run([sys.executable, "-Sc", f"open({path!r}, 'x')"], check=True)
+
+
 def test_a_step_may_delete_what_its_command_wrote_beside_a_temporary_file():
     outputs = Journal()
 
@@ -137,11 +141,24 @@ def test_a_step_may_delete_what_its_command_wrote_beside_a_temporary_file():
         if not outputs:
             with tempfile.NamedTemporaryFile(suffix=".ptx") as source:
                 outputs.append(f"{source.name}.o")
-                subprocess.run([sys.executable, "-Sc", f"open({outputs[0]!r}, 'x')"], check=True)
+                write_by_command(outputs[0])
             os.remove(outputs[0])
 
     tune_with(assemble_once)
     assert not os.path.exists(outputs[0])
+
+
+def test_a_step_may_delete_a_temporary_folder_that_its_command_wrote_in():
+    folders = Journal()
+
+    def compile_a_header(loss):
+        if not folders:
+            with tempfile.TemporaryDirectory() as folder:
+                folders.append(folder)
+                write_by_command(os.path.join(folder, "header.i"))
+
+    tune_with(compile_a_header)
+    assert not os.path.exists(folders[0])
 
 
 def test_an_older_temporary_file_is_not_deleted():

@@ -35,12 +35,15 @@ class UndoingPolicy(WritePolicy):
         return True
 
     def is_own(self, path: str) -> bool:
-        folder, name = os.path.split(path)
-        # No call of Python's makes such a file. Triton's assembler writes one for each kernel.
-        is_commands_output = folder == self._temp_folder and self.is_unique(name)
-        # A library may download weights into its cache at the first step.
+        """A library may download weights into its cache at the first step."""
         is_cached = ".cache" in path.split(os.sep)
-        return is_commands_output or is_cached or super().is_own(path)
+        return is_cached or self._is_commands_output(path) or super().is_own(path)
+
+    def _is_commands_output(self, path: str) -> bool:
+        """Whether it is a temporary file that is named after one of the step's. No call of Python's
+        shows that being made. Triton's assembler writes one for each kernel."""
+        folder, name = os.path.split(path)
+        return folder == self._temp_folder and self.is_unique(name) and os.path.isfile(path)
 
     def undo(self) -> None:
         """A new file that is still open stays, or all that is written to it later would be lost."""
