@@ -124,9 +124,11 @@ def children():
     for child in psutil.Process().children(recursive=True):
         try:
             command = " ".join(child.cmdline())
+            # A fork server's children have its command line.
+            is_server = "forkserver import main" in command and child.ppid() == os.getpid()
         except psutil.Error:
-            command = "zombie"
-        if "resource_tracker" not in command and "forkserver import main" not in command:
+            command, is_server = "zombie", False
+        if "resource_tracker" not in command and not is_server:
             found.append(child)
     return found
 

@@ -173,6 +173,7 @@ def test_what_a_worker_imports_is_light():
     assert not {"optuna", "rich", "jinja2"} & set(done.stdout.split())
 
 
+@pytest.mark.fork
 def test_verbose_tells_decisions_on_standard_error_and_keeps_the_users_text_as_text(script):
     path = script("""
         import os

@@ -1,5 +1,6 @@
 """However a script ends under `loadtune run`, it ends as it would alone, and the report is kept."""
 
+import contextlib
 import json
 import os
 import signal
@@ -45,7 +46,9 @@ def started(tmp_path):
 
     yield start
     for job in jobs:
-        job.kill()
+        # Under a fork server, torch's own workers outlive a script that is killed.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(job.pid, signal.SIGKILL)
         job.communicate()
 
 

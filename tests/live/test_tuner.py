@@ -65,6 +65,7 @@ def test_unsafe_settings_of_the_users_own_are_left_with_a_warning(tmp_path):
     assert loader.result.config.num_workers == 0 and loader.result.findings[0].severity == "error"
 
 
+@pytest.mark.fork
 def test_changes_in_place_stop_piling_up():
     data = np.zeros((40, 2))
     loader = loadtune.DataLoader(samples.Mutating(data, wait=0.01), 2, epochs=100)
@@ -163,6 +164,7 @@ def test_a_result_from_another_machine_or_batch_size_warns():
         loadtune.DataLoader(Numbers(), 32, config=loadtune.Result(elsewhere))
 
 
+@pytest.mark.fork
 def test_training_goes_on_if_the_screen_itself_fails(monkeypatch):
     monkeypatch.setattr("loadtune.screen.checks.judge", None)
     loader = loadtune.DataLoader(Numbers(wait=0.005), 4, epochs=100)
