@@ -32,6 +32,7 @@ from tests.helpers import (
     result_for,
     screen,
     screened,
+    seed_all,
     tune,
 )
 from tests.samples import Numbers, Reads
@@ -107,6 +108,8 @@ def test_the_parameters_of_a_transform_that_is_seldom_called_are_no_cache(seed):
     "make", [Noise, *(pytest.param(m, marks=pytest.mark.examples) for m in (Albumentations, monai))]
 )
 def test_the_printed_worker_init_fn_works_when_pasted(make):
+    # The workers' seeds come from this one. About 1 in 10, such as 0, meets MONAI's false alarm.
+    seed_all(1)
     dataset = Transformed(make(), length=32)
     loader = loadtune.DataLoader(dataset, 4, num_workers=2)
     with pytest.warns(UserWarning, match="its own generator"):
