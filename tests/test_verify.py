@@ -38,4 +38,5 @@ def test_the_steps_share_all_of_the_time_and_reach_every_gpu_test():
     assert abs(sum(step.share for step in steps) - 1) < 1e-9
     named = {part.replace("\\", "/") for part in steps[0].command}
     assert {"tests/gpu/test_step.py", "tests/levers/test_resident.py"} <= named
+    assert "gpu and not alone" in named and "alone" in steps[1].command
     assert steps[1].command[-1].endswith("test_gpu_timing.py") and "-n" not in steps[1].command

@@ -13,8 +13,8 @@ from loadtune.system.rng import RngState, branch_rngs, may_borrow_rngs, rng_kept
 from loadtune.system.snapshot import (
     generator_state,
     is_generator,
+    is_same_state,
     set_generator_state,
-    state_digest,
 )
 
 # These draw from the global generators only when they are first asked.
@@ -72,7 +72,8 @@ class SamplerEpoch:
         self._states.clear()
 
     def broken_off(self) -> None:
-        """Takes back the draws for keys that the loop never had, back to the last by others."""
+        """Takes back the draws for keys that the loop never had. Where other code has drawn from
+        the same generator, its draws and all earlier ones stay."""
         if len(self._states) > 1 and not self._others_have_drawn():
             for generator, state in zip(self._generators, self._states[0][1], strict=True):
                 set_generator_state(generator, state)
@@ -96,14 +97,11 @@ class SamplerEpoch:
         self._states.append((number + 1, self._read_states()))
 
     def _others_have_drawn(self) -> bool:
-        return _digests(self._states[-1][1]) != _digests(self._read_states())
+        _, noted = self._states[-1]
+        return not all(map(is_same_state, noted, self._read_states()))
 
     def _read_states(self) -> list[Any]:
         return [generator_state(generator) for generator in self._generators]
-
-
-def _digests(states: list[Any]) -> list[int]:
-    return list(map(state_digest, states))
 
 
 def is_plain(index_sampler: Any) -> bool:

@@ -49,6 +49,19 @@ def state_digest(state: Any) -> int:
     return zlib.crc32(pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state))
 
 
+def is_same_state(one: Any, other: Any) -> bool:
+    """Whether two states of a generator are equal. Much quicker than comparing their digests."""
+    if one is other:
+        return True
+    if isinstance(one, torch.Tensor):
+        return one.numpy().tobytes() == other.numpy().tobytes()
+    if isinstance(one, np.ndarray):
+        return np.array_equal(one, other)
+    if isinstance(one, dict):
+        return all(is_same_state(part, other.get(name)) for name, part in one.items())
+    return one == other
+
+
 def is_generator(item: Any) -> bool:
     return isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom)
 

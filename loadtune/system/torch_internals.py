@@ -99,9 +99,9 @@ def ask_workers_to_stop(iterator: Any) -> None:
 
 
 def stop_workers_at_exit(iterator: Any) -> None:
-    """For pinned, persistent workers. At exit, torch 2.11 waits 5 s for each of them, and has not
-    asked them to stop. The hook that was registered last runs first."""
+    """Stops pinned, persistent workers at exit, before torch 2.11 would wait 5 s for each."""
     _stopped_at_exit.add(iterator)
+    # The hook that was registered last runs first, and torch has just registered its own.
     atexit.unregister(_stop_workers)
     atexit.register(_stop_workers)
 
@@ -112,7 +112,7 @@ def _stop_workers() -> None:
 
 
 def release_worker(process: Any) -> None:
-    """Closes the descriptors of one that has ended. torch 2.11 may keep it, to join it at exit."""
+    """Closes the pipes of a worker that has ended. torch 2.11 keeps it until exit, to join it."""
     process._popen.close()
     vars(process).update(vars(_NOT_WAITED_FOR))
 

@@ -138,7 +138,8 @@ class Workers:
         if self._iterator is not None:
             # Resuming persistent workers cannot be retried after a time-out.
             torch_internals.set_timeout(self._iterator, 0)
-        forks = self._method == "fork" and self._iterator is None
+        starts_workers = self._iterator is None
+        forks = self._method == "fork" and starts_workers
         held = signals_held() if forks and not self._asked else contextlib.nullcontext()
         with ctrl_c_deferred() if self._method == "fork" else contextlib.nullcontext():
             try:
@@ -148,7 +149,7 @@ class Workers:
                 torch_internals.disarm_half_built_iterator(error)
                 raise
             torch_internals.report_deaths_in_next(self._iterator)
-        if self._loader.persistent_workers and self._loader.pin_memory:
+        if starts_workers and self._loader.persistent_workers and self._loader.pin_memory:
             torch_internals.stop_workers_at_exit(self._iterator)
 
     def hand_out(self) -> None:

@@ -87,9 +87,12 @@ def test_no_child_of_a_loader_frees_inherited_garbage(aborted, dataset, settings
     assert not aborted.exists() and "workers-fail" not in codes(loader.result)
 
 
+# Python 3.12 begins with some objects frozen.
+FROZEN_AT_START = gc.get_freeze_count()
+
+
 def collector_state():
-    # Python 3.12 begins with some hundreds of objects frozen.
-    return gc.isenabled(), gc.get_freeze_count() > 10_000
+    return gc.isenabled(), gc.get_freeze_count() > FROZEN_AT_START
 
 
 @pytest.mark.fork

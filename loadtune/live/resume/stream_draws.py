@@ -10,6 +10,7 @@ import torch
 from loadtune.live.resume.moments import GLOBALS, from_text, to_text
 from loadtune.records.loader_state import SavedDraw
 from loadtune.system.rng import branch_rngs, may_borrow_rngs, rng_kept
+from loadtune.system.snapshot import is_same_state
 from loadtune.system.twisters import numpy_bytes
 
 # Counted among a pass's batches, this is the call of `iter`.
@@ -36,7 +37,7 @@ class StreamDraws:
     def __enter__(self) -> None:
         self._before = self._read()
         for name, left in self._left.items():
-            is_shared = name not in self._branched and not _are_equal(self._before[name], left)
+            is_shared = name not in self._branched and not is_same_state(self._before[name], left)
             if is_shared and may_borrow_rngs():
                 # After resuming, the generator may only not have been restored.
                 self._left[name] = left if self._has_resumed else _branch_of(name, left)
@@ -51,7 +52,7 @@ class StreamDraws:
             if name in self._branched:
                 self._left[name] = state
                 GLOBALS[name].set(self._before[name])
-            elif not _are_equal(state, self._before[name]):
+            elif not is_same_state(state, self._before[name]):
                 if name not in self._left:
                     self._note(name, self._before[name])
                 self._left[name] = state
@@ -94,16 +95,6 @@ def replay_draws(log: Iterable[SavedDraw], batch: int) -> None:
     for draw in log:
         if draw["batch"] == batch:
             GLOBALS[draw["generator"]].set(from_text(draw["state"]))
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    if isinstance(one, torch.Tensor):
-        return one.numpy().tobytes() == other.numpy().tobytes()
-    if isinstance(one, dict) and one is not other:
-        pairs = zip(one["state"].values(), other["state"].values(), strict=True)
-        is_spare_alike = one["has_gauss"] == other["has_gauss"]
-        return is_spare_alike and all(np.array_equal(*pair) for pair in pairs)
-    return one is other or one == other
 
 
 def _branch_of(name: str, state: Any) -> Any:

@@ -40,8 +40,8 @@ class UndoingPolicy(WritePolicy):
         return is_cached or self._is_commands_output(path) or super().is_own(path)
 
     def _is_commands_output(self, path: str) -> bool:
-        """Whether it is a temporary file that is named after one of the step's. No call of Python's
-        shows that being made. Triton's assembler writes one for each kernel."""
+        """Whether a subprocess wrote it beside a temporary file of the step's, as Triton's
+        assembler does. The audit hook cannot see that, so the name has to tell."""
         folder, name = os.path.split(path)
         return folder == self._temp_folder and self.is_unique(name) and os.path.isfile(path)
 
