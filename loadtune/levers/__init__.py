@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from loadtune.cache import room
 from loadtune.levers.across_epochs import AcrossEpochs
 from loadtune.levers.channels_last import ChannelsLast
 from loadtune.levers.compile import Compile
@@ -29,7 +30,7 @@ from loadtune.records.log import log
 from loadtune.records.record import Machine, Savings, Work
 from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.search.space import Space
-from loadtune.system import limits, store_room, torch_internals
+from loadtune.system import limits, torch_internals
 
 # Each builds on those before it.
 LEVERS = (
@@ -54,8 +55,8 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
     log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
     space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
-    space.claimed_bytes = store_room.claimed()
-    space.cache_sharers = store_room.sharers(job.is_sharded)
+    space.claimed_bytes = room.claimed()
+    space.cache_sharers = room.sharers(job.is_sharded)
     return space
 
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Plan, Savings, Space
-from loadtune.levers.rewired import STATEFUL
 from loadtune.pipeline.keys import Feed, Request
 from loadtune.pipeline.readers import MakeReader, ReaderWrapper
 from loadtune.pipeline.source import Halting
@@ -50,7 +49,7 @@ class AcrossEpochs(Lever):
         return [True] if is_usual and not self.why_not_with(base, Savings()) else []
 
     def objection(self, config: Config, space: Space, headroom: float) -> Finding | None:
-        return next((h.finding for h in space.hazards if h.finding.code in STATEFUL), None)
+        return space.stateful_finding()
 
     def install(self, plan: Plan) -> Plan:
         return replace(plan, reader=partial(_Ahead, plan.reader), keeps_reader=True)

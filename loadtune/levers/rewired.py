@@ -3,15 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
+from loadtune.cache.store import Store
 from loadtune.levers.lever import Config, CostModel, Job, Lever, Plan, Savings, Space
+from loadtune.pipeline.sending import PIPED_BYTES
 from loadtune.records.config import DEFAULT_PREFETCH, kind_of
 from loadtune.records.findings import Finding
 from loadtune.rewiring.reading import RewiredFetcher, Rewiring
 from loadtune.screen.tensors import plain_tensors
-from loadtune.system.store import Store
 
-# With these, reading has effects that count, or depends on where it is done.
-STATEFUL = ("dataset-mutates", "order-dependent", "shared-state", "keeps-state", "needs-workers")
 # Round figures: stacking samples into fresh memory.
 _COLLATED_BYTES_PER_SECOND, _COLLATING_SECONDS = 3e9, 3e-6
 
@@ -31,7 +30,7 @@ class RewiringLever(Lever):
         return "the dataset reads whole batches, with __getitems__" if is_batchwise else None
 
     def objection(self, config: Config, space: Space, headroom: float) -> Finding | None:
-        return next((h.finding for h in space.hazards if h.finding.code in STATEFUL), None)
+        return space.stateful_finding()
 
     def builds_on(self, base: Config, space: Space) -> bool:
         """Leaves out queues of other depths, which would multiply the candidates for little."""
@@ -46,7 +45,8 @@ def rewired(plan: Plan, store: Store | None, finishes: bool) -> Plan:
     make = partial(Rewiring, lessons, store, finishes, remakes=not holdings.is_trial)
     rewiring = holdings.kept((Rewiring, store, finishes), make)
     fetcher = partial(RewiredFetcher, rewiring)
-    return replace(plan, fetcher=fetcher, for_threads=rewiring.for_threads, finishes=finishes)
+    plan = replace(plan, fetcher=fetcher, for_threads=rewiring.for_threads)
+    return replace(plan, finishes=finishes, piped_bytes=PIPED_BYTES)
 
 
 def collating_seconds(model: CostModel) -> float:

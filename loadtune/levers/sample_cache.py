@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from loadtune.cache import room
+from loadtune.cache.store import Store
 from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
 from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
 from loadtune.levers.workers import memory_needed
@@ -16,13 +18,12 @@ from loadtune.records import units
 from loadtune.records.findings import finding
 from loadtune.records.log import log
 from loadtune.records.record import Work
+from loadtune.rewiring.notices import NoticeBoard
 from loadtune.rewiring.reading import REMAKE_EVERY
 from loadtune.state.cells import ANY_KEY, shortest_path
 from loadtune.state.graph import Graph
 from loadtune.state.watch import Watch
-from loadtune.system import store_room
 from loadtune.system.machine import look_at_machine
-from loadtune.system.store import Store
 
 _MIB = 2**20
 # An entry's name, its lengths and its share of the index.
@@ -59,9 +60,9 @@ class SampleCache(RewiringLever):
         own = max(space.measured_worker_bytes, space.dataset_bytes)
         reserved = memory_needed(base, space.machine.start_method, work.batch_bytes or 0, own)
         free = space.machine.memory_free_bytes or 0
-        room = (max(0, free - reserved) // 2 - space.claimed_bytes) * space.cache_sharers
+        spare_room = (max(0, free - reserved) // 2 - space.claimed_bytes) * space.cache_sharers
         size = min(
-            wanted, room // _MIB * _MIB, wanted if work.max_cache is None else work.max_cache
+            wanted, spare_room // _MIB * _MIB, wanted if work.max_cache is None else work.max_cache
         )
         return [size] if size > 2 * savings.kept_bytes else []
 
@@ -136,7 +137,7 @@ class _Cache:
         )
         is_shared = holdings.is_sharded and savings.fingerprint
         name = f"{type(source.dataset).__name__} {entries} {savings.fingerprint}"
-        self.store = store_room.claim(size, entries, reserved, name if is_shared else None)
+        self.store = room.claim(size, entries, reserved, name if is_shared else None)
         if self.store is None:
             self._on_lapse(finding("cache-stopped", "There is no room for the sample cache."))
         else:
@@ -151,7 +152,7 @@ class _Cache:
             self._watch = Watch(graph, has_modes=False)
         elif changes := self._watch.changes(paced=paced):
             path = shortest_path(changes)
-            self.store.post(stop=f"The loop has changed {path}, which reading uses.")
+            NoticeBoard(self.store).post(stop=f"The loop has changed {path}, which reading uses.")
         self.look()
 
     def note_own_writes(self) -> None:
@@ -160,8 +161,9 @@ class _Cache:
         self._scratch.update(cell.path.removesuffix(ANY_KEY) for cell in changes)
 
     def look(self) -> None:
-        if self.store is not None and self.store.version != self._version:
-            self._version, notice = self.store.notice()
+        board = self.store and NoticeBoard(self.store)
+        if board is not None and board.version != self._version:
+            self._version, notice = board.read()
             if notice.stop is not None:
                 self.store = self._watch = None
                 self._on_lapse(finding("cache-stopped", notice.stop))

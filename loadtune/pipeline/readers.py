@@ -96,6 +96,8 @@ class Plan:
     finishes: bool = False
     # The most batches to have in hand while all come from a cache.
     warm_depth: float = math.inf
+    # Tensors up to this size leave a worker through its pipe. With 0, all travel as torch's do.
+    piped_bytes: int = 0
     holdings: Holdings = field(default_factory=Holdings)
 
     def pinned(self, fetched: FetchedBatch) -> FetchedBatch:

@@ -250,6 +250,8 @@ class Hazard:
     # False where the settings are only unproven or wasteful: the user's own then stand.
     harmful: bool = True
     max_in_flight: int | None = None
+    # Set where workers are needed, but were seen to give the samples that the loop's process does.
+    samples_agree: bool = False
 
     def covers(self, config: Config) -> bool:
         return (

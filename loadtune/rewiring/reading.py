@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from loadtune.cache.store import Store
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.sending import PIPED_BYTES
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
 from loadtune.rewiring import tables
+from loadtune.rewiring.notices import NoticeBoard
 from loadtune.rewiring.packing import Packed, exact_digest
 from loadtune.rewiring.proof import is_blank
 from loadtune.rewiring.recording import DRAWS, Recording, contents, replay
@@ -21,7 +22,6 @@ from loadtune.rewiring.tokens import Touched
 from loadtune.rewiring.views import Path, view_of
 from loadtune.rewiring.wiring import Wiring
 from loadtune.system.rng import may_borrow_rngs
-from loadtune.system.store import Store
 
 # Hits 1, 2, 4 and so on are made again, and then one in this many: a fifth of a percent.
 REMAKE_EVERY = 512
@@ -58,6 +58,7 @@ class RewiredDataset:
 
     def __init__(self, dataset: Any, rewiring: Rewiring, is_alone: bool) -> None:
         self.wiring, self._store = rewiring.wiring(dataset), rewiring.store
+        self._board = rewiring.store and NoticeBoard(rewiring.store)
         self._is_alone, self.remakes = is_alone, rewiring.remakes
         # Not through `self`: a cycle would keep the cache's memory after its loader has gone.
         self._now = now = threading.local()
@@ -79,7 +80,7 @@ class RewiredDataset:
         self.misses += entry is None
         if store is None or not name:
             return self._read(key, keeps=False)[0]
-        if entry is not None and not self._is_due(store):
+        if entry is not None and not self._is_due():
             sample, unfinished = replay(self.wiring, entry)
             self.unfinished.add(unfinished)
             return sample
@@ -90,10 +91,10 @@ class RewiredDataset:
             self._keep_if_proved(store, name, fresh)
         elif entry is not None and self._differs(entry, fresh):
             why = f": {self.why_not}" if fresh is None else ""
-            store.post(stop=f"Sample {key!r:.60} was not the same when it was made again{why}.")
+            self._post(stop=f"Sample {key!r:.60} was not the same when it was made again{why}.")
         elif self.why_not == DRAWS and self.wiring.keeps_state and self._is_alone:
             # That may be by a count of reads, which hits would not keep.
-            store.post(stop="The dataset draws random numbers only now and then.")
+            self._post(stop="The dataset draws random numbers only now and then.")
         return sample
 
     def _keep_if_proved(self, store: Store, name: bytes, entry: Packed) -> None:
@@ -107,19 +108,22 @@ class RewiredDataset:
         store.put(name, entry)
 
     def _open_store(self) -> Store | None:
-        store = self._store
-        if store is not None and store.version != self._version:
-            self._version, notice = store.notice()
+        if self._board is not None and self._board.version != self._version:
+            self._version, notice = self._board.read()
             self._is_stopped = notice.stop is not None
             for signature, cut in notice.cuts.items():
                 self.wiring.cuts[signature] = min(cut, self.wiring.cuts.get(signature, cut))
-        return None if self._is_stopped else store
+        return None if self._is_stopped else self._store
 
-    def _is_due(self, store: Store) -> bool:
+    def _post(self, stop: str | None = None, cuts: dict[str, int] | None = None) -> None:
+        if self._board is not None:
+            self._board.post(stop, cuts)
+
+    def _is_due(self) -> bool:
         """A new reader checks its first hit, since the dataset that it has may be new too."""
-        if not self.remakes:
+        if not self.remakes or self._board is None:
             return False
-        hits, is_first, self._has_remade = store.count_hit(), not self._has_remade, True
+        hits, is_first, self._has_remade = self._board.count_hit(), not self._has_remade, True
         return is_first or not hits % REMAKE_EVERY or not hits & (hits - 1)
 
     def _differs(self, entry: Packed, fresh: Packed | None) -> bool:
@@ -141,9 +145,9 @@ class RewiredDataset:
         sample, entry = recording.read(self._view, key)
         self.why_not = recording.why_not
         self.unfinished.add(recording.unfinished)
-        if recording.drew and self._store is not None:
+        if recording.drew:
             # Entries are named by the notice's version, so all that were cut too late are lost.
-            self._store.post(cuts=recording.drew)
+            self._post(cuts=recording.drew)
         return sample, None if keeps and self.wiring.found_generators() else entry
 
 
@@ -159,7 +163,7 @@ class RewiredFetcher(Fetcher):
     def fetch(self, request: Request) -> FetchedBatch:
         self._is_warm = False
         fetched = super().fetch(request)
-        return replace(fetched, piped_bytes=PIPED_BYTES, is_warm=self._is_warm)
+        return replace(fetched, is_warm=self._is_warm)
 
     def _batch(self, request: Request) -> Any:
         if self._rewired is None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from loadtune.cache.store import Store
 from loadtune.pipeline.device import to_device
 from loadtune.pipeline.fetcher import Fetcher
 from loadtune.pipeline.keys import Request
@@ -27,7 +28,6 @@ from loadtune.state.summary import bytes_of
 from loadtune.system import devices
 from loadtune.system.failures import ReaderLost
 from loadtune.system.stopwatch import Cost, Stopwatch
-from loadtune.system.store import Store
 from loadtune.system.workers import unchanged
 
 # Rule of thumb: a rehearsal reads each key about eight times, and should take half a second.

@@ -22,6 +22,8 @@ from loadtune.search.lever import SearchLever
 
 # The part of a limit that loadtune's own choices may fill: what they need is only estimated.
 HEADROOM = 0.95
+# With these, reading has effects that count, or depends on where it is done.
+_STATEFUL = ("dataset-mutates", "order-dependent", "shared-state", "keeps-state", "needs-workers")
 
 
 @dataclass
@@ -103,6 +105,11 @@ class Space:
 
     def is_harmful(self, config: Config) -> bool:
         return any(hazard.harmful and hazard.covers(config) for hazard in self.hazards)
+
+    def stateful_finding(self) -> Finding | None:
+        """Why a sample may depend on when or where it is read."""
+        causes = (hazard.finding for hazard in self.hazards if not hazard.samples_agree)
+        return next((cause for cause in causes if cause.code in _STATEFUL), None)
 
     def over_limit(self, config: Config, headroom: float = HEADROOM) -> Finding | None:
         causes = (lever.objection(config, self, headroom) for lever in self.levers_in(config))

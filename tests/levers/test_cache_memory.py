@@ -10,7 +10,8 @@ from dataclasses import replace
 import pytest
 
 import loadtune
-from loadtune.system import limits, store_room
+from loadtune.cache import room
+from loadtune.system import limits
 from tests.conftest import TORCHRUN, python
 from tests.pipelines import (
     CACHE,
@@ -26,7 +27,7 @@ from tests.pipelines import (
 @pytest.fixture
 def free(monkeypatch):
     gc.collect()
-    monkeypatch.setattr(store_room, "_charged", type(store_room._charged)())
+    monkeypatch.setattr(room, "_charged", type(room._charged)())
     return lambda size: monkeypatch.setattr(limits, "memory_free", lambda: size)
 
 

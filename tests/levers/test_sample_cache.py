@@ -18,6 +18,7 @@ from torchvision.transforms import v2
 import loadtune
 from loadtune import Config
 from loadtune.pipeline.readers import WorkerReader
+from loadtune.rewiring.notices import NoticeBoard
 from loadtune.system.machine import look_at_machine
 from tests.helpers import WRITES, codes, draw_all, found, result_for, seed_all, sleep_step, tune
 from tests.pipelines import (
@@ -170,7 +171,9 @@ def test_a_step_that_draws_for_one_sample_alone_is_found_on_its_miss(workers):
         return Pictures(transforms.Compose([TO_TENSOR, noisy_if_odd, torch.tanh]), 200)
 
     loader = assert_same_batches(make, replace(CACHE, num_workers=workers), batch_size=50)
-    assert cuts_of(loader) == [] and list(store_of(loader).notice()[1].cuts.values()) == [1]
+    assert cuts_of(loader) == [] and list(
+        NoticeBoard(store_of(loader)).read()[1].cuts.values()
+    ) == [1]
 
 
 def test_a_draw_inside_decoding_is_never_kept():

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtune.system.store import Store
+from loadtune.cache.store import Store
+from loadtune.rewiring.notices import NoticeBoard
 
 
 def kept(store, name):
@@ -74,12 +75,12 @@ def test_writers_side_by_side_spoil_nothing():
 
 
 def test_a_cut_only_moves_earlier_and_a_stop_stays():
-    store = Store.create(0, 1)
+    board = NoticeBoard(Store.create(0, 1))
     for cuts in ({"a": 3}, {"a": 4}, {"a": 1, "b": 2}):
-        store.post(cuts=cuts)
-    store.post(stop="first")
-    store.post(stop="second")
-    assert store.notice() == (3, ("first", {"a": 1, "b": 2}))
+        board.post(cuts=cuts)
+    board.post(stop="first")
+    board.post(stop="second")
+    assert board.read() == (3, ("first", {"a": 1, "b": 2}))
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs /proc")

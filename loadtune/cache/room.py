@@ -8,9 +8,9 @@ import weakref
 
 import torch
 
+from loadtune.cache.store import LEAST_BYTES, Store
 from loadtune.system import limits, torch_internals
 from loadtune.system.launchers import in_process_group, ranks_on_node
-from loadtune.system.store import LEAST_BYTES, Store
 
 # Rule of thumb: more loaders over one dataset than a job makes.
 _MOST_TURNS = 1000

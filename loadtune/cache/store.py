@@ -3,33 +3,25 @@
 import contextlib
 import multiprocessing
 import os
-import pickle
 import sys
 import threading
 import uuid
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from loadtune.system import torch_internals
 
-# The first words. A notice follows them, then the index, then the entries.
-_TOP, _ENTRIES, _HITS, _VERSION, _FULL, _SLOTS, _NOTICE_LENGTH, _MARKS = range(8)
-_WORD, _NOTICE_AT, _INDEX_AT = 8, 64, 4096
+# The first words. The header follows them, then the index, then the entries.
+_TOP, _ENTRIES, _FULL, _SLOTS, _MARKS = range(5)
+_WORD, _HEADER_AT, _INDEX_AT = 8, 64, 4096
 _SLOTS_PER_ENTRY, _MOST_INDEX_SHARE = 4, 8
 LEAST_BYTES = 4 * _INDEX_AT
 # Past this size, one system call takes half as long as a fault for each new page.
 _WRITTEN_BY_CALL = 2**14 if sys.platform == "linux" else sys.maxsize
 # On Windows a killed process keeps the lock, and the rest then go on without writing.
 _LOCK_SECONDS = 1.0
-
-
-class Notice(NamedTuple):
-    """What the readers tell each other: why none may use the store, and where to cut."""
-
-    stop: str | None
-    cuts: dict[str, int]
 
 
 class Store:
@@ -39,6 +31,8 @@ class Store:
         self._memory, self._lock, self.size = memory, lock, memory.size
         self._bytes = memoryview(memory.buffer)
         self._words = self._bytes[: self.size // _WORD * _WORD].cast("Q")
+        # Zeros at first, and its owner's to use.
+        self.header = self._bytes[_HEADER_AT:_INDEX_AT]
         self._threads = os.getpid(), threading.Lock()
 
     @classmethod
@@ -86,16 +80,6 @@ class Store:
     def is_full(self) -> bool:
         return bool(self._words[_FULL])
 
-    @property
-    def version(self) -> int:
-        """Rises with each change to the notice."""
-        return self._words[_VERSION]
-
-    def count_hit(self) -> int:
-        """Without the lock, so one may be lost now and then."""
-        self._words[_HITS] = hits = self._words[_HITS] + 1
-        return hits
-
     def get(self, name: bytes) -> list[memoryview] | None:
         """Views of the store itself, which the caller must copy."""
         at = self._words[self._slot_for(name)]
@@ -112,7 +96,7 @@ class Store:
         parts, words = [name, *parts], self._words
         lengths = array("Q", [len(parts), *map(len, parts)]).tobytes()
         size = sum(_padded(len(part)) for part in (lengths, *parts))
-        with self._locked() as is_held:
+        with self.locked() as is_held:
             start = words[_TOP]
             words[_FULL] |= start + size > self.size or self._is_crowded()
             if not is_held or words[_FULL]:
@@ -123,35 +107,13 @@ class Store:
             done = os.pwrite(self._memory.fd, part, at) if len(part) > _WRITTEN_BY_CALL else 0
             self._bytes[at + done : at + len(part)] = memoryview(part)[done:]
             at += _padded(len(part))
-        with self._locked() as is_held:
+        with self.locked() as is_held:
             # Meanwhile, other writers may have filled the index or put the same name.
             if is_held and not self._is_crowded() and not words[slot := self._slot_for(name)]:
                 words[_ENTRIES] += 1
                 if len(parts) == 1:
                     words[_MARKS] += 1
                 words[slot] = start
-
-    def notice(self) -> tuple[int, Notice]:
-        with self._locked():
-            return self.version, self._notice()
-
-    def post(self, stop: str | None = None, cuts: dict[str, int] | None = None) -> None:
-        """A reason to stop stays, and a cut only ever moves earlier."""
-        with self._locked():
-            old, cuts = self._notice(), cuts or {}
-            earlier = {name: cut for name, cut in cuts.items() if cut < old.cuts.get(name, cut + 1)}
-            if old.stop or not (stop or earlier):
-                return
-            text = pickle.dumps((stop and stop[:500], old.cuts | earlier))
-            if len(text) > _INDEX_AT - _NOTICE_AT:
-                text = pickle.dumps(((stop or "Too many transforms draw.")[:500], {}))
-            self._bytes[_NOTICE_AT : _NOTICE_AT + len(text)] = text
-            self._words[_NOTICE_LENGTH] = len(text)
-            self._words[_VERSION] += 1
-
-    def _notice(self) -> Notice:
-        text = self._bytes[_NOTICE_AT : _NOTICE_AT + self._words[_NOTICE_LENGTH]]
-        return Notice(*pickle.loads(text)) if text else Notice(None, {})
 
     def _is_crowded(self) -> bool:
         return 4 * self._words[_ENTRIES] > 3 * self._words[_SLOTS]
@@ -177,7 +139,8 @@ class Store:
         return parts
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[bool]:
+    def locked(self) -> Iterator[bool]:
+        """Keeps other threads and processes out. Gives False if the lock could not be had."""
         if sys.platform == "win32":
             is_held = self._lock.acquire(timeout=_LOCK_SECONDS)
             try:

@@ -1,0 +1,57 @@
+"""Replaces a library's function in a worker. The user's own process is never patched."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from loadtune.system.code_owners import is_users_module
+
+Function = Callable[..., Any]
+
+
+def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> bool:
+    """Replaces a module's function, or a class's method, with what `wrap` makes of it.
+
+    Returns False, and changes nothing, if it is missing or is not the library's own: a function
+    that has been patched already may do anything.
+    """
+    original = vars(owner).get(name)
+    package = _package_of(owner)
+    if original is None or not _belongs_to(package, original):
+        return False
+    replacement = functools.wraps(original)(wrap(original))
+    setattr(owner, name, replacement)
+    if isinstance(owner, ModuleType):
+        _rebind_imports(package, original, replacement)
+    return True
+
+
+def _package_of(owner: Any) -> str:
+    module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+    return str(module).partition(".")[0]
+
+
+def _belongs_to(package: str, function: Any) -> bool:
+    if isinstance(function, BuiltinFunctionType):
+        return True
+    home = getattr(sys.modules.get(package), "__file__", None)
+    if not isinstance(function, FunctionType) or home is None:
+        return False
+    # `functools.wraps` copies a function's module, but not the file of its code.
+    return function.__code__.co_filename.startswith(home.removesuffix(f"{os.sep}__init__.py"))
+
+
+def _rebind_imports(package: str, original: Function, replacement: Function) -> None:
+    """Reaches the names that `from library import function` has bound."""
+    name = original.__name__
+    for module_name, module in list(sys.modules.items()):
+        if type(module) is not ModuleType:
+            continue
+        names = vars(module)
+        if is_users_module(module) or module_name in ("__main__", "__mp_main__"):
+            names.update({key: replacement for key, value in names.items() if value is original})
+        elif names.get(name) is original and module_name.partition(".")[0] == package:
+            names[name] = replacement
