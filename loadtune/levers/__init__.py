@@ -51,9 +51,11 @@ def job_of(
 def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space:
     """With the levers that fit the job. The user's own settings need no `allow`."""
     fitting = frozenset(lever.field for lever in LEVERS if lever.fits(job))
+    unfit = [lever for lever in LEVERS if lever.field not in fitting]
     locked = frozenset(n for n in fitting if not (is_allowed(n, work.allow) or vars(baseline)[n]))
     log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
+    space.misfits = {lever.field: why for lever in unfit if (why := lever.why_not(job))}
     space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
     space.claimed_bytes = room.claimed()
     space.cache_sharers = room.sharers(job.is_sharded)

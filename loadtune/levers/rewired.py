@@ -5,7 +5,7 @@ from functools import partial
 
 from loadtune.cache.store import Store
 from loadtune.levers.lever import Config, CostModel, Job, Lever, Plan, Savings, Space
-from loadtune.pipeline.sending import PIPED_BYTES
+from loadtune.pipeline.channel import PIPED_BYTES
 from loadtune.records.config import DEFAULT_PREFETCH, kind_of
 from loadtune.records.findings import Finding
 from loadtune.rewiring.reading import RewiredFetcher, Rewiring

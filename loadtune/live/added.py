@@ -38,7 +38,8 @@ class AddedReaders:
     ) -> None:
         self.device = device
         self.holdings = holdings
-        self.terms = GuardTerms(on_harm, ignore, asked.num_workers, piped_bytes)
+        self.terms = GuardTerms(on_harm, ignore, asked.num_workers)
+        self._piped_bytes = piped_bytes
         self.pace = Pace()
         self._epoch_modes = Modes()
 
@@ -54,7 +55,8 @@ class AddedReaders:
         leaves_process = terms.watches_state and readers(config) > 0 and not readers(home)
         if config.num_workers:
             isolation = partial(WorkerIsolation, terms, leaves_process, plan.reader)
-            plan = replace(plan, reader=isolation)
+            piped_bytes = max(plan.piped_bytes, self._piped_bytes)
+            plan = replace(plan, reader=isolation, piped_bytes=piped_bytes)
         if leaves_process:
             guard = SharedStateGuard if config.num_workers else ThreadStateGuard
             return replace(plan, reader=partial(guard, terms, plan.reader))

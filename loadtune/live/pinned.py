@@ -9,8 +9,8 @@ import torch
 
 from loadtune.live.added import AddedReaders
 from loadtune.live.monitor import warn_of_lapse
+from loadtune.pipeline.channel import SMALL_BYTES
 from loadtune.pipeline.holdings import Holdings
-from loadtune.pipeline.sending import SMALL_BYTES
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.switching import Switch
 from loadtune.records.config import (

@@ -2,11 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from loadtune.pipeline.channel import Channel
+from loadtune.pipeline.hooks import Hook, fetch_through
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.seeding import WorkerSeeds
 from loadtune.pipeline.source import ReadError, Source
@@ -82,29 +84,37 @@ class HeraldingFetcher(Fetcher):
 class WorkerDataset(torch.utils.data.Dataset[FetchedBatch]):
     """What torch's workers index, with a request as the index."""
 
-    def __init__(self, fetcher: Fetcher, seeds: WorkerSeeds | None = None) -> None:
+    def __init__(
+        self, fetcher: Fetcher, hooks: Sequence[Hook], channel: Channel, seeds: WorkerSeeds | None
+    ) -> None:
         self._fetcher, self._worker = fetcher, 0
+        self._hooks = hooks
+        self._channel = channel
         self._seeds = seeds
         self._cpu_mark: float | None = None
 
     def enter(self, worker: int) -> None:
         self._worker = worker
+        self._channel.on_worker_start()
+        for hook in self._hooks:
+            hook.on_worker_start(self._fetcher.source)
         before = RngState()
         self._fetcher.enter_worker(worker)
         if self._seeds is not None:
             self._seeds.publish(worker, before)
 
     def __getitem__(self, request: Request) -> FetchedBatch:
-        if self._seeds is None:
-            fetched = self._fetcher.fetch(request)
-        else:
-            fetched = self._fetcher.fetch(self._seeds.applied_to(request))
+        if self._seeds is not None:
+            request = self._seeds.applied_to(request)
+        fetched = fetch_through(self._hooks, self._fetcher.source, request, self._fetcher.fetch)
+        if self._seeds is not None:
             fetched.notes |= self._seeds.take_notes()
         # All CPU time since the last batch takes in the cost of sending that one.
         mark, self._cpu_mark = self._cpu_mark, time.process_time()
         if mark is not None and not self._fetcher.estimates:
             fetched.cost = fetched.cost._replace(cpu=self._cpu_mark - mark)
         fetched.worker = self._worker
+        fetched.channel = self._channel
         return fetched
 
 

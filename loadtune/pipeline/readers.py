@@ -5,17 +5,18 @@ import pickle
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from loadtune.pipeline.channel import Channel, unshare
 from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerDataset
 from loadtune.pipeline.holdings import Holdings
+from loadtune.pipeline.hooks import Hook, fetch_through
 from loadtune.pipeline.keys import Feed, Request
 from loadtune.pipeline.nested import every_part, is_pinned
 from loadtune.pipeline.seeding import SAME_SEED, WorkerSeeds
-from loadtune.pipeline.sending import unshare
 from loadtune.pipeline.source import Halting, Source
 from loadtune.pipeline.stage import RECEIVING, FetchedBatch
 from loadtune.records.config import Config
@@ -45,12 +46,15 @@ class Reader:
         """The next fetched batch, or NOTHING after `seconds`. Raises StopIteration at the end."""
         request = next(self._feed)
         if self._rngs is None or request.seed is None:
-            return self._plan.pinned(self._fetcher.fetch(request))
+            return self._plan.pinned(self._fetch(request))
         if not may_borrow_rngs():
-            return self._plan.pinned(self._fetcher.fetch(request._replace(seed=None)))
+            return self._plan.pinned(self._fetch(request._replace(seed=None)))
         with self._rngs:
-            fetched = self._fetcher.fetch(request)
+            fetched = self._fetch(request)
         return self._plan.pinned(fetched)
+
+    def _fetch(self, request: Request) -> FetchedBatch:
+        return fetch_through(self._plan.hooks, self._plan.source, request, self._fetcher.fetch)
 
     def is_ready(self) -> bool:
         """Whether `take` would give a good, pinned batch at once."""
@@ -67,6 +71,10 @@ class Reader:
     def halt(self) -> None:
         """A trial's workers give up the batches that they were asked for, until `begin`."""
 
+    def end_epoch(self) -> bool:
+        """For a reader that its plan keeps. Returns False if it is to be closed all the same."""
+        return True
+
     def close(self, grace: float = 0.0) -> None:
         """Work in hand gets `grace` seconds to finish."""
         vars(self).pop("_fetcher", None)
@@ -81,6 +89,9 @@ class Plan:
     device: torch.device | None = None
     fetcher: Callable[[Source, bool], Fetcher] = Fetcher
     reader: Callable[["Plan", Any], Reader] = Reader
+    hooks: tuple[Hook, ...] = ()
+    # Makes the channel for one set of workers. With None, they send through a plain `Channel`.
+    channel: Callable[[], Channel] | None = None
     # Whether the reader outlives the epoch, and whether it starts threads in this process.
     keeps_reader: bool = False
     starts_threads: bool = False
@@ -96,9 +107,12 @@ class Plan:
     finishes: bool = False
     # The most batches to have in hand while all come from a cache.
     warm_depth: float = math.inf
-    # Tensors up to this size leave a worker through its pipe. With 0, all travel as torch's do.
+    # For a plain `Channel`. 0 where batches are timed for torch's own loader.
     piped_bytes: int = 0
     holdings: Holdings = field(default_factory=Holdings)
+
+    def with_hook(self, hook: Hook) -> "Plan":
+        return replace(self, hooks=(*self.hooks, hook))
 
     def pinned(self, fetched: FetchedBatch) -> FetchedBatch:
         if not self.pins:
@@ -175,7 +189,8 @@ class WorkerReader(Reader):
         kind = IterableWorkerDataset if source.iterable else WorkerDataset
         may_seed = source.worker_init_fn is not None and not source.iterable
         seeds = WorkerSeeds(plan.config.num_workers, plan.is_asked_for) if may_seed else None
-        dataset = kind(plan.fetcher(source, True), seeds)
+        channel = plan.channel() if plan.channel else Channel(plan.piped_bytes)
+        dataset = kind(plan.fetcher(source, True), plan.hooks, channel, seeds)
         self._sampler = _FeedSampler()
         self._warns_of_seed = plan.warns_of_seed
         self._warm_batches = 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loadtune.pipeline.sending import pack, unpack
+from loadtune.pipeline.channel import Channel, Parcel
 from loadtune.records.config import Config
 from loadtune.system.capture import other_captures_ignored
 from loadtune.system.failures import Failure
@@ -12,6 +12,7 @@ from loadtune.system.stopwatch import Cost
 from loadtune.system.torch_internals import pin_batch
 
 _NO_WORKERS = Config()
+_AS_TORCH = Channel()
 RECEIVING = "receiving a batch from a worker"
 
 
@@ -28,8 +29,8 @@ class FetchedBatch:
     notes: dict[str, Any] = field(default_factory=dict)
     # Weak references to those that came through shared memory.
     tensors: Sequence[Any] = ()
-    # Tensors up to this size skip shared memory. 0 where the batch is timed for torch's own loader.
-    piped_bytes: int = 0
+    # How it leaves a worker.
+    channel: Channel = _AS_TORCH
     # Whether all of it came from a cache.
     is_warm: bool = False
     # Whether it was pinned in this process, and all of that memory was allocated for it.
@@ -52,14 +53,15 @@ class FetchedBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker's queue drops what it cannot pickle, and the loop then waits for ever.
         try:
-            blob, failure = pack(self.batch, self.piped_bytes), self.failure
+            parcel, failure = self.channel.send(self.batch), self.failure
         except Exception as error:
-            blob, failure = pack(None), Failure(error, "sending a batch from a worker")
-        return _open, (blob, self.number, self.cost, failure, self.worker, self.notes, self.is_warm)
+            parcel, failure = _AS_TORCH.send(None), Failure(error, "sending a batch from a worker")
+        rest = self.number, self.cost, failure, self.worker, self.notes, self.is_warm
+        return _open, (parcel, *rest)
 
 
 def _open(
-    blob: bytes,
+    parcel: Parcel,
     number: int,
     cost: Cost,
     failure: Failure | None,
@@ -69,7 +71,7 @@ def _open(
 ) -> FetchedBatch:
     fetched = FetchedBatch(number, None, cost, failure, worker, notes, is_warm=is_warm)
     try:
-        fetched.batch, fetched.tensors = unpack(blob)
+        fetched.batch, fetched.tensors = parcel.open()
     except Exception as error:
         # Raised from here, it would end the thread that pins, with a traceback.
         fetched.failure = Failure(error.with_traceback(None), RECEIVING)

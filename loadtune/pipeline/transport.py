@@ -126,7 +126,7 @@ class Transport(Stage):
         return self._reader is not None and self._reader.is_stale()
 
     def close(self) -> None:
-        if self._reader is not None and self.plan.keeps_reader:
+        if self._reader is not None and self.plan.keeps_reader and self._reader.end_epoch():
             self._kept.put(self.plan.config, self._reader)
             self._reader = None
         self.abandon(GRACE_SECONDS)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from loadtune.pipeline.channel import trimmed
 from loadtune.pipeline.keys import Feed
 from loadtune.pipeline.nested import map_tensors
 from loadtune.pipeline.readers import Plan, Reader
-from loadtune.pipeline.sending import trimmed
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.state.sandbox import ForkedCopy, Sandbox
 from loadtune.system import devices, fork

@@ -36,6 +36,8 @@ class Space:
     levers: tuple[SearchLever, ...]
     offered: frozenset[str]
     locked: frozenset[str] = frozenset()
+    # Why each of the other levers does not fit the job, where a user should be told.
+    misfits: dict[str, str] = field(default_factory=dict)
     hazards: tuple[Hazard, ...] = ()
     batch_tensors: int = 1
     tensors_hold_descriptors: bool = True

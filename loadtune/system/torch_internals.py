@@ -54,6 +54,17 @@ def wrap_fetching(around: Callable[[Callable[[], Any]], Any]) -> None:
         fetcher.fetch = wrapped(fetcher.fetch)
 
 
+def collate_into(allocate: Callable[[int], torch.UntypedStorage | None]) -> None:
+    """For a worker only: collating gets its memory from `allocate`, unless that gives None."""
+    own = torch.UntypedStorage._new_shared
+
+    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+        storage = allocate(size) if torch.device(device).type == "cpu" else None
+        return own(size, device=device) if storage is None else storage
+
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[assignment, method-assign]
+
+
 def set_timeout(iterator: Any, seconds: float) -> None:
     iterator._timeout = seconds
 

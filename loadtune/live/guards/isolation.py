@@ -46,7 +46,7 @@ class WorkerIsolation(ReaderWrapper):
         # The loop may still need a temporary file that a sample names.
         self._guard = FileGuard(is_on=terms.guards_files, deletes_made=False)
         address = self._guard.address
-        fetcher = partial(_IsolatedFetcher, plan.fetcher, address, reports_reads, terms.piped_bytes)
+        fetcher = partial(_IsolatedFetcher, plan.fetcher, address, reports_reads)
         try:
             self.inner = make(replace(plan, fetcher=fetcher), seed)
         except BaseException:
@@ -98,7 +98,6 @@ class _IsolatedFetcher(Fetcher):
         make: Callable[[Source, bool], Fetcher],
         address: GuardAddress | None,
         reports_reads: bool,
-        piped_bytes: int,
         source: Source,
         alone: bool,
     ) -> None:
@@ -106,7 +105,6 @@ class _IsolatedFetcher(Fetcher):
         self._inner = make(source, alone)
         self._address = address
         self._reports_reads = reports_reads
-        self._piped_bytes = piped_bytes
         self._guard: EnteredGuard | None = None
         self._inherited = descriptors.awaited_elsewhere() if source.method == "fork" else set()
 
@@ -131,5 +129,4 @@ class _IsolatedFetcher(Fetcher):
         if self._guard is not None:
             # This raises if the guard has failed, and the batch may then be wrong.
             self._guard.take_reads()
-        fetched.piped_bytes = max(fetched.piped_bytes, self._piped_bytes)
         return fetched

@@ -42,8 +42,6 @@ class GuardTerms:
     on_harm: Callable[[Hazard], None]
     ignore: tuple[str, ...]
     own_workers: int
-    # Tensors up to this size leave a worker through its pipe.
-    piped_bytes: int = 0
     memo: StateMemo = field(default_factory=StateMemo)
     # Set once state has changed between `iter()` and the first batch, so workers then wait.
     starts_late: bool = False

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from loadtune.pipeline.sending import PIPED_BYTES, pack, unpack
+from loadtune.pipeline.channel import PIPED_BYTES, Channel
 from tests.pipelines import described
 
 GRID = torch.arange(24.0).reshape(2, 3, 4)
@@ -24,6 +24,6 @@ GRID = torch.arange(24.0).reshape(2, 3, 4)
 )
 def test_only_small_plain_tensors_are_piped(tensor, is_piped):
     tensor = tensor.clone()
-    (arrived, again), shared = unpack(pack([tensor, tensor], PIPED_BYTES))
+    (arrived, again), shared = Channel(PIPED_BYTES).send([tensor, tensor]).open()
     assert described(arrived) == described(tensor) and again is arrived
     assert len(shared) == (not is_piped)

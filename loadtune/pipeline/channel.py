@@ -5,9 +5,9 @@ import ctypes
 import io
 import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -24,13 +24,56 @@ _MOST_BATCHES_SHARED = 3
 _still_shared: list[list[StorageWeakRef]] = []
 
 
-class _Packer(ForkingPickler):
-    """Notes the tensors that it sends, and sends no more of a view than the view."""
+class Received(NamedTuple):
+    """A batch, with weak references to those of its tensors that hold a descriptor."""
 
-    def __init__(self, file: io.BytesIO, piped_bytes: int) -> None:
-        super().__init__(file)
+    batch: Any
+    tensors: list["weakref.ref[torch.Tensor]"]
+
+
+class Parcel(NamedTuple):
+    """A batch on its way through a worker's queue."""
+
+    receive: Callable[..., Received]
+    arguments: tuple[Any, ...]
+
+    def open(self) -> Received:
+        """In the loop's process, and only once."""
+        return self.receive(*self.arguments)
+
+
+class Channel:
+    """Sends as torch does, but for tensors of up to `piped_bytes`, which skip shared memory."""
+
+    def __init__(self, piped_bytes: int = 0) -> None:
         self._piped_bytes = piped_bytes
-        self.tensors: list[torch.Tensor] = []
+
+    def on_worker_start(self) -> None:
+        """Before the user's `worker_init_fn`."""
+
+    def send(self, batch: Any) -> Parcel:
+        return Parcel(unpack, (Packer(self._piped_bytes).pack(batch),))
+
+
+class Packer(ForkingPickler):
+    """Pickles one batch. It notes the tensors, and sends no more of a view than the view.
+
+    With `is_in_band`, that says which of pickle's buffers go into the pickle itself.
+    """
+
+    def __init__(
+        self, piped_bytes: int = 0, is_in_band: Callable[[Any], bool] | None = None
+    ) -> None:
+        self._file = io.BytesIO()
+        protocol = None if is_in_band is None else 5
+        super().__init__(self._file, protocol, True, is_in_band)  # type: ignore[call-arg]
+        self._piped_bytes = piped_bytes
+        self._tensors: list[torch.Tensor] = []
+
+    def pack(self, batch: Any) -> bytes:
+        self.dump(batch)
+        self.dump(list(self._tensors))
+        return self._file.getvalue()
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is torch.Tensor and item.is_cpu:
@@ -39,8 +82,12 @@ class _Packer(ForkingPickler):
             if _fits_a_pipe(item, self._piped_bytes):
                 values = item.view(-1).view(torch.uint8).numpy().tobytes()
                 return _from_bytes, (values, tuple(item.shape), item.stride(), item.dtype)
-            self.tensors.append(item)
+            if self.holds_descriptor(item):
+                self._tensors.append(item)
         return NotImplemented
+
+    def holds_descriptor(self, tensor: torch.Tensor) -> bool:
+        return True
 
 
 def _fits_a_pipe(tensor: torch.Tensor, most: int) -> bool:
@@ -60,25 +107,20 @@ def _from_bytes(values: bytes, shape: Any, strides: Any, dtype: torch.dtype) -> 
     return tensor
 
 
-def pack(batch: Any, piped_bytes: int = 0) -> bytes:
-    """Tensors of up to `piped_bytes` go as bytes, and not through shared memory."""
-    packer = _Packer(buffer := io.BytesIO(), piped_bytes)
-    packer.dump(batch)
-    packer.dump(list(packer.tensors))
-    return buffer.getvalue()
+def unpack(blob: bytes, buffers: Sequence[Any] = ()) -> Received:
+    unpacker = pickle.Unpickler(io.BytesIO(blob), buffers=buffers)
+    return Received(unpacker.load(), list(map(weakref.ref, unpacker.load())))
 
 
-def unpack(blob: bytes) -> tuple[Any, list["weakref.ref[torch.Tensor]"]]:
-    """The batch, whatever its class, and the tensors in it."""
-    unpacker = pickle.Unpickler(io.BytesIO(blob))
-    return unpacker.load(), list(map(weakref.ref, unpacker.load()))
+def is_small_view(part: Any) -> bool:
+    """Whether pickling it would send much more: all of the tensor that it is cut from."""
+    if not _is_dense(part) or part.is_shared():
+        return False
+    return part.untyped_storage().nbytes() > 2 * part.nbytes
 
 
 def trimmed(part: Any) -> Any:
-    """Pickling a slice would send all of the tensor that it is cut from."""
-    if not _is_dense(part) or part.requires_grad or part.is_shared():
-        return part
-    return part.clone() if part.untyped_storage().nbytes() > 2 * part.nbytes else part
+    return part.clone() if is_small_view(part) and not part.requires_grad else part
 
 
 def unshare(tensors: Sequence["weakref.ref[torch.Tensor]"]) -> None:
