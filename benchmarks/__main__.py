@@ -24,10 +24,12 @@ from benchmarks import (
     watching,
 )
 from benchmarks.long_jobs import LONG_JOBS
+from benchmarks.real import memory, plan, speed
 from benchmarks.workloads import WORKLOADS
 from loadtune.system.machine import look_at_machine
 
-PARTS = ("epochs", "levers", "memory", "picks", "noise", "live", "shapes", "resume")
+PARTS = ("real", "real-one-epoch", "real-memory")
+PARTS += ("epochs", "levers", "memory", "picks", "noise", "live", "shapes", "resume")
 PARTS += ("turns", "watching", "advice", "resources", "simulation")
 
 
@@ -36,9 +38,14 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", choices=LONG_JOBS, default=list(LONG_JOBS))
-    parser.add_argument("--repeats", "--live-repeats", type=int, default=3, help="runs of a job")
+    parser.add_argument(
+        "--repeats", "--live-repeats", type=int, help="runs of a job: 3, or 1 on real datasets"
+    )
     parser.add_argument("--starts", nargs="+", type=int, default=advice.STARTS, help="for advice")
+    plan.add_options(parser)
     options = parser.parse_args()
+    real_repeats = options.repeats or 1
+    options.repeats = options.repeats or 3
     warnings.filterwarnings("ignore", "This DataLoader will create")
     machine = look_at_machine("fork")
     print(f"{machine.cpu}, {machine.cores:g} cores, {machine.system}", end=", ")
@@ -50,6 +57,14 @@ def main() -> None:
         def each(function):
             return {name: function(name) for name in options.workloads}
 
+        device = "cuda" if torch.cuda.device_count() else "cpu"
+        real = plan.Plan.of(options, Path(scratch), device, machine.cores, real_repeats)
+        if "real" in options.parts:
+            speed.run_ten_epochs(real)
+        if "real-one-epoch" in options.parts:
+            speed.run_one_epoch(real)
+        if "real-memory" in options.parts:
+            memory.run_memory(real)
         if "epochs" in options.parts:
             levers.run_long_jobs(Path(scratch), torch.device("cpu"), options.jobs, options.repeats)
         if "levers" in options.parts:

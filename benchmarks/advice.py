@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, median
 
-from benchmarks.timing import ONE_RUN_WILL_DO, print_head, print_row, shown
-from benchmarks.workloads import Workload
+from benchmarks.timing import ONE_RUN_WILL_DO, Workload, print_head, print_row, shown
 from loadtune import Config
 from loadtune.records import storage
 from loadtune.records.config import label, loader_kwargs

@@ -15,9 +15,9 @@ import torch
 import loadtune
 from benchmarks import levers, live, timing
 from benchmarks.long_jobs import LONG_JOBS
+from benchmarks.real import plan, speed
 from benchmarks.real_jobs import JOBS, Job
-from benchmarks.timing import print_head, print_row
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload, print_head, print_row
 from loadtune import Config
 from loadtune.measure.gpu_timing import profiled_seconds
 from loadtune.pipeline.device import to_device
@@ -32,10 +32,12 @@ _HOPELESS = 1.15
 # A bad pick would take minutes. It is stopped, and shown as inf.
 _LONGEST_RUN_SECONDS = 40
 _PROFILED_STEPS = 10
-_PARTS = ("epochs", "live", "picks")
+_PARTS = ("real", "epochs", "live", "picks")
+_REAL_DATASETS = ("image-folder", "albumentations", "npz")
 # The defaults. `picks` shares its seconds between its jobs, and has the rest of 8 minutes for the
 # runs that no job can leave out. A live job takes over a minute, so there is one of each kind.
 _WHOLE = {
+    "parts": _PARTS,
     "jobs": list(JOBS),
     "long_jobs": list(LONG_JOBS),
     "live_jobs": ["small", "tiles", "remote"],
@@ -44,6 +46,7 @@ _WHOLE = {
     "live_grid_seconds": 45,
 }
 _SHORT = {
+    "parts": ["epochs", "live", "picks"],
     "jobs": ["small", "table"],
     "long_jobs": ["small", "photos"],
     "live_jobs": ["tiles"],
@@ -66,9 +69,11 @@ def main() -> None:
     parser.add_argument("--long-jobs", nargs="+", choices=LONG_JOBS)
     parser.add_argument("--live-jobs", nargs="+", choices=JOBS)
     parser.add_argument("--live-repeats", type=int, default=1, help="runs of each live job")
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--parts", nargs="+", choices=_PARTS)
     parser.add_argument("--reports", action="store_true", help="print each job's report too")
     parser.add_argument("--short", action="store_true", help="fewer jobs, about 2 minutes a part")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each job on real datasets")
+    plan.add_options(parser)
     parser.set_defaults(**_SHORT if parser.parse_args().short else _WHOLE)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -80,6 +85,9 @@ def main() -> None:
     if device.type == "cpu":
         print("No GPU: these are small versions of the jobs, on the CPU. GPU idle is not measured.")
     with tempfile.TemporaryDirectory() as scratch:
+        if "real" in options.parts:
+            real = plan.Plan.of(options, Path(scratch), str(device), machine.cores, options.repeats)
+            speed.run_ten_epochs(real, _REAL_DATASETS)
         if "epochs" in options.parts:
             levers.run_long_jobs(Path(scratch), device, options.long_jobs, 1, options.short)
         if "live" in options.parts:

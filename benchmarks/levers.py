@@ -11,8 +11,7 @@ import torch
 
 from benchmarks import rivals, timing
 from benchmarks.long_jobs import LONG_JOBS
-from benchmarks.timing import print_head, print_row, shown
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload, print_head, print_row, shown
 from loadtune.records.config import label
 
 ALL_LEVERS = ("sample_cache", "threads", "channels_last", "cuda_graphs")

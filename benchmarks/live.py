@@ -5,8 +5,7 @@ from collections.abc import Callable
 from statistics import geometric_mean, median
 
 from benchmarks import timing
-from benchmarks.timing import print_head, print_row, shown
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload, print_head, print_row, shown
 from loadtune import Config
 from loadtune.records.config import label
 

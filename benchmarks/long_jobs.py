@@ -12,7 +12,8 @@ from torch.utils.data import Subset
 from torchvision import models, transforms
 
 from benchmarks.real_jobs import CLASSES, FILES, JOBS
-from benchmarks.workloads import Remote, Workload, photographs
+from benchmarks.timing import Workload
+from benchmarks.workloads import Remote, photographs
 from loadtune.cli.images import ImageFiles, training_transform
 
 

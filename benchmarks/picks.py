@@ -7,8 +7,7 @@ from statistics import geometric_mean, median
 from lightning.fabric.utilities.data import suggested_max_num_workers
 
 from benchmarks import timing
-from benchmarks.timing import print_head, print_row, shown
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload, print_head, print_row, shown
 from loadtune import Config
 from loadtune.records.config import label
 

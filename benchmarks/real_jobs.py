@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import Dataset, Subset, TensorDataset
 from torchvision import models, transforms
 
-from benchmarks.workloads import Remote, Workload, photographs
+from benchmarks.timing import Workload
+from benchmarks.workloads import Remote, photographs
 from loadtune.cli.images import ImageFiles, training_transform
 
 # Writing all 12,800 would take minutes. Every read still opens and decodes its file.

@@ -1,13 +1,13 @@
 """The loaders to beat, each at its best count of readers for a job of many epochs."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from benchmarks import timing
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload
 from loadtune import Config
 from loadtune.system.machine import allowed_cores
 
@@ -16,14 +16,30 @@ _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LOST = 1.03
 
 
+def well_set(work: Workload, workers: int, depth: int | None = None) -> Config:
+    """Stock settings as an expert has them: persistent, and pinned where there is a GPU."""
+    return Config(
+        num_workers=workers,
+        prefetch_factor=depth,
+        persistent_workers=workers > 0,
+        pin_memory=work.device.type == "cuda",
+    )
+
+
+def fastest(work: Workload, loaders: Mapping[int, Callable[[], Any]]) -> int:
+    """The count of readers that wins in short runs. The first keeps a tie."""
+    paces: dict[int, float] = {}
+    for count, make in loaders.items():
+        paces[count] = _projected(work, make, paces.values())
+    return next(count for count in paces if paces[count] <= _LOST * min(paces.values()))
+
+
 def best_stock(work: Workload) -> Config:
     """Persistent, and pinned where there is a GPU; or no workers, if that is faster."""
-    pins, paces = work.device.type == "cuda", dict[Config, float]()
+    paces: dict[Config, float] = {}
 
     def pace(count: int, depth: int | None = None) -> float:
-        config = Config(
-            num_workers=count, prefetch_factor=depth, persistent_workers=count > 0, pin_memory=pins
-        )
+        config = well_set(work, count, depth)
         paces[config] = _projected(work, timing.stock(work, config), paces.values())
         return paces[config]
 
@@ -40,14 +56,15 @@ def best_nodes(work: Workload) -> tuple[int, Callable[[], Any]]:
     paces: list[float] = []
 
     def pace(count: int) -> float:
-        paces.append(_projected(work, _nodes(work, count), paces, is_steady=True))
+        paces.append(_projected(work, threaded_nodes(work, count), paces, is_steady=True))
         return paces[-1]
 
     count = _best_count(pace, len(timing.stock(work, Config())()), work)
-    return count, _nodes(work, count)
+    return count, threaded_nodes(work, count)
 
 
-def _nodes(work: Workload, threads: int) -> Callable[[], Any]:
+def threaded_nodes(work: Workload, threads: int) -> Callable[[], Any]:
+    """Makes a `torchdata.nodes` loader that reads whole batches in threads."""
     from torchdata import nodes
 
     def make() -> Any:

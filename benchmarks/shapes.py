@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import timing
 from benchmarks.live import JOB_SECONDS
-from benchmarks.timing import print_head, print_row, shown
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload, print_head, print_row, shown
 from loadtune import Config
 from tests import loops
 

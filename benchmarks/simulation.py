@@ -8,8 +8,7 @@ from unittest import mock
 import torch
 
 from benchmarks import timing
-from benchmarks.timing import print_head, print_row
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload, print_head, print_row
 from loadtune import Config
 from loadtune.search import tuning
 from loadtune.system.machine import allowed_cores

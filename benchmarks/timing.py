@@ -5,12 +5,13 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 import loadtune
-from benchmarks.workloads import Workload
 from loadtune import Config
 from loadtune.live import acquaintance
 from loadtune.pipeline.device import to_device
@@ -27,14 +28,61 @@ _HOPELESS = 1.1
 ONE_RUN_WILL_DO = 3.0
 
 
+@dataclass
+class Workload:
+    """A dataset, and the step that trains on it."""
+
+    dataset: Any
+    epochs: int
+    # Seconds of sleep in place of a GPU step; None trains `model` where it is.
+    sleep: float | None = None
+    model: nn.Module | None = None
+    storage_is_sleep: bool = False
+    context: str | None = None
+    trains: bool = True
+    arguments: dict[str, Any] = field(default_factory=lambda: {"batch_size": 32, "shuffle": True})
+
+    def __post_init__(self) -> None:
+        self.optimizer, self.device = None, torch.device("cpu")
+        if self.model is not None:
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+            self.device = next(self.model.parameters()).device
+
+    @property
+    def stand_ins(self) -> str:
+        used = (("step", self.sleep is not None), ("storage", self.storage_is_sleep))
+        return ", ".join(name for name, is_sleep in used if is_sleep) or "none"
+
+    def train_step(self, model: Any, batch: Any) -> None:
+        if self.sleep is not None:
+            time.sleep(self.sleep)
+            return
+        autocast = torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda")
+        with autocast, torch.set_grad_enabled(self.trains):
+            loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+        if self.trains:
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
 def forget_earlier_jobs() -> None:
     """Each run is a new job, which must screen and tune for itself."""
     gc.collect()
     acquaintance.forget_all()
 
 
-def train(work: Workload, make: Callable[[], Any], epochs: int, limit: float = math.inf) -> float:
-    """Seconds from making the loader until its workers have gone."""
+def train(
+    work: Workload,
+    make: Callable[[], Any],
+    epochs: int,
+    limit: float = math.inf,
+    close: Callable[[Any], None] | None = None,
+) -> float:
+    """Seconds from making the loader until its workers have gone.
+
+    A caller that wants to keep the loader passes `close`, which must end its workers.
+    """
     forget_earlier_jobs()
     devices.synchronize(work.device)
     began = time.perf_counter()
@@ -46,6 +94,8 @@ def train(work: Workload, make: Callable[[], Any], epochs: int, limit: float = m
             work.train_step(work.model, batch)
             if time.perf_counter() - began > limit:
                 return math.inf
+    if close is not None:
+        close(loader)
     del loader
     devices.synchronize(work.device)
     return time.perf_counter() - began

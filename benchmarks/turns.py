@@ -10,8 +10,7 @@ from typing import Any
 
 from benchmarks import timing
 from benchmarks.shapes import STARTS
-from benchmarks.timing import print_head, print_row
-from benchmarks.workloads import Workload
+from benchmarks.timing import Workload, print_head, print_row
 from loadtune import Config
 
 # The screen runs during the first of these, and would slow both loaders.

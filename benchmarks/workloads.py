@@ -4,7 +4,6 @@ import re
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -14,44 +13,9 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, TensorDataset, get_worker_info
 
+from benchmarks.timing import Workload
 from loadtune.cli.images import ImageFiles, training_transform
 from loadtune.cli.photographs import write_crops
-
-
-@dataclass
-class Workload:
-    dataset: Any
-    epochs: int
-    # Seconds of sleep in place of a GPU step; None trains `model` where it is.
-    sleep: float | None = None
-    model: nn.Module | None = None
-    storage_is_sleep: bool = False
-    context: str | None = None
-    trains: bool = True
-    arguments: dict[str, Any] = field(default_factory=lambda: {"batch_size": 32, "shuffle": True})
-
-    def __post_init__(self) -> None:
-        self.optimizer, self.device = None, torch.device("cpu")
-        if self.model is not None:
-            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
-            self.device = next(self.model.parameters()).device
-
-    @property
-    def stand_ins(self) -> str:
-        used = (("step", self.sleep is not None), ("storage", self.storage_is_sleep))
-        return ", ".join(name for name, is_sleep in used if is_sleep) or "none"
-
-    def train_step(self, model: Any, batch: Any) -> None:
-        if self.sleep is not None:
-            time.sleep(self.sleep)
-            return
-        autocast = torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda")
-        with autocast, torch.set_grad_enabled(self.trains):
-            loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
-        if self.trains:
-            loss.backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
 
 
 class Waiting(Dataset):

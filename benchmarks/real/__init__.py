@@ -1,0 +1,1 @@
+"""Whole jobs on datasets that are written as public training code writes them."""
