@@ -1,0 +1,280 @@
+"""Writes LLVM's IR as arithmetic on numbers and vectors. Only the compiler imports this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir  # type: ignore[import-untyped]
+
+# Bytes are unsigned, and the wider integers signed. An address is an i64.
+_TYPES = {
+    "bool": ir.IntType(1),
+    "u8": ir.IntType(8),
+    "i32": ir.IntType(32),
+    "i64": ir.IntType(64),
+    "f32": ir.FloatType(),
+    "f64": ir.DoubleType(),
+}
+_BITS = {"bool": 1, "u8": 8, "i32": 32, "i64": 64, "f32": 32, "f64": 64}
+
+
+def _type(kind: str, lanes: int) -> Any:
+    return _TYPES[kind] if lanes == 1 else ir.VectorType(_TYPES[kind], lanes)
+
+
+@dataclass(eq=False)
+class Value:
+    """A number, or a vector of `lanes` numbers, that the compiled function will compute.
+
+    Each operator is one instruction that rounds as C does. None is fused or reordered.
+    """
+
+    code: Code
+    llvm: Any
+    kind: str
+    lanes: int = 1
+
+    def __add__(self, other: Operand) -> Value:
+        return self._apply("add", "fadd", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._apply("sub", "fsub", other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.code.constant(self.kind, other) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._apply("mul", "fmul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self._apply("sdiv", "fdiv", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._apply("and_", "", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._apply("or_", "", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._apply("shl", "", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._apply("ashr", "", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("<", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare(">=", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("==", other)
+
+    def choose(self, if_true: Operand, if_false: Operand) -> Value:
+        """One of two values in each lane, by this condition. One of them may be a plain number."""
+        if isinstance(if_true, Value):
+            first, second = if_true._match(if_false)
+        else:
+            assert isinstance(if_false, Value)
+            second, first = if_false._match(if_true)
+        return first._like(self.code.builder.select(self.llvm, first.llvm, second.llvm))
+
+    def at_most(self, limit: Operand) -> Value:
+        return (self < limit).choose(self, limit)
+
+    def at_least(self, limit: Operand) -> Value:
+        return (self > limit).choose(self, limit)
+
+    def clip(self, low: Operand, high: Operand) -> Value:
+        return self.at_least(low).at_most(high)
+
+    def to(self, kind: str) -> Value:
+        """Converts as a cast in C does. A float must fit the integer that it becomes."""
+        widens = _BITS[kind] > _BITS[self.kind]
+        if self.kind == "u8":
+            instruction = "zext"
+        elif self._is_float and kind.startswith("f"):
+            instruction = "fpext" if widens else "fptrunc"
+        elif self._is_float:
+            instruction = "fptosi"
+        elif kind.startswith("f"):
+            instruction = "sitofp"
+        else:
+            instruction = "sext" if widens else "trunc"
+        converted = getattr(self.code.builder, instruction)(self.llvm, _type(kind, self.lanes))
+        return Value(self.code, converted, kind, self.lanes)
+
+    def view(self, kind: str) -> Value:
+        """The same bits, as numbers of another kind."""
+        lanes = self.lanes * _BITS[self.kind] // _BITS[kind]
+        bits = self.code.builder.bitcast(self.llvm, _type(kind, lanes))
+        return Value(self.code, bits, kind, lanes)
+
+    def pick(self, lanes: Iterable[int], more: Value | None = None) -> Value:
+        """These lanes of this vector, numbered on into those of `more`."""
+        builder = self.code.builder
+        indices = [_TYPES["i32"](lane) for lane in lanes]
+        if len(indices) == 1:
+            return Value(self.code, builder.extract_element(self.llvm, indices[0]), self.kind)
+        mask = ir.Constant(_type("i32", len(indices)), indices)
+        picked = builder.shuffle_vector(self.llvm, (more or self).llvm, mask)
+        return Value(self.code, picked, self.kind, len(indices))
+
+    def join(self, other: Value) -> Value:
+        """This vector, followed by another of the same length."""
+        return self.pick(range(2 * self.lanes), other)
+
+    def spread(self, lanes: int) -> Value:
+        """This number in each lane of a vector. A vector stays as it is."""
+        if self.lanes == lanes:
+            return self
+        empty = ir.Constant(_type(self.kind, lanes), None)
+        first = self.code.builder.insert_element(empty, self.llvm, _TYPES["i32"](0))
+        return Value(self.code, first, self.kind, lanes).pick([0] * lanes)
+
+    @property
+    def _is_float(self) -> bool:
+        return self.kind.startswith("f")
+
+    def _like(self, llvm: Any) -> Value:
+        return Value(self.code, llvm, self.kind, self.lanes)
+
+    def _match(self, other: Operand) -> tuple[Value, Value]:
+        if not isinstance(other, Value):
+            other = self.code.constant(self.kind, other, self.lanes)
+        lanes = max(self.lanes, other.lanes)
+        return self.spread(lanes), other.spread(lanes)
+
+    def _apply(self, for_integers: str, for_floats: str, other: Operand) -> Value:
+        left, right = self._match(other)
+        instruction = getattr(self.code.builder, for_floats if self._is_float else for_integers)
+        return left._like(instruction(left.llvm, right.llvm))
+
+    def _compare(self, operator: str, other: Operand) -> Value:
+        left, right = self._match(other)
+        builder = self.code.builder
+        compare = builder.fcmp_ordered if self._is_float else builder.icmp_signed
+        return Value(self.code, compare(operator, left.llvm, right.llvm), "bool", left.lanes)
+
+
+Operand: TypeAlias = Value | float
+# The annotations by which a function that is to be compiled declares its arguments.
+Int: TypeAlias = Value
+Float: TypeAlias = Value
+Double: TypeAlias = Value
+
+
+@dataclass
+class Loop:
+    """A loop's index, and the values that one turn hands to the next.
+
+    The body assigns `carried` anew. After the loop, it holds what the last turn left.
+    """
+
+    index: Value
+    carried: list[Value]
+
+
+class Code:
+    """One function that is being written. It returns an i64."""
+
+    def __init__(self, name: str, argument_kinds: Sequence[str]) -> None:
+        self.module = ir.Module()
+        signature = ir.FunctionType(_TYPES["i64"], [_TYPES[kind] for kind in argument_kinds])
+        function = ir.Function(self.module, signature, name)
+        function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        pairs = zip(function.args, argument_kinds, strict=True)
+        self.arguments = [Value(self, argument, kind) for argument, kind in pairs]
+
+    def constant(self, kind: str, number: float, lanes: int = 1) -> Value:
+        if lanes > 1:
+            return self.vector(kind, [number] * lanes)
+        return Value(self, _TYPES[kind](float(number) if kind.startswith("f") else number), kind)
+
+    def vector(self, kind: str, numbers: Iterable[float]) -> Value:
+        lanes = [self.constant(kind, number).llvm for number in numbers]
+        return Value(self, ir.Constant(_type(kind, len(lanes)), lanes), kind, len(lanes))
+
+    def load(self, kind: str, address: Value, lanes: int = 1) -> Value:
+        pointer = self.builder.inttoptr(address.llvm, _type(kind, lanes).as_pointer())
+        return Value(self, self.builder.load(pointer, align=1), kind, lanes)
+
+    def store(self, address: Value, value: Value) -> None:
+        pointer = self.builder.inttoptr(address.llvm, value.llvm.type.as_pointer())
+        self.builder.store(value.llvm, pointer, align=1)
+
+    def row(self, rows: Value, index: Value) -> Value:
+        """The address of a row, from a table of such addresses."""
+        return self.load("i64", rows + index * 8)
+
+    def call(self, address: Value, argument: Value) -> Value:
+        """Calls a C function that returns the type that it takes."""
+        signature = ir.FunctionType(argument.llvm.type, [argument.llvm.type])
+        function = self.builder.inttoptr(address.llvm, signature.as_pointer())
+        return argument._like(self.builder.call(function, [argument.llvm]))
+
+    def intrinsic(self, name: str, *arguments: Value) -> Value:
+        """Applies one of LLVM's operations on floats, such as `floor`, to values of one type."""
+        first = arguments[0]
+        vector = f"v{first.lanes}" if first.lanes > 1 else ""
+        symbol = f"llvm.{name}.{vector}{first.kind}"
+        if symbol not in self.module.globals:
+            signature = ir.FunctionType(first.llvm.type, [first.llvm.type] * len(arguments))
+            ir.Function(self.module, signature, symbol)
+        operands = [argument.llvm for argument in arguments]
+        return first._like(self.builder.call(self.module.globals[symbol], operands))
+
+    @contextmanager
+    def loop(self, stop: Value, step: int = 1, carry: Sequence[Value] = ()) -> Iterator[Loop]:
+        """Repeats the body for each index in `range(0, stop, step)`."""
+        builder = self.builder
+        before = builder.block
+        head, body, after = (builder.append_basic_block() for _ in range(3))
+        builder.branch(head)
+        builder.position_at_end(head)
+        initial = [self.constant("i64", 0), *carry]
+        current = [value._like(builder.phi(value.llvm.type)) for value in initial]
+        index = current[0]
+        builder.cbranch((index < stop).llvm, body, after)
+
+        builder.position_at_end(body)
+        loop = Loop(index, current[1:])
+        yield loop
+        following = [index + step, *loop.carried]
+        for phi, first, later in zip(current, initial, following, strict=True):
+            phi.llvm.add_incoming(first.llvm, before)
+            phi.llvm.add_incoming(later.llvm, builder.block)
+        builder.branch(head)
+        builder.position_at_end(after)
+        loop.carried = current[1:]
+
+    @contextmanager
+    def cover(self, length: Value, step: int = 1) -> Iterator[Value]:
+        """Repeats the body at the start of each run of `step` items, out of `length`.
+
+        The last run overlaps the one before, so that it ends with the items. So `length` must be
+        at least `step`, and the body must not read what it writes.
+        """
+        last = length - step
+        with self.loop(length, step) as loop:
+            yield loop.index if step == 1 else loop.index.at_most(last)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(condition.llvm):
+            yield
+
+    def finish(self, result: Value | None) -> str:
+        """Ends the function, and returns its IR."""
+        self.builder.ret((result or self.constant("i64", 0)).llvm)
+        return str(self.module)

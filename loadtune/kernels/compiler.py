@@ -1,0 +1,74 @@
+"""Turns a Python function that writes IR into machine code for this processor, with llvmlite."""
+
+import ctypes
+import functools
+import inspect
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Compiled = Callable[..., int]
+
+# CPU time to import llvmlite 0.50 and start LLVM, on a 2-core EPYC virtual machine.
+_START_SECONDS = 0.05
+_KINDS = {"Int": "i64", "Float": "f32", "Double": "f64"}
+_C_TYPES = {"i64": ctypes.c_int64, "f32": ctypes.c_float, "f64": ctypes.c_double}
+# An engine owns the code that it has made.
+_engines: list[Any] = []
+
+
+def start_seconds() -> float:
+    """What the next compilation will cost beyond its own work."""
+    return 0.0 if "llvmlite.binding" in sys.modules else _START_SECONDS
+
+
+def compile_function(write: Callable[..., Any], **constants: Any) -> Compiled:
+    """Compiles what `write(code, *arguments, **constants)` writes.
+
+    Its arguments are annotated `Int`, `Float` or `Double`. A call of the result releases the GIL.
+    """
+    llvm = _start_llvm()
+    from loadtune.kernels.code import Code
+
+    _, *parameters = inspect.signature(write).parameters.values()
+    kinds = [_KINDS[each.annotation] for each in parameters if each.name not in constants]
+    code = Code("kernel", kinds)
+    module = llvm.parse_assembly(code.finish(write(code, *code.arguments, **constants)))
+    # LLVM ends the process on IR that is not valid, where this raises.
+    module.verify()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
+    )
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    _engines.append(engine)
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *(_C_TYPES[kind] for kind in kinds))
+    return prototype(engine.get_function_address("kernel"))
+
+
+def address_of(name: str) -> int:
+    """Where a function of the C library is."""
+    c_library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    return ctypes.cast(c_library[name], ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _start_llvm() -> Any:
+    # On ARM, C compilers fuse multiplications with additions. That changes a library's pixels so
+    # seldom that no check would be sure to find it.
+    if platform.machine().lower() not in ("x86_64", "amd64") or sys.maxsize < 2**32:
+        raise RuntimeError("The kernels need an x86-64 processor.")
+    import llvmlite.binding as llvm  # type: ignore[import-untyped]
+
+    # With LLVM 20, llvmlite began to do this itself, and to refuse the call.
+    if llvm.llvm_version_info < (20,):
+        llvm.initialize()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # Raises where the system forbids code that is made at run time, as SELinux can.
+    llvm.check_jit_execution()
+    features = llvm.get_host_cpu_features()
+    if not (features.get("avx2") and features.get("fma")):
+        raise RuntimeError("The kernels need AVX2 and FMA.")
+    return llvm

@@ -1,0 +1,142 @@
+"""Decides, call by call, whether a kernel or the library runs."""
+
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from types import BuiltinFunctionType
+from typing import Any
+
+from loadtune.kernels import compiler
+from loadtune.kernels.kernel import Arguments, Function, Kernel
+from loadtune.system.patching import patch
+
+# A compared call costs as much as 10 or 20 others, so these add about 5% to a kernel's time. The
+# interval is prime, so that the calls of a sample take turns at being compared.
+FIRST_COMPARED = 3
+COMPARE_EVERY = 307
+
+
+class Gate:
+    """Stands before a library's call: compiles its kernel once that pays, and keeps checking it."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.is_ready = False
+        # Why the library's own call runs for good, if it does.
+        self.off_because: str | None = None
+        self._served: Counter[Hashable] = Counter()
+        self._library_seconds = 0.0
+        self._library: Function | None = None
+        self._on_wanted: Callable[[], None] = lambda: None
+        self._preparing = threading.Lock()
+
+    @property
+    def calls_served(self) -> int:
+        return sum(list(self._served.values()))
+
+    def install(self, on_wanted: Callable[[], None]) -> None:
+        """Patches the call, if its library is loaded and nobody else has patched it."""
+        self._on_wanted = on_wanted
+        if self._library is None and self.off_because is None and self._find_library():
+            patch(*self._place(), self._wrap)
+
+    def prepare(self) -> bool:
+        """Compiles and checks the kernel. Returns whether this call has made it ready."""
+        library = self._library or self._find_library()
+        # Nobody waits for the lock: a fork may have left it held by a thread that is gone.
+        if library is None or not self._preparing.acquire(blocking=False):
+            return False
+        try:
+            if self.is_ready or self.off_because is not None:
+                return False
+            self.kernel.compile(library)
+            self._check_examples(library)
+            self.is_ready = True
+        except Exception as error:
+            self._turn_off(repr(error))
+        finally:
+            self._preparing.release()
+        return self.is_ready
+
+    def _place(self) -> tuple[Any, str]:
+        owner = sys.modules.get(self.kernel.module)
+        class_name, _, name = self.kernel.attribute.rpartition(".")
+        if class_name:
+            owner = getattr(owner, class_name, None)
+        return owner, name
+
+    def _find_library(self) -> Function | None:
+        """The library's own function, if that is what its name is bound to."""
+        owner, name = self._place()
+        function = getattr(owner, name, None)
+        if function is None or isinstance(function, BuiltinFunctionType):
+            return function
+        file = getattr(getattr(function, "__code__", None), "co_filename", None)
+        return function if file == sys.modules[self.kernel.module].__file__ else None
+
+    def _check_examples(self, library: Function) -> None:
+        for example in self.kernel.examples():
+            accepted = self.kernel.accept(*example)
+            if accepted is None:
+                raise ValueError("The kernel does not accept its own example.")
+            if not self.kernel.same(self.kernel.run(*accepted), library(*example)):
+                raise ValueError("The library gives another result on an example.")
+
+    def _wrap(self, library: Function) -> Function:
+        self._library = library
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            accepted = self._accept(args, kwargs)
+            if accepted is None:
+                return library(*args, **kwargs)
+            if self.is_ready:
+                return self._serve(accepted, lambda: library(*args, **kwargs))
+            started = time.perf_counter()
+            result = library(*args, **kwargs)
+            self._charge(time.perf_counter() - started)
+            return result
+
+        # TorchScript compiles this in place of the wrapper.
+        call.__prepare_scriptable__ = lambda: library  # type: ignore[attr-defined]
+        return call
+
+    def _accept(self, args: Arguments, kwargs: dict[str, Any]) -> Arguments | None:
+        if self.off_because is not None:
+            return None
+        # Only arguments that do not fit are caught. The error of a damaged file has to pass,
+        # because Pillow may not raise it when it is asked to load the image a second time.
+        try:
+            return self.kernel.accept(*args, **kwargs)
+        except TypeError:
+            return None
+
+    def _charge(self, seconds: float) -> None:
+        self._library_seconds += seconds
+        cost = self.kernel.setup_seconds + compiler.start_seconds()
+        if self._library_seconds >= cost and self.prepare():
+            self._on_wanted()
+
+    def _serve(self, accepted: Arguments, call_library: Callable[[], Any]) -> Any:
+        try:
+            ours = self.kernel.run(*accepted)
+        except Exception as error:
+            self._turn_off(repr(error))
+        if self.off_because is not None:
+            return call_library()
+        variant = self.kernel.variant(*accepted)
+        earlier = self._served[variant]
+        if earlier >= FIRST_COMPARED and earlier % COMPARE_EVERY:
+            self._served[variant] += 1
+            return ours
+        theirs = call_library()
+        if self.kernel.same(ours, theirs):
+            self._served[variant] += 1
+        else:
+            self._turn_off("The library gives another result on a real call.")
+        return theirs
+
+    def _turn_off(self, reason: str) -> None:
+        self.off_because = reason
+        self.is_ready = False

@@ -1,0 +1,121 @@
+"""Reaches the pixels of Pillow's images. Every private name of Pillow's that we use is here."""
+
+import ctypes
+import functools
+import hashlib
+import struct
+import sys
+from typing import Any
+
+from loadtune.kernels.kernel import Kernel
+
+# Pillow keeps a pixel of three bands in four bytes.
+PIXEL_BYTES = {"L": 1, "RGB": 4, "HSV": 4, "RGBA": 4, "RGBa": 4}
+# Loading a file of another format, such as ICO or TIFF, may change the image's size or mode.
+_PLAIN_FORMATS = (None, "JPEG", "MPO", "PNG", "WEBP", "BMP", "PPM")
+# Pillow's structure for an image has been at least this long since version 5.
+_STRUCTURE_BYTES = 88
+
+# Prototypes of our own, because the attributes of `ctypes.pythonapi` are shared with the user.
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Pixels:
+    """An image's memory, which this keeps alive. `rows` is the address of its table of rows."""
+
+    def __init__(self, core: Any) -> None:
+        self.core = core
+        self.mode: str = core.mode
+        self.size: tuple[int, int] = core.size
+        self.width, self.height = self.size
+        self.row_bytes = self.width * PIXEL_BYTES[self.mode]
+
+    @property
+    def rows(self) -> int:
+        return ctypes.c_int64.from_address(_structure(self.core) + _rows_offset()).value
+
+    def as_image(self, made_from: Any) -> Any:
+        """An ordinary image of these pixels, with the `info` of the one it was made from."""
+        return made_from._new(self.core)
+
+
+class PillowKernel(Kernel):
+    """A kernel for a call of Pillow's that returns an image."""
+
+    module = "PIL.Image"
+
+    def same(self, ours: Any, theirs: Any) -> bool:
+        return _describe(ours) == _describe(theirs)
+
+
+def is_plain(image: Any, modes: tuple[str, ...]) -> bool:
+    """Whether this is an image in one of `modes`, of a class that Pillow itself defines."""
+    if not type(image).__module__.startswith("PIL."):
+        return False
+    is_image = isinstance(image, _module().Image)
+    return is_image and image.mode in modes and image.format in _PLAIN_FORMATS
+
+
+def load(image: Any) -> Pixels | None:
+    """Decodes an image if need be. Returns None if its memory is not what it claims to be."""
+    image.load()
+    core = image.im
+    if core.mode != image.mode or core.size != image.size:
+        return None
+    return Pixels(core)
+
+
+def blank(mode: str, size: tuple[int, int]) -> Pixels:
+    """New memory for an image, from Pillow's own allocator."""
+    return Pixels(_module().core.new(mode, size))
+
+
+def from_bytes(mode: str, size: tuple[int, int], data: bytes) -> Any:
+    return _module().frombytes(mode, size, data)
+
+
+def noise(mode: str, size: tuple[int, int]) -> Any:
+    """An image for checks, which is the same every time and draws from no generator."""
+    data = hashlib.shake_128(repr(size).encode()).digest(PIXEL_BYTES[mode] * size[0] * size[1])
+    return from_bytes(mode, size, data)
+
+
+def _module() -> Any:
+    return sys.modules["PIL.Image"]
+
+
+def _describe(image: Any) -> tuple[Any, ...]:
+    attributes = {name: value for name, value in vars(image).items() if name not in ("im", "_im")}
+    return type(image), attributes, image.tobytes()
+
+
+def _structure(core: Any) -> int:
+    """The address of the C structure that `Image.getim` offers to extensions."""
+    capsule = core.ptr
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+
+
+@functools.cache
+def _rows_offset() -> int:
+    """Finds the table of rows in that structure, whose layout differs between versions.
+
+    It looks at an image over a buffer of ours, and follows no pointer until the fields around it
+    are as expected: width and height, no palette, `image8`, no `image32`, and `image`.
+    """
+    width, height = 37, 3
+    buffer = ctypes.create_string_buffer(width * height)
+    core = _module().core.map_buffer(buffer, (width, height), "raw", 0, ("L", 0, 1))
+    fields = ctypes.string_at(_structure(core), _STRUCTURE_BYTES)
+    after_size = fields.index(struct.pack("ii", width, height)) + 8
+    palette_offset = after_size + -after_size % 8
+    palette, image8, image32, image = struct.unpack_from("4q", fields, palette_offset)
+    expected = [ctypes.addressof(buffer) + row * width for row in range(height)]
+    is_table = image and image == image8 and not palette and not image32
+    if not is_table or list((ctypes.c_int64 * height).from_address(image)) != expected:
+        raise RuntimeError("This Pillow lays out its images in an unknown way.")
+    return palette_offset + 24
