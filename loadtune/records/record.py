@@ -246,7 +246,13 @@ class Savings:
     kept_bytes: Count = 0
     kept_varies: bool = False
     is_whole: bool = False
+    # Whether the dataset reads with `__getitems__`. A batch then comes from the cache only whole.
+    is_batchwise: bool = False
     why_not_kept: str | None = None
+    # The kind of that reason, which chooses the advice.
+    cause: str = ""
+    # The file, line and text of the user's code that is at fault, or else of its `__getitem__`.
+    place: str = ""
     # The steps that a table stands for, or None; the table's own time on the host; and the share
     # of a batch's bytes that is still sent.
     tail: Amount | None = None
