@@ -22,8 +22,8 @@ from loadtune.search.space import Space
 from loadtune.system.rng import may_borrow_rngs
 from loadtune.system.workers import POLL_SECONDS
 
-# As long as a whole call of `autotune` gets by default.
-_SCREEN_SECONDS = 30.0
+# As long as a whole call of `autotune` gets by default; or, on busy cores, as this many samples.
+_SCREEN_SECONDS, _SCREEN_SAMPLES = 30.0, 60
 # Asking costs tens of microseconds, which a loop of tiny batches would feel.
 _POLL_SECONDS = 0.02
 # Two for each of the screen's workers.
@@ -37,12 +37,15 @@ _MOST_INTERRUPTIONS = 2
 class _Run:
     """One screen, for all the loaders that wait for it. It ends with the last of them."""
 
-    def __init__(self, source: Source, keys: Sequence[Any], terms: Terms, born: float) -> None:
+    def __init__(
+        self, source: Source, keys: Sequence[Any], terms: Terms, born: float, seconds: float
+    ) -> None:
         self.verdict: Verdict | None = None
         self._screening: Screening | None = None
         self._pid, self._kind, self._born = os.getpid(), type(source.dataset), born
         self.handles, self.began = handles_held(source), time.perf_counter()
-        self._screening = Screening(source, keys, terms, _SCREEN_SECONDS)
+        self._screening = Screening(source, keys, terms, seconds)
+        self.seconds = seconds
 
     @property
     def is_dropped(self) -> bool:
@@ -69,8 +72,13 @@ class _Run:
 class BackgroundScreen:
     """Runs the screen beside training. Its methods return a verdict once, when it comes."""
 
-    def __init__(self, space: Space, keys: Sequence[Any], rehearsal: Rehearsal | None) -> None:
-        self._terms = Terms(space.baseline, space.work.ignore, rehearsal=rehearsal)
+    def __init__(
+        self, space: Space, keys: Sequence[Any], rehearsal: Rehearsal | None, judges_stock: bool
+    ) -> None:
+        terms = Terms(space.baseline, space.work.ignore, rehearsal=rehearsal)
+        self._terms = terms._replace(judges_stock=judges_stock)
+        # What making a sample has taken in the job, once that is known.
+        self.sample_seconds = 0.0
         self.verdict: Verdict | None = None
         self._keys = list(keys)
         self._needs_keys = not keys
@@ -116,7 +124,8 @@ class BackgroundScreen:
             return verdict
         log.debug("Screening %s", type(source.dataset).__qualname__)
         terms = self._running_terms = self._terms_for(source)
-        self._run = _Run(source, self._keys, terms, self._born)
+        seconds = max(_SCREEN_SECONDS, _SCREEN_SAMPLES * self.sample_seconds)
+        self._run = _Run(source, self._keys, terms, self._born, seconds)
         acquaintance_with(source.dataset).screens[_name(source, terms)] = self._run
         self._next_poll = 0.0
         return self.poll(source)
@@ -135,7 +144,7 @@ class BackgroundScreen:
         if run.verdict is None:
             self._run = None if run.is_dropped else run
             return None
-        terms, verdict = self._running_terms, _worded_for_a_loader(run.verdict)
+        terms, verdict = self._running_terms, _worded_for_a_loader(run.verdict, run.seconds)
         acquaintance_with(source.dataset).verdicts[_name(source, terms)] = run
         self._screened = run.handles if terms.spawns else None
         self.verdict, self._run, self.busy, self._next_poll = verdict, None, False, 0.0
@@ -184,9 +193,9 @@ def _name(source: Source, terms: Terms) -> Hashable:
     return way_of_reading(source), where, terms._replace(baseline=None)  # type: ignore[arg-type]
 
 
-def _worded_for_a_loader(verdict: Verdict) -> Verdict:
+def _worded_for_a_loader(verdict: Verdict, seconds: float) -> Verdict:
     """A loader has no budget to raise."""
     if verdict.stop is None or verdict.stop.code != "too-slow":
         return verdict
-    message = f"The screen gave no answer in {_SCREEN_SECONDS:.0f} s, so your settings stand."
+    message = f"The screen gave no answer in {seconds:.0f} s, so your settings stand."
     return replace(verdict, stop=finding("not-screened", message))

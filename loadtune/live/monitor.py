@@ -65,7 +65,8 @@ class Monitor:
     ) -> None:
         self.mode, self.source, self.space, self.notes = mode, source, space, list[Finding | None]()
         self.windows = JobWindows(space.work, in_step=in_process_group())
-        self.screen, self.ledger = BackgroundScreen(space, keys, rehearsal), Ledger()
+        self.screen = BackgroundScreen(space, keys, rehearsal, judges_stock=mode == "watch")
+        self.ledger = Ledger()
         self.fault: Finding | None = None
         self.epochs = self.batches = 0
         self.waited = self.seconds = 0.0

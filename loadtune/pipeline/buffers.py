@@ -80,7 +80,9 @@ class BufferPool:
         self.batches = 0
         self._patience = patience
         self._buffers: list[WorkerBuffer] = []
-        self._leased: weakref.WeakValueDictionary[int, WorkerBuffer] = weakref.WeakValueDictionary()
+        self._by_address: weakref.WeakValueDictionary[int, WorkerBuffer] = (
+            weakref.WeakValueDictionary()
+        )
         self._numbers = itertools.count()
         # The queue's own thread sends a batch while the next one is collated.
         self._lock = threading.Lock()
@@ -93,13 +95,13 @@ class BufferPool:
             if (buffer := next(free, None)) is None:
                 buffer = WorkerBuffer(next(self._numbers), capacity)
                 self._buffers.append(buffer)
-                self._leased[buffer.address] = buffer
+                self._by_address[buffer.address] = buffer
             buffer.is_leased = True
             buffer.last_batch = self.batches
         return buffer.lease(buffer.end_lease)
 
     def buffer_at(self, address: int) -> WorkerBuffer | None:
-        return self._leased.get(address)
+        return self._by_address.get(address)
 
     def end_batch(self) -> list[int]:
         """Returns the numbers of the buffers that may still be sent."""
@@ -107,7 +109,7 @@ class BufferPool:
             self.batches += 1
             oldest = self.batches - self._patience
             self._buffers = [each for each in self._buffers if each.last_batch >= oldest]
-            return [each.number for each in self._leased.values()]
+            return [each.number for each in self._by_address.values()]
 
     def empty_free_buffers(self) -> None:
         with self._lock:

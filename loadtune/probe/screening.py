@@ -1,12 +1,14 @@
 """The first step: what the screen finds is ruled out, and it says how the data may be read."""
 
+import sys
+from dataclasses import replace
 from typing import Any
 
 from loadtune import levers
 from loadtune.probe import agreement
 from loadtune.probe.probe import Probe
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.findings import Hazard
+from loadtune.records.findings import SPECIAL_ADVICE, Hazard
 from loadtune.screen import static_checks
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
@@ -37,6 +39,7 @@ def screen(probe: Probe) -> Verdict:
     verdict = runner.verdict = agreement.joint_verdict(probe.ranks, verdict)
     if verdict.refusal:
         raise LoadtuneError(verdict.refusal)
+    verdict.hazards = list(map(_with_our_remedy, verdict.hazards))
     note_verdict(space, verdict)
     if verdict.savings is not None and not verdict.savings.fingerprint:
         space.cache_sharers = 1
@@ -50,6 +53,13 @@ def screen(probe: Probe) -> Verdict:
         except WriteStopped as stopped:
             runner.stopped = stopped.finding
     return verdict
+
+
+def _with_our_remedy(hazard: Hazard) -> Hazard:
+    """There is no code to paste, where loadtune's loader avoids the fault by itself."""
+    if not (hazard.is_stock_only and sys.platform == "linux"):
+        return hazard
+    return replace(hazard, finding=replace(hazard.finding, advice=SPECIAL_ADVICE["reseeded"]))
 
 
 def _first_verdict(probe: Probe, terms: Terms) -> tuple[list[Any], Verdict]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from loadtune.records.config import Config, batches_in_flight, label
+from loadtune.records.config import Config, batches_in_flight, is_stock, label
 from loadtune.records.errors import describe_error, lacks_descriptors
 
 Severity = Literal["error", "warning", "info"]
@@ -48,6 +48,8 @@ SPECIAL_ADVICE = {
     "files, or move those transforms to the GPU.",
     "allow-graphs": 'Pass allow=("cuda_graphs",) and a model, to have those tried and checked.',
     "fixed-seed": "If epochs are not meant to be alike, seed from get_worker_info().seed.",
+    "reseeded": "That is in torch's loader. loadtune's seeds it for each batch, so train with "
+    "result.apply(loader).",
     "own-fault": "This is a fault in loadtune, not in your code. Please report it.",
     "set-persistent": "Set persistent_workers=True if nothing changes the dataset between epochs.",
     "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
@@ -252,8 +254,12 @@ class Hazard:
     max_in_flight: int | None = None
     # Set where workers are needed, but were seen to give the samples that the loop's process does.
     samples_agree: bool = False
+    # Set where loadtune's own loader is safe from it.
+    is_stock_only: bool = False
 
     def covers(self, config: Config) -> bool:
+        if self.is_stock_only and not is_stock(config):
+            return False
         return (
             config.num_workers < self.min_workers
             or (self.max_workers is not None and config.num_workers > self.max_workers)

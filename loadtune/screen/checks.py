@@ -79,6 +79,7 @@ def _judge_readable(
 ) -> None:
     verdict.sample_seconds = statistics.median(first.seconds)
     verdict.outline = first.outline
+    verdict.has_transform_generators = first.has_transform_generators
     verdict.opens_handle = first.effects.opened_handle
     if verdict.opens_handle and source.method == "fork":
         verdict.notes.append(finding("lazy-handle", "The dataset opens a handle on first use."))
@@ -168,13 +169,20 @@ def _check_generators(
     report: WorkerReport, source: Source, baseline: Config, verdict: Verdict
 ) -> None:
     one, other = (worker.effects.generators for worker in report.readings)
-    if copied := [path for path in one if one[path] == other.get(path)]:
-        what = "Each worker gets a copy, so every worker, and every epoch, repeats the same draws."
+    copied = [path for path in one if one[path] == other.get(path)]
+    seeded_by_batch = report.readings[0].transform_paths
+    replayed = [path for path in report.replayed if path not in seeded_by_batch]
+    what = "Each worker gets a copy, so every worker, and every epoch, repeats the same draws."
+    if not seeded_by_batch.issuperset(copied):
         verdict.rule_out_workers(_generator_finding(copied, what, source))
-    elif report.replayed:
+        return
+    if copied:
+        cause = _generator_finding(copied, what, source)
+        verdict.hazards.append(Hazard(cause, max_workers=0, is_stock_only=True))
+    if replayed:
         verdict.replays_draws = True
         what = "Its seed is the same for each epoch's new workers, so they repeat the last's draws."
-        cause = _generator_finding(report.replayed, what, source)
+        cause = _generator_finding(replayed, what, source)
         if not baseline.num_workers:
             verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
         elif not baseline.persistent_workers:

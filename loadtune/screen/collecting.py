@@ -54,7 +54,12 @@ def read_without_workers(
         return None
     if first.failure is None:
         plan = replace(plan, count=len(first.first))
-        evidence.second = if_whole(read(plan))
+        if first.is_slow and map_checks.drift(first):
+            # Telling why takes two samples.
+            plan = replace(plan, count=2)
+            evidence.first = first = if_whole(read(plan)) or first
+        if map_checks.drift(first) or not first.is_slow:
+            evidence.second = if_whole(read(plan))
         _look_at_state(evidence, first, source, keys, run)
         if map_checks.drift(first):
             evidence.backwards = if_whole(read(replace(plan, backwards=True)))

@@ -58,6 +58,8 @@ class Verdict:
     knows_worker: bool = True
     # Whether a new worker starts the dataset's generators where the last one started them.
     replays_draws: bool = False
+    # Whether its transforms hold generators, which threads would share unseeded.
+    has_transform_generators: bool = False
     # Set where `worker_init_fn` gives all workers one seed.
     same_seed: Finding | None = None
     memo: StateMemo = field(default_factory=StateMemo)

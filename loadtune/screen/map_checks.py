@@ -149,7 +149,12 @@ def _check_workers(
     set_up_differs = differs and source.worker_init_fn and source.method == "fork"
     if baseline.num_workers and (aware or set_up_differs):
         cause = finding("needs-workers", "The dataset uses worker_init_fn or get_worker_info().")
-        verdict.hazards.append(Hazard(cause, min_workers=1, rules_out=("threads",), harmful=False))
+        hazard = Hazard(cause, min_workers=1, rules_out=("threads",), harmful=False)
+        # A sample that asks for its worker may use the answer where these few did not.
+        is_asked = any(reading.effects.asked_worker_info for reading in workers)
+        is_compared = not ignored >= set(first.first[0])
+        agrees = is_compared and not (differs or is_asked)
+        verdict.hazards.append(replace(hazard, samples_agree=agrees))
     elif differs:
         cause = finding(
             "samples-differ",

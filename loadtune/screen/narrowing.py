@@ -18,6 +18,8 @@ def note_verdict(space: Space, verdict: Verdict) -> None:
         # The draws then depend on the count of workers.
         own = space.baseline.num_workers
         space.rule_out(Hazard(verdict.same_seed, own, own, ("threads",), harmful=False))
+    if verdict.has_transform_generators:
+        space.offered -= {"threads"}
     space.savings = verdict.savings
     space.dataset_bytes, space.measured_worker_bytes = verdict.python_bytes, verdict.worker_bytes
 

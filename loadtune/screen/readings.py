@@ -13,6 +13,7 @@ from loadtune.screen.device_use import is_on_device
 from loadtune.screen.effects import Effects, EffectsRecorder
 from loadtune.state.graph import HELD, Graph
 from loadtune.state.summary import Summary, digests, summarise
+from loadtune.state.transforms import transform_generators
 from loadtune.system.failures import Failure
 from loadtune.system.rng import RngState, derive_seed, seed_rngs
 from loadtune.system.snapshot import seed_generator
@@ -20,6 +21,8 @@ from loadtune.system.workers import OutOfTime
 
 # Rule of thumb: the screen reads about seven times over, and should take under a second.
 READING_SECONDS, _MOST_ITERATED, _ITERATED_AGAIN = 0.05, 512, 8
+# Rule of thumb: a sample that takes this much CPU time is read as seldom as a verdict allows.
+SLOW_SAMPLE_SECONDS = 0.04
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Reading:
     seconds: list[float] = field(default_factory=list)
     seconds_again: list[float] = field(default_factory=list)
     collated: list[Summary] = field(default_factory=list)
+    is_slow: bool = False
+    has_transform_generators: bool = False
     # CPU time of the process over that of the reading thread.
     thread_ratio: float = 1.0
     uses_device: bool = False
@@ -51,6 +56,10 @@ class Reading:
     seeded: tuple[int, ...] = ()
     # Whether it leaves one of them the same under another seed of the loader's.
     has_fixed_seed: bool = False
+    # The paths of its transforms' generators that `worker_init_fn` has not seeded. Of the
+    # generators that it has, whether they get the same state under another seed of the loader's.
+    transform_paths: set[str] = field(default_factory=set)
+    is_reseeded_alike: dict[str, bool] = field(default_factory=dict)
     ready_at: float = 0.0
 
 
@@ -65,9 +74,27 @@ class ReadingPlan:
     deadline: float = math.inf
     # The dataset's own generators, to be seeded for each read as the global ones are.
     held: Sequence[Any] = ()
+    # Whether that is done from the start for those of its transforms, as in loadtune's loader.
+    seeds_transforms: bool = True
+    warms_up: bool = True
 
     def __call__(self, source: Source) -> tuple[Reading, Any]:
         """The reading, and a small batch made from it."""
+        of_transforms = transform_generators(source)
+        plan = replace(self, held=of_transforms) if self.seeds_transforms else self
+        reading, batch = plan._read(source)
+        reading.has_transform_generators = bool(of_transforms)
+        if reading.effects.generators and not (source.iterable or reading.failure):
+            held = Graph.of(source, HELD).generators
+            plan = replace(self, count=len(reading.first), held=held, warms_up=False)
+            steady, batch = plan._read(source)
+            reading.first = steady.first
+            reading.again = steady.again
+            reading.collated = steady.collated
+            reading.failure = steady.failure
+        return reading, batch
+
+    def _read(self, source: Source) -> tuple[Reading, Any]:
         reading, batch = Reading(), None
         watch = EffectsRecorder(source, self.keys)
         try:
@@ -91,35 +118,31 @@ class ReadingPlan:
             reading.uses_device |= _is_about_cuda(error)
         reading.effects = watch.finish()
         reading.uses_device |= reading.effects.used_device
-        if reading.effects.generators and not (source.iterable or reading.failure or self.held):
-            held = Graph.of(source, HELD).generators
-            steady, batch = replace(self, count=len(reading.first), held=held)(source)
-            reading.first, reading.again, reading.collated = (
-                steady.first,
-                steady.again,
-                steady.collated,
-            )
-            reading.failure = steady.failure
         return reading, batch
 
     def seed(self, place: int) -> None:
         seed_rngs(derive_seed(place))
-        for number, generator in enumerate(self.held):
-            seed_generator(generator, derive_seed(place, number))
+        # One seed for all, since a worker may find them in another order.
+        for generator in self.held:
+            seed_generator(generator, derive_seed(place, "held"))
 
     def _places(self, count: int | None) -> list[int]:
         places = list(range(min(1, len(self.keys) - 1), len(self.keys)))[:count]
         return places[::-1] if self.backwards else places
 
     def _read_keys(self, source: Source, reading: Reading, watch: EffectsRecorder) -> Any:
-        with watch.closely(), watch.for_device_use():
-            source.read(source.item_for(self.keys[0]))
+        if self.warms_up:
+            with watch.closely(), watch.for_device_use():
+                source.read(source.item_for(self.keys[0]))
         process, thread = time.process_time(), time.thread_time()
         samples = []
         for place in self._places(self.count):
             samples.append(self._read_one(source, place, reading.first, reading.seconds))
             watch.after_sample()
-            if self.count is None and len(samples) >= 2 and sum(reading.seconds) > READING_SECONDS:
+            if self.count is not None:
+                continue
+            reading.is_slow = time.thread_time() - thread > SLOW_SAMPLE_SECONDS * len(samples)
+            if reading.is_slow or (len(samples) >= 2 and sum(reading.seconds) > READING_SECONDS):
                 break
         used = time.process_time() - process
         if used > READING_SECONDS / 4:

@@ -55,13 +55,17 @@ class Terms(NamedTuple):
     # Tries the levers that rewire a sample, on the screen's copies; and whether that is all to do.
     rehearsal: Callable[..., Savings | None] | None = None
     only_rehearses: bool = False
+    # Whether the user's workers are torch's own, in which transforms' generators are not seeded.
+    judges_stock: bool = True
 
     def read(
         self, evidence: Evidence, source: Source, keys: Keys, run: Run, deadline: float
     ) -> ReadingPlan | None:
         if self.only_rehearses:
             return None
-        return read_without_workers(evidence, source, keys, run, deadline, self.ignore)
+        plan = read_without_workers(evidence, source, keys, run, deadline, self.ignore)
+        seeds_transforms = not (self.judges_stock or source.worker_init_fn)
+        return plan and replace(plan, seeds_transforms=seeds_transforms)
 
     def rehearse(self, evidence: Evidence, keys: Keys, run: Run, deadline: float) -> None:
         first = evidence.first
@@ -99,6 +103,8 @@ class Screening:
                 self._verdict.savings = evidence.savings
             elif evidence is not None:
                 checks.judge(evidence, self._source, self._terms.baseline, self._verdict)
+            if not self._terms.judges_stock:
+                self._verdict.hazards = [h for h in self._verdict.hazards if not h.is_stock_only]
         return self._verdict
 
     def wait(self) -> Verdict:

@@ -21,9 +21,10 @@ from loadtune.records.errors import describe_error
 from loadtune.screen.effects import generator_digests
 from loadtune.screen.readings import ReadingPlan
 from loadtune.state.files.guard import GuardAddress
-from loadtune.state.graph import Graph
+from loadtune.state.graph import HELD, Graph
 from loadtune.state.sandbox import Sandbox, isolate
 from loadtune.state.summary import Summary, summarise
+from loadtune.state.transforms import transform_generators
 from loadtune.state.watch import Watch
 from loadtune.system import fork, hangs, torch_internals
 from loadtune.system.failures import Failure, describe_loss
@@ -112,29 +113,45 @@ class _CheckedDataset(torch.utils.data.Dataset[Any]):
             isolate(source, self._guard)
             ready_at = time.perf_counter()
             has_changed = _watch_set_up(source)
+            inherited = generator_digests(source)
             doing = "worker_init_fn"
             source.enter_worker(index)
             # A plan returns the dataset's own errors. What it raises is loadtune's.
             doing = _INSPECTING
             changed, seeded = has_changed(), RngState().digests()
+            set_up = {p: d for p, d in generator_digests(source).items() if d != inherited.get(p)}
             reading, self._batch = self._plan(source)
         except Exception as error:
             return FetchedBatch(index, None, _NO_COST, Failure(error, doing))
         reading.ready_at, reading.init_changed_dataset = ready_at, changed
         reading.seeded = seeded
-        reading.has_fixed_seed = index == 0 and _seeds_alike_again(source, seeded)
+        reading.transform_paths = _transform_paths(source) - set_up.keys()
+        if index == 0 and source.worker_init_fn is not None:
+            _set_up_again(source, reading, set_up)
         return FetchedBatch(index, pickle.dumps(reading), _NO_COST)
 
 
-def _seeds_alike_again(source: Source, seeded: tuple[int, ...]) -> bool:
-    """In worker 0: whether `worker_init_fn` gives some generator that state in any epoch."""
-    if source.worker_init_fn is None:
-        return False
+def _transform_paths(source: Source) -> set[str]:
+    own = set(map(id, transform_generators(source)))
+    nodes = Graph.of(source, HELD).nodes if own else ()
+    return {node.path for node in nodes if id(node.item) in own}
+
+
+def _set_up_again(source: Source, reading: Any, set_up: dict[str, int]) -> None:
+    """In worker 0: notes which states `worker_init_fn` gives to generators in any epoch.
+
+    `set_up` holds the digests of the dataset's own that it seeded the first time.
+    """
+    assert source.worker_init_fn is not None
+    reached = generator_digests(source)
     seed_rngs(OTHER_SEED)
     torch_internals.set_worker_seed(OTHER_SEED)
     with contextlib.suppress(Exception):
         source.worker_init_fn(0)
-    return any(now == was for now, was in zip(RngState().digests(), seeded, strict=True))
+    pairs = zip(RngState().digests(), reading.seeded, strict=True)
+    reading.has_fixed_seed = any(now == was for now, was in pairs)
+    again = {p: now for p, now in generator_digests(source).items() if now != reached.get(p)}
+    reading.is_reseeded_alike = {p: again[p] == set_up[p] for p in again.keys() & set_up.keys()}
 
 
 def _watch_set_up(source: Source) -> Callable[[], bool]:
@@ -271,10 +288,13 @@ class TwoWorkers:
             has_failed = report.trouble or any(reading.failure for reading in readings)
             if has_failed and self._may_retry and report.cause != "hang":
                 self._check, self._may_retry = self._start(), False
-            elif not has_failed and len(drawn) == 2 and drawn[0] and drawn[0] != drawn[1]:
-                self._check, self._first = self._start(OTHER_SEED), report
-            else:
+            elif has_failed or len(drawn) != 2 or not drawn[0] or drawn[0] == drawn[1]:
                 return report
+            elif drawn[0].keys() <= (is_alike := readings[0].is_reseeded_alike).keys():
+                report.replayed = [path for path in drawn[0] if is_alike[path]]
+                return report
+            else:
+                self._check, self._first = self._start(OTHER_SEED), report
         return None
 
     def close(self) -> None:

@@ -49,6 +49,10 @@ def state_digest(state: Any) -> int:
     return zlib.crc32(pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state))
 
 
+def generator_digest(generator: Any) -> int:
+    return state_digest(generator_state(generator))
+
+
 def is_same_state(one: Any, other: Any) -> bool:
     """Whether two states of a generator are equal. Much quicker than comparing their digests."""
     if one is other:
