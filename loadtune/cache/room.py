@@ -44,7 +44,7 @@ def claim(size: int, entries: int, reserved: int, shared_as: str | None = None) 
     # Such as no descriptor left, or a limit on the size of files or of the address space.
     with contextlib.suppress(OSError):
         if ranks > 1 and min(size, own * ranks) >= LEAST_BYTES:
-            store = _shared(Store.create(min(size, own * ranks), entries), f"{shared_as}")
+            store = share(Store.create(min(size, own * ranks), entries), f"{shared_as}")
         if store is None and min(size, own) >= LEAST_BYTES:
             store, ranks = Store.create(min(size, own), entries), 1
     if store is not None:
@@ -52,8 +52,9 @@ def claim(size: int, entries: int, reserved: int, shared_as: str | None = None) 
     return store
 
 
-def _shared(own: Store, name: str) -> Store | None:
-    """The first rank to ask offers its own. No rank waits for another."""
+def share(own: Store, name: str) -> Store | None:
+    """The store that this node's ranks use under `name`. The first to ask offers its own, and no
+    rank waits for another."""
     board = torch.distributed.PrefixStore("loadtune-store", torch_internals.default_store())
     # An earlier turn's store may have gone with its loader.
     for turn in range(_MOST_TURNS):

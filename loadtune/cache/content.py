@@ -1,0 +1,85 @@
+"""Reads the bytes that a decoder is about to decode, from regular files and buffers only."""
+
+import io
+import os
+import stat
+import time
+from typing import Any, NamedTuple
+
+# Rule of thumb. The content is held in memory beside the result, which the library may not do.
+MOST_BYTES = 2**28
+# Linux takes a file's times from a clock that ticks every 10 ms or less. Some file systems keep
+# only whole seconds, or every second one.
+_TICK_NS = 2 * 10**7
+_COARSE_TICK_NS = 2 * 10**9
+
+
+class Stamp(NamedTuple):
+    """Changes when a file is written or replaced."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def read_path(path: Any) -> bytes | None:
+    """None if it is not a regular file of a fitting size, or cannot be read."""
+    try:
+        # Even to open a named pipe has an effect on its writer.
+        if not _is_fitting(os.stat(path), MOST_BYTES):
+            return None
+        descriptor = os.open(path, os.O_RDONLY)
+    except (OSError, ValueError):
+        return None
+    try:
+        return _read_descriptor(descriptor, MOST_BYTES)
+    finally:
+        os.close(descriptor)
+
+
+def read_file(file: Any, most_bytes: int = MOST_BYTES) -> bytes | None:
+    """All of an open file, whose position stays. None for a class that may read in its own way."""
+    most_bytes = min(most_bytes, MOST_BYTES)
+    if type(file) is io.BytesIO and not file.closed:
+        # This shares the bytes, until the file is next written.
+        content = file.getvalue()
+        return content if 0 < len(content) <= most_bytes else None
+    descriptor = descriptor_of(file)
+    return None if descriptor is None else _read_descriptor(descriptor, most_bytes)
+
+
+def descriptor_of(file: Any) -> int | None:
+    """Of an open file that gives the descriptor's bytes as they are."""
+    raw = file.raw if type(file) is io.BufferedReader else file
+    return raw.fileno() if type(raw) is io.FileIO and not raw.closed else None
+
+
+def settled_stamp(file: Any) -> Stamp | None:
+    """Of a path or a descriptor. None if it was written so lately that a write may not show."""
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    tick = _TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS
+    if time.time_ns() - status.st_ctime_ns < tick:
+        return None
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(status.st_dev, status.st_ino, status.st_size, *times)
+
+
+def _read_descriptor(descriptor: int, most_bytes: int) -> bytes | None:
+    try:
+        status = os.fstat(descriptor)
+        if not _is_fitting(status, most_bytes):
+            return None
+        # The extra byte shows a file that is longer than its size says.
+        content = os.pread(descriptor, status.st_size + 1, 0)
+    except OSError:
+        return None
+    return content if len(content) == status.st_size else None
+
+
+def _is_fitting(status: os.stat_result, most_bytes: int) -> bool:
+    return stat.S_ISREG(status.st_mode) and 0 < status.st_size <= most_bytes

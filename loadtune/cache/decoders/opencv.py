@@ -1,0 +1,99 @@
+"""OpenCV's `imread` and `imdecode`."""
+
+import os
+import struct
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+
+from loadtune.cache import content
+from loadtune.cache.disk_store import Entry
+from loadtune.cache.memo import Lookup, memo_for
+from loadtune.system.patching import Function, patch
+
+MODULE = "cv2"
+# `IMREAD_LOAD_GDAL`. That reader also looks at the file's name, and at the files beside it.
+_LOAD_GDAL = 8
+
+
+def install(cv2: Any) -> None:
+    version = cv2.__version__
+    patch(cv2, "imread", lambda original: _remembering_imread(original, version))
+    patch(cv2, "imdecode", lambda original: _remembering_imdecode(original, version))
+
+
+def _remembering_imread(original: Function, version: str) -> Function:
+    def imread(*args: Any, **kwargs: Any) -> Any:
+        path, flags = _split(args, kwargs, "filename")
+        memo = memo_for(MODULE) if type(path) in (str, PosixPath) else None
+        if memo is None or (data := content.read_path(path)) is None:
+            return original(*args, **kwargs)
+        # Older versions refuse a `Path`.
+        lookup = Lookup(memo, data, "cv2.imread", version, flags, type(path))
+        if (image := lookup.recall(_rebuild)) is not None:
+            return image
+        image = _read_from_memory(original, data, flags, as_text=type(path) is str)
+        _remember(lookup, image)
+        return original(*args, **kwargs) if image is None else image
+
+    return imread
+
+
+def _remembering_imdecode(original: Function, version: str) -> Function:
+    def imdecode(*args: Any, **kwargs: Any) -> Any:
+        buffer, flags = _split(args, kwargs, "buf")
+        memo = memo_for(MODULE) if _is_plain_bytes(buffer) else None
+        if memo is None:
+            return original(*args, **kwargs)
+        lookup = Lookup(memo, buffer.data.cast("B"), "cv2.imdecode", version, flags, buffer.shape)
+        if (image := lookup.recall(_rebuild)) is None:
+            image = original(*args, **kwargs)
+            _remember(lookup, image)
+        return image
+
+    return imdecode
+
+
+def _split(args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> tuple[Any, tuple[int, ...]]:
+    """The source, and the flags if any. The source is None for any other form of call."""
+    names = (name, "flags")[len(args) :][: len(kwargs)]
+    if set(names) != kwargs.keys() or not 1 <= len(args) + len(names) <= 2:
+        return None, ()
+    source, *flags = *args, *(kwargs[each] for each in names)
+    if flags and (type(flags[0]) is not int or (flags[0] != -1 and flags[0] & _LOAD_GDAL)):
+        return None, ()
+    return source, tuple(flags)
+
+
+def _is_plain_bytes(buffer: Any) -> bool:
+    is_bytes = type(buffer) in (np.ndarray, np.memmap) and buffer.dtype == np.uint8
+    return is_bytes and buffer.size > 0 and buffer.flags.c_contiguous
+
+
+def _read_from_memory(imread: Function, data: bytes, flags: tuple[int, ...], as_text: bool) -> Any:
+    """Decodes the very bytes that were hashed. `imdecode` would differ on truncated files."""
+    try:
+        with open(os.memfd_create("loadtune-content"), "wb", buffering=0) as file:
+            if file.write(data) < len(data):
+                return None
+            path = f"/proc/self/fd/{file.fileno()}"
+            return imread(path if as_text else Path(path), *flags)
+    except Exception:
+        # The caller repeats the call on the real path, so that the error names that.
+        return None
+
+
+def _remember(lookup: Lookup, image: Any) -> None:
+    if type(image) is np.ndarray and image.size and image.flags.c_contiguous:
+        header = struct.pack(f"{image.ndim}Qc", *image.shape, image.dtype.char.encode())
+        lookup.remember(header, [image.data.cast("B")], image.nbytes)
+    else:
+        lookup.give_up()
+
+
+def _rebuild(header: bytes, entry: Entry) -> Any:
+    *shape, dtype = struct.unpack(f"{len(header) // 8}Qc", header)
+    image = np.empty(shape, dtype.decode())
+    entry.read_into(image.data.cast("B"))
+    return image

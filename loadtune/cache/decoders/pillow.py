@@ -1,0 +1,178 @@
+"""Pillow's JPEG, MPO, PNG and compressed TIFF: first frames only.
+
+Pillow's own `load` runs on a hit as on a miss, so all that it does in Python still happens. Only
+the C decoder is replaced, by one that fills in the pixels and repeats the recorded answers.
+"""
+
+import io
+import sys
+import threading
+from array import array
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from loadtune.cache import content
+from loadtune.cache.decoders import pillow_pixels
+from loadtune.cache.disk_store import Entry
+from loadtune.cache.memo import Lookup, Memo, memo_for
+from loadtune.system.patching import Function, patch
+
+MODULE = "PIL.ImageFile"
+# By a class's module: a subclass of the user's may read in its own way.
+_STREAMED = frozenset({"PIL.JpegImagePlugin", "PIL.MpoImagePlugin", "PIL.PngImagePlugin"})
+_C_DECODERS = frozenset({"jpeg", "zip", "libtiff"})
+# A file that is larger than 16-bit RGBA pixels, and a megabyte of metadata, holds something else.
+_MOST_BYTES_PER_PIXEL = 8
+_METADATA_BYTES = 2**20
+
+
+class Load(NamedTuple):
+    """A load that is under way. `facts` is what decides the pixels, besides the content."""
+
+    memo: Memo
+    data: bytes
+    facts: tuple[Any, ...]
+    # Whether the decoder has surely been given `data`. It is asked after decoding.
+    has_read_data: Callable[[], bool] = lambda: True
+
+
+class _Thread(threading.local):
+    """Tells `_getdecoder` which load is calling it."""
+
+    load: Load | None = None
+
+
+_thread = _Thread()
+
+
+def install(image_file: Any) -> None:
+    image = image_file.Image
+    if patch(image, "_getdecoder", lambda original: _standing_in(original, image)):
+        patch(image_file.ImageFile, "load", lambda original: _remembering(original, image_file))
+
+
+def begin_load(image: Any, decoder: str) -> tuple[Memo, bytes] | None:
+    """The memo and the file's content, if `image` is about to decode its first frame."""
+    # Pillow 11 renamed `im`.
+    has_pixels = vars(image).get("_im", vars(image).get("im")) is not None
+    if has_pixels or len(image.tile) != 1 or image.tell() != 0:
+        return None
+    if (memo := memo_for(decoder)) is None:
+        return None
+    width, height = image.size
+    data = content.read_file(image.fp, width * height * _MOST_BYTES_PER_PIXEL + _METADATA_BYTES)
+    return None if data is None else (memo, data)
+
+
+def run_load(original: Function, image: Any, load: Load) -> Any:
+    """Calls `original`, whose first C decoder is then replaced."""
+    _thread.load = load
+    try:
+        return original(image)
+    finally:
+        _thread.load = None
+
+
+def _remembering(original: Function, image_file: Any) -> Function:
+    def load(image: Any) -> Any:
+        is_streamed = type(image).__module__ in _STREAMED and image.tile
+        if not is_streamed or (begun := begin_load(image, MODULE)) is None:
+            return original(image)
+        memo, data = begun
+        facts = (
+            tuple(image.tile[0]),
+            image.decodermaxblock,
+            bool(image_file.LOAD_TRUNCATED_IMAGES),
+            # The length of a PNG's first block of data, as it was when the file was opened.
+            getattr(image, "_PngImageFile__prepare_idat", None),
+        )
+        file = image.fp
+        copy = _Copy(data)
+        copy.seek(file.tell())
+        _replace_file(image, file, copy)
+        try:
+            return run_load(original, image, Load(memo, data, facts))
+        finally:
+            _replace_file(image, copy, file)
+            if copy.was_closed:
+                file.close()
+            else:
+                file.seek(copy.tell())
+
+    return load
+
+
+class _Copy(io.BytesIO):
+    """Stands in for the file during a load, so that it is read once, and decoded as hashed."""
+
+    was_closed = False
+
+    def close(self) -> None:
+        self.was_closed = True
+
+
+def _replace_file(image: Any, old: Any, new: Any) -> None:
+    for owner, name in ((image, "fp"), (image, "_fp"), (getattr(image, "png", None), "fp")):
+        if getattr(owner, name, None) is old:
+            setattr(owner, name, new)
+
+
+def _standing_in(original: Function, image: Any) -> Function:
+    version = sys.modules["PIL"].__version__
+
+    def _getdecoder(mode: str, decoder_name: str, args: Any, extra: Any = ()) -> Any:
+        decoder = original(mode, decoder_name, args, extra)
+        load = _thread.load
+        _thread.load = None
+        if load is None or decoder_name not in _C_DECODERS or decoder_name in image.DECODERS:
+            return decoder
+        if mode not in pillow_pixels.PIXEL_BYTES:
+            return decoder
+        # `args` is left out: the tile holds the same, without the descriptor that libtiff gets.
+        facts = (*load.facts, "PIL", version, mode, decoder_name, extra)
+        return _StandIn(decoder, image.core, load, facts)
+
+    return _getdecoder
+
+
+class _StandIn:
+    """A decoder that replays a stored decoding, or else records the real decoder's."""
+
+    pulls_fd = False
+
+    def __init__(self, decoder: Any, core: Any, load: Load, facts: tuple[Any, ...]) -> None:
+        self._decoder = decoder
+        self._core = core
+        self._load = load
+        self._facts = facts
+        # For each call of `decode`: the bytes that it took, or -1 at the end; and an error code.
+        self._answers = array("i")
+        self._is_finished = False
+
+    def setimage(self, pixels: Any, extents: Any) -> None:
+        self._decoder.setimage(pixels, extents)
+        self._pixels = pixels
+        self._lookup = Lookup(self._load.memo, self._load.data, self._facts, pixels.size)
+        self._replayed = self._lookup.recall(self._rebuild)
+        self._is_finished = self._replayed is not None
+
+    def decode(self, data: bytes) -> tuple[int, int]:
+        if self._replayed is not None:
+            return next(self._replayed), next(self._replayed)
+        taken, error = self._decoder.decode(data)
+        self._answers.extend((taken, error))
+        if taken < 0 <= error and self._load.has_read_data():
+            self._is_finished = True
+            strips = pillow_pixels.copy_out(self._core, self._pixels)
+            size = pillow_pixels.bytes_in(self._pixels)
+            self._lookup.remember(self._answers.tobytes(), strips, size)
+        return taken, error
+
+    def cleanup(self) -> None:
+        if self._answers and not self._is_finished:
+            self._lookup.give_up()
+        self._decoder.cleanup()
+
+    def _rebuild(self, header: bytes, entry: Entry) -> Any:
+        pillow_pixels.copy_in(self._core, self._pixels, entry)
+        return iter(array("i", header))

@@ -1,0 +1,142 @@
+"""What a patched decoder calls in a worker, to recall a result or to have one remembered."""
+
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any, TypeVar
+
+import xxhash
+
+from loadtune.cache.admission import AdmissionPolicy, Counts, Verdict
+from loadtune.cache.disk_store import DiskStore, Entry
+from loadtune.cache.tally import Tally
+
+T = TypeVar("T")
+
+# Rule of thumb: one call in this many costs next to nothing, and soon finds that hits are back.
+_PROBE_EVERY = 16
+# Each header starts with the seconds that decoding took.
+_SECONDS = struct.Struct("d")
+
+# This process's memos, by the name of their decoder. It stays empty in the user's process.
+active: dict[str, "Memo"] = {}
+_counting = threading.Lock()
+
+
+class Memo:
+    """One decoder's use of the store, in one worker."""
+
+    def __init__(self, store: DiskStore, tally: Tally, policy: AdmissionPolicy) -> None:
+        self.store = store
+        self.tally = tally
+        self.policy = policy
+        self.verdict = Verdict(None, looks_up=True)
+        # Since the last batch.
+        self.counts = Counts()
+        self._calls = 0
+
+    @property
+    def admits(self) -> bool:
+        return self.verdict.stopped is None and not self.tally.is_closed
+
+    def takes_call(self) -> bool:
+        """Whether to look up the call at hand. While lookups are in vain, few are made."""
+        if self.verdict.looks_up:
+            return True
+        with _counting:
+            is_probe = self._calls % _PROBE_EVERY == 0
+            self._calls += 1
+            self.counts.skips += not is_probe
+        return is_probe
+
+    def take_counts(self) -> Counts:
+        with _counting:
+            counts = self.counts
+            self.counts = Counts()
+        return counts
+
+
+def memo_for(decoder: str) -> Memo | None:
+    """None if the library's own function should take the call at hand."""
+    memo = active.get(decoder)
+    return memo if memo is not None and memo.takes_call() else None
+
+
+class Lookup:
+    """One call of a decoder: `recall`, and if that gives None, decode and `remember`.
+
+    `content` is flat bytes. The `repr` of `arguments` must hold all else that decides the result.
+    """
+
+    def __init__(self, memo: Memo, content: Any, *arguments: Any) -> None:
+        self._started = perf_counter()
+        self._memo = memo
+        self._content = content
+        self._digest = xxhash.xxh3_128_digest(content)
+        self._name = xxhash.xxh3_128_digest(self._digest + repr(arguments).encode())
+
+    def recall(self, rebuild: Callable[[bytes, Entry], T]) -> T | None:
+        """What `rebuild` makes of the stored header and entry, or None on a miss."""
+        try:
+            entry = self._memo.store.get(self._name)
+            result = None if entry is None else rebuild(entry.header[_SECONDS.size :], entry)
+        except OSError:
+            entry = None
+        if entry is None:
+            self._started = perf_counter()
+            return None
+        seconds = perf_counter() - self._started
+        (avoided,) = _SECONDS.unpack_from(entry.header)
+        with _counting:
+            self._memo.counts.add_hit(seconds, avoided, len(self._content) + entry.size)
+        return result
+
+    def remember(self, header: bytes, body: Iterable[Any], size: int) -> None:
+        """Counts a miss, and stores its result if that pays. `body` gives `size` bytes in all."""
+        memo = self._memo
+        seconds = perf_counter() - self._started
+        moved_bytes = len(self._content) + size
+        with _counting:
+            memo.counts.add_miss(seconds, size, moved_bytes)
+        is_wanted = memo.admits and memo.policy.is_worth_storing(seconds, moved_bytes)
+        if is_wanted and self._is_unchanged():
+            self._store(_SECONDS.pack(seconds) + header, body, size, seconds)
+
+    def give_up(self) -> None:
+        """Counts a miss whose result cannot be stored."""
+        with _counting:
+            self._memo.counts.add_miss(perf_counter() - self._started, 0, len(self._content))
+
+    def _is_unchanged(self) -> bool:
+        """Another thread or process can write to a buffer while it is being decoded."""
+        content = self._content
+        return type(content) is bytes or xxhash.xxh3_128_digest(content) == self._digest
+
+    def _store(self, header: bytes, body: Iterable[Any], size: int, seconds: float) -> None:
+        memo = self._memo
+        started = perf_counter()
+        try:
+            is_stored = memo.store.put(self._name, header, body, size, memo.policy.size)
+        except OSError:
+            with _counting:
+                memo.counts.failed_writes += 1
+            return
+        if is_stored:
+            with _counting:
+                memo.counts.admitted_bytes += len(header) + size
+                memo.counts.admitted_seconds += seconds
+                memo.counts.write_seconds += perf_counter() - started
+
+
+def _start_afresh() -> None:
+    """A forked child must not report its parent's counts, or wait for its parent's threads."""
+    global _counting
+    _counting = threading.Lock()
+    for memo in active.values():
+        memo.take_counts()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
