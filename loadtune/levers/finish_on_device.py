@@ -4,6 +4,7 @@ from torch.utils.data import default_collate
 
 from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
 from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
+from loadtune.rewiring.batches import is_batchwise
 
 
 class FinishOnDevice(RewiringLever):
@@ -18,6 +19,8 @@ class FinishOnDevice(RewiringLever):
             return "it needs a device"
         if not job.source.batched or job.source.collate_fn is not default_collate:
             return "only torch's own collate_fn can be given bytes"
+        if is_batchwise(job.source):
+            return "the dataset reads whole batches, with __getitems__"
         return super().why_not(job)
 
     def why_not_with(self, config: Config, savings: Savings) -> str | None:

@@ -8,8 +8,11 @@ from loadtune.levers.lever import Config, CostModel, Job, Lever, Plan, Savings, 
 from loadtune.pipeline.channel import PIPED_BYTES
 from loadtune.records.config import DEFAULT_PREFETCH, kind_of
 from loadtune.records.findings import Finding
-from loadtune.rewiring.reading import RewiredFetcher, Rewiring
+from loadtune.rewiring.batches import is_batchwise
+from loadtune.rewiring.places import place_of_reading
+from loadtune.rewiring.reading import BatchwiseFetcher, RewiredFetcher, Rewiring
 from loadtune.screen.tensors import plain_tensors
+from loadtune.search.uncached import IN_MEMORY, NO_INDEX, located
 
 # Round figures: stacking samples into fresh memory.
 _COLLATED_BYTES_PER_SECOND, _COLLATING_SECONDS = 3e9, 3e-6
@@ -23,11 +26,8 @@ class RewiringLever(Lever):
     def why_not(self, job: Job) -> str | None:
         source = job.source
         if source.iterable:
-            return "an iterable dataset has no index"
-        if plain_tensors(source) is not None:
-            return "the samples are tensors in memory already"
-        is_batchwise = source.batched and not source.reads_one_by_one
-        return "the dataset reads whole batches, with __getitems__" if is_batchwise else None
+            return located(NO_INDEX, place_of_reading(source.dataset, "__iter__"))
+        return IN_MEMORY if plain_tensors(source) is not None else None
 
     def objection(self, config: Config, space: Space, headroom: float) -> Finding | None:
         return space.stateful_finding()
@@ -44,7 +44,7 @@ def rewired(plan: Plan, store: Store | None, finishes: bool) -> Plan:
     lessons = (holdings.savings or Savings()).lessons
     make = partial(Rewiring, lessons, store, finishes, remakes=not holdings.is_trial)
     rewiring = holdings.kept((Rewiring, store, finishes), make)
-    fetcher = partial(RewiredFetcher, rewiring)
+    fetcher = partial(BatchwiseFetcher if is_batchwise(plan.source) else RewiredFetcher, rewiring)
     plan = replace(plan, fetcher=fetcher, for_threads=rewiring.for_threads)
     return replace(plan, finishes=finishes, piped_bytes=PIPED_BYTES)
 

@@ -18,8 +18,9 @@ from loadtune.records import units
 from loadtune.records.findings import finding
 from loadtune.records.log import log
 from loadtune.records.record import Work
+from loadtune.rewiring.entries import REMAKE_EVERY
 from loadtune.rewiring.notices import NoticeBoard
-from loadtune.rewiring.reading import REMAKE_EVERY
+from loadtune.search.uncached import located
 from loadtune.state.cells import ANY_KEY, shortest_path
 from loadtune.state.graph import Graph
 from loadtune.state.watch import Watch
@@ -45,9 +46,11 @@ class SampleCache(RewiringLever):
     needs_epochs = True
 
     def why_not_with(self, config: Config, savings: Savings) -> str | None:
-        if savings.hit is not None and config.threads and not savings.is_whole:
+        if savings.hit is None:
+            return savings.why_not_kept and located(savings.why_not_kept, savings.place)
+        if config.threads and (savings.is_batchwise or not savings.is_whole):
             return "threads share the random generators, so their draws cannot be told apart"
-        return savings.why_not_kept if savings.hit is None else None
+        return None
 
     def values(self, base: Config, space: Space) -> list[int]:
         work, savings = space.work, space.savings
@@ -83,9 +86,12 @@ class SampleCache(RewiringLever):
         collating, size = collating_seconds(model), work.batch_size or 1
         hit = for_a_batch(savings.hit or 0.0, savings, model) + collating
         storing = for_a_batch(savings.miss - savings.plain, savings, model)
-        later = hits * (work.total_batches - work.batches) * size
+        # Where the dataset reads whole batches, a whole batch is made again.
+        remade = size if savings.is_batchwise else 1
+        later = hits * (work.total_batches - work.batches) * size / remade
         remakes = math.log2(min(later, REMAKE_EVERY) + 1) + later / REMAKE_EVERY
         remakes += 0 if parts.persists else work.epoch_count - 1
+        remakes *= remade
         return parts._replace(
             cpu=parts.cpu + storing * hits,
             hits=hits,
@@ -104,7 +110,9 @@ def share_of_hits(config: Config, model: CostModel) -> float:
     work, later = model.work, max(1, model.work.epoch_count - 1)
     drawn = min(1.0, work.batches * (work.batch_size or 1) * model.cache_sharers / _samples(work))
     seen = 1 - (1 - drawn) * (1 - (1 - drawn) ** later) / (drawn * later)
-    return min(seen, config.sample_cache / bytes_for_all(work, model.savings))
+    kept = min(seen, config.sample_cache / bytes_for_all(work, model.savings))
+    # One miss has the whole batch read.
+    return kept ** (work.batch_size or 1) if model.savings.is_batchwise else kept
 
 
 def _samples(work: Work) -> int:
@@ -161,7 +169,7 @@ class _Cache:
         self._scratch.update(cell.path.removesuffix(ANY_KEY) for cell in changes)
 
     def look(self) -> None:
-        board = self.store and NoticeBoard(self.store)
+        board = None if self.store is None else NoticeBoard(self.store)
         if board is not None and board.version != self._version:
             self._version, notice = board.read()
             if notice.stop is not None:

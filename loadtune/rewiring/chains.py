@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from loadtune.pipeline.nested import attributes
+from loadtune.rewiring import monai
 from loadtune.rewiring.tokens import Seal, Token, Touched
 from loadtune.state.draws import Draws
 
@@ -43,6 +44,9 @@ class Chain:
         return [*values, *(step for value in values for step in _steps_in(value))]
 
     def _opened(self, item: Any, draws: Draws, depth: int) -> Iterator[Any]:
+        if monai.runs_in_turn(item):
+            yield from monai.steps_of(item, self._containers)
+            return
         for name, value in attributes(item).items() if depth < _DEEPEST else ():
             if (steps := _steps_in(value)) and _only_passes_on(item, name, draws):
                 self._containers.append(item)

@@ -3,21 +3,26 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from loadtune.pipeline.nested import PRIMITIVES, flatten, is_flat
+from loadtune.pipeline.nested import PRIMITIVES, attributes, flatten, is_flat
 from loadtune.rewiring.tokens import is_token, seal_of
+from loadtune.state.digest import digest_of
 
 Packed = list[Any]
 
 _NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 # The rest have a palette, or lose bits on the way to bytes.
 _PLAIN_MODES = ("RGB", "RGBA", "L", "LA", "I", "F", "CMYK")
+_ADDRESS = re.compile(r"_operations'.*\[(<TraceKeys.ID: 'id'>|'?id'?)\]$")
+# A tensor's meta may hold a tensor with a meta of its own. This ends one that holds itself.
+_DEEPEST_CARRIED = 2
 
 
 def _slot(number: int) -> Any:
@@ -92,11 +97,17 @@ def unpack(parts: Iterator[Any], slots: Sequence[Any] = ()) -> Any:
     return unpacker.load()
 
 
-def exact_digest(item: Any) -> str:
-    """Of every type, stride and bit."""
+def exact_digest(item: Any, *, has_addresses: bool = False) -> str:
+    """Of every type, stride and bit, and of what a tensor carries, such as MONAI's meta.
+
+    MONAI notes the address of each transform that it applies. Those differ between processes, and
+    count only with `has_addresses`.
+    """
     digest = hashlib.blake2b(digest_size=16)
-    for path, part in flatten(item, None):
+    for path, part in _every_part(item):
         digest.update(f"{path} {type(part).__name__}".encode(errors="backslashreplace"))
+        if type(part) is int and not has_addresses and _ADDRESS.search(path):
+            continue
         if isinstance(part, torch.Tensor) and part.layout == torch.strided:
             digest.update(f"{part.dtype} {part.stride()}".encode())
             part = _as_array(part.detach().as_subclass(torch.Tensor).cpu())
@@ -108,7 +119,19 @@ def exact_digest(item: Any) -> str:
             digest.update(ascii(part.tolist()).encode() if part.dtype.hasobject else part.tobytes())
         elif isinstance(part, PRIMITIVES) or is_flat(part):
             digest.update(ascii(part).encode())
+        elif isinstance(part, set | frozenset):
+            digest.update(ascii(sorted(map(digest_of, part))).encode())
+        elif not (isinstance(part, Mapping | list | tuple) or attributes(part)):
+            # It has no parts to walk, as a date has none.
+            digest.update(ascii(digest_of(part)).encode())
     return digest.hexdigest()
+
+
+def _every_part(item: Any, root: str = "", depth: int = _DEEPEST_CARRIED) -> Iterator[Any]:
+    for path, part in flatten(item, None, root):
+        yield path, part
+        if depth and isinstance(part, torch.Tensor) and vars(part):
+            yield from _every_part(vars(part), path, depth - 1)
 
 
 def _as_array(tensor: torch.Tensor) -> Any:

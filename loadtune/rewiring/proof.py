@@ -103,12 +103,12 @@ def _is_datasets(code: CodeType) -> bool:
         return False
     if is_users_file(code.co_filename):
         return True
-    return code.co_name == "__getitem__" and _reads_a_dataset(Dataset, code)
+    return code.co_name in ("__getitem__", "__getitems__") and _reads_a_dataset(Dataset, code)
 
 
 def _reads_a_dataset(kind: type, code: CodeType) -> bool:
-    """Whether `code` is the `__getitem__` of this class, or of a subclass."""
-    if getattr(vars(kind).get("__getitem__"), "__code__", None) is code:
+    """Whether `code` is the method of its name in this class, or in a subclass."""
+    if getattr(vars(kind).get(code.co_name), "__code__", None) is code:
         return True
     subclasses: list[type] = type.__subclasses__(kind)
     return any(_reads_a_dataset(subclass, code) for subclass in subclasses)

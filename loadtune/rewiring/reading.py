@@ -1,11 +1,9 @@
 """The dataset and the fetcher that read through the cache, and leave images unfinished."""
 
+import os
 import threading
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
-import torch
 
 from loadtune.cache.store import Store
 from loadtune.pipeline.fetcher import Fetcher
@@ -14,17 +12,15 @@ from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
 from loadtune.rewiring import tables
-from loadtune.rewiring.notices import NoticeBoard
+from loadtune.rewiring.batches import CachedBatches
+from loadtune.rewiring.entries import DRAWS_BY_COUNT, Entries
 from loadtune.rewiring.packing import Packed, exact_digest
-from loadtune.rewiring.proof import is_blank
 from loadtune.rewiring.recording import DRAWS, Recording, contents, replay
 from loadtune.rewiring.tokens import Touched
 from loadtune.rewiring.views import Path, view_of
 from loadtune.rewiring.wiring import Wiring
 from loadtune.system.rng import may_borrow_rngs
 
-# Hits 1, 2, 4 and so on are made again, and then one in this many: a fifth of a percent.
-REMAKE_EVERY = 512
 # Each attempt that fails makes one more transform opaque.
 _MOST_ATTEMPTS = 8
 # Rule of thumb: this many batches may fail by chance, before a transform stays opaque.
@@ -39,10 +35,14 @@ class Rewiring:
     ) -> None:
         self.lessons, self.store, self.finishes, self.remakes = lessons, store, finishes, remakes
         self._wiring: Wiring | None = None
+        self._process = os.getpid()
 
     def wiring(self, dataset: Any) -> Wiring:
         """It outlives an epoch's reader, since tables take milliseconds to make."""
-        if self._wiring is None or self._wiring.dataset is not dataset:
+        # In a forked worker, `worker_init_fn` may have given the dataset other generators.
+        is_inherited = self._process != os.getpid()
+        if self._wiring is None or self._wiring.dataset is not dataset or is_inherited:
+            self._process = os.getpid()
             self._wiring = Wiring(dataset, self.lessons, self.finishes)
         return self._wiring
 
@@ -57,8 +57,8 @@ class RewiredDataset:
     """Unless it `is_alone` with the random generators, it keeps only whole samples."""
 
     def __init__(self, dataset: Any, rewiring: Rewiring, is_alone: bool) -> None:
-        self.wiring, self._store = rewiring.wiring(dataset), rewiring.store
-        self._board = rewiring.store and NoticeBoard(rewiring.store)
+        self.wiring = rewiring.wiring(dataset)
+        self._entries = Entries(rewiring.store, self.wiring)
         self._is_alone, self.remakes = is_alone, rewiring.remakes
         # Not through `self`: a cycle would keep the cache's memory after its loader has gone.
         self._now = now = threading.local()
@@ -67,20 +67,19 @@ class RewiredDataset:
             return now.recording.call(path, transform, args, kwargs)
 
         self._view = view_of(dataset, on_call) if is_alone else dataset
-        self._version, self._is_stopped, self._has_remade = 0, False, False
         # For each sample since this was last cleared, how many of its images are unfinished.
         self.unfinished: set[int] = set()
         self.why_not: str | None = None
         self.misses = 0
 
     def __getitem__(self, key: Any) -> Any:
-        store = self._open_store()
-        name = store and _name_of(key, self._version)
+        store = self._entries.open_store()
+        name = store and self._entries.name_of(key)
         entry = store.get(name) if store and name else None
         self.misses += entry is None
         if store is None or not name:
             return self._read(key, keeps=False)[0]
-        if entry is not None and not self._is_due():
+        if entry is not None and not (self.remakes and self._entries.is_due()):
             sample, unfinished = replay(self.wiring, entry)
             self.unfinished.add(unfinished)
             return sample
@@ -88,43 +87,15 @@ class RewiredDataset:
             return self._read(key, keeps=False)[0]
         sample, fresh = self._read(key, keeps=True)
         if entry is None and fresh is not None:
-            self._keep_if_proved(store, name, fresh)
+            self._entries.keep_if_proved(name, fresh, self._now.recording.route)
         elif entry is not None and self._differs(entry, fresh):
             why = f": {self.why_not}" if fresh is None else ""
-            self._post(stop=f"Sample {key!r:.60} was not the same when it was made again{why}.")
+            stop = f"Sample {key!r:.60} was not the same when it was made again{why}."
+            self._entries.post(stop=stop)
         elif self.why_not == DRAWS and self.wiring.keeps_state and self._is_alone:
             # That may be by a count of reads, which hits would not keep.
-            self._post(stop="The dataset draws random numbers only now and then.")
+            self._entries.post(stop=DRAWS_BY_COUNT)
         return sample
-
-    def _keep_if_proved(self, store: Store, name: bytes, entry: Packed) -> None:
-        """An entry that was made by an untried route waits for a second read to give the same."""
-        if is_blank(entry):
-            return
-        if not self._now.recording.route.is_among(self.wiring.proved_turns):
-            digest = exact_digest(contents(entry)).encode()
-            if not store.has_seen(name + digest):
-                return
-        store.put(name, entry)
-
-    def _open_store(self) -> Store | None:
-        if self._board is not None and self._board.version != self._version:
-            self._version, notice = self._board.read()
-            self._is_stopped = notice.stop is not None
-            for signature, cut in notice.cuts.items():
-                self.wiring.cuts[signature] = min(cut, self.wiring.cuts.get(signature, cut))
-        return None if self._is_stopped else self._store
-
-    def _post(self, stop: str | None = None, cuts: dict[str, int] | None = None) -> None:
-        if self._board is not None:
-            self._board.post(stop, cuts)
-
-    def _is_due(self) -> bool:
-        """A new reader checks its first hit, since the dataset that it has may be new too."""
-        if not self.remakes or self._board is None:
-            return False
-        hits, is_first, self._has_remade = self._board.count_hit(), not self._has_remade, True
-        return is_first or not hits % REMAKE_EVERY or not hits & (hits - 1)
 
     def _differs(self, entry: Packed, fresh: Packed | None) -> bool:
         if fresh is None:
@@ -147,7 +118,7 @@ class RewiredDataset:
         self.unfinished.add(recording.unfinished)
         if recording.drew:
             # Entries are named by the notice's version, so all that were cut too late are lost.
-            self._post(cuts=recording.drew)
+            self._entries.post(cuts=recording.drew)
         return sample, None if keeps and self.wiring.found_generators() else entry
 
 
@@ -200,14 +171,26 @@ class RewiredFetcher(Fetcher):
         return super()._batch(request)
 
 
-def _name_of(key: Any, version: int) -> bytes | None:
-    """None for a key that is not plainly the same each time."""
-    return f"{version} {key!r}".encode(errors="backslashreplace") if _is_plain(key) else None
+class BatchwiseFetcher(Fetcher):
+    """Reads through the cache from a dataset that has `__getitems__`."""
 
+    def __init__(self, rewiring: Rewiring, source: Source, alone: bool) -> None:
+        super().__init__(source, alone)
+        self._rewiring = rewiring
+        self._alone = alone
+        self._batches: CachedBatches | None = None
 
-def _is_plain(key: Any) -> bool:
-    if type(key) is tuple:
-        return all(map(_is_plain, key))
-    if type(key) is torch.Tensor:
-        return key.ndim == 0 and not key.is_floating_point()
-    return type(key) in (int, str, bytes) or isinstance(key, np.integer | np.str_)
+    def fetch(self, request: Request) -> FetchedBatch:
+        fetched = super().fetch(request)
+        return replace(fetched, is_warm=self._batches is not None and self._batches.is_warm)
+
+    def _batch(self, request: Request) -> Any:
+        # Off the main thread, a draw may be the loop's.
+        if not (self._alone or may_borrow_rngs()):
+            return super()._batch(request)
+        if self._batches is None:
+            wiring = self._rewiring.wiring(self.source.dataset)
+            self._batches = CachedBatches(wiring, self._rewiring.store, self._rewiring.remakes)
+        request.seed_rngs()
+        samples = replace(self.source, dataset=self._batches).read(request.keys)
+        return self.source.collate(samples, request.keys)

@@ -22,6 +22,7 @@ from loadtune.rewiring.wiring import Wiring
 
 DRAWS = "the dataset draws random numbers outside its transforms, or works on their output"
 FAILED = "the dataset catches an error, and gives something else in place of the sample"
+UNCOPIED = "a sample cannot be copied"
 
 
 class Operation(NamedTuple):
@@ -166,7 +167,7 @@ class Recording:
         try:
             return pack(item) if self._keeps and not self.why_not else []
         except Exception as error:
-            self.why_not = f"a sample cannot be copied ({describe_error(error)})"
+            self.why_not = f"{UNCOPIED} ({describe_error(error)})"
             return []
 
     def _sealed(self, value: Any, chain: Chain, operation: Operation, inputs: Packed) -> Any:

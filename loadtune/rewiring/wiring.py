@@ -50,6 +50,8 @@ class Wiring:
         self._checked.clear()
         for key in [key for key, chain in self._chains.items() if chain.has_changed()]:
             del self._chains[key]
+            # Seeding a transform may have given it new generators.
+            vars(self).pop("draws", None)
 
     def chain(self, path: Path, transform: Any, takes_one: bool) -> Chain:
         chain = self._chains.get((path, takes_one))

@@ -16,6 +16,7 @@ from loadtune.search.lever import SearchLever
 from loadtune.search.space import Space
 from loadtune.search.statistics import NOISY, TIE, variation
 from loadtune.search.tuning import Tuning
+from loadtune.search.uncached import why_not_cached
 
 # Each is where a user would begin to care, and is well clear of a trial's noise.
 _WORTH_A_MENTION = 1.08
@@ -46,7 +47,7 @@ def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Find
         *tuning.objections,
         *(_lever_finding(lever, opening) for lever, opening in unasked.items()),
         *_over_more_epochs(advisor, config),
-        cache_finding(advisor.space, advisor.model.parts(config).hits or None),
+        cache_finding(advisor.space, advisor.model.parts(config).hits),
         noise_finding(tuning.trials),
         job_length_finding(advisor, config),
         _memory_finding(tuning.trials),
@@ -180,13 +181,13 @@ def _over_more_epochs(advisor: Advisor, config: Config) -> list[Finding]:
 
 
 def cache_finding(space: Space, hits: float | None) -> Finding | None:
-    """For a user who allowed the cache. `hits` is its share of later epochs, if it is used."""
-    savings = space.savings
-    if UNCHANGING not in space.offered or savings is None:
+    """For a user who allowed the cache. `hits` is its share of later epochs: 0 if it is not used,
+    and None while that is still open."""
+    if UNCHANGING not in space.offered and UNCHANGING not in space.work.allow:
         return None
-    if savings.hit is None:
-        return finding("not-cached", f"No sample can be cached: {savings.why_not_kept}.")
-    if hits is None or hits > _NEARLY_ALL:
+    if not hits:
+        return why_not_cached(space, is_decided=hits is not None)
+    if hits > _NEARLY_ALL:
         return None
     message = f"The cache is predicted to hold {percent(hits)} of a later epoch's samples."
     return finding("cache-partial", message, share=hits)
