@@ -19,6 +19,8 @@ T = TypeVar("T")
 _PROBE_EVERY = 16
 # Each header starts with the seconds that decoding took.
 _SECONDS = struct.Struct("d")
+# The disk may fail, and another version of a library may refuse to have its memory copied.
+_FAILURES = (OSError, ValueError, TypeError, AttributeError)
 
 # This process's memos, by the name of their decoder. It stays empty in the user's process.
 active: dict[str, "Memo"] = {}
@@ -82,7 +84,7 @@ class Lookup:
         try:
             entry = self._memo.store.get(self._name)
             result = None if entry is None else rebuild(entry.header[_SECONDS.size :], entry)
-        except OSError:
+        except _FAILURES:
             entry = None
         if entry is None:
             self._started = perf_counter()
@@ -119,7 +121,7 @@ class Lookup:
         started = perf_counter()
         try:
             is_stored = memo.store.put(self._name, header, body, size, memo.policy.size)
-        except OSError:
+        except _FAILURES:
             with _counting:
                 memo.counts.failed_writes += 1
             return

@@ -7,7 +7,7 @@ import numpy as np
 
 from loadtune.cache.disk_store import Entry
 
-# Measured: the fastest of the sizes from 64 KiB to 4 MiB.
+# Measured: smaller strips are slower, and larger ones no faster.
 _STRIP_BYTES = 2**18
 # Pillow pads pixels of two or three bands to four bytes.
 PIXEL_BYTES = {
@@ -41,7 +41,8 @@ def copy_in(core: Any, pixels: Any, entry: Entry) -> None:
 def _strips(core: Any, pixels: Any) -> Iterator[tuple[int, memoryview, Any]]:
     """Each strip's first row, its bytes, and an image whose memory is those bytes."""
     width, height = pixels.size
-    mode = pixels.mode
+    # Pillow 13 cannot map mode "1", which is laid out as "L" is.
+    mode = "L" if pixels.mode == "1" else pixels.mode
     row_bytes = width * PIXEL_BYTES[mode]
     most_rows = min(max(_STRIP_BYTES // row_bytes, 1), height)
     whole = np.empty(most_rows * row_bytes, np.uint8).data
