@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
-from loadtune.cache import room
+from loadtune.cache import decoding, room
 from loadtune.levers.across_epochs import AcrossEpochs
 from loadtune.levers.channels_last import ChannelsLast
 from loadtune.levers.compile import Compile
 from loadtune.levers.compile_mode import CompileMode
+from loadtune.levers.decode_cache import DecodeCaching
 from loadtune.levers.device_prefetch import DevicePrefetch
+from loadtune.levers.fast_kernels import FastKernels
 from loadtune.levers.finish_on_device import FinishOnDevice
 from loadtune.levers.gather import Gather
 from loadtune.levers.lever import Job
@@ -17,6 +19,7 @@ from loadtune.levers.persistent_workers import PersistentWorkers
 from loadtune.levers.pin_memory import PinMemory
 from loadtune.levers.prefetch_factor import PrefetchFactor
 from loadtune.levers.resident import Resident
+from loadtune.levers.reuse_buffers import ReuseBuffers
 from loadtune.levers.sample_cache import SampleCache
 from loadtune.levers.threads import Threads
 from loadtune.levers.workers import Workers
@@ -37,6 +40,7 @@ LEVERS = (
     *(Workers(), Threads(), Gather(), PrefetchFactor(), PersistentWorkers()),
     *(ChannelsLast(), Compile(), CompileMode(), PinMemory(), DevicePrefetch()),
     *(Resident(), FinishOnDevice(), AcrossEpochs(), SampleCache()),
+    *(ReuseBuffers(), DecodeCaching(), FastKernels()),
 )
 
 
@@ -58,6 +62,7 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
     space.misfits = {lever.field: why for lever in unfit if (why := lever.why_not(job))}
     space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
     space.claimed_bytes = room.claimed()
+    space.decode_room = decoding.default_size()
     space.cache_sharers = room.sharers(job.is_sharded)
     return space
 

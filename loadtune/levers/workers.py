@@ -7,7 +7,7 @@ from dataclasses import replace
 from loadtune.levers.lever import CostModel, Lever, Parts, Space
 from loadtune.pipeline.readers import Plan, WorkerReader
 from loadtune.records import units
-from loadtune.records.config import Config, batches_in_flight
+from loadtune.records.config import Config, batches_in_flight, sends_as_torch
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Machine, Trial
 from loadtune.search.observations import near, shards_in
@@ -53,8 +53,9 @@ class Workers(Lever):
         )
         memory = memory_needed(config, machine.start_method, batch, own, in_flight)
         descriptors = workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
-        descriptors += in_flight * space.batch_tensors * space.tensors_hold_descriptors
-        shared = in_flight * batch if space.batch_tensors else 0
+        tensors = space.batch_tensors if sends_as_torch(space.as_run(config)) else 0
+        descriptors += in_flight * tensors * space.tensors_hold_descriptors
+        shared = in_flight * batch if tensors else 0
         for code, name, needed, free in (
             ("shm-limit", "of shared memory", shared, machine.shm_free_bytes),
             ("memory-limit", "of memory", memory, machine.memory_free_bytes),

@@ -6,17 +6,22 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from loadtune.cache.decoding import DecodeCache
+from loadtune.live.transform_seeds import TransformSeeds
 from loadtune.pipeline.source import Source
 from loadtune.records.loader_state import Seeding
 
 
 @dataclass
 class Acquaintance:
-    """It holds no process, cache or dataset: those end with the last loader that has them."""
+    """It holds no process or dataset: those end with the last loader that has them."""
 
     verdicts: dict[Hashable, Any] = field(default_factory=dict)
     tunings: dict[Hashable, Any] = field(default_factory=dict)
     seedings: dict[Hashable, Seeding] = field(default_factory=dict)
+    transform_seeds: TransformSeeds = field(default_factory=TransformSeeds)
+    # A job that makes a loader for each epoch would otherwise lose it in between.
+    decoded: DecodeCache | None = None
     screens: weakref.WeakValueDictionary[Hashable, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from loadtune import levers
+from loadtune.levers.decode_cache import cache_in
+from loadtune.live.acquaintance import acquaintance_with
 from loadtune.live.guards.dropped import DroppedWorkersGuard
 from loadtune.live.guards.isolation import WorkerIsolation
 from loadtune.live.guards.shared_state import SharedStateGuard
 from loadtune.live.guards.terms import GuardTerms
 from loadtune.live.guards.threads import ThreadStateGuard
+from loadtune.live.transform_seeds import TransformSeeding
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.seeding import SAME_SEED
@@ -22,6 +25,16 @@ from loadtune.records.config import Config, readers
 from loadtune.records.findings import Hazard
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.modes import Modes
+
+
+def job_plan(
+    source: Source, device: torch.device | None, config: Config, holdings: Holdings
+) -> Plan:
+    """The plan for a real job's batches, with no guard."""
+    plan = levers.plan_for(source, device, config, holdings)
+    if (cache := cache_in(holdings)) is not None:
+        acquaintance_with(source.dataset).decoded = cache
+    return plan.with_hook(TransformSeeding())
 
 
 class AddedReaders:
@@ -47,8 +60,17 @@ class AddedReaders:
         """At `iter()`, which is when the user's own workers would be forked."""
         self._epoch_modes = Modes.now()
 
-    def plan(self, source: Source, home: Config, config: Config, **changes: Any) -> Plan:
-        plan = replace(levers.plan_for(source, self.device, config, self.holdings), **changes)
+    def plan(
+        self,
+        source: Source,
+        home: Config,
+        config: Config,
+        as_run: Config | None = None,
+        **changes: Any,
+    ) -> Plan:
+        """`as_run` is `config` with any levers that are on beneath it."""
+        plan = job_plan(source, self.device, as_run or config, self.holdings)
+        plan = replace(plan, config=config, **changes)
         terms = self.terms
         if config.num_workers and config.num_workers <= terms.own_workers:
             return replace(plan, is_asked_for=True, warns_of_seed=SAME_SEED not in terms.ignore)

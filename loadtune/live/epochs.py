@@ -14,6 +14,7 @@ from loadtune import levers
 from loadtune.levers.lever import Job
 from loadtune.live import fitting
 from loadtune.live.acquaintance import acquaintance_with
+from loadtune.live.added import job_plan
 from loadtune.live.guards.sampler import watched_items
 from loadtune.live.iterator import DeferredIterator, EpochIterator
 from loadtune.live.monitor import Monitor, Survey, TimedEpoch, warn_of_lapse
@@ -79,7 +80,7 @@ class Epochs:
         self.pinned: Pinned | None = None
         # The pinned settings, less the levers that do not fit. Known from the first epoch on.
         self.fitted: Config | None = None
-        self._holdings = Holdings(options.savings, False, options.max_cache, on_lapse=warn_of_lapse)
+        self.holdings = Holdings(options.savings, False, options.max_cache, on_lapse=warn_of_lapse)
         self.forecast = Forecast(options.epochs)
         self.bookmark, self._iterators = Bookmark(), weakref.WeakSet[EpochIterator]()
         self._has_minded_sampler = False
@@ -169,9 +170,10 @@ class Epochs:
             iterator._loadtune_stop()
         torch_internals.persistent_slot(loader, PersistentReader).clear()
         self._earlier_screens = []
-        self._holdings.clear()
         if self.monitor is not None:
             self.monitor.close()
+        self.holdings.clear()
+        acquaintance_with(loader.dataset).decoded = None
 
     def record(self, loader: StockLoader) -> Record:
         if self.monitor is not None:
@@ -209,10 +211,14 @@ class Epochs:
             has_own_workers=own_workers > 0,
             is_resumed=not order.is_unused,
         )
+        transform_seeds = acquaintance_with(source.dataset).transform_seeds
+        order.keys.transform_seed = transform_seeds.next_pass(
+            source, seed_of_epoch(order.seed), generator
+        )
         order.begin(partial(self._watched, order=order, source=source), seeding)
 
     def _fit(self, loader: StockLoader, source: Source, config: Config) -> None:
-        options, holdings = self.options, self._holdings
+        options, holdings = self.options, self.holdings
         job = levers.job_of(loader, source, options.device, options.device)
         holdings.savings = holdings.savings or fitting.rehearse(loader, job, config, options.ignore)
         holdings.is_sharded = job.is_sharded
@@ -266,7 +272,7 @@ class Epochs:
                 self._try_sampler()
             return self.pinned.start_epoch(source), None
         if not self.is_live:
-            plan = levers.plan_for(source, device, pinned or settings_of(loader), self._holdings)
+            plan = job_plan(source, device, pinned or settings_of(loader), self.holdings)
             warns = SAME_SEED not in self.options.ignore
             return replace(plan, is_asked_for=True, warns_of_seed=warns), None
         # As on the stock loader, these attributes may be set after construction.

@@ -9,10 +9,12 @@ from typing import Any, Literal
 
 import torch
 
+from loadtune.levers.in_workers import Services
 from loadtune.live import screen_cost
 from loadtune.live.background_screen import BackgroundScreen
 from loadtune.measure.job_windows import JobWindows
 from loadtune.measure.meter import Meter, Timing
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, is_stock, stock_part
@@ -67,6 +69,7 @@ class Monitor:
         self.windows = JobWindows(space.work, in_step=in_process_group())
         self.screen = BackgroundScreen(space, keys, rehearsal, judges_stock=mode == "watch")
         self.ledger = Ledger()
+        self.services = Services(Holdings(), space)
         self.fault: Finding | None = None
         self.epochs = self.batches = 0
         self.waited = self.seconds = 0.0
@@ -131,6 +134,7 @@ class Monitor:
                 self.give_up(own_fault(error))
 
     def close(self) -> None:
+        self.services.update()
         self.screen.leave()
 
     def give_up(self, cause: Finding) -> None:

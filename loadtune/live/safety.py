@@ -3,7 +3,7 @@
 from collections.abc import Set
 
 from loadtune.pipeline.source import Source
-from loadtune.records.config import Config, batches_in_flight
+from loadtune.records.config import Config, batches_in_flight, sends_as_torch
 from loadtune.records.findings import Finding, Hazard, finding, stay_where_read
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.tensors import plain_tensors
@@ -108,7 +108,9 @@ class DescriptorWatch:
     def hazard(self, config: Config, batches: int) -> Hazard | None:
         if not config.num_workers or batches < self._next_check:
             return None
-        if not self._space.tensors_hold_descriptors:
+        if not (
+            self._space.tensors_hold_descriptors and sends_as_torch(self._space.as_run(config))
+        ):
             return None
         free, tensors = limits.descriptors_free(), max(1, self._space.batch_tensors)
         needed = _SPARE_DESCRIPTORS + tensors * (batches_in_flight(config) + 2)

@@ -1,17 +1,21 @@
 """What a screen costs a running job, and whether a change could repay that."""
 
 from loadtune.records.config import Config
-from loadtune.screen.readings import READING_SECONDS
+from loadtune.screen.readings import READING_SECONDS, SLOW_SAMPLE_SECONDS
 from loadtune.search.controller import Controller
 from loadtune.system import fork
 
 _PASSES = 5
+# Of a slow sample: three in each of three processes, and two for the breakdown.
+_SLOW_READS = 11
 # Rule of thumb: what the loop loses to starting a forked screen.
 _FORKING_SECONDS = 0.03
 
 
 def seconds(sample_seconds: float) -> float:
     """About how long it takes. It has a few passes, each over 4 to 34 samples."""
+    if sample_seconds > SLOW_SAMPLE_SECONDS:
+        return _SLOW_READS * sample_seconds
     return _PASSES * min(34 * sample_seconds, max(4 * sample_seconds, 2 * READING_SECONDS))
 
 

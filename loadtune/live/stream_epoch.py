@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from loadtune import levers
+from loadtune.live.added import job_plan
 from loadtune.live.monitor import TimedEpoch
 from loadtune.live.pinned import Pinned
 from loadtune.live.resume.moments import Moment, Shufflers
@@ -14,6 +14,7 @@ from loadtune.live.resume.stream_marks import MarkedTransport, StreamPlace
 from loadtune.live.resume.stream_start import Started, resume_stream, start_stream, warn_of_resuming
 from loadtune.live.streams import AddedStream
 from loadtune.live.watcher import Watcher
+from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source, settings_of
 from loadtune.pipeline.transport import Patience, PersistentReader, StockTransport
 from loadtune.records.loader_state import SavedStream
@@ -43,9 +44,8 @@ class StreamEpoch:
             if saved is None or saved["is_over"]:
                 return self._afresh(saved)
             if not Shufflers(loader).are_past(Moment.load(saved["opened"])):
-                started = resume_stream(
-                    loader, self.kept.stock, saved, options.max_workers, bookmark.pacer
-                )
+                plan, most = self._plan(), options.max_workers
+                started = resume_stream(loader, plan, self.kept.stock, saved, most, bookmark.pacer)
                 rest = self._iterator(started, None)
                 if first := list(itertools.islice(rest, 1)):
                     warn_of_resuming(saved, started, loader)
@@ -65,7 +65,7 @@ class StreamEpoch:
         timed = TimedEpoch(watcher, self.source) if watcher else None
         earlier = epochs.bookmark.place if held else None
         with watcher.starting(self.loader) if watcher else nullcontext():
-            started = start_stream(self.loader, held, ended, epochs.bookmark.pacer)
+            started = start_stream(self.loader, self._plan(), held, ended, epochs.bookmark.pacer)
         if isinstance(earlier, StreamPlace):
             started.place.follow(earlier)
         return self._iterator(started, timed)
@@ -84,6 +84,7 @@ class StreamEpoch:
             # With no workers, it is read as the stock loader would, and nothing can go wrong.
             survey, screens = epochs.survey(self.loader, source), self.loader.num_workers > 0
             watcher = epochs.monitor = Watcher("live", source, survey, screens)
+            watcher.use_worker_levers(epochs.holdings)
         watcher.look_in()
         if watcher.most_workers is not None:
             self._set_workers(watcher.most_workers)
@@ -92,15 +93,20 @@ class StreamEpoch:
 
     def _iterator(self, started: Started, timed: TimedEpoch | None) -> Iterator[Any]:
         epochs, (stock, place, is_marked) = self.epochs, started
-        config = (
-            epochs.pinned.config if epochs.pinned else epochs.fitted or settings_of(self.loader)
-        )
-        plan = levers.plan_for(self.source, epochs.options.device, config)
+        plan = self._plan()
         stage = MarkedTransport(stock, plan, place) if is_marked else StockTransport(stock, plan)
         iterator = epochs.around(stage, stock, timed, place)
         if timed and isinstance(watcher := timed.monitor, Watcher):
-            watcher.epoch_started(timed, config, torch_internals.worker_pids(stock))
+            watcher.epoch_started(timed, plan.config, torch_internals.worker_pids(stock))
         return iterator
+
+    def _plan(self) -> Plan:
+        epochs = self.epochs
+        config = epochs.pinned.config if epochs.pinned else epochs.fitted
+        config = config or settings_of(self.loader)
+        as_run = epochs.monitor.space.as_run(config) if epochs.monitor else config
+        plan = job_plan(self.source, epochs.options.device, as_run, epochs.holdings)
+        return replace(plan, config=config)
 
     def _set_workers(self, count: int) -> None:
         self.kept.clear()

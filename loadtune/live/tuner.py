@@ -11,11 +11,15 @@ from typing import Any
 import torch
 
 from loadtune import levers
+from loadtune.levers import in_workers
+from loadtune.levers.decode_cache import cache_in, drop_cache
 from loadtune.levers.lever import Job
 from loadtune.levers.sample_cache import store_in
+from loadtune.levers.workers import memory_needed
 from loadtune.live import screen_cost
 from loadtune.live.acquaintance import acquaintance_with, way_of_reading
 from loadtune.live.added import AddedReaders
+from loadtune.live.guards.kept import KeptWorkers, Restarts
 from loadtune.live.monitor import (
     Monitor,
     Survey,
@@ -41,9 +45,11 @@ from loadtune.records.findings import Finding, Hazard, fell_back, stay_in_proces
 from loadtune.records.log import log
 from loadtune.records.record import Choice, Learnt, Record, Trial
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.readings import SLOW_SAMPLE_SECONDS
 from loadtune.search.controller import Move, Progress
 from loadtune.search.notes import hazard_findings, in_order, pinning_finding
-from loadtune.system import devices, fork
+from loadtune.system import devices, fork, limits
+from loadtune.system.stopwatch import Cost
 
 # These three are rules of thumb, which `make bench`'s live jobs check.
 _LONGEST_WINDOW_SECONDS = 1.5
@@ -57,6 +63,8 @@ _ASSUMED_EPOCHS = 10
 _COPIED_BYTES_PER_SECOND = {"copy": 8e9, "copy_pinned": 5e10}
 # A cache that has grown by more than this has changed what an epoch costs.
 _GROWTH = 1.1
+# Workers that would be idle between epochs may hold this share of the free memory.
+_IDLE_MEMORY_SHARE = 0.125
 # Bounds the record of a job of any length.
 _KEPT_CHOICES = 200
 
@@ -68,6 +76,7 @@ class LiveTuner(Monitor):
         (work, machine, baseline), source = survey, job.source
         scored = work if work.epochs or work.steps else replace(work, epochs=_ASSUMED_EPOCHS)
         space = levers.space_for(job, scored, machine, baseline)
+        in_workers.put_beneath(space)
         super().__init__("live", source, space, keys, levers.rehearsal_for(space, advises=False))
         self._standing, self._cached = Standing(space), 0
         self._work, self._has_timeout, self._job = work, has_timeout, job
@@ -86,6 +95,8 @@ class LiveTuner(Monitor):
         holdings = Holdings(None, False, work.max_cache, job.is_sharded, on_lapse)
         self.added = AddedReaders(job.delivers_to, baseline, on_harm, work.ignore, holdings)
         self._history = StateHistory(source, baseline, self.added.terms.watches_state)
+        self.services = in_workers.Services(holdings, space)
+        self._restarts = Restarts(work.epochs)
         self._startups = Startups(self.windows.startups)
         self._began, self._epoch_batches, self._has_weighed_pinning = time.perf_counter(), 0, False
         self._may_not_pin = False
@@ -103,6 +114,7 @@ class LiveTuner(Monitor):
         self._switch, self._epoch_batches, self._opening = lambda: None, 0, 0
         epoch = TimedEpoch(self, source)
         self.added.epoch_begins()
+        self._restarts.epoch_begins()
         self.attempt(self._prepare_epoch)
         self.windows.epoch_started(self._config)
         config = self._standing.dressed(self._config)
@@ -117,10 +129,6 @@ class LiveTuner(Monitor):
         epoch.meter.skip()
         return switch, epoch
 
-    def first_batch_wanted(self) -> None:
-        if self.space.baseline.num_workers:
-            self.screen_if_spared(None)
-
     def batch_arrived(self, epoch: int, fetched: FetchedBatch, timing: Timing) -> None:
         self._steering.share.batch_arrived(timing.cost.cpu)
         if epoch != self.epochs:
@@ -133,6 +141,9 @@ class LiveTuner(Monitor):
             self._weigh_pinning(fetched.batch)
         if self.screen.busy:
             self.screen.offer_keys(fetched.keys if self.source.batched else [fetched.keys])
+            self.screen.sample_seconds = fetched.cost.seconds / (self.space.work.batch_size or 1)
+        if self.screen.busy and not self.screen.is_running and self.space.baseline.num_workers:
+            self._screen_own_workers(fetched.cost)
         self._startups.batch_arrived(fetched)
         self._history.step_begins()
         self._epoch_batches += 1
@@ -164,6 +175,7 @@ class LiveTuner(Monitor):
     def epoch_ended(self, epoch: TimedEpoch, complete: bool) -> None:
         if epoch.number != self.epochs or not self._epoch_batches:
             return
+        self._restarts.epoch_ended()
         shape, self._switch = self._steering.shape, lambda: None
         shape.epoch_ended(self._epoch_batches)
         if hazard := self._history.missed_by_workers():
@@ -214,7 +226,8 @@ class LiveTuner(Monitor):
         if self._may_not_pin and self._controller.advisor is not None:
             note = pinning_finding(self._controller.advisor.model.costs)
             record = replace(record, findings=in_order([*record.findings, note], work.ignore))
-        return replace(self._standing.told_in(record), choices=tuple(self._choices))
+        record = self.services.told_in(self._standing.told_in(record))
+        return replace(record, choices=tuple(self._choices))
 
     def close(self) -> None:
         super().close()
@@ -238,9 +251,9 @@ class LiveTuner(Monitor):
             self.hear(
                 self.screen.poll(source) if self.epochs > 1 else self.screen.take_over(source)
             )
-        if (store := store_in(self.added.holdings)) and store.entries > _GROWTH * self._cached:
-            # The last epoch was filling the cache, and says nothing about this one.
-            self._cached = store.entries
+        if (cached := self._cached_bytes()) > _GROWTH * self._cached:
+            # The last epoch was filling a cache, and says nothing about this one.
+            self._cached = cached
             self._controller.forget()
         if self._adds_workers(self._config) and not self.screen.clears_workers(source):
             self._move(Move(self._home, "the dataset has changed, and is being screened again"))
@@ -248,8 +261,30 @@ class LiveTuner(Monitor):
             self._decide(between_epochs=True)
         self._history.epoch_begins(self._config)
 
+    def _cached_bytes(self) -> int:
+        store, decoded = store_in(self.added.holdings), cache_in(self.added.holdings)
+        if store is not None and store.entries:
+            return store.used
+        return decoded.usage().admitted_bytes if decoded else 0
+
+    def _can_keep(self, source: Source, config: Config) -> bool:
+        """Whether workers that the user restarts may outlast the epoch, unknown to the program."""
+        space, verdict = self.space, self.screen.verdict
+        if not config.num_workers or config.persistent_workers or self.fault:
+            return False
+        if not self.added.terms.watches_state or not self._restarts.can_be_spared(source, verdict):
+            return False
+        each = max(space.measured_worker_bytes, space.dataset_bytes)
+        needed = memory_needed(config, source.method, space.work.batch_bytes or 0, each)
+        return needed < _IDLE_MEMORY_SHARE * limits.memory_free()
+
     def _plan(self, source: Source, config: Config) -> Plan:
-        plan = self.added.plan(source, self._home, config)
+        plan = self.added.plan(source, self._home, config, self.space.as_run(config))
+        if self._can_keep(source, config):
+            terms = self._restarts, self.added.terms, self._home.num_workers > 0
+            return replace(
+                plan, reader=partial(KeptWorkers, *terms, plan.reader), keeps_reader=True
+            )
         is_first = not self.batches and self.screen.busy and fork.can_isolate(source.method)
         if is_first and plan.fetcher is Fetcher and not readers(config):
             on_slow = partial(self.attempt, self._screen_at_once)
@@ -338,11 +373,21 @@ class LiveTuner(Monitor):
         began = time.perf_counter()
         if self.screen.is_running:
             return self.hear(self.screen.poll(self.source))
-        if self.space.baseline.num_workers:
-            self.screen_if_spared(timing.cost.seconds)
         if self._is_due and not self.screen.is_running and self._could_repay_screen():
             self.hear(self.screen.begin(self.source))
         self.ledger.lost += time.perf_counter() - began
+
+    def _screen_own_workers(self, batch: Cost) -> None:
+        """As soon as the job is long enough to spare the cores that the screen would take."""
+        work, cores = self.space.work, self.space.machine.cores
+        sample_cpu = batch.cpu / (work.batch_size or 1)
+        if sample_cpu > SLOW_SAMPLE_SECONDS and self._config.num_workers + 1 > cores:
+            is_known = self._work.epochs or work.steps
+            batches = work.total_batches if is_known else work.epoch_batches or 0
+            job_seconds = max(self.seconds, batches * batch.cpu / cores)
+            if not self.ledger.fits_job(screen_cost.seconds(sample_cpu) / cores, job_seconds):
+                return
+        self.screen_if_spared(batch.seconds)
 
     def _could_repay_screen(self) -> bool:
         left, levers_wait = self._progress(False).in_job, self._standing.needs_screen
@@ -414,6 +459,9 @@ class LiveTuner(Monitor):
             return None
         if self._adds_workers(config) and not self.screen.clears_workers(self.source):
             config = self._config
+        if self._standing.dressed(config).sample_cache:
+            drop_cache(self.added.holdings)
+            acquaintance_with(self.source.dataset).decoded = None
         self._controller.forget()
         self.windows.restart(config)
         self._recalled = None

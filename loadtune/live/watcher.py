@@ -11,10 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 from loadtune import levers
+from loadtune.levers import in_workers
+from loadtune.levers.lever import Job
 from loadtune.live.monitor import Mode, Monitor, Survey, TimedEpoch, warn_of
 from loadtune.measure import usage
 from loadtune.measure.meter import Timing
 from loadtune.measure.tally import Tally
+from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, is_allowed
@@ -72,6 +75,15 @@ class Watcher(Monitor):
         self._first_epoch: watched.Reading | None = None
         _watchers.add(self)
         self._others = usage.Others(_workers_cpu)
+
+    def use_worker_levers(self, holdings: Holdings) -> None:
+        """For a stream in loadtune's own loader, whose `holdings` then show what they did."""
+        own = self.space
+        work = own.work if own.work.epochs or own.work.steps else replace(own.work, epochs=2)
+        space = levers.space_for(Job(self.source), work, own.machine, own.baseline)
+        in_workers.put_beneath(space)
+        own.beneath = space.beneath
+        self.services = in_workers.Services(holdings, own)
 
     def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
         began = time.perf_counter()
@@ -176,7 +188,8 @@ class Watcher(Monitor):
             advice = SPECIAL_ADVICE["set-persistent"]
             findings += [replace(hint, advice=advice) for hint in notes.hints(advisor, config)]
             findings.append(notes.noise_finding(record.trials))
-        return replace(record, findings=notes.in_order(findings, space.work.ignore))
+        record = replace(record, findings=notes.in_order(findings, space.work.ignore))
+        return self.services.told_in(record)
 
     def _caution(self, config: Config) -> Finding | None:
         if config.num_workers == self.space.baseline.num_workers:

@@ -134,7 +134,7 @@ class _BufferPacker(Packer):
         if array.nbytes < LEAST_BYTES or not is_plain:
             # As under the queue's own protocol, which gives a writable array.
             return array.__reduce__()
-        order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         lease = self._pool.take(array.nbytes)
         np.copyto(np.ndarray(array.shape, array.dtype, lease, order=order), array)
         marker = self._marker_for(ctypes.addressof(lease), array.nbytes, lease)

@@ -80,9 +80,7 @@ class BufferPool:
         self.batches = 0
         self._patience = patience
         self._buffers: list[WorkerBuffer] = []
-        self._by_address: weakref.WeakValueDictionary[int, WorkerBuffer] = (
-            weakref.WeakValueDictionary()
-        )
+        self._by_address = weakref.WeakValueDictionary[int, WorkerBuffer]()
         self._numbers = itertools.count()
         # The queue's own thread sends a batch while the next one is collated.
         self._lock = threading.Lock()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from loadtune.records.findings import Finding
-from loadtune.records.record import Savings
+from loadtune.records.record import Savings, WorkerGains
 
 T = TypeVar("T")
 
@@ -21,6 +21,8 @@ class Holdings:
     is_sharded: bool = False
     # Hears why a lever has had to stop.
     on_lapse: Callable[[Finding], None] = lambda cause: None
+    # What a probe has measured of the levers in workers.
+    gains: WorkerGains | None = None
     _held: dict[Any, Any] = field(default_factory=dict)
 
     def kept(self, name: Any, make: Callable[[], T]) -> T:
@@ -30,6 +32,9 @@ class Holdings:
 
     def get(self, name: Any) -> Any:
         return self._held.get(name)
+
+    def drop(self, name: Any) -> None:
+        self._held.pop(name, None)
 
     def clear(self) -> None:
         self._held.clear()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loadtune.system.rng import derive_seed, seed_rngs
+from loadtune.system.snapshot import seed_generator
 
 if TYPE_CHECKING:
     from loadtune.pipeline.forecast import Forecast
@@ -33,6 +34,10 @@ class Request(NamedTuple):
     keys: Any
     seed: int | None = None
     repeats: tuple[Repeat, ...] = ()
+    # Stands for the epoch and the rank, for the generators of the dataset's transforms. The reader
+    # adds those, each with a salt.
+    transform_seed: int | None = None
+    generators: tuple[tuple[Any, int], ...] = ()
 
     def seed_rngs(self) -> None:
         if self.seed is None:
@@ -41,6 +46,8 @@ class Request(NamedTuple):
         for repeat in self.repeats:
             if repeat.fingerprint is None:
                 seed_rngs(derive_seed(repeat.seed, self.number), [repeat.generator])
+        for generator, salt in self.generators:
+            seed_generator(generator, derive_seed(self.transform_seed, self.number, salt))
 
 
 class Keys:
@@ -49,6 +56,7 @@ class Keys:
     def __init__(self, items: Iterable[Any], seed: int | None = None) -> None:
         self.seed, self._readers = seed, 0
         self.repeats: tuple[Repeat, ...] = ()
+        self.transform_seed: int | None = None
         self.release(items, itertools.count())
         self._waiting: deque[Request] = deque()
         # Held back, so that the loop meets it after the same batch whatever the prefetch depth.
@@ -66,7 +74,7 @@ class Keys:
         return seed if self._readers == 1 else derive_seed(seed, "reader", self._readers) >> 1
 
     def request(self, number: int, keys: Any) -> Request:
-        return Request(number, keys, self.seed, self.repeats)
+        return Request(number, keys, self.seed, self.repeats, self.transform_seed)
 
     def take(self) -> Request | None:
         return self._waiting.popleft() if self._waiting else self._draw()

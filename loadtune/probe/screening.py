@@ -7,8 +7,10 @@ from typing import Any
 from loadtune import levers
 from loadtune.probe import agreement
 from loadtune.probe.probe import Probe
+from loadtune.probe.worker_gains import measure_gains
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import SPECIAL_ADVICE, Hazard
+from loadtune.records.record import WorkerGains
 from loadtune.screen import static_checks
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
@@ -17,9 +19,11 @@ from loadtune.screen.readings import check_readable
 from loadtune.screen.screening import Screening, Terms
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
+from loadtune.system.fork import can_isolate
 
 # Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
 _SHARE = 0.7
+_GAINS_SHARE = 0.05
 
 
 def screen(probe: Probe) -> Verdict:
@@ -43,6 +47,7 @@ def screen(probe: Probe) -> Verdict:
     note_verdict(space, verdict)
     if verdict.savings is not None and not verdict.savings.fingerprint:
         space.cache_sharers = 1
+    space.gains = runner.gains = _gains(probe, verdict, keys)
     space.limit_to_shards(known_shards(source))
     probe.findings += [*verdict.notes, verdict.stop]
     if verdict.unreadable and not verdict.stop:
@@ -53,6 +58,21 @@ def screen(probe: Probe) -> Verdict:
         except WriteStopped as stopped:
             runner.stopped = stopped.finding
     return verdict
+
+
+def _gains(probe: Probe, verdict: Verdict, keys: list[Any]) -> WorkerGains | None:
+    """None where workers are not to be tried with levers beneath the user's code."""
+    source, ranks = probe.data.source, probe.ranks
+    gains: WorkerGains | None = WorkerGains()
+    if verdict.stop or plain_tensors(source) is not None:
+        gains = None
+    elif verdict.forkable or (source.method != "fork" and can_isolate("fork")):
+        # Only a fork can be patched, and it stands in for workers of any kind.
+        sandbox = replace(probe.runner.sandbox, forks=True)
+        seconds = _GAINS_SHARE * probe.budget.seconds
+        gains = measure_gains(sandbox, keys, verdict.sample_seconds or 0.0, seconds)
+    probe.space.decode_room = min(ranks.exchange(probe.space.decode_room))
+    return ranks.exchange(gains)[0]
 
 
 def _with_our_remedy(hazard: Hazard) -> Hazard:

@@ -29,7 +29,7 @@ from loadtune.records.config import Config, changes_step, is_rewired, readers
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import Finding
 from loadtune.records.projection import Parts, scored
-from loadtune.records.record import Trial
+from loadtune.records.record import Trial, WorkerGains
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.tensors import plain_tensors
@@ -69,6 +69,7 @@ class TrialRunner:
         self.verdict, self.allows_excerpts = Verdict(), True
         # For each lever that changes the step, what has it on for a while.
         self.step_changes: dict[str, Callable[[], AbstractContextManager[None]]] = {}
+        self.gains: WorkerGains | None = None
         self._holdings = Holdings(is_trial=True)
         self._stream, self._samplers = CopyStream(training.device), SampleReaders()
 
@@ -157,7 +158,7 @@ class TrialRunner:
 
     def close(self) -> None:
         self._samplers.close()
-        self._holdings = Holdings(self.verdict.savings, is_trial=True)
+        self._holdings = Holdings(self.verdict.savings, is_trial=True, gains=self.gains)
 
     def _plan(self, config: Config) -> Plan:
         return levers.plan_for(self._source, self._training.device, config, self._holdings)

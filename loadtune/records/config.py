@@ -30,6 +30,8 @@ class About(NamedTuple):
     allowed_by: tuple[str, ...] = ()
     # Where the loader must deliver its batches.
     needs: Literal["", "device", "CUDA device"] = ""
+    # Whether it changes only what workers do beneath the user's code.
+    in_workers: bool = False
 
 
 # Those that ask most of the user and the machine come first.
@@ -48,6 +50,9 @@ ABOUT = {
     "finish_on_device": About("as bytes", "making", needs="device"),
     "across_epochs": About("across epochs", "queue"),
     "gather": About("gather", "reading"),
+    "decode_cache": About("decode cache", "making", in_workers=True),
+    "fast_kernels": About("fast kernels", "making", in_workers=True),
+    "reuse_buffers": About("reused buffers", "making", in_workers=True),
 }
 
 
@@ -72,6 +77,9 @@ class Config:
     resident: bool = False
     compile_mode: str | None = None
     channels_last: bool = False
+    reuse_buffers: bool = False
+    decode_cache: int = 0
+    fast_kernels: bool = False
 
     def __post_init__(self) -> None:
         tidy: dict[str, Any] = {n: whole_number(n, getattr(self, n), least=0) for n in _COUNTS}
@@ -89,12 +97,18 @@ class Config:
             raise LoadtuneError(f"compile_mode must be {modes} or None, not {self.compile_mode!r}.")
         if not self.num_workers:
             tidy.update(prefetch_factor=None, persistent_workers=False)
+            tidy.update({name: getattr(Config, name) for name in IN_WORKERS})
         if not self.compile:
             tidy.update(compile_mode=None)
         vars(self).update(tidy)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that was pickled before a field was added gets that field's default."""
+        vars(self).update(vars(Config()) | state)
 
-_COUNTS = ("num_workers", "threads", "sample_cache")
+
+_COUNTS = ("num_workers", "threads", "sample_cache", "decode_cache")
+IN_WORKERS = tuple(name for name, about in ABOUT.items() if about.in_workers)
 _SWITCHES = [field.name for field in fields(Config) if field.default is False]
 _OURS_OFF = {name: getattr(Config, name) for name, about in ABOUT.items() if not about.is_stock}
 _MAKING = [name for name, about in ABOUT.items() if about.acts_on == "making"]
@@ -137,6 +151,16 @@ def without(config: Config, names: Iterable[str]) -> Config:
 def is_rewired(config: Config) -> bool:
     """Whether a sample costs something other than what the user's own code does."""
     return any(getattr(config, name) for name in _MAKING)
+
+
+def in_workers(config: Config) -> dict[str, Any]:
+    """The levers that are on beneath the user's code, with their values."""
+    return {name: value for name in IN_WORKERS if (value := getattr(config, name))}
+
+
+def sends_as_torch(config: Config) -> bool:
+    """Whether each tensor from a worker takes a descriptor, and room in /dev/shm."""
+    return not config.reuse_buffers
 
 
 def sort_of(config: Config) -> tuple[str | None, bool]:

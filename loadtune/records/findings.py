@@ -150,6 +150,7 @@ NOTES = {
     "not-cached": "Keep the random steps in a transform whose output __getitem__ returns as it is.",
     "cache-partial": "Resize before the first random transform to keep more samples, or raise "
     "max_cache or the memory limit.",
+    "decode-cache": "Nothing to do. max_cache bounds it, and max_cache=0 turns it off.",
     "cache-stopped": "If samples are meant to change during the job, do not allow sample_cache.",
     "layout-failed": "Use reshape in place of view to train with channels_last.",
     "cuda-graphs": "Clone any output that you keep past the next step.",

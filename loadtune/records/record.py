@@ -265,6 +265,24 @@ class Savings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WorkerGains:
+    """What faster library calls do to one sample, which takes `plain` seconds of CPU."""
+
+    plain: Amount = 0.0
+    kernels_save: Amount = 0.0
+    # The kernels that it calls, and what compiling them costs once.
+    kernels: tuple[str, ...] = ()
+    compiling: Amount = 0.0
+    # What remembering its decoded data costs and takes, and what a hit then saves.
+    storing: Amount = 0.0
+    decoded_bytes: Count = 0
+    hit_saves: Amount = 0.0
+
+    def share(self, seconds: float) -> float:
+        return seconds / self.plain if self.plain else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplePart:
     """One part of making a sample."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from loadtune.records.config import Config, changes_step, is_rewired, kind_of, readers, sort_of
 from loadtune.records.projection import Parts, Shape, Step, job_seconds, shape_of, with_gpu_time
-from loadtune.records.record import Compilation, Costs, Layout, Savings, Trial
+from loadtune.records.record import Compilation, Costs, Layout, Savings, Trial, WorkerGains
 from loadtune.search import observations
 from loadtune.search.space import Space
 from loadtune.search.statistics import EXCERPT_SECONDS, SHORTEST_WINDOW_SECONDS
@@ -41,6 +41,10 @@ class CostModel:
     @property
     def savings(self) -> Savings:
         return self._space.savings or Savings()
+
+    @property
+    def gains(self) -> WorkerGains:
+        return self._space.gains or WorkerGains()
 
     @property
     def layout(self) -> Layout | None:

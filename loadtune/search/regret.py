@@ -27,6 +27,10 @@ class Ledger:
         """For something that is owed to the user, as soon as the bound allows."""
         return self.can_spare(cost - _SECONDS)
 
+    def fits_job(self, cost: float, job_seconds: float) -> bool:
+        """Whether the bound leaves room for `cost`, in a job that takes at least this long."""
+        return self.lost + cost <= _SHARE * job_seconds + _SECONDS
+
     def would_bet(self, cost: float, gain: float) -> bool:
         """One bet may go past the bound. No other follows until that has been made good."""
         is_modest = cost <= _FIRST_STAKE_SECONDS + self.seconds

@@ -14,10 +14,11 @@ from loadtune.records.config import (
     is_rewired,
     readers,
     settings_for,
+    without,
 )
 from loadtune.records.findings import Finding, Hazard, finding, with_advice_for
 from loadtune.records.log import log
-from loadtune.records.record import Layout, Machine, Savings, Trial, Work
+from loadtune.records.record import Layout, Machine, Savings, Trial, Work, WorkerGains
 from loadtune.search.lever import SearchLever
 
 # The part of a limit that loadtune's own choices may fill: what they need is only estimated.
@@ -49,10 +50,15 @@ class Space:
     # What other loaders' caches have taken, and how many ranks would share this one's.
     claimed_bytes: int = 0
     cache_sharers: int = 1
+    # The most bytes that the decode cache may take by default.
+    decode_room: int = 0
+    # The levers that a live loader has on beneath any workers, and that its settings leave out.
+    beneath: dict[str, Any] = field(default_factory=dict)
     # The most readers that its share of the cores has room for, where others need the rest.
     room_for: int | None = None
     # What a rehearsal and the probe have found, for the levers that depend on it.
     savings: Savings | None = None
+    gains: WorkerGains | None = None
     layout: Layout | None = None
     compiled_with: dict[str, Any] = field(default_factory=dict)
     _candidates: dict[Config, Finding | None] = field(init=False, repr=False)
@@ -78,6 +84,13 @@ class Space:
 
     def levers_in(self, config: Config) -> list[SearchLever]:
         return [lever for lever in self.levers if getattr(config, lever.field)]
+
+    def as_run(self, config: Config) -> Config:
+        """`config` with the levers beneath it. A sample cache leaves no work for other caches."""
+        if not (self.beneath and config.num_workers):
+            return config
+        caches = self.beneath.keys() & {lever.field for lever in self.levers if lever.needs_epochs}
+        return without(replace(config, **self.beneath), caches if config.sample_cache else ())
 
     def allowed(self) -> list[Config]:
         return [config for config, cause in self.candidates().items() if cause is None]

@@ -26,9 +26,10 @@ from loadtune.state.files.guard import (
 from loadtune.state.files.seccomp import Reads
 from loadtune.state.graph import Graph
 from loadtune.state.inputs import reads_to_report
+from loadtune.state.transforms import transform_generators
 from loadtune.system import descriptors, limits
 from loadtune.system.rng import derive_seed
-from loadtune.system.snapshot import generator_state, seed_generator, state_digest
+from loadtune.system.snapshot import generator_digest, seed_generator
 
 # Rules of thumb: room for the script's next files; and the share of time that counting may take.
 _SPARE_DESCRIPTORS, _COUNTING_SHARE = 16, 0.005
@@ -117,11 +118,15 @@ class _IsolatedFetcher(Fetcher):
             self._guard = enter_guard(self._address, reads)
         # A stream's workers may need to agree on a shuffle.
         own = [] if self.source.iterable else graph.generators
-        copied = [state_digest(generator_state(generator)) for generator in own]
+        seeded_by_batch = set(map(id, transform_generators(self.source)))
+        copied = list(map(generator_digest, own))
         self._inner.enter_worker(worker)
         info: Any = torch.utils.data.get_worker_info()
         for number, generator in enumerate(own):
-            if state_digest(generator_state(generator)) == copied[number]:
+            if (
+                id(generator) not in seeded_by_batch
+                and generator_digest(generator) == copied[number]
+            ):
                 seed_generator(generator, derive_seed(info.seed, number))
 
     def fetch(self, request: Request) -> FetchedBatch:

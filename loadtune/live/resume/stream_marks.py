@@ -5,6 +5,7 @@ import itertools
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -21,8 +22,9 @@ from loadtune.live.resume.stream_pass import (
     opening_state,
 )
 from loadtune.live.resume.stream_seek import Seeker
+from loadtune.pipeline.hooks import fetch_through
+from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import StockTransport
 from loadtune.records.loader_state import SavedStream, SavedWorker, unread_worker
@@ -37,13 +39,36 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
     `pacer` is for passes in the loop's own process.
     """
 
-    def __init__(self, source: Source, saved: SavedStream | None, pacer: Pacer) -> None:
-        self.source = source
+    def __init__(self, plan: Plan, saved: SavedStream | None, pacer: Pacer) -> None:
+        self.source = plan.source
+        self._hooks = plan.hooks
+        self._channel = plan.channel() if plan.channel else None
         self._saved = saved
         self._pacer = pacer
         self._may_be_spent = False
+        self._is_in_own_worker = False
+
+    def enter_worker(self, worker: int) -> None:
+        self._is_in_own_worker = True
+        if self._channel is not None:
+            self._channel.on_worker_start()
+        for hook in self._hooks:
+            hook.on_worker_start(self.source)
+        self.source.enter_worker(worker)
 
     def __iter__(self) -> Iterator[Marked]:
+        items = self._open()
+        if not self._is_in_own_worker:
+            return items
+        return map(partial(self._fetch, items), itertools.count())
+
+    def _fetch(self, items: Iterator[Marked], number: int) -> Marked:
+        request = Request(number, None)
+        marked = fetch_through(self._hooks, self.source, request, lambda _: next(items))
+        marked.channel = self._channel
+        return marked
+
+    def _open(self) -> Iterator[Marked]:
         saved, self._saved = self._saved, None
         is_worker = torch.utils.data.get_worker_info() is not None
         reading = StreamPass(self.source, Pacer() if is_worker else self._pacer)

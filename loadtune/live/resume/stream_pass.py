@@ -13,6 +13,7 @@ import torch
 from loadtune.live.resume.moments import has_state, named_generators, to_text
 from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.stream_draws import StreamDraws
+from loadtune.pipeline.channel import Channel, Parcel
 from loadtune.pipeline.source import Source
 from loadtune.state.summary import digests
 from loadtune.system import frameworks, torch_internals
@@ -38,10 +39,21 @@ class Marked:
 
     batch: Any
     mark: Mark
+    # How it leaves a worker. With None, as torch sends it.
+    channel: Channel | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.channel is None:
+            return Marked, (self.batch, self.mark)
+        return _opened, (self.channel.send(self.batch), self.mark)
 
     def pin_memory(self) -> "Marked":
         with other_captures_ignored():
             return replace(self, batch=torch_internals.pin_batch(self.batch))
+
+
+def _opened(parcel: Parcel, mark: Mark) -> Marked:
+    return Marked(parcel.open().batch, mark)
 
 
 class StreamPass(Iterator[Marked]):

@@ -10,7 +10,8 @@ import torch
 from loadtune.live.resume.moments import Moment, Shufflers, has_state
 from loadtune.live.resume.pacing import Pacer
 from loadtune.live.resume.stream_marks import MarkedStream, StreamPlace
-from loadtune.pipeline.source import Source, context_of
+from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.source import context_of
 from loadtune.records.loader_state import SavedStream
 from loadtune.system import torch_internals
 from loadtune.system.rng import rng_kept
@@ -25,7 +26,9 @@ class Started(NamedTuple):
     is_marked: bool
 
 
-def start_stream(loader: Any, held: list[Any], saved: SavedStream | None, pacer: Pacer) -> Started:
+def start_stream(
+    loader: Any, plan: Plan, held: list[Any], saved: SavedStream | None, pacer: Pacer
+) -> Started:
     """`held` keeps persistent workers. `saved` is the end of the epoch before."""
     dataset, workers = loader.dataset, loader.num_workers
     opened = Shufflers(loader).moment(with_globals=True)
@@ -37,7 +40,7 @@ def start_stream(loader: Any, held: list[Any], saved: SavedStream | None, pacer:
     saved = saved if saved and saved["workers"] == workers and is_same_copy else None
     if saved is not None:
         place.carry_on(saved)
-    marked = _like(loader, workers, MarkedStream(Source.of(loader), saved, pacer))
+    marked = _like(loader, workers, MarkedStream(plan, saved, pacer))
     stock = torch_internals.stock_iterator(marked, held)
     # Kept workers may be from a resumed epoch, which has none.
     torch_internals.set_timeout(stock, loader.timeout)
@@ -50,7 +53,7 @@ def _can_mark(dataset: Any) -> bool:
 
 
 def resume_stream(
-    loader: Any, held: list[Any], saved: SavedStream, most: int | None, pacer: Pacer
+    loader: Any, plan: Plan, held: list[Any], saved: SavedStream, most: int | None, pacer: Pacer
 ) -> Started:
     """The epoch ends with the workers that it began with, since their count decides its order."""
     shufflers, opened = Shufflers(loader), Moment.load(saved["opened"])
@@ -59,7 +62,7 @@ def resume_stream(
     is_marked = saved["marks"] is not None and _can_mark(loader.dataset) and not is_capped
     place = StreamPlace(opened, workers, loader.dataset, is_marked)
     place.carry_on(saved if is_marked else {**saved, "marks": None})
-    marked = MarkedStream(Source.of(loader), saved, pacer) if is_marked else None
+    marked = MarkedStream(plan, saved, pacer) if is_marked else None
     # Kept workers must be of the kind that the next epoch expects.
     is_kept = workers == loader.num_workers and is_marked == _can_mark(loader.dataset)
     now = shufflers.moment()
@@ -108,7 +111,7 @@ def _like(loader: Any, workers: int, marked: MarkedStream | None) -> QuietLoader
         "multiprocessing_context": context_of(loader),
         "prefetch_factor": loader.prefetch_factor,
         "persistent_workers": loader.persistent_workers,
-        "worker_init_fn": loader.worker_init_fn if marked is None else marked.source.enter_worker,
+        "worker_init_fn": loader.worker_init_fn if marked is None else marked.enter_worker,
     }
     return QuietLoader(
         loader.dataset if marked is None else marked,

@@ -1,0 +1,115 @@
+"""`decode_cache`: in workers, decoding bytes that were seen before gives the remembered result."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from loadtune.cache.decoding import DecodeCache
+from loadtune.levers.in_workers import LibraryPatches, WorkerLever
+from loadtune.levers.lever import Config, CostModel, Parts, Plan, Space
+from loadtune.pipeline.holdings import Holdings
+from loadtune.pipeline.keys import Request
+from loadtune.pipeline.source import Source, length_of
+from loadtune.records import units
+from loadtune.records.findings import Finding, finding
+from loadtune.records.record import WorkerGains
+
+T = TypeVar("T")
+_MIB = 2**20
+# A size that stays the same from run to run, as the free memory does not, lets a result be reused.
+_SIGNIFICANT_BITS = 3
+
+
+class DecodeCaching(WorkerLever):
+    """It fills during the first epoch. Its key is the content, so any dataset may use it."""
+
+    field = "decode_cache"
+    needs_epochs = True
+
+    def applies(self, config: Config, gains: WorkerGains) -> bool:
+        """The sample cache already keeps whatever was decoded."""
+        return gains.decoded_bytes > 0 and not config.sample_cache
+
+    def start_value(self, space: Space) -> int:
+        work = space.work
+        if work.epoch_count < 2 and (work.epochs or work.epoch_batches):
+            return 0
+        size = _rounded_down(space.decode_room)
+        size = size if work.max_cache is None else min(size, work.max_cache)
+        return size if size >= _MIB else 0
+
+    def install(self, plan: Plan) -> Plan:
+        cache = plan.holdings.kept(self.field, partial(_open_cache, plan))
+        return plan if cache is None else plan.with_hook(_Decoders(cache))
+
+    def has_served(self, holdings: Holdings, space: Space) -> bool:
+        cache = cache_in(holdings)
+        usage = cache and cache.usage()
+        return usage is not None and bool(usage.hits or usage.admitted_bytes)
+
+    def usage(self, holdings: Holdings) -> Finding | None:
+        cache = cache_in(holdings)
+        if cache is None or not (usage := cache.usage()).hits + usage.misses:
+            return None
+        calls = usage.hits + usage.misses
+        message = (
+            f"{usage.hits:,} of {units.count(calls, 'decoder call')} came from the decode cache, "
+            f"which holds {units.size(cache.used)}."
+        )
+        if usage.stopped:
+            message += f" It takes no more, because {usage.stopped}."
+        return finding("decode-cache", message, hits=usage.hits, calls=calls, bytes=cache.used)
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        gains, work, cpu = model.gains, model.work, model.costs.batch_cpu
+        samples = work.samples or work.batches * (work.batch_size or 1)
+        hits = min(1.0, config.decode_cache / max(1, samples * gains.decoded_bytes))
+        return parts._replace(
+            cpu=parts.cpu + hits * gains.share(gains.storing) * cpu,
+            hits=hits,
+            hit_cpu=max(parts.cpu - gains.share(gains.hit_saves) * cpu, parts.cpu / 20),
+            # The file is still read, for its content.
+            hit_wait=parts.wait,
+        )
+
+
+class _Decoders(LibraryPatches):
+    """Sends a worker's decoder calls through `cache`."""
+
+    def __init__(self, cache: DecodeCache) -> None:
+        self._cache = cache
+
+    def patch(self) -> None:
+        self._cache.install()
+
+    def around_fetch(self, source: Source, request: Request, fetch: Callable[[Request], T]) -> T:
+        fetched = super().around_fetch(source, request, fetch)
+        self._cache.batch_made()
+        return fetched
+
+
+def cache_in(holdings: Holdings) -> DecodeCache | None:
+    return holdings.get(DecodeCaching.field)
+
+
+def drop_cache(holdings: Holdings) -> None:
+    """Its store is freed once no worker and no other loader has it."""
+    holdings.drop(DecodeCaching.field)
+
+
+def _open_cache(plan: Plan) -> DecodeCache | None:
+    source, holdings, config = plan.source, plan.holdings, plan.config
+    size = config.decode_cache
+    if holdings.is_trial:
+        return DecodeCache.private(size)
+    if holdings.max_cache is not None:
+        size = min(size, holdings.max_cache - config.sample_cache)
+    if size <= 0:
+        return None
+    return DecodeCache.open(size, length_of(source.dataset), source.batch_size or 1)
+
+
+def _rounded_down(size: int) -> int:
+    unit = 2 ** max(0, math.floor(math.log2(max(1, size))) + 1 - _SIGNIFICANT_BITS)
+    return size // unit * unit

@@ -1,0 +1,64 @@
+"""`fast_kernels`: workers run faster versions of some library calls, with identical output."""
+
+from collections.abc import Set
+from functools import partial
+
+from loadtune.levers import kernel_names as kernels
+from loadtune.levers.in_workers import LibraryPatches, WorkerLever
+from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Space
+from loadtune.pipeline.holdings import Holdings
+from loadtune.records.record import WorkerGains
+from loadtune.system.workers import SharedFlag
+
+
+class FastKernels(WorkerLever):
+    """A worker compiles them only once the library's own calls have cost it as much."""
+
+    field = "fast_kernels"
+
+    def why_not(self, job: Job) -> str | None:
+        return None
+
+    def applies(self, config: Config, gains: WorkerGains) -> bool:
+        return gains.kernels_save > 0
+
+    def install(self, plan: Plan) -> Plan:
+        method, holdings = plan.source.method, plan.holdings
+        wanted = holdings.kept(self.field, partial(SharedFlag, method))
+        names = _names(wanted) | set(holdings.gains.kernels if holdings.gains else ())
+        if method == "fork":
+            # Workers inherit them, and so do not compile again in each epoch.
+            kernels.prepare(names)
+        return plan.with_hook(_Kernels(wanted, names))
+
+    def has_served(self, holdings: Holdings, space: Space) -> bool:
+        wanted = holdings.get(self.field)
+        return wanted is not None and bool(_names(wanted))
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        gains = model.gains
+        saved = gains.share(gains.kernels_save) * model.costs.batch_cpu
+        return parts._replace(
+            cpu=max(parts.cpu - saved, parts.cpu / 2),
+            hit_cpu=max(parts.hit_cpu - saved, parts.hit_cpu / 2),
+            setup=parts.setup + gains.compiling,
+        )
+
+
+class _Kernels(LibraryPatches):
+    """Starts with the kernels in `names`, and sets the flag of each other that proves of use."""
+
+    def __init__(self, wanted: SharedFlag, names: Set[str]) -> None:
+        self._wanted = wanted
+        self._names = names
+
+    def patch(self) -> None:
+        kernels.install(self._note_wanted)
+        kernels.prepare(self._names)
+
+    def _note_wanted(self, name: str) -> None:
+        self._wanted.set(kernels.NAMES.index(name))
+
+
+def _names(wanted: SharedFlag) -> set[str]:
+    return {name for number, name in enumerate(kernels.NAMES) if wanted.is_set(number)}

@@ -1,0 +1,33 @@
+"""`reuse_buffers`: batches cross from workers in shared memory that is used again."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from loadtune.levers.in_workers import WorkerLever
+from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Space
+from loadtune.pipeline.buffer_channel import LEAST_BYTES, BufferChannel
+from loadtune.pipeline.holdings import Holdings
+
+# What is left of sending and receiving a batch. A rough figure, until a trial has run.
+_SHARE = 0.35
+
+
+class ReuseBuffers(WorkerLever):
+    """No page of a batch is faulted in, zeroed and unmapped again, and no descriptor is passed."""
+
+    field = "reuse_buffers"
+
+    def why_not(self, job: Job) -> str | None:
+        return None if hasattr(os, "memfd_create") else "it needs Linux"
+
+    def install(self, plan: Plan) -> Plan:
+        config = plan.config
+        channel = partial(BufferChannel, config.num_workers, config.prefetch_factor or 0)
+        return replace(plan, channel=channel)
+
+    def has_served(self, holdings: Holdings, space: Space) -> bool:
+        return (space.work.batch_bytes or 0) >= LEAST_BYTES
+
+    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+        return parts._replace(send=_SHARE * parts.send, receive=_SHARE * parts.receive)

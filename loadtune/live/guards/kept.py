@@ -1,0 +1,237 @@
+"""Keeps workers for the next epoch, where new ones would be exact copies of them."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from loadtune.live.guards.terms import GuardTerms
+from loadtune.pipeline.hooks import Hook
+from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.readers import MakeReader, Plan, Reader, ReaderWrapper
+from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.pipeline.transport import GRACE_SECONDS
+from loadtune.records.log import log
+from loadtune.screen.evidence import Verdict
+from loadtune.state.cells import shortest_path
+from loadtune.state.graph import Graph
+from loadtune.state.reading import blind_spot
+from loadtune.state.transforms import transform_generators
+from loadtune.state.watch import Watch
+from loadtune.system.code_owners import package_of
+from loadtune.system.stopwatch import Cost
+from loadtune.system.workers import NOTHING
+
+_STALE = "stale"
+# Rules of thumb. Starting workers takes at least the first figure, and is felt unless an epoch or
+# the pause after it takes this many times as long.
+_LEAST_START_SECONDS, _UNFELT = 0.1, 100
+# Idle workers wait for twice the last pause between epochs, and this long more.
+_SPARE_SECONDS = 1.0
+# By these, code can tell one set of workers from the next.
+_TELLING_NAMES = frozenset({"get_worker_info", "getpid", "current_process"})
+# The loop changes torch's own globals all the time. Pillow's bear on any dataset of images.
+_UNWATCHED_PACKAGES = frozenset({"torch", "loadtune", "__main__", *sys.stdlib_module_names})
+_SETTINGS = (bool, int, float, str, type(None), FunctionType)
+
+
+@dataclass
+class Restarts:
+    """Decides, for one loader, whether its workers are to outlast an epoch."""
+
+    last_epoch: int | None
+    # Set for good once kept workers have proved stale, or could not be compared.
+    is_needed: bool = False
+    epochs: int = 0
+    _began: float = field(default_factory=time.perf_counter)
+    _ended: float | None = None
+    _epoch_seconds: float = 0.0
+    _pause_seconds: float = 0.0
+
+    def epoch_begins(self) -> None:
+        now = time.perf_counter()
+        self.epochs += 1
+        self._pause_seconds = 0.0 if self._ended is None else now - self._ended
+        self._epoch_seconds = now - self._began
+        self._began = now
+        self._ended = None
+
+    def epoch_ended(self) -> None:
+        self._ended = time.perf_counter()
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long kept workers wait for the next epoch."""
+        return 2 * self._pause_seconds + _SPARE_SECONDS
+
+    def can_be_spared(self, source: Source, verdict: Verdict | None) -> bool:
+        """Never after the first epoch, since a loop that makes only one expects them gone."""
+        if self.is_needed or self.epochs < 2 or verdict is None or source.worker_init_fn:
+            return False
+        if verdict.stop or verdict.refusal or verdict.hazards or verdict.memo.reused:
+            return False
+        if verdict.caches or verdict.opens_handle or verdict.replays_draws:
+            return False
+        start = max(_LEAST_START_SECONDS, verdict.startup_seconds or 0.0)
+        return self._epoch_seconds < _UNFELT * start
+
+
+class KeptWorkers(ReaderWrapper):
+    """Starts new workers after all if the loop has changed what reading uses, if reading has left
+    something in a worker, or if the next epoch does not begin soon.
+
+    Unless it `compares`, the inner reader already holds each batch to the loop's own state.
+    """
+
+    def __init__(
+        self,
+        restarts: Restarts,
+        terms: GuardTerms,
+        compares: bool,
+        make: MakeReader,
+        plan: Plan,
+        seed: Any,
+    ) -> None:
+        self._restarts = restarts
+        self._scratch = frozenset(terms.memo.scratch)
+        self._compares = compares
+        self._make = make
+        self._plan = plan.with_hook(_LeftoverCheck(self._scratch)) if compares else plan
+        self._timer: threading.Timer | None = None
+        self._open(seed)
+
+    def begin(self, feed: Feed) -> None:
+        self._feed = feed
+        if self._timer is not None:
+            self._stop_timer()
+            if self._is_closed or self._has_changed():
+                self._reopen()
+        super().begin(feed)
+
+    def take(self, seconds: float) -> Any:
+        fetched = self.inner.take(seconds)
+        if fetched is NOTHING or _STALE not in fetched.notes:
+            return fetched
+        log.debug("Starting new workers: reading has changed %s", fetched.notes[_STALE])
+        self._restarts.is_needed = True
+        self._feed.give_back()
+        self._feed.is_cut = False
+        self._reopen()
+        super().begin(self._feed)
+        return NOTHING
+
+    def end_epoch(self) -> bool:
+        restarts = self._restarts
+        is_complete = self._feed.is_cut and not self._feed.owes
+        if restarts.is_needed or restarts.epochs == restarts.last_epoch or not is_complete:
+            return False
+        self._timer = threading.Timer(restarts.idle_seconds, self._close_idle)
+        self._timer.daemon = True
+        self._timer.start()
+        return True
+
+    def close(self, grace: float = 0.0) -> None:
+        self._stop_timer()
+        self._close_inner(grace)
+
+    def _open(self, seed: Any) -> None:
+        self._start_state = _StartState.of(self._plan.source, self._scratch, self._compares)
+        if self._compares and self._start_state is None:
+            self._restarts.is_needed = True
+        self.inner: Reader = self._make(self._plan, seed)
+        self._is_closed = False
+
+    def _reopen(self) -> None:
+        self._close_inner(GRACE_SECONDS)
+        self._open(self._feed.keys.reader_seed())
+
+    def _has_changed(self) -> bool:
+        change = self._start_state and self._start_state.first_change()
+        if change:
+            log.debug("Starting new workers: the loop has changed %s", change)
+        return bool(change)
+
+    def _stop_timer(self) -> None:
+        timer, self._timer = self._timer, None
+        if timer is not None and timer is not threading.current_thread():
+            timer.cancel()
+            timer.join()
+
+    def _close_idle(self) -> None:
+        self._close_inner(GRACE_SECONDS)
+
+    def _close_inner(self, grace: float) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self.inner.close(grace)
+
+
+class _StartState:
+    """All that workers were started with, and that the loop could change."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._environment = dict(os.environ)
+        packages = {package_of(type(node.item)) for node in watch.graph.nodes}
+        self._settings = _settings_of((packages | {"PIL"}) - _UNWATCHED_PACKAGES)
+
+    @classmethod
+    def of(cls, source: Source, scratch: Set[str], is_wanted: bool) -> "_StartState | None":
+        """None if some of it cannot be compared, or would differ in new workers anyway."""
+        if not is_wanted:
+            return None
+        graph = Graph.of(source, skipped=scratch)
+        unseeded = set(map(id, graph.generators)) - set(map(id, transform_generators(source)))
+        if unseeded or graph.opaque or graph.loaded & _TELLING_NAMES:
+            return None
+        watch = Watch(graph)
+        return None if blind_spot(watch) else cls(watch)
+
+    def first_change(self) -> str | None:
+        if changes := self._watch.changes():
+            return shortest_path(changes)
+        if os.environ != self._environment:
+            return "the environment"
+        changed = (key for names, key, value in self._settings if names.get(key) is not value)
+        return next(changed, None)
+
+
+def _settings_of(packages: Set[str]) -> list[tuple[dict[str, Any], str, Any]]:
+    """The plain globals and the functions of these libraries, each with its module's names."""
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in packages]
+    tables = [object.__getattribute__(module, "__dict__") for module in modules if module]
+    return [
+        (names, key, value)
+        for names in tables
+        for key, value in list(names.items())
+        if type(value) in _SETTINGS
+    ]
+
+
+class _LeftoverCheck(Hook):
+    """In a worker: refuses a later epoch's batches if reading has changed any state."""
+
+    def __init__(self, scratch: Set[str]) -> None:
+        self._scratch = scratch
+        self._watch: Watch | None = None
+        self._last: Request | None = None
+        self._leftover: str | None = None
+
+    def around_fetch(
+        self, source: Source, request: Request, fetch: Callable[[Request], Any]
+    ) -> Any:
+        last, self._last = self._last, request
+        if self._watch is None:
+            self._watch = Watch(Graph.of(source, skipped=self._scratch))
+        elif last is not None and (request.seed != last.seed or request.number <= last.number):
+            changes = self._watch.changes()
+            self._leftover = shortest_path(changes) if changes else None
+        if self._leftover is None:
+            return fetch(request)
+        cost = Cost(time.perf_counter(), 0, 0, 0)
+        return FetchedBatch(request.number, None, cost, notes={_STALE: self._leftover})

@@ -1,0 +1,84 @@
+"""Times the kernels and the decode cache on a few samples, in a throwaway fork."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from loadtune.cache.decoding import DecodeCache
+from loadtune.levers import kernel_names as kernels
+from loadtune.pipeline.source import Source
+from loadtune.records.record import WorkerGains
+from loadtune.state.files.guard import WriteStopped
+from loadtune.state.sandbox import ConnectionUsed, Sandbox, TaskError
+from loadtune.system.failures import ReaderLost
+from loadtune.system.rng import seed_rngs
+from loadtune.system.workers import OutOfTime
+
+# Rules of thumb. No quicker sample has a library call that is worth replacing. Each pass over the
+# samples takes about the second figure, and they are all to fit in the share of the time given.
+_LEAST_SAMPLE_SECONDS, _PASS_SECONDS = 1e-4, 0.05
+_MOST_SAMPLES = 16
+_PASSES = 5
+# Room for any few samples. Only what is written takes space.
+_STORE_BYTES = 2**30
+
+
+def measure_gains(
+    sandbox: Sandbox, keys: Sequence[Any], sample_seconds: float, seconds: float
+) -> WorkerGains:
+    """All zeros where there is nothing to gain, or no answer within `seconds`."""
+    if not _LEAST_SAMPLE_SECONDS < sample_seconds < seconds / _PASSES:
+        return WorkerGains()
+    count = max(1, min(_MOST_SAMPLES, int(_PASS_SECONDS / sample_seconds)))
+    count = min(count, len(keys) or count)
+    with suppress(OutOfTime, ReaderLost, ConnectionUsed, TaskError, WriteStopped):
+        return sandbox.run(partial(_measure, keys, count), time.perf_counter() + 2 * seconds)
+    return WorkerGains()
+
+
+def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
+    read_all = partial(_seconds_for_each, partial(_samples, source, keys, count))
+    # The first pass pays for imports and connections, and shows which kernels are called.
+    kernels.install()
+    read_all()
+    plain = read_all()
+    began = time.thread_time()
+    called = tuple(sorted(kernels.called()))
+    kernels.prepare(called)
+    compiling = time.thread_time() - began
+    faster = plain
+    if called:
+        # A kernel's first calls are made twice, to compare them.
+        read_all()
+        faster = min(plain, read_all())
+    gains = WorkerGains(
+        plain=plain, kernels_save=plain - faster, compiling=compiling, kernels=called
+    )
+    cache = DecodeCache.private(_STORE_BYTES)
+    if cache is None:
+        return gains
+    cache.install()
+    miss = read_all()
+    cache.batch_made()
+    if not (stored := cache.usage().admitted_bytes):
+        return gains
+    hit = read_all()
+    storing, hit_saves = max(0.0, miss - faster), max(0.0, faster - hit)
+    return replace(gains, storing=storing, hit_saves=hit_saves, decoded_bytes=stored // count)
+
+
+def _samples(source: Source, keys: Sequence[Any], count: int) -> Iterator[Any]:
+    if source.iterable:
+        return islice(source.dataset, count)
+    return (source.read(source.item_for(key)) for key in keys[:count])
+
+
+def _seconds_for_each(samples: Callable[[], Iterator[Any]]) -> float:
+    seed_rngs(0)
+    began = time.thread_time()
+    count = sum(1 for _ in samples())
+    return (time.thread_time() - began) / max(1, count)
