@@ -100,6 +100,9 @@ class Value:
     def to(self, kind: str) -> Value:
         """Converts as a cast in C does. A float must fit the integer that it becomes."""
         widens = _BITS[kind] > _BITS[self.kind]
+        # Bytes and floats meet by way of i32, for which the processor has instructions.
+        if {self.kind, kind} in ({"u8", "f32"}, {"u8", "f64"}):
+            return self.to("i32").to(kind)
         if self.kind == "u8":
             instruction = "zext"
         elif self._is_float and kind.startswith("f"):
@@ -112,6 +115,14 @@ class Value:
             instruction = "sext" if widens else "trunc"
         converted = getattr(self.code.builder, instruction)(self.llvm, _type(kind, self.lanes))
         return Value(self.code, converted, kind, self.lanes)
+
+    def times_plus(self, factor: Operand, term: Value) -> Value:
+        """A multiplication and an addition with one rounding, for where a library has that."""
+        left, right = self._match(factor)
+        return self.code.intrinsic("fma", left, right, term.spread(left.lanes))
+
+    def floor(self) -> Value:
+        return self.code.intrinsic("floor", self)
 
     def view(self, kind: str) -> Value:
         """The same bits, as numbers of another kind."""

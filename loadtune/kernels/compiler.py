@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import inspect
+import itertools
 import platform
 import sys
 from collections.abc import Callable
@@ -11,11 +12,10 @@ from typing import Any
 Compiled = Callable[..., int]
 
 # CPU time to import llvmlite 0.50 and start LLVM, on a 2-core EPYC virtual machine.
-_START_SECONDS = 0.05
+_START_SECONDS = 0.04
 _KINDS = {"Int": "i64", "Float": "f32", "Double": "f64"}
-_C_TYPES = {"i64": ctypes.c_int64, "f32": ctypes.c_float, "f64": ctypes.c_double}
-# An engine owns the code that it has made.
-_engines: list[Any] = []
+_C_TYPES: dict[str, Any] = {"i64": ctypes.c_int64, "f32": ctypes.c_float, "f64": ctypes.c_double}
+_numbers = itertools.count()
 
 
 def start_seconds() -> float:
@@ -27,24 +27,22 @@ def compile_function(write: Callable[..., Any], **constants: Any) -> Compiled:
     """Compiles what `write(code, *arguments, **constants)` writes.
 
     Its arguments are annotated `Int`, `Float` or `Double`. A call of the result releases the GIL.
+    Only one thread may compile at a time.
     """
-    llvm = _start_llvm()
+    llvm, engine = _start_llvm()
     from loadtune.kernels.code import Code
 
     _, *parameters = inspect.signature(write).parameters.values()
     kinds = [_KINDS[each.annotation] for each in parameters if each.name not in constants]
-    code = Code("kernel", kinds)
+    name = f"loadtune_kernel_{next(_numbers)}"
+    code = Code(name, kinds)
     module = llvm.parse_assembly(code.finish(write(code, *code.arguments, **constants)))
     # LLVM ends the process on IR that is not valid, where this raises.
     module.verify()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
-    )
-    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.add_module(module)
     engine.finalize_object()
-    _engines.append(engine)
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *(_C_TYPES[kind] for kind in kinds))
-    return prototype(engine.get_function_address("kernel"))
+    return prototype(engine.get_function_address(name))
 
 
 def address_of(name: str) -> int:
@@ -54,7 +52,8 @@ def address_of(name: str) -> int:
 
 
 @functools.cache
-def _start_llvm() -> Any:
+def _start_llvm() -> tuple[Any, Any]:
+    """llvmlite's binding, and the engine that owns all compiled code."""
     # On ARM, C compilers fuse multiplications with additions. That changes a library's pixels so
     # seldom that no check would be sure to find it.
     if platform.machine().lower() not in ("x86_64", "amd64") or sys.maxsize < 2**32:
@@ -71,4 +70,7 @@ def _start_llvm() -> Any:
     features = llvm.get_host_cpu_features()
     if not (features.get("avx2") and features.get("fma")):
         raise RuntimeError("The kernels need AVX2 and FMA.")
-    return llvm
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features.flatten(), jit=True
+    )
+    return llvm, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

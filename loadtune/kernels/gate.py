@@ -1,5 +1,6 @@
 """Decides, call by call, whether a kernel or the library runs."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -12,10 +13,12 @@ from loadtune.kernels import compiler
 from loadtune.kernels.kernel import Arguments, Function, Kernel
 from loadtune.system.patching import patch
 
-# A compared call costs as much as 10 or 20 others, so these add about 5% to a kernel's time. The
+# A compared call costs as much as 5 to 20 others, so these add 2% to 7% to a kernel's time. The
 # interval is prime, so that the calls of a sample take turns at being compared.
 FIRST_COMPARED = 3
 COMPARE_EVERY = 307
+
+_preparing = threading.Lock()
 
 
 class Gate:
@@ -24,13 +27,14 @@ class Gate:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.is_ready = False
+        # Whether the library has had a call that the kernel could take.
+        self.is_called = False
         # Why the library's own call runs for good, if it does.
         self.off_because: str | None = None
         self._served: Counter[Hashable] = Counter()
         self._library_seconds = 0.0
         self._library: Function | None = None
         self._on_wanted: Callable[[], None] = lambda: None
-        self._preparing = threading.Lock()
 
     @property
     def calls_served(self) -> int:
@@ -39,14 +43,20 @@ class Gate:
     def install(self, on_wanted: Callable[[], None]) -> None:
         """Patches the call, if its library is loaded and nobody else has patched it."""
         self._on_wanted = on_wanted
-        if self._library is None and self.off_because is None and self._find_library():
-            patch(*self._place(), self._wrap)
+        if self._library is not None or self.off_because is not None:
+            return
+        library = self._find_library()
+        owner, name = self._place()
+        if library is not None and patch(owner, name, self._wrap):
+            # Without this, some calls only miss the kernel.
+            with contextlib.suppress(Exception):
+                self.kernel.redirect(library, getattr(owner, name))
 
     def prepare(self) -> bool:
         """Compiles and checks the kernel. Returns whether this call has made it ready."""
         library = self._library or self._find_library()
         # Nobody waits for the lock: a fork may have left it held by a thread that is gone.
-        if library is None or not self._preparing.acquire(blocking=False):
+        if library is None or not _preparing.acquire(blocking=False):
             return False
         try:
             if self.is_ready or self.off_because is not None:
@@ -57,7 +67,7 @@ class Gate:
         except Exception as error:
             self._turn_off(repr(error))
         finally:
-            self._preparing.release()
+            _preparing.release()
         return self.is_ready
 
     def _place(self) -> tuple[Any, str]:
@@ -91,6 +101,7 @@ class Gate:
             accepted = self._accept(args, kwargs)
             if accepted is None:
                 return library(*args, **kwargs)
+            self.is_called = True
             if self.is_ready:
                 return self._serve(accepted, lambda: library(*args, **kwargs))
             started = time.perf_counter()

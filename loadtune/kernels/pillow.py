@@ -2,12 +2,11 @@
 
 import ctypes
 import functools
-import hashlib
 import struct
 import sys
 from typing import Any
 
-from loadtune.kernels.kernel import Kernel
+from loadtune.kernels.kernel import Kernel, noise_bytes
 
 # Pillow keeps a pixel of three bands in four bytes.
 PIXEL_BYTES = {"L": 1, "RGB": 4, "HSV": 4, "RGBA": 4, "RGBa": 4}
@@ -39,6 +38,14 @@ class Pixels:
     def rows(self) -> int:
         return ctypes.c_int64.from_address(_structure(self.core) + _rows_offset()).value
 
+    @property
+    def used_bits(self) -> int:
+        """A mask for four bytes of a row, which clears the byte that RGB does not use."""
+        return 0x00FFFFFF if self.mode == "RGB" else -1
+
+    def copy(self) -> "Pixels":
+        return Pixels(self.core.copy())
+
     def as_image(self, made_from: Any) -> Any:
         """An ordinary image of these pixels, with the `info` of the one it was made from."""
         return made_from._new(self.core)
@@ -51,6 +58,23 @@ class PillowKernel(Kernel):
 
     def same(self, ours: Any, theirs: Any) -> bool:
         return _describe(ours) == _describe(theirs)
+
+
+class FilterKernel(Kernel):
+    """A kernel for a class in `ImageFilter`, whose method takes and returns an inner object."""
+
+    module = "PIL.ImageFilter"
+
+    def same(self, ours: Any, theirs: Any) -> bool:
+        wrap = _module().Image()._new
+        return _describe(wrap(ours)) == _describe(wrap(theirs))
+
+
+def of_core(core: Any, modes: tuple[str, ...]) -> Pixels | None:
+    """The memory of the inner object that a filter is given, if it is in one of `modes`."""
+    if type(core).__name__ != "ImagingCore" or core.mode not in modes:
+        return None
+    return Pixels(core)
 
 
 def is_plain(image: Any, modes: tuple[str, ...]) -> bool:
@@ -75,14 +99,18 @@ def blank(mode: str, size: tuple[int, int]) -> Pixels:
     return Pixels(_module().core.new(mode, size))
 
 
-def from_bytes(mode: str, size: tuple[int, int], data: bytes) -> Any:
-    return _module().frombytes(mode, size, data)
+def filled(mode: str, size: tuple[int, int], color: Any) -> Pixels:
+    return Pixels(_module().new(mode, size, color).im)
 
 
 def noise(mode: str, size: tuple[int, int]) -> Any:
-    """An image for checks, which is the same every time and draws from no generator."""
-    data = hashlib.shake_128(repr(size).encode()).digest(PIXEL_BYTES[mode] * size[0] * size[1])
-    return from_bytes(mode, size, data)
+    """An image for examples."""
+    return _module().frombytes(mode, size, noise_bytes(PIXEL_BYTES[mode] * size[0] * size[1]))
+
+
+def noise_core(mode: str, size: tuple[int, int]) -> Any:
+    """The same, as the inner object that Pillow hands to a filter."""
+    return noise(mode, size).im
 
 
 def _module() -> Any:
@@ -91,7 +119,7 @@ def _module() -> Any:
 
 def _describe(image: Any) -> tuple[Any, ...]:
     attributes = {name: value for name, value in vars(image).items() if name not in ("im", "_im")}
-    return type(image), attributes, image.tobytes()
+    return type(image), attributes, image.tobytes("raw", image.mode)
 
 
 def _structure(core: Any) -> int:

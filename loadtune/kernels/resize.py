@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from loadtune.kernels import pillow
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function
+from loadtune.kernels.kernel import Arguments, Function, are_numbers
 from loadtune.kernels.pillow import PIXEL_BYTES, PillowKernel, Pixels
 from loadtune.kernels.resize_weights import BICUBIC, BILINEAR, PRECISION, REACH, Axis, Weigher
 
@@ -43,10 +43,10 @@ class Resize(PillowKernel):
         resample = BICUBIC if resample is None else resample
         if not isinstance(resample, int) or resample not in REACH or reducing_gap is not None:
             return None
-        if not pillow.is_plain(image, _MODES) or not _are_numbers(size, 2, (int,)):
+        if not pillow.is_plain(image, _MODES) or not are_numbers(size, 2, whole=True):
             return None
         box = (0, 0, *image.size) if box is None else box
-        if not _are_numbers(box, 4, (int, float)) or not all(0 <= at <= _LONGEST for at in box):
+        if not are_numbers(box, 4) or min(box) < 0:
             return None
         left, top, right, bottom = array("f", box)
         across = Axis(image.width, left, right, size[0], int(resample))
@@ -54,7 +54,7 @@ class Resize(PillowKernel):
         if not _fits(across, down, PIXEL_BYTES[image.mode]):
             return None
         source = pillow.load(image)
-        return source and (image, source, across, down)
+        return None if source is None else (image, source, across, down)
 
     def compile(self, library: Function) -> None:
         self._weigh = Weigher()
@@ -109,7 +109,7 @@ class Resize(PillowKernel):
             weights.starts_address,
             weights.address,
             weights.taps,
-            _kept_bits(source),
+            source.used_bits,
         )
         return result
 
@@ -129,14 +129,9 @@ class Resize(PillowKernel):
             weights.starts_address,
             weights.address,
             weights.taps,
-            _kept_bits(source),
+            source.used_bits,
         )
         return result
-
-
-def _are_numbers(values: Any, count: int, types: tuple[type, ...]) -> bool:
-    is_sequence = type(values) in (tuple, list) and len(values) == count
-    return is_sequence and all(type(value) in types for value in values)
 
 
 def _fits(across: Axis, down: Axis, pixel_bytes: int) -> bool:
@@ -156,14 +151,9 @@ def _fits(across: Axis, down: Axis, pixel_bytes: int) -> bool:
     )
 
 
-def _kept_bits(pixels: Pixels) -> int:
-    """A mask for four bytes of the result. Pillow clears the unused byte of RGB."""
-    return 0x00FFFFFF if pixels.mode == "RGB" else -1
-
-
-def _to_bytes(sums: Value, kept_bits: Value) -> Value:
+def _to_bytes(sums: Value, used_bits: Value) -> Value:
     rounded = (sums + (1 << (PRECISION - 1))) >> PRECISION
-    return (rounded.clip(0, 255).to("u8").view("i32") & kept_bits.to("i32")).view("u8")
+    return (rounded.clip(0, 255).to("u8").view("i32") & used_bits.to("i32")).view("u8")
 
 
 def _sum_across(
@@ -175,7 +165,7 @@ def _sum_across(
     starts: Int,
     weights: Int,
     taps: Int,
-    kept_bits: Int,
+    used_bits: Int,
     *,
     pixel_bytes: int,
 ) -> None:
@@ -198,7 +188,7 @@ def _sum_across(
                 ]
             first, second, third, fourth = tap.carried
             sums = _add_taps(first.join(second).join(third.join(fourth)), pixel_bytes)
-            pixels = _to_bytes(sums, kept_bits).view("i32" if pixel_bytes == 4 else "u8")
+            pixels = _to_bytes(sums, used_bits).view("i32" if pixel_bytes == 4 else "u8")
             for lane, row in enumerate(new_rows):
                 code.store(row + x * pixel_bytes, pixels.pick([lane]))
 
@@ -220,7 +210,7 @@ def _sum_down(
     starts: Int,
     weights: Int,
     taps: Int,
-    kept_bits: Int,
+    used_bits: Int,
 ) -> None:
     with code.cover(height) as y:
         old_rows = source + code.load("i32", starts + y * 4).to("i64") * 8
@@ -230,4 +220,4 @@ def _sum_down(
             with code.loop(taps, carry=[code.constant("i32", 0, _BYTES_DOWN)]) as tap:
                 old = code.load("u8", code.row(old_rows, tap.index) + x, _BYTES_DOWN).to("i32")
                 tap.carried = [tap.carried[0] + old * code.load("i32", factors + tap.index * 4)]
-            code.store(new_row + x, _to_bytes(tap.carried[0], kept_bits))
+            code.store(new_row + x, _to_bytes(tap.carried[0], used_bits))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loadtune.kernels.compiler import address_of, compile_function
+from loadtune.kernels.kernel import single
 
 if TYPE_CHECKING:
     from loadtune.kernels.code import Code, Double, Int, Value
@@ -160,5 +161,5 @@ def _store_filter(
         code.store(slot, is_inside.choose(sinc(distance) * sinc(distance / 3), 0))
     with code.when(resample.equals(HAMMING)):
         # Pillow writes these two constants in single precision.
-        window = code.call(cos, x * math.pi) * float(np.float32(0.46)) + float(np.float32(0.54))
+        window = code.call(cos, x * math.pi) * single(0.46) + single(0.54)
         code.store(slot, x.equals(0).choose(1, (x < 1).choose(sinc(x) * window, 0)))

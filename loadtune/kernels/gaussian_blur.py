@@ -1,0 +1,158 @@
+"""`ImageFilter.GaussianBlur`: three box blurs along each axis, of exact sums in 32 bits."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loadtune.kernels import pillow
+from loadtune.kernels.compiler import compile_function
+from loadtune.kernels.kernel import Arguments, Function, is_number, single
+from loadtune.kernels.pillow import PIXEL_BYTES, FilterKernel, Pixels
+
+if TYPE_CHECKING:
+    from loadtune.kernels.code import Code, Int, Value
+
+
+_PASSES = 3
+# Pillow's weights are integers with this many bits after the point.
+_PRECISION = 24
+# Four AVX2 vectors of sums.
+_BYTES = 32
+# The kernel's time grows with the radius and Pillow's does not. They would meet at about 22.
+_LARGEST_RADIUS = 12
+
+
+class GaussianBlur(FilterKernel):
+    """Blurs with the same radius along both axes."""
+
+    name = "gaussian_blur"
+    attribute = "GaussianBlur.filter"
+    setup_seconds = 0.02
+
+    def accept(self, image_filter: Any, image: Any) -> Arguments | None:
+        source = pillow.of_core(image, ("RGB", "L", "RGBA"))
+        radius: Any = getattr(image_filter, "radius", None)
+        if source is None or source.row_bytes < _BYTES or source.height == 0:
+            return None
+        return (source, radius) if is_number(radius) and 0 < radius <= _LARGEST_RADIUS else None
+
+    def compile(self, library: Function) -> None:
+        self._blur_across = compile_function(_blur_across)
+        self._blur_down = compile_function(_blur_down)
+
+    def run(self, source: Pixels, radius: float) -> Any:
+        reach, *weights = _box(radius)
+        pixel_bytes = PIXEL_BYTES[source.mode]
+        shape = (source.row_bytes, source.height, reach, *weights)
+        padded_row = np.empty(source.row_bytes + 2 * (reach + 1) * pixel_bytes, np.uint8)
+        scratch = padded_row.ctypes.data
+        current = pillow.blank(source.mode, source.size)
+        spare = pillow.blank(source.mode, source.size)
+        for _ in range(_PASSES):
+            self._blur_across(source.rows, current.rows, *shape, pixel_bytes, scratch)
+            source = current
+        for _ in range(_PASSES):
+            self._blur_down(current.rows, spare.rows, *shape)
+            current, spare = spare, current
+        return current.core
+
+    def examples(self) -> Iterator[Arguments]:
+        blur = sys.modules[self.module].GaussianBlur
+        for mode, size in (("RGB", (45, 37)), ("L", (45, 37)), ("RGBA", (9, 5))):
+            image = pillow.noise_core(mode, size)
+            for radius in (0.1, 0.77, 2, 7.3):
+                yield blur(radius), image
+
+
+def _box(radius: float) -> tuple[int, int, int]:
+    """How many whole pixels a box reaches, their weight, and the weight of the next pixel.
+
+    From Gwosdek and others, "Theoretical foundations of Gaussian convolution by extended box
+    filtering", rounded where Pillow rounds.
+    """
+    variance = single(single(single(radius) ** 2) / _PASSES)
+    whole = math.floor((single(math.sqrt(12 * variance + 1)) - 1) / 2)
+    excess = single((2 * whole + 1) * single(whole * (whole + 1) - single(3 * variance)))
+    part = single(excess / single(6 * single(variance - (whole + 1) ** 2)))
+    box_radius = single(whole + part)
+    reach = int(box_radius)
+    weight = int(single(2**_PRECISION / single(2 * box_radius + 1)))
+    # Pillow subtracts without a sign, in 32 bits.
+    rest = (2**_PRECISION - (2 * reach + 1) * weight) % 2**32
+    return reach, weight, rest // 2
+
+
+def _box_sum(
+    code: Code,
+    address_at: Callable[[Value], Value],
+    reach: Value,
+    weight: Value,
+    edge_weight: Value,
+) -> Value:
+    """The blurred bytes, given where those are that lie a number of pixels away."""
+
+    def load(distance: Value) -> Value:
+        return code.load("u8", address_at(distance), _BYTES).to("i32")
+
+    with code.loop(reach * 2 + 1, carry=[code.constant("i32", 0, _BYTES)]) as tap:
+        tap.carried = [tap.carried[0] + load(tap.index - reach)]
+    edges = load(-1 - reach) + load(reach + 1)
+    total = tap.carried[0] * weight.to("i32") + edges * edge_weight.to("i32")
+    return ((total + (1 << (_PRECISION - 1))) >> _PRECISION).to("u8")
+
+
+def _blur_across(
+    code: Code,
+    source: Int,
+    target: Int,
+    row_bytes: Int,
+    height: Int,
+    reach: Int,
+    weight: Int,
+    edge_weight: Int,
+    pixel_bytes: Int,
+    scratch: Int,
+) -> None:
+    """Works on a copy of each row that repeats its ends, so the target may be the source."""
+    margin = (reach + 1) * pixel_bytes
+    copy = scratch + margin
+    with code.cover(height) as y:
+        old_row = code.row(source, y)
+        new_row = code.row(target, y)
+        with code.cover(row_bytes, _BYTES) as x:
+            code.store(copy + x, code.load("u8", old_row + x, _BYTES))
+        with code.cover(margin) as x:
+            first_pixel = old_row + (x & (pixel_bytes - 1))
+            code.store(scratch + x, code.load("u8", first_pixel))
+            code.store(copy + row_bytes + x, code.load("u8", first_pixel + row_bytes - pixel_bytes))
+        with code.cover(row_bytes, _BYTES) as x:
+
+            def address_at(distance: Value) -> Value:
+                return copy + x + distance * pixel_bytes
+
+            code.store(new_row + x, _box_sum(code, address_at, reach, weight, edge_weight))
+
+
+def _blur_down(
+    code: Code,
+    source: Int,
+    target: Int,
+    row_bytes: Int,
+    height: Int,
+    reach: Int,
+    weight: Int,
+    edge_weight: Int,
+) -> None:
+    with code.cover(height) as y:
+        new_row = code.row(target, y)
+        with code.cover(row_bytes, _BYTES) as x:
+
+            def address_at(distance: Value) -> Value:
+                return code.row(source, (y + distance).clip(0, height - 1)) + x
+
+            code.store(new_row + x, _box_sum(code, address_at, reach, weight, edge_weight))

@@ -1,0 +1,119 @@
+"""What the colour changes of torchvision's v2 transforms share: a walk over an image of bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from loadtune.kernels import tensors
+from loadtune.kernels.compiler import compile_function
+from loadtune.kernels.kernel import Arguments, is_number
+from loadtune.kernels.tensors import V2Kernel
+
+if TYPE_CHECKING:
+    from loadtune.kernels.code import Code, Float, Int, Value
+
+
+# One AVX2 vector of floats.
+LANES = 8
+
+# Takes red, green and blue as floats from 0 to 255, and three numbers. Returns the new channels.
+Formula = Callable[[list["Value"], list["Value"]], list["Value"]]
+
+
+class ColorKernel(V2Kernel):
+    """A kernel for a function of an RGB image of bytes and one factor."""
+
+    module = "torchvision.transforms.v2.functional._color"
+    # The name of the factor's argument, and the factors that the kernel takes.
+    factor_name: str
+    factor_range: tuple[float, float]
+
+    def accept(self, image: Any, *args: Any, **kwargs: Any) -> Arguments | None:
+        if len(args) + len(kwargs) != 1:
+            return None
+        factor: Any = args[0] if args else kwargs.get(self.factor_name)
+        low, high = self.factor_range
+        if not is_number(factor) or not low <= factor <= high:
+            return None
+        if not tensors.is_plain(image, tensors.torch().uint8) or image.ndim != 3:
+            return None
+        channels, height, width = image.shape
+        if channels != 3 or height < 2 or width < LANES:
+            return None
+        return (image, factor) if image.is_contiguous() or tensors.is_interleaved(image) else None
+
+    def variant(self, image: Any, factor: float) -> Hashable:
+        return image.is_contiguous()
+
+
+class ColorMap:
+    """A formula, compiled for images in planes and for interleaved ones."""
+
+    def __init__(self, formula: Formula, keeps_layout: bool = True) -> None:
+        """Unless it `keeps_layout`, the result is in planes. Floats are stored as floats."""
+        self._by_layout = {
+            is_interleaved: compile_function(
+                _map_colors,
+                formula=formula,
+                reads_interleaved=is_interleaved,
+                writes_interleaved=is_interleaved and keeps_layout,
+            )
+            for is_interleaved in (False, True)
+        }
+
+    def __call__(self, image: Any, result: Any, *numbers: float) -> Any:
+        first, second, third = (*numbers, 0, 0, 0)[:3]
+        apply = self._by_layout[not image.is_contiguous()]
+        apply(image.data_ptr(), result.data_ptr(), image.numel() // 3, first, second, third)
+        return result
+
+
+def both_layouts(pixels: Any) -> list[Any]:
+    """An image with its channels last, as an interleaved image and as one in planes."""
+    interleaved = pixels.permute(2, 0, 1)
+    return [interleaved, interleaved.contiguous()]
+
+
+def _map_colors(
+    code: Code,
+    source: Int,
+    target: Int,
+    count: Int,
+    first: Float,
+    second: Float,
+    third: Float,
+    *,
+    formula: Formula,
+    reads_interleaved: bool,
+    writes_interleaved: bool,
+) -> None:
+    with code.cover(count, LANES) as index:
+        if reads_interleaved:
+            old = _load_interleaved(code, source + index * 3)
+        else:
+            old = [code.load("u8", source + count * plane + index, LANES) for plane in range(3)]
+        new = formula([channel.to("f32") for channel in old], [first, second, third])
+        if writes_interleaved:
+            _store_interleaved(code, target + index * 3, new)
+        else:
+            for plane, channel in enumerate(new):
+                item_bytes = 4 if channel.kind == "f32" else 1
+                code.store(target + (count * plane + index) * item_bytes, channel)
+
+
+def _load_interleaved(code: Code, address: Value) -> list[Value]:
+    # Two vectors of 16 bytes cover the 24, and overlap by 8.
+    low = code.load("u8", address, 16)
+    high = code.load("u8", address + 8, 16)
+    lanes = [*range(16), *range(24, 32)]
+    return [low.pick(lanes[channel::3], high) for channel in range(3)]
+
+
+def _store_interleaved(code: Code, address: Value, channels: list[Value]) -> None:
+    red, green, blue = channels
+    low = red.join(green)
+    high = blue.join(blue)
+    lanes = [channel * LANES + pixel for pixel in range(LANES) for channel in range(3)]
+    code.store(address, low.pick(lanes[:16], high))
+    code.store(address + 16, low.pick(lanes[16:], high))

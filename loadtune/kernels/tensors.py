@@ -1,0 +1,96 @@
+"""What the kernels for torchvision share. Every private name of torch's that they use is here."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from loadtune.kernels.kernel import Function, Kernel, noise_bytes
+
+if TYPE_CHECKING:
+    pass
+
+
+class TensorKernel(Kernel):
+    """A kernel for a call that returns a tensor.
+
+    Its examples are so small that torch starts no threads for them.
+    """
+
+    def same(self, ours: Any, theirs: Any) -> bool:
+        if _describe(ours) != _describe(theirs):
+            return False
+        # As integers, the two zeros differ and a NaN equals itself.
+        bits = torch().int32 if ours.dtype is torch().float32 else ours.dtype
+        return bool(torch().equal(ours.view(bits), theirs.view(bits)))
+
+
+class V2Kernel(TensorKernel):
+    """A kernel for a function that torchvision's v2 transforms find in their registry."""
+
+    def redirect(self, library: Function, replacement: Function) -> None:
+        dispatch = sys.modules["torchvision.transforms.v2.functional._utils"]
+        for by_type in dispatch._KERNEL_REGISTRY.values():
+            for kind, function in list(by_type.items()):
+                if function is library:
+                    by_type[kind] = replacement
+                elif _is_wrapper_of(function, library, dispatch):
+                    by_type[kind] = dispatch._kernel_tv_tensor_wrapper(replacement)
+
+
+def torch() -> Any:
+    return sys.modules["torch"]
+
+
+def is_eager() -> bool:
+    """Whether torch's calls simply run: no trace, mode or default device is to see them."""
+    return not (
+        torch().compiler.is_compiling()
+        or torch().jit.is_tracing()
+        or torch().overrides.has_torch_function_unary(0)
+        or torch()._C._len_torch_dispatch_stack()
+    )
+
+
+def is_plain(tensor: Any, dtype: Any) -> bool:
+    """Whether this is an ordinary tensor of `dtype`, with its values in main memory."""
+    return (
+        type(tensor) is torch().Tensor
+        and is_eager()
+        and tensor.dtype is dtype
+        and tensor.is_cpu
+        and tensor.layout is torch().strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_neg())
+    )
+
+
+def is_interleaved(image: Any) -> bool:
+    """Whether an image's three channels lie pixel by pixel, as they do after `ToImage`."""
+    return image.shape[-3] == 3 and image.stride()[-3:] == (1, 3 * image.shape[-1], 3)
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+    return torch().empty_strided(shape, strides, dtype=dtype)
+
+
+def noise(*shape: int) -> Any:
+    """A tensor of bytes for examples."""
+    data = bytearray(noise_bytes(math.prod(shape)))
+    return torch().frombuffer(data, dtype=torch().uint8).view(shape)
+
+
+def script_as(replacement: Function, operator: str) -> None:
+    """Tells TorchScript that a function stands for one of torch's operators."""
+    torch().jit._builtins._register_builtin(replacement, operator)
+
+
+def _describe(tensor: Any) -> tuple[Any, ...]:
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def _is_wrapper_of(function: Any, library: Function, dispatch: Any) -> bool:
+    """Whether this is torchvision's own wrapper, which keeps the class of a `tv_tensors.Image`."""
+    wraps_it = getattr(function, "__wrapped__", None) is library
+    return wraps_it and function.__code__.co_filename == dispatch.__file__
