@@ -28,34 +28,34 @@ _PHOTOGRAPHS = "images:class_folders"
 _PAIRS = "images:images_and_masks"
 
 KINDS = {
-    "image-folder": Kind("pillow:image_folder", _PHOTOGRAPHS, 960),
-    "timm": Kind("pillow:timm_images", _PHOTOGRAPHS, 704, ("timm",)),
+    "image-folder": Kind("pillow:image_folder", _PHOTOGRAPHS, 1088),
+    "timm": Kind("pillow:timm_images", _PHOTOGRAPHS, 832, ("timm",)),
     "hf-images": Kind("hugging_face:image_column", "images:arrow_table", 960, ("datasets",)),
     "albumentations": Kind(
-        "opencv:albumentations_images", _PHOTOGRAPHS, 768, ("cv2", "albumentations", "pandas")
+        "opencv:albumentations_images", _PHOTOGRAPHS, 640, ("cv2", "albumentations", "pandas")
     ),
     "masks": Kind("opencv:albumentations_masks", _PAIRS, 832, ("cv2", "albumentations")),
-    "coco": Kind("pillow:coco_detection", "images:coco", 120, ("pycocotools",)),
-    "inline-pairs": Kind("pillow:inline_pairs", _PAIRS, 608),
-    "two-crops": Kind("pillow:two_crops", _PHOTOGRAPHS, 288),
-    "mosaic": Kind("opencv:mosaics", _PHOTOGRAPHS, 256, ("cv2",)),
-    "monai": Kind("arrays:monai_volumes", "arrays:nifti_volumes", 16, ("monai", "nibabel")),
+    "coco": Kind("pillow:coco_detection", "images:coco", 112, ("pycocotools",)),
+    "inline-pairs": Kind("pillow:inline_pairs", _PAIRS, 640),
+    "two-crops": Kind("pillow:two_crops", _PHOTOGRAPHS, 224),
+    "mosaic": Kind("opencv:mosaics", _PHOTOGRAPHS, 288, ("cv2",)),
+    "monai": Kind("arrays:monai_volumes", "arrays:nifti_volumes", 20, ("monai", "nibabel")),
     "flac": Kind("audio:spectrograms", "recordings:flac_files", 896, ("soundfile",)),
-    "video": Kind("video:clips", "recordings:videos", 272, ("av",)),
-    "npz": Kind("arrays:compressed_tiles", "arrays:compressed_tiles", 736),
+    "video": Kind("video:clips", "recordings:videos", 352, ("av",)),
+    "npz": Kind("arrays:compressed_tiles", "arrays:compressed_tiles", 832),
     "tokenizer": Kind(
         "hugging_face:tokenized_texts",
         "texts:texts_and_tokenizer",
-        4352,
+        4608,
         ("transformers", "tokenizers"),
     ),
     "pandas": Kind("arrays:table_rows", "arrays:table", 7168, ("pandas",)),
     "webdataset": Kind(
         "pillow:web_dataset", "images:tar_shards", 960, ("webdataset",), is_stream=True
     ),
-    "cifar": Kind("pillow:small_images", "images:small_images", 13056),
+    "cifar": Kind("pillow:small_images", "images:small_images", 14080),
     "png-patches": Kind("pillow:png_patches", "images:large_pngs", 56),
-    "hf-processor": Kind("hugging_face:image_processor", _PHOTOGRAPHS, 1024, ("transformers",)),
+    "hf-processor": Kind("hugging_face:image_processor", _PHOTOGRAPHS, 1088, ("transformers",)),
 }
 
 

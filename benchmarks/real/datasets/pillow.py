@@ -68,7 +68,7 @@ def coco_detection(folder: Path) -> DatasetAndArguments:
     transform = v2.Compose(
         [
             v2.ToImage(),
-            v2.RandomPhotometricDistort(p=1),
+            v2.RandomPhotometricDistort(),
             v2.RandomZoomOut(fill={tv_tensors.Image: (123, 117, 104), "others": 0}),
             v2.RandomIoUCrop(),
             v2.RandomHorizontalFlip(),

@@ -9,7 +9,7 @@ from benchmarks.real.writers import for_each_sample
 from benchmarks.real.writers.pictures import mask, photograph
 
 _TILE = (256, 256)
-_VOLUME = (160, 160, 80)
+_VOLUME = (160, 160, 60)
 _FEATURES = 40
 
 

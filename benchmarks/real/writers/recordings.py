@@ -9,7 +9,7 @@ from benchmarks.real.writers import for_each_sample
 from benchmarks.real.writers.pictures import photograph
 
 _RATE = 16_000
-_FRAMES = 32
+_FRAMES = 48
 _WIDTH, _HEIGHT = 320, 240
 
 
@@ -36,7 +36,7 @@ def videos(folder: Path, count: int) -> None:
     def write(number: int, random: Generator) -> None:
         scene = np.asarray(photograph(random, (_WIDTH + 2 * _FRAMES, _HEIGHT + _FRAMES)))
         with av.open(folder / f"{number:06}.mp4", "w") as container:
-            stream = container.add_stream("libx264", 25, {"preset": "veryfast"})
+            stream = container.add_stream("libx264", 25, {"preset": "veryfast", "crf": "18"})
             stream.width = _WIDTH
             stream.height = _HEIGHT
             for step in range(_FRAMES):
