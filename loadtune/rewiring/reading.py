@@ -12,7 +12,7 @@ from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
 from loadtune.rewiring import tables
-from loadtune.rewiring.batches import CachedBatches
+from loadtune.rewiring.batches import CachedBatches, is_batchwise
 from loadtune.rewiring.entries import DRAWS_BY_COUNT, Entries
 from loadtune.rewiring.packing import Packed, exact_digest
 from loadtune.rewiring.recording import DRAWS, Recording, contents, replay
@@ -47,6 +47,8 @@ class Rewiring:
         return self._wiring
 
     def for_threads(self, source: Source) -> Source:
+        if is_batchwise(source):
+            return source
         return replace(source, dataset=RewiredDataset(source.dataset, self, is_alone=False))
 
     def __reduce__(self) -> tuple[Any, ...]:

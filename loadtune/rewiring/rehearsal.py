@@ -146,7 +146,8 @@ class Rehearsal:
         samples, cost = player.read(keys[1])
         seconds = max(cost.cpu - cost.helped + cost.waiting, 1e-6)
         is_brief = seconds > _SLOW_SECONDS and not self.is_thorough
-        most = _MOST_BATCHED_KEYS if is_batchwise else _MOST_KEYS
+        most = min(_MOST_BATCHED_KEYS, source.batch_size or 0) if is_batchwise else 0
+        most = max(most, _MOST_KEYS)
         keys = keys[: max(_LEAST_KEYS, min(most, int(_READING_SECONDS / seconds)))]
         # There and back, so that each hit follows the read of another sample.
         order = [*keys, *keys[-2::-1]]
@@ -240,10 +241,12 @@ def _savings_in_batches(source: Source, study: Study) -> Savings:
     """Reads the study's samples again as one batch, which must hold the same."""
     if study.misfit is not None:
         return replace(_refused(study.misfit), is_batchwise=True)
-    keys = [kept.key for kept in study.kept]
+    # No more than in a real batch: the dataset may have room for only so many.
+    batch = study.kept[: source.batch_size or _MOST_KEYS]
+    keys = [kept.key for kept in batch]
     mark = study.wiring.draws.mark()
     cost, (samples,) = _timed(source.read, [keys])
-    why = batches.why_unlike(samples, [kept.entry for kept in study.kept])
+    why = batches.why_unlike(samples, [kept.entry for kept in batch])
     if why == batches.NO_LIST:
         return _refused(_NO_LIST)
     if why is not None or study.wiring.draws.mark() != mark:

@@ -157,7 +157,8 @@ def with_meta(item):
         return type(item), list(map(with_meta, item))
     if isinstance(item, torch.Tensor) and vars(item):
         return type(item), described(item.as_subclass(torch.Tensor)), with_meta(vars(item))
-    return described(item)
+    # NaN is not equal to itself.
+    return repr(item) if type(item) is float else described(item)
 
 
 @pytest.mark.parametrize(

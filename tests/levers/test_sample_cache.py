@@ -30,6 +30,7 @@ from tests.pipelines import (
     loader_for,
     picture,
     reads_in,
+    savings_of,
     shaped,
     store_of,
     usual,
@@ -40,7 +41,7 @@ TO_TENSOR = transforms.ToTensor()
 
 
 def cuts_of(loader):
-    return list(loader._loadtune._holdings.savings.lessons.cuts.values())
+    return list(savings_of(loader).lessons.cuts.values())
 
 
 def assert_passed_over(make, why):
