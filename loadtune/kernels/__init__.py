@@ -19,6 +19,7 @@ from loadtune.kernels.tensor_blend import Brightness, Contrast, Saturation
 from loadtune.kernels.tensor_blur import TensorBlur
 from loadtune.kernels.tensor_hue import Hue
 from loadtune.kernels.to_bytes import ToBytes
+from loadtune.kernels.to_dtype import ToDtype
 from loadtune.kernels.to_tensor import ToTensor
 from loadtune.kernels.warp import Warp
 
@@ -33,6 +34,7 @@ KERNELS: tuple[type[Kernel], ...] = (
     GaussianBlur,
     ToBytes,
     ToTensor,
+    ToDtype,
     Normalize,
     NormalizeV2,
     TensorBlur,

@@ -31,6 +31,7 @@ class Gate:
         self.is_called = False
         # Why the library's own call runs for good, if it does.
         self.off_because: str | None = None
+        self._is_checked = False
         self._served: Counter[Hashable] = Counter()
         self._library_seconds = 0.0
         self._library: Function | None = None
@@ -62,7 +63,8 @@ class Gate:
             if self.is_ready or self.off_because is not None:
                 return False
             self.kernel.compile(library)
-            self._check_examples(library)
+            if not self.kernel.examples_start_threads():
+                self._check_examples(library)
             self.is_ready = True
         except Exception as error:
             self._turn_off(repr(error))
@@ -93,6 +95,7 @@ class Gate:
                 raise ValueError("The kernel does not accept its own example.")
             if not self.kernel.same(self.kernel.run(*accepted), library(*example)):
                 raise ValueError("The library gives another result on an example.")
+        self._is_checked = True
 
     def _wrap(self, library: Function) -> Function:
         self._library = library
@@ -103,7 +106,7 @@ class Gate:
                 return library(*args, **kwargs)
             self.is_called = True
             if self.is_ready:
-                return self._serve(accepted, lambda: library(*args, **kwargs))
+                return self._serve(accepted, library, args, kwargs)
             started = time.perf_counter()
             result = library(*args, **kwargs)
             self._charge(time.perf_counter() - started)
@@ -129,24 +132,34 @@ class Gate:
         if self._library_seconds >= cost and self.prepare():
             self._on_wanted()
 
-    def _serve(self, accepted: Arguments, call_library: Callable[[], Any]) -> Any:
+    def _serve(
+        self, accepted: Arguments, library: Function, args: Arguments, kwargs: dict[str, Any]
+    ) -> Any:
         try:
+            if not self._is_checked:
+                self._check_examples(library)
             ours = self.kernel.run(*accepted)
         except Exception as error:
             self._turn_off(repr(error))
         if self.off_because is not None:
-            return call_library()
+            return library(*args, **kwargs)
         variant = self.kernel.variant(*accepted)
         earlier = self._served[variant]
         if earlier >= FIRST_COMPARED and earlier % COMPARE_EVERY:
             self._served[variant] += 1
             return ours
-        theirs = call_library()
-        if self.kernel.same(ours, theirs):
+        theirs = library(*args, **kwargs)
+        if self._are_same(ours, theirs):
             self._served[variant] += 1
         else:
             self._turn_off("The library gives another result on a real call.")
         return theirs
+
+    def _are_same(self, ours: Any, theirs: Any) -> bool:
+        try:
+            return self.kernel.same(ours, theirs)
+        except Exception:
+            return False
 
     def _turn_off(self, reason: str) -> None:
         self.off_because = reason

@@ -32,7 +32,7 @@ class GaussianBlur(FilterKernel):
 
     name = "gaussian_blur"
     attribute = "GaussianBlur.filter"
-    setup_seconds = 0.02
+    setup_seconds = 0.025
 
     def accept(self, image_filter: Any, image: Any) -> Arguments | None:
         source = pillow.of_core(image, ("RGB", "L", "RGBA"))

@@ -43,6 +43,10 @@ class Kernel(ABC):
     def same(self, ours: Any, theirs: Any) -> bool:
         """Whether no caller could tell two results apart."""
 
+    def examples_start_threads(self) -> bool:
+        """Whether the library would start threads for them. Then they wait for a real call."""
+        return False
+
     def variant(self, *args: Any, **kwargs: Any) -> Hashable:
         """Which of its paths the library takes. The first real calls on each are compared."""
         return None

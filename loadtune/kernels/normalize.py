@@ -36,7 +36,7 @@ class Normalize(TensorKernel):
         channels, height, width = tensor.shape
         if channels not in self.channel_counts or min(height, width) < 2 or height * width < _LANES:
             return None
-        if not (tensor.is_contiguous() or tensors.is_interleaved(tensor)):
+        if not (tensor.is_contiguous() or tensors.is_dense_rgb(tensor)):
             return None
         means = _per_channel(mean, channels)
         deviations = _per_channel(std, channels)

@@ -35,7 +35,7 @@ class Resize(PillowKernel):
 
     name = "resize"
     attribute = "Image.resize"
-    setup_seconds = 0.06
+    setup_seconds = 0.07
 
     def accept(
         self, image: Any, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from loadtune.kernels import tensors
 from loadtune.kernels.kernel import Arguments, Function
-from loadtune.kernels.tensor_colors import LANES, ColorKernel, ColorMap, both_layouts
+from loadtune.kernels.tensor_colors import LANES, ColorKernel, ColorMap
 
 if TYPE_CHECKING:
     from loadtune.kernels.code import Value
@@ -26,7 +26,7 @@ class _TensorBlend(ColorKernel):
 
     def examples(self) -> Iterator[Arguments]:
         for pixels in (tensors.noise(29, 31, 3), _colors_of_whole_gray()):
-            for image in both_layouts(pixels):
+            for image in tensors.both_layouts(pixels):
                 # With tenths, many results are within one rounding of a whole number.
                 yield image, 0.7
                 yield image, 1.3

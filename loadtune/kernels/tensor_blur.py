@@ -71,14 +71,14 @@ class TensorBlur(TensorKernel):
         return result
 
     def examples(self) -> Iterator[Arguments]:
-        # oneDNN starts threads for the smallest example, if it may. Then the first real calls
-        # are the check, and they are a strict one: floats show any other order of additions.
-        if tensors.torch().get_num_threads() > 1:
-            return
         image = tensors.noise(1, 3, 31, 57).float()
         for shape in ((3, 3), (9, 5), (23, 23)):
             weight = tensors.noise(*shape).float() / 7000
             yield image, weight.expand(3, 1, *shape), None, 1, 0, 1, 3
+
+    def examples_start_threads(self) -> bool:
+        # oneDNN shares out the smallest convolution.
+        return bool(tensors.torch().get_num_threads() > 1)
 
     def variant(self, image: Any, weight: Any, height: int, width: int) -> Hashable:
         torch = tensors.torch()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from loadtune.kernels import tensors
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, is_number
+from loadtune.kernels.kernel import Arguments
 from loadtune.kernels.tensors import V2Kernel
 
 if TYPE_CHECKING:
@@ -34,14 +34,15 @@ class ColorKernel(V2Kernel):
             return None
         factor: Any = args[0] if args else kwargs.get(self.factor_name)
         low, high = self.factor_range
-        if not is_number(factor) or not low <= factor <= high:
+        # torch multiplies bytes by an `int` as bytes, and by a `float` in its default dtype.
+        if not isinstance(factor, float) or not low <= factor <= high:
             return None
-        if not tensors.is_plain(image, tensors.torch().uint8) or image.ndim != 3:
+        torch = tensors.torch()
+        if torch.get_default_dtype() is not torch.float32:
             return None
-        channels, height, width = image.shape
-        if channels != 3 or height < 2 or width < LANES:
+        if not tensors.is_plain(image, torch.uint8) or not tensors.is_dense_rgb(image):
             return None
-        return (image, factor) if image.is_contiguous() or tensors.is_interleaved(image) else None
+        return (image, factor) if image.numel() >= 3 * LANES else None
 
     def variant(self, image: Any, factor: float) -> Hashable:
         return image.is_contiguous()
@@ -67,12 +68,6 @@ class ColorMap:
         apply = self._by_layout[not image.is_contiguous()]
         apply(image.data_ptr(), result.data_ptr(), image.numel() // 3, first, second, third)
         return result
-
-
-def both_layouts(pixels: Any) -> list[Any]:
-    """An image with its channels last, as an interleaved image and as one in planes."""
-    interleaved = pixels.permute(2, 0, 1)
-    return [interleaved, interleaved.contiguous()]
 
 
 def _map_colors(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from loadtune.kernels import tensors
 from loadtune.kernels.hsv import by_sector
 from loadtune.kernels.kernel import Arguments, Function
-from loadtune.kernels.tensor_colors import ColorKernel, ColorMap, both_layouts
+from loadtune.kernels.tensor_colors import ColorKernel, ColorMap
 
 if TYPE_CHECKING:
     from loadtune.kernels.code import Value
@@ -30,9 +30,13 @@ class Hue(ColorKernel):
         return self._turn(image, tensors.torch().empty(image.shape, dtype=image.dtype), factor)
 
     def examples(self) -> Iterator[Arguments]:
-        for image in both_layouts(tensors.noise(29, 31, 3)):
-            for factor in (-0.5, -0.037, 0, 0.25):
+        for image in tensors.both_layouts(tensors.noise(29, 31, 3)):
+            for factor in (-0.5, -0.037, 0.0, 0.25):
                 yield image, factor
+
+    def examples_start_threads(self) -> bool:
+        # `torch.aminmax` shares out the smallest image.
+        return bool(tensors.torch().get_num_threads() > 1)
 
 
 def _turn_hue(channels: list[Value], numbers: list[Value]) -> list[Value]:

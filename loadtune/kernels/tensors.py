@@ -14,10 +14,7 @@ if TYPE_CHECKING:
 
 
 class TensorKernel(Kernel):
-    """A kernel for a call that returns a tensor.
-
-    Its examples are so small that torch starts no threads for them.
-    """
+    """A kernel for a call that returns a tensor. Examples are small, or torch starts threads."""
 
     def same(self, ours: Any, theirs: Any) -> bool:
         if _describe(ours) != _describe(theirs):
@@ -66,9 +63,16 @@ def is_plain(tensor: Any, dtype: Any) -> bool:
     )
 
 
-def is_interleaved(image: Any) -> bool:
-    """Whether an image's three channels lie pixel by pixel, as they do after `ToImage`."""
-    return image.shape[-3] == 3 and image.stride()[-3:] == (1, 3 * image.shape[-1], 3)
+def is_dense_rgb(tensor: Any) -> bool:
+    """Whether this is one image of three channels with no gaps, in planes or interleaved.
+
+    `ToImage` gives an interleaved one. An axis of length 1 may have any stride, so none may be.
+    """
+    if tensor.ndim != 3:
+        return False
+    channels, height, width = tensor.shape
+    layouts = ((height * width, width, 1), (1, 3 * width, 3))
+    return channels == 3 and min(height, width) > 1 and tensor.stride() in layouts
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
@@ -79,6 +83,12 @@ def noise(*shape: int) -> Any:
     """A tensor of bytes for examples."""
     data = bytearray(noise_bytes(math.prod(shape)))
     return torch().frombuffer(data, dtype=torch().uint8).view(shape)
+
+
+def both_layouts(pixels: Any) -> list[Any]:
+    """An image with its channels last, as an interleaved image and as one in planes."""
+    interleaved = pixels.permute(2, 0, 1)
+    return [interleaved, interleaved.contiguous()]
 
 
 def script_as(replacement: Function, operator: str) -> None:

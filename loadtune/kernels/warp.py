@@ -48,7 +48,9 @@ class Warp(PillowKernel):
             return None
         if not isinstance(method, int) or not are_numbers(data, _COEFFICIENTS.get(method, -1)):
             return None
-        if not are_numbers(size, 2, whole=True) or not 0 < min(size) <= max(size) <= _LONGEST:
+        if type(size) is not tuple or not are_numbers(size, 2, whole=True):
+            return None
+        if not 0 < min(size) <= max(size) <= _LONGEST:
             return None
         is_color = type(fillcolor) is tuple and are_numbers(fillcolor, 3, whole=True)
         if not (fillcolor is None or is_color or is_number(fillcolor, whole=True)):
@@ -61,7 +63,7 @@ class Warp(PillowKernel):
         source = pillow.load(image) if pillow.is_plain(image, ("RGB",)) else None
         if source is None:
             return None
-        return image, source, tuple(size), matrix, int(resample), fillcolor
+        return image, source, size, matrix, int(resample), fillcolor
 
     def compile(self, library: Function) -> None:
         self._warp = {

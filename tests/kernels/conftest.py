@@ -1,9 +1,16 @@
 import functools
 
 import pytest
+import torch
 
-from loadtune.kernels import gate
+from loadtune.kernels import gate, tensors
 from loadtune.kernels.gate import Gate
+
+
+@pytest.fixture(autouse=True)
+def needs_avx2():
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("the kernels need an x86-64 processor with AVX2")
 
 
 @functools.cache
@@ -29,6 +36,17 @@ def assert_same_image(ours, theirs):
     assert ours.tobytes() == theirs.tobytes()
     if ours.mode == "RGB":
         assert ours.tobytes("raw", "RGBX") == theirs.tobytes("raw", "RGBX")
+
+
+def assert_same_tensor(ours, theirs):
+    assert ours is not None, "the kernel did not run"
+    assert (type(ours), ours.dtype, ours.shape) == (type(theirs), theirs.dtype, theirs.shape)
+    assert ours.stride() == theirs.stride()
+    assert ours.numpy().tobytes() == theirs.numpy().tobytes()
+
+
+def noise_tensor(size, is_interleaved):
+    return tensors.both_layouts(tensors.noise(*size, 3))[not is_interleaved]
 
 
 @pytest.fixture
