@@ -19,8 +19,8 @@ _HIT_SECONDS = 25e-6
 _HIT_BYTES_PER_SECOND = 5e9
 # The rest are rules of thumb. An average of fewer calls than this is not acted on.
 _LEAST_CALLS = 32
-# Stalled writes take this many times as long as the decoding that they store, after a grace.
-_STALL_RATIO = 2
+# Writing may take as long as decoding has, and this much more. Past that, admission pauses until
+# decoding has caught up, which also gives a slow disk time to drain.
 _STALL_GRACE_SECONDS = 1.0
 # With a dataset of this many times the room, hits save less than filling and looking up cost.
 _MOST_OVERSIZE = 10
@@ -54,7 +54,6 @@ class Counts:
     # What hits would take, by `expected_hit_seconds`, if all lookups were hits.
     expected_seconds: float = 0
     admitted_bytes: float = 0
-    admitted_seconds: float = 0
     write_seconds: float = 0
     failed_writes: float = 0
     misses_in_a_row: float = 0
@@ -64,6 +63,12 @@ class Counts:
     @property
     def lookups(self) -> float:
         return self.hits + self.misses
+
+    @property
+    def decoding_seconds(self) -> float:
+        """Of misses and skips. A skip is not timed, and counts as the average call."""
+        mean = (self.miss_seconds + self.avoided_seconds) / max(self.lookups, 1)
+        return self.miss_seconds + mean * self.skips
 
     def add_hit(self, seconds: float, avoided: float, moved_bytes: int) -> None:
         self.hits += 1
@@ -137,7 +142,7 @@ class AdmissionPolicy:
             return CLOSED
         if counts.failed_writes:
             return WRITE_FAILED
-        if counts.write_seconds > _STALL_RATIO * counts.admitted_seconds + _STALL_GRACE_SECONDS:
+        if counts.write_seconds > counts.decoding_seconds + _STALL_GRACE_SECONDS:
             return SLOW_WRITES
         if self._is_fast(counts):
             return FAST_DECODER

@@ -57,13 +57,16 @@ def descriptor_of(file: Any) -> int | None:
 
 
 def settled_stamp(file: Any) -> Stamp | None:
-    """Of a path or a descriptor. None if it was written so lately that a write may not show."""
+    """Of a regular file, by its path or descriptor.
+
+    None if it was written so lately that the next write may not change its times.
+    """
     try:
         status = os.stat(file)
     except (OSError, ValueError):
         return None
     tick = _TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS
-    if time.time_ns() - status.st_ctime_ns < tick:
+    if not stat.S_ISREG(status.st_mode) or time.time_ns() - status.st_ctime_ns < tick:
         return None
     times = status.st_mtime_ns, status.st_ctime_ns
     return Stamp(status.st_dev, status.st_ino, status.st_size, *times)

@@ -111,7 +111,7 @@ class DecodeCache:
             hits=int(sum(counts.hits for counts in each)),
             misses=int(sum(counts.misses + counts.skips for counts in each)),
             admitted_bytes=int(sum(counts.admitted_bytes for counts in each)),
-            miss_seconds=sum(map(_decoding_seconds, each)),
+            miss_seconds=sum(counts.decoding_seconds for counts in each),
             avoided_seconds=sum(counts.avoided_seconds for counts in each),
             hit_seconds=sum(counts.hit_seconds for counts in each),
             stopped=self._judge(busiest).stopped,
@@ -128,11 +128,6 @@ class DecodeCache:
             is_closed=self._tally.is_closed,
         )
         return self.policy.judge(counts, progress)
-
-
-def _decoding_seconds(counts: Counts) -> float:
-    mean = (counts.miss_seconds + counts.avoided_seconds) / max(counts.lookups, 1)
-    return counts.miss_seconds + mean * counts.skips
 
 
 def _new_store(size: int) -> DiskStore:

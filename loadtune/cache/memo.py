@@ -104,7 +104,7 @@ class Lookup:
             memo.counts.add_miss(seconds, size, moved_bytes)
         is_wanted = memo.admits and memo.policy.is_worth_storing(seconds, moved_bytes)
         if is_wanted and self._is_unchanged():
-            self._store(_SECONDS.pack(seconds) + header, body, size, seconds)
+            self._store(_SECONDS.pack(seconds) + header, body, size)
 
     def give_up(self) -> None:
         """Counts a miss whose result cannot be stored."""
@@ -116,7 +116,7 @@ class Lookup:
         content = self._content
         return type(content) is bytes or xxhash.xxh3_128_digest(content) == self._digest
 
-    def _store(self, header: bytes, body: Iterable[Any], size: int, seconds: float) -> None:
+    def _store(self, header: bytes, body: Iterable[Any], size: int) -> None:
         memo = self._memo
         started = perf_counter()
         try:
@@ -128,7 +128,6 @@ class Lookup:
         if is_stored:
             with _counting:
                 memo.counts.admitted_bytes += len(header) + size
-                memo.counts.admitted_seconds += seconds
                 memo.counts.write_seconds += perf_counter() - started
 
 

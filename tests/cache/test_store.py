@@ -41,7 +41,7 @@ class KillsWhenCopied:
 
 
 def die_holding_the_lock(store):
-    with store._locked():
+    with store.locked():
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -8,9 +8,18 @@ import contextlib
 from collections.abc import Mapping
 from types import ModuleType
 
-from loadtune.cache.decoders import opencv, pillow
+from loadtune.cache.decoders import (
+    nibabel,
+    npz,
+    opencv,
+    pillow,
+    pillow_tiff,
+    pillow_webp,
+    soundfile,
+    torchvision_io,
+)
 
-_DECODERS = (pillow, opencv)
+_DECODERS = (pillow, pillow_tiff, pillow_webp, opencv, torchvision_io, soundfile, npz, nibabel)
 # Each is also the name of the module that must have been imported.
 NAMES = tuple(decoder.MODULE for decoder in _DECODERS)
 
@@ -25,7 +34,7 @@ def patch_imported(modules: Mapping[str, ModuleType]) -> None:
             continue
         _patched.add(decoder.MODULE)
         # A version that lacks what is patched, or a mock of the library, is left as it is.
-        with contextlib.suppress(AttributeError, KeyError, TypeError):
+        with contextlib.suppress(AttributeError, ImportError, KeyError, TypeError):
             decoder.install(module)
 
 

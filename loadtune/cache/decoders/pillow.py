@@ -1,9 +1,10 @@
-"""Pillow's JPEG, MPO, PNG and compressed TIFF: first frames only.
+"""Pillow's JPEG, MPO and PNG: first frames only.
 
 Pillow's own `load` runs on a hit as on a miss, so all that it does in Python still happens. Only
 the C decoder is replaced, by one that fills in the pixels and repeats the recorded answers.
 """
 
+import importlib
 import io
 import sys
 import threading
@@ -17,7 +18,7 @@ from loadtune.cache.disk_store import Entry
 from loadtune.cache.memo import Lookup, Memo, memo_for
 from loadtune.system.patching import Function, patch
 
-MODULE = "PIL.ImageFile"
+MODULE = "PIL.Image"
 # By a class's module: a subclass of the user's may read in its own way.
 _STREAMED = frozenset({"PIL.JpegImagePlugin", "PIL.MpoImagePlugin", "PIL.PngImagePlugin"})
 _C_DECODERS = frozenset({"jpeg", "zip", "libtiff"})
@@ -45,8 +46,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def install(image_file: Any) -> None:
-    image = image_file.Image
+def install(image: Any) -> None:
+    # Pillow imports this part of itself with the first image, which would then go unseen.
+    image_file: Any = importlib.import_module("PIL.ImageFile")
     if patch(image, "_getdecoder", lambda original: _standing_in(original, image)):
         patch(image_file.ImageFile, "load", lambda original: _remembering(original, image_file))
 

@@ -1,0 +1,37 @@
+"""Pillow's compressed TIFF files of one page, which it gives to libtiff."""
+
+import io
+from typing import Any
+
+from loadtune.cache import content
+from loadtune.cache.decoders.pillow import Load, begin_load, run_load
+from loadtune.system.patching import Function, patch
+
+MODULE = "PIL.TiffImagePlugin"
+
+
+def install(plugin: Any) -> None:
+    patch(plugin.TiffImageFile, "_load_libtiff", _remembering)
+
+
+def _remembering(original: Function) -> Function:
+    def _load_libtiff(image: Any) -> Any:
+        if type(image).__module__ != MODULE or image.is_animated:
+            return original(image)
+        is_in_memory = type(image.fp) is io.BytesIO
+        # libtiff reads a real file by itself, so only the file's stamp shows what it has read.
+        descriptor = content.descriptor_of(image.fp)
+        stamp = None if descriptor is None else content.settled_stamp(descriptor)
+        if not (is_in_memory or stamp) or (begun := begin_load(image, MODULE)) is None:
+            return original(image)
+        memo, data = begun
+
+        def has_read_data() -> bool:
+            if is_in_memory:
+                return bool(image.fp.getvalue() == data)
+            return content.settled_stamp(descriptor) == stamp
+
+        facts = (tuple(image.tile[0]), is_in_memory)
+        return run_load(original, image, Load(memo, data, facts, has_read_data))
+
+    return _load_libtiff
