@@ -22,6 +22,8 @@ class WorkerLever(Lever):
     """It needs no `allow`. Those that apply to a job are tried together, or not at all."""
 
     distance = 0.3
+    # Whether it saves work that a loader with no workers would have too.
+    saves_making = True
 
     def why_not(self, job: Job) -> str | None:
         return None if sys.platform == "linux" else "it needs Linux"
@@ -77,6 +79,7 @@ class Services:
         for lever in _worker_levers(self._space):
             if lever.has_served(self._holdings, self._space):
                 self._served.add(lever.field)
+                self._space.is_served |= lever.saves_making
             if (note := lever.usage(self._holdings)) is not None:
                 self._findings[lever.field] = note
 

@@ -17,6 +17,7 @@ class ReuseBuffers(WorkerLever):
     """No page of a batch is faulted in, zeroed and unmapped again, and no descriptor is passed."""
 
     field = "reuse_buffers"
+    saves_making = False
 
     def why_not(self, job: Job) -> str | None:
         return None if hasattr(os, "memfd_create") else "it needs Linux"

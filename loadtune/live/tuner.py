@@ -438,6 +438,7 @@ class LiveTuner(Monitor):
         if verdict.caches and self.epochs == 1 and self._work.epochs != 1 and not self._recalled:
             self._controller.forget()
             return
+        self.services.update()
         move = self._turn_on_standing() if self._standing.is_due else None
         move = move or self._take_up_recalled()
         move = move or self._controller.decide(self._config, self._progress(between_epochs))

@@ -30,6 +30,9 @@ _ROUGH = 1.4
 _HUNCH = 0.05
 # A loop that waits for more of its time than this could use more readers.
 _STARVED = 0.08
+# Costs that were measured in workers flatter other readers, which lack the levers beneath them. On
+# the benchmark's datasets that decode, those levers make a sample about this many times as cheap.
+_LOST_WITH_WORKERS = 2.0
 # The part of new readers' first round that the old ones cannot cover.
 _UNCOVERED = 0.25
 
@@ -196,6 +199,9 @@ class Controller:
 
         def is_open(config: Config) -> bool:
             if is_fed and batches_in_flight(config) > batches_in_flight(current):
+                return False
+            loses_levers = self.space.is_served and current.num_workers and not config.num_workers
+            if loses_levers and model.predict(config) * _LOST_WITH_WORKERS > best:
                 return False
             return config in model.trials or (self._pinned(config) == config and affordable(config))
 
