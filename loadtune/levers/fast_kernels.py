@@ -3,7 +3,7 @@
 from collections.abc import Set
 from functools import partial
 
-from loadtune.levers import kernel_names as kernels
+from loadtune import kernels
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Space
 from loadtune.pipeline.holdings import Holdings

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from loadtune import kernels
 from loadtune.cache.decoding import DecodeCache
-from loadtune.levers import kernel_names as kernels
 from loadtune.pipeline.source import Source
 from loadtune.records.record import WorkerGains
 from loadtune.state.files.guard import WriteStopped

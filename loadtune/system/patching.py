@@ -10,6 +10,7 @@ from typing import Any
 from loadtune.system.code_owners import is_users_module
 
 Function = Callable[..., Any]
+Names = dict[str, Any]
 
 
 def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> bool:
@@ -46,12 +47,26 @@ def _belongs_to(package: str, function: Any) -> bool:
 
 def _rebind_imports(package: str, original: Function, replacement: Function) -> None:
     """Reaches the names that `from library import function` has bound."""
-    name = original.__name__
-    for module_name, module in list(sys.modules.items()):
+    users, by_package = _namespaces(len(sys.modules))
+    for names in users:
+        names.update({key: replacement for key, value in names.items() if value is original})
+    for names in by_package.get(package, ()):
+        if names.get(original.__name__) is original:
+            names[original.__name__] = replacement
+
+
+@functools.lru_cache(maxsize=1)
+def _namespaces(module_count: int) -> tuple[list[Names], dict[str, list[Names]]]:
+    """The globals of the user's modules, and those of libraries by package."""
+    users: list[Names] = []
+    by_package: dict[str, list[Names]] = {}
+    for name, module in list(sys.modules.items()):
         if type(module) is not ModuleType:
             continue
-        names = vars(module)
-        if is_users_module(module) or module_name in ("__main__", "__mp_main__"):
-            names.update({key: replacement for key, value in names.items() if value is original})
-        elif names.get(name) is original and module_name.partition(".")[0] == package:
-            names[name] = replacement
+        package = name.partition(".")[0]
+        is_script = name in ("__main__", "__mp_main__")
+        if package != "loadtune" and (is_script or is_users_module(module)):
+            users.append(vars(module))
+        else:
+            by_package.setdefault(package, []).append(vars(module))
+    return users, by_package
