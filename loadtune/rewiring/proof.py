@@ -27,9 +27,10 @@ _RETURNS = frozenset(number for number, name in enumerate(opname) if "RETURN" in
 # Rule of thumb: a larger part with nothing but zeros stands in for an image that was not read.
 _LEAST_BLANK_BYTES = 64
 _MAKES_NAMED_TUPLE = namedtuple("Any", "").__new__.__code__.co_names
+_DATACLASS_METHODS = frozenset({"__init__", "__eq__", "__hash__", "__repr__"})
 
 # By id. Each holds its code, so that no other gets that id.
-_numbers: dict[int, tuple[CodeType, int]] = {}
+_sites: dict[int, tuple[CodeType, list[int]]] = {}
 
 
 class Route:
@@ -57,9 +58,9 @@ class Route:
         if event == "return" and _is_followed(frame.f_back) and _has_raised(frame):
             self._note_error(frame.f_code.co_name)
         caller = frame.f_back if event == "call" else frame
-        if caller is None or not (code := _number_of(caller.f_code)):
+        if caller is None or not (sites := _sites_in(caller.f_code)):
             return
-        site = code + caller.f_lasti
+        site = sites[caller.f_lasti // 2]
         self.turns.add((self._last * 31 + site) & 0xFFFFFFFF)
         self._last = site
         if event == "c_exception":
@@ -79,7 +80,7 @@ def is_blank(entry: Packed) -> bool:
 
 
 def _is_followed(frame: FrameType | None) -> bool:
-    return frame is not None and bool(_number_of(frame.f_code))
+    return frame is not None and bool(_sites_in(frame.f_code))
 
 
 def _has_raised(frame: FrameType) -> bool:
@@ -88,18 +89,32 @@ def _has_raised(frame: FrameType) -> bool:
     return not code.co_flags & CO_GENERATOR and code.co_code[frame.f_lasti] not in _RETURNS
 
 
-def _number_of(code: CodeType) -> int:
-    """The same in every process. 0 for code that is not followed: a library's, but for datasets."""
+def _sites_in(code: CodeType) -> list[int]:
+    """A number for each instruction, the same in every process. Empty for code that is not
+    followed: a library's, but for datasets."""
     # Hashing a code object takes longer than all else that is done for a call.
-    if (known := _numbers.get(id(code))) is None:
-        number = zlib.crc32(f"{code.co_name} {code.co_firstlineno}".encode() + code.co_code) or 1
-        known = _numbers[id(code)] = code, number if _is_datasets(code) else 0
+    if (known := _sites.get(id(code))) is None:
+        known = _sites[id(code)] = code, _numbered(code) if _is_datasets(code) else []
     return known[1]
 
 
+def _numbered(code: CodeType) -> list[int]:
+    """The instructions of one expression share a number. Which of them is running during a call
+    depends on whether the callee is in C, and a worker may have replaced that."""
+    start = zlib.crc32(f"{code.co_name} {code.co_firstlineno}".encode() + code.co_code)
+    sites = [start + place for place in range(len(code.co_code) // 2)]
+    firsts: dict[Any, int] = {}
+    # Python 3.10 has no positions, and one instruction for a call.
+    for place, position in enumerate(getattr(code, "co_positions", tuple)()):
+        if None not in position:
+            sites[place] = firsts.setdefault(position, sites[place])
+    return sites
+
+
 def _is_datasets(code: CodeType) -> bool:
-    # A library's named tuple is made by generated code, which has no file to tell whose it is.
-    if code.co_names == _MAKES_NAMED_TUPLE:
+    # Named tuples and dataclasses have generated code, with no file to tell whose it is.
+    is_of_dataclass = code.co_filename == "<string>" and code.co_name in _DATACLASS_METHODS
+    if is_of_dataclass or code.co_names == _MAKES_NAMED_TUPLE:
         return False
     if is_users_file(code.co_filename):
         return True

@@ -42,6 +42,8 @@ _THOROUGH_READS, _BRIEF_READS = 18, 8
 _SLOW_SECONDS = 1 / _THOROUGH_READS
 # Where the cache is not allowed: no quicker sample could gain, and advice is worth no more time.
 _NOTABLE_SECONDS, _ADVISING_SECONDS = 2e-4, 2.0
+# Rule of thumb: enough to make a copy that reads nothing.
+_COPYING_SECONDS = 1.0
 _FLOAT_IMAGE = re.compile(r"float\d+ \[[1-4], \d+, \d+\]")
 # Room for any few samples. Only what is written takes memory.
 _STORE_BYTES = 2**30
@@ -90,7 +92,8 @@ class Rehearsal:
             if not (caches or finishes):
                 return None
             if each * (_BRIEF_READS if each > _SLOW_SECONDS else 2 * _THOROUGH_READS) > seconds:
-                return _refused(_TOO_SLOW)
+                place = run(_place_in) if seconds > _COPYING_SECONDS else ""
+                return _refused(_TOO_SLOW._replace(place=place))
             return replace(self, caches=caches, finishes=finishes)._rehearse(run, keys, deadline)
         except ReaderLost as error:
             return _refused(Misfit(f"reading failed: {error}"))
@@ -121,8 +124,6 @@ class Rehearsal:
         return _refused(Misfit(why, "budget", savings.place))
 
     def _measure(self, keys: Sequence[Any], source: Source) -> _Measured:
-        method = "__getitems__" if batches.is_batchwise(source) else "__getitem__"
-        place = place_of_reading(source.dataset, method)
         try:
             measured = self._read_and_study(keys, source)
         except batches.NoList:
@@ -133,7 +134,7 @@ class Rehearsal:
             # The rest of the screen stands without this.
             why = f"watching a sample raised {describe_error(error)}"
             measured = _Measured(_refused(Misfit(why)))
-        savings = replace(measured.savings, place=measured.savings.place or place)
+        savings = replace(measured.savings, place=measured.savings.place or _place_in(source))
         return measured._replace(savings=savings)
 
     def _read_and_study(self, keys: Sequence[Any], source: Source) -> _Measured:
@@ -176,6 +177,11 @@ def _what_holds(
         if not caches or is_same(True, False):
             return savings
     return _without_cache(savings, _UNLIKE)
+
+
+def _place_in(source: Source) -> str:
+    method = "__getitems__" if batches.is_batchwise(source) else "__getitem__"
+    return place_of_reading(source.dataset, method)
 
 
 def _refused(misfit: Misfit) -> Savings:
@@ -221,8 +227,7 @@ def _savings(study: Study, plain: float, size: int) -> Savings:
     store = Store.create(_STORE_BYTES, len(entries))
     names = {b"%d" % number: entry for number, entry in enumerate(entries)}
     storing = _timed(lambda name: store.put(name, names[name]), names)[0]
-    # Twice each, so that the median leaves out a first use of any code.
-    hit = _timed(lambda name: replay(study.wiring, store.get(name) or names[name]), [*names] * 2)[0]
+    hit = _timed(lambda name: replay(study.wiring, store.get(name) or names[name]), names)[0]
     making = statistics.median_low(kept.cost.cpu for kept in study.kept)
     sizes = [sum(map(len, entry)) for entry in entries]
     return replace(

@@ -189,9 +189,11 @@ def test_hits_are_checked_now_and_then(tmp_path):
     path.write_text("1")
     loader = loader_for(Batches(lambda keys: [int(path.read_text())] * len(keys), 16), CACHE)
     list(loader)
+    batches = iter(loader)
+    next(batches)
     path.write_text("2")
     with pytest.warns(UserWarning, match="read alone"):
-        assert torch.cat(list(loader)).tolist() == [2] * 16
+        assert torch.cat(list(batches)).tolist() == [2] * 12
 
 
 def test_a_full_cache_leaves_the_other_batches_to_the_dataset():

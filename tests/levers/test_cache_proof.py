@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.pipelines import CACHE, loader_for, store_of
+from loadtune.rewiring.proof import Route
+from loadtune.state.draws import Draws
+from tests.pipelines import CACHE, Pictures, loader_for, store_of, usual
 from tests.samples import Numbers
 
 RARE = 101
@@ -100,3 +102,24 @@ def test_a_change_in_the_first_epoch_ends_it(workers):
         for _ in loader:
             dataset.scale = 2
     assert epoch_of(loader) == [2] * 64
+
+
+@pytest.mark.fork
+def test_library_calls_that_workers_replace_are_no_new_branch():
+    config = replace(CACHE, num_workers=1, decode_cache=2**24, fast_kernels=True)
+    loader = loader_for(Pictures(usual()), config)
+    assert len(list(loader)) == 3 and store_of(loader).entries == 12
+
+
+def test_a_call_is_the_same_turn_whether_its_callee_is_in_c_or_not():
+    def turns(function):
+        route = Route()
+        with Draws([]).closely(route.on_call):
+            calls_with_one(function)
+        return route.turns
+
+    assert turns(abs) == turns(np.isscalar)
+
+
+def calls_with_one(function):
+    return function(1), None
