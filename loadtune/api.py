@@ -89,7 +89,7 @@ def autotune(
         cache: a file in which to keep the result, and to reuse it from.
         distributed: False tunes this process alone, even under `torch.distributed`.
         progress: None shows it in a terminal or notebook.
-        max_cache: the most bytes that the sample cache may take.
+        max_cache: the most bytes that the decode cache and the sample cache may take.
         max_workers: the most workers or threads that loadtune may choose.
         **loader_arguments: DataLoader's own. `num_workers`, `prefetch_factor`, `pin_memory`
             and `persistent_workers` state the baseline; the rest are used as given.

@@ -180,7 +180,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         metavar="LEVERS",
         help=f"any of {','.join(LEVERS)}",
     )
-    parser.add_argument("--max-cache", type=int, metavar="BYTES", help="caps the sample cache")
+    parser.add_argument("--max-cache", type=int, metavar="BYTES", help="caps the caches")
     parser.add_argument("--max-workers", type=int, metavar="N", help="caps workers and threads")
     _add_ignore(parser)
 

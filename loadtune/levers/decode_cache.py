@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from loadtune.cache.decoding import DecodeCache
+from loadtune.cache.decoding import DecodeCache, default_size
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import Config, CostModel, Parts, Plan, Space
 from loadtune.pipeline.holdings import Holdings
@@ -103,6 +103,8 @@ def _open_cache(plan: Plan) -> DecodeCache | None:
     size = config.decode_cache
     if holdings.is_trial:
         return DecodeCache.private(size)
+    # A result may come from a machine with more room.
+    size = min(size, default_size())
     if holdings.max_cache is not None:
         size = min(size, holdings.max_cache - config.sample_cache)
     if size <= 0:

@@ -61,7 +61,7 @@ class DataLoader(OwnIterator[T_co]):
         device: where batches are delivered.
         epochs, steps: the job's length, which tells it how much exploring can be repaid.
         ignore: codes of findings that are to rule nothing out.
-        max_cache: the most bytes that the sample cache may take.
+        max_cache: the most bytes that the decode cache and the sample cache may take.
         max_workers: the most workers or threads that loadtune may choose.
     """
 

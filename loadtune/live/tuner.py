@@ -251,6 +251,8 @@ class LiveTuner(Monitor):
             self.hear(
                 self.screen.poll(source) if self.epochs > 1 else self.screen.take_over(source)
             )
+        if self.epochs == self._work.epochs and (decoded := cache_in(self.added.holdings)):
+            decoded.close_admission()
         if (cached := self._cached_bytes()) > _GROWTH * self._cached:
             # The last epoch was filling a cache, and says nothing about this one.
             self._cached = cached

@@ -14,7 +14,7 @@ from loadtune.search.space import Space
 # An answer that more time would have changed is not worth keeping.
 _UNFINISHED = {"too-slow", "too-large-to-copy", "interrupted", "writes-files"}
 # Raise it when picks made before a change to the method should be made again.
-_METHOD = 4
+_METHOD = 5
 
 
 def cache_key(
