@@ -27,7 +27,7 @@ class DecodeCaching(WorkerLever):
     field = "decode_cache"
     needs_epochs = True
 
-    def applies(self, config: Config, gains: WorkerGains) -> bool:
+    def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         """The sample cache already keeps whatever was decoded."""
         return gains.decoded_bytes > 0 and not config.sample_cache
 

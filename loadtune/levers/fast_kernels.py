@@ -19,7 +19,7 @@ class FastKernels(WorkerLever):
     def why_not(self, job: Job) -> str | None:
         return None
 
-    def applies(self, config: Config, gains: WorkerGains) -> bool:
+    def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         return gains.kernels_save > 0
 
     def install(self, plan: Plan) -> Plan:

@@ -28,9 +28,9 @@ class WorkerLever(Lever):
     def why_not(self, job: Job) -> str | None:
         return None if sys.platform == "linux" else "it needs Linux"
 
-    def applies(self, config: Config, gains: WorkerGains) -> bool:
+    def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         """Whether it has anything to do, by what was measured on a copy of the dataset."""
-        return True
+        raise NotImplementedError
 
     def start_value(self, space: Space) -> int:
         """Its value for workers that start before anything has been measured."""
@@ -38,7 +38,7 @@ class WorkerLever(Lever):
 
     def has_served(self, holdings: Holdings, space: Space) -> bool:
         """Whether it has had anything to do for the loader with these `holdings`."""
-        return True
+        raise NotImplementedError
 
     def usage(self, holdings: Holdings) -> Finding | None:
         """What it has done for that loader, if there is more to say."""
@@ -46,7 +46,7 @@ class WorkerLever(Lever):
 
     def values(self, base: Config, space: Space) -> list[int]:
         is_usual = base.num_workers and base.prefetch_factor == DEFAULT_PREFETCH
-        if not is_usual or space.gains is None or not self.applies(base, space.gains):
+        if not is_usual or space.gains is None or not self.applies(base, space, space.gains):
             return []
         return [value] if (value := self.start_value(space)) else []
 

@@ -8,6 +8,7 @@ from loadtune.levers.in_workers import WorkerLever
 from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Space
 from loadtune.pipeline.buffer_channel import LEAST_BYTES, BufferChannel
 from loadtune.pipeline.holdings import Holdings
+from loadtune.records.record import WorkerGains
 
 # What is left of sending and receiving a batch. A rough figure, until a trial has run.
 _SHARE = 0.35
@@ -22,13 +23,22 @@ class ReuseBuffers(WorkerLever):
     def why_not(self, job: Job) -> str | None:
         return None if hasattr(os, "memfd_create") else "it needs Linux"
 
+    def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
+        """Also where only loadtune's loader may have workers, which this then marks as its own."""
+        is_needed = any(hazard.is_stock_only for hazard in space.hazards)
+        return is_needed or _has_large_batches(space)
+
     def install(self, plan: Plan) -> Plan:
         config = plan.config
         channel = partial(BufferChannel, config.num_workers, config.prefetch_factor or 0)
         return replace(plan, channel=channel)
 
     def has_served(self, holdings: Holdings, space: Space) -> bool:
-        return (space.work.batch_bytes or 0) >= LEAST_BYTES
+        return _has_large_batches(space)
 
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
         return parts._replace(send=_SHARE * parts.send, receive=_SHARE * parts.receive)
+
+
+def _has_large_batches(space: Space) -> bool:
+    return (space.work.batch_bytes or 0) >= LEAST_BYTES

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 import loadtune
-from loadtune.pipeline import sending
+from loadtune.pipeline import channel
 from tests.conftest import environment
 from tests.helpers import codes, tune, twin
 from tests.samples import Mutating, Numbers, Reads, Stream, Yields
@@ -140,7 +140,7 @@ def test_they_never_repeat_the_draws_of_a_generator_that_they_were_given_a_copy_
 
 
 def test_kept_batches_hold_no_descriptors_or_shared_memory(monkeypatch):
-    monkeypatch.setattr(sending, "_still_shared", [])
+    monkeypatch.setattr(channel, "_still_shared", [])
     dataset = Reads(lambda index: (torch.full((50_000,), index), index), length=48)
     kept = list(twin(dataset))
     assert [labels.is_shared() for _, labels in kept] == [False] * 12

@@ -7,6 +7,7 @@ from PIL import ImageFile
 
 import loadtune
 from loadtune.live.guards import kept
+from tests.conftest import children
 from tests.helpers import assert_same, screened
 
 pytestmark = [pytest.mark.fork, pytest.mark.usefixtures("no_moves")]
@@ -35,7 +36,7 @@ def workers_of(loader):
     """Runs an epoch. Returns its samples, and the processes that were there for it."""
     batches = iter(loader)
     first = next(batches)
-    pids = {child.pid for child in psutil.Process().children()}
+    pids = {child.pid for child in children()}
     return torch.cat([first, *batches]).long().tolist(), pids
 
 
@@ -49,11 +50,11 @@ def test_workers_are_kept_from_the_second_epoch_with_the_same_batches(monkeypatc
     torch.manual_seed(0)
     loader = loadtune.DataLoader(Numbers(), 8, shuffle=True, num_workers=2)
     ours = [screened(loader)]
-    assert not psutil.Process().children()
+    assert not children()
     ours.append(list(loader))
-    workers = psutil.Process().children()
+    workers = children()
     ours.append(list(loader))
-    assert len(workers) == 2 and psutil.Process().children() == workers
+    assert len(workers) == 2 and children() == workers
     monkeypatch.setenv("LOADTUNE_OFF", "1")
     torch.manual_seed(0)
     plain = loadtune.DataLoader(Numbers(), 8, shuffle=True, num_workers=2)
@@ -101,7 +102,7 @@ def test_what_reading_leaves_in_a_worker_is_gone_by_the_next_epoch():
     assert all(map(psutil.pid_exists, workers))
     for _ in range(2):
         assert workers_of(loader)[0] == samples == [0] * 1234 + [1] + [0] * 2765
-    assert not psutil.Process().children()
+    assert not children()
 
 
 class RareWorkerSeed(RareVisits):
@@ -119,13 +120,13 @@ class RareWorkerSeed(RareVisits):
 )
 def test_none_is_kept_where_the_program_could_tell_or_the_job_is_over(dataset, arguments):
     _loader, workers = keeping(dataset, **arguments)
-    assert len(workers) == 2 and not psutil.Process().children()
+    assert len(workers) == 2 and not children()
 
 
 def test_none_is_kept_after_a_break():
     loader, _ = keeping(Numbers())
     next(iter(loader))
-    assert not psutil.Process().children()
+    assert not children()
 
 
 def test_they_end_when_no_epoch_follows_and_the_loader_goes_on(monkeypatch):
@@ -133,7 +134,7 @@ def test_they_end_when_no_epoch_follows_and_the_loader_goes_on(monkeypatch):
     monkeypatch.setattr(kept.Restarts, "idle_seconds", 0.05)
     assert workers_of(loader)[1] == workers
     deadline = time.monotonic() + 60
-    while psutil.Process().children():
+    while children():
         assert time.monotonic() < deadline
         time.sleep(0.02)
     assert workers_of(loader)[0] == list(range(80))
@@ -143,4 +144,4 @@ def test_they_end_with_the_loader(no_collector):
     loader, workers = keeping(Numbers())
     assert all(map(psutil.pid_exists, workers))
     del loader
-    assert not psutil.Process().children()
+    assert not children()

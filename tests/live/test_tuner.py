@@ -1,6 +1,7 @@
 """The live loader with real workers. Its decisions are tested in test_regret.py."""
 
 import dataclasses
+import os
 import sys
 import threading
 import time
@@ -130,17 +131,22 @@ def test_an_iterable_keeps_its_count_unless_workers_repeat_samples():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="tensors are shared by descriptor there")
-def test_a_loop_that_keeps_its_batches_does_not_run_out_of_descriptors():
+@pytest.mark.parametrize("has_buffers", [True, False])
+def test_a_loop_that_keeps_its_batches_does_not_run_out_of_descriptors(has_buffers):
     done = python(
         "-c",
-        "import resource, torch, loadtune\n"
+        "import os, resource, torch, loadtune\n"
+        f"{has_buffers} or vars(os).pop('memfd_create', None)\n"
         "resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))\n"
         "from tests.samples import Numbers\n"
         "loader = loadtune.DataLoader(Numbers(400, wait=0.005), num_workers=2)\n"
         "kept = list(loader)\n"
-        "print(len(kept), *[finding.code for finding in loader.result.findings])",
+        "has_workers = loader.result.config.num_workers > 0\n"
+        "print(len(kept), has_workers, *[finding.code for finding in loader.result.findings])",
     )
-    assert done.stdout.startswith("400 descriptor-limit"), done.stdout + done.stderr
+    keeps_workers = has_buffers and hasattr(os, "memfd_create")
+    expected = "400 True" if keeps_workers else "400 False descriptor-limit"
+    assert done.stdout.startswith(expected), done.stdout + done.stderr
 
 
 def test_config_overrides_the_worker_arguments():

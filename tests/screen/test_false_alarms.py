@@ -230,6 +230,8 @@ def test_an_object_that_cannot_be_inspected_is_passed_over():
 
 def test_limits_follow_the_sharing_strategy(monkeypatch):
     monkeypatch.setattr("loadtune.system.limits.descriptors_free", lambda: 200)
+    # With reused buffers, no tensor would hold a descriptor.
+    monkeypatch.delattr("os.memfd_create", raising=False)
 
     def objection(strategy):
         monkeypatch.setattr(torch.multiprocessing, "get_sharing_strategy", lambda: strategy)

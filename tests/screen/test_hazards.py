@@ -340,7 +340,9 @@ def test_what_would_not_fit_is_skipped_with_the_flag(monkeypatch, limit, value, 
     monkeypatch.setattr(f"loadtune.system.limits.{limit}", lambda: value)
     result = tune(Reads(lambda index: torch.ones(2**16), wait=0.02, length=2000))
     assert flag in found(result, code).advice
-    assert 1 <= max(counts_tried(result)) <= 4 and "not tried" in flat(result)
+    configs = (trial["config"] for trial in result.to_dict()["trials"])
+    counts = {config["num_workers"] for config in configs if not config["reuse_buffers"]}
+    assert 1 <= max(counts) <= 4 and "not tried" in flat(result)
 
 
 @pytest.mark.fork
