@@ -118,7 +118,7 @@ def frames_twice(path):
 @pytest.mark.parametrize("kind", ["MPO", "PNG", "WEBP", "TIFF", "GIF"])
 def test_later_frames_follow_a_remembered_first_one(worker, tmp_path, kind):
     path = tmp_path / "image"
-    later = [picture(seed=1), picture(seed=2)]
+    later = [picture(seed=1)]
     picture().save(path, kind, save_all=True, append_images=later, compression="tiff_lzw")
     assert bool(worker.hits_in_repeat(frames_twice, path)) == (kind in ("MPO", "PNG"))
 

@@ -38,9 +38,9 @@ def test_a_hit_is_what_torchvision_gives(worker, tmp_path, form, size, orientati
     exif = Image.Exif()
     exif[0x0112] = orientation
     path = tmp_path / "image"
-    # torchvision cannot turn 16-bit pixels, and leaves those of a damaged GIF unset.
+    # torchvision itself crashes on some damaged files, which would end pytest.
+    damage = damage if kind == "JPEG" and not turns else None
     turns = turns and mode != "I;16"
-    damage = None if kind == "GIF" else damage
     path.write_bytes(damaged(encoded(picture(mode, size), kind, exif=exif), damage))
     for read_mode in (ImageReadMode.UNCHANGED, ImageReadMode.RGB):
         assert worker.hits_in_repeat(look, path, read_mode, turns) == 1 or damage
