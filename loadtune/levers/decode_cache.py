@@ -40,16 +40,16 @@ class DecodeCaching(WorkerLever):
         return size if size >= _MIB else 0
 
     def install(self, plan: Plan) -> Plan:
-        cache = plan.holdings.kept(self.field, partial(_open_cache, plan))
+        cache = plan.holdings.kept(DecodeCache, partial(_open_cache, plan))
         return plan if cache is None else plan.with_hook(_Decoders(cache))
 
     def has_served(self, holdings: Holdings, space: Space) -> bool:
-        cache = cache_in(holdings)
+        cache = holdings.get(DecodeCache)
         usage = cache and cache.usage()
         return usage is not None and bool(usage.hits or usage.admitted_bytes)
 
     def usage(self, holdings: Holdings) -> Finding | None:
-        cache = cache_in(holdings)
+        cache = holdings.get(DecodeCache)
         if cache is None or not (usage := cache.usage()).hits + usage.misses:
             return None
         calls = usage.hits + usage.misses
@@ -87,15 +87,6 @@ class _Decoders(LibraryPatches):
         fetched = super().around_fetch(source, request, fetch)
         self._cache.batch_made()
         return fetched
-
-
-def cache_in(holdings: Holdings) -> DecodeCache | None:
-    return holdings.get(DecodeCaching.field)
-
-
-def drop_cache(holdings: Holdings) -> None:
-    """Its store is freed once no worker and no other loader has it."""
-    holdings.drop(DecodeCaching.field)
 
 
 def _open_cache(plan: Plan) -> DecodeCache | None:

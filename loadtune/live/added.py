@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from loadtune import levers
-from loadtune.levers.decode_cache import cache_in
+from loadtune.cache.decoding import DecodeCache
 from loadtune.live.acquaintance import acquaintance_with
 from loadtune.live.guards.dropped import DroppedWorkersGuard
 from loadtune.live.guards.isolation import WorkerIsolation
@@ -32,7 +32,7 @@ def job_plan(
 ) -> Plan:
     """The plan for a real job's batches, with no guard."""
     plan = levers.plan_for(source, device, config, holdings)
-    if (cache := cache_in(holdings)) is not None:
+    if (cache := holdings.get(DecodeCache)) is not None:
         acquaintance_with(source.dataset).decoded = cache
     return plan.with_hook(TransformSeeding())
 

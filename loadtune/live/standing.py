@@ -77,9 +77,7 @@ class Standing:
         space, config = self._whole_space(), self.dressed(record.best.config)
         model = None if self._costs is None else CostModel(self._costs, space)
         hits = model.parts(config).hits if model else None
-        findings = in_order(
-            [*record.findings, cache_finding(space, hits or None)], space.work.ignore
-        )
+        findings = in_order([*record.findings, cache_finding(space, hits)], space.work.ignore)
         trials = tuple(replace(t, config=self.dressed(t.config)) for t in record.trials)
         record = replace(record, findings=findings, trials=trials)
         if model is None or not is_rewired(config):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from loadtune import levers
+from loadtune.cache.decoding import DecodeCache
 from loadtune.levers import in_workers
-from loadtune.levers.decode_cache import cache_in, drop_cache
 from loadtune.levers.lever import Job
 from loadtune.levers.sample_cache import store_in
 from loadtune.levers.workers import memory_needed
@@ -251,7 +251,7 @@ class LiveTuner(Monitor):
             self.hear(
                 self.screen.poll(source) if self.epochs > 1 else self.screen.take_over(source)
             )
-        if self.epochs == self._work.epochs and (decoded := cache_in(self.added.holdings)):
+        if self.epochs == self._work.epochs and (decoded := self.added.holdings.get(DecodeCache)):
             decoded.close_admission()
         if (cached := self._cached_bytes()) > _GROWTH * self._cached:
             # The last epoch was filling a cache, and says nothing about this one.
@@ -264,7 +264,7 @@ class LiveTuner(Monitor):
         self._history.epoch_begins(self._config)
 
     def _cached_bytes(self) -> int:
-        store, decoded = store_in(self.added.holdings), cache_in(self.added.holdings)
+        store, decoded = store_in(self.added.holdings), self.added.holdings.get(DecodeCache)
         if store is not None and store.entries:
             return store.used
         return decoded.usage().admitted_bytes if decoded else 0
@@ -463,7 +463,7 @@ class LiveTuner(Monitor):
         if self._adds_workers(config) and not self.screen.clears_workers(self.source):
             config = self._config
         if self._standing.dressed(config).sample_cache:
-            drop_cache(self.added.holdings)
+            self.added.holdings.drop(DecodeCache)
             acquaintance_with(self.source.dataset).decoded = None
         self._controller.forget()
         self.windows.restart(config)

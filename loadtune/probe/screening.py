@@ -22,7 +22,7 @@ from loadtune.state.files.guard import WriteStopped
 from loadtune.system.fork import can_isolate
 
 # Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
-_SHARE = 0.7
+_SHARE = 0.8
 _GAINS_SHARE = 0.05
 
 

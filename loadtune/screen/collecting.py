@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,8 @@ from loadtune.system.rng import seed_rngs
 
 # Half of the keys.
 _COMPARED_KEYS = 17
+# Of a slow sample: two, and one to spare.
+_BREAKDOWN_READS = 3
 
 Keys = Sequence[Any]
 Task = Callable[[Source], Any]
@@ -58,18 +61,25 @@ def read_without_workers(
             # Telling why takes two samples.
             plan = replace(plan, count=2)
             evidence.first = first = if_whole(read(plan)) or first
-        if map_checks.drift(first) or not first.is_slow:
+        if not first.is_slow or map_checks.drift(first) or map_checks.is_quicker_again(first):
             evidence.second = if_whole(read(plan))
         _look_at_state(evidence, first, source, keys, run)
         if map_checks.drift(first):
             evidence.backwards = if_whole(read(replace(plan, backwards=True)))
             mirrored = [keys[0], *reversed(keys[1 : len(first.first) + 1])]
             evidence.mirrored = if_whole(read(replace(plan, keys=mirrored)))
-        if not source.iterable:
-            evidence.stages = run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
     if first.effects.moved_files and "shared-file" not in ignore:
         return None
     return replace(plan, deadline=math.inf)
+
+
+def break_down(evidence: Evidence, keys: Keys, run: Run, deadline: float) -> None:
+    """Times the parts of a sample. It bears on no verdict, so it is left out if time is short."""
+    first = evidence.first
+    if first is None or first.failure or first.uses_device or not first.first:
+        return
+    if time.perf_counter() + _BREAKDOWN_READS * max(first.seconds) < deadline:
+        evidence.stages = run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
 
 
 def take_reading(plan: ReadingPlan, source: Source) -> Reading:

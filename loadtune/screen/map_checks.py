@@ -21,6 +21,11 @@ def drift(reading: Reading) -> set[str]:
     return _differences(reading.first, reading.again)
 
 
+def is_quicker_again(reading: Reading) -> bool:
+    """Whether a cache may have served the second read, in the dataset or in the storage."""
+    return min(reading.seconds_again) < 2 * _CACHED_SHARE * min(reading.seconds)
+
+
 def check(
     evidence: Evidence,
     first: Reading,

@@ -21,8 +21,9 @@ from loadtune.system.workers import OutOfTime
 
 # Rule of thumb: the screen reads about seven times over, and should take under a second.
 READING_SECONDS, _MOST_ITERATED, _ITERATED_AGAIN = 0.05, 512, 8
-# Rule of thumb: a sample that takes this much CPU time is read as seldom as a verdict allows.
-SLOW_SAMPLE_SECONDS = 0.04
+# Rules of thumb: a sample that takes this much CPU time, or waits for the second figure, is read as
+# seldom as a verdict allows.
+SLOW_SAMPLE_SECONDS, _LONG_WAIT_SECONDS = 0.04, 0.4
 
 
 @dataclass
@@ -141,7 +142,8 @@ class ReadingPlan:
             watch.after_sample()
             if self.count is not None:
                 continue
-            reading.is_slow = time.thread_time() - thread > SLOW_SAMPLE_SECONDS * len(samples)
+            is_heavy = time.thread_time() - thread > SLOW_SAMPLE_SECONDS * len(samples)
+            reading.is_slow = is_heavy or min(reading.seconds) > _LONG_WAIT_SECONDS
             if reading.is_slow or (len(samples) >= 2 and sum(reading.seconds) > READING_SECONDS):
                 break
         used = time.process_time() - process

@@ -16,7 +16,7 @@ from loadtune.records.findings import Hazard, finding, own_fault
 from loadtune.records.log import log
 from loadtune.records.record import Savings
 from loadtune.screen import checks, static_checks
-from loadtune.screen.collecting import Keys, Run, read_without_workers, take_reading
+from loadtune.screen.collecting import Keys, Run, break_down, read_without_workers, take_reading
 from loadtune.screen.device_use import is_on_device
 from loadtune.screen.evidence import Evidence, Verdict
 from loadtune.screen.readings import ReadingPlan
@@ -67,11 +67,13 @@ class Terms(NamedTuple):
         seeds_transforms = not (self.judges_stock or source.worker_init_fn)
         return plan and replace(plan, seeds_transforms=seeds_transforms)
 
-    def rehearse(self, evidence: Evidence, keys: Keys, run: Run, deadline: float) -> None:
+    def measure(self, evidence: Evidence, keys: Keys, run: Run, deadline: float) -> None:
+        """What comes after the checks, in the time that they leave."""
         first = evidence.first
         is_readable = first is not None and not (first.failure or first.uses_device)
         if self.rehearsal is not None and (is_readable or self.only_rehearses):
             evidence.savings = self.rehearsal(run, keys, first, deadline - time.perf_counter())
+        break_down(evidence, keys, run, deadline)
 
 
 class Screening:
@@ -194,7 +196,7 @@ class Screening:
         evidence = Evidence()
         try:
             plan = self._terms.read(evidence, source, keys, run, self._deadline)
-            self._terms.rehearse(evidence, keys, run, self._deadline)
+            self._terms.measure(evidence, keys, run, self._deadline)
         except OutOfTime:
             self._give_up()
         except WriteStopped:
@@ -235,7 +237,7 @@ def _supervise(
             now = time.perf_counter()
             patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
             evidence.workers = TwoWorkers(sandbox, plan, patience).poll(patience + 1)
-        terms.rehearse(evidence, keys, run, deadline)
+        terms.measure(evidence, keys, run, deadline)
     except OutOfTime:
         return pipe.send(None)
     except ConnectionUsed:

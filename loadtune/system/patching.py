@@ -25,7 +25,7 @@ def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> bool:
         return False
     replacement = functools.wraps(original)(wrap(original))
     setattr(owner, name, replacement)
-    if isinstance(owner, ModuleType):
+    if isinstance(owner, ModuleType) and not name.startswith("_"):
         _rebind_imports(package, original, replacement)
     return True
 

@@ -14,7 +14,6 @@ from torchvision import transforms
 import loadtune
 from loadtune import Config, kernels
 from loadtune.cache import decoding
-from loadtune.levers.decode_cache import cache_in
 from loadtune.records.config import IN_WORKERS, in_workers
 from loadtune.result import record_of
 from tests.helpers import assert_same, codes, found, result_for, sleep_step, tune
@@ -74,7 +73,7 @@ def run(dataset, config, epochs=2, **arguments):
     arguments |= {"collate_fn": with_kernel_calls, "worker_init_fn": use_kernels}
     loader = loadtune.DataLoader(dataset, 2, shuffle=True, config=config, **arguments)
     batches, calls = zip(*(item for _ in range(epochs) for item in loader), strict=True)
-    cache = cache_in(loader._loadtune.holdings)
+    cache = loader._loadtune.holdings.get(decoding.DecodeCache)
     return list(batches), max(calls), cache.usage().hits if cache else 0
 
 
@@ -203,7 +202,7 @@ def test_added_workers_are_served_under_their_guards():
     dataset = photos()
     loader = result_for(dataset, ALL).apply(torch.utils.data.DataLoader(dataset, 4))
     epochs_of(loader, 2)
-    assert cache_in(loader._loadtune.holdings).usage().hits == 8
+    assert loader._loadtune.holdings.get(decoding.DecodeCache).usage().hits == 8
     assert loader._loadtune.pinned.config == ALL
 
 
