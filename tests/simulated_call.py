@@ -149,6 +149,8 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
         "time.process_time": lambda: host.cpu_seconds,
         "time.thread_time": lambda: host.cpu_seconds,
         "loadtune.probe.screening.Screening": screening,
+        # The simulator has no levers beneath the dataset.
+        "loadtune.probe.screening._gains": lambda *_: None,
         "loadtune.probe.probe.look_at_machine": lambda *_, **__: machine,
         "loadtune.probe.trials.trial_reader": reader,
         "loadtune.measure.usage.Load": lambda running=(): load,

@@ -129,6 +129,10 @@ class LiveTuner(Monitor):
         epoch.meter.skip()
         return switch, epoch
 
+    def first_batch_wanted(self) -> None:
+        if self.space.baseline.num_workers and self._has_free_core:
+            self.screen_if_spared(None)
+
     def batch_arrived(self, epoch: int, fetched: FetchedBatch, timing: Timing) -> None:
         self._steering.share.batch_arrived(timing.cost.cpu)
         if epoch != self.epochs:
@@ -379,11 +383,15 @@ class LiveTuner(Monitor):
             self.hear(self.screen.begin(self.source))
         self.ledger.lost += time.perf_counter() - began
 
+    @property
+    def _has_free_core(self) -> bool:
+        return self._config.num_workers + 1 <= self.space.machine.cores
+
     def _screen_own_workers(self, batch: Cost) -> None:
         """As soon as the job is long enough to spare the cores that the screen would take."""
         work, cores = self.space.work, self.space.machine.cores
         sample_cpu = batch.cpu / (work.batch_size or 1)
-        if sample_cpu > SLOW_SAMPLE_SECONDS and self._config.num_workers + 1 > cores:
+        if sample_cpu > SLOW_SAMPLE_SECONDS and not self._has_free_core:
             is_known = self._work.epochs or work.steps
             batches = work.total_batches if is_known else work.epoch_batches or 0
             job_seconds = max(self.seconds, batches * batch.cpu / cores)

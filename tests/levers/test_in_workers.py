@@ -16,7 +16,7 @@ from loadtune import Config, kernels
 from loadtune.cache import decoding
 from loadtune.records.config import IN_WORKERS, in_workers
 from loadtune.result import record_of
-from tests.helpers import assert_same, codes, found, result_for, sleep_step, tune
+from tests.helpers import assert_same, codes, found, result_for, screened, sleep_step, tune
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not decoding.default_size(), reason="needs Linux and a local disk"
@@ -142,6 +142,13 @@ def test_nothing_is_cached_for_one_epoch_or_with_no_room(no_moves, arguments):
     epochs_of(loader, 1)
     assert "decode-cache" not in codes(loader.result)
     assert loader.result.config.reuse_buffers and not loader.result.config.decode_cache
+
+
+def test_a_small_dev_shm_costs_no_worker(no_moves, monkeypatch):
+    monkeypatch.setattr("loadtune.system.limits.shm_free", lambda: 2**18)
+    loader = loadtune.DataLoader(photos(), 4, num_workers=2)
+    screened(loader)
+    assert loader.result.config.num_workers == 2 and "shm-limit" not in codes(loader.result)
 
 
 def test_max_cache_bounds_it(no_moves):

@@ -338,11 +338,11 @@ def test_python_records_limit_the_worker_count(monkeypatch):
 )
 def test_what_would_not_fit_is_skipped_with_the_flag(monkeypatch, limit, value, code, flag):
     monkeypatch.setattr(f"loadtune.system.limits.{limit}", lambda: value)
+    # Reused buffers would need neither.
+    monkeypatch.setattr("loadtune.probe.screening._gains", lambda *_: None)
     result = tune(Reads(lambda index: torch.ones(2**16), wait=0.02, length=2000))
     assert flag in found(result, code).advice
-    configs = (trial["config"] for trial in result.to_dict()["trials"])
-    counts = {config["num_workers"] for config in configs if not config["reuse_buffers"]}
-    assert 1 <= max(counts) <= 4 and "not tried" in flat(result)
+    assert 1 <= max(counts_tried(result)) <= 4 and "not tried" in flat(result)
 
 
 @pytest.mark.fork

@@ -214,7 +214,7 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(
     with pytest.raises(RuntimeError, match=f"thread that pins batches.*{error}"):
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="pins batches died"):
-        patch.setattr("loadtune.pipeline.stage.unpack", sys.exit)
+        patch.setattr("loadtune.pipeline.channel.Parcel.open", sys.exit)
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     result = tune(
         Numbers(8, wait=0.12),
