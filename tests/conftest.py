@@ -16,6 +16,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from loadtune.cache import decoding
 from loadtune.live import acquaintance
 from loadtune.search.controller import Controller
 from loadtune.system.fork import can_isolate
@@ -136,6 +137,7 @@ def children():
 @pytest.fixture(autouse=True)
 def no_earlier_loader():
     acquaintance.forget_all()
+    decoding._common.clear()
 
 
 @pytest.fixture(autouse=True)

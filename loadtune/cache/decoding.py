@@ -45,15 +45,12 @@ def default_size() -> int:
 
 
 class DecodeCache:
-    """One loader's use of the store. It reaches workers by a fork, or by being pickled.
-
-    It holds two descriptors, besides the three of the store.
-    """
+    """One loader's use of the store. It reaches workers by a fork, or by being pickled."""
 
     def __init__(self, store: DiskStore, policy: AdmissionPolicy) -> None:
         self.policy = policy
-        self._store = store
-        self._tally = Tally()
+        self.store = store
+        self._tally = Tally(len(decoders.NAMES))
 
     @classmethod
     def open(cls, size: int, samples: int | None, batch_size: int) -> "DecodeCache | None":
@@ -78,13 +75,13 @@ class DecodeCache:
     @property
     def used(self) -> int:
         """The bytes in the store, whichever loader has put them there."""
-        return self._store.used
+        return self.store.used
 
     def install(self) -> None:
         """In a worker: patches the decoders of the libraries that have been imported so far."""
         if not self._is_installed():
             for name in decoders.NAMES:
-                memo.active[name] = memo.Memo(self._store, self._tally, self.policy)
+                memo.active[name] = memo.Memo(self.store, self._tally, self.policy)
             for number, name in enumerate(decoders.NAMES):
                 memo.active[name].verdict = self._judge(self._tally.counts_of(number))
         decoders.patch_imported(sys.modules)
@@ -96,7 +93,8 @@ class DecodeCache:
         memos = [memo.active[name] for name in decoders.NAMES]
         taken = enumerate(each.take_counts() for each in memos)
         news = {number: counts for number, counts in taken if counts.lookups or counts.skips}
-        self._tally.add_batch(news)
+        with self.store.locked():
+            self._tally.add_batch(news)
         for number in news:
             memos[number].verdict = self._judge(self._tally.counts_of(number))
 
@@ -123,8 +121,8 @@ class DecodeCache:
     def _judge(self, counts: Counts) -> Verdict:
         progress = Progress(
             batches=self._tally.batches,
-            free_bytes=self._store.room_within(self.policy.size),
-            is_empty=not self._store.used,
+            free_bytes=self.store.room_within(self.policy.size),
+            is_empty=not self.store.used,
             is_closed=self._tally.is_closed,
         )
         return self.policy.judge(counts, progress)

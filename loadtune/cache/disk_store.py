@@ -94,6 +94,10 @@ class DiskStore:
     def used(self) -> int:
         return self._words[_TOP]
 
+    def locked(self) -> contextlib.AbstractContextManager[bool]:
+        """Keeps the store's other threads and processes out."""
+        return self._index.locked()
+
     def room_within(self, limit: int) -> int:
         """The bytes that can be added before the store holds `limit`."""
         return 0 if self._index.is_full else max(0, limit - self.used)
@@ -113,7 +117,7 @@ class DiskStore:
         leaves no entry.
         """
         length = len(header) + size
-        with self._index.locked():
+        with self.locked():
             if length > self.room_within(limit) or self._index.get(name) is not None:
                 return False
             offset = self.used

@@ -1,11 +1,11 @@
 """A loader's counts, in memory that it shares with all of its workers."""
 
+import multiprocessing
 import struct
 from collections.abc import Mapping
 from typing import Any
 
 from loadtune.cache.admission import COUNT_NAMES, Counts
-from loadtune.cache.store import LEAST_BYTES, Store
 
 _BATCHES, _IS_CLOSED = range(2)
 _COUNTS_AT = 16
@@ -13,15 +13,13 @@ _COUNTS = struct.Struct(f"{len(COUNT_NAMES)}d")
 
 
 class Tally:
-    """Holds the counts of each decoder, by its number. It takes two descriptors."""
+    """Holds the counts of each of `decoders`, by its number.
 
-    def __init__(self, memory: Store | None = None) -> None:
-        # Only the store's header and its lock are used.
-        self._memory = memory or Store.create(LEAST_BYTES, entries=0)
-        self._words = self._memory.header[:_COUNTS_AT].cast("Q")
+    It takes no descriptor, since a job may hold thousands of loaders.
+    """
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tally, (self._memory,)
+    def __init__(self, decoders: int) -> None:
+        self._memory: Any = multiprocessing.RawArray("B", _offset_of(decoders))
 
     @property
     def batches(self) -> int:
@@ -35,18 +33,26 @@ class Tally:
         self._words[_IS_CLOSED] = 1
 
     def counts_of(self, decoder: int) -> Counts:
-        """It takes no lock, so that the loop never waits for a worker."""
-        return Counts(*_COUNTS.unpack_from(self._memory.header, _offset_of(decoder)))
+        """It needs no lock, so the loop never waits for a worker."""
+        return Counts(*_COUNTS.unpack_from(self._memory, _offset_of(decoder)))
 
     def add_batch(self, news: Mapping[int, Counts]) -> None:
-        with self._memory.locked():
-            self._words[_BATCHES] += 1
-            for decoder, later in news.items():
-                counts = self.counts_of(decoder)
-                counts.add(later)
-                # `pack_into` would clear the place first, where a reader could see it.
-                packed = _COUNTS.pack(*vars(counts).values())
-                self._memory.header[_offset_of(decoder) : _offset_of(decoder + 1)] = packed
+        """The caller holds a lock that keeps other workers out."""
+        self._words[_BATCHES] += 1
+        for decoder, later in news.items():
+            counts = self.counts_of(decoder)
+            counts.add(later)
+            # `pack_into` would clear the place first, where a reader could see it.
+            packed = _COUNTS.pack(*vars(counts).values())
+            self._bytes[_offset_of(decoder) : _offset_of(decoder + 1)] = packed
+
+    @property
+    def _bytes(self) -> memoryview:
+        return memoryview(self._memory).cast("B")
+
+    @property
+    def _words(self) -> memoryview:
+        return self._bytes[:_COUNTS_AT].cast("Q")
 
 
 def _offset_of(decoder: int) -> int:

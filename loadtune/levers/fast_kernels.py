@@ -1,14 +1,15 @@
 """`fast_kernels`: workers run faster versions of some library calls, with identical output."""
 
+import multiprocessing
 from collections.abc import Set
 from functools import partial
+from typing import Any
 
 from loadtune import kernels
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Space
 from loadtune.pipeline.holdings import Holdings
 from loadtune.records.record import WorkerGains
-from loadtune.system.workers import SharedFlag
 
 
 class FastKernels(WorkerLever):
@@ -23,10 +24,13 @@ class FastKernels(WorkerLever):
         return gains.kernels_save > 0
 
     def install(self, plan: Plan) -> Plan:
-        method, holdings = plan.source.method, plan.holdings
-        wanted = holdings.kept(self.field, partial(SharedFlag, method))
+        holdings = plan.holdings
+        # A flag for each kernel, which a worker sets once it has had a use for it.
+        wanted = holdings.kept(
+            self.field, partial(multiprocessing.RawArray, "B", len(kernels.NAMES))
+        )
         names = _names(wanted) | set(holdings.gains.kernels if holdings.gains else ())
-        if method == "fork":
+        if plan.source.method == "fork":
             # Workers inherit them, and so do not compile again in each epoch.
             kernels.prepare(names)
         return plan.with_hook(_Kernels(wanted, names))
@@ -48,7 +52,7 @@ class FastKernels(WorkerLever):
 class _Kernels(LibraryPatches):
     """Starts with the kernels in `names`, and sets the flag of each other that proves of use."""
 
-    def __init__(self, wanted: SharedFlag, names: Set[str]) -> None:
+    def __init__(self, wanted: Any, names: Set[str]) -> None:
         self._wanted = wanted
         self._names = names
 
@@ -57,8 +61,8 @@ class _Kernels(LibraryPatches):
         kernels.prepare(self._names)
 
     def _note_wanted(self, name: str) -> None:
-        self._wanted.set(kernels.NAMES.index(name))
+        self._wanted[kernels.NAMES.index(name)] = 1
 
 
-def _names(wanted: SharedFlag) -> set[str]:
-    return {name for number, name in enumerate(kernels.NAMES) if wanted.is_set(number)}
+def _names(wanted: Any) -> set[str]:
+    return {name for name, is_set in zip(kernels.NAMES, wanted, strict=True) if is_set}

@@ -6,8 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadtune.cache.decoding import DecodeCache
-from loadtune.live.transform_seeds import TransformSeeds
+from loadtune.cache.disk_store import DiskStore
 from loadtune.pipeline.source import Source
 from loadtune.records.loader_state import Seeding
 
@@ -19,9 +18,8 @@ class Acquaintance:
     verdicts: dict[Hashable, Any] = field(default_factory=dict)
     tunings: dict[Hashable, Any] = field(default_factory=dict)
     seedings: dict[Hashable, Seeding] = field(default_factory=dict)
-    transform_seeds: TransformSeeds = field(default_factory=TransformSeeds)
     # A job that makes a loader for each epoch would otherwise lose it in between.
-    decoded: DecodeCache | None = None
+    decoded: DiskStore | None = None
     screens: weakref.WeakValueDictionary[Hashable, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )

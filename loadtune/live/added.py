@@ -33,7 +33,7 @@ def job_plan(
     """The plan for a real job's batches, with no guard."""
     plan = levers.plan_for(source, device, config, holdings)
     if (cache := holdings.get(DecodeCache)) is not None:
-        acquaintance_with(source.dataset).decoded = cache
+        acquaintance_with(source.dataset).decoded = cache.store
     return plan.with_hook(TransformSeeding())
 
 

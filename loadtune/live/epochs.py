@@ -25,6 +25,7 @@ from loadtune.live.resume.moments import Shufflers
 from loadtune.live.resume.order import Order
 from loadtune.live.resume.place import Place
 from loadtune.live.stream_epoch import StreamEpoch
+from loadtune.live.transform_seeds import seed_of_pass
 from loadtune.live.tuner import LiveTuner
 from loadtune.live.watcher import Watcher
 from loadtune.pipeline.build import build, stages_after
@@ -211,10 +212,7 @@ class Epochs:
             has_own_workers=own_workers > 0,
             is_resumed=not order.is_unused,
         )
-        transform_seeds = acquaintance_with(source.dataset).transform_seeds
-        order.keys.transform_seed = transform_seeds.next_pass(
-            source, seed_of_epoch(order.seed), generator
-        )
+        order.keys.transform_seed = seed_of_pass(source, seed_of_epoch(order.seed), generator)
         order.begin(partial(self._watched, order=order, source=source), seeding)
 
     def _fit(self, loader: StockLoader, source: Source, config: Config) -> None:

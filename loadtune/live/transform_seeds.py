@@ -1,5 +1,6 @@
 """Seeds the generators of a dataset's transforms for each batch, wherever that is made."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -21,34 +22,50 @@ _LONGEST_CHOSEN_SEED = 2**44
 
 
 @dataclass
-class TransformSeeds:
-    """Gives each pass over one dataset its seed. The generators themselves are not moved."""
+class _Passes:
+    """The passes that one transform has had, in whichever datasets and loaders."""
 
-    passes: int = 0
+    count: int = 0
     # The seed of the first pass that found the generators in each state.
-    _first: dict[int, int] = field(default_factory=dict)
-    _last: list[Any] = field(default_factory=list)
+    first_seeds: dict[int, int] = field(default_factory=dict)
+    last_generators: list[Any] = field(default_factory=list)
 
-    def next_pass(self, source: Source, epoch_seed: int, generator: Any) -> int | None:
-        """None if there is nothing to seed. `epoch_seed` came from the loader's `generator`."""
-        found = generators_with_owners(source)
-        if not found:
-            return None
-        seeded = [each for each, owner in found if not has_no_seed(owner)]
-        state = derive_seed(*map(generator_digest, seeded))
-        # Both libraries make new generators when they are given a seed.
-        was_seeded_again = bool(seeded) and not set(map(id, seeded)) & set(map(id, self._last))
-        self._last = seeded
-        self.passes += 1
-        if was_seeded_again and state in self._first:
-            return self._first[state]
-        is_torch_seeded = (generator or torch).initial_seed() < _LONGEST_CHOSEN_SEED
-        if seeded and not is_torch_seeded:
-            # Then the transforms' own seed alone is to make the run repeatable.
-            epoch_seed = seed_of_epoch(self.passes)
-        seed = derive_seed(state, epoch_seed)
-        self._first.setdefault(state, seed)
-        return seed
+
+# By the id of a dataset's outermost transform, which may not be hashable.
+_passes: dict[int, _Passes] = {}
+
+
+def seed_of_pass(source: Source, epoch_seed: int, generator: torch.Generator | None) -> int | None:
+    """The seed for the dataset's transforms in a new pass, or None if they hold no generator.
+
+    `epoch_seed` came from the loader's `generator`. No generator is moved.
+    """
+    found = generators_with_owners(source)
+    if not found:
+        return None
+    passes = _passes_of(found[0][1])
+    seeded = [each for each, owner in found if not has_no_seed(owner)]
+    state = derive_seed(*map(generator_digest, seeded))
+    # Both libraries make new generators when they are given a seed.
+    was_seeded_again = seeded and not set(map(id, seeded)) & set(map(id, passes.last_generators))
+    passes.last_generators = seeded
+    passes.count += 1
+    if was_seeded_again and state in passes.first_seeds:
+        return passes.first_seeds[state]
+    is_torch_seeded = (generator or torch.default_generator).initial_seed() < _LONGEST_CHOSEN_SEED
+    if seeded and not is_torch_seeded:
+        # Then the transforms' own seed alone is to make the run repeatable.
+        epoch_seed = seed_of_epoch(passes.count)
+    seed = derive_seed(state, epoch_seed)
+    passes.first_seeds.setdefault(state, seed)
+    return seed
+
+
+def _passes_of(transform: Any) -> _Passes:
+    if id(transform) not in _passes:
+        weakref.finalize(transform, _passes.pop, id(transform)).atexit = False
+        _passes[id(transform)] = _Passes()
+    return _passes[id(transform)]
 
 
 class TransformSeeding(Hook):

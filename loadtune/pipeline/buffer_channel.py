@@ -39,6 +39,7 @@ class BufferChannel(Channel):
         self._name = uuid.uuid4().hex
         self._patience = prefetch_factor + _SPARE_BATCHES
         self._heap_bytes = min(_MOST_HEAP_BYTES, limits.memory_free() // _HEAP_SHARE // workers)
+        self._can_pass_buffers = True
         # By the worker's process id, and then by number.
         self._mapped: dict[int, dict[int, Buffer]] = {}
         _channels[self._name] = self
@@ -53,9 +54,16 @@ class BufferChannel(Channel):
         threading.Thread(target=self._free_memory_when_idle, daemon=True).start()
 
     def send(self, batch: Any) -> Parcel:
+        if not self._can_pass_buffers:
+            return super().send(batch)
         packer = _BufferPacker(self._pool)
         blob = packer.pack(batch)
-        sent = [(buffer.number, buffer.send()) for buffer, _ in packer.buffers]
+        try:
+            sent = [(buffer.number, buffer.send()) for buffer, _ in packer.buffers]
+        except OSError:
+            # A descriptor passes through a socket, which torch does not need for arrays.
+            self._can_pass_buffers = False
+            return super().send(batch)
         return Parcel(_receive, (self._name, os.getpid(), sent, self._pool.end_batch(), blob))
 
     def leases(self, worker: int, sent: list[tuple[int, Any]], in_use: list[int]) -> list[Any]:

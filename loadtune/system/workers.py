@@ -40,7 +40,7 @@ class QuietLoader(torch.utils.data.DataLoader[Any]):
 
 
 class SharedFlag:
-    """A flag that workers see, or a numbered row of them.
+    """A flag that workers see.
 
     Unlike an Event, it has no lock that one could be killed holding. Unlike a RawValue, it shares
     no page with the user's values, which a worker makes private.
@@ -48,18 +48,18 @@ class SharedFlag:
 
     def __init__(self, method: str) -> None:
         if method == "fork":
-            self._memory: Any = SimpleNamespace(buffer=mmap.mmap(-1, mmap.PAGESIZE))
+            self._memory: Any = SimpleNamespace(buffer=mmap.mmap(-1, 1))
         else:
             self._memory = torch_internals.shared_memory(mmap.PAGESIZE, -1)
 
-    def set(self, number: int = 0) -> None:
-        self._memory.buffer[number] = 1
+    def set(self) -> None:
+        self._memory.buffer[0] = 1
 
     def clear(self) -> None:
         self._memory.buffer[0] = 0
 
-    def is_set(self, number: int = 0) -> bool:
-        return bool(self._memory.buffer[number])
+    def is_set(self) -> bool:
+        return bool(self._memory.buffer[0])
 
 
 class _RecordingContext(BaseContext):

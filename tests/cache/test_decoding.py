@@ -1,6 +1,7 @@
 """The cache as a whole: who shares its store, its bound, its failures, and what it leaves."""
 
 import io
+import multiprocessing
 import os
 import signal
 import threading
@@ -111,7 +112,7 @@ def test_a_full_disk_costs_only_misses(worker):
 def test_an_entry_that_cannot_be_read_is_a_miss(worker):
     batch = files(2)
     worker.call(decode, batch)
-    os.truncate(f"/proc/self/fd/{worker.cache._store._descriptor}", ENTRY_BYTES // 2)
+    os.truncate(f"/proc/self/fd/{worker.cache.store._descriptor}", ENTRY_BYTES // 2)
     assert worker.hits_in_repeat(decode, batch) == 0
 
 
@@ -148,13 +149,15 @@ def test_a_worker_under_the_file_guard_may_write_to_the_store(worker):
 
 def test_nothing_is_left_once_the_last_cache_is_dropped(no_collector, tmp_path, monkeypatch):
     monkeypatch.setattr(disks, "local_folder", lambda: str(tmp_path))
+    # The counts lie in the heap of multiprocessing, which opens one file for good.
+    multiprocessing.RawArray("B", 1)
     before = open_descriptors()
     first = DecodeCache.open(2**24, None, 1)
-    assert open_descriptors() == before + 5
+    assert open_descriptors() == before + 3
     second = DecodeCache.open(2**24, None, 1)
     assert not list(tmp_path.iterdir())
     del first
-    assert open_descriptors() == before + 5
+    assert open_descriptors() == before + 3
     del second
     assert open_descriptors() == before
 
@@ -202,7 +205,7 @@ def test_the_ranks_of_a_node_share_a_store(script):
 
         dist.init_process_group("gloo")
         rank = dist.get_rank()
-        store = DecodeCache.open(2**24, None, 1)._store
+        store = DecodeCache.open(2**24, None, 1).store
         assert store.put(bytes([rank]), b"", [bytes([rank])], 1, limit=100)
         dist.barrier()
         assert store.get(bytes([1 - rank])).read() == bytes([1 - rank])

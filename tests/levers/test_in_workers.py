@@ -177,6 +177,18 @@ def test_closing_the_loader_frees_the_cache(no_moves, no_collector):
     assert files() == before
 
 
+def test_idle_loaders_hold_no_descriptors_of_their_own():
+    def used():
+        loader = loadtune.DataLoader(photos(1), config=ALL)
+        list(loader)
+        return loader
+
+    loaders = [used()]
+    before = len(os.listdir("/proc/self/fd"))
+    loaders += [used() for _ in range(4)]
+    assert len(os.listdir("/proc/self/fd")) <= before + 2
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self):
         self.photos = photos()

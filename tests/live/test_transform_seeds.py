@@ -9,7 +9,7 @@ from loadtune import Config
 from loadtune.pipeline.source import Source
 from loadtune.records.config import is_stock
 from loadtune.screen.effects import generator_digests
-from tests.helpers import BRIEF, checked, codes, found, screen, screened, sleep_step, tune
+from tests.helpers import BRIEF, checked, codes, found, screen, screened, sleep_step, tune, twin
 
 pytestmark = [pytest.mark.examples, pytest.mark.fork]
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -89,10 +89,22 @@ def test_torchs_seed_repeats_a_transform_that_has_none():
 
 
 @KINDS
-def test_new_loaders_over_one_dataset_draw_anew(kind):
+def test_new_loaders_and_subsets_draw_anew(kind):
     dataset = kind(1)
     torch.seed()
-    assert len({*draws(at(0, dataset), 1), *draws(at(0, dataset), 1)}) == 16
+    subsets = (torch.utils.data.Subset(dataset, range(32)) for _ in range(2))
+    assert len({each for subset in subsets for each in draws(at(0, subset), 1)}) == 16
+
+
+@KINDS
+def test_added_workers_stay_and_give_the_batches_of_none(kind):
+    def run(make):
+        torch.manual_seed(0)
+        return draws(loader := make(kind(1))), loader
+
+    added, loader = run(twin)
+    assert added == run(lambda dataset: at(0, dataset))[0]
+    assert loader._loadtune.pinned.config.num_workers == 2
 
 
 @KINDS

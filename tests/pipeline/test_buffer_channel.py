@@ -196,6 +196,15 @@ def test_past_the_limit_on_mappings_the_loop_gets_copies(monkeypatch):
     assert mapped_buffers() - before == 5
 
 
+@pytest.mark.fork
+def test_arrays_arrive_where_no_descriptor_can_be_passed(monkeypatch):
+    def refuse(descriptor):
+        raise OSError("AF_UNIX path too long")
+
+    monkeypatch.setattr("loadtune.pipeline.buffers.DupFd", refuse)
+    assert [batch[0, 0] for batch in reusing(collate_fn=as_array)] == list(range(60))
+
+
 def test_no_batch_lies_in_dev_shm():
     for _ in reusing():
         maps = psutil.Process().memory_maps(grouped=False)
