@@ -32,6 +32,9 @@ class Usage(NamedTuple):
     hit_seconds: float
     # Why admission has stopped, in words that can follow "because".
     stopped: str | None
+    # The batches that have been made, and the mean time of one.
+    batches: int
+    batch_seconds: float
 
 
 def default_size() -> int:
@@ -86,7 +89,7 @@ class DecodeCache:
                 memo.active[name].verdict = self._judge(self._tally.counts_of(number))
         decoders.patch_imported(sys.modules)
 
-    def batch_made(self) -> None:
+    def batch_made(self, seconds: float = 0.0) -> None:
         """In a worker: reports its counts, and decides anew what to admit and to look up."""
         if not self._is_installed():
             return
@@ -94,7 +97,7 @@ class DecodeCache:
         taken = enumerate(each.take_counts() for each in memos)
         news = {number: counts for number, counts in taken if counts.lookups or counts.skips}
         with self.store.locked():
-            self._tally.add_batch(news)
+            self._tally.add_batch(news, seconds)
         for number in news:
             memos[number].verdict = self._judge(self._tally.counts_of(number))
 
@@ -113,6 +116,8 @@ class DecodeCache:
             avoided_seconds=sum(counts.avoided_seconds for counts in each),
             hit_seconds=sum(counts.hit_seconds for counts in each),
             stopped=self._judge(busiest).stopped,
+            batches=self._tally.batches,
+            batch_seconds=self._tally.seconds / max(1, self._tally.batches),
         )
 
     def _is_installed(self) -> bool:

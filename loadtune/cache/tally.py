@@ -7,8 +7,8 @@ from typing import Any
 
 from loadtune.cache.admission import COUNT_NAMES, Counts
 
-_BATCHES, _IS_CLOSED = range(2)
-_COUNTS_AT = 16
+_BATCHES, _NANOSECONDS, _IS_CLOSED = range(3)
+_COUNTS_AT = 24
 _COUNTS = struct.Struct(f"{len(COUNT_NAMES)}d")
 
 
@@ -26,6 +26,11 @@ class Tally:
         return self._words[_BATCHES]
 
     @property
+    def seconds(self) -> float:
+        """What making the batches has taken."""
+        return self._words[_NANOSECONDS] / 1e9
+
+    @property
     def is_closed(self) -> bool:
         return bool(self._words[_IS_CLOSED])
 
@@ -36,9 +41,10 @@ class Tally:
         """It needs no lock, so the loop never waits for a worker."""
         return Counts(*_COUNTS.unpack_from(self._memory, _offset_of(decoder)))
 
-    def add_batch(self, news: Mapping[int, Counts]) -> None:
+    def add_batch(self, news: Mapping[int, Counts], seconds: float) -> None:
         """The caller holds a lock that keeps other workers out."""
         self._words[_BATCHES] += 1
+        self._words[_NANOSECONDS] += round(seconds * 1e9)
         for decoder, later in news.items():
             counts = self.counts_of(decoder)
             counts.add(later)

@@ -1,13 +1,16 @@
 """`decode_cache`: in workers, decoding bytes that were seen before gives the remembered result."""
 
 import math
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from loadtune.cache.admission import CLOSED
 from loadtune.cache.decoding import DecodeCache, default_size
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
-from loadtune.levers.lever import Config, CostModel, Parts, Plan, Space
+from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source, length_of
@@ -19,6 +22,8 @@ T = TypeVar("T")
 _MIB = 2**20
 # A size that stays the same from run to run, as the free memory does not, lets a result be reused.
 _SIGNIFICANT_BITS = 3
+# Rule of thumb: a hit costs a tenth of the decoding.
+_MOST_DECODING = 0.9
 
 
 class DecodeCaching(WorkerLever):
@@ -57,9 +62,22 @@ class DecodeCaching(WorkerLever):
             f"{usage.hits:,} of {units.count(calls, 'decoder call')} came from the decode cache, "
             f"which holds {units.size(cache.used)}."
         )
-        if usage.stopped:
+        if usage.stopped not in (None, CLOSED):
             message += f" It takes no more, because {usage.stopped}."
         return finding("decode-cache", message, hits=usage.hits, calls=calls, bytes=cache.used)
+
+    def discount(self, savings: Savings, holdings: Holdings, model: CostModel) -> Savings:
+        cache = holdings.get(DecodeCache)
+        usage = cache and cache.usage()
+        if usage is None or usage.stopped or not usage.batches:
+            return savings
+        if usage.admitted_bytes * model.work.batches / usage.batches > cache.policy.size:
+            return savings
+        decoding = (usage.miss_seconds + usage.avoided_seconds) / usage.batches
+        # Both are by the clock, and so grow alike when the cores are busy.
+        share = min(_MOST_DECODING, decoding / max(usage.batch_seconds, decoding, 1e-9))
+        saved = share * savings.plain
+        return replace(savings, plain=savings.plain - saved, miss=max(0.0, savings.miss - saved))
 
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
         gains, work, cpu = model.gains, model.work, model.costs.batch_cpu
@@ -84,8 +102,9 @@ class _Decoders(LibraryPatches):
         self._cache.install()
 
     def around_fetch(self, source: Source, request: Request, fetch: Callable[[Request], T]) -> T:
+        began = time.perf_counter()
         fetched = super().around_fetch(source, request, fetch)
-        self._cache.batch_made()
+        self._cache.batch_made(time.perf_counter() - began)
         return fetched
 
 

@@ -2,14 +2,18 @@
 
 import multiprocessing
 from collections.abc import Set
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from loadtune import kernels
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
-from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Space
+from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
 from loadtune.pipeline.holdings import Holdings
 from loadtune.records.record import WorkerGains
+
+# Measured: what kernels leave of the time that turning an image into normalised floats takes.
+_TAIL_SHARE = 0.25
 
 
 class FastKernels(WorkerLever):
@@ -38,6 +42,13 @@ class FastKernels(WorkerLever):
     def has_served(self, holdings: Holdings, space: Space) -> bool:
         wanted = holdings.get(self.field)
         return wanted is not None and bool(_names(wanted))
+
+    def discount(self, savings: Savings, holdings: Holdings, model: CostModel) -> Savings:
+        if savings.tail is None:
+            return savings
+        if model.work.device == "cpu":
+            return replace(savings, tail=None, why_not_finished="workers finish images as quickly")
+        return replace(savings, tail=_TAIL_SHARE * savings.tail)
 
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
         gains = model.gains

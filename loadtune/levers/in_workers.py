@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Space
+from loadtune.levers.lever import Config, CostModel, Job, Lever, Savings, Space
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.hooks import Hook
 from loadtune.pipeline.keys import Request
@@ -43,6 +43,10 @@ class WorkerLever(Lever):
     def usage(self, holdings: Holdings) -> Finding | None:
         """What it has done for that loader, if there is more to say."""
         return None
+
+    def discount(self, savings: Savings, holdings: Holdings, model: CostModel) -> Savings:
+        """`savings` were measured without this lever. Takes out what it saves by itself."""
+        return savings
 
     def values(self, base: Config, space: Space) -> list[int]:
         is_usual = base.num_workers and base.prefetch_factor == DEFAULT_PREFETCH
@@ -83,6 +87,21 @@ class Services:
             if (note := lever.usage(self._holdings)) is not None:
                 self._findings[lever.field] = note
 
+    def discounted(self, model: CostModel) -> CostModel:
+        """A model of later epochs, in which other levers gain only what these leave to gain."""
+        space, before = self._space, self._space.savings
+        if before is None or not before.plain:
+            return model
+        savings = before
+        for lever in _worker_levers(space):
+            if lever.field in space.beneath:
+                savings = lever.discount(savings, self._holdings, model)
+        costs = replace(model.costs, batch_cpu=model.costs.batch_cpu * savings.plain / before.plain)
+        return model if savings == before else CostModel(costs, replace(space, savings=savings))
+
+    def forget_usage(self) -> None:
+        self._findings.clear()
+
     def told_in(self, record: Record) -> Record:
         """`record`, with those of the levers that have had anything to do."""
         self.update()
@@ -92,7 +111,7 @@ class Services:
         if (config := self._with_levers(best.config)) == best.config:
             return record
         best = replace(best, config=config)
-        if record.baseline.num_workers:
+        if record.best.config == record.baseline:
             # The user's own workers were never timed without them.
             best = Pick(config=config, job_seconds=best.job_seconds)
         trials = (replace(each, config=self._with_levers(each.config)) for each in record.trials)

@@ -40,11 +40,12 @@ class Standing:
         """Whether any could make samples cheaper."""
         return any(ABOUT[name].acts_on in ("making", "reading") for name in self._offered)
 
-    def choose(self, model: CostModel) -> Config | None:
-        """The best settings to go with them, if any is now on."""
-        self._costs, space = model.costs, self._whole_space()
+    def choose(self, costs: Costs, model: CostModel) -> Config | None:
+        """The best settings to go with them, if any is now on. `costs` are as measured."""
+        self._costs = costs
+        space = replace(self._whole_space(), savings=self._space.savings and model.savings)
         best = near_best(space.allowed(), model.structural, _WORTH_TURNING_ON)
-        fastest = min(best, key=model.structural, default=Config())
+        fastest = next(iter(near_best(best, model.structural, TIE / 2)), Config())
         needed = {n for n in _FIELDS if best and all(vars(config)[n] for config in best)}
         # Making batches ahead costs nothing more, where the readers have to start again anyway.
         free = (name for name in self._offered if needed and ABOUT[name].acts_on != "making")

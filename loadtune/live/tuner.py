@@ -466,12 +466,17 @@ class LiveTuner(Monitor):
 
     def _turn_on_standing(self) -> Move | None:
         advisor = self._controller.advisor
-        if advisor is None or (config := self._standing.choose(advisor.model)) is None:
+        if advisor is None:
+            return None
+        model = advisor.model
+        later = self.services.discounted(model) if self._config.num_workers else model
+        if (config := self._standing.choose(model.costs, later)) is None:
             return None
         if self._adds_workers(config) and not self.screen.clears_workers(self.source):
             config = self._config
         if self._standing.dressed(config).sample_cache:
             self.added.holdings.drop(DecodeCache)
+            self.services.forget_usage()
             acquaintance_with(self.source.dataset).decoded = None
         self._controller.forget()
         self.windows.restart(config)

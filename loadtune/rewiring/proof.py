@@ -31,12 +31,14 @@ _DATACLASS_METHODS = frozenset({"__init__", "__eq__", "__hash__", "__repr__"})
 
 # By id. Each holds its code, so that no other gets that id.
 _sites: dict[int, tuple[CodeType, list[int]]] = {}
+# The ids of those that are not followed. Most calls are between two of them, and need no look.
+UNFOLLOWED: set[int] = set()
 
 
 class Route:
     """The turns that one read takes in the dataset's code: from each call or return to the next.
 
-    Pass `on_call` to `Draws.closely`.
+    Pass `on_call` and `UNFOLLOWED` to `Draws.closely`.
     """
 
     def __init__(self) -> None:
@@ -95,6 +97,8 @@ def _sites_in(code: CodeType) -> list[int]:
     # Hashing a code object takes longer than all else that is done for a call.
     if (known := _sites.get(id(code))) is None:
         known = _sites[id(code)] = code, _numbered(code) if _is_datasets(code) else []
+        if not known[1]:
+            UNFOLLOWED.add(id(code))
     return known[1]
 
 

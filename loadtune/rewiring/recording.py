@@ -14,7 +14,7 @@ from loadtune.records.errors import describe_error
 from loadtune.rewiring import tables
 from loadtune.rewiring.chains import Chain
 from loadtune.rewiring.packing import Packed, pack, unpack
-from loadtune.rewiring.proof import Route
+from loadtune.rewiring.proof import UNFOLLOWED, Route
 from loadtune.rewiring.tables import Unfinished
 from loadtune.rewiring.tokens import Seal, Token, Touched, is_token, seal_of
 from loadtune.rewiring.views import Path, follow
@@ -53,7 +53,8 @@ class Recording:
     def read(self, view: Any, key: Any) -> tuple[Any, Packed | None]:
         """Raises Touched if the sample has to be read again, now that more is known."""
         try:
-            with self._wiring.draws.closely(self.route.on_call) if self._keeps else nullcontext():
+            watched = self._wiring.draws.closely(self.route.on_call, UNFOLLOWED)
+            with watched if self._keeps else nullcontext():
                 sample = view[key]
             self._check_for_draws()
             skeleton = self._packed(sample)

@@ -2,7 +2,7 @@
 
 import ctypes
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -84,22 +84,27 @@ class Draws:
             saved.restore()
 
     @contextmanager
-    def closely(self, also: OnCall | None = None) -> Iterator[None]:
+    def closely(self, also: OnCall | None = None, dull: Set[int] = frozenset()) -> Iterator[None]:
         """Counts what leaves no trace in a generator. It costs up to a microsecond for each call.
 
-        `also` hears of each call and return.
+        `also` hears of each call and return, but for those between `dull` code objects, by id.
         """
 
         def on_call(frame: FrameType, event: str, callee: Any) -> None:
             if event == "c_return":
                 return
+            code = frame.f_code
             if event == "c_call":
                 if (name := getattr(callee, "__name__", "")) in _NOTED:
                     self._note(frame, name, callee)
-            elif event == "call" and frame.f_code is _SEEDING:
+                if id(code) in dull:
+                    return
+            elif code is _SEEDING and event == "call":
                 self.entropy += frame.f_locals.get("a") is None
-            elif event == "call" and frame.f_code is _WORKER_INFO:
+            elif code is _WORKER_INFO and event == "call":
                 self.looks_at_process += 1
+            elif id(code) in dull and (caller := frame.f_back) and id(caller.f_code) in dull:
+                return
             if also is not None:
                 also(frame, event, callee)
 

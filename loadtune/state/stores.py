@@ -226,6 +226,9 @@ class ContainerStore(Store):
     def values_at(self, rows: list[Any]) -> list[Any]:
         if self._base is dict:
             return [dict.get(self.item, row) for row in rows]
+        if not rows:
+            # A set has none.
+            return []
         return list(map(self._base.__getitem__, itertools.repeat(self.item), rows))
 
     def _values(self) -> Iterable[Any]:

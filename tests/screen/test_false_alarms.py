@@ -288,3 +288,20 @@ def test_an_unknown_code_names_the_nearest(capsys):
     for command in (["tune", "tests.samples:Numbers"], ["run", __file__]):
         assert main([command[0], "--ignore", "noisy,sharedfile", command[1]]) == 2
         assert "Did you mean 'shared-file'" in capsys.readouterr().err
+
+
+def test_a_set_beside_a_table_that_is_read_by_id_is_no_trouble():
+    class Annotated(torch.utils.data.Dataset):
+        def __init__(self):
+            self.wanted = {1, 2}
+            self.ids = list(range(5000, 5400))
+            self.boxes = {number: [{"box": [number] * 4}] for number in self.ids}
+
+        def __len__(self):
+            return len(self.ids)
+
+        def __getitem__(self, index):
+            return self.boxes[self.ids[index]][0]["box"][0] + (index in self.wanted)
+
+    verdict = screen(Annotated())
+    assert verdict.stop is None and not verdict.hazards
