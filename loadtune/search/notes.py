@@ -47,7 +47,9 @@ def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Find
         *tuning.objections,
         *(_lever_finding(lever, opening) for lever, opening in unasked.items()),
         *_over_more_epochs(advisor, config),
-        cache_finding(advisor.space, advisor.model.parts(config).hits),
+        cache_finding(
+            advisor.space, advisor.model.parts(config).hits if config.sample_cache else 0
+        ),
         noise_finding(tuning.trials),
         job_length_finding(advisor, config),
         _memory_finding(tuning.trials),
