@@ -11,7 +11,6 @@ from loadtune.cache.admission import CLOSED
 from loadtune.cache.decoding import DecodeCache, default_size
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
-from loadtune.levers.sample_cache import SampleCache, bytes_for_all
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source, length_of
@@ -23,8 +22,6 @@ T = TypeVar("T")
 _MIB = 2**20
 # A size that stays the same from run to run, as the free memory does not, lets a result be reused.
 _SIGNIFICANT_BITS = 3
-# Rule of thumb: over this many, the dearer first epoch of whole samples is repaid.
-_MANY_EPOCHS = 5
 # Rule of thumb: a hit costs a tenth of the decoding.
 _MOST_DECODING = 0.9
 
@@ -37,7 +34,7 @@ class DecodeCaching(WorkerLever):
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         """The sample cache already keeps whatever was decoded."""
-        return gains.decoded_bytes > 0 and not (config.sample_cache or _keeps_it_all(space))
+        return gains.decoded_bytes > 0 and not config.sample_cache
 
     def start_value(self, space: Space) -> int:
         work = space.work
@@ -109,16 +106,6 @@ class _Decoders(LibraryPatches):
         fetched = super().around_fetch(source, request, fetch)
         self._cache.batch_made(time.perf_counter() - began)
         return fetched
-
-
-def _keeps_it_all(space: Space) -> bool:
-    """Whether the user has allowed a sample cache that would leave workers nothing to do."""
-    savings, cache = space.savings, SampleCache()
-    if savings is None or not savings.is_whole or cache.field not in space.offered:
-        return False
-    config = Config(num_workers=1, persistent_workers=True)
-    fits = max(cache.values(config, space), default=0) >= bytes_for_all(space.work, savings)
-    return fits and space.stateful_finding() is None and space.work.epoch_count >= _MANY_EPOCHS
 
 
 def _open_cache(plan: Plan) -> DecodeCache | None:

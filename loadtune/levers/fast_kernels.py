@@ -11,6 +11,7 @@ from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
 from loadtune.pipeline.holdings import Holdings
 from loadtune.records.record import WorkerGains
+from loadtune.system import patching
 
 # Measured: what kernels leave of the time that turning an image into normalised floats takes.
 _TAIL_SHARE = 0.25
@@ -37,6 +38,7 @@ class FastKernels(WorkerLever):
         if plan.source.method == "fork":
             # Workers inherit them, and so do not compile again in each epoch.
             kernels.prepare(names)
+            patching.list_modules()
         return plan.with_hook(_Kernels(wanted, names))
 
     def has_served(self, holdings: Holdings, space: Space) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from loadtune.levers.lever import Config, CostModel, Job, Lever, Savings, Space
+from loadtune.levers.sample_cache import keeps_all_work
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.hooks import Hook
 from loadtune.pipeline.keys import Request
@@ -51,6 +52,9 @@ class WorkerLever(Lever):
     def values(self, base: Config, space: Space) -> list[int]:
         is_usual = base.num_workers and base.prefetch_factor == DEFAULT_PREFETCH
         if not is_usual or space.gains is None or not self.applies(base, space, space.gains):
+            return []
+        if self.saves_making and not base.sample_cache and keeps_all_work(space):
+            # Doing the work faster in every epoch is no rival to doing it once.
             return []
         return [value] if (value := self.start_value(space)) else []
 

@@ -35,6 +35,8 @@ _ROOM_IF_ALIKE, _ROOM_IF_VARIED, _SPARE_BYTES = 1.05, 2.0, 8 * _MIB
 _ASSUMED_ENTRIES = 2**20
 # Batches for each core that keep it busy, as torch's own prefetch_factor does.
 _CROWD = 2
+# Rule of thumb: over this many, the dearer first epoch of whole samples is repaid.
+_MANY_EPOCHS = 5
 
 
 class SampleCache(RewiringLever):
@@ -99,6 +101,16 @@ class SampleCache(RewiringLever):
             hit_wait=savings.hit_wait * size,
             setup=parts.setup + remakes * (parts.cpu + parts.wait) / size / max(1, parts.readers),
         )
+
+
+def keeps_all_work(space: Space) -> bool:
+    """Whether it is allowed, and would leave the readers of a long job nothing to make."""
+    savings, cache = space.savings, SampleCache()
+    if savings is None or not savings.is_whole or cache.field not in space.offered:
+        return False
+    if space.work.epoch_count < _MANY_EPOCHS or space.stateful_finding():
+        return False
+    return max(cache.values(Config(), space), default=0) >= bytes_for_all(space.work, savings)
 
 
 def bytes_for_all(work: Work, savings: Savings) -> int:

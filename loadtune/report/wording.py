@@ -4,8 +4,10 @@ from dataclasses import asdict
 
 from loadtune.records import units
 from loadtune.records.config import (
+    ABOUT,
     Config,
     changes_step,
+    in_workers,
     is_stock,
     label,
     loader_kwargs,
@@ -64,11 +66,17 @@ def verdict(record: Record) -> str:
     if best.speedup is None:
         if best.config != record.baseline and record.mode == "probe":
             return f"Use {label(best.config)}: your settings ({yours}) could not be timed."
+        if record.mode == "live" and (added := _added_in_workers(record)):
+            return f"Your settings ({yours}) stand, made faster by {added}."
         return f"Keep your settings ({yours}): no comparison was finished."
     if best.speedup == 1.0 or best.config == record.baseline:
         return f"Keep your settings ({label(best.config)}): {_why_keep(record)}."
     moved = record.mode == "live" and not record.work.iterable
     return f"{'Now at' if moved else 'Use'} {label(best.config)}: {gain(record, best)} ({yours})."
+
+
+def _added_in_workers(record: Record) -> str:
+    return ", ".join(ABOUT[name].word for name in in_workers(record.best.config))
 
 
 def _why_keep(record: Record) -> str:

@@ -30,6 +30,11 @@ def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> bool:
     return True
 
 
+def list_modules() -> None:
+    """Before a fork: spares each child the look at all modules that its first patch would take."""
+    _namespaces(len(sys.modules))
+
+
 def _package_of(owner: Any) -> str:
     module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
     return str(module).partition(".")[0]

@@ -16,7 +16,7 @@ from loadtune import Config, kernels
 from loadtune.cache import decoding
 from loadtune.records.config import IN_WORKERS, in_workers
 from loadtune.result import record_of
-from tests.helpers import assert_same, codes, found, result_for, screened, sleep_step, tune
+from tests.helpers import assert_same, codes, flat, found, result_for, screened, sleep_step, tune
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not decoding.default_size(), reason="needs Linux and a local disk"
@@ -131,7 +131,7 @@ def test_the_live_loader_has_them_on_and_says_so(no_moves):
     loader.close()
     assert {"decode_cache", "reuse_buffers"} <= in_workers(loader.result.config).keys()
     assert found(loader.result, "decode-cache").numbers["hits"] == 8
-    assert loader.result.speedup is None
+    assert loader.result.speedup is None and "made faster by" in flat(loader.result)
     assert loader.result.loader_kwargs["num_workers"] == 2
     assert own == (ImageFile.ImageFile.load, Image.Image.resize, torch.UntypedStorage._new_shared)
 
