@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadtune.kernels.kernel import Function, Kernel, noise_bytes
-
-if TYPE_CHECKING:
-    pass
 
 
 class TensorKernel(Kernel):

@@ -48,7 +48,7 @@ class DecodeCaching(WorkerLever):
         cache = plan.holdings.kept(DecodeCache, partial(_open_cache, plan))
         return plan if cache is None else plan.with_hook(_Decoders(cache))
 
-    def has_served(self, holdings: Holdings, space: Space) -> bool:
+    def was_used(self, holdings: Holdings, space: Space) -> bool:
         cache = holdings.get(DecodeCache)
         usage = cache and cache.usage()
         return usage is not None and bool(usage.hits or usage.admitted_bytes)

@@ -41,7 +41,7 @@ class FastKernels(WorkerLever):
             patching.list_modules()
         return plan.with_hook(_Kernels(wanted, names))
 
-    def has_served(self, holdings: Holdings, space: Space) -> bool:
+    def was_used(self, holdings: Holdings, space: Space) -> bool:
         wanted = holdings.get(self.field)
         return wanted is not None and bool(_names(wanted))
 

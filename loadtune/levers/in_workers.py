@@ -37,7 +37,7 @@ class WorkerLever(Lever):
         """Its value for workers that start before anything has been measured."""
         return True
 
-    def has_served(self, holdings: Holdings, space: Space) -> bool:
+    def was_used(self, holdings: Holdings, space: Space) -> bool:
         """Whether it has had anything to do for the loader with these `holdings`."""
         raise NotImplementedError
 
@@ -74,20 +74,20 @@ def put_beneath(space: Space) -> None:
     space.offered -= set(values)
 
 
-class Services:
+class LeverUsage:
     """What the levers beneath a live loader's workers have done. It outlasts what they hold."""
 
     def __init__(self, holdings: Holdings, space: Space) -> None:
         self._holdings = holdings
         self._space = space
-        self._served: set[str] = set()
+        self._used: set[str] = set()
         self._findings: dict[str, Finding] = {}
 
     def update(self) -> None:
         for lever in _worker_levers(self._space):
-            if lever.has_served(self._holdings, self._space):
-                self._served.add(lever.field)
-                self._space.is_served |= lever.saves_making
+            if lever.was_used(self._holdings, self._space):
+                self._used.add(lever.field)
+                self._space.workers_are_faster |= lever.saves_making
             if (note := lever.usage(self._holdings)) is not None:
                 self._findings[lever.field] = note
 
@@ -103,7 +103,7 @@ class Services:
         costs = replace(model.costs, batch_cpu=model.costs.batch_cpu * savings.plain / before.plain)
         return model if savings == before else CostModel(costs, replace(space, savings=savings))
 
-    def forget_usage(self) -> None:
+    def forget_findings(self) -> None:
         self._findings.clear()
 
     def told_in(self, record: Record) -> Record:
@@ -123,7 +123,7 @@ class Services:
 
     def _with_levers(self, config: Config) -> Config:
         as_run = self._space.as_run(config)
-        return without(as_run, self._space.beneath.keys() - self._served)
+        return without(as_run, self._space.beneath.keys() - self._used)
 
 
 def _worker_levers(space: Space) -> list[WorkerLever]:

@@ -33,7 +33,7 @@ class ReuseBuffers(WorkerLever):
         channel = partial(BufferChannel, config.num_workers, config.prefetch_factor or 0)
         return replace(plan, channel=channel)
 
-    def has_served(self, holdings: Holdings, space: Space) -> bool:
+    def was_used(self, holdings: Holdings, space: Space) -> bool:
         return _has_large_batches(space)
 
     def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:

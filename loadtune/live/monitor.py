@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from loadtune.levers.in_workers import Services
+from loadtune.levers.in_workers import LeverUsage
 from loadtune.live import screen_cost
 from loadtune.live.background_screen import BackgroundScreen
 from loadtune.measure.job_windows import JobWindows
@@ -69,7 +69,7 @@ class Monitor:
         self.windows = JobWindows(space.work, in_step=in_process_group())
         self.screen = BackgroundScreen(space, keys, rehearsal, judges_stock=mode == "watch")
         self.ledger = Ledger()
-        self.services = Services(Holdings(), space)
+        self.lever_usage = LeverUsage(Holdings(), space)
         self.fault: Finding | None = None
         self.epochs = self.batches = 0
         self.waited = self.seconds = 0.0
@@ -134,7 +134,7 @@ class Monitor:
                 self.give_up(own_fault(error))
 
     def close(self) -> None:
-        self.services.update()
+        self.lever_usage.update()
         self.screen.leave()
 
     def give_up(self, cause: Finding) -> None:

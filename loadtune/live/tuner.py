@@ -15,7 +15,6 @@ from loadtune.cache.decoding import DecodeCache
 from loadtune.levers import in_workers
 from loadtune.levers.lever import Job
 from loadtune.levers.sample_cache import store_in
-from loadtune.levers.workers import memory_needed
 from loadtune.live import screen_cost
 from loadtune.live.acquaintance import acquaintance_with, way_of_reading
 from loadtune.live.added import AddedReaders
@@ -48,7 +47,7 @@ from loadtune.screen.evidence import Verdict
 from loadtune.screen.readings import SLOW_SAMPLE_SECONDS
 from loadtune.search.controller import Move, Progress
 from loadtune.search.notes import hazard_findings, in_order, pinning_finding
-from loadtune.system import devices, fork, limits
+from loadtune.system import devices, fork
 from loadtune.system.stopwatch import Cost
 
 # These three are rules of thumb, which `make bench`'s live jobs check.
@@ -63,8 +62,6 @@ _ASSUMED_EPOCHS = 10
 _COPIED_BYTES_PER_SECOND = {"copy": 8e9, "copy_pinned": 5e10}
 # A cache that has grown by more than this has changed what an epoch costs.
 _GROWTH = 1.1
-# Workers that would be idle between epochs may hold this share of the free memory.
-_IDLE_MEMORY_SHARE = 0.125
 # Bounds the record of a job of any length.
 _KEPT_CHOICES = 200
 
@@ -95,8 +92,8 @@ class LiveTuner(Monitor):
         holdings = Holdings(None, False, work.max_cache, job.is_sharded, on_lapse)
         self.added = AddedReaders(job.delivers_to, baseline, on_harm, work.ignore, holdings)
         self._history = StateHistory(source, baseline, self.added.terms.watches_state)
-        self.services = in_workers.Services(holdings, space)
-        self._restarts = Restarts(work.epochs)
+        self.lever_usage = in_workers.LeverUsage(holdings, space)
+        self._restarts = Restarts(space, work.epochs)
         self._startups = Startups(self.windows.startups)
         self._began, self._epoch_batches, self._has_weighed_pinning = time.perf_counter(), 0, False
         self._may_not_pin = False
@@ -230,7 +227,7 @@ class LiveTuner(Monitor):
         if self._may_not_pin and self._controller.advisor is not None:
             note = pinning_finding(self._controller.advisor.model.costs)
             record = replace(record, findings=in_order([*record.findings, note], work.ignore))
-        record = self.services.told_in(self._standing.told_in(record))
+        record = self.lever_usage.told_in(self._standing.told_in(record))
         return replace(record, choices=tuple(self._choices))
 
     def close(self) -> None:
@@ -273,20 +270,10 @@ class LiveTuner(Monitor):
             return store.used
         return decoded.usage().admitted_bytes if decoded else 0
 
-    def _can_keep(self, source: Source, config: Config) -> bool:
-        """Whether workers that the user restarts may outlast the epoch, unknown to the program."""
-        space, verdict = self.space, self.screen.verdict
-        if not config.num_workers or config.persistent_workers or self.fault:
-            return False
-        if not self.added.terms.watches_state or not self._restarts.can_be_spared(source, verdict):
-            return False
-        each = max(space.measured_worker_bytes, space.dataset_bytes)
-        needed = memory_needed(config, source.method, space.work.batch_bytes or 0, each)
-        return needed < _IDLE_MEMORY_SHARE * limits.memory_free()
-
     def _plan(self, source: Source, config: Config) -> Plan:
         plan = self.added.plan(source, self._home, config, self.space.as_run(config))
-        if self._can_keep(source, config):
+        may_keep = self.fault is None and self.added.terms.watches_state
+        if may_keep and self._restarts.can_be_spared(source, config, self.screen.verdict):
             terms = self._restarts, self.added.terms, self._home.num_workers > 0
             return replace(
                 plan, reader=partial(KeptWorkers, *terms, plan.reader), keeps_reader=True
@@ -448,7 +435,7 @@ class LiveTuner(Monitor):
         if verdict.caches and self.epochs == 1 and self._work.epochs != 1 and not self._recalled:
             self._controller.forget()
             return
-        self.services.update()
+        self.lever_usage.update()
         move = self._turn_on_standing() if self._standing.is_due else None
         move = move or self._take_up_recalled()
         move = move or self._controller.decide(self._config, self._progress(between_epochs))
@@ -469,14 +456,14 @@ class LiveTuner(Monitor):
         if advisor is None:
             return None
         model = advisor.model
-        later = self.services.discounted(model) if self._config.num_workers else model
+        later = self.lever_usage.discounted(model) if self._config.num_workers else model
         if (config := self._standing.choose(model.costs, later)) is None:
             return None
         if self._adds_workers(config) and not self.screen.clears_workers(self.source):
             config = self._config
         if self._standing.dressed(config).sample_cache:
             self.added.holdings.drop(DecodeCache)
-            self.services.forget_usage()
+            self.lever_usage.forget_findings()
             acquaintance_with(self.source.dataset).decoded = None
         self._controller.forget()
         self.windows.restart(config)

@@ -83,7 +83,7 @@ class Watcher(Monitor):
         space = levers.space_for(Job(self.source), work, own.machine, own.baseline)
         in_workers.put_beneath(space)
         own.beneath = space.beneath
-        self.services = in_workers.Services(holdings, own)
+        self.lever_usage = in_workers.LeverUsage(holdings, own)
 
     def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
         began = time.perf_counter()
@@ -189,7 +189,7 @@ class Watcher(Monitor):
             findings += [replace(hint, advice=advice) for hint in notes.hints(advisor, config)]
             findings.append(notes.noise_finding(record.trials))
         record = replace(record, findings=notes.in_order(findings, space.work.ignore))
-        return self.services.told_in(record)
+        return self.lever_usage.told_in(record)
 
     def _caution(self, config: Config) -> Finding | None:
         if config.num_workers == self.space.baseline.num_workers:

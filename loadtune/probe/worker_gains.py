@@ -44,7 +44,9 @@ def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
     read_all = partial(_seconds_for_each, partial(_samples, source, keys, count))
     # The first pass pays for imports and connections, and shows which kernels are called.
     kernels.install()
-    read_all()
+    if read_all() < _LEAST_SAMPLE_SECONDS:
+        # It only waits.
+        return WorkerGains()
     plain = read_all()
     began = time.thread_time()
     called = tuple(sorted(kernels.called()))

@@ -200,7 +200,8 @@ class Controller:
         def is_open(config: Config) -> bool:
             if is_fed and batches_in_flight(config) > batches_in_flight(current):
                 return False
-            loses_levers = self.space.is_served and current.num_workers and not config.num_workers
+            drops_workers = current.num_workers and not config.num_workers
+            loses_levers = drops_workers and self.space.workers_are_faster
             if loses_levers and model.predict(config) * _LOST_WITH_WORKERS > best:
                 return False
             return config in model.trials or (self._pinned(config) == config and affordable(config))

@@ -55,7 +55,7 @@ class Space:
     # The levers that a live loader has on beneath any workers, and that its settings leave out.
     beneath: dict[str, Any] = field(default_factory=dict)
     # Whether any of those has made samples cheaper.
-    is_served: bool = False
+    workers_are_faster: bool = False
     # The most readers that its share of the cores has room for, where others need the rest.
     room_for: int | None = None
     # What a rehearsal and the probe have found, for the levers that depend on it.

@@ -177,6 +177,7 @@ def test_closing_the_loader_frees_the_cache(no_moves, no_collector):
     assert files() == before
 
 
+@pytest.mark.slow
 def test_idle_loaders_hold_no_descriptors_of_their_own():
     def used():
         loader = loadtune.DataLoader(photos(1), config=ALL)
@@ -185,8 +186,9 @@ def test_idle_loaders_hold_no_descriptors_of_their_own():
 
     loaders = [used()]
     before = len(os.listdir("/proc/self/fd"))
-    loaders += [used() for _ in range(4)]
-    assert len(os.listdir("/proc/self/fd")) <= before + 2
+    loaders += [used() for _ in range(30)]
+    # multiprocessing's heap takes two each time that it doubles.
+    assert len(os.listdir("/proc/self/fd")) < before + 16
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -96,6 +96,7 @@ def assert_as_torch(dataset, **arguments):
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.lists(st.tuples(st.sampled_from(KINDS), st.integers(2, 9000)), min_size=1, max_size=5))
 def test_any_batch_arrives_as_from_torchs_workers(parts):

@@ -24,6 +24,7 @@ from tests import samples
 from tests.conftest import python
 from tests.helpers import (
     WRITES,
+    checked,
     codes,
     counts_tried,
     flat,
@@ -112,9 +113,11 @@ def test_the_printed_worker_init_fn_works_when_pasted(make):
     seed_all(1)
     dataset = Transformed(make(), length=32)
     loader = loadtune.DataLoader(dataset, 4, num_workers=2)
-    with pytest.warns(UserWarning, match="its own generator"):
-        screened(loader)
-    report = loader.result
+    if make is Noise:
+        with pytest.warns(UserWarning, match="its own generator"):
+            screened(loader)
+    # Our loader seeds the libraries' transforms, so only `check` tells of those.
+    report = loader.result if make is Noise else loadtune.Result(checked(dataset))
     assert [f.code for f in report.findings if f.severity == "error"] == ["private-generator"]
     code = re.search(r"^def seed_worker.*\n(    .*\n)+", str(report), re.MULTILINE)[0]
     assert "<pre>def seed_worker" in render_fragment(record_of(report))

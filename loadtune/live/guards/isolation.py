@@ -123,10 +123,8 @@ class _IsolatedFetcher(Fetcher):
         self._inner.enter_worker(worker)
         info: Any = torch.utils.data.get_worker_info()
         for number, generator in enumerate(own):
-            if (
-                id(generator) not in seeded_by_batch
-                and generator_digest(generator) == copied[number]
-            ):
+            is_as_copied = generator_digest(generator) == copied[number]
+            if is_as_copied and id(generator) not in seeded_by_batch:
                 seed_generator(generator, derive_seed(info.seed, number))
 
     def fetch(self, request: Request) -> FetchedBatch:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+from loadtune.levers.workers import memory_needed
 from loadtune.live.guards.terms import GuardTerms
 from loadtune.pipeline.hooks import Hook
 from loadtune.pipeline.keys import Feed, Request
@@ -16,23 +17,28 @@ from loadtune.pipeline.readers import MakeReader, Plan, Reader, ReaderWrapper
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import GRACE_SECONDS
+from loadtune.records.config import Config
 from loadtune.records.log import log
 from loadtune.screen.evidence import Verdict
+from loadtune.search.space import Space
 from loadtune.state.cells import shortest_path
 from loadtune.state.graph import Graph
 from loadtune.state.reading import blind_spot
 from loadtune.state.transforms import transform_generators
 from loadtune.state.watch import Watch
+from loadtune.system import limits
 from loadtune.system.code_owners import package_of
 from loadtune.system.stopwatch import Cost
 from loadtune.system.workers import NOTHING
 
 _STALE = "stale"
-# Rules of thumb. Starting workers takes at least the first figure, and is felt unless an epoch or
-# the pause after it takes this many times as long.
+# Rules of thumb. Starting workers takes at least the first figure, and is felt unless an epoch and
+# the pause after it take this many times as long.
 _LEAST_START_SECONDS, _UNFELT = 0.1, 100
 # Idle workers wait for twice the last pause between epochs, and this long more.
 _SPARE_SECONDS = 1.0
+# They may hold this share of the free memory.
+_IDLE_MEMORY_SHARE = 0.125
 # By these, code can tell one set of workers from the next.
 _TELLING_NAMES = frozenset({"get_worker_info", "getpid", "current_process"})
 # The loop changes torch's own globals all the time. Pillow's bear on any dataset of images.
@@ -44,6 +50,7 @@ _SETTINGS = (bool, int, float, str, type(None), FunctionType)
 class Restarts:
     """Decides, for one loader, whether its workers are to outlast an epoch."""
 
+    space: Space
     last_epoch: int | None
     # Set for good once kept workers have proved stale, or could not be compared.
     is_needed: bool = False
@@ -69,8 +76,10 @@ class Restarts:
         """How long kept workers wait for the next epoch."""
         return 2 * self._pause_seconds + _SPARE_SECONDS
 
-    def can_be_spared(self, source: Source, verdict: Verdict | None) -> bool:
+    def can_be_spared(self, source: Source, config: Config, verdict: Verdict | None) -> bool:
         """Never after the first epoch, since a loop that makes only one expects them gone."""
+        if not config.num_workers or config.persistent_workers:
+            return False
         if self.is_needed or self.epochs < 2 or verdict is None or source.worker_init_fn:
             return False
         if verdict.stop or verdict.refusal or verdict.hazards or verdict.memo.reused:
@@ -78,7 +87,12 @@ class Restarts:
         if verdict.caches or verdict.opens_handle or verdict.replays_draws:
             return False
         start = max(_LEAST_START_SECONDS, verdict.startup_seconds or 0.0)
-        return self._epoch_seconds < _UNFELT * start
+        return self._epoch_seconds < _UNFELT * start and self._fits_in_memory(source, config)
+
+    def _fits_in_memory(self, source: Source, config: Config) -> bool:
+        each = max(self.space.measured_worker_bytes, self.space.dataset_bytes)
+        needed = memory_needed(config, source.method, self.space.work.batch_bytes or 0, each)
+        return needed < _IDLE_MEMORY_SHARE * limits.memory_free()
 
 
 class KeptWorkers(ReaderWrapper):
@@ -130,7 +144,7 @@ class KeptWorkers(ReaderWrapper):
         is_complete = self._feed.is_cut and not self._feed.owes
         if restarts.is_needed or restarts.epochs == restarts.last_epoch or not is_complete:
             return False
-        self._timer = threading.Timer(restarts.idle_seconds, self._close_idle)
+        self._timer = threading.Timer(restarts.idle_seconds, self._close_inner, [GRACE_SECONDS])
         self._timer.daemon = True
         self._timer.start()
         return True
@@ -140,9 +154,10 @@ class KeptWorkers(ReaderWrapper):
         self._close_inner(grace)
 
     def _open(self, seed: Any) -> None:
-        self._start_state = _StartState.of(self._plan.source, self._scratch, self._compares)
-        if self._compares and self._start_state is None:
-            self._restarts.is_needed = True
+        self._start_state = None
+        if self._compares and not self._restarts.is_needed:
+            self._start_state = _StartState.of(self._plan.source, self._scratch)
+            self._restarts.is_needed = self._start_state is None
         self.inner: Reader = self._make(self._plan, seed)
         self._is_closed = False
 
@@ -162,9 +177,6 @@ class KeptWorkers(ReaderWrapper):
             timer.cancel()
             timer.join()
 
-    def _close_idle(self) -> None:
-        self._close_inner(GRACE_SECONDS)
-
     def _close_inner(self, grace: float) -> None:
         if not self._is_closed:
             self._is_closed = True
@@ -181,10 +193,8 @@ class _StartState:
         self._settings = _settings_of((packages | {"PIL"}) - _UNWATCHED_PACKAGES)
 
     @classmethod
-    def of(cls, source: Source, scratch: Set[str], is_wanted: bool) -> "_StartState | None":
+    def of(cls, source: Source, scratch: Set[str]) -> "_StartState | None":
         """None if some of it cannot be compared, or would differ in new workers anyway."""
-        if not is_wanted:
-            return None
         graph = Graph.of(source, skipped=scratch)
         unseeded = set(map(id, graph.generators)) - set(map(id, transform_generators(source)))
         if unseeded or graph.opaque or graph.loaded & _TELLING_NAMES:
