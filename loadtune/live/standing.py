@@ -17,6 +17,8 @@ from loadtune.search.statistics import TIE
 
 # Rule of thumb: a predicted gain must be clear of the prediction's own error.
 _WORTH_TURNING_ON = 0.08
+# A user who allows a cache expects at least this many epochs after the first.
+_LEAST_EPOCHS_LEFT = 2
 _FIELDS = frozenset(lever.field for lever in levers.LEVERS if lever.is_standing)
 
 
@@ -39,6 +41,15 @@ class Standing:
     def needs_screen(self) -> bool:
         """Whether any could make samples cheaper."""
         return any(ABOUT[name].acts_on in ("making", "reading") for name in self._offered)
+
+    def is_too_early(self, epochs: int, sample_wait: float) -> bool:
+        """For a job of unknown length: whether filling the cache would cost more than it saves in
+        as many epochs again as have begun."""
+        savings = self._space.savings
+        if savings is None or savings.hit is None:
+            return False
+        saved = max(epochs, _LEAST_EPOCHS_LEFT) * (savings.plain - savings.hit + sample_wait)
+        return savings.miss - savings.plain > saved > 0
 
     def choose(self, costs: Costs, model: CostModel) -> Config | None:
         """The best settings to go with them, if any is now on. `costs` are as measured."""

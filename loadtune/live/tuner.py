@@ -455,7 +455,12 @@ class LiveTuner(Monitor):
         advisor = self._controller.advisor
         if advisor is None:
             return None
-        model = advisor.model
+        model, work = advisor.model, self._work
+        sample_wait = model.costs.batch_wait / (work.batch_size or 1)
+        if not (work.epochs or work.steps) and self._standing.is_too_early(
+            self.epochs, sample_wait
+        ):
+            return None
         later = self.lever_usage.discounted(model) if self._config.num_workers else model
         if (config := self._standing.choose(model.costs, later)) is None:
             return None
