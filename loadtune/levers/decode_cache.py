@@ -1,6 +1,7 @@
 """`decode_cache`: in workers, decoding bytes that were seen before gives the remembered result."""
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import TypeVar
 from loadtune.cache.admission import CLOSED
 from loadtune.cache.decoding import DecodeCache, default_size
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
-from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
+from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source, length_of
@@ -31,6 +32,9 @@ class DecodeCaching(WorkerLever):
 
     field = "decode_cache"
     needs_epochs = True
+
+    def why_not(self, job: Job) -> str | None:
+        return None if sys.platform == "linux" else "it needs Linux"
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         """The sample cache already keeps whatever was decoded."""

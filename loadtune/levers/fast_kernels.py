@@ -8,7 +8,7 @@ from typing import Any
 
 from loadtune import kernels
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
-from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
+from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
 from loadtune.pipeline.holdings import Holdings
 from loadtune.records.record import WorkerGains
 from loadtune.system import patching
@@ -21,9 +21,6 @@ class FastKernels(WorkerLever):
     """A worker compiles them only once the library's own calls have cost it as much."""
 
     field = "fast_kernels"
-
-    def why_not(self, job: Job) -> str | None:
-        return None
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         return gains.kernels_save > 0

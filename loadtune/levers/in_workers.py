@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Savings, Space
+from loadtune.levers.lever import Config, CostModel, Lever, Savings, Space
 from loadtune.levers.sample_cache import keeps_all_work
 from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.hooks import Hook
@@ -25,9 +25,6 @@ class WorkerLever(Lever):
     distance = 0.3
     # Whether it saves work that a loader with no workers would have too.
     saves_making = True
-
-    def why_not(self, job: Job) -> str | None:
-        return None if sys.platform == "linux" else "it needs Linux"
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         """Whether it has anything to do, by what was measured on a copy of the dataset."""

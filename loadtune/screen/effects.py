@@ -23,7 +23,7 @@ from loadtune.system import descriptors, fork, limits
 from loadtune.system.calls import calls_heard
 from loadtune.system.code_owners import is_library
 from loadtune.system.machine import allowed_cores
-from loadtune.system.snapshot import generator_state, is_generator, state_digest
+from loadtune.system.snapshot import generator_digest, is_generator
 
 _FILE_MOVES = ("seek", "read", "readinto", "readline", "readlines")
 
@@ -51,7 +51,7 @@ class Effects:
 
 def generator_digests(source: Source) -> dict[str, int]:
     nodes = (node for node in Graph.of(source, HELD).nodes if is_generator(node.item))
-    return {node.path: state_digest(generator_state(node.item)) for node in nodes}
+    return {node.path: generator_digest(node.item) for node in nodes}
 
 
 class EffectsRecorder:

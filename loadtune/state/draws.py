@@ -14,6 +14,7 @@ from loadtune.system.calls import calls_heard
 from loadtune.system.code_owners import is_users_file
 from loadtune.system.rng import MT19937_STATE_BYTES, RngState, derive_seed
 from loadtune.system.snapshot import (
+    generator_digest,
     generator_state,
     seed_generator,
     set_generator_state,
@@ -57,7 +58,7 @@ class Draws:
 
     def position(self) -> tuple[Any, ...]:
         """Of all the generators."""
-        own = [state_digest(generator_state(generator)) for generator in self.own]
+        own = list(map(generator_digest, self.own))
         tensor = torch.default_generator.get_state().numpy().tobytes()
         return tensor, self._numpy_position(), own, random.getstate()
 
