@@ -12,7 +12,7 @@ from benchmarks.timing import ONE_RUN_WILL_DO, Workload, print_head, print_row, 
 from loadtune import Config
 from loadtune.records import storage
 from loadtune.records.config import label, loader_kwargs
-from loadtune.report.run_verdict import ranked
+from loadtune.report.run.verdict import ranked
 from tests import simulated_watch, simulator
 
 _ROOT = Path(__file__).parent.parent

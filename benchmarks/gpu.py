@@ -25,7 +25,7 @@ from loadtune.records.config import label
 from loadtune.records.units import percent
 from loadtune.report.trial_table import rows
 from loadtune.result import record_of
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 from loadtune.system.machine import look_at_machine
 
 _HOPELESS = 1.15

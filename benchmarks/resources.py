@@ -13,7 +13,7 @@ from benchmarks.timing import print_head, print_row
 from benchmarks.workloads import Waiting
 from loadtune.pipeline.source import Source
 from loadtune.screen.keys import spread_keys
-from loadtune.screen.screening import Screening, Terms
+from loadtune.screen.screening import Screening, ScreenOptions
 
 
 def _holdings() -> tuple[int, int, int, float]:
@@ -61,5 +61,7 @@ def run(ordinary: torch.utils.data.Dataset) -> None:
 
     described = torch.utils.data.DataLoader(ordinary, batch_size=32)
     began = time.perf_counter()
-    Screening(Source.of(described), spread_keys(described), Terms(loadtune.Config()), 30).wait()
+    Screening(
+        Source.of(described), spread_keys(described), ScreenOptions(loadtune.Config()), 30
+    ).wait()
     print(f"\nThe screen takes {time.perf_counter() - began:.2f} s on the JPEGs.")

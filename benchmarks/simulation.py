@@ -10,7 +10,7 @@ import torch
 from benchmarks import timing
 from benchmarks.timing import Workload, print_head, print_row
 from loadtune import Config
-from loadtune.search import tuning
+from loadtune.search import offline as tuning
 from loadtune.system.machine import allowed_cores
 from tests import simulator
 from tests.simulated_call import call, worse_regret

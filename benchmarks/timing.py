@@ -13,10 +13,10 @@ from torch import nn
 
 import loadtune
 from loadtune import Config
-from loadtune.live import acquaintance
+from loadtune.live import dataset_memo
 from loadtune.pipeline.device import to_device
 from loadtune.records.config import loader_kwargs
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 
 Job = Callable[[], float]
 
@@ -69,7 +69,7 @@ class Workload:
 def forget_earlier_jobs() -> None:
     """Each run is a new job, which must screen and tune for itself."""
     gc.collect()
-    acquaintance.forget_all()
+    dataset_memo.forget_all()
 
 
 def train(

@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
+from loadtune.frameworks.unpacking import Request, unpacked
 from loadtune.pipeline.source import describe_work
-from loadtune.probe import cache as saved
+from loadtune.probe import reuse as saved
+from loadtune.probe.arguments import read_data
 from loadtune.probe.bench import search
 from loadtune.probe.budget import Budget
 from loadtune.probe.costs import measure_costs
-from loadtune.probe.crowding import try_fewer_threads
 from loadtune.probe.faster_step import time_compile, time_layout
 from loadtune.probe.probe import Probe
 from loadtune.probe.progress import Progress
-from loadtune.probe.request import read_data
 from loadtune.probe.screening import screen
-from loadtune.probe.state import process_kept
-from loadtune.probe.training import Training
-from loadtune.probe.unpacking import Request, unpacked
+from loadtune.probe.step.restore import process_kept
+from loadtune.probe.step.threads import try_fewer_threads
+from loadtune.probe.step.training import Training
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import finding
 from loadtune.records.options import (
@@ -37,10 +37,11 @@ from loadtune.records.options import (
 )
 from loadtune.records.record import Record
 from loadtune.result import Result
-from loadtune.search.notes import in_order
+from loadtune.search.explain.notes import in_order
 from loadtune.state.sandbox import WRITES_FILES
-from loadtune.system import devices, torch_internals
-from loadtune.system.gpu import open_nvml
+from loadtune.system import torch_internals
+from loadtune.system.accelerator import devices
+from loadtune.system.accelerator.gpu import open_nvml
 from loadtune.system.ranks import join_ranks
 
 # How long a rank waits for the others to call, however small the budget.
@@ -154,7 +155,8 @@ def autotune(
 
 
 def _tune(probe: Probe, try_compile: bool | None, cache: str | os.PathLike[str] | None) -> Record:
-    verdict, cache = screen(probe), cache if probe.ranks.rank == 0 else None
+    verdict = screen(probe)
+    cache = cache if probe.ranks.rank == 0 else None
     key = saved.cache_key(probe.space, verdict, probe.training.signature(), try_compile)
     reused = None if cache is None else saved.reuse(cache, key, probe.space)
     if record := probe.ranks.exchange(reused)[0]:

@@ -60,7 +60,7 @@ class Result:
 
         The twin delivers its batches on `device`. With none, they stay where they are made.
         """
-        from loadtune.live.apply import apply
+        from loadtune.frameworks.apply import apply
 
         return apply(self, target, device)
 

@@ -17,10 +17,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from loadtune.cache import decoding
-from loadtune.live import acquaintance
-from loadtune.search.controller import Controller
-from loadtune.system.fork import can_isolate
-from loadtune.system.start_methods import start_method
+from loadtune.live import dataset_memo
+from loadtune.search.online import Controller
+from loadtune.system.process.fork import can_isolate
+from loadtune.system.process.start_methods import start_method
 from tests.fake_gpu import FakeGpu
 from tests.simulator import MEASURED_JOBS, Host
 
@@ -136,7 +136,7 @@ def children():
 
 @pytest.fixture(autouse=True)
 def no_earlier_loader():
-    acquaintance.forget_all()
+    dataset_memo.forget_all()
     decoding._common.clear()
 
 

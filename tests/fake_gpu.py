@@ -225,7 +225,7 @@ class FakeGpu(Outside):
             "torch._C": {"_host_emptyCache": memory.empty_host_cache},
             "torch.autograd": {"backward": lambda *a, **k: self._backward(backward, *a, **k)},
             "pynvml": {"nvmlInit": no_driver},
-            "loadtune.system.capture": {"cuda_driver": lambda: driver},
+            "loadtune.system.accelerator.capture": {"cuda_driver": lambda: driver},
             "torch.accelerator": {
                 "is_available": self._is_available,
                 "current_accelerator": lambda **_: torch.device("cuda"),

@@ -9,13 +9,13 @@ from torch import nn
 
 import loadtune
 from loadtune.pipeline.source import Source, settings_of
-from loadtune.probe.checking import check
-from loadtune.probe.request import read_data
+from loadtune.probe.arguments import read_data
+from loadtune.probe.check import check
 from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.screen.keys import TrialKeys
-from loadtune.screen.screening import Screening, Terms
-from loadtune.system.start_methods import start_method
+from loadtune.screen.screening import Screening, ScreenOptions
+from loadtune.system.process.start_methods import start_method
 
 # For tests that any pick will do for: on a busy machine, the search may use all of its budget.
 BRIEF = 12 if start_method(None) == "fork" else 60
@@ -35,7 +35,7 @@ def screen(dataset, context=None, ignore=(), **arguments):
     loader = torch.utils.data.DataLoader(dataset, **{"batch_size": 4, **arguments})
     source = Source.of(loader, context)
     keys = [] if source.iterable else TrialKeys(loader).for_screen()
-    return Screening(source, keys, Terms(settings_of(loader), ignore), 90).wait()
+    return Screening(source, keys, ScreenOptions(settings_of(loader), ignore), 90).wait()
 
 
 def checked(dataset, **arguments):

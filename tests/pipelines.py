@@ -128,8 +128,8 @@ def assert_same_batches(make, config, count=3, **arguments):
 
 def store_of(loader):
     epochs = loader._loadtune
-    return store_in(epochs.monitor.added.holdings if epochs.monitor else epochs.holdings)
+    return store_in(epochs.monitor.added.resources if epochs.monitor else epochs.resources)
 
 
 def savings_of(loader):
-    return loader._loadtune.holdings.savings
+    return loader._loadtune.resources.savings

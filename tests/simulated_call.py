@@ -10,13 +10,13 @@ import torch
 import loadtune
 from loadtune.pipeline.readers import Reader
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.probe.readers import Fetching
+from loadtune.probe.trials.readers import Fetching
 from loadtune.records.record import Machine, SamplePart, Savings
 from loadtune.screen.evidence import Verdict
-from loadtune.search.statistics import EXCERPT_SECONDS
-from loadtune.system.failures import death_of
+from loadtune.search.model.statistics import EXCERPT_SECONDS
+from loadtune.system.process.failures import death_of
+from loadtune.system.process.workers import NOTHING, OutOfTime
 from loadtune.system.stopwatch import Cost
-from loadtune.system.workers import NOTHING, OutOfTime
 from tests import simulator
 from tests.samples import Numbers
 
@@ -152,12 +152,12 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
         # The simulator has no levers beneath the dataset.
         "loadtune.probe.screening._gains": lambda *_: None,
         "loadtune.probe.probe.look_at_machine": lambda *_, **__: machine,
-        "loadtune.probe.trials.trial_reader": reader,
+        "loadtune.probe.trials.runner.trial_reader": reader,
         "loadtune.measure.usage.Load": lambda running=(): load,
         "loadtune.measure.usage.memory_bytes": lambda pids: (None, world.worker_memory),
     }
     if host.gpu is None:
-        stand_ins["loadtune.system.devices.accelerator"] = lambda: None
+        stand_ins["loadtune.system.accelerator.devices.accelerator"] = lambda: None
     samples = world.batches * world.batch_size
     plain = torch.utils.data.TensorDataset(torch.zeros(1).expand(samples))
     with contextlib.ExitStack() as stack:

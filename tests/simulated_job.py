@@ -10,15 +10,15 @@ from unittest import mock
 import torch
 
 import loadtune
-import loadtune.live.tuner
+import loadtune.live.tuning.tuner
 from loadtune import Config
-from loadtune.live import acquaintance
+from loadtune.live import dataset_memo
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import batches_in_flight, loader_kwargs
 from loadtune.records.record import Machine
 from loadtune.screen.evidence import Verdict
-from loadtune.system.workers import NOTHING
+from loadtune.system.process.workers import NOTHING
 from tests import simulator
 from tests.simulated_call import screen_seconds
 
@@ -208,7 +208,7 @@ class Job:
 
 def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, **arguments):
     """The job, with the `seconds` that it took and its last loader's `result`."""
-    acquaintance.forget_all()
+    dataset_memo.forget_all()
     ranks = arguments.pop("ranks", 1)
     job = Job(world, config or Config(), live, seed, noise, **arguments)
     host, method = job.host, "spawn" if world.boot > 0.5 else "fork"
@@ -220,7 +220,7 @@ def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, 
         memory_free_bytes=world.memory // ranks,
     )
 
-    def plan_for(source, device, config, holdings=None):
+    def plan_for(source, device, config, resources=None):
         plan = Plan(source, config)
         workers = replace(plan, reader=lambda plan, seed: SimulatedReader(host, plan))
         return workers if config.num_workers else plan
@@ -228,7 +228,7 @@ def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, 
     def work_of(loader, source, **rest):
         return replace(describe(loader, source, **rest), batch_size=world.batch_size)
 
-    at_once = loadtune.live.tuner.LiveTuner._screen_at_once
+    at_once = loadtune.live.tuning.tuner.LiveTuner._screen_at_once
     describe = loadtune.pipeline.source.describe_work
     stand_ins = {
         "time.perf_counter": host.now,
@@ -237,14 +237,16 @@ def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, 
         "loadtune.system.stopwatch._queued_seconds": lambda: host.queued_seconds,
         "torch.cuda.is_initialized": lambda: False,
         "loadtune.levers.plan_for": plan_for,
-        "loadtune.live.background_screen.handles_held": lambda source: None,
-        "loadtune.live.tuner.LiveTuner._screen_at_once": lambda tuner, keys, seconds: at_once(
-            tuner, keys * (world.batch_size // _PARTS), seconds * _PARTS / world.batch_size
+        "loadtune.live.monitors.background_screen.handles_held": lambda source: None,
+        "loadtune.live.tuning.tuner.LiveTuner._screen_at_once": lambda tuner, keys, seconds: (
+            at_once(tuner, keys * (world.batch_size // _PARTS), seconds * _PARTS / world.batch_size)
         ),
         "loadtune.levers.check_batch": lambda *_: None,
-        "loadtune.live.background_screen.Screening": lambda *_: SimulatedScreen(host, hangs),
-        "loadtune.live.epochs.look_at_machine": lambda *_, **__: machine,
-        "loadtune.live.epochs.describe_work": work_of,
+        "loadtune.live.monitors.background_screen.Screening": lambda *_: SimulatedScreen(
+            host, hangs
+        ),
+        "loadtune.live.runtime.look_at_machine": lambda *_, **__: machine,
+        "loadtune.live.runtime.describe_work": work_of,
         "loadtune.system.limits.descriptors_free": lambda: None,
     }
     with contextlib.ExitStack() as stack:

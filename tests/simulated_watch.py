@@ -4,9 +4,9 @@ import math
 from statistics import fmean
 
 from loadtune import Config, levers
-from loadtune.measure.tally import Tally
+from loadtune.measure.worker_timings import WorkerTimings
 from loadtune.records.record import Costs, Machine, Work
-from loadtune.search import watched
+from loadtune.search import passive
 from loadtune.search.space import Space
 from tests import simulator
 
@@ -28,7 +28,7 @@ def space_of(world, own, **work):
 def advice(world, workers):
     """The settings, and the seconds that they are predicted to save."""
     own = Config(num_workers=workers)
-    epoch, tally = simulator.simulate_epoch(world, own), Tally(0)
+    epoch, tally = simulator.simulate_epoch(world, own), WorkerTimings(0)
     for cost in epoch["costs"][max(0, workers - 1) :] or epoch["costs"]:
         tally.add(cost)
     first = fmean(c.cpu + c.waiting for c in epoch["costs"][: max(1, workers)])
@@ -39,7 +39,7 @@ def advice(world, workers):
     step = max(step, world.busy or 0.0)
     on_cpu = world.step if world.step_on_cpu or world.busy else 0.0
     launch = world.step if (world.busy or 0.0) > world.step else None
-    seen = watched.Seen(
+    seen = passive.Seen(
         waited=max(0.0, (epoch["seconds"] - starting) / world.batches - step),
         receive=world.receive,
         costs=Costs(
@@ -54,8 +54,8 @@ def advice(world, workers):
         startup=starting or None,
         all_cores=world.cores,
     )
-    advisor = watched.advisor_for(space_of(world, own), seen, reading, True)
-    config = watched.advised(advisor)
+    advisor = passive.advisor_for(space_of(world, own), seen, reading, True)
+    config = passive.advised(advisor)
     return config, advisor.model.predict(own) - advisor.model.predict(config)
 
 

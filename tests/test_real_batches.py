@@ -8,7 +8,7 @@ import torch
 import loadtune
 from benchmarks.real import catalog
 from loadtune import Config, kernels
-from loadtune.rewiring.packing import exact_digest
+from loadtune.cache.samples.codec import exact_digest
 
 pytestmark = [
     pytest.mark.examples,

@@ -4,10 +4,11 @@ import sys
 import weakref
 from typing import NamedTuple
 
-from loadtune.cache import decoders, disks, memo
+from loadtune.cache import decoders, memo
 from loadtune.cache.admission import AdmissionPolicy, Counts, Progress, Verdict
-from loadtune.cache.disk_store import DiskStore
-from loadtune.cache.tally import Tally
+from loadtune.cache.counters import SharedCounters
+from loadtune.cache.store import local_disks
+from loadtune.cache.store.disk import DiskStore
 from loadtune.system import limits
 from loadtune.system.launchers import in_process_group, ranks_on_node
 
@@ -39,10 +40,10 @@ class Usage(NamedTuple):
 
 def default_size() -> int:
     """The most bytes that a cache takes by default. It is 0 where there is no local disk."""
-    folder = disks.local_folder()
+    folder = local_disks.local_folder()
     if folder is None:
         return 0
-    size = min(limits.memory_free() // _MEMORY_SHARE, disks.free_bytes(folder) // _DISK_SHARE)
+    size = min(limits.memory_free() // _MEMORY_SHARE, local_disks.free_bytes(folder) // _DISK_SHARE)
     # Ranks that are not in a process group cannot find each other's store.
     return size if in_process_group() else size // ranks_on_node()
 
@@ -53,7 +54,7 @@ class DecodeCache:
     def __init__(self, store: DiskStore, policy: AdmissionPolicy) -> None:
         self.policy = policy
         self.store = store
-        self._tally = Tally(len(decoders.NAMES))
+        self._tally = SharedCounters(len(decoders.NAMES))
 
     @classmethod
     def open(cls, size: int, samples: int | None, batch_size: int) -> "DecodeCache | None":
@@ -134,7 +135,7 @@ class DecodeCache:
 
 
 def _new_store(size: int) -> DiskStore:
-    folder = disks.local_folder()
+    folder = local_disks.local_folder()
     if folder is None or size <= 0:
         raise OSError("there is no room on a local disk")
     return DiskStore.create(folder, size)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import xxhash
 
 from loadtune.cache.admission import AdmissionPolicy, Counts, Verdict
-from loadtune.cache.disk_store import DiskStore, Entry
-from loadtune.cache.tally import Tally
+from loadtune.cache.counters import SharedCounters
+from loadtune.cache.store.disk import DiskStore, Entry
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _counting = threading.Lock()
 class Memo:
     """One decoder's use of the store, in one worker."""
 
-    def __init__(self, store: DiskStore, tally: Tally, policy: AdmissionPolicy) -> None:
+    def __init__(self, store: DiskStore, tally: SharedCounters, policy: AdmissionPolicy) -> None:
         self.store = store
         self.tally = tally
         self.policy = policy

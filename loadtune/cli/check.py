@@ -4,13 +4,13 @@ import argparse
 import sys
 from typing import Any
 
-from loadtune.cli.outputs import Outputs, complain
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import own_fault
 from loadtune.records.log import log
 from loadtune.records.options import check_budget, ignored_codes
 from loadtune.records.record import Record
 from loadtune.records.run import Saved
+from loadtune.report.outputs import Outputs, complain
 
 _EXIT_CODES = {True: 0, False: 1, None: 3}
 # The fewest that can repeat or corrupt each other.
@@ -20,7 +20,8 @@ _SETTINGS = ("batch_size", "num_workers", "persistent_workers", "multiprocessing
 
 def run(options: argparse.Namespace) -> int:
     outputs = Outputs(options)
-    ignore, budget = ignored_codes(options.ignore), check_budget(options.budget)
+    ignore = ignored_codes(options.ignore)
+    budget = check_budget(options.budget)
     try:
         with outputs.standard_output_kept_clear():
             record = _check(options, ignore, budget)
@@ -40,8 +41,8 @@ def _check(options: argparse.Namespace, ignore: tuple[str, ...], budget: float) 
     import torch
 
     from loadtune.cli.targets import load_data
-    from loadtune.probe.checking import check
-    from loadtune.probe.request import read_data
+    from loadtune.probe.arguments import read_data
+    from loadtune.probe.check import check
 
     data = load_data(options.target, options.image_size)
     given: dict[str, Any] = {n: v for n in _SETTINGS if (v := getattr(options, n)) is not None}

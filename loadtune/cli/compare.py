@@ -3,11 +3,11 @@
 import argparse
 import os
 
-from loadtune.cli.outputs import say
 from loadtune.records import storage
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Record
 from loadtune.report.comparison import render_comparison
+from loadtune.report.outputs import say
 
 
 def run(options: argparse.Namespace) -> int:

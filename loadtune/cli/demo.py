@@ -14,16 +14,19 @@ from torch import nn
 
 from loadtune.api import autotune
 from loadtune.cli.images import ImageFiles, training_transform
-from loadtune.cli.outputs import Outputs, say
 from loadtune.cli.photographs import CREDIT, write_crops
 from loadtune.cli.tune import report
 from loadtune.pipeline.device import to_device
 from loadtune.records.config import UNCHANGING, Config, label
-from loadtune.system import devices
+from loadtune.report.outputs import Outputs, say
+from loadtune.system.accelerator import devices
 
 # Sized so that the demo takes under a minute on 2 cores.
-_IMAGES, _STORED_SIZE, _CROP = 320, (800, 600), 48
-_BATCH_SIZE, _EPOCHS = 32, 8
+_IMAGES = 320
+_STORED_SIZE = (800, 600)
+_CROP = 48
+_BATCH_SIZE = 32
+_EPOCHS = 8
 
 
 def run(options: argparse.Namespace) -> int:

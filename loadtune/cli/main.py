@@ -10,13 +10,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from loadtune.cli.outputs import complain, say
 from loadtune.records.errors import LoadtuneError, describe_error, lacks_descriptors, printable
 from loadtune.records.log import log
 from loadtune.records.options import LEVERS
 from loadtune.records.version import __version__
+from loadtune.report.outputs import complain, say
 
-BAD_INPUT, INTERRUPTED = 2, 130
+BAD_INPUT = 2
+INTERRUPTED = 130
 _START_METHODS = ("fork", "spawn", "forkserver")
 
 _EXAMPLES = {
@@ -60,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _command(arguments: Sequence[str] | None) -> int:
-    parser, answer = build_parser(), io.StringIO()
+    parser = build_parser()
+    answer = io.StringIO()
     try:
         # argparse would lose --help to a full disk without a word.
         with contextlib.redirect_stdout(answer):
@@ -77,7 +79,8 @@ def _command(arguments: Sequence[str] | None) -> int:
     if getattr(options, "verbose", False):
         # Not through the root logger, which is the script's to set up.
         (handler := logging.StreamHandler()).setFormatter(_LogLine("loadtune: %(message)s"))
-        log.handlers, log.propagate = [handler], False
+        log.handlers = [handler]
+        log.propagate = False
         log.setLevel(logging.DEBUG)
     return importlib.import_module(f"loadtune.cli.{options.command}").run(options)
 

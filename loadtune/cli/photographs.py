@@ -15,11 +15,13 @@ _FILES = ("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg",
 
 def write_crops(folder: Path, count: int, size: tuple[int, int]) -> None:
     """One class folder for each photograph."""
-    data, draw = importlib.resources.files("skimage") / "data", random.Random(0)
+    data = importlib.resources.files("skimage") / "data"
+    draw = random.Random(0)
     photographs = [Image.open(str(data / name)).convert("RGB") for name in _FILES]
     for number in range(count):
         which = number % len(_FILES)
-        photograph, share = photographs[which], draw.uniform(0.6, 1.0)
+        photograph = photographs[which]
+        share = draw.uniform(0.6, 1.0)
         width, height = (int(side * share) for side in photograph.size)
         left = draw.randint(0, photograph.width - width)
         top = draw.randint(0, photograph.height - height)

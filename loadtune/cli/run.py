@@ -6,17 +6,17 @@ import os
 import sys
 from typing import Any
 
-from loadtune.cli import script
-from loadtune.cli.endings import Endings
-from loadtune.cli.journal import Journal
 from loadtune.cli.main import BAD_INPUT, INTERRUPTED
-from loadtune.cli.outputs import Outputs, own_stream
-from loadtune.cli.patching import Enough, LoaderPatch
-from loadtune.cli.peers import Peers
-from loadtune.cli.sites import Sites
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, cache_limit, ignored_codes, worker_limit
 from loadtune.records.run import Ending
+from loadtune.report.outputs import Outputs, own_stream
+from loadtune.run import script
+from loadtune.run.loaders import Sites
+from loadtune.run.patch import Enough, LoaderPatch
+from loadtune.run.ranks import Peers
+from loadtune.run.signals import Endings
+from loadtune.run.snapshots import Journal
 
 
 def run(options: argparse.Namespace) -> int:
@@ -26,8 +26,11 @@ def run(options: argparse.Namespace) -> int:
     if not command:
         raise LoadtuneError("Name the script to run: loadtune run train.py [its arguments]")
     program = (script.find_module if is_module else script.find_script)(command[0])
-    job, peers, own_pid = _job(options), Peers(), os.getpid()
-    outputs, sites = Outputs(options, peers.rank), Sites(command[0])
+    job = _job(options)
+    peers = Peers()
+    own_pid = os.getpid()
+    outputs = Outputs(options, peers.rank)
+    sites = Sites(command[0])
     journal = Journal(sites, outputs, peers, own_stream(2))
     endings = Endings(journal.end_abruptly, journal.snapshot)
 

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from loadtune.cli.outputs import Outputs
 from loadtune.records import storage
+from loadtune.report.outputs import Outputs
 
 
 def run(options: argparse.Namespace) -> int:

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from loadtune.cli.outputs import Outputs
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, check_budget, ignored_codes
 from loadtune.records.run import Saved
+from loadtune.report.outputs import Outputs
 from loadtune.result import Result, record_of
 
 _PASSED_ON = (
@@ -52,7 +52,7 @@ def _tune(options: argparse.Namespace) -> Result:
 
     from loadtune.api import autotune
     from loadtune.cli.targets import load_data, load_model
-    from loadtune.system import devices
+    from loadtune.system.accelerator import devices
 
     arguments: dict[str, Any] = {
         name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None

@@ -11,7 +11,7 @@ from typing import Any
 
 from loadtune.kernels import compiler
 from loadtune.kernels.kernel import Arguments, Function, Kernel
-from loadtune.system.patching import patch
+from loadtune.system.process.patching import patch
 
 # A compared call costs as much as 5 to 20 others, so these add 2% to 7% to a kernel's time. The
 # interval is prime, so that the calls of a sample take turns at being compared.

@@ -135,7 +135,8 @@ def _rows_offset() -> int:
     It looks at an image over a buffer of ours, and follows no pointer until the fields around it
     are as expected: width and height, no palette, `image8`, no `image32`, and `image`.
     """
-    width, height = 37, 3
+    width = 37
+    height = 3
     buffer = ctypes.create_string_buffer(width * height)
     core = _module().core.map_buffer(buffer, (width, height), "raw", 0, ("L", 0, 1))
     fields = ctypes.string_at(_structure(core), _STRUCTURE_BYTES)

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 # Pillow's weights are integers with this many bits after the point.
 PRECISION = 22
 # The numbers of `Image.Resampling`, and how many pixels each filter reaches to either side.
-LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING = 1, 2, 3, 4, 5
+LANCZOS = 1
+BILINEAR = 2
+BICUBIC = 3
+BOX = 4
+HAMMING = 5
 REACH = {LANCZOS: 3.0, BILINEAR: 1.0, BICUBIC: 2.0, BOX: 0.5, HAMMING: 1.0}
 
 

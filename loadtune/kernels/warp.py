@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 
 # The numbers of `Image.Transform`, and how many coefficients each takes.
-_AFFINE, _PERSPECTIVE = 0, 2
+_AFFINE = 0
+_PERSPECTIVE = 2
 _COEFFICIENTS = {_AFFINE: 6, _PERSPECTIVE: 8}
 # Far above real images. Pillow reports sizes that it cannot allocate.
 _LONGEST = 2**15

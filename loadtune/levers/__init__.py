@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from loadtune.cache import decoding, room
+from loadtune.cache import decoding
+from loadtune.cache.samples.trial import CacheTrial
+from loadtune.cache.store import budget
 from loadtune.levers.across_epochs import AcrossEpochs
 from loadtune.levers.channels_last import ChannelsLast
 from loadtune.levers.compile import Compile
@@ -24,14 +26,13 @@ from loadtune.levers.sample_cache import SampleCache
 from loadtune.levers.threads import Threads
 from loadtune.levers.workers import Workers
 from loadtune.pipeline.forecast import can_guess
-from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.samplers import inner_sampler
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config, is_allowed
 from loadtune.records.log import log
 from loadtune.records.record import Machine, Savings, Work
-from loadtune.rewiring.rehearsal import Rehearsal
 from loadtune.search.space import Space
 from loadtune.system import limits, torch_internals
 
@@ -61,27 +62,28 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
     space.misfits = {lever.field: why for lever in unfit if (why := lever.why_not(job))}
     space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
-    space.claimed_bytes = room.claimed()
+    space.claimed_bytes = budget.claimed()
     space.decode_room = decoding.default_size()
-    space.cache_sharers = room.sharers(job.is_sharded)
+    space.cache_sharers = budget.sharers(job.is_sharded)
     return space
 
 
-def rehearsal_for(space: Space, *, advises: bool) -> Rehearsal | None:
+def cache_trial_for(space: Space, *, advises: bool) -> CacheTrial | None:
     """For the levers that are offered; if it `advises`, also for those that are not allowed."""
-    work, is_offered = space.work, SampleCache.field in space.offered
+    work = space.work
+    is_offered = SampleCache.field in space.offered
     has_epochs = work.epoch_count > 1 or not (work.epochs or work.steps)
     caches = has_epochs and (is_offered or (advises and SampleCache.field in space.locked))
     finishes = FinishOnDevice.field in space.offered
-    return Rehearsal(caches, finishes, is_offered) if caches or finishes else None
+    return CacheTrial(caches, finishes, is_offered) if caches or finishes else None
 
 
-def rehearsal_of(config: Config, job: Job) -> Rehearsal | None:
+def cache_trial_of(config: Config, job: Job) -> CacheTrial | None:
     caches, finishes = (
         bool(vars(config)[lever.field]) and lever.fits(job)
         for lever in (SampleCache(), FinishOnDevice())
     )
-    return Rehearsal(caches, finishes) if caches or finishes else None
+    return CacheTrial(caches, finishes) if caches or finishes else None
 
 
 def misfits(config: Config, job: Job, savings: Savings) -> dict[str, str]:
@@ -103,9 +105,12 @@ def note_step_draws(space: Space) -> None:
 
 
 def plan_for(
-    source: Source, device: torch.device | None, config: Config, holdings: Holdings | None = None
+    source: Source,
+    device: torch.device | None,
+    config: Config,
+    resources: LoaderResources | None = None,
 ) -> Plan:
-    plan = Plan(source, config, device, holdings=holdings or Holdings())
+    plan = Plan(source, config, device, resources=resources or LoaderResources())
     for lever in LEVERS:
         plan = lever.install(plan) if getattr(config, lever.field) else plan
     return plan

@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Plan, Savings, Space
-from loadtune.pipeline.keys import Feed, Request
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan, Savings, Space
+from loadtune.pipeline.keys import Request, RequestQueue
 from loadtune.pipeline.readers import MakeReader, ReaderWrapper
 from loadtune.pipeline.source import Halting
 from loadtune.records.config import DEFAULT_PREFETCH, batches_in_flight
 from loadtune.records.findings import Finding
-from loadtune.state.graph import HELD, Graph
-from loadtune.state.watch import Watch
+from loadtune.state.graph.walk import HELD, Graph
+from loadtune.state.watch import StateWatch
+from loadtune.system.process.workers import SharedFlag
 from loadtune.system.snapshot import is_generator
-from loadtune.system.workers import SharedFlag
 
 # What holds values that another process can change, out of any watch's sight.
 _SHARING = ("multiprocessing", "ctypes", "_ctypes", "mmap")
@@ -33,7 +33,8 @@ class AcrossEpochs(Lever):
         if not job.source.in_order:
             return "with in_order=False, the next epoch's batches could overtake this one's"
         for node in Graph.of(job.source, HELD).nodes:
-            path, item = node.path, node.item
+            path = node.path
+            item = node.item
             if is_generator(item):
                 return f"a wrong guess would use up draws from {path}"
             if any(str(k.__module__).startswith(_SHARING) for k in type(item).__mro__):
@@ -54,17 +55,18 @@ class AcrossEpochs(Lever):
     def install(self, plan: Plan) -> Plan:
         return replace(plan, reader=partial(_Ahead, plan.reader), keeps_reader=True)
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         return parts._replace(overlaps=True, persists=True)
 
 
-class _Endless(Feed):
+class _Endless(RequestQueue):
     """An epoch's requests, and then those that are guessed for the next."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._depth = plan, batches_in_flight(plan.config) or 2 * plan.config.threads
-        self._watch: Watch | None = None
-        self.real: Feed | None = None
+        self._plan = plan
+        self._depth = batches_in_flight(plan.config) or 2 * plan.config.threads
+        self._watch: StateWatch | None = None
+        self.real: RequestQueue | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -76,7 +78,8 @@ class _Endless(Feed):
     def __next__(self) -> Request:
         if self.real is None or (keys := self.real.keys).is_held:
             raise StopIteration
-        request, forecast = next(self.real, None), keys.forecast
+        request = next(self.real, None)
+        forecast = keys.forecast
         if forecast is not None and self.stream is None:
             self.stream = forecast.stream()
         if request is not None:
@@ -95,9 +98,9 @@ class _Endless(Feed):
         if self._unsent is None and keys and keys.forecast and keys.peek() is None:
             self._unsent = deque(keys.forecast.guess(self._depth))
             if self._unsent and (self._watch is None or self._watch.changes()):
-                self._watch = Watch(Graph.of(self._plan.source), has_modes=False)
+                self._watch = StateWatch(Graph.of(self._plan.source), has_modes=False)
 
-    def is_borne_out_by(self, feed: Feed) -> bool:
+    def is_borne_out_by(self, feed: RequestQueue) -> bool:
         """If so, the guesses are now outstanding there."""
         if self._watch is not None and self._watch.changes():
             return False
@@ -124,12 +127,14 @@ class _Ahead(ReaderWrapper):
 
     def __init__(self, make: MakeReader, plan: Plan, seed: Any) -> None:
         self._halted = SharedFlag(plan.source.method)
-        self._endless, self._has_threads = _Endless(plan), bool(plan.config.threads)
+        self._endless = _Endless(plan)
+        self._has_threads = bool(plan.config.threads)
         if plan.config.num_workers:
             plan = replace(plan, source=Halting(**vars(plan.source), halted=self._halted))
-        self.inner, self._is_at_rest = make(plan, seed), False
+        self.inner = make(plan, seed)
+        self._is_at_rest = False
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self._feed = feed
         if not self._is_at_rest:
             self._restart()
@@ -138,7 +143,8 @@ class _Ahead(ReaderWrapper):
             self.hand_out()
 
     def hand_out(self) -> None:
-        endless, forecast = self._endless, self._feed.keys.forecast
+        endless = self._endless
+        forecast = self._feed.keys.forecast
         if endless.sent:
             is_hit = endless.is_borne_out_by(self._feed)
             if forecast is not None:
@@ -165,7 +171,8 @@ class _Ahead(ReaderWrapper):
         super().close(grace)
 
     def _guess_again_if_needed(self) -> None:
-        endless, forecast = self._endless, self._feed.keys.forecast
+        endless = self._endless
+        forecast = self._feed.keys.forecast
         if forecast is None:
             return
         if endless.sent and forecast.stream() != endless.stream:

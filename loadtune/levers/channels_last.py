@@ -1,6 +1,6 @@
 """`channels_last`: convolutions keep channels innermost. `Result.apply(model)` installs it."""
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever
 
 
 class ChannelsLast(Lever):
@@ -15,7 +15,7 @@ class ChannelsLast(Lever):
         """It is offered only once a probe has timed it, and found the same output."""
         return False
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         timed = model.layout
         assert timed is not None
         step = parts.step * timed.step / max(timed.plain_step, 1e-12)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Space
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Space
 from loadtune.records.findings import Finding, finding
 from loadtune.records.units import count, percent, seconds
-from loadtune.search.statistics import TIE
+from loadtune.search.model.statistics import TIE
 
 # Even a model of two layers takes longer than this to compile from cold.
 LEAST_COMPILE_SECONDS = 10.0
@@ -27,7 +27,7 @@ class Compile(Lever):
         """It was timed in one way only."""
         return not config.compile or space.compiled_with.items() <= vars(config).items()
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         timed = model.compilation
         assert timed is not None
         step = parts.step * timed.compiled_step / max(timed.eager_step, 1e-12)

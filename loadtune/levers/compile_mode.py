@@ -1,6 +1,6 @@
 """`compile_mode`: the compiled step is replayed as CUDA graphs."""
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Space
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Space
 from loadtune.records.config import COMPILE_MODES
 from loadtune.records.record import Costs, Work
 
@@ -22,7 +22,7 @@ class CompileMode(Lever):
     def values(self, base: Config, space: Space) -> list[str]:
         return [space.compiled_with[self.field]] if base.compile else []
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         """The compiled step was timed in this mode."""
         return parts
 

@@ -11,9 +11,9 @@ from typing import TypeVar
 from loadtune.cache.admission import CLOSED
 from loadtune.cache.decoding import DecodeCache, default_size
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
-from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
-from loadtune.pipeline.holdings import Holdings
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
 from loadtune.pipeline.keys import Request
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records import units
 from loadtune.records.findings import Finding, finding
@@ -49,16 +49,16 @@ class DecodeCaching(WorkerLever):
         return size if size >= _MIB else 0
 
     def install(self, plan: Plan) -> Plan:
-        cache = plan.holdings.kept(DecodeCache, partial(_open_cache, plan))
+        cache = plan.resources.kept(DecodeCache, partial(_open_cache, plan))
         return plan if cache is None else plan.with_hook(_Decoders(cache))
 
-    def was_used(self, holdings: Holdings, space: Space) -> bool:
-        cache = holdings.get(DecodeCache)
+    def was_used(self, resources: LoaderResources, space: Space) -> bool:
+        cache = resources.get(DecodeCache)
         usage = cache and cache.usage()
         return usage is not None and bool(usage.hits or usage.admitted_bytes)
 
-    def usage(self, holdings: Holdings) -> Finding | None:
-        cache = holdings.get(DecodeCache)
+    def usage(self, resources: LoaderResources) -> Finding | None:
+        cache = resources.get(DecodeCache)
         if cache is None or not (usage := cache.usage()).hits + usage.misses:
             return None
         calls = usage.hits + usage.misses
@@ -70,8 +70,8 @@ class DecodeCaching(WorkerLever):
             message += f" It takes no more, because {usage.stopped}."
         return finding("decode-cache", message, hits=usage.hits, calls=calls, bytes=cache.used)
 
-    def discount(self, savings: Savings, holdings: Holdings, model: CostModel) -> Savings:
-        cache = holdings.get(DecodeCache)
+    def discount(self, savings: Savings, resources: LoaderResources, model: CostModel) -> Savings:
+        cache = resources.get(DecodeCache)
         usage = cache and cache.usage()
         if usage is None or usage.stopped or not usage.batches:
             return savings
@@ -83,8 +83,10 @@ class DecodeCaching(WorkerLever):
         saved = share * savings.plain
         return replace(savings, plain=savings.plain - saved, miss=max(0.0, savings.miss - saved))
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
-        gains, work, cpu = model.gains, model.work, model.costs.batch_cpu
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
+        gains = model.gains
+        work = model.work
+        cpu = model.costs.batch_cpu
         samples = work.samples or work.batches * (work.batch_size or 1)
         hits = min(1.0, config.decode_cache / max(1, samples * gains.decoded_bytes))
         return parts._replace(
@@ -113,14 +115,16 @@ class _Decoders(LibraryPatches):
 
 
 def _open_cache(plan: Plan) -> DecodeCache | None:
-    source, holdings, config = plan.source, plan.holdings, plan.config
+    source = plan.source
+    resources = plan.resources
+    config = plan.config
     size = config.decode_cache
-    if holdings.is_trial:
+    if resources.is_trial:
         return DecodeCache.private(size)
     # A result may come from a machine with more room.
     size = min(size, default_size())
-    if holdings.max_cache is not None:
-        size = min(size, holdings.max_cache - config.sample_cache)
+    if resources.max_cache is not None:
+        size = min(size, resources.max_cache - config.sample_cache)
     if size <= 0:
         return None
     return DecodeCache.open(size, length_of(source.dataset), source.batch_size or 1)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from loadtune.levers.lever import CostModel, Job, Lever, Parts, Plan, Space
+from loadtune.levers.lever import BatchCosts, CostModel, Job, Lever, Plan, Space
 from loadtune.records.config import Config, readers
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 
 
 class DevicePrefetch(Lever):
@@ -24,5 +24,5 @@ class DevicePrefetch(Lever):
         # With no reader beside the loop, the next batch is never there to be copied early.
         return [True] if base.pin_memory and readers(base) else []
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         return parts._replace(copy=max(0.0, model.costs.pinned_copy - parts.step))

@@ -8,10 +8,10 @@ from typing import Any
 
 from loadtune import kernels
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
-from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
-from loadtune.pipeline.holdings import Holdings
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Plan, Savings, Space
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.records.record import WorkerGains
-from loadtune.system import patching
+from loadtune.system.process import patching
 
 # Measured: what kernels leave of the time that turning an image into normalised floats takes.
 _TAIL_SHARE = 0.25
@@ -26,30 +26,30 @@ class FastKernels(WorkerLever):
         return gains.kernels_save > 0
 
     def install(self, plan: Plan) -> Plan:
-        holdings = plan.holdings
+        resources = plan.resources
         # A flag for each kernel, which a worker sets once it has had a use for it.
-        wanted = holdings.kept(
+        wanted = resources.kept(
             self.field, partial(multiprocessing.RawArray, "B", len(kernels.NAMES))
         )
-        names = _names(wanted) | set(holdings.gains.kernels if holdings.gains else ())
+        names = _names(wanted) | set(resources.gains.kernels if resources.gains else ())
         if plan.source.method == "fork":
             # Workers inherit them, and so do not compile again in each epoch.
             kernels.prepare(names)
             patching.list_modules()
         return plan.with_hook(_Kernels(wanted, names))
 
-    def was_used(self, holdings: Holdings, space: Space) -> bool:
-        wanted = holdings.get(self.field)
+    def was_used(self, resources: LoaderResources, space: Space) -> bool:
+        wanted = resources.get(self.field)
         return wanted is not None and bool(_names(wanted))
 
-    def discount(self, savings: Savings, holdings: Holdings, model: CostModel) -> Savings:
+    def discount(self, savings: Savings, resources: LoaderResources, model: CostModel) -> Savings:
         if savings.tail is None:
             return savings
         if model.work.device == "cpu":
             return replace(savings, tail=None, why_not_finished="workers finish images as quickly")
         return replace(savings, tail=_TAIL_SHARE * savings.tail)
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         gains = model.gains
         saved = gains.share(gains.kernels_save) * model.costs.batch_cpu
         return parts._replace(

@@ -2,9 +2,9 @@
 
 from torch.utils.data import default_collate
 
-from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Savings, Space
+from loadtune.cache.samples.batches import is_batchwise
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
 from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
-from loadtune.rewiring.batches import is_batchwise
 
 
 class FinishOnDevice(RewiringLever):
@@ -36,9 +36,10 @@ class FinishOnDevice(RewiringLever):
         fits = self.fits(Job(plan.source, None, plan.device))
         return rewired(plan, None, finishes=True) if fits else plan
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         savings = model.savings
-        share, on_host = savings.byte_share, model.work.device == "cpu"
+        share = savings.byte_share
+        on_host = model.work.device == "cpu"
         saved = for_a_batch(savings.tail or 0.0, savings, model)
         saved = min(0.9 * parts.cpu, saved + (1 - share) * collating_seconds(model))
         finishing = on_host * savings.finishing * (model.work.batch_size or 1)

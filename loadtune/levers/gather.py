@@ -3,8 +3,8 @@
 import statistics
 from dataclasses import replace
 
-from loadtune.levers.lever import CostModel, Job, Lever, Parts, Plan, Space
-from loadtune.pipeline.rows import RowFetcher
+from loadtune.levers.lever import BatchCosts, CostModel, Job, Lever, Plan, Space
+from loadtune.pipeline.fetch.rows import RowFetcher
 from loadtune.records import units
 from loadtune.records.config import Config, kind_of
 from loadtune.records.findings import Finding, finding
@@ -29,7 +29,7 @@ class Gather(Lever):
     def values(self, base: Config, space: Space) -> list[bool]:
         return [] if kind_of(base) else [True]
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         seen = [trial.batch_cpu_seconds or 0.0 for trial in model.trials_of(self.field)]
         return parts._replace(cpu=statistics.median(seen or [parts.cpu * _SHARE]), wait=0.0)
 

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from loadtune.levers.lever import Config, CostModel, Lever, Savings, Space
 from loadtune.levers.sample_cache import keeps_all_work
-from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.hooks import Hook
 from loadtune.pipeline.keys import Request
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source
 from loadtune.records.config import DEFAULT_PREFETCH, in_workers, without
 from loadtune.records.findings import Finding
 from loadtune.records.record import Pick, Record, WorkerGains
-from loadtune.search.notes import in_order
+from loadtune.search.explain.notes import in_order
 
 T = TypeVar("T")
 
@@ -34,15 +34,15 @@ class WorkerLever(Lever):
         """Its value for workers that start before anything has been measured."""
         return True
 
-    def was_used(self, holdings: Holdings, space: Space) -> bool:
-        """Whether it has had anything to do for the loader with these `holdings`."""
+    def was_used(self, resources: LoaderResources, space: Space) -> bool:
+        """Whether it has had anything to do for the loader with these `resources`."""
         raise NotImplementedError
 
-    def usage(self, holdings: Holdings) -> Finding | None:
+    def usage(self, resources: LoaderResources) -> Finding | None:
         """What it has done for that loader, if there is more to say."""
         return None
 
-    def discount(self, savings: Savings, holdings: Holdings, model: CostModel) -> Savings:
+    def discount(self, savings: Savings, resources: LoaderResources, model: CostModel) -> Savings:
         """`savings` were measured without this lever. Takes out what it saves by itself."""
         return savings
 
@@ -74,8 +74,8 @@ def put_beneath(space: Space) -> None:
 class LeverUsage:
     """What the levers beneath a live loader's workers have done. It outlasts what they hold."""
 
-    def __init__(self, holdings: Holdings, space: Space) -> None:
-        self._holdings = holdings
+    def __init__(self, resources: LoaderResources, space: Space) -> None:
+        self._holdings = resources
         self._space = space
         self._used: set[str] = set()
         self._findings: dict[str, Finding] = {}
@@ -90,7 +90,8 @@ class LeverUsage:
 
     def discounted(self, model: CostModel) -> CostModel:
         """A model of later epochs, in which other levers gain only what these leave to gain."""
-        space, before = self._space, self._space.savings
+        space = self._space
+        before = self._space.savings
         if before is None or not before.plain:
             return model
         savings = before

@@ -8,14 +8,14 @@ from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import Hazard
-from loadtune.records.projection import Parts
+from loadtune.records.projection import BatchCosts
 from loadtune.records.record import Savings
-from loadtune.search.cost_model import CostModel
 from loadtune.search.lever import SearchLever
+from loadtune.search.model.cost_model import CostModel
 from loadtune.search.space import Space
 
 # A lever's file finds here all that its methods take.
-__all__ = ["Config", "CostModel", "Job", "Lever", "Parts", "Plan", "Savings", "Space"]
+__all__ = ["BatchCosts", "Config", "CostModel", "Job", "Lever", "Plan", "Savings", "Space"]
 
 
 class Job(NamedTuple):

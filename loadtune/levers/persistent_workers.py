@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from loadtune.levers.lever import Config, CostModel, Lever, Parts, Plan, Space
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Lever, Plan, Space
 
 
 class PersistentWorkers(Lever):
@@ -28,5 +28,5 @@ class PersistentWorkers(Lever):
         )
         return not drops or any(h.harmful and self.field in h.rules_out for h in space.hazards)
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         return parts._replace(persists=True)

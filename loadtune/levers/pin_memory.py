@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Plan
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan
 from loadtune.records.findings import Hazard, finding
 from loadtune.state.summary import differing, summarise
-from loadtune.system import devices, torch_internals
+from loadtune.system import torch_internals
+from loadtune.system.accelerator import devices
 
 
 class PinMemory(Lever):
@@ -34,7 +35,7 @@ class PinMemory(Lever):
     def install(self, plan: Plan) -> Plan:
         return replace(plan, pins=devices.can_pin(devices.accelerator()))
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         pinned = model.costs.pinned_copy
         if not parts.readers:
             # The loop does the pinning itself.

@@ -1,6 +1,6 @@
 """`prefetch_factor`: how many batches each worker makes ahead."""
 
-from loadtune.levers.lever import CostModel, Lever, Parts, Space
+from loadtune.levers.lever import BatchCosts, CostModel, Lever, Space
 from loadtune.records.config import DEFAULT_PREFETCH, Config, batches_in_flight
 
 
@@ -18,6 +18,7 @@ class PrefetchFactor(Lever):
     def is_worth_trying(self, config: Config, model: CostModel) -> bool:
         return model.uneven or (config.prefetch_factor or 0) <= DEFAULT_PREFETCH
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
-        (share, seconds), depth = model.tail, batches_in_flight(config)
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
+        share, seconds = model.tail
+        depth = batches_in_flight(config)
         return parts._replace(in_flight=depth, slow_share=share, slow_seconds=seconds)

@@ -7,14 +7,15 @@ from functools import partial
 
 import torch
 
-from loadtune.levers.lever import Config, CostModel, Job, Lever, Parts, Plan, Savings, Space
-from loadtune.pipeline.rows import RowFetcher
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan, Savings, Space
+from loadtune.pipeline.fetch.rows import RowFetcher
 from loadtune.pipeline.source import Source
 from loadtune.records import units
 from loadtune.records.config import kind_of, readers
 from loadtune.records.findings import Finding, finding
 from loadtune.screen.tensors import plain_tensors
-from loadtune.system import devices, torch_internals
+from loadtune.system import torch_internals
+from loadtune.system.accelerator import devices
 
 # Of what is free beside the step's peak. The rest is for evaluation, and for fragmentation.
 _MOST_OF_FREE = 0.5
@@ -49,10 +50,10 @@ class Resident(Lever):
     def install(self, plan: Plan) -> Plan:
         if plan.device is None or plain_tensors(plan.source) is None:
             return plan
-        copies = plan.holdings.kept(self.field, partial(_Copies, plan))
+        copies = plan.resources.kept(self.field, partial(_Copies, plan))
         return replace(plan, fetcher=partial(_ResidentFetcher, copies), pins=False)
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         seen = [trial.batch_cpu_seconds or 0.0 for trial in model.trials_of(self.field)]
         upload = (model.costs.copy or 0.0) * (model.work.epoch_batches or 1)
         parts = parts._replace(cpu=statistics.median(seen or [parts.cpu * _SHARE]), wait=0.0)
@@ -79,15 +80,16 @@ class _Copies:
 
     def __init__(self, plan: Plan) -> None:
         assert plan.device is not None
-        self.device, self._on_lapse = plan.device, plan.holdings.on_lapse
+        self.device = plan.device
+        self._on_lapse = plan.resources.on_lapse
         self._copies: list[torch.Tensor] = []
         self._of: list[tuple[int, int]] = []
         self._originals: Sequence[torch.Tensor] = ()
-        self._steps_left = 0 if plan.holdings.is_trial else _STEPS_TO_PEAK
+        self._steps_left = 0 if plan.resources.is_trial else _STEPS_TO_PEAK
         self._has_failed = False
         # Whatever torch caches from here on is what the step needs.
         torch.cuda.empty_cache()
-        if plan.holdings.is_trial:
+        if plan.resources.is_trial:
             self.of(plain_tensors(plan.source) or ())
 
     def of(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -97,7 +99,9 @@ class _Copies:
             self._steps_left -= 1
         elif now != self._of and not self._has_failed:
             replaced = sum(copy.nbytes for copy in self._copies)
-            self._copies, self._of, self._originals = [], now, tensors
+            self._copies = []
+            self._of = now
+            self._originals = tensors
             if _has_room(tensors, self.device, replaced):
                 self._copies = [tensor.to(self.device) for tensor in tensors]
             else:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from loadtune.levers.in_workers import WorkerLever
-from loadtune.levers.lever import Config, CostModel, Job, Parts, Plan, Space
-from loadtune.pipeline.buffer_channel import LEAST_BYTES, BufferChannel
-from loadtune.pipeline.holdings import Holdings
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Space
+from loadtune.pipeline.channels.buffer_channel import LEAST_BYTES, BufferChannel
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.records.record import WorkerGains
 
 # What is left of sending and receiving a batch. A rough figure, until a trial has run.
@@ -33,10 +33,10 @@ class ReuseBuffers(WorkerLever):
         channel = partial(BufferChannel, config.num_workers, config.prefetch_factor or 0)
         return replace(plan, channel=channel)
 
-    def was_used(self, holdings: Holdings, space: Space) -> bool:
+    def was_used(self, resources: LoaderResources, space: Space) -> bool:
         return _has_large_batches(space)
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         return parts._replace(send=_SHARE * parts.send, receive=_SHARE * parts.receive)
 
 

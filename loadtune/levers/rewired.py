@@ -3,19 +3,20 @@
 from dataclasses import replace
 from functools import partial
 
-from loadtune.cache.store import Store
+from loadtune.cache.samples.batches import is_batchwise
+from loadtune.cache.samples.dataset import BatchwiseFetcher, CachedFetcher, CacheSetup
+from loadtune.cache.store.memory import Store
+from loadtune.cache.transforms.user_lines import place_of_reading
 from loadtune.levers.lever import Config, CostModel, Job, Lever, Plan, Savings, Space
-from loadtune.pipeline.channel import PIPED_BYTES
+from loadtune.pipeline.channels.channel import PIPED_BYTES
 from loadtune.records.config import DEFAULT_PREFETCH, kind_of
 from loadtune.records.findings import Finding
-from loadtune.rewiring.batches import is_batchwise
-from loadtune.rewiring.places import place_of_reading
-from loadtune.rewiring.reading import BatchwiseFetcher, RewiredFetcher, Rewiring
 from loadtune.screen.tensors import plain_tensors
-from loadtune.search.uncached import IN_MEMORY, NO_INDEX, located
+from loadtune.search.explain.uncached import IN_MEMORY, NO_INDEX, located
 
 # Round figures: stacking samples into fresh memory.
-_COLLATED_BYTES_PER_SECOND, _COLLATING_SECONDS = 3e9, 3e-6
+_COLLATED_BYTES_PER_SECOND = 3e9
+_COLLATING_SECONDS = 3e-6
 
 
 class RewiringLever(Lever):
@@ -40,12 +41,12 @@ class RewiringLever(Lever):
 
 
 def rewired(plan: Plan, store: Store | None, finishes: bool) -> Plan:
-    holdings = plan.holdings
-    lessons = (holdings.savings or Savings()).lessons
-    make = partial(Rewiring, lessons, store, finishes, remakes=not holdings.is_trial)
-    rewiring = holdings.kept((Rewiring, store, finishes), make)
-    fetcher = partial(BatchwiseFetcher if is_batchwise(plan.source) else RewiredFetcher, rewiring)
-    plan = replace(plan, fetcher=fetcher, for_threads=rewiring.for_threads)
+    resources = plan.resources
+    lessons = (resources.savings or Savings()).lessons
+    make = partial(CacheSetup, lessons, store, finishes, remakes=not resources.is_trial)
+    setup = resources.kept((CacheSetup, store, finishes), make)
+    fetcher = partial(BatchwiseFetcher if is_batchwise(plan.source) else CachedFetcher, setup)
+    plan = replace(plan, fetcher=fetcher, for_threads=setup.for_threads)
     return replace(plan, finishes=finishes, piped_bytes=PIPED_BYTES)
 
 

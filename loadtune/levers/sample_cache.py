@@ -5,32 +5,34 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loadtune.cache import room
-from loadtune.cache.store import Store
-from loadtune.levers.lever import Config, CostModel, Parts, Plan, Savings, Space
+from loadtune.cache.samples.entries import REMAKE_EVERY
+from loadtune.cache.samples.notices import NoticeBoard
+from loadtune.cache.store import budget
+from loadtune.cache.store.memory import Store
+from loadtune.levers.lever import BatchCosts, Config, CostModel, Plan, Savings, Space
 from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
 from loadtune.levers.workers import memory_needed
-from loadtune.pipeline.holdings import Holdings
-from loadtune.pipeline.keys import Feed
+from loadtune.pipeline.keys import RequestQueue
 from loadtune.pipeline.readers import MakeReader, ReaderWrapper
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import length_of
 from loadtune.records import units
 from loadtune.records.findings import finding
 from loadtune.records.log import log
 from loadtune.records.record import Work
-from loadtune.rewiring.entries import REMAKE_EVERY
-from loadtune.rewiring.notices import NoticeBoard
-from loadtune.search.uncached import located
-from loadtune.state.cells import ANY_KEY, shortest_path
-from loadtune.state.graph import Graph
-from loadtune.state.watch import Watch
+from loadtune.search.explain.uncached import located
+from loadtune.state.graph.cells import ANY_KEY, shortest_path
+from loadtune.state.graph.walk import Graph
+from loadtune.state.watch import StateWatch
 from loadtune.system.machine import look_at_machine
 
 _MIB = 2**20
 # An entry's name, its lengths and its share of the index.
 _ENTRY_BYTES = 128
 # Rules of thumb: a few samples give only a rough mean, and pages that are not written cost nothing.
-_ROOM_IF_ALIKE, _ROOM_IF_VARIED, _SPARE_BYTES = 1.05, 2.0, 8 * _MIB
+_ROOM_IF_ALIKE = 1.05
+_ROOM_IF_VARIED = 2.0
+_SPARE_BYTES = 8 * _MIB
 # Where the dataset has no length, the index is sized for this many.
 _ASSUMED_ENTRIES = 2**20
 # Batches for each core that keep it busy, as torch's own prefetch_factor does.
@@ -55,7 +57,8 @@ class SampleCache(RewiringLever):
         return None
 
     def values(self, base: Config, space: Space) -> list[int]:
-        work, savings = space.work, space.savings
+        work = space.work
+        savings = space.savings
         if savings is None or work.epoch_count < 2 or not self.builds_on(base, space):
             return []
         if base.num_workers and not base.persistent_workers:
@@ -72,20 +75,23 @@ class SampleCache(RewiringLever):
         return [size] if size > 2 * savings.kept_bytes else []
 
     def install(self, plan: Plan) -> Plan:
-        cache = plan.holdings.kept(self.field, partial(_Cache, plan))
+        cache = plan.resources.kept(self.field, partial(_Cache, plan))
         if cache.store is None:
             return plan
         plan = rewired(plan, cache.store, plan.finishes)
-        savings = plan.holdings.savings or Savings()
+        savings = plan.resources.savings or Savings()
         if plan.config.num_workers > _CROWD * cache.cores and savings.hit_wait < (savings.hit or 0):
             plan = replace(plan, warm_depth=_CROWD * cache.cores + 1)
-        if plan.holdings.is_trial:
+        if plan.resources.is_trial:
             return plan
         return replace(plan, reader=partial(_CacheInvalidator, cache, plan.reader))
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
-        savings, work, hits = model.savings, model.work, share_of_hits(config, model)
-        collating, size = collating_seconds(model), work.batch_size or 1
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
+        savings = model.savings
+        work = model.work
+        hits = share_of_hits(config, model)
+        collating = collating_seconds(model)
+        size = work.batch_size or 1
         hit = for_a_batch(savings.hit or 0.0, savings, model) + collating
         storing = for_a_batch(savings.miss - savings.plain, savings, model)
         # Where the dataset reads whole batches, a whole batch is made again.
@@ -105,7 +111,8 @@ class SampleCache(RewiringLever):
 
 def keeps_all_work(space: Space) -> bool:
     """Whether it is allowed, and would leave the readers of a long job nothing to make."""
-    savings, cache = space.savings, SampleCache()
+    savings = space.savings
+    cache = SampleCache()
     if savings is None or not savings.is_whole or cache.field not in space.offered:
         return False
     if space.work.epoch_count < _MANY_EPOCHS or space.stateful_finding():
@@ -119,7 +126,8 @@ def bytes_for_all(work: Work, savings: Savings) -> int:
 
 def share_of_hits(config: Config, model: CostModel) -> float:
     """Over the later epochs. An epoch that draws only some of the samples fills it slowly."""
-    work, later = model.work, max(1, model.work.epoch_count - 1)
+    work = model.work
+    later = max(1, model.work.epoch_count - 1)
     drawn = min(1.0, work.batches * (work.batch_size or 1) * model.cache_sharers / _samples(work))
     seen = 1 - (1 - drawn) * (1 - (1 - drawn) ** later) / (drawn * later)
     kept = min(seen, config.sample_cache / bytes_for_all(work, model.savings))
@@ -131,8 +139,8 @@ def _samples(work: Work) -> int:
     return work.samples or work.batches * (work.batch_size or 1)
 
 
-def store_in(holdings: Holdings) -> Store | None:
-    cache = holdings.get(SampleCache.field)
+def store_in(resources: LoaderResources) -> Store | None:
+    cache = resources.get(SampleCache.field)
     return cache and cache.store
 
 
@@ -140,24 +148,30 @@ class _Cache:
     """A loader's store, and a watch on the word that its dataset does not change."""
 
     def __init__(self, plan: Plan) -> None:
-        source, holdings, config = plan.source, plan.holdings, plan.config
-        savings, entries = holdings.savings or Savings(), length_of(source.dataset)
-        size, entries = config.sample_cache, entries or _ASSUMED_ENTRIES
-        self._dataset, self._on_lapse = source.dataset, holdings.on_lapse
+        source = plan.source
+        resources = plan.resources
+        config = plan.config
+        savings = resources.savings or Savings()
+        entries = length_of(source.dataset)
+        size = config.sample_cache
+        entries = entries or _ASSUMED_ENTRIES
+        self._dataset = source.dataset
+        self._on_lapse = resources.on_lapse
         self.cores = math.ceil(look_at_machine(source.method).cores)
-        self._watch: Watch | None = None
-        self._scratch, self._version = set[str](), 0
+        self._watch: StateWatch | None = None
+        self._scratch = set[str]()
+        self._version = 0
         self.store: Store | None
-        if holdings.is_trial:
+        if resources.is_trial:
             self.store = Store.create(size, entries)
             return
-        size = size if holdings.max_cache is None else min(size, holdings.max_cache)
+        size = size if resources.max_cache is None else min(size, resources.max_cache)
         reserved = memory_needed(
             config, source.method, savings.sample_bytes * (source.batch_size or 1)
         )
-        is_shared = holdings.is_sharded and savings.fingerprint
+        is_shared = resources.is_sharded and savings.fingerprint
         name = f"{type(source.dataset).__name__} {entries} {savings.fingerprint}"
-        self.store = room.claim(size, entries, reserved, name if is_shared else None)
+        self.store = budget.claim(size, entries, reserved, name if is_shared else None)
         if self.store is None:
             self._on_lapse(finding("cache-stopped", "There is no room for the sample cache."))
         else:
@@ -169,7 +183,7 @@ class _Cache:
             return
         if self._watch is None:
             graph = Graph({"dataset": self._dataset}, skipped=self._scratch)
-            self._watch = Watch(graph, has_modes=False)
+            self._watch = StateWatch(graph, has_modes=False)
         elif changes := self._watch.changes(paced=paced):
             path = shortest_path(changes)
             NoticeBoard(self.store).post(stop=f"The loop has changed {path}, which reading uses.")
@@ -198,7 +212,7 @@ class _CacheInvalidator(ReaderWrapper):
         self._has_threads = plan.config.threads > 0
         self.inner = make(plan, seed)
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self._cache.check_dataset(paced=False)
         super().begin(feed)
 

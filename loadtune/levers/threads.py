@@ -12,22 +12,23 @@ from typing import Any
 
 import torch
 
-from loadtune.levers.lever import CostModel, Job, Lever, Parts, Space
-from loadtune.pipeline.keys import Feed, Request
+from loadtune.levers.lever import BatchCosts, CostModel, Job, Lever, Space
+from loadtune.pipeline.keys import Request, RequestQueue
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.source import failure_of
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, kind_of
 from loadtune.records.errors import describe_error
-from loadtune.system import devices
-from loadtune.system.failures import Failure, ReaderLost
+from loadtune.system.accelerator import devices
+from loadtune.system.process.failures import Failure, ReaderLost
+from loadtune.system.process.workers import NOTHING
 from loadtune.system.stopwatch import Cost, Stopwatch
-from loadtune.system.workers import NOTHING
 
 # Steps of a half or less: a thread too many costs little.
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 # Round figures for CPython's executor: handing a thread a task, and starting one.
-_TASK_SECONDS, _START_SECONDS = 3e-5, 2e-4
+_TASK_SECONDS = 3e-5
+_START_SECONDS = 2e-4
 # As many as two of torch's workers keep.
 _LEAST_BATCHES_AHEAD = 4
 
@@ -47,7 +48,7 @@ class Threads(Lever):
     def values(self, base: Config, space: Space) -> tuple[int, ...]:
         return () if kind_of(base) else _COUNTS
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         count = config.threads
         tasks = min(count, model.work.batch_size or 1) * _TASK_SECONDS
         parts = parts._replace(readers=count, threaded=True, send=tasks, receive=tasks)
@@ -62,11 +63,13 @@ class _Batch:
     """One batch, while threads read its parts."""
 
     def __init__(self, request: Request, parts: int) -> None:
-        self.request, self.is_wanted = request, True
+        self.request = request
+        self.is_wanted = True
         self.samples: list[Any] = [None] * parts
         self.failures: dict[int, Failure] = {}
         self.costs: list[Cost] = []
-        self.lock, self.ready = threading.Lock(), threading.Event()
+        self.lock = threading.Lock()
+        self.ready = threading.Event()
         self.fetched: FetchedBatch | None = None
         self.fault: BaseException | None = None
 
@@ -91,7 +94,7 @@ class _ThreadReader(Reader):
         self._pending: deque[_Batch] = deque()
         self._parts_ahead = 0
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self._drop_pending()
         self._feed = feed
         self._fill()
@@ -157,13 +160,15 @@ class _ThreadReader(Reader):
             batch.ready.set()
 
     def _finish(self, batch: _Batch) -> FetchedBatch:
-        number, keys = batch.request.number, batch.request.keys
+        number = batch.request.number
+        keys = batch.request.keys
         cpu = time.thread_time()
         fetched = FetchedBatch(number, None, batch.costs[0])
         if batch.failures:
             fetched.failure = batch.failures[min(batch.failures)]
             return fetched
-        parts, batch.samples = batch.samples, []
+        parts = batch.samples
+        batch.samples = []
         try:
             samples = [sample for part in parts for sample in part] if self._splits else parts[0]
             fetched.batch = self._source.collate(samples, keys)

@@ -4,24 +4,28 @@ import math
 from bisect import bisect
 from dataclasses import replace
 
-from loadtune.levers.lever import CostModel, Lever, Parts, Space
+from loadtune.levers.lever import BatchCosts, CostModel, Lever, Space
 from loadtune.pipeline.readers import Plan, WorkerReader
 from loadtune.records import units
 from loadtune.records.config import Config, batches_in_flight, sends_as_torch
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Machine, Trial
-from loadtune.search.observations import near, shards_in
+from loadtune.search.model.observations import near, shards_in
 
 # Steps of a quarter or less, from 4 up.
 _COUNTS = (*range(1, 8), *range(8, 20, 2), *range(20, 40, 4), *range(40, 64, 8))
 _COUNTS += (*range(64, 128, 16), 128, 160, 192, 256)
 
 # Round figures from Linux machines. They stand until the screen or a trial has measured its own.
-_FORK_SECONDS, _SPAWN_SECONDS = 0.02, 2.0
-_FORKED_BYTES, _SPAWNED_BYTES = 20 * 2**20, 300 * 2**20
-_HANDOVER_SECONDS, _SENT_BYTES_PER_SECOND = 0.0004, 2e9
+_FORK_SECONDS = 0.02
+_SPAWN_SECONDS = 2.0
+_FORKED_BYTES = 20 * 2**20
+_SPAWNED_BYTES = 300 * 2**20
+_HANDOVER_SECONDS = 0.0004
+_SENT_BYTES_PER_SECOND = 2e9
 # The pipes of a worker and its queue; and room for the script's own files.
-_DESCRIPTORS_PER_WORKER, _SPARE_DESCRIPTORS = 5, 16
+_DESCRIPTORS_PER_WORKER = 5
+_SPARE_DESCRIPTORS = 16
 _SCRIPTS_SHARE = 0.5
 
 
@@ -34,7 +38,8 @@ class Workers(Lever):
         return replace(plan, reader=WorkerReader)
 
     def values(self, base: Config, space: Space) -> list[int]:
-        cores, batches = math.ceil(space.machine.cores), space.work.batches
+        cores = math.ceil(space.machine.cores)
+        batches = space.work.batches
         counts = {*_COUNTS, cores, cores - 1, space.baseline.num_workers}
         counts |= {hazard.max_workers or 0 for hazard in space.hazards}
         counts |= {space.work.max_workers or 0, space.room_for or 0}
@@ -45,7 +50,9 @@ class Workers(Lever):
         return sorted(count for count in counts | {fitting} if count in every)
 
     def objection(self, config: Config, space: Space, headroom: float) -> Finding | None:
-        machine, workers, batch = space.machine, config.num_workers, space.work.batch_bytes or 0
+        machine = space.machine
+        workers = config.num_workers
+        batch = space.work.batch_bytes or 0
         # The loop holds one batch while it takes the next.
         in_flight = min(batches_in_flight(config) + 2, space.work.batches + 1)
         own = max(
@@ -77,14 +84,16 @@ class Workers(Lever):
                 return finding(code, message, workers=workers, needed=needed, free=free)
         return None
 
-    def predict(self, parts: Parts, config: Config, model: CostModel) -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         key = (self.field, config.num_workers, config.pin_memory)
         if key not in model.memo:
             model.memo[key] = self._predict(parts, config.num_workers, config.pin_memory, model)
         return model.memo[key]
 
-    def _predict(self, parts: Parts, count: int, pinned: bool, model: CostModel) -> Parts:
-        costs, machine, whole = model.costs, model.machine, model.trials_of(self.field)
+    def _predict(self, parts: BatchCosts, count: int, pinned: bool, model: CostModel) -> BatchCosts:
+        costs = model.costs
+        machine = model.machine
+        whole = model.trials_of(self.field)
         every = [*whole, *model.sampled]
         unit = _FORK_SECONDS if machine.start_method == "fork" else _SPAWN_SECONDS
         unit = unit if costs.startup is None else costs.startup / _startup_units(2, machine)
@@ -103,7 +112,8 @@ class Workers(Lever):
         wait = near(count, every, lambda trial: trial.batch_wait_seconds, parts.wait)
         alike = [trial for trial in whole if trial.config.pin_memory == pinned]
         receive = near(count, alike or whole, lambda t: t.receive_seconds, _HANDOVER_SECONDS)
-        storage, readers = model.storage_pace(count), min(count, model.work.batches)
+        storage = model.storage_pace(count)
+        readers = min(count, model.work.batches)
         if model.work.iterable and (shards := max(map(shards_in, whole), default=0)):
             # The epoch lasts as long as the worker with the most shards takes.
             readers = max(1, round(shards / math.ceil(shards / readers)))

@@ -9,15 +9,15 @@ import torch
 
 from loadtune import levers
 from loadtune.cache.decoding import DecodeCache
-from loadtune.live.acquaintance import acquaintance_with
+from loadtune.live.dataset_memo import memo_of
 from loadtune.live.guards.dropped import DroppedWorkersGuard
 from loadtune.live.guards.isolation import WorkerIsolation
 from loadtune.live.guards.shared_state import SharedStateGuard
 from loadtune.live.guards.terms import GuardTerms
 from loadtune.live.guards.threads import ThreadStateGuard
 from loadtune.live.transform_seeds import TransformSeeding
-from loadtune.pipeline.holdings import Holdings
 from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.seeding import SAME_SEED
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.switching import Pace
@@ -28,12 +28,12 @@ from loadtune.state.modes import Modes
 
 
 def job_plan(
-    source: Source, device: torch.device | None, config: Config, holdings: Holdings
+    source: Source, device: torch.device | None, config: Config, resources: LoaderResources
 ) -> Plan:
     """The plan for a real job's batches, with no guard."""
-    plan = levers.plan_for(source, device, config, holdings)
-    if (cache := holdings.get(DecodeCache)) is not None:
-        acquaintance_with(source.dataset).decoded = cache.store
+    plan = levers.plan_for(source, device, config, resources)
+    if (cache := resources.get(DecodeCache)) is not None:
+        memo_of(source.dataset).decoded = cache.store
     return plan.with_hook(TransformSeeding())
 
 
@@ -46,11 +46,11 @@ class AddedReaders:
         asked: Config,
         on_harm: Callable[[Hazard], None],
         ignore: tuple[str, ...],
-        holdings: Holdings,
+        resources: LoaderResources,
         piped_bytes: int = 0,
     ) -> None:
         self.device = device
-        self.holdings = holdings
+        self.resources = resources
         self.terms = GuardTerms(on_harm, ignore, asked.num_workers)
         self._piped_bytes = piped_bytes
         self.pace = Pace()
@@ -69,7 +69,7 @@ class AddedReaders:
         **changes: Any,
     ) -> Plan:
         """`as_run` is `config` with any levers that are on beneath it."""
-        plan = job_plan(source, self.device, as_run or config, self.holdings)
+        plan = job_plan(source, self.device, as_run or config, self.resources)
         plan = replace(plan, config=config, **changes)
         terms = self.terms
         if config.num_workers and config.num_workers <= terms.own_workers:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from loadtune.live import fitting
-from loadtune.live.epochs import Epochs, Options
 from loadtune.live.pinned import Fallback
+from loadtune.live.runtime import LoaderRuntime, Options
 from loadtune.pipeline.source import Source
 from loadtune.records.config import ABOUT, Config, loader_kwargs
 from loadtune.records.errors import LoadtuneError
@@ -25,8 +25,8 @@ from loadtune.records.options import (
 from loadtune.records.record import Record
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
-from loadtune.search.notes import in_order
-from loadtune.system import devices
+from loadtune.search.explain.notes import in_order
+from loadtune.system.accelerator import devices
 from loadtune.system.machine import look_at_machine
 from loadtune.system.torch_internals import OwnIterator
 
@@ -40,7 +40,8 @@ class _Report:
         """The report so far."""
         if loader is None:
             return self  # type: ignore[return-value]
-        given, epochs = loader._loadtune_result, loader._loadtune
+        given = loader._loadtune_result
+        epochs = loader._loadtune
         if given is None:
             return Result(epochs.record(loader))
         if not (epochs.pinned and epochs.pinned.notes):
@@ -98,7 +99,8 @@ class DataLoader(OwnIterator[T_co]):
     ) -> None:
         given = _load(config)
         target = None if device is None else devices.parse_device(device)
-        allow, ignore = allowed_levers(allow), ignored_codes(ignore)
+        allow = allowed_levers(allow)
+        ignore = ignored_codes(ignore)
         delivers_to = target or fitting.implied_device(given)
         pinned = None if given is None else fitting.for_device(given, delivers_to)
         result = given if isinstance(given, Result) else None
@@ -128,7 +130,8 @@ class DataLoader(OwnIterator[T_co]):
             in_order=in_order,
             **settings,
         )
-        (epochs, steps), max_cache = job_length(epochs, steps), cache_limit(max_cache)
+        epochs, steps = job_length(epochs, steps)
+        max_cache = cache_limit(max_cache)
         # Lightning rebuilds a loader from the attributes that are named as its parameters, or by
         # replaying each `setattr`.
         public = {"config": given, "allow": allow, "device": target, "ignore": ignore}
@@ -145,7 +148,8 @@ class DataLoader(OwnIterator[T_co]):
             options = replace(options, savings=fitting.known_savings(result, dataset))
             options = replace(options, epochs=epochs or (None if steps else record.work.epochs))
         self._loadtune_context = None if has_workers else multiprocessing_context
-        self._loadtune, self._loadtune_result = Epochs(options), result
+        self._loadtune = LoaderRuntime(options)
+        self._loadtune_result = result
         self._loadtune.loader_made(self)
         if result is not None:
             _warn_if_foreign(record_of(result), Source.of(self))
@@ -176,7 +180,7 @@ class DataLoader(OwnIterator[T_co]):
         return super().__getstate__() | {"_loadtune": self._loadtune.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _loadtune=Epochs(state["_loadtune"]))
+        vars(self).update(state, _loadtune=LoaderRuntime(state["_loadtune"]))
 
     @property
     def worker_init_fn(self) -> Any:
@@ -203,7 +207,8 @@ def _load(config: Any) -> Result | Config | None:
 
 
 def _warn_if_foreign(record: Record, source: Source) -> None:
-    then, now = record.machine, look_at_machine(source.method)
+    then = record.machine
+    now = look_at_machine(source.method)
     pairs = {
         "batch size": (record.work.batch_size, source.batch_size),
         "CPU": (then.cpu, now.cpu),

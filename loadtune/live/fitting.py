@@ -18,10 +18,10 @@ from loadtune.records.record import Pick, Record, Savings
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of, was_tuned_on
 from loadtune.screen.keys import TrialKeys
-from loadtune.screen.screening import Screening, Terms
+from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import WRITES_FILES
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 from loadtune.system.rng import may_borrow_rngs
 
 # Rule of thumb: a rehearsal that takes longer has hung.
@@ -100,7 +100,8 @@ def known_savings(result: Result, dataset: Any) -> Savings | None:
 
 def _verified(config: Config, record: Record, dataset: Any) -> Config:
     """A stream's samples depend on the worker count, which holds only where it was checked."""
-    work, own = record.work, record.baseline.num_workers
+    work = record.work
+    own = record.baseline.num_workers
     if not isinstance(dataset, torch.utils.data.IterableDataset) or config.num_workers <= own:
         return config
     is_same = work.iterable and work.dataset == type(dataset).__qualname__
@@ -115,10 +116,10 @@ def _verified(config: Config, record: Record, dataset: Any) -> Config:
 
 
 def rehearse(loader: Any, job: Job, config: Config, ignore: tuple[str, ...]) -> Savings:
-    if (rehearsal := levers.rehearsal_of(config, job)) is None:
+    if (cache_trial := levers.cache_trial_of(config, job)) is None:
         return Savings()
-    terms = Terms(
-        Config(), ignore, reads_here=may_borrow_rngs(), rehearsal=rehearsal, only_rehearses=True
+    terms = ScreenOptions(
+        Config(), ignore, reads_here=may_borrow_rngs(), cache_trial=cache_trial, only_rehearses=True
     )
     try:
         # The keys are in a cycle, which would keep a dropped loader's workers and cache.

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loadtune.live.monitor import TimedEpoch
-from loadtune.live.resume.order import Order
-from loadtune.live.resume.place import Place
+from loadtune.live.monitors.monitor import TimedEpoch
+from loadtune.live.resume.map_style import MapEpoch
+from loadtune.live.resume.progress import EpochProgress
 from loadtune.pipeline.stage import Stage
 from loadtune.records.errors import LoadtuneError
 
@@ -20,11 +20,16 @@ class EpochIterator:
         stage: Stage,
         sized: Any,
         timed: TimedEpoch | None,
-        place: Place,
+        place: EpochProgress,
         on_first: Callable[[], None] | None = None,
     ) -> None:
-        self._stage, self._sized, self._timed, self._place = stage, sized, timed, place
-        self._pid, self._on_first, self._was_stopped = os.getpid(), on_first, False
+        self._stage = stage
+        self._sized = sized
+        self._timed = timed
+        self._place = place
+        self._pid = os.getpid()
+        self._on_first = on_first
+        self._was_stopped = False
 
     def __iter__(self) -> "EpochIterator":
         return self
@@ -35,16 +40,18 @@ class EpochIterator:
     def __getattr__(self, name: str) -> Any:
         """Code that looks inside torch's iterator finds it, where that is what runs."""
         own = vars(self)
-        return getattr(None if isinstance(own.get("_place"), Order) else own.get("_sized"), name)
+        return getattr(None if isinstance(own.get("_place"), MapEpoch) else own.get("_sized"), name)
 
     def __next__(self) -> Any:
-        place, timed = self._place, self._timed
+        place = self._place
+        timed = self._timed
         if self._was_stopped:
             raise LoadtuneError("This epoch was ended by close(). Call iter(loader) for another.")
         if not place.is_open:
             raise StopIteration
         if self._on_first is not None:
-            on_first, self._on_first = self._on_first, None
+            on_first = self._on_first
+            self._on_first = None
             on_first()
             if timed is not None:
                 timed.meter.skip()
@@ -52,7 +59,7 @@ class EpochIterator:
             timed.before_batch()
         if (fetched := next(self._stage, None)) is None:
             self._end(complete=True)
-            if isinstance(place, Order) and place.keys.sampler_error is not None:
+            if isinstance(place, MapEpoch) and place.keys.sampler_error is not None:
                 raise place.keys.sampler_error
             raise StopIteration
         place.delivered(fetched)
@@ -78,8 +85,10 @@ class EpochIterator:
         """A loop that goes on must not take the epoch for complete."""
         self._was_stopped = self._was_stopped or self._place.is_open
         self._end(complete=False)
-        self._stage, self._timed, self._on_first = Stage(), None, None
-        self._sized = self._sized if isinstance(self._place, Order) else None
+        self._stage = Stage()
+        self._timed = None
+        self._on_first = None
+        self._sized = self._sized if isinstance(self._place, MapEpoch) else None
 
     def _end(self, complete: bool) -> None:
         if self._place.is_open and self._pid == os.getpid():

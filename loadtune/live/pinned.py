@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from loadtune.live.added import AddedReaders
-from loadtune.live.monitor import warn_of_lapse
-from loadtune.pipeline.channel import SMALL_BYTES
-from loadtune.pipeline.holdings import Holdings
+from loadtune.live.monitors.monitor import warn_of_lapse
+from loadtune.pipeline.channels.channel import SMALL_BYTES
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.switching import Switch
 from loadtune.records.config import (
@@ -45,7 +45,8 @@ class Fallback(NamedTuple):
     @classmethod
     def of(cls, record: Record) -> "Fallback":
         seconds = record.costs.batch_cpu + record.costs.batch_wait if record.costs else 0.0
-        unsafe, plain = record.baseline if errors(record) else None, record.stock.config
+        unsafe = record.baseline if errors(record) else None
+        plain = record.stock.config
         return cls(record.baseline, unsafe, seconds, without(plain, on_trust(plain, record)))
 
 
@@ -65,16 +66,19 @@ class Pinned:
         fallback: Fallback,
         device: torch.device | None,
         ignore: tuple[str, ...],
-        holdings: Holdings,
+        resources: LoaderResources,
     ) -> None:
-        self.config, (self.asked, unsafe, batch_seconds, _) = config, fallback
+        self.config = config
+        self.asked, unsafe, batch_seconds, _ = fallback
         self.home = config if self.asked == unsafe else self.asked
-        self.notes, self._ignore, self._failures = list[Finding](), ignore, 0
+        self.notes = list[Finding]()
+        self._ignore = ignore
+        self._failures = 0
         self._switch: Callable[[], Switch | None] = lambda: None
         on_harm = partial(Pinned._heed, weakref.proxy(self))
-        holdings.on_lapse = partial(Pinned.lapse, weakref.proxy(self))
+        resources.on_lapse = partial(Pinned.lapse, weakref.proxy(self))
         # Small tensors would be copied out of shared memory anyway, and nothing is timed here.
-        self.added = AddedReaders(device, self.asked, on_harm, ignore, holdings, SMALL_BYTES)
+        self.added = AddedReaders(device, self.asked, on_harm, ignore, resources, SMALL_BYTES)
         self.added.pace.slowest = batch_seconds
 
     def start_epoch(self, source: Source) -> Switch:
@@ -89,10 +93,11 @@ class Pinned:
         if cause.code in self._ignore and cause.code != "cache-stopped":
             return
         log.debug("Back to %s for good: %s", label(self.home), cause.message)
-        self.config, self.notes = self.home, [*self.notes[-1:], cause]
+        self.config = self.home
+        self.notes = [*self.notes[-1:], cause]
         if switch := self._switch():
             switch.config = self.home
-        self.added.holdings.clear()
+        self.added.resources.clear()
 
     def _heed(self, hazard: Hazard) -> None:
         self.go_home(hazard.finding)
@@ -113,5 +118,6 @@ class Pinned:
 
     def note_failure(self, config: Config, reason: str, cause: str | None = None) -> None:
         if self.config != self.home:
-            self.notes, self._failures = [fell_back(config, reason, cause)], self._failures + 1
+            self.notes = [fell_back(config, reason, cause)]
+            self._failures = self._failures + 1
             self.config = self.home if self._failures == _MOST_FAILURES else self.config

@@ -7,8 +7,8 @@ a pass that finds a generator as an earlier pass found it takes that pass's seed
 from collections.abc import Iterable
 from typing import Any
 
-from loadtune.live.acquaintance import acquaintance_with, last_seedings
-from loadtune.pipeline.fetcher import DRAWN
+from loadtune.live.dataset_memo import last_seedings, memo_of
+from loadtune.pipeline.fetch.map_style import DRAWN
 from loadtune.pipeline.keys import Repeat
 from loadtune.pipeline.seeding import WORKER_SEEDED
 from loadtune.pipeline.source import length_of
@@ -18,13 +18,15 @@ from loadtune.system import twisters
 from loadtune.system.rng import GENERATOR_NAMES, TORCH, may_borrow_rngs
 
 # Rules of thumb. A loop may take turns with many seeds; each request carries the workers' ones.
-_MOST_REMEMBERED, _MOST_SENT = 1024, 12
+_MOST_REMEMBERED = 1024
+_MOST_SENT = 12
 
 
 def remember(dataset: Any, seedings: Iterable[Seeding]) -> None:
     """Takes those of a loaded state. One that a generator is in right now proves nothing, unless
     it has been seen twice: any script that seeds once at its start comes to it again."""
-    history, now = _History(dataset), twisters.fingerprints()
+    history = _History(dataset)
+    now = twisters.fingerprints()
     for seeding in seedings:
         if seeding["is_repeated"] or seeding["fingerprint"] != now[seeding["generator"]]:
             history.add(seeding)
@@ -43,7 +45,7 @@ class _History:
     the pass that makes this then becomes."""
 
     def __init__(self, dataset: Any) -> None:
-        self._own = acquaintance_with(dataset).seedings
+        self._own = memo_of(dataset).seedings
         kind = type(dataset).__qualname__, length_of(dataset)
         self.earlier = [*self._own.values(), *last_seedings.pop(kind, ())]
         self.latest: list[Seeding] = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 
 # More would sharpen nothing.
 _ENOUGH_CALLS = 500
@@ -28,12 +28,17 @@ def time_calls(
     calls: a host could queue a minute's work in that time."""
     devices.synchronize(device)
     each = itertools.cycle(batches)
-    began, cpu, calls, group, launch = time.perf_counter(), time.process_time(), 0, 1, 0.0
+    began = time.perf_counter()
+    cpu = time.process_time()
+    calls = 0
+    group = 1
+    launch = 0.0
     while group and calls < _ENOUGH_CALLS:
         for batch in itertools.islice(each, group):
             call(batch)
         launch = launch if calls else time.perf_counter() - began
         devices.synchronize(device)
-        calls, took = calls + group, time.perf_counter() - began
+        calls = calls + group
+        took = time.perf_counter() - began
         group = max(0, min(4 * calls, round((seconds - took) * calls / max(took, 1e-9))))
     return Pace(took / calls, (time.process_time() - cpu) / calls, launch)

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from loadtune.system import devices, torch_internals
+from loadtune.system import torch_internals
+from loadtune.system.accelerator import devices
 
 # These are rules of thumb. Three is the fewest with a median.
 _REPEATS = 3
@@ -84,7 +85,8 @@ def _busy_when_held(
         torch_internals.hold_stream(int(cycles))
         start = event_on(device)
         step()
-        was_held, queued_at = not start.query(), time.perf_counter()
+        was_held = not start.query()
+        queued_at = time.perf_counter()
         span = _seconds_between(start, event_on(device))
         if was_held or time.perf_counter() - queued_at > BACKLOG * span:
             spans.append(span)
@@ -122,7 +124,8 @@ def profiled_seconds(events: Iterable[Any], index: int) -> float:
         and event.device_index == index
         and not event.is_user_annotation
     )
-    total, reached = 0.0, float("-inf")
+    total = 0.0
+    reached = float("-inf")
     for start, end in spans:
         total += max(0.0, end - max(start, reached))
         reached = max(reached, end)

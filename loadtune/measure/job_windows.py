@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from loadtune.measure.meter import Meter, Timing
-from loadtune.measure.rhythm import Rhythm
 from loadtune.measure.step_timeline import StepTimeline
+from loadtune.measure.sync_detector import SyncDetector
 from loadtune.measure.window import Window
 from loadtune.records.config import Config, batches_in_flight, readers
 from loadtune.records.projection import scored
@@ -27,12 +27,16 @@ class JobWindows:
     """
 
     def __init__(self, work: Work, in_step: bool = False) -> None:
-        self.work, self.length, self.step_cpu = work, SHORTEST_SECONDS, 0.0
+        self.work = work
+        self.length = SHORTEST_SECONDS
+        self.step_cpu = 0.0
         self.startups: dict[Config, float] = {}
-        self.rhythm, self.timeline = Rhythm(), StepTimeline()
+        self.sync_detector = SyncDetector()
+        self.timeline = StepTimeline()
         # The host's part of a step, where the device goes on alone for longer.
         self._launch: float | None = None
-        self._in_step, self._least_step = in_step, math.inf
+        self._in_step = in_step
+        self._least_step = math.inf
         self._window = Window(Config(), work.batches)
         self.restart(Config())
 
@@ -45,17 +49,23 @@ class JobWindows:
         """Forgets the window so far."""
         if config != self._window.config:
             self.timeline.loop_changed()
-        self._window, self._from_start = Window(config, self.work.batches), from_start
+        self._window = Window(config, self.work.batches)
+        self._from_start = from_start
         # A trial's workers begin with the loop. These may have had time to fill their queue.
         self._window.first = min(batches_in_flight(config), 2 * config.num_workers) or 1
-        self._seconds, self._total, self._epochs, self._batches = 0.0, 0.0, 0, 0
+        self._seconds = 0.0
+        self._total = 0.0
+        self._epochs = 0
+        self._batches = 0
         self._has_paused = self._began_at_wait = False
 
     def fit(self, work: Work) -> None:
         """The epoch has another length, which may hold more workers or fewer."""
-        old, self.work = self._window, work
+        old = self._window
+        self.work = work
         self._window = Window(old.config, work.batches)
-        self._window.timings, self._window.first = old.timings, old.first
+        self._window.timings = old.timings
+        self._window.first = old.first
 
     def epoch_started(self, config: Config) -> None:
         if not (self._from_start and self._epochs and config == self._window.config):
@@ -66,10 +76,12 @@ class JobWindows:
         config = timing.config
         if config is not self._window.config and config != self._window.config:
             self.restart(config)
-        window, kind = self._window, self.rhythm.kind_of(timing)
+        window = self._window
+        kind = self.sync_detector.kind_of(timing)
         window.timings.append(timing)
         if kind == "pause":
-            timing.step, timing.step_cpu = self.rhythm.usual, self.step_cpu
+            timing.step = self.sync_detector.usual
+            timing.step_cpu = self.step_cpu
             if not self._has_paused:
                 # The queue filled meanwhile. If pauses are frequent, that is how this loop runs.
                 self._begin_after(len(window.timings) + batches_in_flight(config))
@@ -82,7 +94,7 @@ class JobWindows:
         if (count := window.timed) <= 0:
             return None
         self._seconds += timing.wait + timing.step
-        can_end = kind == "wait" if self.rhythm.period else not count % window.unit
+        can_end = kind == "wait" if self.sync_detector.period else not count % window.unit
         if self._seconds < self.length or not can_end or self._is_short_epoch():
             return None
         slow = self._seconds > count * _SLOW_BATCH_SECONDS
@@ -90,15 +102,18 @@ class JobWindows:
             return None
         trial = self._trial()
         self.restart(config)
-        self._window.first, self._began_at_wait = 0, kind == "wait"
+        self._window.first = 0
+        self._began_at_wait = kind == "wait"
         return trial
 
     def epoch_ended(self, config: Config, meter: Meter, counts: bool) -> Trial | None:
         """An epoch `counts` if the loop took about as much of it as `work` says."""
-        window, trial = self._window, None
+        window = self._window
+        trial = None
         is_whole = self._from_start and bool(window.timings) and config == window.config
         if is_whole and (counts or self._epochs):
-            self._epochs, self._batches = self._epochs + counts, self._batches + meter.delivered
+            self._epochs = self._epochs + counts
+            self._batches = self._batches + meter.delivered
             self._total += meter.closing
             self._epoch_seconds = self._total * self.work.batches / self._batches
             if self._total < self.length / 2 or not counts:
@@ -116,29 +131,33 @@ class JobWindows:
     def _is_only_evidence(self, config: Config) -> bool:
         """Workers that began late in an epoch may have time for one round after their warm-up."""
         window = self._window
-        is_first = bool(window.first) and config == window.config and not self.rhythm.period
+        is_first = bool(window.first) and config == window.config and not self.sync_detector.period
         return is_first and window.timed >= window.unit > 1 and self._seconds >= self.length
 
     def _begin_after(self, batches: int) -> None:
-        self._window.first, self._seconds = batches, 0.0
+        self._window.first = batches
+        self._seconds = 0.0
 
     def _is_short_epoch(self) -> bool:
         expected = self._seconds / self._window.timed * self.work.batches
         return self._from_start and (bool(self._epochs) or expected < _SHORT_EPOCH_SECONDS)
 
     def _trial(self) -> Trial:
-        window, config = copy.copy(self._window), self._window.config
-        startup, is_warm = self.startups.get(config), window.timed >= window.unit
+        window = copy.copy(self._window)
+        config = self._window.config
+        startup = self.startups.get(config)
+        is_warm = window.timed >= window.unit
         window.whole = bool(self._epochs or self._began_at_wait)
         if self._epochs:
             window.first, window.unit = 0, min(window.unit, len(window.timings))
         elif not is_warm:
             # Even a first guess leaves out the first batch if it can: that sets things up.
             window.timings = window.timings[len(window.timings) > 1 :]
-        self.step_cpu, step = window.mean("step_cpu"), window.mean("step")
+        self.step_cpu = window.mean("step_cpu")
+        step = window.mean("step")
         on_device = self.timeline.step_seconds()
-        is_ahead = bool(self.rhythm.period) or (on_device or 0.0) > step
-        self._launch = min(step, self.rhythm.usual) if is_ahead else None
+        is_ahead = bool(self.sync_detector.period) or (on_device or 0.0) > step
+        self._launch = min(step, self.sync_detector.usual) if is_ahead else None
         others = self._waiting_for_ranks(window, step) if is_warm else 0.0
         step = max(step - others, on_device or 0.0)
         window.least_pace = step
@@ -163,7 +182,7 @@ class JobWindows:
     def _waiting_for_ranks(self, window: Window, step: float) -> float:
         """Takes it out of `window`. Or each rank would see no gain while another is still slow."""
         self._least_step = min(self._least_step, step)
-        if not self._in_step or self.rhythm.period or step == self._least_step:
+        if not self._in_step or self.sync_detector.period or step == self._least_step:
             return 0.0
         share = self._least_step / step
         window.timings = [replace(timing, step=timing.step * share) for timing in window.timings]

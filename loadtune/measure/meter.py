@@ -33,13 +33,17 @@ class Meter(Stage):
     def __init__(
         self, clock: Callable[[], float], on_arrival: Callable[[FetchedBatch, Timing], None]
     ) -> None:
-        self._clock, self._on_arrival = clock, on_arrival
+        self._clock = clock
+        self._on_arrival = on_arrival
         self._arrived: deque[Timing] = deque()
-        self._left, self._cpu, self._step = clock(), 0.0, 0.0
+        self._left = clock()
+        self._cpu = 0.0
+        self._step = 0.0
         # Waiting that belongs to no batch yet.
         self._waited = 0.0
         # A CPU clock is a system call, which only a batch from a worker is worth.
-        self._receives, self.delivered = True, 0
+        self._receives = True
+        self.delivered = 0
 
     def around(self, transport: Stage) -> Stage:
         self.upstream, self._waited = transport, self.skip()
@@ -47,7 +51,8 @@ class Meter(Stage):
         return self
 
     def __next__(self) -> FetchedBatch:
-        asked, thread = self._clock(), time.thread_time() if self._receives else None
+        asked = self._clock()
+        thread = time.thread_time() if self._receives else None
         self._step += asked - self._left
         try:
             fetched = next(self.upstream)
@@ -60,7 +65,8 @@ class Meter(Stage):
             timing = Timing(fetched.config, fetched.cost, self._waited, receive)
             self._arrived.append(timing)
             self._on_arrival(fetched, timing)
-        self._waited, self._receives = 0.0, fetched.config.num_workers > 0
+        self._waited = 0.0
+        self._receives = fetched.config.num_workers > 0
         self._cpu = time.process_time()
         self.skip()
         return fetched
@@ -69,15 +75,20 @@ class Meter(Stage):
         """Ends the step on the oldest batch that has arrived."""
         if not self._arrived:
             return None
-        timing, now, cpu = self._arrived.popleft(), self._clock(), time.process_time()
+        timing = self._arrived.popleft()
+        now = self._clock()
+        cpu = time.process_time()
         timing.step = self._step + now - self._left
         timing.step_cpu = cpu - self._cpu
-        self._step, self._left, self._cpu = 0.0, now, cpu
+        self._step = 0.0
+        self._left = now
+        self._cpu = cpu
         return timing
 
     def skip(self) -> float:
         """Leaves out the time since the last lap or arrival, and returns it."""
-        left, self._left = self._left, self._clock()
+        left = self._left
+        self._left = self._clock()
         return self._left - left
 
     def close(self) -> None:

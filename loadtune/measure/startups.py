@@ -4,19 +4,24 @@ import time
 
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config
-from loadtune.search.statistics import WITH_STOPPING
+from loadtune.search.model.statistics import WITH_STOPPING
 
 
 class Startups:
     """Fills in `seconds`. Workers are all running once each has begun its first batch."""
 
     def __init__(self, seconds: dict[Config, float]) -> None:
-        self._seconds, self._config, self._name = seconds, Config(), Config()
-        self._began, self._unheard = 0.0, 0
+        self._seconds = seconds
+        self._config = Config()
+        self._name = Config()
+        self._began = 0.0
+        self._unheard = 0
 
     def reader_started(self, config: Config, name: Config, began: float, batches: int) -> None:
         """Its time is kept under `name`."""
-        self._config, self._name, self._began = config, name, began
+        self._config = config
+        self._name = name
+        self._began = began
         self._unheard = min(config.num_workers, batches)
         self._seconds[name] = (time.perf_counter() - began) * WITH_STOPPING
 

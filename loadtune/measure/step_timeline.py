@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from loadtune.measure.gpu_timing import BACKLOG, event_on
-from loadtune.system.gpu import open_nvml
+from loadtune.system.accelerator.gpu import open_nvml
 
 # Rules of thumb: enough steps for a mean; and more than any launch queue holds.
-_KEPT, _MOST_PENDING = 64, 256
+_KEPT = 64
+_MOST_PENDING = 256
 # A step this many times the usual one had validation or the like in it.
 _ODD = 5.0
 
@@ -33,7 +34,8 @@ class StepTimeline:
         self._start: Any = None
         self._pending: deque[tuple[Any, Any, float, bool]] = deque(maxlen=_MOST_PENDING)
         self._spans: deque[_Span] = deque(maxlen=_KEPT)
-        self._queued, self._steady_since = 0, time.time()
+        self._queued = 0
+        self._steady_since = time.time()
         # Of all the steps read so far, and of those in which work was queued throughout.
         self.all_seconds = self.full_seconds = 0.0
 
@@ -43,7 +45,8 @@ class StepTimeline:
 
     def step_ended(self, host_seconds: float) -> float | None:
         """About how much work the device may have had to finish in it. None with no device."""
-        start, self._start = self._start, None
+        start = self._start
+        self._start = None
         if start is None or self.device is None:
             return None
         self._pending.append((start, event_on(self.device), host_seconds, not start.query()))

@@ -15,7 +15,8 @@ _LEAST_LOAD_SECONDS = 0.5
 
 
 def _trees(pids: Iterable[int]) -> list[psutil.Process]:
-    roots, found = set(pids), []
+    roots = set(pids)
+    found = []
     with contextlib.suppress(psutil.Error):
         # Parents come before their children in this list.
         for process in psutil.Process().children(recursive=True) if roots else ():
@@ -41,7 +42,8 @@ def _cpu_of(processes: Iterable[psutil.Process]) -> float:
 
 def memory_bytes(pids: Iterable[int]) -> tuple[int | None, int | None]:
     """Memory of this process with these children, and the most that one child holds alone."""
-    total, private = 0, []
+    total = 0
+    private = []
     for process in (psutil.Process(), *_trees(pids)):
         try:
             info = process.memory_full_info()
@@ -61,12 +63,14 @@ class Load:
     """Cores in use from now on. `running` are children that have already used some."""
 
     def __init__(self, running: Iterable[int] = ()) -> None:
-        self._began, self._all = time.perf_counter(), _busy_seconds()
+        self._began = time.perf_counter()
+        self._all = _busy_seconds()
         self._own = time.process_time() + cpu_seconds(running)
 
     def read(self, pids: Iterable[int], machine: Machine) -> tuple[float, float | None]:
         """The cores used by this process tree, and the share of its cores that others used."""
-        seconds, own = time.perf_counter() - self._began, time.process_time() - self._own
+        seconds = time.perf_counter() - self._began
+        own = time.process_time() - self._own
         everything = _busy_seconds() - self._all
         own += cpu_seconds(pids)
         others = max(0.0, everything - own) / seconds / len(allowed_cores())
@@ -110,5 +114,6 @@ def _ended_cpu() -> float:
 
 
 def _busy_seconds() -> float:
-    cores, times = allowed_cores(), enumerate(psutil.cpu_times(percpu=True))
+    cores = allowed_cores()
+    times = enumerate(psutil.cpu_times(percpu=True))
     return sum(t.user + t.system + getattr(t, "nice", 0.0) for at, t in times if at in cores)

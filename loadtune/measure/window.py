@@ -5,9 +5,9 @@ from statistics import fmean
 
 from loadtune.measure.meter import Timing
 from loadtune.records.config import Config, readers
-from loadtune.records.projection import Parts, Rounds
+from loadtune.records.projection import BatchCosts, Rounds
 from loadtune.records.record import Trial
-from loadtune.search.statistics import block_means
+from loadtune.search.model.statistics import block_means
 
 # Enough to show a slow tail, and little to save.
 _KEPT_BATCH_TIMES = 64
@@ -19,13 +19,18 @@ class Window:
     `expected` holds what is known of the step and a batch, each alone.
     """
 
-    def __init__(self, config: Config, epoch_batches: int, expected: Parts | None = None) -> None:
-        self.config, self._expected = config, expected or Parts(0.0, 0.0)
-        self._epoch_batches, self._workers = epoch_batches, min(config.num_workers, epoch_batches)
+    def __init__(
+        self, config: Config, epoch_batches: int, expected: BatchCosts | None = None
+    ) -> None:
+        self.config = config
+        self._expected = expected or BatchCosts(0.0, 0.0)
+        self._epoch_batches = epoch_batches
+        self._workers = min(config.num_workers, epoch_batches)
         self.timings: list[Timing] = []
         self.first: int | None = None
         # Workers deliver in rounds of this many batches. The last of a whole epoch may be short.
-        self.unit, self.whole = max(1, self._workers), False
+        self.unit = max(1, self._workers)
+        self.whole = False
         # The device's time for a step, where the host may have been ahead of it.
         self.least_pace = 0.0
 
@@ -64,7 +69,8 @@ class Window:
 
     def projected(self, batches: int) -> float:
         """Seconds for so many batches, from when the readers are running."""
-        pace, known = self.pace(), self._expected
+        pace = self.pace()
+        known = self._expected
         if self.unit == 1:
             return Rounds(1, self._making(), pace, pace, pace).seconds(batches)
         loop = min(pace, max(known.loop, self.least_pace, self.mean("step") + self.mean("receive")))
@@ -73,7 +79,8 @@ class Window:
 
     def as_trial(self, step: float | None = None) -> Trial:
         """`step` is the device's own time for one, where the host has only queued it."""
-        pace, step = self.pace(), self.mean("step") if step is None else step
+        pace = self.pace()
+        step = self.mean("step") if step is None else step
         costs = [timing.cost for timing in self.timings]
         return Trial(
             config=self.config,

@@ -7,20 +7,20 @@ from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.stage import Stage
 from loadtune.pipeline.switching import Switch, SwitchingTransport
-from loadtune.pipeline.transport import Patience, PersistentReader, Transport
+from loadtune.pipeline.transport import PersistentReader, Timeouts, Transport
 
 
 def build(
     keys: Keys,
     plan: Plan | Switch,
-    patience: Patience | None = None,
+    timeouts: Timeouts | None = None,
     kept: PersistentReader | None = None,
     meter: Callable[[Stage], Stage] | None = None,
     stream: CopyStream | None = None,
 ) -> Stage:
     """One epoch, with its readers started."""
     stage: Stage
-    terms = patience or Patience(), kept or PersistentReader()
+    terms = timeouts or Timeouts(), kept or PersistentReader()
     if isinstance(plan, Switch):
         stage = SwitchingTransport(keys, plan, *terms)
     else:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from loadtune.pipeline.nested import is_pinned, map_parts, map_tensors
 from loadtune.pipeline.stage import FetchedBatch, Stage
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 
 # MPS has no doubles, and the default collate makes them from Python floats.
 _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
@@ -98,8 +98,10 @@ class ToDevice(Stage):
     """Moves each batch. Where the plan looks ahead, it starts on the next if that has arrived."""
 
     def __init__(self, upstream: Stage, stream: CopyStream) -> None:
-        self.upstream, self._stream = upstream, stream
-        self._device, self._has_streams = stream.device, devices.has_streams(stream.device)
+        self.upstream = upstream
+        self._stream = stream
+        self._device = stream.device
+        self._has_streams = devices.has_streams(stream.device)
         # The next batch, with its copy if that has begun.
         self._ahead: tuple[FetchedBatch, EarlyCopy | None] | Exception | None = None
 
@@ -118,12 +120,14 @@ class ToDevice(Stage):
         return fetched
 
     def _take_ahead(self) -> Any:
-        ahead, self._ahead = self._ahead, None
+        ahead = self._ahead
+        self._ahead = None
         return ahead
 
     def _fetch(self) -> tuple[FetchedBatch, EarlyCopy | None] | Exception:
         try:
-            fetched, copy = next(self.upstream), None
+            fetched = next(self.upstream)
+            copy = None
         except Exception as error:
             # It belongs to the next batch. Its traceback would hold this one in a cycle.
             return error.with_traceback(None)

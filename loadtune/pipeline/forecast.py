@@ -14,7 +14,8 @@ from loadtune.system.launchers import own_rank
 from loadtune.system.rng import derive_seed
 
 # Rules of thumb: how many other loaders may take a seed between two epochs; and when to give up.
-_MOST_OTHER_SEEDS, _MOST_MISSES = 4, 3
+_MOST_OTHER_SEEDS = 4
+_MOST_MISSES = 3
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -42,19 +43,25 @@ class Forecast:
     """Of one loader. It learns what the loop does between epochs. None follows `last_epoch`."""
 
     def __init__(self, last_epoch: int | None) -> None:
-        self._last_epoch, self._epochs = last_epoch, 0
+        self._last_epoch = last_epoch
+        self._epochs = 0
         self.hits = self.misses = 0
         # Set once the loop is seen to draw in its steps: only the epoch's end can then tell.
         self.is_late = False
-        self._other_seeds, self._set_epoch_step, self._set_epoch = 0, 1, None
+        self._other_seeds = 0
+        self._set_epoch_step = 1
+        self._set_epoch = None
         self._guessed_from: torch.Generator | None = None
 
     def epoch_begins(
         self, index_sampler: Any, generator: torch.Generator | None, order: SamplerEpoch, seed: int
     ) -> None:
-        self._index_sampler, self._generator, self._order = index_sampler, generator, order
+        self._index_sampler = index_sampler
+        self._generator = generator
+        self._order = order
         self._epochs += 1
-        before, self._set_epoch = self._set_epoch, getattr(self._sampler, "epoch", None)
+        before = self._set_epoch
+        self._set_epoch = getattr(self._sampler, "epoch", None)
         if isinstance(before, int) and isinstance(self._set_epoch, int):
             self._set_epoch_step = self._set_epoch - before
         if (source := self._guessed_from) is not None:
@@ -63,7 +70,8 @@ class Forecast:
         self._guessed_from = None
 
     def note(self, is_hit: bool) -> None:
-        self.hits, self.misses = self.hits + is_hit, self.misses + (not is_hit)
+        self.hits = self.hits + is_hit
+        self.misses = self.misses + (not is_hit)
         if not is_hit:
             log.debug("The batches made ahead for epoch %d were dropped", self._epochs)
 
@@ -81,7 +89,8 @@ class Forecast:
             real = generator or torch.default_generator
             return clones.setdefault(id(real), copy_of(real))
 
-        sampler, source = copy.copy(self._sampler), clone(self._generator)
+        sampler = copy.copy(self._sampler)
+        source = clone(self._generator)
         if self._order.owes_a_shuffle:
             torch.randperm(len(sampler), generator=clone(sampler.generator))
         self._guessed_from = copy_of(source)

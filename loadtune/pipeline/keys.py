@@ -54,7 +54,8 @@ class Keys:
     """Numbers a sampler's items. While it `is_held` it gives none."""
 
     def __init__(self, items: Iterable[Any], seed: int | None = None) -> None:
-        self.seed, self._readers = seed, 0
+        self.seed = seed
+        self._readers = 0
         self.repeats: tuple[Repeat, ...] = ()
         self.transform_seed: int | None = None
         self.release(items, itertools.count())
@@ -65,7 +66,9 @@ class Keys:
         self.forecast: Forecast | None = None
 
     def release(self, items: Iterable[Any], numbers: Iterator[int]) -> None:
-        self._items, self._numbers, self.is_held = iter(items), numbers, False
+        self._items = iter(items)
+        self._numbers = numbers
+        self.is_held = False
 
     def reader_seed(self) -> int:
         """Another for each, or a reader that starts in mid-epoch would replay earlier draws."""
@@ -88,7 +91,8 @@ class Keys:
         self._waiting = deque(sorted([*requests, *self._waiting], key=lambda r: r.number))
 
     def stop(self) -> None:
-        self._items, self._waiting = iter(()), deque()
+        self._items = iter(())
+        self._waiting = deque()
 
     def _draw(self) -> Request | None:
         try:
@@ -100,11 +104,12 @@ class Keys:
         return None
 
 
-class Feed:
+class RequestQueue:
     """The requests that one reader takes. It ends early when it is cut."""
 
     def __init__(self, keys: Keys) -> None:
-        self.keys, self.is_cut = keys, False
+        self.keys = keys
+        self.is_cut = False
         self.outstanding: dict[int, Request] = {}
         # Its own, still to be handed to the reader.
         self.reserved: deque[Request] = deque()
@@ -117,13 +122,14 @@ class Feed:
 
     def give_back(self) -> None:
         self.keys.put_back([*self.outstanding.values(), *self.reserved])
-        self.outstanding, self.reserved = {}, deque()
+        self.outstanding = {}
+        self.reserved = deque()
 
     @property
     def owes(self) -> bool:
         return bool(self.outstanding or self.reserved)
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "RequestQueue":
         return self
 
     def __next__(self) -> Request:

@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from loadtune.pipeline.channel import Channel, unshare
-from loadtune.pipeline.fetcher import Fetcher, IterableWorkerDataset, WorkerDataset
-from loadtune.pipeline.holdings import Holdings
+from loadtune.pipeline.channels.channel import Channel, unshare
+from loadtune.pipeline.fetch.map_style import Fetcher, IterableWorkerDataset, WorkerDataset
 from loadtune.pipeline.hooks import Hook, fetch_through
-from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.keys import Request, RequestQueue
 from loadtune.pipeline.nested import every_part, is_pinned
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.seeding import SAME_SEED, WorkerSeeds
 from loadtune.pipeline.source import Halting, Source
 from loadtune.pipeline.stage import RECEIVING, FetchedBatch
 from loadtune.records.config import Config
 from loadtune.records.errors import describe_error
-from loadtune.system import devices
-from loadtune.system.failures import ReaderLost
+from loadtune.system.accelerator import devices
+from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.workers import NOTHING, SharedFlag, Workers
 from loadtune.system.rng import BorrowedRngs, may_borrow_rngs
-from loadtune.system.workers import NOTHING, SharedFlag, Workers
 
 
 class Reader:
@@ -33,10 +33,11 @@ class Reader:
     pids: Sequence[int] = ()
 
     def __init__(self, plan: "Plan", seed: int = 0) -> None:
-        self._plan, self._fetcher = plan, plan.fetcher(plan.source, False)
+        self._plan = plan
+        self._fetcher = plan.fetcher(plan.source, False)
         self._rngs = BorrowedRngs() if self._fetcher.draws else None
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self._feed = feed
 
     def hand_out(self) -> None:
@@ -109,7 +110,7 @@ class Plan:
     warm_depth: float = math.inf
     # For a plain `Channel`. 0 where batches are timed for torch's own loader.
     piped_bytes: int = 0
-    holdings: Holdings = field(default_factory=Holdings)
+    resources: LoaderResources = field(default_factory=LoaderResources)
 
     def with_hook(self, hook: Hook) -> "Plan":
         return replace(self, hooks=(*self.hooks, hook))
@@ -128,7 +129,7 @@ class ReaderWrapper(Reader):
 
     inner: Reader
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self.inner.begin(feed)
         self.pids = self.inner.pids
 
@@ -154,9 +155,10 @@ MakeReader = Callable[[Plan, Any], Reader]
 class _FeedSampler:
     """The workers' sampler. Persistent ones get a new feed through it each epoch."""
 
-    feed: Feed
+    feed: RequestQueue
     # Requests whose batches the loop has not had; and the count at which no more are given.
-    in_hand, most = 0, math.inf
+    in_hand = 0
+    most = math.inf
     # Why a request cannot be pickled. torch's queue would drop it, and the loop wait for ever.
     unsendable: str | None = None
 
@@ -180,7 +182,9 @@ class WorkerReader(Reader):
     """torch's worker processes. None is started after `deadline`."""
 
     def __init__(self, plan: Plan, seed: int | torch.Generator, deadline: float = math.inf) -> None:
-        source, self._plan, self._deadline = plan.source, plan, deadline
+        source = plan.source
+        self._plan = plan
+        self._deadline = deadline
         self._halted: SharedFlag | None = None
         if type(source) is Source and not (plan.is_asked_for or source.iterable):
             # A loop that breaks off does not wait for batches that the user never asked for.
@@ -208,8 +212,9 @@ class WorkerReader(Reader):
             pin_memory=plan.pins,
         )
 
-    def begin(self, feed: Feed) -> None:
-        self._sampler.feed, self._sampler.in_hand = feed, 0
+    def begin(self, feed: RequestQueue) -> None:
+        self._sampler.feed = feed
+        self._sampler.in_hand = 0
         with devices.selected(self._plan.device if self._plan.pins else None):
             self._workers.start_epoch(self._deadline)
         self.pids = self._workers.pids
@@ -238,9 +243,11 @@ class WorkerReader(Reader):
 
     def _pace(self, fetched: FetchedBatch) -> None:
         """Workers that were there to wait for storage would, with a warm cache, starve the loop."""
-        sampler, depth = self._sampler, self._plan.warm_depth
+        sampler = self._sampler
+        depth = self._plan.warm_depth
         self._warm_batches = self._warm_batches + 1 if fetched.is_warm else 0
-        sampler.in_hand, before = sampler.in_hand - 1, sampler.most
+        sampler.in_hand = sampler.in_hand - 1
+        before = sampler.most
         sampler.most = depth if self._warm_batches >= depth else math.inf
         if sampler.most > before:
             self.hand_out()

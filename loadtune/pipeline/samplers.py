@@ -79,11 +79,13 @@ class SamplerEpoch:
                 set_generator_state(generator, state)
 
     def _without_ending(self, index_sampler: Any, sampler: Any) -> Iterator[Any]:
-        self._ending, count = iter(sampler), len(sampler)
+        self._ending = iter(sampler)
+        count = len(sampler)
         keys = itertools.islice(self._ending, count)
         if index_sampler is sampler:
             return keys
-        size, drops = index_sampler.batch_size, index_sampler.drop_last
+        size = index_sampler.batch_size
+        drops = index_sampler.drop_last
         self._short_batch = count // size if count % size and not drops else None
         return iter(data.BatchSampler(keys, size, drops))
 
@@ -148,13 +150,15 @@ def _on_own_rngs(items: Iterator[Any], salts: Sequence[int], passed_over: int) -
     rngs = branch_rngs(salts) if may_borrow_rngs() else None
     while taken:
         yield from () if passed_over else taken
-        after, passed_over = max(0, passed_over - 1), 0
+        after = max(0, passed_over - 1)
+        passed_over = 0
         if rngs is None or not may_borrow_rngs():
             taken = _take_one(items, after)
             continue
         with rng_kept():
             rngs.restore()
-            taken, rngs = _take_one(items, after), RngState()
+            taken = _take_one(items, after)
+            rngs = RngState()
 
 
 def _take_one(items: Iterator[Any], after: int = 0) -> list[Any]:

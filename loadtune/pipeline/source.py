@@ -15,10 +15,10 @@ from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Work
 from loadtune.system import torch_internals
-from loadtune.system.failures import Failure
+from loadtune.system.process.failures import Failure
+from loadtune.system.process.start_methods import start_method
+from loadtune.system.process.workers import QuietLoader, SharedFlag
 from loadtune.system.rng import may_borrow_rngs, rng_kept
-from loadtune.system.start_methods import start_method
-from loadtune.system.workers import QuietLoader, SharedFlag
 
 # No job comes to the end of this many batches.
 _ENDLESS = 2**40

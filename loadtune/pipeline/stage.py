@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loadtune.pipeline.channel import Channel, Parcel
+from loadtune.pipeline.channels.channel import Channel, Parcel
 from loadtune.records.config import Config
-from loadtune.system.capture import other_captures_ignored
-from loadtune.system.failures import Failure
+from loadtune.system.accelerator.capture import other_captures_ignored
+from loadtune.system.process.failures import Failure
 from loadtune.system.stopwatch import Cost
 from loadtune.system.torch_internals import pin_batch
 
@@ -46,16 +46,19 @@ class FetchedBatch:
 
     def take_error(self) -> BaseException:
         """Kept here, the exception would form a cycle, and keep the workers alive."""
-        failure, self.failure = self.failure, None
+        failure = self.failure
+        self.failure = None
         assert failure is not None
         return failure.exception()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker's queue drops what it cannot pickle, and the loop then waits for ever.
         try:
-            parcel, failure = self.channel.send(self.batch), self.failure
+            parcel = self.channel.send(self.batch)
+            failure = self.failure
         except Exception as error:
-            parcel, failure = _AS_TORCH.send(None), Failure(error, "sending a batch from a worker")
+            parcel = _AS_TORCH.send(None)
+            failure = Failure(error, "sending a batch from a worker")
         rest = self.number, self.cost, failure, self.worker, self.notes, self.is_warm
         return _open, (parcel, *rest)
 

@@ -10,17 +10,19 @@ from typing import NamedTuple
 from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.stage import FetchedBatch, Stage
-from loadtune.pipeline.transport import GRACE_SECONDS, STALL, Patience, PersistentReader, Transport
+from loadtune.pipeline.transport import GRACE_SECONDS, STALL, PersistentReader, Timeouts, Transport
 from loadtune.records.config import Config, label, readers
 from loadtune.records.log import log
-from loadtune.system.failures import describe_loss
+from loadtune.system.process.failures import describe_loss
 
 # Generous, since a reader wrongly taken for hung is never tried again.
-_LEAST_PATIENCE_SECONDS, _SPAWNING_SECONDS = 30.0, 120.0
+_LEAST_PATIENCE_SECONDS = 30.0
+_SPAWNING_SECONDS = 120.0
 _PATIENCE_IN_BATCHES = 20
 # Idle workers are left much sooner, for reading the same batch in the loop's process tells whether
 # they hung. They did if that takes less than the second figure, twice over.
-_LEAST_IDLE_SECONDS, _QUICK_SHARE = 1.9, 0.25
+_LEAST_IDLE_SECONDS = 1.9
+_QUICK_SHARE = 0.25
 
 
 @dataclass
@@ -66,8 +68,11 @@ class Switch:
 class SwitchingTransport(Stage):
     """Follows a switch. A batch that fails under untrusted settings is made again at `home`."""
 
-    def __init__(self, keys: Keys, switch: Switch, patience: Patience, kept: PersistentReader):
-        self._keys, self._switch, self._patience, self._kept = keys, switch, patience, kept
+    def __init__(self, keys: Keys, switch: Switch, timeouts: Timeouts, kept: PersistentReader):
+        self._keys = keys
+        self._switch = switch
+        self._timeouts = timeouts
+        self._kept = kept
         self._running: deque[Transport] = deque()
         # Those that ran beside another, which may be why one fails.
         self._overlapped: set[Transport] = set()
@@ -83,8 +88,8 @@ class SwitchingTransport(Stage):
         while self._running:
             transport = self._running[0]
             is_ours = readers(transport.plan.config) and transport.plan.config != self._switch.home
-            if self._patience.seconds == math.inf and is_ours:
-                transport.patience = self._patience_for(transport.plan)
+            if self._timeouts.seconds == math.inf and is_ours:
+                transport.timeouts = self._timeouts_for(transport.plan)
             try:
                 fetched = next(transport)
             except StopIteration:
@@ -111,7 +116,9 @@ class SwitchingTransport(Stage):
     def recall(self, taken: Sequence[FetchedBatch] = ()) -> None:
         self._abandon_all(0.0)
         self._put_back(taken)
-        self._switch.config, self._switch.discard, self._suspect = self._switch.home, False, None
+        self._switch.config = self._switch.home
+        self._switch.discard = False
+        self._suspect = None
         self._add(self._switch.config)
 
     def close(self) -> None:
@@ -121,17 +128,18 @@ class SwitchingTransport(Stage):
             stack.callback(self._abandon_all, 0.0)
             self._abandon_all(GRACE_SECONDS)
 
-    def _patience_for(self, plan: Plan) -> Patience:
+    def _timeouts_for(self, plan: Plan) -> Timeouts:
         usual = _PATIENCE_IN_BATCHES * self._switch.pace.slowest
         seconds = max(_LEAST_PATIENCE_SECONDS, usual)
         if plan.source.method != "fork":
-            return Patience(seconds, _SPAWNING_SECONDS)
+            return Timeouts(seconds, _SPAWNING_SECONDS)
         if plan.config.num_workers and not self._switch.home.num_workers:
-            return Patience(seconds, idle_seconds=max(_LEAST_IDLE_SECONDS, usual))
-        return Patience(seconds)
+            return Timeouts(seconds, idle_seconds=max(_LEAST_IDLE_SECONDS, usual))
+        return Timeouts(seconds)
 
     def _delivered(self, fetched: FetchedBatch) -> FetchedBatch:
-        pace, suspect = self._switch.pace, self._suspect
+        pace = self._switch.pace
+        suspect = self._suspect
         if suspect is not None and suspect.number == fetched.number:
             self._suspect = None
             if fetched.failure is None:
@@ -142,7 +150,8 @@ class SwitchingTransport(Stage):
 
     def _judge(self, suspect: _Suspect, seconds: float) -> None:
         """The batch that `suspect` owed has been made at home, in `seconds`."""
-        pace, cause = self._switch.pace, suspect.cause
+        pace = self._switch.pace
+        cause = suspect.cause
         if cause == STALL:
             is_quick = seconds < _QUICK_SHARE * _LEAST_IDLE_SECONDS
             pace.stalls = pace.stalls + 1 if is_quick else 0
@@ -167,22 +176,25 @@ class SwitchingTransport(Stage):
         return transport not in self._overlapped and transport.plan.config == self._switch.home
 
     def _follow(self, config: Config) -> None:
-        self._followed, last = config, self._running[-1]
+        self._followed = config
+        last = self._running[-1]
         if self._switch.discard:
             self.recall()
         elif config != last.plan.config and self._keys.peek() is not None:
-            lead, self._switch.lead = self._switch.lead, 0
+            lead = self._switch.lead
+            self._switch.lead = 0
             last.feed.cut(0 if last.plan.starts_threads else lead)
             if self._keys.peek() is not None:
                 self._add(config)
 
     def _add(self, config: Config) -> None:
-        transport = Transport(self._keys, self._switch.plan_for(config), self._patience, self._kept)
+        transport = Transport(self._keys, self._switch.plan_for(config), self._timeouts, self._kept)
         # Forking beside running threads could copy a lock that one of them holds.
         has_threads = any(other.plan.starts_threads for other in self._running)
         busy = [other for other in self._running if other.feed.owes]
         self._running.append(transport)
-        self._followed, transport.on_start = config, self._switch.on_start
+        self._followed = config
+        transport.on_start = self._switch.on_start
         if has_threads or (busy and not config.num_workers):
             return
         # New workers start while the old ones finish what they were given.

@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from loadtune.pipeline.keys import Feed, Keys
+from loadtune.pipeline.keys import Keys, RequestQueue
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.records.config import Config
-from loadtune.system import hangs, torch_internals
-from loadtune.system.failures import ReaderLost
+from loadtune.system import torch_internals
+from loadtune.system.process import hangs
+from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.workers import NOTHING, POLL_SECONDS, OutOfTime
 from loadtune.system.stopwatch import Stopwatch
-from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
 
 # As long as the stock loader gives one worker to stop.
 GRACE_SECONDS = 5.0
@@ -22,7 +23,7 @@ GRACE_SECONDS = 5.0
 STALL = "stall"
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     """How long a batch may take, how much longer each worker's first, and when all must end.
 
     Workers that use no CPU are waited for only `idle_seconds`.
@@ -66,23 +67,31 @@ class PersistentReader(torch_internals.PersistentSlot):
 class Transport(Stage):
     """Delivers what one reader fetches."""
 
-    def __init__(self, keys: Keys, plan: Plan, patience: Patience, kept: PersistentReader) -> None:
-        self.plan, self.patience, self.feed, self._kept = plan, patience, Feed(keys), kept
+    def __init__(self, keys: Keys, plan: Plan, timeouts: Timeouts, kept: PersistentReader) -> None:
+        self.plan = plan
+        self.timeouts = timeouts
+        self.feed = RequestQueue(keys)
+        self._kept = kept
         self.on_start: Callable[[Config, float], None] = lambda config, began: None
         self._reader: Reader | None = None
-        self._delivered, self._is_closed, self._began_held = 0, False, False
+        self._delivered = 0
+        self._is_closed = False
+        self._began_held = False
 
     def start(self) -> None:
         """After an error, it can be started again."""
         began = time.perf_counter()
-        plan, keys, kept = self.plan, self.feed.keys, self._kept.take(self.plan.config)
+        plan = self.plan
+        keys = self.feed.keys
+        kept = self._kept.take(self.plan.config)
         self._reader = kept or plan.reader(plan, keys.reader_seed())
         self._began_held = keys.is_held
         try:
             self._reader.begin(self.feed)
         except BaseException:
             self.abandon(0.0)
-            self.feed, self._is_closed = Feed(keys), False
+            self.feed = RequestQueue(keys)
+            self._is_closed = False
             raise
         if kept is None:
             self.on_start(plan.config, began)
@@ -95,7 +104,8 @@ class Transport(Stage):
         if self._began_held:
             self._began_held = False
             self._reader.hand_out()
-        plan, (limit, starting, deadline, idle_seconds) = self.plan, self.patience
+        plan = self.plan
+        limit, starting, deadline, idle_seconds = self.timeouts
         limit += starting if self._delivered < plan.config.num_workers else 0.0
         now = time.perf_counter()
         until = min(now + limit, deadline)
@@ -110,7 +120,8 @@ class Transport(Stage):
                 raise ReaderLost(f"a worker hangs{self._location('')}", STALL)
         request = self.feed.outstanding.pop(fetched.number, None)
         fetched.keys = None if request is None else request.keys
-        fetched.config, fetched.looks_ahead = plan.config, plan.looks_ahead
+        fetched.config = plan.config
+        fetched.looks_ahead = plan.looks_ahead
         self._delivered += 1
         return fetched
 
@@ -133,7 +144,9 @@ class Transport(Stage):
 
     def abandon(self, grace: float) -> None:
         """Ends the reader, and gives back the requests that it had not delivered."""
-        reader, self._reader, self._is_closed = self._reader, None, True
+        reader = self._reader
+        self._reader = None
+        self._is_closed = True
         self.feed.give_back()
         if reader is not None:
             reader.close(grace)
@@ -143,14 +156,17 @@ class StockTransport(Stage):
     """torch's own iterator, unchanged: for iterable datasets, and loaders that are only watched."""
 
     def __init__(self, iterator: Iterator[Any], plan: Plan) -> None:
-        self._iterator, self._plan, self._drawn = iterator, plan, 0
+        self._iterator = iterator
+        self._plan = plan
+        self._drawn = 0
         # While a tokenizer's threads work, the loop's own waits, but not for storage.
         self._stopwatch = Stopwatch(alone=True)
 
     def __next__(self) -> FetchedBatch:
         self._stopwatch.start()
         fetched = FetchedBatch(self._drawn, next(self._iterator), self._stopwatch.stop())
-        fetched.config, fetched.looks_ahead = self._plan.config, self._plan.looks_ahead
+        fetched.config = self._plan.config
+        fetched.looks_ahead = self._plan.looks_ahead
         self._drawn += 1
         return fetched
 

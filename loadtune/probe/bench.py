@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from loadtune.probe import agreement
+from loadtune.probe import all_ranks
 from loadtune.probe.probe import Probe
 from loadtune.records import units
 from loadtune.records.config import Config, label
 from loadtune.records.findings import Finding
 from loadtune.records.record import Trial
 from loadtune.search.advisor import Advisor
-from loadtune.search.cost_model import CostModel
-from loadtune.search.tuning import Tuning
+from loadtune.search.model.cost_model import CostModel
+from loadtune.search.offline import Tuning
 
 
 def search(probe: Probe, model: CostModel) -> None:
@@ -23,7 +23,10 @@ class _Bench:
     """The search's `Bench`, on this machine."""
 
     def __init__(self, probe: Probe, model: CostModel) -> None:
-        self._probe, self._ranks, self._model, self._begun = probe, probe.ranks, model, 0
+        self._probe = probe
+        self._ranks = probe.ranks
+        self._model = model
+        self._begun = 0
 
     def elapsed(self) -> float:
         return max(self._ranks.exchange(self._probe.budget.elapsed()))
@@ -31,13 +34,13 @@ class _Bench:
     def measure(self, configs: Sequence[Config]) -> list[Trial]:
         self._announce(label(configs[0]))
         trials = self._probe.runner.measure(configs, self._model)
-        return [agreement.slowest_trial(self._ranks, trial) for trial in trials]
+        return [all_ranks.slowest_trial(self._ranks, trial) for trial in trials]
 
     def sample(self, workers: int) -> Trial | None:
         if not self._probe.runner.can_sample(self._model):
             return None
         self._announce(f"samples from {units.count(workers, 'worker')}")
-        return agreement.slowest_trial(self._ranks, self._probe.runner.sample(workers, self._model))
+        return all_ranks.slowest_trial(self._ranks, self._probe.runner.sample(workers, self._model))
 
     def vet(self, config: Config) -> Finding | None:
         if (counter := self._probe.counter) is None:
@@ -51,7 +54,8 @@ class _Bench:
         return next((cause for cause in causes if cause.code not in ignore), None)
 
     def _announce(self, what: str) -> None:
-        self._begun, budget = self._begun + 1, self._probe.budget
+        self._begun = self._begun + 1
+        budget = self._probe.budget
         used = f"{budget.elapsed():.0f} s of at most {budget.seconds:g}"
         self._probe.progress.show(f"trial {self._begun}, {what} ({used})")
         # Ranks start together, so that they compete for cores as they will in training.

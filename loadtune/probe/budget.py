@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Rule of thumb: kept for stopping the last trial's workers, and putting the model back.
-_RESERVE_SHARE, _MOST_RESERVE_SECONDS = 0.1, 1.5
+_RESERVE_SHARE = 0.1
+_MOST_RESERVE_SECONDS = 1.5
 
 
 class Budget:
     """Runs from when it is made. Trials must end by `deadline`, after `usable` seconds."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._began = seconds, time.perf_counter()
+        self.seconds = seconds
+        self._began = time.perf_counter()
         self.usable = seconds - min(_MOST_RESERVE_SECONDS, _RESERVE_SHARE * seconds)
         self.deadline = self._began + self.usable
 
@@ -22,7 +24,8 @@ class Budget:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        stopped, self.deadline = time.perf_counter(), math.inf
+        stopped = time.perf_counter()
+        self.deadline = math.inf
         try:
             yield
         finally:

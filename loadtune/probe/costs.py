@@ -15,37 +15,45 @@ from loadtune.measure.gpu_timing import busy_seconds
 from loadtune.pipeline.device import to_device
 from loadtune.pipeline.source import count_batches
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.probe import agreement
+from loadtune.probe import all_ranks
+from loadtune.probe.arguments import no_batch_error
 from loadtune.probe.probe import Probe
-from loadtune.probe.readers import Fetching
-from loadtune.probe.request import no_batch_error
-from loadtune.probe.training import Training
+from loadtune.probe.step.training import Training
+from loadtune.probe.trials.readers import Fetching
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import finding, stay_where_read
 from loadtune.records.log import log
 from loadtune.records.record import Costs
 from loadtune.screen.epoch_counter import EpochCounter
 from loadtune.screen.narrowing import note_batch
-from loadtune.search.cost_model import CostModel
+from loadtune.search.model.cost_model import CostModel
 from loadtune.state.files.guard import WriteStopped
-from loadtune.state.graph import Graph
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import changed_by_loop
 from loadtune.state.summary import bytes_of
-from loadtune.state.watch import Watch
-from loadtune.system import devices, torch_internals
-from loadtune.system.workers import OutOfTime
+from loadtune.state.watch import StateWatch
+from loadtune.system import torch_internals
+from loadtune.system.accelerator import devices
+from loadtune.system.process.workers import OutOfTime
 
 # Rule of thumb: these are first guesses, which trials correct, so together they take a third of a
 # second and hold no more batches than a loader would.
-_MOST_BATCHES, _MOST_BYTES = 6, 256 * 2**20
-_READING_SECONDS, _WARM_UP_SECONDS, _STEPPING_SECONDS, _COPYING_SECONDS = 0.1, 0.05, 0.15, 0.02
+_MOST_BATCHES = 6
+_MOST_BYTES = 256 * 2**20
+_READING_SECONDS = 0.1
+_WARM_UP_SECONDS = 0.05
+_STEPPING_SECONDS = 0.15
+_COPYING_SECONDS = 0.02
 # Of the budget: what the screen leaves.
 _COUNTING_SHARE = 0.3
 
 
 def measure_costs(probe: Probe) -> CostModel | None:
     """None if there is nothing to search, or no time for it."""
-    space, runner, ranks, costs = probe.space, probe.runner, probe.ranks, None
+    space = probe.space
+    runner = probe.runner
+    ranks = probe.ranks
+    costs = None
     if runner.verdict.stop or not space.allowed():
         return None
     probe.progress.show("timing a batch and the step, each alone")
@@ -59,8 +67,8 @@ def measure_costs(probe: Probe) -> CostModel | None:
     space.work = max(ranks.exchange(space.work), key=lambda w: (w.batches, w.batch_bytes or 0))
     space.batch_tensors = max(ranks.exchange(space.batch_tensors))
     space.hazards = max(ranks.exchange(space.hazards), key=len)
-    agreement.same_levers(ranks, space)
-    costs = agreement.worst(ranks, costs, lambda c: c.batch_cpu + c.batch_wait + (c.step or 0.0))
+    all_ranks.same_levers(ranks, space)
+    costs = all_ranks.worst(ranks, costs, lambda c: c.batch_cpu + c.batch_wait + (c.step or 0.0))
     if any(ranks.exchange(runner.stopped)):
         return None
     if costs is None:
@@ -84,7 +92,10 @@ def _costs_of_excerpts_or_batches(probe: Probe) -> Costs:
 
 
 def _count_epoch(probe: Probe) -> None:
-    space, source, runner, budget = probe.space, probe.data.source, probe.runner, probe.budget
+    space = probe.space
+    source = probe.data.source
+    runner = probe.runner
+    budget = probe.budget
     workers = (runner.simplest if space.objection(space.baseline) else space.baseline).num_workers
     seconds = _COUNTING_SHARE * budget.seconds
     probe.counter = EpochCounter(
@@ -98,7 +109,9 @@ def _count_epoch(probe: Probe) -> None:
 
 
 def _costs(probe: Probe) -> Costs:
-    space, training, ready = probe.space, probe.training, _read_a_few(probe)
+    space = probe.space
+    training = probe.training
+    ready = _read_a_few(probe)
     probe.batches = [fetched.batch for fetched in ready]
     note_batch(space, largest := max(probe.batches, key=bytes_of))
     levers.check_batch(space, largest, training.device)
@@ -106,7 +119,7 @@ def _costs(probe: Probe) -> Costs:
     watch = None
     if training.has_step and not space.is_harmful(space.baseline):
         graph = Graph.of(probe.data.source, skipped=probe.runner.verdict.memo.scratch)
-        watch = Watch(graph, has_modes=False)
+        watch = StateWatch(graph, has_modes=False)
     stream = torch.default_generator.get_state()
     # Training holds one batch on the device, so several may be what does not fit.
     for held in (probe.batches, probe.batches[:1]):
@@ -129,14 +142,16 @@ def _costs(probe: Probe) -> Costs:
         space.rule_out(stay_where_read(changed_by_loop(changes), space.baseline))
     # The first batch also warms the caches and the allocator.
     costs = [fetched.cost for fetched in (ready[1:] or ready)]
-    cpu, wait = fmean(cost.cpu for cost in costs), fmean(cost.waiting for cost in costs)
+    cpu = fmean(cost.cpu for cost in costs)
+    wait = fmean(cost.waiting for cost in costs)
     startup = probe.runner.verdict.startup_seconds
     return Costs(batch_cpu=cpu, batch_wait=wait, startup=startup, **figures)
 
 
 def _read_a_few(probe: Probe) -> list[FetchedBatch]:
     """A whole first batch pays for imports and set-up, so then there are at least two."""
-    runner, ready = probe.runner, list[FetchedBatch]()
+    runner = probe.runner
+    ready = list[FetchedBatch]()
     with closing(runner.read(runner.items(_MOST_BATCHES), runner.fetching)) as batches:
         for fetched in batches:
             ready.append(fetched)
@@ -153,7 +168,8 @@ def _read_a_few(probe: Probe) -> list[FetchedBatch]:
 def _time_step(batches: list[Any], training: Training, deadline: float) -> dict[str, Any]:
     if not training.has_step:
         return {}
-    device, moved = training.device, [to_device(batch, training.device) for batch in batches]
+    device = training.device
+    moved = [to_device(batch, training.device) for batch in batches]
     timed = partial(time_calls, training.train, moved, device)
     with training.keeping_other_modules():
         first = timed(0.0)

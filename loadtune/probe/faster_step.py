@@ -12,27 +12,32 @@ from loadtune.levers.compile import (
 )
 from loadtune.levers.compile_mode import LEAST_GRAPH_SECONDS, mode_for
 from loadtune.pipeline.source import sampler_length
-from loadtune.probe import agreement
-from loadtune.probe.compiling import Compiler
-from loadtune.probe.layout import TIMING_SECONDS, Converter, can_convert
+from loadtune.probe import all_ranks
 from loadtune.probe.probe import Probe
+from loadtune.probe.step.channels_last import TIMING_SECONDS, Converter, can_convert
+from loadtune.probe.step.compile import Compiler
 from loadtune.records.config import is_allowed
 from loadtune.records.errors import describe_error
 from loadtune.records.findings import finding
 from loadtune.records.log import log
-from loadtune.search.cost_model import CostModel
-from loadtune.search.statistics import TIE
+from loadtune.search.model.cost_model import CostModel
+from loadtune.search.model.statistics import TIE
 
 # Rules of thumb. Timing the other format takes about this many steps, and may take this share of
 # the time that is left. Where it is not allowed, only a job with this much stepping is told of it.
-_LAYOUT_STEPS, _LAYOUT_SHARE, _WORTH_ADVICE_SECONDS = 16, 0.4, 30.0
+_LAYOUT_STEPS = 16
+_LAYOUT_SHARE = 0.4
+_WORTH_ADVICE_SECONDS = 30.0
 # A step that is this little of the job leaves nothing to gain.
 _LEAST_STEP_SHARE = 0.1
 
 
 def time_layout(probe: Probe, model: CostModel) -> None:
-    space, costs, layout = probe.space, model.costs, None
-    step, is_open = costs.step or 0.0, is_allowed("channels_last", space.work.allow)
+    space = probe.space
+    costs = model.costs
+    layout = None
+    step = costs.step or 0.0
+    is_open = is_allowed("channels_last", space.work.allow)
     if costs.is_launch_bound or not (
         is_open or step * space.work.total_batches > _WORTH_ADVICE_SECONDS
     ):
@@ -53,7 +58,7 @@ def time_layout(probe: Probe, model: CostModel) -> None:
         probe.findings += [finding("layout-failed", f"{message.rstrip('.')}.")] * is_open
     if layout is None:
         probe.training.free_memory()
-    layout = space.layout = agreement.worst(
+    layout = space.layout = all_ranks.worst(
         probe.ranks, layout, lambda t: (t.agrees is False, t.step)
     )
     log.debug("With channels_last: %s", layout)
@@ -82,11 +87,12 @@ def time_compile(probe: Probe, model: CostModel, wanted: bool | None) -> None:
         probe.findings.append(reason)
         return
     probe.progress.show("compiling the model; this can take minutes, and Ctrl-C ends it")
-    compiler, converts = Compiler(probe.training, mode), "channels_last" in space.offered
+    compiler = Compiler(probe.training, mode)
+    converts = "channels_last" in space.offered
     layout = probe.runner.step_changes["channels_last"] if converts else nullcontext
     with probe.budget.paused(), layout():
         timed = compiler.measure(*_batches(probe))
-        timed = agreement.worst(probe.ranks, timed, lambda c: (c.agrees is False, c.compiled_step))
+        timed = all_ranks.worst(probe.ranks, timed, lambda c: (c.agrees is False, c.compiled_step))
     log.debug("Compiled: %s", timed)
     probe.findings += compiler.findings
     model.compilation = timed and replace(timed, after_layout=converts)
@@ -98,7 +104,9 @@ def time_compile(probe: Probe, model: CostModel, wanted: bool | None) -> None:
 
 def _batches(probe: Probe) -> tuple[list[Any], Any]:
     """Batches of full size, and the short last one if an epoch has one."""
-    source, runner, size = probe.data.source, probe.runner, probe.data.loader.batch_size
+    source = probe.data.source
+    runner = probe.runner
+    size = probe.data.loader.batch_size
     samples = None if source.iterable else sampler_length(probe.data.loader.sampler)
     if not (size and samples and samples > size and samples % size) or source.drop_last:
         return probe.batches, None

@@ -4,24 +4,24 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadtune import levers
-from loadtune.probe import agreement
+from loadtune.probe import all_ranks
+from loadtune.probe.arguments import Data
 from loadtune.probe.budget import Budget
-from loadtune.probe.device_notes import device_notes
 from loadtune.probe.progress import Progress
-from loadtune.probe.request import Data
-from loadtune.probe.training import Training
-from loadtune.probe.trials import TrialRunner
+from loadtune.probe.step.device_notes import device_notes
+from loadtune.probe.step.training import Training
+from loadtune.probe.trials.runner import TrialRunner
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Pick, Record, Work
 from loadtune.records.version import __version__
 from loadtune.screen.breakdown import scaled_to
 from loadtune.screen.epoch_counter import EpochCounter
-from loadtune.search import notes
-from loadtune.search.sampled_jobs import trials_to_record
-from loadtune.search.tuning import Tuning
+from loadtune.search.explain import notes
+from loadtune.search.model.sampled_jobs import trials_to_record
+from loadtune.search.offline import Tuning
 from loadtune.state.sandbox import WRITES_FILES
-from loadtune.system import devices
-from loadtune.system.gpu import Nvml, look_at_gpu
+from loadtune.system.accelerator import devices
+from loadtune.system.accelerator.gpu import Nvml, look_at_gpu
 from loadtune.system.machine import look_at_machine
 from loadtune.system.ranks import Ranks
 
@@ -43,7 +43,9 @@ class Probe:
     tuning: Tuning | None = None
 
     def __post_init__(self) -> None:
-        training, source, ranks = self.training, self.data.source, self.ranks
+        training = self.training
+        source = self.data.source
+        ranks = self.ranks
         gpu = look_at_gpu(training.device, self.nvml, training.gpu_bytes)
         machine = look_at_machine(
             source.method, local_ranks=ranks.local_ranks, core_sharers=ranks.core_sharers, gpu=gpu
@@ -57,9 +59,9 @@ class Probe:
             # torch ignores it here too.
             baseline = replace(baseline, pin_memory=False)
         job = levers.job_of(self.data.loader, source, training.device, training.device)
-        machine = agreement.tightest_machine(ranks, machine)
+        machine = all_ranks.tightest_machine(ranks, machine)
         self.space = levers.space_for(job, self.work, machine, baseline)
-        agreement.same_levers(ranks, self.space)
+        all_ranks.same_levers(ranks, self.space)
         guards_files = WRITES_FILES not in self.work.ignore
         self.runner = TrialRunner(self.data, training, self.budget, self.nvml, guards_files)
 
@@ -89,7 +91,9 @@ class Probe:
 
     def record(self, *extra: Finding) -> Record:
         """What is known so far, with the user's settings if they can stand."""
-        space, tuning, pick = self.space, self.tuning, Pick(config=self.space.safe_start())
+        space = self.space
+        tuning = self.tuning
+        pick = Pick(config=self.space.safe_start())
         costs = tuning.model.costs if tuning else None
         return Record(
             mode="probe",

@@ -5,21 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from loadtune import levers
-from loadtune.probe import agreement
+from loadtune.probe import all_ranks
 from loadtune.probe.probe import Probe
 from loadtune.probe.worker_gains import measure_gains
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import SPECIAL_ADVICE, Hazard
 from loadtune.records.record import WorkerGains
-from loadtune.screen import static_checks
+from loadtune.screen.checks import static
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_verdict
 from loadtune.screen.readings import check_readable
-from loadtune.screen.screening import Screening, Terms
+from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
-from loadtune.system.fork import can_isolate
+from loadtune.system.process.fork import can_isolate
 
 # Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
 _SHARE = 0.8
@@ -28,19 +28,22 @@ _GAINS_SHARE = 0.05
 
 def screen(probe: Probe) -> Verdict:
     probe.progress.show("checking that the dataset is safe with workers")
-    space, source, runner = probe.space, probe.data.source, probe.runner
-    rehearsal = levers.rehearsal_for(space, advises=True)
-    terms = Terms(space.baseline, space.work.ignore, rehearsal=rehearsal)
+    space = probe.space
+    source = probe.data.source
+    runner = probe.runner
+    cache_trial = levers.cache_trial_for(space, advises=True)
+    terms = ScreenOptions(space.baseline, space.work.ignore, cache_trial=cache_trial)
     try:
         keys, verdict = _first_verdict(probe, terms)
     except WriteStopped as stopped:
-        keys, verdict = [], Verdict(stop=stopped.finding)
+        keys = []
+        verdict = Verdict(stop=stopped.finding)
     if not verdict.stop:
         _check_room_for_copies(probe, verdict)
     probe.findings.append(verdict.stop)
     if verdict.stop and verdict.stop.code in terms.ignore:
         verdict.stop = None
-    verdict = runner.verdict = agreement.joint_verdict(probe.ranks, verdict)
+    verdict = runner.verdict = all_ranks.joint_verdict(probe.ranks, verdict)
     if verdict.refusal:
         raise LoadtuneError(verdict.refusal)
     verdict.hazards = list(map(_with_our_remedy, verdict.hazards))
@@ -62,7 +65,8 @@ def screen(probe: Probe) -> Verdict:
 
 def _gains(probe: Probe, verdict: Verdict, keys: list[Any]) -> WorkerGains | None:
     """None where workers are not to be tried with levers beneath the user's code."""
-    source, ranks = probe.data.source, probe.ranks
+    source = probe.data.source
+    ranks = probe.ranks
     gains: WorkerGains | None = WorkerGains()
     if verdict.stop or plain_tensors(source) is not None:
         gains = None
@@ -82,9 +86,10 @@ def _with_our_remedy(hazard: Hazard) -> Hazard:
     return replace(hazard, finding=replace(hazard.finding, advice=SPECIAL_ADVICE["reseeded"]))
 
 
-def _first_verdict(probe: Probe, terms: Terms) -> tuple[list[Any], Verdict]:
+def _first_verdict(probe: Probe, terms: ScreenOptions) -> tuple[list[Any], Verdict]:
     """With the keys that were read. The sampler's copy may raise WriteStopped."""
-    source, sampled = probe.data.source, probe.runner.keys
+    source = probe.data.source
+    sampled = probe.runner.keys
     writes = (sampled.writes_to(source) or sampled.carries_over()) if sampled else None
     keys = sampled.for_screen() if sampled else []
     verdict = Screening(source, keys, terms, _SHARE * probe.budget.seconds).wait()
@@ -94,10 +99,12 @@ def _first_verdict(probe: Probe, terms: Terms) -> tuple[list[Any], Verdict]:
 
 
 def _check_room_for_copies(probe: Probe, verdict: Verdict) -> None:
-    source, has_threads = probe.data.source, "threads" in probe.space.offered
-    is_plain, spawns = plain_tensors(source) is not None, source.method != "fork"
+    source = probe.data.source
+    has_threads = "threads" in probe.space.offered
+    is_plain = plain_tensors(source) is not None
+    spawns = source.method != "fork"
     needs_copy = spawns if is_plain else has_threads or not verdict.forkable
-    if not needs_copy or (cause := static_checks.no_room_for_copy(source)) is None:
+    if not needs_copy or (cause := static.no_room_for_copy(source)) is None:
         return
     if is_plain:
         verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))

@@ -14,13 +14,14 @@ from loadtune.pipeline.source import Source
 from loadtune.records.record import WorkerGains
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import ConnectionUsed, Sandbox, TaskError
-from loadtune.system.failures import ReaderLost
+from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.workers import OutOfTime
 from loadtune.system.rng import seed_rngs
-from loadtune.system.workers import OutOfTime
 
 # Rules of thumb. No quicker sample has a library call that is worth replacing. Each pass over the
 # samples takes about the second figure, and they are all to fit in the share of the time given.
-_LEAST_SAMPLE_SECONDS, _PASS_SECONDS = 1e-4, 0.05
+_LEAST_SAMPLE_SECONDS = 1e-4
+_PASS_SECONDS = 0.05
 _MOST_SAMPLES = 16
 _PASSES = 5
 # Room for any few samples. Only what is written takes space.
@@ -69,7 +70,8 @@ def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
     if not (stored := cache.usage().admitted_bytes):
         return gains
     hit = read_all()
-    storing, hit_saves = max(0.0, miss - faster), max(0.0, faster - hit)
+    storing = max(0.0, miss - faster)
+    hit_saves = max(0.0, faster - hit)
     return replace(gains, storing=storing, hit_saves=hit_saves, decoded_bytes=stored // count)
 
 

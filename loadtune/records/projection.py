@@ -15,7 +15,7 @@ _KNEE = 12
 _QUEUEING = 0.3
 
 
-class Parts(NamedTuple):
+class BatchCosts(NamedTuple):
     """What one configuration pays. Times are seconds per batch, but for `startup` and `setup`."""
 
     cpu: float
@@ -52,7 +52,7 @@ class Parts(NamedTuple):
     hit_cpu: float = 0.0
     hit_wait: float = 0.0
 
-    def later(self, hits: float | None = None) -> "Parts":
+    def later(self, hits: float | None = None) -> "BatchCosts":
         """As they are after the first epoch."""
         hits = self.hits if hits is None else hits
         return self._replace(
@@ -68,7 +68,7 @@ class Parts(NamedTuple):
         return self.step + self.copy
 
 
-class Shape(NamedTuple):
+class EpochTiming(NamedTuple):
     """An epoch is `startup + busy` seconds. `latency` is the wait for the first batch."""
 
     startup: float
@@ -104,12 +104,13 @@ class Rounds(NamedTuple):
 
 def scored(trial: Trial, work: Work, first: float, later: float, setup: float = 0.0) -> Trial:
     """`trial` with its times for a first and a later epoch, and the job that they make."""
-    first, later = max(first, 1e-9), max(later, 1e-9)
+    first = max(first, 1e-9)
+    later = max(later, 1e-9)
     job = work.job_seconds(first, later) + setup
     return replace(trial, first_epoch_seconds=first, later_epoch_seconds=later, job_seconds=job)
 
 
-def epoch_seconds(parts: Parts, work: Work, cores: float) -> tuple[float, float]:
+def epoch_seconds(parts: BatchCosts, work: Work, cores: float) -> tuple[float, float]:
     """Of the first epoch, and of a later one."""
     first = shape_of(parts, work, cores)
     later = shape_of(parts.later(), work, cores) if parts.hits else first
@@ -120,16 +121,19 @@ def epoch_seconds(parts: Parts, work: Work, cores: float) -> tuple[float, float]
     return first.startup + first.busy, busy if parts.persists else first.startup + busy
 
 
-def job_seconds(parts: Parts, work: Work, cores: float) -> float:
+def job_seconds(parts: BatchCosts, work: Work, cores: float) -> float:
     return work.job_seconds(*epoch_seconds(parts, work, cores)) + parts.setup
 
 
-def shape_of(parts: Parts, work: Work, cores: float) -> Shape:
-    batches, cpu, count = work.batches, parts.cpu + parts.send, parts.readers
-    alone, slack = max(1e-7, cpu + parts.wait), min(parts.slack, parts.loop)
+def shape_of(parts: BatchCosts, work: Work, cores: float) -> EpochTiming:
+    batches = work.batches
+    cpu = parts.cpu + parts.send
+    count = parts.readers
+    alone = max(1e-7, cpu + parts.wait)
+    slack = min(parts.slack, parts.loop)
     if not count:
         steady = parts.loop + max(0.0, alone - slack)
-        return Shape(0.0, alone, steady, batches * steady + min(alone, slack))
+        return EpochTiming(0.0, alone, steady, batches * steady + min(alone, slack))
     loop = parts.loop + max(0.0, parts.receive - slack)
     on_cores = (cpu + parts.receive + parts.step_cpu) / cores
     shared = max(on_cores, parts.storage)
@@ -138,24 +142,27 @@ def shape_of(parts: Parts, work: Work, cores: float) -> Shape:
     steady = max(shared, (loop**_KNEE + (alone / count) ** _KNEE) ** (1 / _KNEE))
     if parts.threaded:
         latency = max(alone / min(count, work.batch_size or 1), cpu / cores)
-        return Shape(parts.startup, latency, steady, latency + batches * steady)
+        return EpochTiming(parts.startup, latency, steady, latency + batches * steady)
     steady = max(steady, _with_stalls(parts, loop))
     latency = max(alone, count * max(cpu / cores, parts.storage))
     busy = Rounds(count, latency, count * steady, alone, loop).seconds(batches)
     # Steps cannot hide behind a last round that already fills the cores.
-    return Shape(parts.startup, latency, steady, max(busy, batches * on_cores))
+    return EpochTiming(parts.startup, latency, steady, max(busy, batches * on_cores))
 
 
 def _with_queueing(free: float, full: float, most: float) -> float:
     """The pace of readers that turn between two resources, one of them nearly `full`. Where their
     `free` pace would just fill it, they queue for it at one moment and leave it idle the next."""
-    slower, faster = max(free, full), min(free, full)
+    slower = max(free, full)
+    faster = min(free, full)
     return slower * (1 + max(0.0, most) * (faster / slower) ** 4)
 
 
-def _with_stalls(parts: Parts, loop: float) -> float:
+def _with_stalls(parts: BatchCosts, loop: float) -> float:
     """A slow batch stops the loop once the batches queued behind it are all made."""
-    share, seconds, depth = parts.slow_share, parts.slow_seconds, parts.in_flight
+    share = parts.slow_share
+    seconds = parts.slow_seconds
+    depth = parts.in_flight
     if not share:
         return 0.0
     usual = max(0.0, parts.cpu + parts.send + parts.wait - share * seconds) / (1 - share)
@@ -186,7 +193,8 @@ class Step(NamedTuple):
 def with_gpu_time(trial: Trial, work: Work, costs: Costs, alone: Step, sent: float = 1.0) -> Trial:
     """Within a step the device is busy or waits for launches. Outside one, and outside the copy of
     a batch, it waits for data. A trial with no step time of its own gets that of the step alone."""
-    job, (step, busy, setup) = trial.job_seconds, alone
+    job = trial.job_seconds
+    step, busy, setup = alone
     if job is None or step is None or not work.on_cuda:
         return trial
     job -= setup

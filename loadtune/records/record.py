@@ -309,7 +309,7 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Learnt:
+class TuningState:
     """What a live loader has measured. It holds for the `setting` that it was measured in."""
 
     setting: str

@@ -19,7 +19,8 @@ FORMAT = "loadtune"
 FORMAT_VERSION = 2
 _HEADER = {"format": FORMAT, "format_version": FORMAT_VERSION}
 # Far beyond any real result, which is tens of kilobytes and 6 levels deep.
-MAX_BYTES, MAX_DEPTH = 16 * 2**20, 20
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 20
 
 PathLike = str | os.PathLike[str]
 

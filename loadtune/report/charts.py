@@ -11,8 +11,12 @@ from loadtune.records.record import Record
 from loadtune.report import trial_table, wording
 
 # Narrow enough that the labels stay legible when it is scaled to a phone.
-WIDTH, HEIGHT = 360, 220
-LEFT, RIGHT, TOP, BOTTOM = 54, 344, 14, 180
+WIDTH = 360
+HEIGHT = 220
+LEFT = 54
+RIGHT = 344
+TOP = 14
+BOTTOM = 180
 GPU_PARTS = (
     ("best", "busy", "gpu_busy"),
     ("two", "waiting for data", "gpu_data_wait"),
@@ -113,14 +117,16 @@ def job_chart(record: Record) -> Chart | None:
     x, x_ticks = _count_axis([readers(row.config) for row in rows])
     y, y_ticks = _axis(max(floor or 0, *(max(row.times) for row in rows)), units.seconds, up=True)
     counted = "workers or threads" if any(row.config.threads for row in rows) else "workers"
-    caption, plain = "Lower is faster. Whiskers span the runs.", Line([], "one")
+    caption = "Lower is faster. Whiskers span the runs."
+    plain = Line([], "one")
     chart = Chart("Job time by worker count", caption, counted, x_ticks, y_ticks, [plain])
     chart.key += [("best", "chosen"), ("one", "other settings")]
     for row in rows:
         title = f"{label(row.config)}: {units.seconds(row.job)}"
         style = "best" if "*" in row.mark else "one"
         place = x(readers(row.config))
-        low, high = y(min(row.times)), y(max(row.times))
+        low = y(min(row.times))
+        high = y(max(row.times))
         chart.dots.append(Dot(place, y(row.job or 0), low, high, style, title, row.predicted))
         if row.config == Config(
             num_workers=row.config.num_workers, pin_memory=row.config.pin_memory
@@ -150,7 +156,8 @@ def load_chart(record: Record) -> Chart | None:
         values = ((workers, row.median(figure)) for workers, row in fastest.items())
         known = sorted((n, min(1.0, value)) for n, value in values if value is not None)
         for workers, value in known:
-            level, guessed = y(value), fastest[workers].predicted
+            level = y(value)
+            guessed = fastest[workers].predicted
             title = f"{units.count(workers, 'worker')}: {name} {units.percent(value)}"
             chart.dots.append(Dot(x(workers), level, level, level, style, title, guessed))
         if known:
@@ -173,11 +180,13 @@ def gpu_bars(record: Record) -> list[tuple[str, list[tuple[str, str, float]]]]:
 
 
 def compile_chart(record: Record) -> Chart | None:
-    compilation, steps = record.compilation, record.work.total_batches
+    compilation = record.compilation
+    steps = record.work.total_batches
     if compilation is None:
         return None
     span = round_ticks(max(steps, 1.5 * (compilation.break_even_steps or 0)), whole=True)[-1]
-    eager, setup = span * compilation.eager_step, compilation.seconds
+    eager = span * compilation.eager_step
+    setup = compilation.seconds
     compiled = setup + span * compilation.compiled_step
     x, x_ticks = _axis(span, lambda n: f"{n:,.0f}" if n < 1e6 else f"{n:.0e}", up=False, whole=True)
     y, y_ticks = _axis(max(eager, compiled), units.seconds, up=True)
@@ -202,7 +211,8 @@ def choices_chart(record: Record) -> Chart | None:
     chart = Chart("The loader's choices", "Workers or threads in use.", "time", x_ticks, y_ticks)
     points = []
     for choice, until in zip(choices, [*(c.seconds for c in choices[1:]), end], strict=True):
-        start, level = x(choice.seconds), y(readers(choice.config))
+        start = x(choice.seconds)
+        level = y(readers(choice.config))
         points += [(start, level), (x(until), level)]
         title = f"{label(choice.config)}: {choice.reason}"
         chart.dots.append(Dot(start, level, level, level, "one", title))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loadtune.records import units
 from loadtune.records.config import label, readers
-from loadtune.records.projection import Parts, job_seconds
+from loadtune.records.projection import BatchCosts, job_seconds
 from loadtune.records.record import Record, Work
 from loadtune.report import trial_table
 from loadtune.report.layout import Page
@@ -59,7 +59,8 @@ def _side(name: str, record: Record) -> _Side | None:
     row = row or min(rows, key=lambda row: row.job or 0.0, default=None)
     if row is None or row.job is None or record.costs is None:
         return None
-    costs, work = record.costs, record.work
+    costs = record.costs
+    work = record.work
     size = work.batch_size or 1
     starts = 1 if row.config.persistent_workers else work.epoch_count
     factors = {
@@ -87,7 +88,7 @@ def _tuned_seconds(factors: dict[str, float], work: Work, most_workers: int) -> 
     """What these costs allow for a sample of `work`, at the best worker count."""
     size = work.batch_size or 1
     cpu, wait, step, startup = (size * factors.get(name, 0.0) for name in _PER_SAMPLE)
-    alone = Parts(cpu, wait, step, step * factors["step_cores"])
+    alone = BatchCosts(cpu, wait, step, step * factors["step_cores"])
     choices = (
         alone._replace(readers=workers, startup=workers * startup * work.batches)
         for workers in range(min(most_workers, work.batches, 256) + 1)
@@ -114,7 +115,8 @@ def _shares(fast: _Side, slow: _Side) -> dict[str, float]:
 
 
 def _explain(page: Page, fast: _Side, slow: _Side) -> None:
-    gap, ratio = slow.seconds - fast.seconds, slow.seconds / fast.seconds
+    gap = slow.seconds - fast.seconds
+    ratio = slow.seconds / fast.seconds
     noise = max(_LEAST_NOISE, (fast.spread or _LEAST_NOISE) + (slow.spread or _LEAST_NOISE))
     if ratio - 1 <= noise:
         page.say(

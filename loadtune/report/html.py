@@ -8,7 +8,10 @@ import jinja2
 from loadtune.records import units
 from loadtune.records.record import Record
 from loadtune.records.run import Run
-from loadtune.report import charts, run_charts, run_verdict, run_wording, trial_table, wording
+from loadtune.report import charts, trial_table, wording
+from loadtune.report.run import charts as run_charts
+from loadtune.report.run import verdict
+from loadtune.report.run import wording as run_wording
 
 
 def _encodable(value: object) -> object:
@@ -26,7 +29,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_encodable,
     )
-    views = (units, wording, trial_table, charts, run_verdict, run_wording, run_charts)
+    views = (units, wording, trial_table, charts, verdict, run_wording, run_charts)
     environment.globals.update({view.__name__.rpartition(".")[2]: view for view in views})
     return environment
 

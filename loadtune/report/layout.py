@@ -14,7 +14,8 @@ from loadtune.records.errors import printable
 WIDTH = 80
 # Each is far beyond any real report. Wrapping a long word takes quadratic time, and a saved file
 # may hold anything.
-_LONGEST_TEXT, _LONGEST_PAGE = 10_000, 500_000
+_LONGEST_TEXT = 10_000
+_LONGEST_PAGE = 500_000
 # What a line or a cell costs to lay out, in characters.
 _PIECE = 100
 _UNDERLINED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)

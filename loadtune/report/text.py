@@ -8,7 +8,8 @@ from loadtune.report import trial_table, wording
 from loadtune.report.layout import Page
 
 # To fit 80 columns, and a screen.
-_BAR_WIDTH, _LAST_CHOICES = 20, 8
+_BAR_WIDTH = 20
+_LAST_CHOICES = 8
 
 
 def render(record: Record) -> str:

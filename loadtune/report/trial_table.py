@@ -23,7 +23,8 @@ class Row:
     """All the runs of one configuration; or, like the speed-up, two or more confirming ones."""
 
     def __init__(self, record: Record, every: list[Trial]) -> None:
-        self._record, self.config = record, every[0].config
+        self._record = record
+        self.config = every[0].config
         trained = [t for t in every if t.phase != "sample" and not t.error]
         confirming = [t for t in trained if t.phase == "confirm"]
         self._trials = confirming if len(confirming) > 1 else trained or every[-1:]

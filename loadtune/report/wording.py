@@ -56,7 +56,8 @@ def ignored(record: Record) -> str | None:
 
 
 def verdict(record: Record) -> str:
-    best, yours = record.best, label(record.baseline)
+    best = record.best
+    yours = label(record.baseline)
     if record.mode == "check":
         return _CHECKED[record.safe].format(f"{record.work.dataset} with {yours}")
     if errors(record):
@@ -110,7 +111,8 @@ def snippets(record: Record) -> list[tuple[str, str]]:
     """Code to paste, each piece with a caption."""
     if record.mode == "check":
         return []
-    best, stock = record.best.config, record.stock.config
+    best = record.best.config
+    stock = record.stock.config
     settings = stock_settings(record)
     code = f"DataLoader(..., {', '.join(settings[:2])},\n           {', '.join(settings[2:])})"
     pieces = [("Settings to paste:", code)]
@@ -169,7 +171,8 @@ def _gpu_row(record: Record, config: Config, job: float | None) -> Row | None:
 
 
 def describe_job(record: Record) -> str:
-    work, machine = record.work, record.machine
+    work = record.work
+    machine = record.machine
     parts = [work.dataset]
     if work.samples is not None:
         parts.append(units.count(work.samples, "sample"))
@@ -193,7 +196,9 @@ def floor_seconds(record: Record) -> float | None:
 
 
 def facts(record: Record) -> list[str]:
-    lines, costs, floor = [], record.costs, floor_seconds(record)
+    lines = []
+    costs = record.costs
+    floor = floor_seconds(record)
     timed = (row for row in rows(record) if not row.predicted)
     chosen = next((row for row in timed if row.config == record.best.config), None)
     if record.waited_seconds is not None and record.seconds:
@@ -229,7 +234,8 @@ def facts(record: Record) -> list[str]:
 
 
 def cache_sentence(record: Record) -> str | None:
-    savings, size = record.savings, record.best.config.sample_cache
+    savings = record.savings
+    size = record.best.config.sample_cache
     if not size or savings is None or savings.hit is None:
         return None
     what = "whole samples" if savings.is_whole else "each sample up to its first random step"
@@ -266,7 +272,8 @@ def compile_sentence(record: Record) -> str | None:
 
 def stage_shares(record: Record, *, always: bool = False) -> list[tuple[str, float, float]]:
     """Name, seconds and share of each part of a sample, when the dataset matters to the job."""
-    cause, total = limit(record), sum(stage.seconds for stage in record.stages)
+    cause = limit(record)
+    total = sum(stage.seconds for stage in record.stages)
     matters = cause is not None and cause.code in _DATASET_LIMITS
     if not total or not (always or matters):
         return []

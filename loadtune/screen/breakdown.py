@@ -10,7 +10,7 @@ from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.record import Costs, SamplePart, Work
 from loadtune.screen.readings import READING_SECONDS
-from loadtune.state.graph import HELD, Graph
+from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.stopwatch import Stopwatch
 
 
@@ -18,7 +18,8 @@ class _Timed:
     """A transform that adds up its own CPU time."""
 
     def __init__(self, transform: Callable[..., Any]) -> None:
-        self.transform, self.seconds = transform, 0.0
+        self.transform = transform
+        self.seconds = 0.0
         self.shown_as = str(getattr(transform, "__name__", type(transform).__name__))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +41,8 @@ class _Timed:
 def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
     """Seconds per sample: all the waiting, then each part's CPU time. Nothing if a read fails."""
     timers = _wire(source)
-    stopwatch, samples = Stopwatch(alone=True), []
+    stopwatch = Stopwatch(alone=True)
+    samples = []
     try:
         # The first read pays for imports, indexes and connections.
         source.read(source.item_for(keys[0]))

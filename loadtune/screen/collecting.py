@@ -10,15 +10,15 @@ from typing import Any
 
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
-from loadtune.screen import map_checks
 from loadtune.screen.breakdown import time_stages
+from loadtune.screen.checks import map_style
 from loadtune.screen.counting import CountPlan
 from loadtune.screen.evidence import Evidence
 from loadtune.screen.readings import Reading, ReadingPlan
-from loadtune.state.graph import Graph
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, judge_batch, learn_row_rules, too_slow_to_compare
-from loadtune.state.watch import Watch
-from loadtune.system.failures import ReaderLost
+from loadtune.state.watch import StateWatch
+from loadtune.system.process.failures import ReaderLost
 from loadtune.system.rng import seed_rngs
 
 # Half of the keys.
@@ -57,14 +57,14 @@ def read_without_workers(
         return None
     if first.failure is None:
         plan = replace(plan, count=len(first.first))
-        if first.is_slow and map_checks.drift(first):
+        if first.is_slow and map_style.drift(first):
             # Telling why takes two samples.
             plan = replace(plan, count=2)
             evidence.first = first = if_whole(read(plan)) or first
-        if not first.is_slow or map_checks.drift(first) or map_checks.is_quicker_again(first):
+        if not first.is_slow or map_style.drift(first) or map_style.is_quicker_again(first):
             evidence.second = if_whole(read(plan))
         _look_at_state(evidence, first, source, keys, run)
-        if map_checks.drift(first):
+        if map_style.drift(first):
             evidence.backwards = if_whole(read(replace(plan, backwards=True)))
             mirrored = [keys[0], *reversed(keys[1 : len(first.first) + 1])]
             evidence.mirrored = if_whole(read(replace(plan, keys=mirrored)))
@@ -94,16 +94,17 @@ def _look_at_state(
     keys = list(keys[: len(first.first) + 1])
     if first.effects.changed and source.iterable:
         count = run(CountPlan(math.inf, 0, most=len(first.sequence), looks_at_writes=True))[0]
-        evidence.left_for_loop, evidence.memo.scratch = count.left_for_loop, count.written
+        evidence.left_for_loop = count.left_for_loop
+        evidence.memo.scratch = count.written
     elif first.effects.changed:
         request = Request(0, keys if source.batched else keys[0], 0)
         evidence.left_for_loop, evidence.memo = run(partial(judge_batch, request, evidence.memo))
     graph = Graph.of(source, skipped=evidence.memo.scratch, shallow=evidence.memo.caches)
     evidence.memo.row_rules = {}
-    if Watch(graph, compares_large=False).large and not source.iterable:
+    if StateWatch(graph, compares_large=False).large and not source.iterable:
         items = list(map(source.item_for, keys))
         evidence.memo.row_rules = run(partial(learn_row_rules, items, evidence.memo))
-    watch = Watch(graph, by_row=evidence.memo.row_rules.keys())
+    watch = StateWatch(graph, by_row=evidence.memo.row_rules.keys())
     batch_seconds = statistics.median(first.seconds) * (source.batch_size or 1)
     evidence.blind_spot = blind_spot(watch) or too_slow_to_compare(
         watch, watch.seconds, batch_seconds

@@ -11,14 +11,14 @@ import numpy as np
 
 from loadtune.pipeline.source import Source
 from loadtune.records.findings import Finding
-from loadtune.state.cells import ANY_KEY, Cell, Form, shortest_path
 from loadtune.state.digest import digest_of, estimate_digest
 from loadtune.state.draws import Draws
-from loadtune.state.graph import Graph
+from loadtune.state.graph.cells import ANY_KEY, Cell, Form, shortest_path
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import left_for_loop
 from loadtune.state.summary import digests, whole_digest
-from loadtune.state.watch import Watch
-from loadtune.system.failures import Failure
+from loadtune.state.watch import StateWatch
+from loadtune.system.process.failures import Failure
 from loadtune.system.rng import derive_seed, seed_rngs
 
 WHOLE = "the whole sample"
@@ -93,7 +93,7 @@ class CountPlan:
         """With the state that it changed."""
         count = Count()
         graph = Graph.of(source)
-        watch = Watch(graph) if self.looks_at_writes else None
+        watch = StateWatch(graph) if self.looks_at_writes else None
         if self.seed is not None:
             seed_rngs(derive_seed(self.seed))
         if self.seed:

@@ -18,12 +18,12 @@ from loadtune.screen.counting import (
     telling_parts,
 )
 from loadtune.screen.evidence import Verdict
-from loadtune.screen.worker_check import OTHER_SEED, WorkerCheck
+from loadtune.screen.in_workers import OTHER_SEED, WorkerCheck
 from loadtune.state.files.guard import WriteStopped
-from loadtune.state.graph import HELD, Graph
+from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.sandbox import WRITES_FILES, ConnectionUsed, Sandbox, TaskError
-from loadtune.system.failures import ReaderLost
-from loadtune.system.workers import OutOfTime
+from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.workers import OutOfTime
 
 # Rule of thumb, for a reader to finish its last sample, and answer.
 _GRACE_SECONDS = 0.3

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
 from loadtune.records.record import SamplePart, Savings
+from loadtune.screen.in_workers import WorkerReport
 from loadtune.screen.readings import Reading
-from loadtune.screen.worker_check import WorkerReport
 from loadtune.state.writes import StateMemo
 
 

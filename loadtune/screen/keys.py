@@ -13,17 +13,17 @@ from loadtune.pipeline.samplers import is_well_known, own_generators
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, finding
-from loadtune.state.cells import shortest_path
 from loadtune.state.copies import disposable_copy, one_shot_error
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.files.policy import WritePolicy
 from loadtune.state.files.threads import ThreadGuard
-from loadtune.state.graph import SAMPLER, SAMPLING, Graph
-from loadtune.state.kinds import is_used_up_by_reading
+from loadtune.state.graph.cells import shortest_path
+from loadtune.state.graph.kinds import is_used_up_by_reading
+from loadtune.state.graph.walk import SAMPLER, SAMPLING, Graph
 from loadtune.state.restore import keep_graph, stop_lasting_changes
 from loadtune.state.summary import checksum
-from loadtune.state.watch import Watch
-from loadtune.system.failures import Failure
+from loadtune.state.watch import StateWatch
+from loadtune.system.process.failures import Failure
 from loadtune.system.rng import may_borrow_rngs, rng_kept, seed_rngs
 from loadtune.system.snapshot import Snapshot
 from loadtune.system.torch_internals import index_sampler, share_temp_folder
@@ -100,7 +100,7 @@ class TrialKeys:
         """Whether the sampler changes what reading uses, at the start of two epochs."""
         if is_well_known(index_sampler(self._loader)):
             return None
-        watch = Watch(Graph.of(source), compares_large=False)
+        watch = StateWatch(Graph.of(source), compares_large=False)
         with rng_kept(), ExitStack() as stack:
             sampler = self._copy(stack)
             for _ in range(2):
@@ -127,7 +127,8 @@ class TrialKeys:
     def _pass_after(self, count: int) -> list[int] | None:
         """How a copy's next pass begins, after one of `count` items. None if it kept no place."""
         with ExitStack() as stack:
-            copy, generators = self._copy(stack), Snapshot()
+            copy = self._copy(stack)
+            generators = Snapshot()
             # Their draws are taken back when a loop breaks off.
             for generator in own_generators(copy.sampler):
                 generators.keep(generator)
@@ -135,7 +136,7 @@ class TrialKeys:
             items = self._drawn(copy)
             next(items, None)
             graph = Graph({"sampler": copy.sampler}, SAMPLER, spared=[self._loader.dataset])
-            watch = Watch(graph, compares_large=False, has_modes=False)
+            watch = StateWatch(graph, compares_large=False, has_modes=False)
             list(itertools.islice(items, count - 1))
             if count > 1 and not (graph.iterators or watch.changes()):
                 return None
@@ -168,8 +169,10 @@ class TrialKeys:
     def _stock_items(self, sampler: Any, size: int) -> Iterator[Any]:
         batches: Any = self._loader.batch_sampler
         # It may be too large for len().
-        count, step = sampler.__len__(), batches.batch_size if self._batched else 1
-        rank, ranks = getattr(sampler, "rank", 0), getattr(sampler, "num_replicas", 1)
+        count = sampler.__len__()
+        step = batches.batch_size if self._batched else 1
+        rank = getattr(sampler, "rank", 0)
+        ranks = getattr(sampler, "num_replicas", 1)
         end = count - count % step if self._batched and batches.drop_last else count
         while end:
             order = _permutation(size, self._random.randrange(size))

@@ -21,7 +21,8 @@ def note_verdict(space: Space, verdict: Verdict) -> None:
     if verdict.has_transform_generators:
         space.offered -= {"threads"}
     space.savings = verdict.savings
-    space.dataset_bytes, space.measured_worker_bytes = verdict.python_bytes, verdict.worker_bytes
+    space.dataset_bytes = verdict.python_bytes
+    space.measured_worker_bytes = verdict.worker_bytes
 
 
 def note_batch(space: Space, batch: Any) -> None:

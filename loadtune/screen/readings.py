@@ -10,20 +10,23 @@ from typing import Any
 from loadtune.pipeline.nested import tensors_in
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.screen.device_use import is_on_device
-from loadtune.screen.effects import Effects, EffectsRecorder
-from loadtune.state.graph import HELD, Graph
+from loadtune.screen.side_effects import Effects, EffectsRecorder
+from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.summary import Summary, digests, summarise
 from loadtune.state.transforms import transform_generators
-from loadtune.system.failures import Failure
+from loadtune.system.process.failures import Failure
+from loadtune.system.process.workers import OutOfTime
 from loadtune.system.rng import RngState, derive_seed, seed_rngs
 from loadtune.system.snapshot import seed_generator
-from loadtune.system.workers import OutOfTime
 
 # Rule of thumb: the screen reads about seven times over, and should take under a second.
-READING_SECONDS, _MOST_ITERATED, _ITERATED_AGAIN = 0.05, 512, 8
+READING_SECONDS = 0.05
+_MOST_ITERATED = 512
+_ITERATED_AGAIN = 8
 # Rules of thumb: a sample that takes this much CPU time, or waits for the second figure, is read as
 # seldom as a verdict allows.
-SLOW_SAMPLE_SECONDS, _LONG_WAIT_SECONDS = 0.04, 0.4
+SLOW_SAMPLE_SECONDS = 0.04
+_LONG_WAIT_SECONDS = 0.4
 
 
 @dataclass
@@ -96,7 +99,8 @@ class ReadingPlan:
         return reading, batch
 
     def _read(self, source: Source) -> tuple[Reading, Any]:
-        reading, batch = Reading(), None
+        reading = Reading()
+        batch = None
         watch = EffectsRecorder(source, self.keys)
         try:
             if source.iterable:
@@ -135,7 +139,8 @@ class ReadingPlan:
         if self.warms_up:
             with watch.closely(), watch.for_device_use():
                 source.read(source.item_for(self.keys[0]))
-        process, thread = time.process_time(), time.thread_time()
+        process = time.process_time()
+        thread = time.thread_time()
         samples = []
         for place in self._places(self.count):
             samples.append(self._read_one(source, place, reading.first, reading.seconds))
@@ -216,7 +221,8 @@ def _read_iterable(
             reading.sequence.append(digests(sample))
             samples += [sample] if len(samples) < 4 else []
             watch.after_sample()
-            read, took = len(reading.sequence), time.perf_counter() - began
+            read = len(reading.sequence)
+            took = time.perf_counter() - began
             if read >= _MOST_ITERATED or (read >= 4 and took > 4 * READING_SECONDS):
                 break
             if began + took > deadline:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from loadtune.pipeline.source import Source
-from loadtune.state.cells import is_under
-from loadtune.state.graph import HELD, Graph
-from loadtune.state.tables import Node
+from loadtune.state.graph.cells import is_under
+from loadtune.state.graph.tables import Node
+from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.code_owners import is_users_module
 from loadtune.system.snapshot import is_generator
 

@@ -15,13 +15,13 @@ from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import Hazard, finding, own_fault
 from loadtune.records.log import log
 from loadtune.records.record import Savings
-from loadtune.screen import checks, static_checks
+from loadtune.screen.checks import common, static
 from loadtune.screen.collecting import Keys, Run, break_down, read_without_workers, take_reading
 from loadtune.screen.device_use import is_on_device
 from loadtune.screen.evidence import Evidence, Verdict
+from loadtune.screen.in_workers import TwoWorkers
 from loadtune.screen.readings import ReadingPlan
 from loadtune.screen.tensors import plain_tensors
-from loadtune.screen.worker_check import TwoWorkers
 from loadtune.state.files import seccomp
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import (
@@ -33,9 +33,9 @@ from loadtune.state.sandbox import (
     shared_memory_was_found,
 )
 from loadtune.state.summary import shapes_of
-from loadtune.system import fork, hangs
-from loadtune.system.failures import ReaderLost
-from loadtune.system.workers import POLL_SECONDS, OutOfTime
+from loadtune.system.process import fork, hangs
+from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.workers import POLL_SECONDS, OutOfTime
 
 # Rule of thumb: when two forked workers count as hung.
 _FORKED_WORKER_SECONDS = 3.0
@@ -43,7 +43,7 @@ _FORKED_WORKER_SECONDS = 3.0
 _ORPHAN_SECONDS = 1.0
 
 
-class Terms(NamedTuple):
+class ScreenOptions(NamedTuple):
     """The user's settings, the findings that they overrule, and what the screen may do."""
 
     baseline: Config
@@ -53,7 +53,7 @@ class Terms(NamedTuple):
     # Whether it may read a copy in this process, for which it borrows the global generators.
     reads_here: bool = True
     # Tries the levers that rewire a sample, on the screen's copies; and whether that is all to do.
-    rehearsal: Callable[..., Savings | None] | None = None
+    cache_trial: Callable[..., Savings | None] | None = None
     only_rehearses: bool = False
     # Whether the user's workers are torch's own, in which transforms' generators are not seeded.
     judges_stock: bool = True
@@ -71,16 +71,18 @@ class Terms(NamedTuple):
         """What comes after the checks, in the time that they leave."""
         first = evidence.first
         is_readable = first is not None and not (first.failure or first.uses_device)
-        if self.rehearsal is not None and (is_readable or self.only_rehearses):
-            evidence.savings = self.rehearsal(run, keys, first, deadline - time.perf_counter())
+        if self.cache_trial is not None and (is_readable or self.only_rehearses):
+            evidence.savings = self.cache_trial(run, keys, first, deadline - time.perf_counter())
         break_down(evidence, keys, run, deadline)
 
 
 class Screening:
     """`keys` are a few that the sampler gives. After `seconds`, the screen gives up."""
 
-    def __init__(self, source: Source, keys: Keys, terms: Terms, seconds: float) -> None:
-        self._source, self._terms, self._seconds = source, terms, seconds
+    def __init__(self, source: Source, keys: Keys, terms: ScreenOptions, seconds: float) -> None:
+        self._source = source
+        self._terms = terms
+        self._seconds = seconds
         self._deadline = time.perf_counter() + seconds
         self._sandbox = Sandbox(source, forks=True, guards_files=WRITES_FILES not in terms.ignore)
         self._verdict = Verdict()
@@ -100,11 +102,12 @@ class Screening:
                 if self._evidence.workers is None:
                     return None
             self.close()
-            evidence, self._evidence = self._evidence, None
+            evidence = self._evidence
+            self._evidence = None
             if evidence is not None and self._terms.only_rehearses:
                 self._verdict.savings = evidence.savings
             elif evidence is not None:
-                checks.judge(evidence, self._source, self._terms.baseline, self._verdict)
+                common.judge(evidence, self._source, self._terms.baseline, self._verdict)
             if not self._terms.judges_stock:
                 self._verdict.hazards = [h for h in self._verdict.hazards if not h.is_stock_only]
         return self._verdict
@@ -130,15 +133,18 @@ class Screening:
             yield
         except WriteStopped as stopped:
             self.close()
-            self._verdict.stop, self._evidence = stopped.finding, None
+            self._verdict.stop = stopped.finding
+            self._evidence = None
         except Exception as error:
             log.debug("The screen failed", exc_info=True)
             self.close()
-            self._verdict, self._evidence = Verdict(stop=own_fault(error)), None
+            self._verdict = Verdict(stop=own_fault(error))
+            self._evidence = None
 
     def _begin(self, keys: Keys) -> None:
-        source, ignore = self._source, self._terms.ignore
-        self._verdict = verdict = static_checks.inspect(source, ignore)
+        source = self._source
+        ignore = self._terms.ignore
+        self._verdict = verdict = static.inspect(source, ignore)
         if verdict.refusal or verdict.stop:
             return
         tensors = plain_tensors(source) or ()
@@ -146,7 +152,7 @@ class Screening:
             verdict.rule_out_device_data("The dataset's tensors are not on the CPU.")
         if on_device or (tensors and source.worker_init_fn is None):
             verdict.outline = shapes_of(tensors)
-        elif cause := static_checks.no_room_for_children():
+        elif cause := static.no_room_for_children():
             verdict.stop = cause
         elif verdict.forkable:
             work = partial(_supervise, self._sandbox, keys, self._deadline, self._terms)
@@ -158,7 +164,7 @@ class Screening:
                 "The screen would have to read in this process, which is not safe from a thread."
             )
             verdict.stop = finding("not-screened", message)
-        if cause := static_checks.unsendable_keys(keys):
+        if cause := static.unsendable_keys(keys):
             verdict.hazards.append(Hazard(cause, max_workers=0))
             verdict.forkable = False
 
@@ -186,8 +192,10 @@ class Screening:
         )
 
     def _look_in_process(self, keys: Keys) -> None:
-        source, verdict, ignore = self._source, self._verdict, self._terms.ignore
-        verdict.stop = static_checks.no_room_for_copy(source)
+        source = self._source
+        verdict = self._verdict
+        ignore = self._terms.ignore
+        verdict.stop = static.no_room_for_copy(source)
         if verdict.stop:
             return
         self._look_for_native_writes(keys)
@@ -227,7 +235,7 @@ class Screening:
 
 
 def _supervise(
-    sandbox: Sandbox, keys: Keys, deadline: float, terms: Terms, pipe: fork.Pipe
+    sandbox: Sandbox, keys: Keys, deadline: float, terms: ScreenOptions, pipe: fork.Pipe
 ) -> None:
     began = time.perf_counter()
     evidence = Evidence(shares_memory=shared_memory_was_found())

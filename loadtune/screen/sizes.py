@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.state.tables import Node
+from loadtune.state.graph.tables import Node
 
 
 def python_bytes(nodes: list[Node]) -> int:

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 from loadtune.records.config import Config, footprint, kind_of, readers, settings_for
 from loadtune.records.record import Trial
-from loadtune.search.cost_model import CostModel
+from loadtune.search.model.cost_model import CostModel
+from loadtune.search.model.statistics import DELIVERY_TIE, TIE
 from loadtune.search.space import Space
-from loadtune.search.statistics import DELIVERY_TIE, TIE
 
 Among = Callable[[Config], bool]
 
@@ -26,7 +26,8 @@ class Advisor:
     """Ranks the settings that have been tried, and proposes the next from the predictions."""
 
     def __init__(self, space: Space, model: CostModel) -> None:
-        self.space, self.model = space, model
+        self.space = space
+        self.model = model
         self.tie = TIE if space.work.has_step else DELIVERY_TIE
         # The first trial may be the only one, and a worker too few costs more than one too many.
         self._first_tie = TIE / 4 if space.work.has_step else DELIVERY_TIE / 2

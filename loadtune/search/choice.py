@@ -7,8 +7,8 @@ from dataclasses import replace
 from loadtune.records.config import Config, changes_step, footprint, readers
 from loadtune.records.record import Pick
 from loadtune.search.advisor import Advisor, Among, near_best
-from loadtune.search.cost_model import CostModel
-from loadtune.search.statistics import TIE, clearly_faster, ratio
+from loadtune.search.model.cost_model import CostModel
+from loadtune.search.model.statistics import TIE, clearly_faster, ratio
 
 # These are rules of thumb, which the simulator and `make bench` check.
 # Untried settings must promise this much more than measured ones.
@@ -31,11 +31,15 @@ class Chooser:
     """Weighs measured settings against predicted ones, and both against the user's own."""
 
     def __init__(self, advisor: Advisor) -> None:
-        self._advisor, self._model, self._space = advisor, advisor.model, advisor.space
+        self._advisor = advisor
+        self._model = advisor.model
+        self._space = advisor.space
 
     def leaders(self, among: Among) -> list[Config]:
         """The settings that tie for the best time, lightest first."""
-        advisor, model, baseline = self._advisor, self._model, self._space.baseline
+        advisor = self._advisor
+        model = self._model
+        baseline = self._space.baseline
         seconds = {config: self._seconds(config) for config in filter(among, advisor.ranking())}
         untried = {c: model.predict(c) for c in advisor.contenders(among) if self._is_foreseen(c)}
         if advisor.usable(baseline) and baseline not in seconds and among(baseline):
@@ -45,7 +49,8 @@ class Chooser:
         if untried and _BENEFIT_OF_A_TRIAL * min(untried.values()) < min(
             seconds.values(), default=float("inf")
         ):
-            seconds, tie = untried, tie / 2
+            seconds = untried
+            tie = tie / 2
         return near_best(seconds, seconds.__getitem__, tie)
 
     def _is_foreseen(self, config: Config) -> bool:
@@ -65,7 +70,8 @@ class Chooser:
 
     def predicted(self, config: Config) -> Pick:
         """For a running job, whose windows never make a confirmed speed-up."""
-        predict, baseline = self._model.predict, self._space.baseline
+        predict = self._model.predict
+        baseline = self._space.baseline
         if self._space.objection(baseline):
             return Pick(config=config)
         speedup = predict(baseline) / predict(config)
@@ -93,7 +99,8 @@ class Chooser:
         floor = model.floor(config)
         if config not in model.trials or not floor:
             return False
-        job, last = model.measured(config) - model.parts(config).setup, model.trials[config][-1]
+        job = model.measured(config) - model.parts(config).setup
+        last = model.trials[config][-1]
         stepping = (last.step_seconds or 0.0) * model.work.total_batches
         # With no reader beside it, the trial's step is the step alone. So that has two timings.
         alone = stepping if not readers(config) else min(floor, stepping)
@@ -136,7 +143,8 @@ class Chooser:
 
     def _beats_baseline(self, config: Config) -> bool:
         """Heavier settings must be faster beyond noise. Lighter ones must be no slower."""
-        model, baseline = self._model, self._space.baseline
+        model = self._model
+        baseline = self._space.baseline
         if config == baseline:
             return True
         lead = self._reported(baseline) / self._reported(config)
@@ -149,7 +157,8 @@ class Chooser:
             return lead > lead_needed(model, config)
         if footprint(config) < footprint(baseline):
             return lead >= 1 - TIE / 2
-        theirs, ours = self.runs(baseline), self.runs(config)
+        theirs = self.runs(baseline)
+        ours = self.runs(config)
         # A gain that the model foresaw, and that every pair of runs then showed, is not noise.
         foreseen = min(lead, expected) > 1 + TIE and min(len(theirs), len(ours)) > 1
         swept = all(one > other for one, other in zip(theirs, ours, strict=False))

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding
-from loadtune.records.projection import Parts
+from loadtune.records.projection import BatchCosts
 
 if TYPE_CHECKING:
-    from loadtune.search.cost_model import CostModel
+    from loadtune.search.model.cost_model import CostModel
     from loadtune.search.space import Space
 
 
@@ -43,7 +43,7 @@ class SearchLever:
     def is_worth_trying(self, config: Config, model: "CostModel") -> bool:
         return True
 
-    def predict(self, parts: Parts, config: Config, model: "CostModel") -> Parts:
+    def predict(self, parts: BatchCosts, config: Config, model: "CostModel") -> BatchCosts:
         """What it makes of `parts`, which are as the levers before this one left them."""
         raise NotImplementedError
 

@@ -17,7 +17,8 @@ class LoopShape:
     def __init__(
         self, whole: int | None, taken: Iterable[int] = (), length: int | None = None
     ) -> None:
-        self._whole, self.length = whole, length or whole
+        self._whole = whole
+        self.length = length or whole
         self.taken = deque(taken, _REMEMBERED)
 
     @property

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 # The manual promises 3% and 0.3 s. The rest of that is for what no account can see.
-_SHARE, _SECONDS = 0.02, 0.15
+_SHARE = 0.02
+_SECONDS = 0.15
 # A predicted gain must be this many times what trying for it may cost. A rule of thumb.
 _RETURN_WANTED = 1.5
 # The loop may end at any moment, so no bet is for much longer than it has run.
@@ -11,7 +12,7 @@ _FIRST_STAKE_SECONDS = 1.0
 
 
 @dataclass
-class Ledger:
+class RegretBudget:
     """Seconds that tuning has `lost` and `won`, in a job of `seconds` and `batches` so far."""
 
     lost: float = 0.0

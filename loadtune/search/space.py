@@ -147,7 +147,8 @@ class Space:
 
     def learn(self, trial: Trial) -> None:
         """Narrows the space by what a trial showed."""
-        config, workers = trial.config, trial.config.num_workers
+        config = trial.config
+        workers = trial.config.num_workers
         to_blame = tuple(on.field for on in self.levers_in(config) if trial.cause in on.failures)
         if trial.cause == "gpu-memory":
             self.offered -= set(to_blame)

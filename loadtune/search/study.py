@@ -20,7 +20,8 @@ def suggest_count(seconds: dict[int, float], counts: Sequence[int]) -> int:
         n_startup_trials=0, n_ei_candidates=_CANDIDATES, seed=len(seconds)
     )
     # Optuna's verbosity is global and the user's, so only its one greeting is filtered out.
-    logger, silence = logging.getLogger("optuna.storages._in_memory"), logging.Filter("nothing")
+    logger = logging.getLogger("optuna.storages._in_memory")
+    silence = logging.Filter("nothing")
     logger.addFilter(silence)
     study = optuna.create_study(sampler=sampler)
     logger.removeFilter(silence)

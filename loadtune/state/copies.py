@@ -16,9 +16,9 @@ import torch
 from loadtune.pipeline.nested import PRIMITIVES, attributes
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
-from loadtune.state.cells import Cell, is_same
-from loadtune.state.graph import HELD, Graph
-from loadtune.state.kinds import is_used_up_by_reading
+from loadtune.state.graph.cells import Cell, is_same
+from loadtune.state.graph.kinds import is_used_up_by_reading
+from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.code_owners import is_users_class
 from loadtune.system.rng import rng_kept
 from loadtune.system.snapshot import Snapshot

@@ -11,12 +11,14 @@ import xxhash
 from PIL import Image, ImageFile
 
 from loadtune.pipeline.nested import attributes
-from loadtune.state import arrays
-from loadtune.state.kinds import SHARED, has_native_state, is_constant, is_handle
+from loadtune.state.graph import arrays
+from loadtune.state.graph.kinds import SHARED, has_native_state, is_constant, is_handle
 from loadtune.system.snapshot import GENERATORS
 
 # Measured on one core: for a byte of an array, a byte of pickle, and a call back into Python.
-ARRAY_BYTE_SECONDS, _PICKLED_BYTE_SECONDS, _CALL_SECONDS = 1.5e-10, 4e-9, 2e-6
+ARRAY_BYTE_SECONDS = 1.5e-10
+_PICKLED_BYTE_SECONDS = 4e-9
+_CALL_SECONDS = 2e-6
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 
 

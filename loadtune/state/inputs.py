@@ -16,7 +16,7 @@ from loadtune.state.files import audit
 from loadtune.state.files.guard import EnteredGuard
 from loadtune.state.files.policy import Stamp, is_system_path, stamp_of, stat_file
 from loadtune.state.files.seccomp import Reads
-from loadtune.state.graph import Graph
+from loadtune.state.graph.walk import Graph
 from loadtune.system.code_owners import is_library, is_users_module, package_of
 
 # Rule of thumb: what reading loads once and keeps is among the first files that it opens.

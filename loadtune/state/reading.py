@@ -8,19 +8,20 @@ from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import every_part
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.findings import Finding, finding
-from loadtune.state import arrays
-from loadtune.state.cells import ANY_KEY, Cell, Form, shortest_path
 from loadtune.state.draws import Draws
-from loadtune.state.graph import Graph
-from loadtune.state.kinds import CONTAINERS
+from loadtune.state.graph import arrays
+from loadtune.state.graph.cells import ANY_KEY, Cell, Form, shortest_path
+from loadtune.state.graph.kinds import CONTAINERS
+from loadtune.state.graph.walk import Graph
 from loadtune.state.replay import Replay
 from loadtune.state.rows import BatchRows, RowRules
-from loadtune.state.watch import Watch, outside_of, without_explained
+from loadtune.state.watch import StateWatch, outside_of, without_explained
 from loadtune.state.writes import StateMemo, WriteJudge
 
 # Rules of thumb. A worker and the loop each compare, so beyond this share of the time that making a
 # batch takes, two workers would gain nothing. A shorter time than the second figure may be noise.
-_MOST_SHARE, _NOTABLE_SECONDS = 0.25, 1e-3
+_MOST_SHARE = 0.25
+_NOTABLE_SECONDS = 1e-3
 
 
 def changed_by_loop(what: str | list[Cell]) -> Finding:
@@ -37,14 +38,14 @@ def not_comparable(path: str, why: str) -> Finding:
     return finding("shared-state", message)
 
 
-def blind_spot(watch: Watch) -> Finding | None:
+def blind_spot(watch: StateWatch) -> Finding | None:
     """The first state that `watch` cannot compare."""
     too_large = dict.fromkeys(watch.too_large, "is too large to compare before every batch")
     unseen = watch.graph.unseen | too_large
     return not_comparable(*next(iter(unseen.items()))) if unseen else None
 
 
-def too_slow_to_compare(watch: Watch, seconds: float, batch_seconds: float) -> Finding | None:
+def too_slow_to_compare(watch: StateWatch, seconds: float, batch_seconds: float) -> Finding | None:
     """Set if comparing for `seconds` before each batch could cost more than workers gain."""
     if seconds < max(_NOTABLE_SECONDS, _MOST_SHARE * batch_seconds):
         return None
@@ -104,7 +105,7 @@ class ReadingWatch:
 
     def _look(self) -> None:
         graph = Graph.of(self._source, skipped=self._memo.harmless)
-        self.watch = Watch(graph, by_row=self._rules.keys())
+        self.watch = StateWatch(graph, by_row=self._rules.keys())
         self.draws = Draws(graph.generators)
         self._rows = BatchRows(graph, self._source)
 
@@ -142,7 +143,7 @@ def judge_batch(request: Request, memo: StateMemo, source: Source) -> Judgement:
 def learn_row_rules(items: Sequence[Any], memo: StateMemo, source: Source) -> RowRules:
     """A task for a sandbox. Each of `items` is what the sampler would give for one sample."""
     graph = Graph.of(source, skipped=memo.harmless)
-    large = Watch(graph, compares_large=False).large
+    large = StateWatch(graph, compares_large=False).large
     return BatchRows(graph, source).learn(large, items) if large else {}
 
 

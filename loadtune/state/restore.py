@@ -13,16 +13,17 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from loadtune.state import arrays, kinds
-from loadtune.state.cells import MISSING, is_same
-from loadtune.state.graph import Graph
-from loadtune.state.tables import Node, Table
+from loadtune.state.graph import arrays, kinds
+from loadtune.state.graph.cells import MISSING, is_same
+from loadtune.state.graph.tables import Node, Table
+from loadtune.state.graph.walk import Graph
 from loadtune.system import limits
+from loadtune.system.model.step_threads import runs_step_of
 from loadtune.system.snapshot import Snapshot
-from loadtune.system.step_threads import runs_step_of
 
 # An array that takes more than this share of the free memory is not copied, unless it is small.
-_MOST_SHARE, _ALWAYS_COPIED_BYTES = 0.25, 2**24
+_MOST_SHARE = 0.25
+_ALWAYS_COPIED_BYTES = 2**24
 _CODE = (type, types.FunctionType, types.ModuleType)
 _QUEUE_CHANGES = ("put", "put_nowait", "get", "get_nowait")
 # What a manager's dict, list, value or namespace can be asked without changing it.

@@ -12,11 +12,11 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from loadtune.pipeline.source import ReadError, Source, length_of
-from loadtune.state import arrays
-from loadtune.state.cells import is_under
 from loadtune.state.digest import digest_of
-from loadtune.state.graph import Graph
-from loadtune.state.stores import Comparison, ContainerStore, Store
+from loadtune.state.graph import arrays
+from loadtune.state.graph.cells import is_under
+from loadtune.state.graph.stores import Comparison, ContainerStore, Store
+from loadtune.state.graph.walk import Graph
 
 # For each store that reading uses only at a sample's own row: the path of the store that gives
 # that row for a key, or BY_KEY where the key is the row.
@@ -56,7 +56,8 @@ class BatchRows:
 
     def compare(self, rules: RowRules, keys: Any) -> tuple[dict[str, int], Comparison]:
         """The same digests, and a function that gives what has changed in those rows since."""
-        digests, comparisons = _key_digest(keys), []
+        digests = _key_digest(keys)
+        comparisons = []
         for path, store, rows in self._rows(rules, keys):
             digests[path], comparison = store.compare_rows(rows)
             comparisons.append(comparison)
@@ -164,7 +165,8 @@ class _Uses:
             self._rows.append(_UNKNOWN_USE if row is None else row)
 
     def take(self) -> list[Any]:
-        rows, self._rows = self._rows, []
+        rows = self._rows
+        self._rows = []
         return rows
 
 

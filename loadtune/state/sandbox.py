@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import describe_error
-from loadtune.state import arrays, kinds
 from loadtune.state.copies import copy_in_process
 from loadtune.state.files import seccomp
 from loadtune.state.files.guard import (
@@ -23,12 +22,14 @@ from loadtune.state.files.guard import (
 )
 from loadtune.state.files.policy import WritePolicy, is_system_path
 from loadtune.state.files.threads import ThreadGuard
-from loadtune.state.graph import HELD, Graph
+from loadtune.state.graph import arrays, kinds
+from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.restore import stop_shared_changes
-from loadtune.system import descriptors, fork, hangs, shared_memory, torch_internals
-from loadtune.system.descriptors import Tripwire
-from loadtune.system.failures import ReaderLost
-from loadtune.system.workers import NOTHING, POLL_SECONDS, OutOfTime
+from loadtune.system import torch_internals
+from loadtune.system.process import descriptors, fork, hangs, shared_memory
+from loadtune.system.process.descriptors import Tripwire
+from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.workers import NOTHING, POLL_SECONDS, OutOfTime
 
 T = TypeVar("T")
 

@@ -31,7 +31,8 @@ class Leaf:
     def close_to(self, other: "Leaf") -> bool:
         if self.kind != other.kind or not self.probes:
             return (self.kind, self.digest) == (other.kind, other.digest)
-        ours, theirs = np.nan_to_num(self.probes), np.nan_to_num(other.probes)
+        ours = np.nan_to_num(self.probes)
+        theirs = np.nan_to_num(other.probes)
         return bool(np.allclose(ours, theirs, rtol=0, atol=_TOLERANCE * np.abs(ours).max()))
 
 

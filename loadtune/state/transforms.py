@@ -8,7 +8,7 @@ from typing import Any
 
 from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.source import Source
-from loadtune.state.graph import HELD, Graph
+from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.code_owners import package_of
 from loadtune.system.snapshot import is_generator
 

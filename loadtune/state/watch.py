@@ -5,18 +5,19 @@ import time
 from collections.abc import Iterable, Set
 
 from loadtune.state import modes
-from loadtune.state.cells import MISSING, Cell, Form, Place, is_same, is_under_any
-from loadtune.state.graph import Graph
-from loadtune.state.stores import Comparison, Store
+from loadtune.state.graph.cells import MISSING, Cell, Form, Place, is_same, is_under_any
+from loadtune.state.graph.stores import Comparison, Store
+from loadtune.state.graph.walk import Graph
 
 # Rules of thumb. A store that takes longer to compare is large: about 170 kB of an array, 16,000
 # names or 60 records. All large ones together may take the second figure.
-_SMALL_SECONDS, _MOST_SECONDS = 2.5e-5, 0.02
+_SMALL_SECONDS = 2.5e-5
+_MOST_SECONDS = 0.02
 # The share of the time that `paced` looks at large stores may take.
 _PACED_SHARE = 0.01
 
 
-class Watch:
+class StateWatch:
     """The state in `graph`, as it stood when this was made.
 
     Small stores are compared whole. So are large ones, as far as there is time, unless

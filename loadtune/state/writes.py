@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from loadtune.state.cells import ANY_KEY, MISSING, Cell, Form, is_same, set_entry
 from loadtune.state.digest import digest_of, estimate_digest
+from loadtune.state.graph.cells import ANY_KEY, MISSING, Cell, Form, is_same, set_entry
 from loadtune.state.replay import Outcome, Replay, Spoilt
 from loadtune.state.rows import RowRules
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)

@@ -16,7 +16,8 @@ def cpu_quota(root: Path = ROOT) -> float | None:
     """The tightest cgroup quota on this process, in cores."""
     quotas = []
     for folder in _cgroup_folders(root, "cpu"):
-        quota, period = _number(folder / "cpu.max"), _number(folder / "cpu.max", 1)
+        quota = _number(folder / "cpu.max")
+        period = _number(folder / "cpu.max", 1)
         if quota is None:
             quota = _number(folder / "cpu.cfs_quota_us")
             period = _number(folder / "cpu.cfs_period_us")
@@ -32,7 +33,8 @@ def memory_free(root: Path = ROOT) -> int:
             ("memory.max", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
-            limit, used = _number(folder / limit_file), _number(folder / used_file)
+            limit = _number(folder / limit_file)
+            used = _number(folder / used_file)
             if limit is not None:
                 # Cached files count as used, but the kernel drops them on demand.
                 stat = _words(folder / "memory.stat")

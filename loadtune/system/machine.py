@@ -71,7 +71,8 @@ def _core_sharers(ranks: int, host_cores: int) -> int:
 @cache
 def seconds_per_shared_byte() -> float:
     """To fill new shared memory, as a worker does for each batch. Machines differ widely."""
-    content, times = b"x" * _PROBED_BYTES, []
+    content = b"x" * _PROBED_BYTES
+    times = []
     for _ in range(3):
         began = time.perf_counter()
         with mmap.mmap(-1, len(content)) as memory:

@@ -17,7 +17,8 @@ from loadtune.system.machine import allowed_cores
 T = TypeVar("T")
 
 # Rule of thumb: short beside a trial; and ample for the others to read a last message.
-_POLL_SECONDS, _FAREWELL_SECONDS = 0.005, 5.0
+_POLL_SECONDS = 0.005
+_FAREWELL_SECONDS = 5.0
 
 
 class Ranks:
@@ -44,7 +45,8 @@ class DistributedRanks(Ranks):
     def __init__(self, patience: float) -> None:
         self.rank = torch.distributed.get_rank()
         self.size = torch.distributed.get_world_size()
-        self._store, self._round = self._meet(patience), 0
+        self._store = self._meet(patience)
+        self._round = 0
         # From here on a rank may be compiling, which takes as long as it takes.
         self._patience = torch.distributed.default_pg_timeout.total_seconds()
         places = self.exchange((socket.gethostname(), allowed_cores()))
@@ -60,8 +62,10 @@ class DistributedRanks(Ranks):
         present tokens of all can every rank have signed.
         """
         store = torch.distributed.PrefixStore("loadtune", torch_internals.default_store())
-        ranks, signed = range(self.size), list[str]()
-        tokens, deadline = [f"token/{rank}" for rank in ranks], time.monotonic() + patience
+        ranks = range(self.size)
+        signed = list[str]()
+        tokens = [f"token/{rank}" for rank in ranks]
+        deadline = time.monotonic() + patience
         store.set(tokens[self.rank], uuid.uuid4().hex)
         while time.monotonic() < deadline:
             seen = b"".join(map(store.get, tokens)) if store.check(tokens) else None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.system.interrupts import ctrl_c_deferred
+from loadtune.system.process.interrupts import ctrl_c_deferred
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
@@ -114,7 +114,8 @@ class Snapshot:
         if tensor.is_meta or tensor.is_inference():
             return
         # On the CPU, so that a large model's snapshot takes no GPU memory.
-        memory, values = tensor.data, tensor.detach().to("cpu", copy=True)
+        memory = tensor.data
+        values = tensor.detach().to("cpu", copy=True)
         requires_grad = tensor.requires_grad
 
         def put_back() -> None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 # Below this, a batch is not worth the two reads that tell waiting from queueing for a core.
 _BRIEF_SECONDS = 0.002
 # A fine CPU clock moves within microseconds. Windows' moves every 15.6 ms, some sandboxes' 10 ms.
-_FINE_SECONDS, _MOST_READS = 0.001, 10**6
+_FINE_SECONDS = 0.001
+_MOST_READS = 10**6
 
 
 class Cost(NamedTuple):
@@ -40,7 +41,9 @@ class Stopwatch:
     """
 
     def __init__(self, *, alone: bool = False, queueing: bool = True) -> None:
-        self._alone, self._queueing, self._was_brief = alone, queueing, False
+        self._alone = alone
+        self._queueing = queueing
+        self._was_brief = False
         self._queued = 0.0
 
     def start(self) -> None:
@@ -55,10 +58,13 @@ class Stopwatch:
         cpu = own = time.thread_time() - self._thread
         if self._alone:
             cpu = max(cpu, time.process_time() - self._process)
-        queued, was_brief, self._was_brief = 0.0, self._was_brief, seconds < _BRIEF_SECONDS
+        queued = 0.0
+        was_brief = self._was_brief
+        self._was_brief = seconds < _BRIEF_SECONDS
         if self._queueing and not (was_brief and self._was_brief):
             # After brief work this covers more than its own time, so it errs towards no waiting.
-            before, self._queued = self._queued, _queued_seconds() or 0.0
+            before = self._queued
+            self._queued = _queued_seconds() or 0.0
             queued = max(0.0, self._queued - before)
         waiting = max(0.0, seconds - cpu - queued - _TICK)
         # What a coarse clock may have missed is taken for work.

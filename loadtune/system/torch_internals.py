@@ -89,7 +89,8 @@ def arrived_next(iterator: Any) -> list[Any]:
     """The item that `next()` would give without waiting, in a list; or an empty list."""
     if not hasattr(iterator, "_pin_memory_thread") or iterator._shutdown:
         return []
-    wanted, queue = iterator._rcvd_idx, iterator._data_queue
+    wanted = iterator._rcvd_idx
+    queue = iterator._data_queue
     with queue.mutex:
         items = [item for place, item in queue.queue if place == wanted or not iterator._in_order]
     items = [*iterator._task_info.get(wanted, ())[1:], *items][:1]
@@ -149,7 +150,8 @@ def give_up_reading(queue: Any, has_died: Callable[[], bool]) -> None:
     """A writer that is killed in mid-message would leave `get` waiting for ever for the rest."""
     if sys.platform == "win32":
         return
-    poller, is_broken = select.poll(), False
+    poller = select.poll()
+    is_broken = False
     poller.register(queue._reader.fileno(), select.POLLIN)
 
     def read(handle: int, size: int) -> bytes:
@@ -161,7 +163,8 @@ def give_up_reading(queue: Any, has_died: Callable[[], bool]) -> None:
         return os.read(handle, size)
 
     reader: Any = weakref.proxy(queue._reader)
-    receive, parent = type(queue._reader)._recv, os.getpid()
+    receive = type(queue._reader)._recv
+    parent = os.getpid()
     # A forked worker inherits this, and cannot ask after its siblings.
     reader._recv = lambda size: receive(reader, size, read if os.getpid() == parent else os.read)
 

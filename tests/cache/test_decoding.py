@@ -9,11 +9,13 @@ import threading
 import pytest
 from PIL import Image, ImageFile
 
-from loadtune.cache import admission, content, decoding, disks
+from loadtune.cache import admission, content, decoding
 from loadtune.cache.decoding import DecodeCache
-from loadtune.cache.disk_store import DiskStore
+from loadtune.cache.store import local_disks
+from loadtune.cache.store.disk import DiskStore
 from loadtune.state.files.guard import FileGuard, enter_guard
-from loadtune.system import descriptors, limits
+from loadtune.system import limits
+from loadtune.system.process import descriptors
 from tests.cache.worker import Worker, eager, needs_disk, noise
 from tests.conftest import TORCHRUN, python
 
@@ -121,7 +123,7 @@ def test_a_killed_writer_leaves_no_entry():
         yield b"half"
         os.kill(os.getpid(), signal.SIGKILL)
 
-    store = DiskStore.create(disks.local_folder(), 1000)
+    store = DiskStore.create(local_disks.local_folder(), 1000)
     if (pid := os.fork()) == 0:
         store.put(b"name", b"", body(), 8, limit=1000)
     os.waitpid(pid, 0)
@@ -148,7 +150,7 @@ def test_a_worker_under_the_file_guard_may_write_to_the_store(worker):
 
 
 def test_nothing_is_left_once_the_last_cache_is_dropped(no_collector, tmp_path, monkeypatch):
-    monkeypatch.setattr(disks, "local_folder", lambda: str(tmp_path))
+    monkeypatch.setattr(local_disks, "local_folder", lambda: str(tmp_path))
     # The counts lie in the heap of multiprocessing, which opens one file for good.
     multiprocessing.RawArray("B", 1)
     before = open_descriptors()
@@ -165,24 +167,24 @@ def test_nothing_is_left_once_the_last_cache_is_dropped(no_collector, tmp_path, 
 def test_the_default_size_leaves_room_in_memory_and_on_the_disk(monkeypatch):
     monkeypatch.setattr(limits, "memory_free", lambda: 4000)
     for free, size in ((10**6, 1000), (5000, 500)):
-        monkeypatch.setattr(disks, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(local_disks, "free_bytes", lambda _, free=free: free)
         assert decoding.default_size() == size
 
 
 def test_without_a_local_disk_there_is_no_cache(monkeypatch):
-    monkeypatch.setattr(disks, "local_folder", lambda: None)
+    monkeypatch.setattr(local_disks, "local_folder", lambda: None)
     assert decoding.default_size() == 0
     assert DecodeCache.private(2**24) is None
 
 
 def test_a_temporary_folder_in_memory_is_passed_over(monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
-    assert disks.local_folder() not in ("/dev/shm", None)
+    assert local_disks.local_folder() not in ("/dev/shm", None)
 
 
 def test_a_path_is_on_the_deepest_and_latest_mount():
     mounts = "a / ext4 rw\nb /tmp xfs rw\nc /tmp tmpfs rw\nd /my\\040data nfs4 rw"
-    kinds = [disks.file_system_of(path, mounts) for path in ("/tmp", "/tmp2", "/my data/x")]
+    kinds = [local_disks.file_system_of(path, mounts) for path in ("/tmp", "/tmp2", "/my data/x")]
     assert kinds == ["tmpfs", "ext4", "nfs4"]
 
 

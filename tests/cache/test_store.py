@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtune.cache.store import Store
-from loadtune.rewiring.notices import NoticeBoard
+from loadtune.cache.samples.notices import NoticeBoard
+from loadtune.cache.store.memory import Store
 
 
 def kept(store, name):

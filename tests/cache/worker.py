@@ -11,10 +11,12 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from loadtune.cache import disks
 from loadtune.cache.decoding import DecodeCache
+from loadtune.cache.store import local_disks
 
-needs_disk = pytest.mark.skipif(disks.local_folder() is None, reason="needs Linux and a local disk")
+needs_disk = pytest.mark.skipif(
+    local_disks.local_folder() is None, reason="needs Linux and a local disk"
+)
 # What is done to a file, and how far into it.
 DAMAGE = st.none() | st.tuples(st.sampled_from(["cut", "flip", "pad"]), st.floats(0.05, 0.999))
 

@@ -175,5 +175,5 @@ def test_the_answer_is_saved_and_shown_again(tmp_path, capfd):
 
 
 def test_a_fault_of_ours_blames_no_dataset(monkeypatch, capsys):
-    monkeypatch.setattr("loadtune.probe.checking.check", lambda *_: 1 / 0)
+    monkeypatch.setattr("loadtune.probe.check.check", lambda *_: 1 / 0)
     assert check("Sound") == 3 and "fault in loadtune" in capsys.readouterr().err

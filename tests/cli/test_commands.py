@@ -169,7 +169,7 @@ def test_what_a_worker_imports_is_light():
     done = python(
         "-c", "import sys; from loadtune import DataLoader, autotune; print(*sys.modules)"
     )
-    assert "loadtune.pipeline.fetcher" in done.stdout
+    assert "loadtune.pipeline.fetch.map_style" in done.stdout
     assert not {"optuna", "rich", "jinja2"} & set(done.stdout.split())
 
 

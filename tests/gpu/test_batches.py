@@ -10,8 +10,8 @@ from torch.utils.data import TensorDataset
 
 import loadtune
 from loadtune import Config
+from loadtune.cache.transforms import lookup_table
 from loadtune.pipeline.device import CopyStream, ToDevice
-from loadtune.rewiring import tables
 from tests.fake_gpu import POOLED_STREAMS
 from tests.helpers import epochs_until, tensors
 from tests.pipeline.test_device import CUDA, PREFETCHED, SECOND_GPU, AlwaysReady, Sealed
@@ -215,10 +215,10 @@ def test_blocks_that_torch_has_cached_leave_room_for_resident_tensors(any_gpu, m
 
 
 def test_bytes_are_looked_up_on_the_device(any_gpu, monkeypatch):
-    monkeypatch.setattr(tables, "_on_host", None)
-    tables._table_on.cache_clear()
+    monkeypatch.setattr(lookup_table, "_on_host", None)
+    lookup_table._table_on.cache_clear()
     values = (torch.arange(256) / 255).numpy().tobytes()
     pixels = torch.arange(32, dtype=torch.uint8).view(2, 1, 4, 4)
-    finished = tables.Unfinished(pixels.pin_memory(), [values] * 2, ["float32"] * 2).to(CUDA)
-    tables._table_on.cache_clear()
+    finished = lookup_table.Uint8Image(pixels.pin_memory(), [values] * 2, ["float32"] * 2).to(CUDA)
+    lookup_table._table_on.cache_clear()
     assert finished.is_cuda and torch.equal(finished.cpu(), pixels / 255)

@@ -15,7 +15,7 @@ from torch import nn
 import loadtune
 from loadtune.cli.main import main
 from loadtune.measure.step_timeline import StepTimeline
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 from tests.conftest import python
 from tests.gpu.test_batches import LONG_KERNEL
 from tests.helpers import BRIEF, flat, screen, tensors, tune

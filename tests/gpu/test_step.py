@@ -11,7 +11,7 @@ from torch import nn
 
 import loadtune
 from loadtune import Config
-from loadtune.probe import alone
+from loadtune.probe.step import no_collectives
 from loadtune.records.record import Compilation
 from loadtune.result import record_of
 from loadtune.system import torch_internals
@@ -79,7 +79,7 @@ def test_a_collective_in_backward_stays_on_this_rank(any_gpu, monkeypatch):
 
     monkeypatch.setattr(torch.distributed, "ProcessGroup", Group, raising=False)
     snapshot, group = Snapshot(), Group()
-    alone.keep_to_this_rank([], snapshot)
+    no_collectives.keep_to_this_rank([], snapshot)
     backward_with(lambda: group.allreduce([torch.ones(1)]))
     snapshot.restore()
     assert not group.reached

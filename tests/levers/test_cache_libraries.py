@@ -12,9 +12,9 @@ from torchvision import transforms
 
 import loadtune
 from loadtune import Config
-from loadtune.rewiring import rehearsal
-from loadtune.rewiring.chains import Chain
-from loadtune.rewiring.packing import exact_digest, pack, unpack
+from loadtune.cache.samples import trial
+from loadtune.cache.samples.codec import exact_digest, pack, unpack
+from loadtune.cache.transforms.chains import Chain
 from loadtune.state.draws import Draws
 from tests.pipelines import (
     CACHE,
@@ -177,7 +177,7 @@ def with_meta(item):
 )
 @pytest.mark.parametrize("slow", [0.0, 60.0], ids=["brief", "thorough"])
 def test_monai_is_cut_before_its_first_random_step(monai, scans, monkeypatch, compose, cut, slow):
-    monkeypatch.setattr(rehearsal, "_SLOW_SECONDS", slow)
+    monkeypatch.setattr(trial, "_SLOW_SECONDS", slow)
 
     def make():
         return monai.data.Dataset(scans, compose(monai.transforms).set_random_state(1))

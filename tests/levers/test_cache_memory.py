@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import loadtune
-from loadtune.cache import room
+from loadtune.cache.store import budget
 from loadtune.system import limits
 from tests.conftest import TORCHRUN, python
 from tests.pipelines import (
@@ -27,7 +27,7 @@ from tests.pipelines import (
 @pytest.fixture
 def free(monkeypatch):
     gc.collect()
-    monkeypatch.setattr(room, "_charged", type(room._charged)())
+    monkeypatch.setattr(budget, "_charged", type(budget._charged)())
     return lambda size: monkeypatch.setattr(limits, "memory_free", lambda: size)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from loadtune.rewiring.proof import Route
+from loadtune.cache.samples.proof import Route
 from loadtune.state.draws import Draws
 from tests.pipelines import CACHE, Pictures, loader_for, store_of, usual
 from tests.samples import Numbers

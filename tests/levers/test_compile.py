@@ -7,7 +7,7 @@ import pytest
 from loadtune.levers.compile import why_compile_cannot_pay
 from loadtune.records.record import Compilation, Costs
 from loadtune.search.advisor import Advisor
-from loadtune.search.cost_model import CostModel
+from loadtune.search.model.cost_model import CostModel
 from tests.simulated_trials import space_for
 from tests.simulator import World
 

@@ -8,7 +8,7 @@ from torchvision import transforms
 
 import loadtune
 from loadtune import Config
-from loadtune.rewiring import tables
+from loadtune.cache.transforms import lookup_table
 from tests.pipelines import (
     BYTES,
     MIB,
@@ -27,9 +27,11 @@ pytestmark = pytest.mark.filterwarnings("error:loadtune")
 @pytest.fixture
 def arrived(monkeypatch):
     """The type of each batch's pixels, as they reached the loop's process."""
-    seen, real = [], tables.Unfinished.to
+    seen, real = [], lookup_table.Uint8Image.to
     monkeypatch.setattr(
-        tables.Unfinished, "to", lambda self, to: seen.append(self.pixels.dtype) or real(self, to)
+        lookup_table.Uint8Image,
+        "to",
+        lambda self, to: seen.append(self.pixels.dtype) or real(self, to),
     )
     return seen
 
@@ -57,9 +59,9 @@ def test_on_a_gpu(arrived, ahead):
 @pytest.mark.parametrize("side", [9, 80])
 def test_the_devices_way_of_looking_up_gives_what_the_steps_do(dtype, side):
     steps = [lambda pixels: pixels / 255, NORMALIZE, lambda image: image.to(dtype)]
-    table = tables.make_table(steps, tables.Form(torch.Tensor, (3, side, side)))
+    table = lookup_table.make_table(steps, lookup_table.ImageFormat(torch.Tensor, (3, side, side)))
     pixels = torch.randint(256, (5, 3, side, side), dtype=torch.uint8)
-    for look_up in (tables.look_up, tables.look_up_with_torch):
+    for look_up in (lookup_table.look_up, lookup_table.look_up_with_torch):
         assert torch.equal(look_up(pixels, table), transforms.Compose(steps)(pixels))
 
 

@@ -73,7 +73,7 @@ def run(dataset, config, epochs=2, **arguments):
     arguments |= {"collate_fn": with_kernel_calls, "worker_init_fn": use_kernels}
     loader = loadtune.DataLoader(dataset, 2, shuffle=True, config=config, **arguments)
     batches, calls = zip(*(item for _ in range(epochs) for item in loader), strict=True)
-    cache = loader._loadtune.holdings.get(decoding.DecodeCache)
+    cache = loader._loadtune.resources.get(decoding.DecodeCache)
     return list(batches), max(calls), cache.usage().hits if cache else 0
 
 
@@ -223,7 +223,7 @@ def test_added_workers_are_served_under_their_guards():
     dataset = photos()
     loader = result_for(dataset, ALL).apply(torch.utils.data.DataLoader(dataset, 4))
     epochs_of(loader, 2)
-    assert loader._loadtune.holdings.get(decoding.DecodeCache).usage().hits == 8
+    assert loader._loadtune.resources.get(decoding.DecodeCache).usage().hits == 8
     assert loader._loadtune.pinned.config == ALL
 
 

@@ -14,7 +14,7 @@ def rows_of(loader, epochs=2):
 
 
 def copies_of(loader):
-    return loader._loadtune.holdings.get("resident")._copies
+    return loader._loadtune.resources.get("resident")._copies
 
 
 @pytest.mark.usefixtures("any_gpu")

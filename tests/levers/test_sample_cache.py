@@ -17,8 +17,8 @@ from torchvision.transforms import v2
 
 import loadtune
 from loadtune import Config
+from loadtune.cache.samples.notices import NoticeBoard
 from loadtune.pipeline.readers import WorkerReader
-from loadtune.rewiring.notices import NoticeBoard
 from loadtune.system.machine import look_at_machine
 from tests.helpers import WRITES, codes, draw_all, found, result_for, seed_all, sleep_step, tune
 from tests.pipelines import (

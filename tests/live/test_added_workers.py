@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 import loadtune
-from loadtune.pipeline import channel
+from loadtune.pipeline.channels import channel
 from tests.conftest import environment
 from tests.helpers import codes, tune, twin
 from tests.samples import Mutating, Numbers, Reads, Stream, Yields

@@ -62,7 +62,7 @@ def test_close_ends_every_process_and_the_loader_can_be_used_again(dataset, pers
 
 @pytest.mark.fork
 def test_a_new_loader_over_the_same_dataset_is_not_screened_again(monkeypatch):
-    from loadtune.live import background_screen
+    from loadtune.live.monitors import background_screen
 
     begun, screening = [], background_screen.Screening
     monkeypatch.setattr(

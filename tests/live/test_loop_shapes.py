@@ -14,7 +14,7 @@ from torch.utils import data
 
 import loadtune
 from loadtune import Config
-from loadtune.system.start_methods import start_method
+from loadtune.system.process.start_methods import start_method
 from tests.helpers import draw_all, seed_all, tune, twin
 from tests.live.test_same_batches import LazilyRandom
 from tests.passes import SAMPLERS, STREAMS

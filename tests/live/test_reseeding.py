@@ -141,7 +141,7 @@ def test_it_counts_across_a_resume(had):
             yield from (batch.tolist() for batch in loader)
 
     def make():
-        loadtune.live.acquaintance.forget_all()
+        loadtune.live.dataset_memo.forget_all()
         seed_all(1)
         return loadtune.DataLoader(Augmented(), 4, config=Config(), **with_generator())
 
@@ -155,7 +155,7 @@ def test_it_counts_across_a_resume(had):
 
 def test_a_script_that_seeds_once_is_not_given_its_first_epochs_noise_after_resuming():
     def make():
-        loadtune.live.acquaintance.forget_all()
+        loadtune.live.dataset_memo.forget_all()
         seed_all(1)
         return loadtune.DataLoader(Augmented(), 4, config=Config(), **with_generator())
 

@@ -343,7 +343,7 @@ def test_a_datasets_own_state_is_used():
 
 
 def on_rank(monkeypatch, rank, **arguments):
-    monkeypatch.setattr("loadtune.live.resume.bookmark.own_rank", lambda: rank)
+    monkeypatch.setattr("loadtune.live.resume.checkpoint.own_rank", lambda: rank)
     seed_all(rank)
     return loadtune.DataLoader(Numbers(48), 4, config=Config(), **arguments)
 

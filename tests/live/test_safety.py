@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loadtune import Config
-from loadtune.live import safety
+from loadtune.live.tuning import hazards
 from loadtune.pipeline.source import Source
 
 
@@ -16,8 +16,8 @@ from loadtune.pipeline.source import Source
 )
 def test_few_steps_are_watched_however_early_the_loop_breaks(lengths, watched, is_ready):
     source = Source.of(torch.utils.data.DataLoader(list(range(9))))
-    history = safety.StateHistory(source, Config(), is_watched=True)
-    with mock.patch.object(safety, "Watch", wraps=safety.Watch) as watch:
+    history = hazards.StateHistory(source, Config(), is_watched=True)
+    with mock.patch.object(hazards, "Watch", wraps=hazards.Watch) as watch:
         for length in lengths:
             history.epoch_begins(Config())
             history.step_begins()

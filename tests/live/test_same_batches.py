@@ -14,10 +14,10 @@ from torch.utils import data
 
 import loadtune
 from loadtune import Config, levers
-from loadtune.live.epochs import Epochs
+from loadtune.live.runtime import LoaderRuntime
 from loadtune.measure.meter import Meter
 from loadtune.pipeline.switching import Switch
-from loadtune.system.start_methods import start_method
+from loadtune.system.process.start_methods import start_method
 from tests import samples
 from tests.helpers import assert_same, draw_all, seed_all
 
@@ -52,7 +52,7 @@ class Scripted:
 
 
 def steered(script):
-    return mock.patch.object(Epochs, "_plan", script.start_epoch)
+    return mock.patch.object(LoaderRuntime, "_plan", script.start_epoch)
 
 
 class LazilyRandom(data.Sampler):

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 import loadtune
 from loadtune import Config
-from loadtune.state.graph import Graph
-from loadtune.state.watch import Watch
+from loadtune.state.graph.walk import Graph
+from loadtune.state.watch import StateWatch
 from tests import stateful
 from tests.helpers import codes, epochs_until, found, hazards, screen, tune, twin
 from tests.live.test_same_batches import Scripted, steered
@@ -191,7 +191,7 @@ def test_a_collate_fn_is_screened_like_the_dataset():
 @pytest.mark.parametrize("wrap", [torch.jit.script, partial(torch.compile, backend="eager")])
 def test_the_weights_of_a_wrapped_model_are_watched(wrap):
     model = torch.nn.Linear(1, 1)
-    watch = Watch(Graph({"model": wrap(model)}))
+    watch = StateWatch(Graph({"model": wrap(model)}))
     assert watch.changes() == []
     model.weight.data += 1
     assert watch.changes()

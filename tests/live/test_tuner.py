@@ -172,7 +172,7 @@ def test_a_result_from_another_machine_or_batch_size_warns():
 
 @pytest.mark.fork
 def test_training_goes_on_if_the_screen_itself_fails(monkeypatch):
-    monkeypatch.setattr("loadtune.screen.checks.judge", None)
+    monkeypatch.setattr("loadtune.screen.checks.common.judge", None)
     loader = loadtune.DataLoader(Numbers(wait=0.005), 4, epochs=100)
     assert torch.cat(screened(loader)).tolist() == list(range(64))
     assert "not-screened" in codes(loader.result) and loader.result.config == Config()

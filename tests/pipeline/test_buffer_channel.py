@@ -12,8 +12,8 @@ from torchvision import tv_tensors
 
 import loadtune
 from loadtune import Config
-from loadtune.pipeline import buffer_channel
-from loadtune.pipeline.buffer_channel import LEAST_BYTES
+from loadtune.pipeline.channels import buffer_channel
+from loadtune.pipeline.channels.buffer_channel import LEAST_BYTES
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 
@@ -202,7 +202,7 @@ def test_arrays_arrive_where_no_descriptor_can_be_passed(monkeypatch):
     def refuse(descriptor):
         raise OSError("AF_UNIX path too long")
 
-    monkeypatch.setattr("loadtune.pipeline.buffers.DupFd", refuse)
+    monkeypatch.setattr("loadtune.pipeline.channels.buffers.DupFd", refuse)
     assert [batch[0, 0] for batch in reusing(collate_fn=as_array)] == list(range(60))
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from loadtune.pipeline.channel import PIPED_BYTES, Channel
+from loadtune.pipeline.channels.channel import PIPED_BYTES, Channel
 from tests.pipelines import described
 
 GRID = torch.arange(24.0).reshape(2, 3, 4)

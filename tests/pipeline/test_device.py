@@ -11,7 +11,7 @@ import loadtune
 from loadtune import Config
 from loadtune.pipeline.device import CopyStream, ToDevice, to_device
 from loadtune.pipeline.stage import FetchedBatch, Stage
-from loadtune.system import devices
+from loadtune.system.accelerator import devices
 from tests.samples import Numbers, Stream
 
 CUDA, SECOND_GPU = torch.device("cuda"), torch.device("cuda:1")

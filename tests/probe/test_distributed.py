@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loadtune.system.start_methods import start_method
+from loadtune.system.process.start_methods import start_method
 from tests.conftest import TORCHRUN, python
 
 pytestmark = pytest.mark.slow

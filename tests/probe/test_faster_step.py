@@ -10,7 +10,7 @@ from torch import nn
 import loadtune
 from loadtune import Config
 from loadtune.levers.compile_mode import mode_for
-from loadtune.probe.step_check import compare_with_eager
+from loadtune.probe.step.compare import compare_with_eager
 from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.system import torch_internals
@@ -111,7 +111,7 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, 
         is_replayed = torch_internals.is_compiled(model) and asked[-1]
         gpu.step(0.004 if is_replayed else 0.03, 0.002)
 
-    monkeypatch.setattr("loadtune.probe.compiling.has_graphs", lambda module: True)
+    monkeypatch.setattr("loadtune.probe.step.compile.has_graphs", lambda module: True)
     monkeypatch.setattr("loadtune.probe.costs.busy_seconds", lambda *_: 0.002)
     with FakeGpu().installed() as gpu, monkeypatch.context() as patch:
         # dynamo cannot trace beside a stand-in for CUDA.

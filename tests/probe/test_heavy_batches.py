@@ -11,9 +11,9 @@ from loadtune import Config
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import Source
-from loadtune.probe.excerpts import ExcerptFetcher
-from loadtune.probe.iterables import IterableFetcher
-from loadtune.probe.lock_step import LockStep
+from loadtune.probe.trials.iterables import IterableFetcher
+from loadtune.probe.trials.lock_step import LockStep
+from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.result import record_of
 from loadtune.state.sandbox import Sandbox
 from tests.helpers import BRIEF, WRITES, burn, codes, flat, sleep_step, tune

@@ -188,14 +188,14 @@ def test_ctrl_c_in_a_trial_leaves_no_child_and_keeps_finished_trials():
 
 @pytest.mark.fork
 def test_repeated_calls_hold_on_to_nothing():
-    def holdings():
+    def resources():
         for thread in threading.enumerate():
             if thread.name == "QueueFeederThread":
                 thread.join(10)
         return threading.active_count(), psutil.Process().num_fds()
 
     tune(Numbers(8))
-    threads, descriptors = holdings()
+    threads, descriptors = resources()
     for _ in range(2):
         tune(Numbers(8))
-    assert holdings()[0] <= threads and holdings()[1] <= descriptors
+    assert resources()[0] <= threads and resources()[1] <= descriptors

@@ -10,10 +10,10 @@ from loadtune.records import storage
 from loadtune.records.findings import finding
 from loadtune.records.record import Pick
 from loadtune.records.run import RankTime, Saved, Slice
-from loadtune.report import run_charts
 from loadtune.report.html import render_page
-from loadtune.report.run_text import render_saved
-from loadtune.report.run_verdict import ranked
+from loadtune.report.run import charts
+from loadtune.report.run.text import render_saved
+from loadtune.report.run.verdict import ranked
 from tests.conftest import FIXTURE
 from tests.helpers import flat
 from tests.report.test_report import NASTY
@@ -89,7 +89,7 @@ def test_ranks(waits, words, named):
 
 
 def test_gpu_idle_time_is_drawn_only_where_it_was_measured():
-    chart = run_charts.timeline(ON_GPU, ranked(RECORDS, ON_GPU))
+    chart = charts.timeline(ON_GPU, ranked(RECORDS, ON_GPU))
     assert [line.style for line in chart.lines] == ["one", "three", "three"]
     assert len(chart.bars) == 4 and "waiting for the host's launches" in text(run=ON_GPU)
     assert "GPU" not in text()

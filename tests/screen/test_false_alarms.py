@@ -219,7 +219,7 @@ def test_an_error_in_the_inspection_is_owned(name, monkeypatch):
 
 
 def test_an_error_in_timing_never_reaches_the_loop(monkeypatch):
-    monkeypatch.setattr("loadtune.live.monitor.note_batch", None)
+    monkeypatch.setattr("loadtune.live.monitors.monitor.note_batch", None)
     loader = loadtune.DataLoader(Numbers(), 4)
     assert len(list(loader)) == len(list(loader)) == 16 and "not-screened" in codes(loader.result)
 

@@ -503,7 +503,7 @@ def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
 
 @pytest.mark.fork
 def test_a_dataset_too_large_to_copy_gets_no_thread_trial(monkeypatch):
-    monkeypatch.setattr("loadtune.screen.static_checks.array_bytes", lambda nodes: 2**60)
+    monkeypatch.setattr("loadtune.screen.checks.static.array_bytes", lambda nodes: 2**60)
     result = tune(Numbers(8), allow=("threads",))
     assert "too-large-to-copy" in codes(result) and result.speedup
     assert not any(trial["config"]["threads"] for trial in result.to_dict()["trials"])

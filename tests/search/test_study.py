@@ -8,7 +8,7 @@ import numpy as np
 import optuna
 import pytest
 
-from loadtune.search import tuning
+from loadtune.search import offline
 from loadtune.search.study import suggest_count
 from tests import simulator
 from tests.helpers import codes
@@ -27,7 +27,7 @@ def asked(monkeypatch):
         answers.append((suggest_count(seconds, counts), set(seconds)))
         return answers[-1][0]
 
-    monkeypatch.setattr(tuning, "suggest_count", suggest)
+    monkeypatch.setattr(offline, "suggest_count", suggest)
     return answers
 
 
@@ -54,7 +54,7 @@ def test_allowing_more_levers_does_not_lose_the_edge_of_a_cliff(seed, changes, a
 
 
 def test_threads_on_cpu_work_are_not_chosen_without_a_trial(monkeypatch):
-    monkeypatch.setattr(tuning.Tuning, "run", lambda _: None)
+    monkeypatch.setattr(offline.Tuning, "run", lambda _: None)
     world = World(cores=16, cpu=0.2, read=0.0, step=0.01, batches=20, launch=0.1)
     result, _ = call(world, noise=0.0, allow="threads")
     assert result.config.num_workers and not result.config.threads
@@ -63,7 +63,7 @@ def test_threads_on_cpu_work_are_not_chosen_without_a_trial(monkeypatch):
 def test_the_edge_of_a_cliff_is_found_by_optuna_and_not_without_it(asked, monkeypatch):
     assert call(CLIFF, noise=0.0)[0].config.num_workers == 9
     assert 9 in dict(asked) and min(asked[0][1]) > 9
-    monkeypatch.setattr(tuning.Tuning, "_ask_optuna", lambda *_: None)
+    monkeypatch.setattr(offline.Tuning, "_ask_optuna", lambda *_: None)
     assert worse_regret(CLIFF, call(CLIFF, noise=0.0)[0]) > 1.5
 
 

@@ -12,7 +12,7 @@ from loadtune.pipeline.source import Source
 from loadtune.records.findings import Hazard, finding
 from loadtune.records.record import Machine, Savings, Work
 from loadtune.result import record_of
-from loadtune.search.notes import cache_finding
+from loadtune.search.explain.notes import cache_finding
 from tests.helpers import flat, tensors
 from tests.samples import Numbers
 

@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader, get_worker_info
 import loadtune
 from loadtune import Config
 from loadtune.pipeline.source import Source
-from loadtune.probe.checking import check
-from loadtune.probe.request import read_data
+from loadtune.probe.arguments import read_data
+from loadtune.probe.check import check
 from loadtune.state.files import seccomp
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import Sandbox

@@ -25,9 +25,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 import loadtune
 from loadtune.pipeline.source import Source
 from loadtune.state.digest import digest_of
-from loadtune.state.graph import Graph
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, learn_row_rules
-from loadtune.state.watch import Watch
+from loadtune.state.watch import StateWatch
 from loadtune.state.writes import StateMemo
 from tests import stateful
 from tests.samples import Numbers, Reads
@@ -103,7 +103,7 @@ CHANGES = {
 def test_a_change_is_seen(what):
     make, change = CHANGES[what]
     item = make()
-    watch = Watch(Graph({"item": item}))
+    watch = StateWatch(Graph({"item": item}))
     assert watch.changes() == [] and blind_spot(watch) is None and watch.graph.opaque == []
     change(item)
     assert watch.changes() and all(cell.path.startswith("item") for cell in watch.changes())
@@ -122,7 +122,7 @@ def test_a_change_is_seen(what):
 )
 def test_using_it_is_no_change(make, use):
     item = make()
-    watch = Watch(Graph({"item": item}))
+    watch = StateWatch(Graph({"item": item}))
     use(item)
     assert watch.changes() == []
 
@@ -131,7 +131,7 @@ def test_a_transformers_vocabulary_is_compared_by_its_length():
     transformers = pytest.importorskip("transformers")
     wrapper = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer())
     wrapper.words = dict.fromkeys(range(10**5), 0)
-    watch = Watch(Graph({"item": wrapper}))
+    watch = StateWatch(Graph({"item": wrapper}))
     assert watch.large == {} and watch.changes() == []
     wrapper.words[-1] = 0
     assert [cell.path for cell in watch.changes()] == ["item.words"]
@@ -139,7 +139,7 @@ def test_a_transformers_vocabulary_is_compared_by_its_length():
 
 def test_what_a_handle_keeps_in_memory():
     event, database = multiprocessing.Event(), sqlite3.connect(":memory:")
-    watch = Watch(Graph({"event": event, "database": database}))
+    watch = StateWatch(Graph({"event": event, "database": database}))
     event.set()
     database.executescript("create table t (a); insert into t values (1)")
     assert {cell.path for cell in watch.changes()} == {"event", "database"}
@@ -156,7 +156,7 @@ def test_an_hdf5_file_that_is_open_for_writing_cannot_be_compared(tmp_path):
 @pytest.mark.parametrize("refer", [weakref.ref, weakref.proxy])
 def test_what_a_weak_reference_leads_to(refer):
     dataset = Numbers()
-    watch = Watch(Graph({"item": refer(dataset)}))
+    watch = StateWatch(Graph({"item": refer(dataset)}))
     dataset.length += 1
     assert [cell.path for cell in watch.changes()] == ["item.length"]
 
@@ -167,7 +167,7 @@ def test_a_module_that_the_code_imports_as_it_runs(monkeypatch):
 
         return imported.SCALE
 
-    watch = Watch(Graph({"read": read}))
+    watch = StateWatch(Graph({"read": read}))
     monkeypatch.setattr(stateful, "SCALE", 9)
     assert [cell.path for cell in watch.changes()] == ["tests.stateful.SCALE"]
 
@@ -180,7 +180,7 @@ class Splits(Numbers):
 
 
 def test_a_name_that_the_code_builds_and_a_librarys_setting_that_it_names(monkeypatch):
-    watch = Watch(Graph({"dataset": (dataset := Splits())}))
+    watch = StateWatch(Graph({"dataset": (dataset := Splits())}))
     dataset.train_size = 2
     monkeypatch.setattr(ImageFile, "MAXBLOCK", 1)
     assert {cell.path for cell in watch.changes()} == {"dataset.train_size", "ImageFile.MAXBLOCK"}
@@ -191,7 +191,7 @@ def test_a_file_behind_a_map_or_a_handle(tmp_path):
     writable = np.memmap(tmp_path / "a", mode="r+")
     writable[0] = 1
     with open(tmp_path / "a", "rb") as file:
-        watch = Watch(Graph({"map": np.memmap(tmp_path / "a", mode="r"), "file": file}))
+        watch = StateWatch(Graph({"map": np.memmap(tmp_path / "a", mode="r"), "file": file}))
         writable[1] = 1
         assert "map" in {cell.path for cell in watch.changes()}
         (tmp_path / "a").write_bytes(bytes(128))
@@ -207,14 +207,14 @@ def test_a_file_behind_a_map_or_a_handle(tmp_path):
     ],
 )
 def test_what_cannot_be_compared_is_named(make, why):
-    assert why in blind_spot(Watch(Graph({"item": make()}))).message
+    assert why in blind_spot(StateWatch(Graph({"item": make()}))).message
 
 
 def test_handles_and_our_own_state_are_passed_over():
     loader = loadtune.DataLoader(Numbers(), 4)
     next(batches := iter(loader))
     roots = {"lock": threading.Lock(), "database": sqlite3.connect(":memory:"), "loader": loader}
-    watch = Watch(Graph(roots | {"cached": functools.cache(len)}))
+    watch = StateWatch(Graph(roots | {"cached": functools.cache(len)}))
     next(batches)
     assert watch.changes() == [] and blind_spot(watch) is None and watch.graph.opaque == []
     roots["database"].close()

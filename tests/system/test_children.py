@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 
 import loadtune
 from loadtune import Config
-from loadtune.system.inheritance import inherited_objects_kept
+from loadtune.system.process.inheritance import inherited_objects_kept
 from tests.helpers import codes, counts_tried, found, screen, sleep_step, tune, twin
 from tests.outside import Journal
 from tests.samples import FailsAt, Numbers, Stream
@@ -214,7 +214,7 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(
     with pytest.raises(RuntimeError, match=f"thread that pins batches.*{error}"):
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="pins batches died"):
-        patch.setattr("loadtune.pipeline.channel.Parcel.open", sys.exit)
+        patch.setattr("loadtune.pipeline.channels.channel.Parcel.open", sys.exit)
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     result = tune(
         Numbers(8, wait=0.12),

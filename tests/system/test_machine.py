@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from loadtune.system import limits, machine, torch_internals
-from loadtune.system.interrupts import ctrl_c_deferred
+from loadtune.system.process.interrupts import ctrl_c_deferred
+from loadtune.system.process.workers import NOTHING, OutOfTime, Workers
 from loadtune.system.rng import BorrowedRngs, seed_rngs
-from loadtune.system.workers import NOTHING, OutOfTime, Workers
 from tests.conftest import ROOT
 from tests.helpers import draw_all, seed_all
 from tests.samples import Numbers

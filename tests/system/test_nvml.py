@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pynvml
 import torch
 
-from loadtune.probe.device_notes import device_notes
-from loadtune.probe.training import Training
-from loadtune.system import gpu
+from loadtune.probe.step.device_notes import device_notes
+from loadtune.probe.step.training import Training
+from loadtune.system.accelerator import gpu
 from tests.fake_gpu import GIB
 from tests.helpers import (
     small_model,

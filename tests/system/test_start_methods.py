@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import loadtune
-from loadtune.system import start_methods
+from loadtune.system.process import start_methods
 from tests import samples
 from tests.conftest import environment, python
 from tests.helpers import codes, counts_tried, found, hazards, screen, tune

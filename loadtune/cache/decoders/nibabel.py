@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from loadtune.cache import content
-from loadtune.cache.disk_store import Entry
 from loadtune.cache.memo import Lookup, memo_for
-from loadtune.system.patching import Function, patch
+from loadtune.cache.store.disk import Entry
+from loadtune.system.process.patching import Function, patch
 
 MODULE = "nibabel.arrayproxy"
 _GZIPPED = (".gz", ".mgz")

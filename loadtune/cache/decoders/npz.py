@@ -12,7 +12,7 @@ from typing import Any
 
 from loadtune.cache import content
 from loadtune.cache.memo import Lookup, memo_for
-from loadtune.system.patching import Function, patch
+from loadtune.system.process.patching import Function, patch
 
 MODULE = "numpy"
 # How a member's header, which ends at its first line break, names Python objects. Their data is

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from loadtune.cache import content
 from loadtune.cache.decoders import pillow_pixels
-from loadtune.cache.disk_store import Entry
 from loadtune.cache.memo import Lookup, Memo, memo_for
-from loadtune.system.patching import Function, patch
+from loadtune.cache.store.disk import Entry
+from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL.Image"
 # By a class's module: a subclass of the user's may read in its own way.

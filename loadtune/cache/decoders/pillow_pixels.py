@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loadtune.cache.disk_store import Entry
+from loadtune.cache.store.disk import Entry
 
 # Measured: smaller strips are slower, and larger ones no faster.
 _STRIP_BYTES = 2**18

@@ -5,7 +5,7 @@ from typing import Any
 
 from loadtune.cache import content
 from loadtune.cache.decoders.pillow import Load, begin_load, run_load
-from loadtune.system.patching import Function, patch
+from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL.TiffImagePlugin"
 

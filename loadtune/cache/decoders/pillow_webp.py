@@ -4,9 +4,9 @@ import struct
 import sys
 from typing import Any
 
-from loadtune.cache.disk_store import Entry
 from loadtune.cache.memo import Lookup, memo_for
-from loadtune.system.patching import Function, patch
+from loadtune.cache.store.disk import Entry
+from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL._webp"
 _TIMESTAMP = struct.Struct("q")

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from loadtune.cache import content
-from loadtune.cache.disk_store import Entry
 from loadtune.cache.memo import Lookup, memo_for
-from loadtune.system.patching import Function, patch
+from loadtune.cache.store.disk import Entry
+from loadtune.system.process.patching import Function, patch
 
 MODULE = "soundfile"
 # Outside FLAC, these are read as fast as a hit is.

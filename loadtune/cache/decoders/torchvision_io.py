@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from loadtune.cache.disk_store import Entry
 from loadtune.cache.memo import Lookup, memo_for
+from loadtune.cache.store.disk import Entry
 
 MODULE = "torchvision.io.image"
 _OPERATORS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decode_gif")

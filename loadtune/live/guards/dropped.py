@@ -6,19 +6,19 @@ from contextlib import nullcontext
 from functools import partial
 
 from loadtune.live.guards.terms import GuardTerms, HazardMet
-from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import attributes, every_part
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.findings import Finding, Hazard, finding
-from loadtune.state import arrays
-from loadtune.state.cells import Cell, Form, shortest_path
-from loadtune.state.graph import Graph
+from loadtune.state.graph import arrays
+from loadtune.state.graph.cells import Cell, Form, shortest_path
+from loadtune.state.graph.stores import ContainerStore, are_constant
+from loadtune.state.graph.walk import Graph
 from loadtune.state.modes import Modes
 from loadtune.state.reading import ReadingWatch, blind_spot, judge_batch
-from loadtune.state.stores import ContainerStore, are_constant
-from loadtune.system.failures import Failure
+from loadtune.system.process.failures import Failure
 from loadtune.system.snapshot import Snapshot
 from loadtune.system.stopwatch import Cost
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from loadtune.live.guards.terms import GuardTerms
-from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers import MakeReader, Plan, ReaderWrapper
 from loadtune.pipeline.source import Source
@@ -24,15 +24,17 @@ from loadtune.state.files.guard import (
     enter_guard,
 )
 from loadtune.state.files.seccomp import Reads
-from loadtune.state.graph import Graph
+from loadtune.state.graph.walk import Graph
 from loadtune.state.inputs import reads_to_report
 from loadtune.state.transforms import transform_generators
-from loadtune.system import descriptors, limits
+from loadtune.system import limits
+from loadtune.system.process import descriptors
 from loadtune.system.rng import derive_seed
 from loadtune.system.snapshot import generator_digest, seed_generator
 
 # Rules of thumb: room for the script's next files; and the share of time that counting may take.
-_SPARE_DESCRIPTORS, _COUNTING_SHARE = 16, 0.005
+_SPARE_DESCRIPTORS = 16
+_COUNTING_SHARE = 0.005
 
 
 class WorkerIsolation(ReaderWrapper):

@@ -12,7 +12,7 @@ from typing import Any
 from loadtune.levers.workers import memory_needed
 from loadtune.live.guards.terms import GuardTerms
 from loadtune.pipeline.hooks import Hook
-from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.keys import Request, RequestQueue
 from loadtune.pipeline.readers import MakeReader, Plan, Reader, ReaderWrapper
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
@@ -21,20 +21,21 @@ from loadtune.records.config import Config
 from loadtune.records.log import log
 from loadtune.screen.evidence import Verdict
 from loadtune.search.space import Space
-from loadtune.state.cells import shortest_path
-from loadtune.state.graph import Graph
+from loadtune.state.graph.cells import shortest_path
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot
 from loadtune.state.transforms import transform_generators
-from loadtune.state.watch import Watch
+from loadtune.state.watch import StateWatch
 from loadtune.system import limits
 from loadtune.system.code_owners import package_of
+from loadtune.system.process.workers import NOTHING
 from loadtune.system.stopwatch import Cost
-from loadtune.system.workers import NOTHING
 
 _STALE = "stale"
 # Rules of thumb. Starting workers takes at least the first figure, and is felt unless an epoch and
 # the pause after it take this many times as long.
-_LEAST_START_SECONDS, _UNFELT = 0.1, 100
+_LEAST_START_SECONDS = 0.1
+_UNFELT = 100
 # Idle workers wait for twice the last pause between epochs, and this long more.
 _SPARE_SECONDS = 1.0
 # They may hold this share of the free memory.
@@ -119,7 +120,7 @@ class KeptWorkers(ReaderWrapper):
         self._timer: threading.Timer | None = None
         self._open(seed)
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self._feed = feed
         if self._timer is not None:
             self._stop_timer()
@@ -172,7 +173,8 @@ class KeptWorkers(ReaderWrapper):
         return bool(change)
 
     def _stop_timer(self) -> None:
-        timer, self._timer = self._timer, None
+        timer = self._timer
+        self._timer = None
         if timer is not None and timer is not threading.current_thread():
             timer.cancel()
             timer.join()
@@ -186,7 +188,7 @@ class KeptWorkers(ReaderWrapper):
 class _StartState:
     """All that workers were started with, and that the loop could change."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: StateWatch) -> None:
         self._watch = watch
         self._environment = dict(os.environ)
         packages = {package_of(type(node.item)) for node in watch.graph.nodes}
@@ -199,7 +201,7 @@ class _StartState:
         unseeded = set(map(id, graph.generators)) - set(map(id, transform_generators(source)))
         if unseeded or graph.opaque or graph.loaded & _TELLING_NAMES:
             return None
-        watch = Watch(graph)
+        watch = StateWatch(graph)
         return None if blind_spot(watch) else cls(watch)
 
     def first_change(self) -> str | None:
@@ -228,16 +230,17 @@ class _LeftoverCheck(Hook):
 
     def __init__(self, scratch: Set[str]) -> None:
         self._scratch = scratch
-        self._watch: Watch | None = None
+        self._watch: StateWatch | None = None
         self._last: Request | None = None
         self._leftover: str | None = None
 
     def around_fetch(
         self, source: Source, request: Request, fetch: Callable[[Request], Any]
     ) -> Any:
-        last, self._last = self._last, request
+        last = self._last
+        self._last = request
         if self._watch is None:
-            self._watch = Watch(Graph.of(source, skipped=self._scratch))
+            self._watch = StateWatch(Graph.of(source, skipped=self._scratch))
         elif last is not None and (request.seed != last.seed or request.number <= last.number):
             changes = self._watch.changes()
             self._leftover = shortest_path(changes) if changes else None

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 from loadtune.pipeline.keys import NOT_YET
 from loadtune.records.findings import Finding, finding
-from loadtune.state.cells import ANY_KEY, Cell, Form, is_under, shortest_path
-from loadtune.state.graph import SAMPLER, Graph
+from loadtune.state.graph.cells import ANY_KEY, Cell, Form, is_under, shortest_path
+from loadtune.state.graph.walk import SAMPLER, Graph
 from loadtune.state.reading import changed_by_loop
-from loadtune.state.watch import Watch
+from loadtune.state.watch import StateWatch
 
 _END = object()
 
@@ -43,7 +43,7 @@ def watched_items(
         graph = Graph({"sampler": sampler}, SAMPLER, skipped=own, spared=[dataset])
     else:
         graph = Graph({"dataset": dataset, "sampler": sampler}, SAMPLER, skipped=own)
-    watch = Watch(graph, compares_large=False, has_modes=False)
+    watch = StateWatch(graph, compares_large=False, has_modes=False)
     if graph.iterators:
         on_place_kept()
     while item is not _END:

@@ -8,19 +8,19 @@ from typing import Any, NoReturn
 
 from loadtune.live.guards.state_check import NOTE, ParentState, StateCheck, StateNote, flush
 from loadtune.live.guards.terms import GuardTerms, HazardMet
-from loadtune.pipeline.keys import Feed, Request
+from loadtune.pipeline.keys import Request, RequestQueue
 from loadtune.pipeline.readers import MakeReader, Plan, Reader, ReaderWrapper
 from loadtune.records.findings import Finding, finding, stay_in_process
-from loadtune.state.cells import Cell
 from loadtune.state.draws import Draws
-from loadtune.state.graph import Graph
+from loadtune.state.graph.cells import Cell
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, changed_by_loop, not_comparable
 from loadtune.state.remake import is_made_otherwise
 from loadtune.state.rows import BatchRows
-from loadtune.state.watch import Watch, outside_of
-from loadtune.system.failures import Failure
+from loadtune.state.watch import StateWatch, outside_of
+from loadtune.system.process.failures import Failure
+from loadtune.system.process.workers import NOTHING
 from loadtune.system.rng import may_borrow_rngs
-from loadtune.system.workers import NOTHING
 
 
 class _Phase(enum.Enum):
@@ -54,13 +54,13 @@ class SharedStateGuard(ReaderWrapper):
         self._seed = seed
         self.inner = _NoWorkers()
         # None until the workers have been made.
-        self._watch: Watch | None = None
+        self._watch: StateWatch | None = None
         self._phase = _Phase.DEFERRED
         self._has_delivered = False
         self._look_seconds = 0.0
         self._last: tuple[Request | None, StateNote] | None = None
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self._feed = feed
         self._last = None
         self._phase = _Phase.DEFERRED
@@ -159,9 +159,9 @@ class SharedStateGuard(ReaderWrapper):
         memo = self._terms.memo
         return Graph.of(self._plan.source, skipped=memo.scratch, shallow=memo.caches)
 
-    def _look(self, graph: Graph) -> Watch:
+    def _look(self, graph: Graph) -> StateWatch:
         self._rules = self._terms.memo.row_rules or {}
-        self._watch = Watch(graph, by_row=self._rules.keys())
+        self._watch = StateWatch(graph, by_row=self._rules.keys())
         self._rows = BatchRows(graph, self._plan.source)
         return self._watch
 

@@ -6,22 +6,22 @@ from contextlib import ExitStack, suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from loadtune.pipeline.fetcher import Fetcher
+from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.findings import Finding, finding
-from loadtune.state import arrays
 from loadtune.state.digest import digest_of
 from loadtune.state.files.guard import entered_guard
-from loadtune.state.graph import Graph
+from loadtune.state.graph import arrays
+from loadtune.state.graph.kinds import is_constant
+from loadtune.state.graph.stores import are_constant
+from loadtune.state.graph.walk import Graph
 from loadtune.state.inputs import InputRecorder, Inputs
-from loadtune.state.kinds import is_constant
 from loadtune.state.modes import Modes
 from loadtune.state.reading import ReadingWatch, not_comparable
 from loadtune.state.remake import remake
 from loadtune.state.sandbox import unshare_memory
-from loadtune.state.stores import are_constant
 from loadtune.state.summary import Summary
 from loadtune.state.writes import StateMemo
 

@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, Hazard
-from loadtune.screen.static_checks import no_room_for_copy
-from loadtune.state.cells import Cell
+from loadtune.screen.checks.static import no_room_for_copy
 from loadtune.state.files.guard import WriteStopped
-from loadtune.state.graph import Graph
+from loadtune.state.graph.cells import Cell
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import learn_row_rules, too_slow_to_compare
 from loadtune.state.sandbox import WRITES_FILES, ConnectionUsed, Sandbox, TaskError
-from loadtune.state.watch import Watch
+from loadtune.state.watch import StateWatch
 from loadtune.state.writes import StateMemo
-from loadtune.system import fork
-from loadtune.system.failures import ReaderLost
+from loadtune.system.process import fork
+from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.workers import OutOfTime
 from loadtune.system.rng import may_borrow_rngs
-from loadtune.system.workers import OutOfTime
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ class GuardTerms:
     def needs_row_rules(self, source: Source, graph: Graph) -> bool:
         if self.memo.row_rules is not None or source.iterable:
             return False
-        return bool(Watch(graph, compares_large=False).large)
+        return bool(StateWatch(graph, compares_large=False).large)
 
     def learn_row_rules(self, source: Source, keys: Any) -> None:
         """From one batch's keys, unless the screen has done so."""
@@ -81,7 +81,7 @@ class GuardTerms:
         items = [first, *reversed(rest)][:_LEARNING_SAMPLES]
         self.memo.row_rules = self.on_copy(source, partial(learn_row_rules, items, self.memo)) or {}
 
-    def weigh_look(self, watch: Watch, seconds: float, batch_seconds: float) -> Finding | None:
+    def weigh_look(self, watch: StateWatch, seconds: float, batch_seconds: float) -> Finding | None:
         """Set once comparing has taken too long for several batches in a row."""
         cause = too_slow_to_compare(watch, seconds, batch_seconds)
         self._slow_looks = self._slow_looks + 1 if cause else 0

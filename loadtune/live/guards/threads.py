@@ -3,14 +3,14 @@
 from typing import Any
 
 from loadtune.live.guards.terms import GuardTerms
-from loadtune.pipeline.keys import Feed
+from loadtune.pipeline.keys import RequestQueue
 from loadtune.pipeline.readers import MakeReader, Plan, ReaderWrapper
 from loadtune.records.findings import stay_in_process
-from loadtune.state.cells import ANY_KEY, Cell, Form
-from loadtune.state.graph import Graph
+from loadtune.state.graph.cells import ANY_KEY, Cell, Form
+from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import changed_by_loop
-from loadtune.state.watch import Watch
-from loadtune.system.workers import NOTHING
+from loadtune.state.watch import StateWatch
+from loadtune.system.process.workers import NOTHING
 
 
 class ThreadStateGuard(ReaderWrapper):
@@ -24,7 +24,7 @@ class ThreadStateGuard(ReaderWrapper):
         self._source = plan.source
         # The paths that the threads themselves write.
         self._written = terms.memo.harmless | terms.memo.set_up
-        self._watch: Watch | None = None
+        self._watch: StateWatch | None = None
         self._has_delivered = False
         self.inner = make(plan, seed)
 
@@ -36,7 +36,7 @@ class ThreadStateGuard(ReaderWrapper):
             self._note_written(self._watch.changes() if self._watch else [])
         return fetched
 
-    def begin(self, feed: Feed) -> None:
+    def begin(self, feed: RequestQueue) -> None:
         self._keys = feed.keys
         self._watch = None
         if not feed.keys.is_held:
@@ -59,7 +59,7 @@ class ThreadStateGuard(ReaderWrapper):
     def _look(self) -> None:
         # The sampler's first item may come with a change to the dataset.
         self._keys.peek()
-        self._watch = Watch(Graph.of(self._source, skipped=self._written))
+        self._watch = StateWatch(Graph.of(self._source, skipped=self._written))
 
     def _note_written(self, cells: list[Cell]) -> None:
         self._written.update(cell.path.removesuffix(ANY_KEY) for cell in cells)

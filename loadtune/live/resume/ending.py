@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from loadtune.live.resume.moments import Shufflers
+from loadtune.live.resume.sampler_state import OrderSources
 from loadtune.records.loader_state import SavedEnding
 
 
@@ -31,12 +31,14 @@ class Ending:
     """The pass that the loop was in when a state was saved. `initial` holds the samplers' epochs
     as they were when the loader was made."""
 
-    def __init__(self, saved: SavedEnding, shufflers: Shufflers, initial: dict[str, int]) -> None:
+    def __init__(
+        self, saved: SavedEnding, order_sources: OrderSources, initial: dict[str, int]
+    ) -> None:
         self._saved = saved
         self._spies: list[_SetEpochSpy] = []
         self._was_set = saved["was_set"]
         for depth, epoch in saved["epochs"].items():
-            layer = shufflers.layers.get(depth)
+            layer = order_sources.layers.get(depth)
             if not hasattr(type(layer), "set_epoch"):
                 continue
             if epoch != (0 if isinstance(layer, DistributedSampler) else initial.get(depth, 0)):
@@ -44,9 +46,9 @@ class Ending:
             elif hasattr(layer, "__dict__") and "set_epoch" not in vars(layer):
                 self._spies.append(_SetEpochSpy(layer))
 
-    def is_back(self, shufflers: Shufflers) -> bool:
+    def is_back(self, order_sources: OrderSources) -> bool:
         saved = self.saved()
-        return saved["is_due"] or (saved["was_set"] and shufflers.epochs() == saved["epochs"])
+        return saved["is_due"] or (saved["was_set"] and order_sources.epochs() == saved["epochs"])
 
     def saved(self) -> SavedEnding:
         was_set = self._was_set or any(spy.was_called for spy in self._spies)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.live.resume.moments import GLOBALS, from_text, to_text
+from loadtune.live.resume.sampler_state import GLOBALS, from_text, to_text
 from loadtune.records.loader_state import SavedDraw
 from loadtune.system.rng import branch_rngs, may_borrow_rngs, rng_kept
 from loadtune.system.snapshot import is_same_state

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.live.resume.moments import Moment, has_state
-from loadtune.live.resume.pacing import Pacer
-from loadtune.live.resume.place import Place
+from loadtune.live.resume.progress import EpochProgress
+from loadtune.live.resume.sampler_state import SamplerState, has_state
 from loadtune.live.resume.stream_pass import (
     Mark,
     Marked,
@@ -22,6 +21,7 @@ from loadtune.live.resume.stream_pass import (
     opening_state,
 )
 from loadtune.live.resume.stream_seek import Seeker
+from loadtune.live.resume.throttle import SnapshotThrottle
 from loadtune.pipeline.hooks import fetch_through
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers import Plan
@@ -36,15 +36,15 @@ MARK = "mark"
 class MarkedStream(torch.utils.data.IterableDataset[Marked]):
     """What torch's loader iterates in place of a stream. Its first pass carries on from `saved`.
 
-    `pacer` is for passes in the loop's own process.
+    `throttle` is for passes in the loop's own process.
     """
 
-    def __init__(self, plan: Plan, saved: SavedStream | None, pacer: Pacer) -> None:
+    def __init__(self, plan: Plan, saved: SavedStream | None, throttle: SnapshotThrottle) -> None:
         self.source = plan.source
         self._hooks = plan.hooks
         self._channel = plan.channel() if plan.channel else None
         self._saved = saved
-        self._pacer = pacer
+        self._throttle = throttle
         self._may_be_spent = False
         self._is_in_own_worker = False
 
@@ -69,9 +69,10 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
         return marked
 
     def _open(self) -> Iterator[Marked]:
-        saved, self._saved = self._saved, None
+        saved = self._saved
+        self._saved = None
         is_worker = torch.utils.data.get_worker_info() is not None
-        reading = StreamPass(self.source, Pacer() if is_worker else self._pacer)
+        reading = StreamPass(self.source, SnapshotThrottle() if is_worker else self._throttle)
         worker = reading.worker
         own = saved["marks"][worker] if saved and saved["marks"] else unread_worker()
         # torch begins with worker 0, whoever's turn it was.
@@ -84,7 +85,8 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
             Seeker(reading, own).seek()
         else:
             reading.open()
-            reading.may_be_spent, self._may_be_spent = self._may_be_spent, False
+            reading.may_be_spent = self._may_be_spent
+            self._may_be_spent = False
         return itertools.chain(passed_turn, reading) if passed_turn else reading
 
     def _load_final_state(self, state: Any) -> None:
@@ -126,10 +128,10 @@ class _Reader(NamedTuple):
         return copy.deepcopy(self.fields) | changes
 
 
-class StreamPlace(Place):
+class StreamPlace(EpochProgress):
     """An iterable dataset's epoch, over `workers`. Unless it `has_marks`, only batches count."""
 
-    def __init__(self, opened: Moment, workers: int, dataset: Any, has_marks: bool) -> None:
+    def __init__(self, opened: SamplerState, workers: int, dataset: Any, has_marks: bool) -> None:
         super().__init__()
         self.opened = opened
         self.workers = workers
@@ -151,7 +153,8 @@ class StreamPlace(Place):
         return self.opened.epochs
 
     def carry_on(self, saved: SavedStream) -> None:
-        self.batches, self._turn = saved["batches"], saved["turn"]
+        self.batches = saved["batches"]
+        self._turn = saved["turn"]
         self._waiting = set(saved["waiting"])
         if saved["marks"]:
             self._readers = list(map(_Reader, saved["marks"]))
@@ -177,7 +180,8 @@ class StreamPlace(Place):
         if self._is_read_ahead:
             self._before_last = None
             before = self._before_last = copy.copy(self)
-            before._readers, before._waiting = list(self._readers), set(self._waiting)
+            before._readers = list(self._readers)
+            before._waiting = set(self._waiting)
         self.batches += 1
         self._has_marks &= MARK in fetched.notes
         if self._has_marks:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.live.resume.moments import has_state, named_generators, to_text
-from loadtune.live.resume.pacing import Pacer
+from loadtune.live.resume.sampler_state import has_state, named_generators, to_text
 from loadtune.live.resume.stream_draws import StreamDraws
-from loadtune.pipeline.channel import Channel, Parcel
+from loadtune.live.resume.throttle import SnapshotThrottle
+from loadtune.pipeline.channels.channel import Channel, Parcel
 from loadtune.pipeline.source import Source
 from loadtune.state.summary import digests
 from loadtune.system import frameworks, torch_internals
-from loadtune.system.capture import other_captures_ignored
+from loadtune.system.accelerator.capture import other_captures_ignored
 from loadtune.system.snapshot import generator_state
 
 
@@ -61,7 +61,7 @@ class StreamPass(Iterator[Marked]):
 
     iterator: Iterator[Any]
 
-    def __init__(self, source: Source, pacer: Pacer) -> None:
+    def __init__(self, source: Source, throttle: SnapshotThrottle) -> None:
         info = torch.utils.data.get_worker_info()
         self.worker = info.id if info else 0
         self.source = source
@@ -74,14 +74,14 @@ class StreamPass(Iterator[Marked]):
         # Whether a state has been loaded that no sample has been read from yet.
         self.is_loaded = False
         self.on_sample: Callable[[Any], None] | None = None
-        self._pacer = pacer
+        self._throttle = throttle
         self._changes: dict[str, bytes] = {}
         self._draws_told = 0
 
     def open(self, samples: Iterator[Any] | None = None) -> None:
         """Starts at the beginning of the dataset, or of `samples`, and forgets the pass before."""
         self._changes |= _pickled(state=None, at=0, check=None, start=None, draws=[])
-        self._changes |= self._pacer.take(self._start, surely=True) or {}
+        self._changes |= self._throttle.take(self._start, surely=True) or {}
         with self.draws:
             self.iterator = iter(self.source.dataset if samples is None else samples)
 
@@ -90,26 +90,30 @@ class StreamPass(Iterator[Marked]):
             raise StopIteration
         dataset = self.source.dataset
         is_stateful = has_state(dataset) or has_state(self.iterator)
-        place = self._pacer.take(self._place) if is_stateful else None
+        place = self._throttle.take(self._place) if is_stateful else None
         self.draws.batch = self.batches
         with self.draws:
             made = self.read_batch()
         if self.has_ended:
-            final = self._pacer.take(lambda: _pickled(state=state_of(dataset)), surely=True)
+            final = self._throttle.take(lambda: _pickled(state=state_of(dataset)), surely=True)
             self._changes |= final or _pickled(state=None)
         elif place is not None:
-            self._changes |= self._pacer.take(lambda: _checked(*place, made[0]), surely=True) or {}
+            self._changes |= (
+                self._throttle.take(lambda: _checked(*place, made[0]), surely=True) or {}
+            )
         if len(self.draws.log) > self._draws_told:
             self._draws_told = len(self.draws.log)
             self._changes |= _pickled(draws=self.draws.log)
-        changes, self._changes = tuple(self._changes.items()), {}
+        changes = tuple(self._changes.items())
+        self._changes = {}
         mark = Mark(self.worker, self.batches, changes, bool(made), self.has_ended, self.is_astray)
         self.is_astray = False
         return Marked(made[0] if made else None, mark)
 
     def read_batch(self) -> list[Any]:
         """The next batch in a list, or an empty list."""
-        source, size = self.source, self.source.batch_size or 1
+        source = self.source
+        size = self.source.batch_size or 1
         self.batches += 1
         taken = self._take(size)
         if self.is_loaded:
@@ -145,7 +149,8 @@ class StreamPass(Iterator[Marked]):
         if not self.batches:
             # Until a generator has run, its dataset's state may be the last pass's.
             return _pickled(state=None, at=0), {"iterator": None, "generators": {}}
-        dataset, iterator = self.source.dataset, self.iterator
+        dataset = self.source.dataset
+        iterator = self.iterator
         check = {
             "iterator": None if iterator is dataset else copy.deepcopy(state_of(iterator)),
             "generators": self._own_generators() | self.draws.saved(),

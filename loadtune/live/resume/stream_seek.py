@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from loadtune.live.resume.moments import GLOBALS, from_text, has_state, named_generators
+from loadtune.live.resume.sampler_state import GLOBALS, from_text, has_state, named_generators
 from loadtune.live.resume.stream_draws import OPENING, replay_draws
 from loadtune.live.resume.stream_pass import (
     StreamPass,
@@ -35,7 +35,9 @@ class Seeker:
         self._noisy: set[str] = set()
 
     def seek(self) -> None:
-        reading, saved, check = self._reading, self._saved, self._saved["check"]
+        reading = self._reading
+        saved = self._saved
+        check = self._saved["check"]
         unloaded = opening_state(self._dataset)
         if check is None and saved["state"] is not None:
             self._open_at_state(None)
@@ -60,7 +62,8 @@ class Seeker:
     def _read_again(self, unloaded: Any) -> None:
         """From the state that the pass began with. That may have been left over from an earlier
         pass and meant nothing, so failing that, from the one that this copy came with."""
-        start, check = self._saved["start"], self._saved["check"]
+        start = self._saved["start"]
+        check = self._saved["check"]
         states = [start["state"] if start else None]
         if unloaded is not None and checksum(unloaded) != checksum(states[0]):
             states.append(unloaded)
@@ -78,7 +81,8 @@ class Seeker:
         return bool(found) and all(found.get(p) == check["digests"].get(p) for p in paths)
 
     def _open_at_state(self, check: SavedCheck | None) -> None:
-        state, dataset = self._saved["state"], self._dataset
+        state = self._saved["state"]
+        dataset = self._dataset
         self._drop_iterator(self._saved["at"])
         self._load(dataset, state)
         self._reading.iterator = iter(dataset)

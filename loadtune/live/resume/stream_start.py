@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.live.resume.moments import Moment, Shufflers, has_state
-from loadtune.live.resume.pacing import Pacer
+from loadtune.live.resume.sampler_state import OrderSources, SamplerState, has_state
 from loadtune.live.resume.stream_marks import MarkedStream, StreamPlace
+from loadtune.live.resume.throttle import SnapshotThrottle
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.source import context_of
 from loadtune.records.loader_state import SavedStream
 from loadtune.system import torch_internals
+from loadtune.system.process.workers import QuietLoader, unchanged
 from loadtune.system.rng import rng_kept
-from loadtune.system.workers import QuietLoader, unchanged
 
 
 class Started(NamedTuple):
@@ -27,11 +27,12 @@ class Started(NamedTuple):
 
 
 def start_stream(
-    loader: Any, plan: Plan, held: list[Any], saved: SavedStream | None, pacer: Pacer
+    loader: Any, plan: Plan, held: list[Any], saved: SavedStream | None, throttle: SnapshotThrottle
 ) -> Started:
     """`held` keeps persistent workers. `saved` is the end of the epoch before."""
-    dataset, workers = loader.dataset, loader.num_workers
-    opened = Shufflers(loader).moment(with_globals=True)
+    dataset = loader.dataset
+    workers = loader.num_workers
+    opened = OrderSources(loader).moment(with_globals=True)
     place = StreamPlace(opened, workers, dataset, _can_mark(dataset))
     if not _can_mark(dataset):
         return Started(torch_internals.stock_iterator(loader, held), place, False)
@@ -40,7 +41,7 @@ def start_stream(
     saved = saved if saved and saved["workers"] == workers and is_same_copy else None
     if saved is not None:
         place.carry_on(saved)
-    marked = _like(loader, workers, MarkedStream(plan, saved, pacer))
+    marked = _like(loader, workers, MarkedStream(plan, saved, throttle))
     stock = torch_internals.stock_iterator(marked, held)
     # Kept workers may be from a resumed epoch, which has none.
     torch_internals.set_timeout(stock, loader.timeout)
@@ -53,26 +54,32 @@ def _can_mark(dataset: Any) -> bool:
 
 
 def resume_stream(
-    loader: Any, plan: Plan, held: list[Any], saved: SavedStream, most: int | None, pacer: Pacer
+    loader: Any,
+    plan: Plan,
+    held: list[Any],
+    saved: SavedStream,
+    most: int | None,
+    throttle: SnapshotThrottle,
 ) -> Started:
     """The epoch ends with the workers that it began with, since their count decides its order."""
-    shufflers, opened = Shufflers(loader), Moment.load(saved["opened"])
+    order_sources = OrderSources(loader)
+    opened = SamplerState.load(saved["opened"])
     is_capped = most is not None and saved["workers"] > max(most, loader.num_workers)
     workers = loader.num_workers if is_capped else saved["workers"]
     is_marked = saved["marks"] is not None and _can_mark(loader.dataset) and not is_capped
     place = StreamPlace(opened, workers, loader.dataset, is_marked)
     place.carry_on(saved if is_marked else {**saved, "marks": None})
-    marked = MarkedStream(plan, saved, pacer) if is_marked else None
+    marked = MarkedStream(plan, saved, throttle) if is_marked else None
     # Kept workers must be of the kind that the next epoch expects.
     is_kept = workers == loader.num_workers and is_marked == _can_mark(loader.dataset)
-    now = shufflers.moment()
+    now = order_sources.moment()
     with rng_kept():
-        shufflers.restore(opened)
+        order_sources.restore(opened)
         stock = torch_internals.stock_iterator(
             _like(loader, workers, marked), held if is_kept else []
         )
         deque(itertools.islice(stock, 0 if is_marked else saved["batches"]), 0)
-    shufflers.restore(now)
+    order_sources.restore(now)
     if is_marked:
         # A worker may have most of an epoch to read again before its first batch.
         torch_internals.set_timeout(stock, 0)
@@ -80,7 +87,9 @@ def resume_stream(
 
 
 def warn_of_resuming(saved: SavedStream, started: Started, loader: Any) -> None:
-    then, own_workers, notes = saved["workers"], loader.num_workers, []
+    then = saved["workers"]
+    own_workers = loader.num_workers
+    notes = []
     marks = saved["marks"] or ()
     has_own = has_state(loader.dataset) or any(mark["check"] for mark in marks)
     if saved["batches"] and not (started.is_marked and has_own):

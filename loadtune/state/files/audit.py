@@ -131,7 +131,8 @@ def policy_applied(
 def _objection(policy: WritePolicy, event: str, arguments: tuple[Any, ...]) -> str | None:
     """What the call would do, in words, if it is not allowed."""
     if event == "os.rename":
-        path, target = _path(arguments[0], arguments[2]), _path(arguments[1], arguments[3])
+        path = _path(arguments[0], arguments[2])
+        target = _path(arguments[1], arguments[3])
         return policy.objection_to_rename(path, target) if path and target else None
     if event in ("os.remove", "os.rmdir") and (path := _path(*arguments)):
         return None if policy.allows_delete(path) else f"delete {path}"

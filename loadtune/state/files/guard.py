@@ -15,8 +15,9 @@ from loadtune.records.findings import Finding, finding
 from loadtune.state.files import audit, seccomp
 from loadtune.state.files.policy import Stamp, WritePolicy, is_system_path, write_report
 from loadtune.state.files.seccomp import Reads
-from loadtune.system import descriptors, torch_internals
-from loadtune.system.interrupts import ctrl_c_deferred
+from loadtune.system import torch_internals
+from loadtune.system.process import descriptors
+from loadtune.system.process.interrupts import ctrl_c_deferred
 
 # It skips `loadtune/__init__.py`, whose imports would take longer than the rest of its start.
 _START_SUPERVISOR = """
@@ -80,7 +81,8 @@ class FileGuard:
         """Call it once the children have ended."""
         if self._pid != os.getpid() or self.address is None:
             return
-        supervisor, self._supervisor = self._supervisor, None
+        supervisor = self._supervisor
+        self._supervisor = None
         if supervisor is not None:
             with ctrl_c_deferred(), supervisor:
                 if self._deletes_made:

@@ -133,7 +133,8 @@ class WritePolicy:
         """What the renaming would do, in words, if it is not allowed."""
         if is_system_path(path) or not os.path.lexists(path):
             return None
-        path, target = _resolve_folder(path), _resolve_folder(target)
+        path = _resolve_folder(path)
+        target = _resolve_folder(target)
         if not self.is_own(path):
             return f"rename {path}"
         if self.is_own(target) if os.path.lexists(target) else self.allows_make(target):

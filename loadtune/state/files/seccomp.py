@@ -19,11 +19,21 @@ from loadtune.state.files.policy import WRITE_FLAGS
 from loadtune.state.files.syscalls import Syscalls
 
 # From linux/filter.h, linux/seccomp.h and linux/prctl.h.
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
-_ALLOW, _ASK, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-_SET_MODE_FILTER, _NEW_LISTENER, _KEEP_SPECULATION = 1, 8, 4
-_SET_NO_NEW_PRIVILEGES, _SET_PTRACER = 38, 0x59616D61
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+_NUMBER_AT = 0
+_ARCHITECTURE_AT = 4
+_ARGUMENTS_AT = 16
+_ALLOW = 0x7FFF0000
+_ASK = 0x7FC00000
+_FAIL = 0x00050000
+_SET_MODE_FILTER = 1
+_NEW_LISTENER = 8
+_KEEP_SPECULATION = 4
+_SET_NO_NEW_PRIVILEGES = 38
+_SET_PTRACER = 0x59616D61
 # The first kernel whose supervisor can let a call go ahead.
 _OLDEST_KERNEL = (5, 5)
 # A jump in a filter spans at most 255 instructions.

@@ -22,9 +22,14 @@ from loadtune.state.files.policy import (
 from loadtune.state.files.syscalls import Syscalls
 
 # From linux/seccomp.h and linux/fcntl.h.
-_RECEIVE, _SEND, _IS_PENDING, _CONTINUE = 0xC0502100, 0xC0182101, 0x80082102, 1
-_REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
-_CURRENT_FOLDER, _LONGEST_PATH = -100, 4096
+_RECEIVE = 0xC0502100
+_SEND = 0xC0182101
+_IS_PENDING = 0x80082102
+_CONTINUE = 1
+_REQUEST = struct.Struct("QIIiIQ6Q")
+_RESPONSE = struct.Struct("QqiI")
+_CURRENT_FOLDER = -100
+_LONGEST_PATH = 4096
 # The mode with which `mkstemp` makes a file, in any language.
 _PRIVATE = 0o600
 # Rule of thumb: soon enough that nobody sees an orphan.

@@ -62,7 +62,8 @@ class ThreadGuard:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _thread.guard = self._outer
         self._is_entered = False
-        effect, self._effect = self._effect, None
+        effect = self._effect
+        self._effect = None
         # The guarded code may have caught the first exception, or raised another in its place.
         if effect is not None and kind is not KeyboardInterrupt:
             raise WriteStopped(effect) from None

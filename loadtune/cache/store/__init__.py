@@ -1,0 +1,1 @@
+"""Where cached bytes are kept, and how many there may be."""

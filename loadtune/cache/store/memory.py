@@ -1,0 +1,177 @@
+"""Bytes by name, in memory that several processes share. It has no name that could outlive them."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+import uuid
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from loadtune.system import torch_internals
+
+# The first words. The header follows them, then the index, then the entries.
+_TOP, _ENTRIES, _FULL, _SLOTS, _MARKS = range(5)
+_WORD = 8
+_HEADER_AT = 64
+_INDEX_AT = 4096
+_SLOTS_PER_ENTRY = 4
+_MOST_INDEX_SHARE = 8
+LEAST_BYTES = 4 * _INDEX_AT
+# Past this size, one system call takes half as long as a fault for each new page.
+_WRITTEN_BY_CALL = 2**14 if sys.platform == "linux" else sys.maxsize
+# On Windows a killed process keeps the lock, and the rest then go on without writing.
+_LOCK_SECONDS = 1.0
+
+
+class Store:
+    """Entries are only ever added. One word commits each, after the rest of it is written."""
+
+    def __init__(self, memory: Any, lock: Any = None) -> None:
+        self._memory = memory
+        self._lock = lock
+        self.size = memory.size
+        self._bytes = memoryview(memory.buffer)
+        self._words = self._bytes[: self.size // _WORD * _WORD].cast("Q")
+        # Zeros at first, and its owner's to use.
+        self.header = self._bytes[_HEADER_AT:_INDEX_AT]
+        self._threads = os.getpid(), threading.Lock()
+
+    @classmethod
+    def create(cls, size: int, entries: int) -> "Store":
+        """`size` takes in the index. Pages count as memory only once they are written."""
+        size = max(size, LEAST_BYTES)
+        descriptor = -1
+        if hasattr(os, "memfd_create"):
+            # Unlike /dev/shm, which Docker keeps small, this is limited only as memory is.
+            descriptor = os.memfd_create(f"loadtune-{uuid.uuid4().hex}")
+            os.ftruncate(descriptor, size)
+        lock = multiprocessing.get_context("spawn").Lock() if sys.platform == "win32" else None
+        store = cls(torch_internals.shared_memory(size, descriptor), lock)
+        slots = min(_SLOTS_PER_ENTRY * entries + 64, size // _MOST_INDEX_SHARE // _WORD) | 1
+        store._words[_SLOTS] = slots
+        store._words[_TOP] = _INDEX_AT + slots * _WORD
+        return store
+
+    @property
+    def address(self) -> str:
+        """By which another process on this Linux machine can `attach`."""
+        path = f"/proc/{os.getpid()}/fd/{self._memory.fd}"
+        return f"{path} {os.readlink(path)}"
+
+    @classmethod
+    def attach(cls, address: str) -> "Store | None":
+        """None if its maker has gone, or cannot be seen from here."""
+        path, _, name = address.partition(" ")
+        with contextlib.suppress(OSError):
+            if os.readlink(path) == name:
+                descriptor = os.open(path, os.O_RDWR)
+                return cls(torch_internals.shared_memory(os.fstat(descriptor).st_size, descriptor))
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._memory, self._lock)
+
+    @property
+    def used(self) -> int:
+        return self._words[_TOP]
+
+    @property
+    def entries(self) -> int:
+        return self._words[_ENTRIES] - self._words[_MARKS]
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._words[_FULL])
+
+    def get(self, name: bytes) -> list[memoryview] | None:
+        """Views of the store itself, which the caller must copy."""
+        at = self._words[self._slot_for(name)]
+        return self._parts(at)[1:] if at else None
+
+    def has_seen(self, mark: bytes) -> bool:
+        """Whether any process has asked this before."""
+        if self.get(mark) is not None:
+            return True
+        self.put(mark, [])
+        return False
+
+    def put(self, name: bytes, parts: Sequence[Any]) -> None:
+        parts = [name, *parts]
+        words = self._words
+        lengths = array("Q", [len(parts), *map(len, parts)]).tobytes()
+        size = sum(_padded(len(part)) for part in (lengths, *parts))
+        with self.locked() as is_held:
+            start = words[_TOP]
+            words[_FULL] |= start + size > self.size or self._is_crowded()
+            if not is_held or words[_FULL]:
+                return
+            words[_TOP] = start + size
+        at = start
+        for part in (lengths, *parts):
+            done = os.pwrite(self._memory.fd, part, at) if len(part) > _WRITTEN_BY_CALL else 0
+            self._bytes[at + done : at + len(part)] = memoryview(part)[done:]
+            at += _padded(len(part))
+        with self.locked() as is_held:
+            # Meanwhile, other writers may have filled the index or put the same name.
+            if is_held and not self._is_crowded() and not words[slot := self._slot_for(name)]:
+                words[_ENTRIES] += 1
+                if len(parts) == 1:
+                    words[_MARKS] += 1
+                words[slot] = start
+
+    def _is_crowded(self) -> bool:
+        return 4 * self._words[_ENTRIES] > 3 * self._words[_SLOTS]
+
+    def _slot_for(self, name: bytes) -> int:
+        """The word that holds the entry of this name, or the empty one that would."""
+        words = self._words
+        first = _INDEX_AT // _WORD
+        slots = self._words[_SLOTS]
+        place = zlib.crc32(name) % slots
+        while at := words[first + place]:
+            begins = at + (words[at // _WORD] + 1) * _WORD
+            if self._bytes[begins : begins + words[at // _WORD + 1]] == name:
+                break
+            place = (place + 1) % slots
+        return first + place
+
+    def _parts(self, at: int) -> list[memoryview]:
+        word = at // _WORD
+        parts = []
+        count = self._words[word]
+        at += (count + 1) * _WORD
+        for length in self._words[word + 1 : word + 1 + count]:
+            parts.append(self._bytes[at : at + length])
+            at += _padded(length)
+        return parts
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[bool]:
+        """Keeps other threads and processes out. Gives False if the lock could not be had."""
+        if sys.platform == "win32":
+            is_held = self._lock.acquire(timeout=_LOCK_SECONDS)
+            try:
+                yield is_held
+            finally:
+                if is_held:
+                    self._lock.release()
+            return
+        import fcntl
+
+        if self._threads[0] != os.getpid():
+            self._threads = os.getpid(), threading.Lock()
+        # The system frees this lock when its process is killed. Threads share it, so they queue.
+        with self._threads[1]:
+            fcntl.lockf(self._memory.fd, fcntl.LOCK_EX)
+            try:
+                yield True
+            finally:
+                fcntl.lockf(self._memory.fd, fcntl.LOCK_UN)
+
+
+def _padded(length: int) -> int:
+    return -(-length // _WORD) * _WORD

@@ -1,0 +1,60 @@
+"""What this process has learnt of a dataset, for the next loader that is made over it."""
+
+import contextlib
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from loadtune.cache.store.disk import DiskStore
+from loadtune.pipeline.source import Source
+from loadtune.records.loader_state import Seeding
+
+
+@dataclass
+class DatasetMemo:
+    """It holds no process or dataset: those end with the last loader that has them."""
+
+    verdicts: dict[Hashable, Any] = field(default_factory=dict)
+    tunings: dict[Hashable, Any] = field(default_factory=dict)
+    seedings: dict[Hashable, Seeding] = field(default_factory=dict)
+    # A job that makes a loader for each epoch would otherwise lose it in between.
+    decoded: DiskStore | None = None
+    screens: weakref.WeakValueDictionary[Hashable, Any] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+
+# By id, since a dataset may not be hashable.
+_known: dict[int, DatasetMemo] = {}
+# For each class of dataset whose last screen outlived its loader: how old the next loader must be.
+least_age: "weakref.WeakKeyDictionary[type, float]" = weakref.WeakKeyDictionary()
+# For each name and length of dataset: how the last pass over one began.
+last_seedings: dict[Hashable, list[Seeding]] = {}
+
+
+def forget_all() -> None:
+    last_seedings.clear()
+    _known.clear()
+    least_age.clear()
+
+
+def memo_of(dataset: Any) -> DatasetMemo:
+    if (known := _known.get(id(dataset))) is None:
+        known = DatasetMemo()
+        # Of a plain list, say, there is no telling when its id passes to another.
+        with contextlib.suppress(TypeError):
+            weakref.finalize(dataset, _known.pop, id(dataset), None).atexit = False
+            _known[id(dataset)] = known
+    return known
+
+
+def way_of_reading(source: Source) -> Hashable:
+    """The same for a function that is defined anew, or an object that is made anew."""
+
+    def kind_of(function: Any) -> Any:
+        function = getattr(function, "func", function)
+        return getattr(function, "__code__", type(function))
+
+    functions = map(kind_of, (source.collate_fn, source.worker_init_fn))
+    return *functions, source.batched, source.method

@@ -1,0 +1,1 @@
+"""A live loader's epochs over an iterable dataset."""

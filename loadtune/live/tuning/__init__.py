@@ -1,0 +1,1 @@
+"""Proposes a live loader's next settings."""

@@ -1,0 +1,1 @@
+"""Runs, compiles and restores the user's training step."""

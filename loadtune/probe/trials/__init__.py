@@ -1,0 +1,1 @@
+"""Trials: real batches from a copy of the dataset, timed under one configuration."""

@@ -1,0 +1,112 @@
+"""Where a command's report goes."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from loadtune.records import storage
+from loadtune.records.errors import LoadtuneError, printable
+from loadtune.records.run import Saved
+
+STANDARD_OUTPUT = "-"
+
+
+class Outputs:
+    """Checks the paths at once, so that a long run cannot end with nowhere to go.
+
+    A `rank` but the first prints nothing, and has files of its own.
+    """
+
+    def __init__(self, options: argparse.Namespace, rank: int = 0) -> None:
+        self.json_only = options.json == STANDARD_OUTPUT
+        self._rank = rank
+        self._details = getattr(options, "details", False)
+        if options.html == STANDARD_OUTPUT:
+            raise LoadtuneError("--html takes the path of a file.")
+        paths = None if self.json_only else options.json, options.html
+        self._json, self._html = (None if path is None else _own(path, rank) for path in paths)
+        if self._json is not None and self._json == self._html:
+            raise LoadtuneError("--json and --html name the same file. Give each its own.")
+        for path in filter(None, (self._json, self._html)):
+            storage.write_text(path, None)
+        self.saves_json = self._json is not None
+        self._real_output: TextIO | None = None
+
+    @contextlib.contextmanager
+    def standard_output_kept_clear(self) -> Iterator[None]:
+        """With `--json -`, whatever the user's code prints goes to standard error."""
+        if not self.json_only:
+            yield
+            return
+        sys.stdout.flush()
+        real = self._real_output = own_stream(1)
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            self._real_output = None
+            os.dup2(real.fileno(), 1)
+            real.close()
+
+    def save_json(self, saved: Saved) -> None:
+        if self._json is not None:
+            storage.write_text(self._json, storage.to_json(saved))
+
+    def write(self, saved: Saved, file: TextIO) -> None:
+        """One output's failure costs none of the others."""
+        with contextlib.ExitStack() as last_first:
+            if not self._rank:
+                last_first.callback(self._print, saved, file)
+            last_first.callback(self._save_html, saved)
+            self.save_json(saved)
+
+    def _save_html(self, saved: Saved) -> None:
+        if self._html is not None:
+            from loadtune.report.html import render_page
+
+            storage.write_text(self._html, render_page(*saved))
+
+    def _print(self, saved: Saved, file: TextIO) -> None:
+        from loadtune.report.run.text import render_saved
+
+        try:
+            if not self.json_only or file is not sys.stdout:
+                say(render_saved(saved, self._details), file)
+        finally:
+            if self.json_only:
+                say(storage.to_json(saved).rstrip("\n"), self._real_output or sys.stdout)
+
+
+def _own(path: str, rank: int) -> str:
+    """Absolute, since the user's code may change the working folder."""
+    stem, suffix = os.path.splitext(os.path.abspath(path))
+    return f"{stem}.rank{rank}{suffix}" if rank else stem + suffix
+
+
+def own_stream(descriptor: int) -> TextIO:
+    encoding = getattr(sys.stderr, "encoding", None)
+    return open(os.dup(descriptor), "w", encoding=encoding, errors="backslashreplace")
+
+
+def say(text: str, file: TextIO | None = None, end: str = "\n") -> None:
+    """A reader that has gone, as `head` does, is no error. A full disk is."""
+    file = file or sys.stdout
+    try:
+        print(text, file=file, end=end, flush=True)
+    except OSError as error:
+        # What is still in the buffer would fail again at exit.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), file.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise LoadtuneError(f"Cannot write the output: {error.strerror}.") from error
+
+
+def complain(error: LoadtuneError, file: TextIO | None = None) -> None:
+    lines = "\n".join(map(printable, str(error).split("\n")))
+    with contextlib.suppress(LoadtuneError):
+        say(f"loadtune: {lines}", file or sys.stderr)

@@ -1,0 +1,55 @@
+"""A script's run as text: one verdict, where the time went, and then the loaders."""
+
+from collections.abc import Sequence
+
+from loadtune.records import units
+from loadtune.records.record import Record
+from loadtune.records.run import Run, Saved
+from loadtune.report import text
+from loadtune.report.layout import WIDTH, Page
+from loadtune.report.run import wording
+from loadtune.report.run.verdict import Loader, ranked
+
+_INDENT = 3
+
+
+def render_saved(saved: Saved, details: bool = False) -> str:
+    """With `details`, each loader's own report follows the run's."""
+    records, run = saved
+    pages = [render_run(records, run)] if run else []
+    pages += map(text.render, records if details or not run else ())
+    return f"\n\n{'=' * WIDTH}\n".join(pages) or "The script used no DataLoader."
+
+
+def render_run(records: Sequence[Record], run: Run) -> str:
+    page = Page()
+    loaders = ranked(records, run)
+    page.say(wording.headline(run, loaders))
+    if loaders:
+        page.gap()
+        parts = wording.parts(run, loaders)
+        rows = [[name, units.seconds(part), text.bar(share)] for name, part, share in parts]
+        page.table(["Where the time went", "Time", "Share"], rows)
+    for remark in wording.remarks(run, loaders):
+        page.gap()
+        page.say(remark)
+    for number, loader in enumerate((each for each in loaders if each.matters), 1):
+        page.gap()
+        page.say(f"{number}. {wording.title(loader)}")
+        _explain(page, loader)
+    page.gap()
+    for line in wording.one_liners(loaders):
+        page.say(line)
+    return str(page)
+
+
+def _explain(page: Page, loader: Loader) -> None:
+    page.say(wording.as_run(loader), _INDENT)
+    page.say(wording.change(loader), _INDENT)
+    if reason := wording.reason(loader):
+        page.say(f"Why: {reason}", _INDENT)
+    for cause in wording.causes(loader):
+        text.say_cause(page, cause, _INDENT)
+    for item in wording.cautions(loader):
+        lead = "Warning" if item.severity == "warning" else "Note"
+        text.advise(page, item, f"{lead}: {item.message} ", _INDENT)

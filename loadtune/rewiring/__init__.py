@@ -1,1 +1,0 @@
-"""Makes the user's samples with less work and the same bits, leaving their objects as they are."""

@@ -1,0 +1,1 @@
+"""Watches or tunes the loaders of an unmodified script, for `loadtune run`."""

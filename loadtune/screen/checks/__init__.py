@@ -1,0 +1,1 @@
+"""From the screen's evidence to hazards."""

@@ -1,0 +1,127 @@
+"""Hazards that show in what a dataset holds, before anything is read."""
+
+import contextlib
+import io
+import multiprocessing.connection
+import multiprocessing.queues
+import pickle
+import queue
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from loadtune.pipeline.source import Source
+from loadtune.records import units
+from loadtune.records.errors import describe_error
+from loadtune.records.findings import Finding, Hazard, finding
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.sizes import array_bytes, python_bytes
+from loadtune.state.copies import one_shot_error
+from loadtune.state.graph import arrays
+from loadtune.state.graph.kinds import is_constant, is_used_up_by_reading
+from loadtune.state.graph.tables import Node
+from loadtune.state.graph.walk import HELD, Graph
+from loadtune.system import limits
+from loadtune.system.process import fork
+from loadtune.system.process.start_methods import why_no_children
+
+# For its pipes, and for two workers with their queues.
+_SCREEN_DESCRIPTORS = 32
+_QUEUES = (
+    queue.Queue,
+    queue.SimpleQueue,
+    multiprocessing.queues.Queue,
+    multiprocessing.queues.SimpleQueue,
+    multiprocessing.connection.Connection,
+)
+
+
+def inspect(source: Source, ignore: tuple[str, ...]) -> Verdict:
+    nodes = Graph.of(source, HELD).nodes
+    verdict = Verdict(python_bytes=python_bytes(nodes))
+    if blocker := why_no_children(source.method):
+        verdict.hazards.append(Hazard(blocker, max_workers=0))
+    if source.iterable and (path := _first(nodes, _is_channel)):
+        verdict.refusal = str(one_shot_error(path))
+    elif source.method == "fork" and (path := _first(nodes, _is_connection)):
+        verdict.rule_out_workers(connection_finding(f"{path} is an open connection"))
+    verdict.forkable = fork.can_isolate(source.method) and all(
+        hazard.finding.code in ignore for hazard in verdict.hazards
+    )
+    if isinstance(source.dataset, torch.utils.data.IterDataPipe) and "not-screened" not in ignore:
+        verdict.stop = finding("not-screened", "A DataPipe shards itself in ways not checked here.")
+    return verdict
+
+
+def no_room_for_copy(source: Source) -> Finding | None:
+    nodes = Graph.of(source, HELD).nodes
+    needed = array_bytes(nodes) + python_bytes(nodes)
+    if needed <= limits.memory_free() / 3:
+        return None
+    message = f"Trials here read a copy of the dataset, and {units.size(needed)} would not fit."
+    return finding("too-large-to-copy", message, bytes=needed)
+
+
+def no_room_for_children() -> Finding | None:
+    """A child that has no descriptor to answer through would look like the dataset's crash."""
+    if (free := limits.descriptors_free()) is None or free >= _SCREEN_DESCRIPTORS:
+        return None
+    message = (
+        f"The process is nearly out of file descriptors: checking the dataset needs about "
+        f"{_SCREEN_DESCRIPTORS}, and {free} are free."
+    )
+    return finding("descriptor-limit", message, needed=_SCREEN_DESCRIPTORS, free=free)
+
+
+def unsendable_keys(keys: Sequence[Any]) -> Finding | None:
+    try:
+        pickle.dumps(keys)
+    except Exception as error:
+        message = f"The sampler's keys cannot be sent to a worker: {describe_error(error)}."
+        return finding("unpicklable-dataset", message)
+    return None
+
+
+def connection_finding(seen: str) -> Finding:
+    return finding(
+        "shared-connection", f"{seen}. Forked workers would share it and get each other's replies."
+    )
+
+
+def handles_held(source: Source) -> frozenset[tuple[str, type]]:
+    """Changes when the dataset gains a handle or a part, so that it needs screening again."""
+    return frozenset(
+        (node.path, type(node.item))
+        for node in Graph.of(source, HELD).nodes
+        if node.weight == 1
+        and not arrays.has_arrays(node.item)
+        and not is_constant(type(node.item))
+    )
+
+
+def _first(nodes: list[Node], matches: Callable[[Any], bool]) -> str | None:
+    return next((node.path for node in nodes if matches(node.item)), None)
+
+
+def _is_connection(item: Any) -> bool:
+    if isinstance(item, socket.socket):
+        with contextlib.suppress(OSError):
+            item.getpeername()
+            return item.type == socket.SOCK_STREAM
+    lmdb = sys.modules.get("lmdb")
+    if lmdb is not None and isinstance(item, lmdb.Environment):
+        # Its table of readers is shared, and forked readers fill it. With no lock it has none.
+        with contextlib.suppress(lmdb.Error):
+            return bool(item.flags()["lock"])
+    sqlite = sys.modules.get("sqlite3")
+    return sqlite is not None and isinstance(item, sqlite.Connection)
+
+
+def _is_channel(item: Any) -> bool:
+    if isinstance(item, io.IOBase):
+        return is_used_up_by_reading(item)
+    is_socket = isinstance(item, socket.socket) and _is_connection(item)
+    return is_socket or isinstance(item, _QUEUES) or hasattr(type(item), "qsize")

@@ -1,0 +1,1 @@
+"""Turns a search's outcome into findings."""

@@ -1,0 +1,1 @@
+"""Predicts a configuration's time from measured costs."""

@@ -1,0 +1,112 @@
+"""Cells for an object's attributes and slots, a module's globals and a function's closure."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import partial
+from typing import Any, NamedTuple
+
+from loadtune.state.graph.cells import MISSING, Cell, Place, set_entry
+
+# Among the names that code uses, this stands for every attribute.
+ANY_NAME = "*"
+# What a class has for Python's own use, or for making and finalizing instances.
+_CLASS_MACHINERY = frozenset(
+    {"__init__", "__post_init__", "__del__", "__dict__", "__weakref__", "__slotnames__"}
+    | {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"}
+)
+
+
+class Node(NamedTuple):
+    """One object, and the path by which it was reached."""
+
+    place: Place
+    item: Any
+    # How many like it the walk passed over, counting this one. Above 1, it has no cells.
+    weight: float = 1
+    # How many members the containers above it have, multiplied.
+    alike: int = 1
+
+    @property
+    def path(self) -> str:
+        return self.place.path
+
+    def child(self, place: Place, item: Any) -> "Node":
+        return Node(place, item, self.weight, self.alike)
+
+
+class Table:
+    """The attributes or globals of `owner`. Those in `names` count; with None, all do."""
+
+    def __init__(self, owner: Node, values: Mapping[Any, Any], names: Set[str] | None) -> None:
+        self.owner = owner
+        self.values = values
+        self._names = names
+        self.original = frozenset(values)
+        # The names that have a cell, or that need none.
+        self.bound: set[Any] = set()
+        if isinstance(owner.item, type):
+            self.bound |= _CLASS_MACHINERY | {slot.__name__ for slot in _slots(owner.item)}
+
+    def unbound(self) -> list[Any]:
+        """The names that count, and that have no cell yet."""
+        names = self._names
+        # Code that may use any attribute still spells out what it takes from a module.
+        if names is None or (ANY_NAME in names and not _is_module(self.owner.item)):
+            return [name for name in list(self.values) if name not in self.bound]
+        return [name for name in list(self.values) if name in names and name not in self.bound]
+
+    def cell(self, name: Any) -> Cell:
+        place = self.owner.place
+        place = place.at(f".{name}" if place.path else str(name))
+        if isinstance(self.owner.item, type):
+            write = partial(_set_attribute, self.owner.item, name)
+            return Cell.variable(place, partial(self.values.get, name, MISSING), write)
+        read = partial(dict.get, self.values, name, MISSING)
+        return Cell.variable(place, read, partial(set_entry, self.values, name))
+
+
+def slot_cells(owner: Node) -> Iterator[Cell]:
+    for slot in _slots(type(owner.item)):
+        read = partial(_or_missing, slot.__get__, owner.item)
+        write = partial(_set_slot, slot, owner.item)
+        yield Cell.variable(owner.place.at(f".{slot.__name__}"), read, write)
+
+
+def closure_cells(function: types.FunctionType, place: Place) -> Iterator[Cell]:
+    names = function.__code__.co_freevars
+    for name, closure in zip(names, function.__closure__ or (), strict=True):
+        read = partial(_or_missing, getattr, closure, "cell_contents")
+        yield Cell.variable(place.at(name), read, partial(_set_attribute, closure, "cell_contents"))
+
+
+def _is_module(item: Any) -> bool:
+    return issubclass(type(item), types.ModuleType)
+
+
+def _slots(kind: type) -> list[Any]:
+    bases = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [slot for own in bases for slot in own if isinstance(slot, types.MemberDescriptorType)]
+
+
+def _or_missing(get: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return get(*arguments)
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+def _set_attribute(owner: Any, name: str, value: Any) -> None:
+    if value is not MISSING:
+        setattr(owner, name, value)
+        return
+    with contextlib.suppress(AttributeError, ValueError):
+        delattr(owner, name)
+
+
+def _set_slot(slot: Any, owner: Any, value: Any) -> None:
+    if value is not MISSING:
+        slot.__set__(owner, value)
+        return
+    with contextlib.suppress(AttributeError):
+        slot.__delete__(owner)

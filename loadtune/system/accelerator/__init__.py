@@ -1,0 +1,1 @@
+"""Finding the accelerator, and asking it about itself."""

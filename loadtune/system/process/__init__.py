@@ -1,0 +1,1 @@
+"""Child processes: starting, isolating and ending them."""

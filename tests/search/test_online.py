@@ -1,0 +1,55 @@
+"""The live loader's decisions, on simulated machines and made-up timings."""
+
+import random
+from dataclasses import replace
+
+from loadtune import Config
+from loadtune.search.online import Controller, Progress
+from loadtune.search.regret import RegretBudget
+from tests import simulator
+from tests.simulated_trials import measure, space_for
+from tests.simulator import World
+
+SLOW_STORAGE = World(cores=8, cpu=0.004, read=0.08, step=0.01)
+
+
+def controller_for(world, *start):
+    return Controller(space_for(world, *start), RegretBudget())
+
+
+def fly(controller, world, config, windows, *, left=100_000):
+    draw, path = random.Random(0), []
+    for _ in range(windows):
+        controller.observe(window := measure(world, config, draw, 0.01), step_cpu=0.0)
+        controller.regret.seconds += window.seconds
+        move = controller.decide(config, Progress(left, left))
+        config = move.config if move else config
+        path.append(config)
+    return path
+
+
+def test_it_finds_the_best_and_settles():
+    path = fly(controller_for(SLOW_STORAGE), SLOW_STORAGE, Config(), 40)
+    assert simulator.regret(SLOW_STORAGE, path[-1]) < 1.05
+    assert len(set(path[15:])) == 1
+
+
+def test_it_does_not_explore_what_the_job_cannot_repay():
+    controller = controller_for(SLOW_STORAGE)
+    assert set(fly(controller, SLOW_STORAGE, Config(), 5, left=1)) == {Config()}
+
+
+def test_it_stays_on_settings_that_are_already_best():
+    world, start = World(cores=8, cpu=0.02, read=0.0, step=0.05), Config(num_workers=1)
+    assert set(fly(controller_for(world, start), world, start, 30)) == {start}
+
+
+def test_it_looks_again_when_storage_slows_down_but_not_for_a_blip():
+    fast = replace(SLOW_STORAGE, read=0.01)
+    controller = controller_for(fast)
+    settled = fly(controller, fast, Config(), 20)[-1]
+    assert fly(controller, SLOW_STORAGE, settled, 1) == [settled]
+    assert fly(controller, fast, settled, 1) == [settled]
+    after = fly(controller, SLOW_STORAGE, settled, 25)[-1]
+    assert simulator.regret(SLOW_STORAGE, settled) > 2
+    assert simulator.regret(SLOW_STORAGE, after) < 1.05
