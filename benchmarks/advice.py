@@ -13,7 +13,7 @@ from loadtune import Config
 from loadtune.records import storage
 from loadtune.records.config import label, loader_kwargs
 from loadtune.report.run.verdict import ranked
-from tests import simulated_watch, simulator
+from simulation import simulated_watch, simulator
 
 _ROOT = Path(__file__).parent.parent
 # The tests hold the advice to lower seeds.

@@ -9,7 +9,7 @@ from benchmarks import timing
 from benchmarks.live import JOB_SECONDS
 from benchmarks.timing import Workload, print_head, print_row, shown
 from loadtune import Config
-from tests import loops
+from simulation import loops
 
 # Where tuning has the least to win: workers that already fill the cores, and a step that does.
 STARTS = (("jpeg-512", 2), ("cnn-cpu", 0))
@@ -24,7 +24,7 @@ class _Runs(NamedTuple):
 
 
 class _Job:
-    """What a shape of `tests.loops` needs."""
+    """What a shape of `simulation.loops` needs."""
 
     def __init__(self, work: Workload, loader: Callable[[], Any]) -> None:
         self._work, self.loader = work, loader

@@ -12,9 +12,9 @@ from benchmarks.timing import Workload, print_head, print_row
 from loadtune import Config
 from loadtune.search import offline as tuning
 from loadtune.system.machine import allowed_cores
-from tests import simulator
-from tests.simulated_call import call, worse_regret
-from tests.simulated_trials import optuna_alone, random_search
+from simulation import simulator
+from simulation.simulated_call import call, worse_regret
+from simulation.simulated_trials import optuna_alone, random_search
 
 _MACHINES, _TRIALS, _REPEATS = 200, 12, 10
 # The search may be fitted to lower seeds, such as those that the tests hold it to.

@@ -24,7 +24,8 @@ ROOT = Path(__file__).parent.parent
 # For all of the steps. With this script's own start, that is under 9 minutes.
 _SECONDS = 510.0
 _NO_GPU = (
-    "**No GPU was found.** The tests ran on the stand-in, `tests/fake_gpu.py`, and the benchmarks "
+    "**No GPU was found.** The tests ran on the stand-in, `simulation/fake_gpu.py`, and "
+    "the benchmarks "
     "ran small jobs on the CPU. Nothing here says how loadtune behaves on a GPU."
 )
 

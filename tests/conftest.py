@@ -21,8 +21,8 @@ from loadtune.live import dataset_memo
 from loadtune.search.online import Controller
 from loadtune.system.process.fork import can_isolate
 from loadtune.system.process.start_methods import start_method
-from tests.fake_gpu import FakeGpu
-from tests.simulator import MEASURED_JOBS, Host
+from simulation.fake_gpu import FakeGpu
+from simulation.simulator import MEASURED_JOBS, Host
 
 settings.register_profile(
     "quick",

@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from loadtune.pipeline.device import to_device
 from loadtune.records.config import UNCHANGING, Config, label
 from loadtune.report.outputs import Outputs, say
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 
 # Sized so that the demo takes under a minute on 2 cores.
 _IMAGES = 320
@@ -80,11 +80,11 @@ def _loss(model: nn.Module, batch: Any) -> torch.Tensor:
 
 
 def _train(model: nn.Module, optimizer: Any, loader: Any, device: torch.device) -> float:
-    began = time.perf_counter()
+    began = perf_counter()
     for _ in range(_EPOCHS):
         for batch in loader:
             _loss(model, to_device(batch, device)).backward()
             optimizer.step()
             optimizer.zero_grad()
     devices.synchronize(device)
-    return time.perf_counter() - began
+    return perf_counter() - began

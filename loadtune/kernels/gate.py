@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from types import BuiltinFunctionType
@@ -11,6 +10,7 @@ from typing import Any
 
 from loadtune.kernels import compiler
 from loadtune.kernels.kernel import Arguments, Function, Kernel
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.patching import patch
 
 # A compared call costs as much as 5 to 20 others, so these add 2% to 7% to a kernel's time. The
@@ -107,9 +107,9 @@ class Gate:
             self.is_called = True
             if self.is_ready:
                 return self._serve(accepted, library, args, kwargs)
-            started = time.perf_counter()
+            started = perf_counter()
             result = library(*args, **kwargs)
-            self._charge(time.perf_counter() - started)
+            self._charge(perf_counter() - started)
             return result
 
         # TorchScript compiles this in place of the wrapper.

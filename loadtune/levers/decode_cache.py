@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,6 +17,7 @@ from loadtune.pipeline.source import Source, length_of
 from loadtune.records import units
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import WorkerGains
+from loadtune.system.clock import perf_counter
 
 T = TypeVar("T")
 _MIB = 2**20
@@ -108,9 +108,9 @@ class _Decoders(LibraryPatches):
         self._cache.install()
 
     def around_fetch(self, source: Source, request: Request, fetch: Callable[[Request], T]) -> T:
-        began = time.perf_counter()
+        began = perf_counter()
         fetched = super().around_fetch(source, request, fetch)
-        self._cache.batch_made(time.perf_counter() - began)
+        self._cache.batch_made(perf_counter() - began)
         return fetched
 
 

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -20,6 +19,7 @@ from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, kind_of
 from loadtune.records.errors import describe_error
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import thread_time
 from loadtune.system.process.failures import Failure, ReaderLost
 from loadtune.system.process.workers import NOTHING
 from loadtune.system.stopwatch import Cost, Stopwatch
@@ -162,7 +162,7 @@ class _ThreadReader(Reader):
     def _finish(self, batch: _Batch) -> FetchedBatch:
         number = batch.request.number
         keys = batch.request.keys
-        cpu = time.thread_time()
+        cpu = thread_time()
         fetched = FetchedBatch(number, None, batch.costs[0])
         if batch.failures:
             fetched.failure = batch.failures[min(batch.failures)]
@@ -175,7 +175,7 @@ class _ThreadReader(Reader):
             fetched = self._plan.pinned(fetched)
         except BaseException as error:
             fetched.failure = failure_of(error, "making a batch")
-        cpu = time.thread_time() - cpu
+        cpu = thread_time() - cpu
         fetched.cost = Cost(
             began=min(cost.began for cost in batch.costs),
             seconds=sum(cost.seconds for cost in batch.costs) + cpu,

@@ -1,13 +1,13 @@
 """Times a call alone, with no loader beside it."""
 
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter, process_time
 
 # More would sharpen nothing.
 _ENOUGH_CALLS = 500
@@ -28,17 +28,17 @@ def time_calls(
     calls: a host could queue a minute's work in that time."""
     devices.synchronize(device)
     each = itertools.cycle(batches)
-    began = time.perf_counter()
-    cpu = time.process_time()
+    began = perf_counter()
+    cpu = process_time()
     calls = 0
     group = 1
     launch = 0.0
     while group and calls < _ENOUGH_CALLS:
         for batch in itertools.islice(each, group):
             call(batch)
-        launch = launch if calls else time.perf_counter() - began
+        launch = launch if calls else perf_counter() - began
         devices.synchronize(device)
         calls = calls + group
-        took = time.perf_counter() - began
+        took = perf_counter() - began
         group = max(0, min(4 * calls, round((seconds - took) * calls / max(took, 1e-9))))
-    return Pace(took / calls, (time.process_time() - cpu) / calls, launch)
+    return Pace(took / calls, (process_time() - cpu) / calls, launch)

@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 
 # These are rules of thumb. Three is the fewest with a median.
 _REPEATS = 3
@@ -86,9 +86,9 @@ def _busy_when_held(
         start = event_on(device)
         step()
         was_held = not start.query()
-        queued_at = time.perf_counter()
+        queued_at = perf_counter()
         span = _seconds_between(start, event_on(device))
-        if was_held or time.perf_counter() - queued_at > BACKLOG * span:
+        if was_held or perf_counter() - queued_at > BACKLOG * span:
             spans.append(span)
     return statistics.median(spans) if spans else None
 

@@ -1,12 +1,12 @@
 """The one meter: for trials, the live loader and `loadtune run`."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.records.config import Config
+from loadtune.system.clock import process_time, thread_time
 from loadtune.system.stopwatch import Cost
 
 
@@ -52,7 +52,7 @@ class Meter(Stage):
 
     def __next__(self) -> FetchedBatch:
         asked = self._clock()
-        thread = time.thread_time() if self._receives else None
+        thread = thread_time() if self._receives else None
         self._step += asked - self._left
         try:
             fetched = next(self.upstream)
@@ -61,13 +61,13 @@ class Meter(Stage):
             self._waited += max(0.0, self._left - asked)
         self.delivered += 1
         if fetched.failure is None:
-            receive = 0.0 if thread is None else time.thread_time() - thread
+            receive = 0.0 if thread is None else thread_time() - thread
             timing = Timing(fetched.config, fetched.cost, self._waited, receive)
             self._arrived.append(timing)
             self._on_arrival(fetched, timing)
         self._waited = 0.0
         self._receives = fetched.config.num_workers > 0
-        self._cpu = time.process_time()
+        self._cpu = process_time()
         self.skip()
         return fetched
 
@@ -77,7 +77,7 @@ class Meter(Stage):
             return None
         timing = self._arrived.popleft()
         now = self._clock()
-        cpu = time.process_time()
+        cpu = process_time()
         timing.step = self._step + now - self._left
         timing.step_cpu = cpu - self._cpu
         self._step = 0.0

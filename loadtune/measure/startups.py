@@ -1,10 +1,9 @@
 """What starting and stopping readers costs a running job."""
 
-import time
-
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config
 from loadtune.search.model.statistics import WITH_STOPPING
+from loadtune.system.clock import perf_counter
 
 
 class Startups:
@@ -23,7 +22,7 @@ class Startups:
         self._name = name
         self._began = began
         self._unheard = min(config.num_workers, batches)
-        self._seconds[name] = (time.perf_counter() - began) * WITH_STOPPING
+        self._seconds[name] = (perf_counter() - began) * WITH_STOPPING
 
     def batch_arrived(self, fetched: FetchedBatch) -> None:
         # An earlier batch is from earlier workers with the same settings.

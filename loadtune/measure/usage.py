@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterable
 
 import psutil
 
 from loadtune.records.record import Machine
+from loadtune.system.clock import perf_counter, process_time
 from loadtune.system.machine import allowed_cores
 
 # The system counts its load in ticks of 10 ms, which say little about a shorter time than this.
@@ -63,14 +63,14 @@ class Load:
     """Cores in use from now on. `running` are children that have already used some."""
 
     def __init__(self, running: Iterable[int] = ()) -> None:
-        self._began = time.perf_counter()
+        self._began = perf_counter()
         self._all = _busy_seconds()
-        self._own = time.process_time() + cpu_seconds(running)
+        self._own = process_time() + cpu_seconds(running)
 
     def read(self, pids: Iterable[int], machine: Machine) -> tuple[float, float | None]:
         """The cores used by this process tree, and the share of its cores that others used."""
-        seconds = time.perf_counter() - self._began
-        own = time.process_time() - self._own
+        seconds = perf_counter() - self._began
+        own = process_time() - self._own
         everything = _busy_seconds() - self._all
         own += cpu_seconds(pids)
         others = max(0.0, everything - own) / seconds / len(allowed_cores())
@@ -87,23 +87,23 @@ class Others:
 
     def __init__(self, workers: Callable[[], tuple[list[int], float]]) -> None:
         self._workers = workers
-        self._began, self._before = time.perf_counter(), self._counters()
+        self._began, self._before = perf_counter(), self._counters()
 
     def cores(self) -> float:
         counters = zip(self._counters(), self._before, strict=True)
         everything, own, children, reported = (now - before for now, before in counters)
         # Windows keeps no time for a child that has ended, and a fork server keeps it to itself.
         others = everything - own - max(children, reported)
-        return max(0.0, others) / max(time.perf_counter() - self._began, _LEAST_LOAD_SECONDS)
+        return max(0.0, others) / max(perf_counter() - self._began, _LEAST_LOAD_SECONDS)
 
     def _counters(self) -> tuple[float, float, float, float]:
         pids, reported = self._workers()
-        return _busy_seconds(), time.process_time(), _ended_cpu() + cpu_seconds(pids), reported
+        return _busy_seconds(), process_time(), _ended_cpu() + cpu_seconds(pids), reported
 
 
 def tree_cpu_seconds() -> float:
     """Of this process and all that it has started, running or ended."""
-    total = time.process_time() + _ended_cpu()
+    total = process_time() + _ended_cpu()
     with contextlib.suppress(psutil.Error):
         total += _cpu_of(psutil.Process().children(recursive=True))
     return total

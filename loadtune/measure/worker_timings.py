@@ -3,7 +3,6 @@ that waits for storage looks like one that queues for a core, or has nothing to 
 
 import ctypes
 import multiprocessing
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 
 from loadtune.search.passive import Reading
 from loadtune.system import torch_internals
+from loadtune.system.clock import process_time
 from loadtune.system.stopwatch import Cost, Stopwatch
 
 # Enough to show a slow tail, and little to save.
@@ -85,7 +85,7 @@ class _TimedStart:
 
 
 def _cpu() -> float:
-    return max(time.process_time(), 1e-9)
+    return max(process_time(), 1e-9)
 
 
 class WorkerTimings:

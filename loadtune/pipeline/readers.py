@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +21,7 @@ from loadtune.pipeline.stage import RECEIVING, FetchedBatch
 from loadtune.records.config import Config
 from loadtune.records.errors import describe_error
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import NOTHING, SharedFlag, Workers
 from loadtune.system.rng import BorrowedRngs, may_borrow_rngs
@@ -67,7 +67,7 @@ class Reader:
 
     def clock(self) -> float:
         """The time, as a loop that is fed by this reader would see it."""
-        return time.perf_counter()
+        return perf_counter()
 
     def halt(self) -> None:
         """A trial's workers give up the batches that they were asked for, until `begin`."""

@@ -8,6 +8,7 @@ from typing import Any
 from loadtune.pipeline.keys import Request
 from loadtune.records.findings import Finding, finding
 from loadtune.system import rng
+from loadtune.system.clock import perf_counter
 from loadtune.system.rng import GENERATOR_NAMES, RngState
 
 SAME_SEED = "same-seed"
@@ -91,8 +92,8 @@ class WorkerSeeds:
     def _digests_of(self, worker: int) -> dict[int, int]:
         """Of the generators that were seeded here. None, if that worker is too slow to start."""
         first = self._row(worker)
-        deadline = time.perf_counter() + _PATIENCE_SECONDS
-        while self._seeded and not self._table[first] and time.perf_counter() < deadline:
+        deadline = perf_counter() + _PATIENCE_SECONDS
+        while self._seeded and not self._table[first] and perf_counter() < deadline:
             time.sleep(_POLL_SECONDS)
         return {p: self._table[first + 1 + p] for p in self._seeded if self._table[first]}
 

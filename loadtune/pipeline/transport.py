@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.records.config import Config
 from loadtune.system import torch_internals
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import hangs
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import NOTHING, POLL_SECONDS, OutOfTime
@@ -80,7 +80,7 @@ class Transport(Stage):
 
     def start(self) -> None:
         """After an error, it can be started again."""
-        began = time.perf_counter()
+        began = perf_counter()
         plan = self.plan
         keys = self.feed.keys
         kept = self._kept.take(self.plan.config)
@@ -107,11 +107,11 @@ class Transport(Stage):
         plan = self.plan
         limit, starting, deadline, idle_seconds = self.timeouts
         limit += starting if self._delivered < plan.config.num_workers else 0.0
-        now = time.perf_counter()
+        now = perf_counter()
         until = min(now + limit, deadline)
         idle = hangs.IdleWatch(self._reader.pids)
         while (fetched := self._reader.take(max(0.0, min(POLL_SECONDS, until - now)))) is NOTHING:
-            if (now := time.perf_counter()) > deadline:
+            if (now := perf_counter()) > deadline:
                 raise OutOfTime
             if now > until:
                 message = f"DataLoader timed out after {limit:.4g} seconds, in which no batch came"

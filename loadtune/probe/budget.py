@@ -1,9 +1,10 @@
 """The time that one call of `autotune` may take."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from loadtune.system.clock import perf_counter
 
 # Rule of thumb: kept for stopping the last trial's workers, and putting the model back.
 _RESERVE_SHARE = 0.1
@@ -15,19 +16,19 @@ class Budget:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._began = time.perf_counter()
+        self._began = perf_counter()
         self.usable = seconds - min(_MOST_RESERVE_SECONDS, _RESERVE_SHARE * seconds)
         self.deadline = self._began + self.usable
 
     def elapsed(self) -> float:
-        return time.perf_counter() - self._began
+        return perf_counter() - self._began
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        stopped = time.perf_counter()
+        stopped = perf_counter()
         self.deadline = math.inf
         try:
             yield
         finally:
-            self._began += time.perf_counter() - stopped
+            self._began += perf_counter() - stopped
             self.deadline = self._began + self.usable

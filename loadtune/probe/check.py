@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import deque
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -25,6 +24,7 @@ from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.search.explain.notes import in_order
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import WRITES_FILES, Sandbox
+from loadtune.system.clock import perf_counter
 from loadtune.system.machine import look_at_machine
 from loadtune.system.process.failures import Failure
 
@@ -40,7 +40,7 @@ _FOR_TRIALS = ("dataset-mutates", "needs-workers")
 
 def check(data: Data, ignore: tuple[str, ...], budget: float) -> Record:
     """Raises LoadtuneError where the data cannot be read at all."""
-    began = time.perf_counter()
+    began = perf_counter()
     source, own = (data.source, data.baseline)
     try:
         verdict = _screened(data, ignore, budget)
@@ -65,13 +65,13 @@ def check(data: Data, ignore: tuple[str, ...], budget: float) -> Record:
         stock=Pick(config=own),
         findings=in_order([*errors, *unsure, *(replace(f, severity="info") for f in seen)], ignore),
         safe=False if _standing(faults, ignore) else None if _standing(doubts, ignore) else True,
-        seconds=time.perf_counter() - began,
+        seconds=perf_counter() - began,
     )
 
 
 def _screened(data: Data, ignore: tuple[str, ...], budget: float) -> Verdict:
     source = data.source
-    deadline = time.perf_counter() + budget
+    deadline = perf_counter() + budget
     sandbox = Sandbox(source, forks=False, guards_files=WRITES_FILES not in ignore)
     keys = []
     if not source.iterable:

@@ -1,6 +1,5 @@
 """The second step: making a batch, copying it and the step are each timed alone."""
 
-import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -34,6 +33,7 @@ from loadtune.state.summary import bytes_of
 from loadtune.state.watch import StateWatch
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.workers import OutOfTime
 
 # Rule of thumb: these are first guesses, which trials correct, so together they take a third of a
@@ -173,14 +173,14 @@ def _time_step(batches: list[Any], training: Training, deadline: float) -> dict[
     timed = partial(time_calls, training.train, moved, device)
     with training.keeping_other_modules():
         first = timed(0.0)
-    if time.perf_counter() > deadline:
+    if perf_counter() > deadline:
         raise OutOfTime
     step = timed(_WARM_UP_SECONDS)
     # A long step that took as long as the first needs no third timing.
     settled = step.seconds > _STEPPING_SECONDS and first.seconds < 1.1 * step.seconds
-    if not settled and time.perf_counter() + step.seconds < deadline:
+    if not settled and perf_counter() + step.seconds < deadline:
         step = timed(_STEPPING_SECONDS)
-    has_time = time.perf_counter() + 2 * step.seconds < deadline
+    has_time = perf_counter() + 2 * step.seconds < deadline
     busy = busy_seconds(training.train, moved, step.seconds, device) if has_time else None
     launch = None if device.type == "cpu" else step.launch
     return {"step": step.seconds, "step_cpu": step.cpu, "step_busy": busy, "step_launch": launch}

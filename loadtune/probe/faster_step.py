@@ -1,6 +1,5 @@
 """The third step: the changes that the step's costs point to are timed, and offered if sound."""
 
-import time
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ from loadtune.records.findings import finding
 from loadtune.records.log import log
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import TIE
+from loadtune.system.clock import perf_counter
 
 # Rules of thumb. Timing the other format takes about this many steps, and may take this share of
 # the time that is left. Where it is not allowed, only a job with this much stepping is told of it.
@@ -42,7 +42,7 @@ def time_layout(probe: Probe, model: CostModel) -> None:
         is_open or step * space.work.total_batches > _WORTH_ADVICE_SECONDS
     ):
         return
-    left = probe.budget.deadline - time.perf_counter()
+    left = probe.budget.deadline - perf_counter()
     has_time = _LAYOUT_STEPS * step + 4 * TIMING_SECONDS < _LAYOUT_SHARE * left
     if not all(probe.ranks.exchange(has_time and can_convert(probe.training))):
         return

@@ -1,6 +1,5 @@
 """Times the kernels and the decode cache on a few samples, in a throwaway fork."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from loadtune.pipeline.source import Source
 from loadtune.records.record import WorkerGains
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import ConnectionUsed, Sandbox, TaskError
+from loadtune.system.clock import perf_counter, thread_time
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import OutOfTime
 from loadtune.system.rng import seed_rngs
@@ -37,7 +37,7 @@ def measure_gains(
     count = max(1, min(_MOST_SAMPLES, int(_PASS_SECONDS / sample_seconds)))
     count = min(count, len(keys) or count)
     with suppress(OutOfTime, ReaderLost, ConnectionUsed, TaskError, WriteStopped):
-        return sandbox.run(partial(_measure, keys, count), time.perf_counter() + 2 * seconds)
+        return sandbox.run(partial(_measure, keys, count), perf_counter() + 2 * seconds)
     return WorkerGains()
 
 
@@ -49,10 +49,10 @@ def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
         # It only waits.
         return WorkerGains()
     plain = read_all()
-    began = time.thread_time()
+    began = thread_time()
     called = tuple(sorted(kernels.called()))
     kernels.prepare(called)
-    compiling = time.thread_time() - began
+    compiling = thread_time() - began
     faster = plain
     if called:
         # A kernel's first calls are made twice, to compare them.
@@ -83,6 +83,6 @@ def _samples(source: Source, keys: Sequence[Any], count: int) -> Iterator[Any]:
 
 def _seconds_for_each(samples: Callable[[], Iterator[Any]]) -> float:
     seed_rngs(0)
-    began = time.thread_time()
+    began = thread_time()
     count = sum(1 for _ in samples())
-    return (time.thread_time() - began) / max(1, count)
+    return (thread_time() - began) / max(1, count)

@@ -1,7 +1,6 @@
 """What `loadtune run` knows of a script's loaders, and of its time."""
 
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from loadtune.records.run import Ending, LoaderTime, Run, Saved
 from loadtune.run.call_site import Origin
 from loadtune.run.wall_clock import Account, WallClock
 from loadtune.search.passive import Passes
+from loadtune.system.clock import perf_counter, process_time
 
 # One line may make a loader for each fold, shard or client. Past this many sizes, they are one.
 _MOST_SIZES = 4
@@ -96,8 +96,8 @@ class Sites:
     """It imports no torch until the script has made a loader."""
 
     def __init__(self, script: str) -> None:
-        self.clock = WallClock(time.perf_counter)
-        self._cpu = time.process_time()
+        self.clock = WallClock(perf_counter)
+        self._cpu = process_time()
         self._script = script
         self._sites = list[Site]()
         self._by_kind: dict[object, dict[int | None, Site]] = {}

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,6 +13,7 @@ import wrapt
 from loadtune.records.errors import LoadtuneError
 from loadtune.run.call_site import COPIED, Origin, origin_of
 from loadtune.run.loaders import Pass, Site, Sites
+from loadtune.system.clock import perf_counter
 
 
 class Enough(BaseException):
@@ -148,7 +148,7 @@ class LoaderPatch:
         timeline = self.sites.timeline
         if step is not None:
             timeline.step_ended(step)
-        timeline.cut_if_due(time.perf_counter(), at_turn=at_turn)
+        timeline.cut_if_due(perf_counter(), at_turn=at_turn)
 
     def has_batch(self, now: float) -> None:
         timeline = self.sites.timeline

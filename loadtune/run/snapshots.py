@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from dataclasses import replace
 from typing import TextIO
 
@@ -13,6 +12,7 @@ from loadtune.report.outputs import Outputs, complain
 from loadtune.report.run.verdict import best_change
 from loadtune.run.loaders import Sites
 from loadtune.run.ranks import Peers
+from loadtune.system.clock import perf_counter
 
 # A killed job loses a fifth of its run at most, within these bounds.
 _SOONEST_SECONDS = 2.0
@@ -37,7 +37,7 @@ class Journal:
 
     def snapshot(self, signal: str | None = None) -> None:
         """A failure is passed over: the script goes on, and the last report tells of it."""
-        began = time.perf_counter()
+        began = perf_counter()
         self._signal = signal or self._signal
         with self._lock:
             if self._is_finished or self.due == float("inf"):
@@ -46,7 +46,7 @@ class Journal:
                 self._outputs.save_json(self._among_peers(self.run_so_far("running")))
             except Exception:
                 log.debug("A snapshot failed", exc_info=True)
-            now = time.perf_counter()
+            now = perf_counter()
             pause = max(_SOONEST_SECONDS, _SHARE * (now - self._sites.clock.began))
             cost = min(_THRIFT * (now - began), 10 * _LATEST_SECONDS)
             self.due = now + max(min(pause, _LATEST_SECONDS), cost)

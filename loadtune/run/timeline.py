@@ -10,6 +10,7 @@ from loadtune.records.run import Slice
 from loadtune.run.wall_clock import WallClock
 from loadtune.system.accelerator import devices
 from loadtune.system.accelerator.gpu import Nvml, open_nvml
+from loadtune.system.clock import perf_counter
 
 # Several ticks of the CPU clock; and several of the GPU driver's samples, which are 0.2 s apart.
 _SHORTEST_SECONDS = 0.25
@@ -60,15 +61,15 @@ class Timeline:
                 self._cut()
 
     def _cut(self) -> None:
-        began = time.perf_counter()
+        began = perf_counter()
         latest, self._before, self._waited = self._open_slice()
-        cost = time.perf_counter() - began
+        cost = perf_counter() - began
         self._slices = thinned(_with(self._slices, latest))
         self._find_gpu()
         self._had_gpu = self._steps.device is not None
         shortest = _SHORTEST_ON_GPU if self._had_gpu else _SHORTEST_SECONDS
         usual = min(_LONGEST_SECONDS, self._before[0] / _MOST_SLICES)
-        self._due = time.perf_counter() + max(shortest, usual, _THRIFT * cost)
+        self._due = perf_counter() + max(shortest, usual, _THRIFT * cost)
         self._may_turn = max(self._may_turn, began - _LONGEST_SECONDS) + _THRIFT * cost
 
     def slices(self) -> list[Slice]:

@@ -1,7 +1,6 @@
 """Where a sample's time goes. This rewires the dataset, so it takes only a disposable one."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.record import Costs, SamplePart, Work
 from loadtune.screen.readings import READING_SECONDS
 from loadtune.state.graph.walk import HELD, Graph
+from loadtune.system.clock import perf_counter
 from loadtune.system.stopwatch import Stopwatch
 
 
@@ -49,11 +49,11 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
         for timer in timers:
             timer.seconds = 0.0
         # All together, since one sample may be too brief for the CPU clock.
-        deadline = time.perf_counter() + READING_SECONDS
+        deadline = perf_counter() + READING_SECONDS
         stopwatch.start()
         for key in keys[1:] or keys:
             samples.append(source.read(source.item_for(key)))
-            if time.perf_counter() > deadline:
+            if perf_counter() > deadline:
                 break
         cost = stopwatch.stop()
     except ReadError:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +17,7 @@ from loadtune.screen.readings import Reading, ReadingPlan
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, judge_batch, learn_row_rules, too_slow_to_compare
 from loadtune.state.watch import StateWatch
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.rng import seed_rngs
 
@@ -78,7 +78,7 @@ def break_down(evidence: Evidence, keys: Keys, run: Run, deadline: float) -> Non
     first = evidence.first
     if first is None or first.failure or first.uses_device or not first.first:
         return
-    if time.perf_counter() + _BREAKDOWN_READS * max(first.seconds) < deadline:
+    if perf_counter() + _BREAKDOWN_READS * max(first.seconds) < deadline:
         evidence.stages = run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
 
 

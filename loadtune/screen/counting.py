@@ -1,6 +1,5 @@
 """Reads a whole epoch of an iterable, and keeps what it takes to compare two of them."""
 
-import time
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import left_for_loop
 from loadtune.state.summary import digests, whole_digest
 from loadtune.state.watch import StateWatch
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import Failure
 from loadtune.system.rng import derive_seed, seed_rngs
 
@@ -76,7 +76,7 @@ class CountPlan:
     looks_at_writes: bool = False
 
     def __call__(self, source: Source) -> tuple[Count, None]:
-        deadline = time.perf_counter() + self.seconds
+        deadline = perf_counter() + self.seconds
         count, changes = self._read(source, deadline)
         count.written = {cell.path.removesuffix(ANY_KEY) for cell in changes}
         own = [cell for cell in changes if not cell.place.in_library]
@@ -101,7 +101,7 @@ class CountPlan:
         try:
             for sample in islice(source.dataset, self.most):
                 count.add(digests(sample))
-                if time.perf_counter() > deadline:
+                if perf_counter() > deadline:
                     return count, []
             count.ended = True
         except Exception as error:

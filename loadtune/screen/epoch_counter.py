@@ -1,7 +1,6 @@
 """Whether an iterable dataset gives the same samples at another worker count."""
 
 import math
-import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +21,7 @@ from loadtune.screen.in_workers import OTHER_SEED, WorkerCheck
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.sandbox import WRITES_FILES, ConnectionUsed, Sandbox, TaskError
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import OutOfTime
 
@@ -137,7 +137,7 @@ class EpochCounter:
     def _allowance(self) -> float:
         """The first count leaves time for those that it is to be compared with."""
         share = self.seconds_left if self._counts else self.seconds_left / 2
-        return min(share, self.deadline - _GRACE_SECONDS - time.perf_counter())
+        return min(share, self.deadline - _GRACE_SECONDS - perf_counter())
 
     def _left_for_loop(self, counts: list[Count] | None) -> Finding | None:
         return counts[0].left_for_loop if counts and "shared-state" not in self.ignore else None
@@ -148,7 +148,7 @@ class EpochCounter:
 
     def _count(self, workers: int, seed: int = 0) -> list[Count] | None:
         if (workers, seed) not in self._counts:
-            began = time.perf_counter()
+            began = perf_counter()
             counts = []
             try:
                 if self._could_finish(workers) and self.stopped is None:
@@ -157,7 +157,7 @@ class EpochCounter:
                     counts = self._read_epoch(workers, seed)
             except WriteStopped as stopped:
                 self.stopped = stopped.finding
-            self.seconds_left -= time.perf_counter() - began
+            self.seconds_left -= perf_counter() - began
             whole = len(counts) == max(1, workers) and all(count.ended for count in counts)
             self._counts[workers, seed] = counts if whole else None
         return self._counts[workers, seed]
@@ -173,7 +173,7 @@ class EpochCounter:
         if not workers:
             plan = CountPlan(self._allowance, seed, looks_at_writes=True)
             try:
-                return [sandbox.run(plan, time.perf_counter() + seconds)[0]]
+                return [sandbox.run(plan, perf_counter() + seconds)[0]]
             except (OutOfTime, ReaderLost, ConnectionUsed, TaskError):
                 return []
         seconds += workers * (self.verdict.startup_seconds or 0) / 2

@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +26,7 @@ from loadtune.state.summary import Summary, summarise
 from loadtune.state.transforms import transform_generators
 from loadtune.state.watch import StateWatch
 from loadtune.system import torch_internals
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork, hangs
 from loadtune.system.process.failures import Failure, describe_loss
 from loadtune.system.process.start_methods import script_that_children_run
@@ -115,7 +115,7 @@ class _CheckedDataset(torch.utils.data.Dataset[Any]):
                     source = pickle.load(file)
             doing = _INSPECTING
             isolate(source, self._guard)
-            ready_at = time.perf_counter()
+            ready_at = perf_counter()
             has_changed = _watch_set_up(source)
             inherited = generator_digests(source)
             doing = "worker_init_fn"
@@ -204,7 +204,7 @@ class WorkerCheck:
         self._report = WorkerReport()
         self._count = workers
         self._done = False
-        self._began = time.perf_counter()
+        self._began = perf_counter()
         self._deadline = self._began + seconds
         self._cleanup = contextlib.ExitStack()
         source = sandbox.source
@@ -235,17 +235,17 @@ class WorkerCheck:
 
     def poll(self, seconds: float) -> WorkerReport | None:
         """The report, or None if it needs more than `seconds` more. Raises WriteStopped."""
-        until = time.perf_counter() + seconds
+        until = perf_counter() + seconds
         while not self._done:
             try:
-                fetched = self._workers.take(min(until, self._deadline) - time.perf_counter())
+                fetched = self._workers.take(min(until, self._deadline) - perf_counter())
             except Exception as error:
                 text, self._report.cause = describe_loss(error)
                 self._note_trouble(text)
                 break
             if fetched is not NOTHING:
                 self._note(fetched)
-            elif time.perf_counter() < self._deadline:
+            elif perf_counter() < self._deadline:
                 return None
             else:
                 self._report.timed_out = self._done = True

@@ -1,7 +1,6 @@
 """Reads a few samples from a disposable dataset, and notes what happened."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -14,6 +13,7 @@ from loadtune.screen.side_effects import Effects, EffectsRecorder
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.summary import Summary, digests, summarise
 from loadtune.state.transforms import transform_generators
+from loadtune.system.clock import perf_counter, process_time, thread_time
 from loadtune.system.process.failures import Failure
 from loadtune.system.process.workers import OutOfTime
 from loadtune.system.rng import RngState, derive_seed, seed_rngs
@@ -139,21 +139,21 @@ class ReadingPlan:
         if self.warms_up:
             with watch.closely(), watch.for_device_use():
                 source.read(source.item_for(self.keys[0]))
-        process = time.process_time()
-        thread = time.thread_time()
+        process = process_time()
+        thread = thread_time()
         samples = []
         for place in self._places(self.count):
             samples.append(self._read_one(source, place, reading.first, reading.seconds))
             watch.after_sample()
             if self.count is not None:
                 continue
-            is_heavy = time.thread_time() - thread > SLOW_SAMPLE_SECONDS * len(samples)
+            is_heavy = thread_time() - thread > SLOW_SAMPLE_SECONDS * len(samples)
             reading.is_slow = is_heavy or min(reading.seconds) > _LONG_WAIT_SECONDS
             if reading.is_slow or (len(samples) >= 2 and sum(reading.seconds) > READING_SECONDS):
                 break
-        used = time.process_time() - process
+        used = process_time() - process
         if used > READING_SECONDS / 4:
-            reading.thread_ratio = used / max(time.thread_time() - thread, 1e-3)
+            reading.thread_ratio = used / max(thread_time() - thread, 1e-3)
         if self.backwards:
             reading.first.reverse()
         return source.joined(samples)
@@ -172,10 +172,10 @@ class ReadingPlan:
         self, source: Source, place: int, summaries: list[Summary], seconds: list[float]
     ) -> Any:
         self.seed(place)
-        if (began := time.perf_counter()) > self.deadline:
+        if (began := perf_counter()) > self.deadline:
             raise OutOfTime
         sample = source.read(source.item_for(self.keys[place]))
-        seconds.append(time.perf_counter() - began)
+        seconds.append(perf_counter() - began)
         summaries.append(summarise(sample))
         return sample
 
@@ -184,7 +184,7 @@ def check_readable(source: Source, keys: Sequence[Any], deadline: float) -> None
     """Raises LoadtuneError for the first key that cannot be read."""
     for key in keys:
         try:
-            if time.perf_counter() < deadline:
+            if perf_counter() < deadline:
                 source.read(source.item_for(key))
         except ReadError as error:
             raise error.failure.as_loadtune_error() from error.failure.error
@@ -212,7 +212,7 @@ def _read_iterable(
 ) -> Any:
     samples: list[Any] = []
     rngs = RngState()
-    began = time.perf_counter()
+    began = perf_counter()
     try:
         with watch.closely(), watch.for_device_use():
             iterator = iter(source.dataset)
@@ -222,7 +222,7 @@ def _read_iterable(
             samples += [sample] if len(samples) < 4 else []
             watch.after_sample()
             read = len(reading.sequence)
-            took = time.perf_counter() - began
+            took = perf_counter() - began
             if read >= _MOST_ITERATED or (read >= 4 and took > 4 * READING_SECONDS):
                 break
             if began + took > deadline:
@@ -234,7 +234,7 @@ def _read_iterable(
         raise
     except Exception as error:
         raise ReadError(Failure(error, f"reading sample {len(reading.sequence)}")) from None
-    reading.seconds = [(time.perf_counter() - began) / max(1, len(reading.sequence))]
+    reading.seconds = [(perf_counter() - began) / max(1, len(reading.sequence))]
     reading.draws_random = RngState().digests() != rngs.digests()
     watch.half_way()
     rngs.restore()

@@ -2,7 +2,6 @@
 
 import math
 import multiprocessing
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -33,6 +32,7 @@ from loadtune.state.sandbox import (
     shared_memory_was_found,
 )
 from loadtune.state.summary import shapes_of
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork, hangs
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import POLL_SECONDS, OutOfTime
@@ -72,7 +72,7 @@ class ScreenOptions(NamedTuple):
         first = evidence.first
         is_readable = first is not None and not (first.failure or first.uses_device)
         if self.cache_trial is not None and (is_readable or self.only_rehearses):
-            evidence.savings = self.cache_trial(run, keys, first, deadline - time.perf_counter())
+            evidence.savings = self.cache_trial(run, keys, first, deadline - perf_counter())
         break_down(evidence, keys, run, deadline)
 
 
@@ -83,7 +83,7 @@ class Screening:
         self._source = source
         self._terms = terms
         self._seconds = seconds
-        self._deadline = time.perf_counter() + seconds
+        self._deadline = perf_counter() + seconds
         self._sandbox = Sandbox(source, forks=True, guards_files=WRITES_FILES not in terms.ignore)
         self._verdict = Verdict()
         self._evidence: Evidence | None = None
@@ -175,7 +175,7 @@ class Screening:
             message = Evidence(crash=str(error))
         if isinstance(message, Evidence):
             self._evidence = message
-        elif time.perf_counter() > self._deadline + POLL_SECONDS:
+        elif perf_counter() > self._deadline + POLL_SECONDS:
             self._give_up(hangs.waiting_location(hangs.descendants(child.pid)))
         else:
             return False
@@ -222,14 +222,14 @@ class Screening:
             self._evidence = evidence
             is_open = all(hazard.finding.code in ignore for hazard in verdict.hazards)
             if plan is not None and self._terms.spawns and is_open:
-                self._worker_check = TwoWorkers(sandbox, plan, self._deadline - time.perf_counter())
+                self._worker_check = TwoWorkers(sandbox, plan, self._deadline - perf_counter())
 
     def _look_for_native_writes(self, keys: Keys) -> None:
         """In this process, C libraries and commands cannot be stopped. In a fork they can, so one
         reads first. Whatever else befalls it says nothing of the dataset."""
         can_fork = not multiprocessing.current_process().daemon
         if self._sandbox.guards_files and seccomp.is_available() and can_fork:
-            deadline = min(self._deadline, time.perf_counter() + _FORKED_WORKER_SECONDS)
+            deadline = min(self._deadline, perf_counter() + _FORKED_WORKER_SECONDS)
             with suppress(OutOfTime, ReaderLost, ConnectionUsed, TaskError):
                 self._sandbox.run(partial(take_reading, ReadingPlan(keys)), deadline)
 
@@ -237,12 +237,12 @@ class Screening:
 def _supervise(
     sandbox: Sandbox, keys: Keys, deadline: float, terms: ScreenOptions, pipe: fork.Pipe
 ) -> None:
-    began = time.perf_counter()
+    began = perf_counter()
     evidence = Evidence(shares_memory=shared_memory_was_found())
     run = partial(sandbox.run, deadline=deadline + _ORPHAN_SECONDS)
     try:
         if plan := terms.read(evidence, sandbox.source, keys, run, math.inf):
-            now = time.perf_counter()
+            now = perf_counter()
             patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
             evidence.workers = TwoWorkers(sandbox, plan, patience).poll(patience + 1)
         terms.measure(evidence, keys, run, deadline)

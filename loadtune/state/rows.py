@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from loadtune.state.graph import arrays
 from loadtune.state.graph.cells import is_under
 from loadtune.state.graph.stores import Comparison, ContainerStore, Store
 from loadtune.state.graph.walk import Graph
+from loadtune.system.clock import perf_counter
 
 # For each store that reading uses only at a sample's own row: the path of the store that gives
 # that row for a key, or BY_KEY where the key is the row.
@@ -71,7 +71,7 @@ class BatchRows:
     def learn(self, large: Mapping[str, Store], items: Sequence[Any]) -> RowRules:
         """Reads samples with a recorder in place of each large store, and so only on a copy."""
         uses = {path: _Uses() for path in large}
-        deadline = time.perf_counter() + _LEARNING_SECONDS
+        deadline = perf_counter() + _LEARNING_SECONDS
         # For each sample that was read: its item, and the rows that it used of each store.
         seen: list[tuple[Any, dict[str, list[Any]]]] = []
         with contextlib.ExitStack() as stack:
@@ -82,7 +82,7 @@ class BatchRows:
                 for item in items:
                     self._source.collate_some(self._source.read(item))
                     seen.append((item, {path: uses[path].take() for path in large}))
-                    if len(seen) > 1 and time.perf_counter() > deadline:
+                    if len(seen) > 1 and perf_counter() > deadline:
                         break
             except ReadError:
                 # Some code has refused a recorder, so what the rest would have used is unknown.

@@ -1,7 +1,6 @@
 """The one place where a throwaway copy of the dataset runs. A copy has no effect on the world."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from loadtune.state.graph import arrays, kinds
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.restore import stop_shared_changes
 from loadtune.system import torch_internals
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import descriptors, fork, hangs, shared_memory
 from loadtune.system.process.descriptors import Tripwire
 from loadtune.system.process.failures import ReaderLost
@@ -59,7 +59,7 @@ class Sandbox:
     def run(self, task: Callable[[Source], T], deadline: float = math.inf) -> T:
         """`task` gets a fresh copy. Raises OutOfTime, TaskError, and for a fork ReaderLost and
         ConnectionUsed."""
-        if time.perf_counter() > deadline:
+        if perf_counter() > deadline:
             raise OutOfTime
         if not self.forks:
             with self.copy() as source:
@@ -67,7 +67,7 @@ class Sandbox:
         child = ForkedCopy(self, partial(_send_answer, task, self.source))
         try:
             while (answer := child.receive(POLL_SECONDS)) is NOTHING and not child.used_connection:
-                if time.perf_counter() > deadline:
+                if perf_counter() > deadline:
                     raise OutOfTime
         finally:
             used_connection = child.used_connection

@@ -1,13 +1,13 @@
 """The one watch: tells, cheaply enough for every batch, which state has changed."""
 
 import operator
-import time
 from collections.abc import Iterable, Set
 
 from loadtune.state import modes
 from loadtune.state.graph.cells import MISSING, Cell, Form, Place, is_same, is_under_any
 from loadtune.state.graph.stores import Comparison, Store
 from loadtune.state.graph.walk import Graph
+from loadtune.system.clock import perf_counter
 
 # Rules of thumb. A store that takes longer to compare is large: about 170 kB of an array, 16,000
 # names or 60 records. All large ones together may take the second figure.
@@ -58,10 +58,10 @@ class StateWatch:
         changed += [cell for cell in self._signs if cell.read() != cell.was]
         for compare in self._small:
             changed += compare()
-        if self._whole and ((began := time.perf_counter()) > self._next_paced or not paced):
+        if self._whole and ((began := perf_counter()) > self._next_paced or not paced):
             for compare in self._whole:
                 changed += compare()
-            self._next_paced = began + (time.perf_counter() - began) / _PACED_SHARE
+            self._next_paced = began + (perf_counter() - began) / _PACED_SHARE
         for compare in self._outlines:
             changed += compare()
         return outside_of(self.graph.skipped, without_explained(changed)) if changed else changed

@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import os
 import platform
-import time
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import torch
 
 from loadtune.records.record import Gpu, Machine
 from loadtune.system import limits
+from loadtune.system.clock import perf_counter
 from loadtune.system.launchers import number_in_environment, ranks_on_node, slurm_tasks_on_node
 
 # Many pages, in a few milliseconds.
@@ -74,10 +74,10 @@ def seconds_per_shared_byte() -> float:
     content = b"x" * _PROBED_BYTES
     times = []
     for _ in range(3):
-        began = time.perf_counter()
+        began = perf_counter()
         with mmap.mmap(-1, len(content)) as memory:
             memory.write(content)
-        times.append(time.perf_counter() - began)
+        times.append(perf_counter() - began)
     return min(times) / len(content)
 
 

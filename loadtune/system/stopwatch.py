@@ -1,9 +1,8 @@
 """Tells CPU time from waiting, for work on one thread."""
 
-import threading
-import time
-from contextlib import suppress
 from typing import NamedTuple
+
+from loadtune.system.clock import perf_counter, process_time, queued_time, thread_time
 
 # Below this, a batch is not worth the two reads that tell waiting from queueing for a core.
 _BRIEF_SECONDS = 0.002
@@ -25,8 +24,8 @@ class Cost(NamedTuple):
 
 def cpu_tick() -> float:
     """The step of a coarse CPU clock, or 0. Python's own figure for it is wrong on Windows."""
-    first = time.thread_time()
-    steps = (time.thread_time() - first for _ in range(_MOST_READS))
+    first = thread_time()
+    steps = (thread_time() - first for _ in range(_MOST_READS))
     step = next(filter(None, steps), 0.0)
     return step if step > _FINE_SECONDS else 0.0
 
@@ -48,23 +47,23 @@ class Stopwatch:
 
     def start(self) -> None:
         if self._queueing and not self._was_brief:
-            self._queued = _queued_seconds() or 0.0
-        self._process = time.process_time() if self._alone else 0.0
-        self._thread = time.thread_time()
-        self._began = time.perf_counter()
+            self._queued = queued_time() or 0.0
+        self._process = process_time() if self._alone else 0.0
+        self._thread = thread_time()
+        self._began = perf_counter()
 
     def stop(self) -> Cost:
-        seconds = time.perf_counter() - self._began
-        cpu = own = time.thread_time() - self._thread
+        seconds = perf_counter() - self._began
+        cpu = own = thread_time() - self._thread
         if self._alone:
-            cpu = max(cpu, time.process_time() - self._process)
+            cpu = max(cpu, process_time() - self._process)
         queued = 0.0
         was_brief = self._was_brief
         self._was_brief = seconds < _BRIEF_SECONDS
         if self._queueing and not (was_brief and self._was_brief):
             # After brief work this covers more than its own time, so it errs towards no waiting.
             before = self._queued
-            self._queued = _queued_seconds() or 0.0
+            self._queued = queued_time() or 0.0
             queued = max(0.0, self._queued - before)
         waiting = max(0.0, seconds - cpu - queued - _TICK)
         # What a coarse clock may have missed is taken for work.
@@ -72,12 +71,4 @@ class Stopwatch:
 
 
 def sees_queueing() -> bool:
-    return _queued_seconds() is not None
-
-
-def _queued_seconds() -> float | None:
-    """How long this thread has been ready to run without a core. Only Linux tells."""
-    path = f"/proc/self/task/{threading.get_native_id()}/schedstat"
-    with suppress(OSError, IndexError, ValueError), open(path, "rb", buffering=0) as file:
-        return int(file.read(100).split()[1]) / 1e9
-    return None
+    return queued_time() is not None

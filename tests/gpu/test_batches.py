@@ -12,7 +12,7 @@ import loadtune
 from loadtune import Config
 from loadtune.cache.transforms import lookup_table
 from loadtune.pipeline.device import CopyStream, ToDevice
-from tests.fake_gpu import POOLED_STREAMS
+from simulation.fake_gpu import POOLED_STREAMS
 from tests.helpers import epochs_until, tensors
 from tests.pipeline.test_device import CUDA, PREFETCHED, SECOND_GPU, AlwaysReady, Sealed
 from tests.pipelines import loader_for

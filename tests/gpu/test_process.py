@@ -93,7 +93,7 @@ def test_on_hardware_another_gpu_is_the_only_one_with_a_context(script):
 KEPT_UNTIL_EXIT = """
 import atexit, contextlib, sys, loadtune, torch
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Iterator
-from tests.fake_gpu import FakeGpu
+from simulation.fake_gpu import FakeGpu
 
 def start_as_torch_2_11_does(iterator, loader, start=Iterator.__init__):
     start(iterator, loader)

@@ -8,8 +8,8 @@ from loadtune.levers.compile import why_compile_cannot_pay
 from loadtune.records.record import Compilation, Costs
 from loadtune.search.advisor import Advisor
 from loadtune.search.model.cost_model import CostModel
-from tests.simulated_trials import space_for
-from tests.simulator import World
+from simulation.simulated_trials import space_for
+from simulation.simulator import World
 
 CPU_BOUND = World(cores=8, cpu=0.2, read=0.0, step=0.01)
 STEP_BOUND = World(cores=8, cpu=0.0005, read=0.0, step=0.1)

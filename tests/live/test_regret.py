@@ -9,11 +9,11 @@ import pytest
 
 from loadtune import Config
 from loadtune.result import record_of
-from tests import loops, simulator
+from simulation import loops, simulator
+from simulation.simulated_call import screen_seconds
+from simulation.simulated_job import run
+from simulation.simulator import MEASURED_JOBS, World
 from tests.helpers import codes
-from tests.simulated_call import screen_seconds
-from tests.simulated_job import run
-from tests.simulator import MEASURED_JOBS, World
 
 PHOTOS = MEASURED_JOBS["photos-18"]
 STEP_BOUND = World(cores=8, cpu=0.0002, read=0.0, step=0.02)

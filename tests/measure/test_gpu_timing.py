@@ -10,12 +10,12 @@ import torch
 from loadtune.measure import gpu_timing
 from loadtune.result import record_of
 from loadtune.system import torch_internals
+from simulation.simulated_call import call
+from simulation.simulator import MEASURED_JOBS
 from tests.helpers import (
     codes,
     flat,
 )
-from tests.simulated_call import call
-from tests.simulator import MEASURED_JOBS
 
 CUDA, SECOND_GPU = torch.device("cuda"), torch.device("cuda:1")
 

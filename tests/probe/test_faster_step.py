@@ -14,7 +14,7 @@ from loadtune.probe.step.compare import compare_with_eager
 from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.system import torch_internals
-from tests.fake_gpu import FakeGpu
+from simulation.fake_gpu import FakeGpu
 from tests.helpers import (
     assert_same,
     codes,

@@ -8,7 +8,7 @@ from torch import nn
 
 import loadtune
 from loadtune.result import record_of
-from tests.fake_gpu import FakeGpu
+from simulation.fake_gpu import FakeGpu
 from tests.helpers import (
     assert_same,
     codes,

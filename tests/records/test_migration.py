@@ -4,8 +4,8 @@ import json
 
 import loadtune
 from loadtune.result import record_of
+from simulation.fake_gpu import GIB
 from tests.conftest import FIXTURE
-from tests.fake_gpu import GIB
 from tests.helpers import (
     flat,
 )

@@ -202,7 +202,7 @@ def test_the_advice_minds_what_the_dataset_keeps(script, tmp_path):
 
 GPU_STEPS = {
     "stand-in": """
-        from tests.fake_gpu import FakeGpu
+        from simulation.fake_gpu import FakeGpu
         gpu = (installed := FakeGpu().installed()).__enter__()
         torch.cuda.is_initialized, torch.cuda.memory_allocated = lambda: True, lambda device: 1
         def step(): gpu.step(0.001, 0.05)

@@ -12,7 +12,7 @@ from loadtune.records.run import LoaderTime, Run, Slice
 from loadtune.report.run.verdict import gpu_time
 from loadtune.run import timeline as slicing
 from loadtune.run.wall_clock import WallClock
-from tests.fake_gpu import FakeGpu
+from simulation.fake_gpu import FakeGpu
 
 
 class Script:

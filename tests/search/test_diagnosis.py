@@ -8,10 +8,10 @@ import pytest
 
 from loadtune.records.findings import ADVICE, BRIEFLY, LIMITS
 from loadtune.result import record_of
-from tests import simulator
+from simulation import simulator
+from simulation.simulated_call import call
+from simulation.simulator import MEASURED_JOBS, World
 from tests.helpers import codes, flat, found
-from tests.simulated_call import call
-from tests.simulator import MEASURED_JOBS, World
 
 CPU_BOUND = World(cores=8, cpu=0.2, read=0.0, step=0.01)
 SENDING_BOUND = World(8, 0.004, 0, 0.001, batches=2000, send=0.004, receive=0.008)

@@ -11,11 +11,11 @@ from loadtune.records.record import Trial
 from loadtune.result import record_of
 from loadtune.search.explain import notes
 from loadtune.search.model import statistics
-from tests import simulated_call, simulated_trials, simulator
+from simulation import simulated_call, simulated_trials, simulator
+from simulation.simulated_call import call, worse_regret
+from simulation.simulator import MEASURED_JOBS, World, regret
 from tests.helpers import codes, flat, found
 from tests.outside import Journal
-from tests.simulated_call import call, worse_regret
-from tests.simulator import MEASURED_JOBS, World, regret
 
 CPU_BOUND = World(cores=8, cpu=0.2, read=0.0, step=0.01)
 STEP_BOUND = World(cores=8, cpu=0.0005, read=0.0, step=0.1)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from loadtune import Config
 from loadtune.search.online import Controller, Progress
 from loadtune.search.regret import RegretBudget
-from tests import simulator
-from tests.simulated_trials import measure, space_for
-from tests.simulator import World
+from simulation import simulator
+from simulation.simulated_trials import measure, space_for
+from simulation.simulator import World
 
 SLOW_STORAGE = World(cores=8, cpu=0.004, read=0.08, step=0.01)
 

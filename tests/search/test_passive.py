@@ -7,8 +7,8 @@ from loadtune.records.record import Costs, Work
 from loadtune.search import passive
 from loadtune.search.explain import notes
 from loadtune.search.passive import Passes, Reading, Seen
-from tests import simulated_watch, simulator
-from tests.simulator import World
+from simulation import simulated_watch, simulator
+from simulation.simulator import World
 
 
 def advisor(workers, reading, waited, step=0.005, cores=2, batches=80, epochs=1, **seen):

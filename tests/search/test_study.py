@@ -10,10 +10,10 @@ import pytest
 
 from loadtune.search import offline
 from loadtune.search.study import suggest_count
-from tests import simulator
+from simulation import simulator
+from simulation.simulated_call import call, worse_regret
+from simulation.simulator import MEASURED_JOBS, World
 from tests.helpers import codes
-from tests.simulated_call import call, worse_regret
-from tests.simulator import MEASURED_JOBS, World
 
 CLIFF = World(cores=32, cpu=0.2, read=0.0, step=0.01, cliff=9, drop=5, cliff_slows_step=True)
 

@@ -9,7 +9,7 @@ import torch
 from loadtune.probe.step.device_notes import device_notes
 from loadtune.probe.step.training import Training
 from loadtune.system.accelerator import gpu
-from tests.fake_gpu import GIB
+from simulation.fake_gpu import GIB
 from tests.helpers import (
     small_model,
 )

@@ -16,7 +16,7 @@ class Clocks:
 
         monkeypatch.setattr(time, "perf_counter", lambda: self.wall)
         monkeypatch.setattr(time, "thread_time", cpu)
-        monkeypatch.setattr(stopwatch, "_queued_seconds", lambda: self.queued)
+        monkeypatch.setattr(stopwatch, "queued_time", lambda: self.queued)
         monkeypatch.setattr(stopwatch, "_TICK", tick)
         self.stopwatch = stopwatch.Stopwatch()
 

@@ -2,7 +2,6 @@
 
 import re
 import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +27,7 @@ from loadtune.screen.collecting import Run
 from loadtune.screen.readings import Reading
 from loadtune.state.summary import bytes_of
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import unchanged
 from loadtune.system.stopwatch import Cost, Stopwatch
@@ -85,7 +85,7 @@ class CacheTrial:
     ) -> Savings | None:
         """`run` gives each task a fresh copy. `first` is a reading that may show that there is
         nothing to gain, or that it would not be done in `seconds`."""
-        deadline = time.perf_counter() + seconds
+        deadline = perf_counter() + seconds
         try:
             if first is None:
                 return self._rehearse(run, keys, deadline)
@@ -111,7 +111,7 @@ class CacheTrial:
             return savings
 
         def has_time_for(reads: int) -> bool:
-            return time.perf_counter() + reads * measured.seconds < deadline
+            return perf_counter() + reads * measured.seconds < deadline
 
         def is_same(caches: bool, finishes: bool) -> bool:
             play = partial(_play, measured.order, savings.lessons, caches, finishes)

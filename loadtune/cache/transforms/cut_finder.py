@@ -1,6 +1,5 @@
 """Finds where a disposable dataset's transforms can be cut, by watching what each step does."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from loadtune.pipeline.source import Source
 from loadtune.records.record import Lessons
 from loadtune.state.graph.walk import Graph
 from loadtune.state.watch import StateWatch
+from loadtune.system.clock import perf_counter, thread_time
 from loadtune.system.stopwatch import Cost, Stopwatch
 
 # Rules of thumb: how long a step that keeps a count is called, to see whether it ever draws.
@@ -191,11 +191,11 @@ class CutFinder:
         mark = draws.mark()
         with draws.closely():
             output = exact_digest(step(first))
-        until = time.perf_counter() + _REPEATING_SECONDS
+        until = perf_counter() + _REPEATING_SECONDS
         for _ in range(repeats):
             if draws.mark() != mark or exact_digest(step(unpack(iter(packed)))) != output:
                 return False
-            if time.perf_counter() > until:
+            if perf_counter() > until:
                 break
         return draws.mark() == mark
 
@@ -218,9 +218,9 @@ class CutFinder:
         form, pixels = images[start]
         if (table := chain.tables.get(form) or self.wiring.try_table(chain, start, form)) is None:
             return
-        began = time.thread_time()
+        began = thread_time()
         lookup_table.look_up(pixels[None], table)
-        finishing = time.thread_time() - began
+        finishing = thread_time() - began
         self._savings.append((name, sum(seconds[start:]), finishing, output.nbytes - pixels.nbytes))
         if not lookup_table.gives(table, pixels, output):
             self._tails[name] = None
@@ -273,9 +273,9 @@ class CutFinder:
 
 
 def _timed(step: Any, value: Any) -> tuple[Any, float]:
-    began = time.thread_time()
+    began = thread_time()
     output = step(value)
-    return output, time.thread_time() - began
+    return output, thread_time() - began
 
 
 def _digest(kept: Kept) -> str:

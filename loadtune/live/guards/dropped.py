@@ -1,6 +1,5 @@
 """Reading in the loop's process, for a user who had it in workers, where its writes were lost."""
 
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -18,6 +17,7 @@ from loadtune.state.graph.stores import ContainerStore, are_constant
 from loadtune.state.graph.walk import Graph
 from loadtune.state.modes import Modes
 from loadtune.state.reading import ReadingWatch, blind_spot, judge_batch
+from loadtune.system.clock import perf_counter, thread_time
 from loadtune.system.process.failures import Failure
 from loadtune.system.snapshot import Snapshot
 from loadtune.system.stopwatch import Cost
@@ -54,20 +54,20 @@ class DroppedWorkersGuard(Fetcher):
         note = finding("keeps-state", outcome.message)
         self._terms.on_harm(Hazard(note, min_workers=1, harmful=False))
         failure = Failure(HazardMet(note.message), "watching the dataset")
-        return FetchedBatch(request.number, None, Cost(time.perf_counter(), 0, 0, 0), failure)
+        return FetchedBatch(request.number, None, Cost(perf_counter(), 0, 0, 0), failure)
 
     def _guarded(self, request: Request) -> FetchedBatch | Finding:
         for _ in range(_ATTEMPTS):
-            began = time.thread_time()
+            began = thread_time()
             if self._watch is None or self._watch.watch.changes():
                 self._watch = self._look(request)
-                began = time.thread_time()
+                began = thread_time()
             watch = self._watch
             if cause := blind_spot(watch.watch):
                 return cause
             watch.before(request)
             records = _snapshot_of(watch.records_of(request))
-            seconds = time.thread_time() - began
+            seconds = thread_time() - began
             fetched = self._inner.fetch(request)
             cells = [cell for cell in watch.changes() if not watch.is_set_up(cell)]
             if not cells:

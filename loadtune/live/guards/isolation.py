@@ -1,7 +1,6 @@
 """Keeps added workers away from the job's files, descriptors and random draws."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -28,6 +27,7 @@ from loadtune.state.graph.walk import Graph
 from loadtune.state.inputs import reads_to_report
 from loadtune.state.transforms import transform_generators
 from loadtune.system import limits
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import descriptors
 from loadtune.system.rng import derive_seed
 from loadtune.system.snapshot import generator_digest, seed_generator
@@ -81,9 +81,9 @@ class WorkerIsolation(ReaderWrapper):
             self._terms.on_harm(hazard)
 
     def _count_descriptors(self) -> None:
-        if (now := time.perf_counter()) > self._next_count:
+        if (now := perf_counter()) > self._next_count:
             free = limits.descriptors_free()
-            self._next_count = now + (time.perf_counter() - now) / _COUNTING_SHARE
+            self._next_count = now + (perf_counter() - now) / _COUNTING_SHARE
             if free is not None and free < _SPARE_DESCRIPTORS + 2 * len(self.pids):
                 message = f"Only {free} file descriptors were left for the script."
                 self._terms.on_harm(

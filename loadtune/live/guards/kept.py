@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -27,6 +26,7 @@ from loadtune.state.reading import blind_spot
 from loadtune.state.transforms import transform_generators
 from loadtune.state.watch import StateWatch
 from loadtune.system import limits
+from loadtune.system.clock import perf_counter
 from loadtune.system.code_owners import package_of
 from loadtune.system.process.workers import NOTHING
 from loadtune.system.stopwatch import Cost
@@ -56,13 +56,13 @@ class Restarts:
     # Set for good once kept workers have proved stale, or could not be compared.
     is_needed: bool = False
     epochs: int = 0
-    _began: float = field(default_factory=time.perf_counter)
+    _began: float = field(default_factory=perf_counter)
     _ended: float | None = None
     _epoch_seconds: float = 0.0
     _pause_seconds: float = 0.0
 
     def epoch_begins(self) -> None:
-        now = time.perf_counter()
+        now = perf_counter()
         self.epochs += 1
         self._pause_seconds = 0.0 if self._ended is None else now - self._ended
         self._epoch_seconds = now - self._began
@@ -70,7 +70,7 @@ class Restarts:
         self._ended = None
 
     def epoch_ended(self) -> None:
-        self._ended = time.perf_counter()
+        self._ended = perf_counter()
 
     @property
     def idle_seconds(self) -> float:
@@ -246,5 +246,5 @@ class _LeftoverCheck(Hook):
             self._leftover = shortest_path(changes) if changes else None
         if self._leftover is None:
             return fetch(request)
-        cost = Cost(time.perf_counter(), 0, 0, 0)
+        cost = Cost(perf_counter(), 0, 0, 0)
         return FetchedBatch(request.number, None, cost, notes={_STALE: self._leftover})

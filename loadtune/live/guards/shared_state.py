@@ -1,7 +1,6 @@
 """Workers for reading that the user had in their own process, where it may share state."""
 
 import enum
-import time
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -18,6 +17,7 @@ from loadtune.state.reading import blind_spot, changed_by_loop, not_comparable
 from loadtune.state.remake import is_made_otherwise
 from loadtune.state.rows import BatchRows
 from loadtune.state.watch import StateWatch, outside_of
+from loadtune.system.clock import thread_time
 from loadtune.system.process.failures import Failure
 from loadtune.system.process.workers import NOTHING
 from loadtune.system.rng import may_borrow_rngs
@@ -90,9 +90,9 @@ class SharedStateGuard(ReaderWrapper):
         self._has_delivered = True
         request = self._feed.outstanding.get(fetched.number)
         self._last = request, note
-        began = time.thread_time()
+        began = thread_time()
         cause = note.cause or self._changed_input(request, note)
-        seconds = self._look_seconds + time.thread_time() - began
+        seconds = self._look_seconds + thread_time() - began
         cause = cause or self._changed_sample(request, note)
         cause = cause or self._terms.weigh_look(self._watch, seconds, fetched.cost.seconds)
         if cause is not None:
@@ -106,9 +106,9 @@ class SharedStateGuard(ReaderWrapper):
     def is_stale(self) -> bool:
         if self._phase is not _Phase.RUNNING:
             return False
-        began = time.thread_time()
+        began = thread_time()
         changes = self._changes()
-        self._look_seconds = time.thread_time() - began
+        self._look_seconds = thread_time() - began
         cause = changed_by_loop(changes) if changes else None
         if cause is None and self._plan.looks_ahead and self._last is not None:
             # That batch may still be waiting on the device.

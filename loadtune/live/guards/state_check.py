@@ -1,6 +1,5 @@
 """The worker's half of the guard on shared state: it tells what each batch was made from."""
 
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from copy import deepcopy
@@ -24,6 +23,7 @@ from loadtune.state.remake import remake
 from loadtune.state.sandbox import unshare_memory
 from loadtune.state.summary import Summary
 from loadtune.state.writes import StateMemo
+from loadtune.system.clock import perf_counter
 
 NOTE = "state"
 # Of the loop's time: what making samples again may take, unless nothing else can see some state.
@@ -89,7 +89,7 @@ class StateCheck(Fetcher):
         self._inputs = InputRecorder(entered_guard())
         self._logs = graph.logs
         self._sent_memo = deepcopy(self._memo)
-        self._remade_at = time.perf_counter()
+        self._remade_at = perf_counter()
         self._remake_seconds: float | None = None
         self._is_first = True
 
@@ -121,7 +121,7 @@ class StateCheck(Fetcher):
         opaque = self._watch.watch.graph.opaque
         if self._remake_seconds is None:
             self._remake_seconds = fetched.cost.seconds / len(self.source.one_by_one(request.keys))
-        began = time.perf_counter()
+        began = perf_counter()
         is_due = (began - self._remade_at) * _REMAKING_SHARE > self._remake_seconds * self._remakers
         if not self._remakers or not (opaque or is_due):
             return None
@@ -130,7 +130,7 @@ class StateCheck(Fetcher):
         sample = remake(self.source, request, self._watch.draws) if is_traceless else None
         if sample is None and opaque:
             self._cause = not_comparable(opaque[0], "keeps its state where it cannot be compared")
-        self._remade_at = time.perf_counter()
+        self._remade_at = perf_counter()
         self._remake_seconds = max(self._remake_seconds, self._remade_at - began)
         return sample
 

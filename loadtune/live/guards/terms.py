@@ -1,6 +1,5 @@
 """What a loader's guards share."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +16,7 @@ from loadtune.state.reading import learn_row_rules, too_slow_to_compare
 from loadtune.state.sandbox import WRITES_FILES, ConnectionUsed, Sandbox, TaskError
 from loadtune.state.watch import StateWatch
 from loadtune.state.writes import StateMemo
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import OutOfTime
@@ -66,7 +66,7 @@ class GuardTerms:
             return None
         sandbox = Sandbox(source, forks, self.guards_files)
         try:
-            return sandbox.run(task, time.perf_counter() + seconds)
+            return sandbox.run(task, perf_counter() + seconds)
         except (OutOfTime, ReaderLost, ConnectionUsed, TaskError, WriteStopped, LoadtuneError):
             return None
 

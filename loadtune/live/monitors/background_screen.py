@@ -19,6 +19,7 @@ from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import KEYS_WANTED
 from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.search.space import Space
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.workers import POLL_SECONDS
 from loadtune.system.rng import may_borrow_rngs
 
@@ -47,7 +48,7 @@ class _Run:
         self._kind = type(source.dataset)
         self._born = born
         self.handles = handles_held(source)
-        self.began = time.perf_counter()
+        self.began = perf_counter()
         self._screening = Screening(source, keys, terms, seconds)
         self.seconds = seconds
 
@@ -70,7 +71,7 @@ class _Run:
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_exiting() and self._screening is not None:
-            least_age[self._kind] = 2 * (time.perf_counter() - self._born)
+            least_age[self._kind] = 2 * (perf_counter() - self._born)
             self.drop()
 
 
@@ -95,7 +96,7 @@ class BackgroundScreen:
         self._screened: object = None
         self._next_poll = self._last_seen_running = 0.0
         self._interruptions = 0
-        self._born = time.perf_counter()
+        self._born = perf_counter()
 
     def offer_keys(self, keys: Iterable[Any]) -> None:
         if self._needs_keys and len(self._keys) < KEYS_WANTED:
@@ -125,7 +126,7 @@ class BackgroundScreen:
             return None
         if self._needs_keys and not source.iterable and len(self._keys) < _LEAST_KEYS:
             return None
-        if time.perf_counter() - self._born < least_age.get(type(source.dataset), 0.0):
+        if perf_counter() - self._born < least_age.get(type(source.dataset), 0.0):
             return None
         if (verdict := self.take_over(source)) is not None or self._run is not None:
             return verdict
@@ -138,7 +139,7 @@ class BackgroundScreen:
         return self.poll(source)
 
     def poll(self, source: Source, seconds: float = 0.0) -> Verdict | None:
-        if (run := self._run) is None or time.perf_counter() + seconds < self._next_poll:
+        if (run := self._run) is None or perf_counter() + seconds < self._next_poll:
             return None
         try:
             run.poll(seconds)
@@ -146,7 +147,7 @@ class BackgroundScreen:
             # Training must not fail for the screen's sake. It goes on with the user's settings.
             run.drop()
             run.verdict = Verdict(stop=own_fault(error))
-        self._last_seen_running = time.perf_counter()
+        self._last_seen_running = perf_counter()
         self._next_poll = self._last_seen_running + _POLL_SECONDS
         if run.verdict is None:
             self._run = None if run.is_dropped else run
@@ -163,7 +164,7 @@ class BackgroundScreen:
 
     def wait(self, source: Source, until_age: float = math.inf) -> Verdict | None:
         """For a report, never for a batch."""
-        while self._run is not None and time.perf_counter() - self._run.began < until_age:
+        while self._run is not None and perf_counter() - self._run.began < until_age:
             if (verdict := self.poll(source, POLL_SECONDS)) is not None:
                 return verdict
         return None
@@ -179,7 +180,7 @@ class BackgroundScreen:
         if self._run is not None:
             self._run.drop()
             self._run = None
-            self._last_seen_running = time.perf_counter()
+            self._last_seen_running = perf_counter()
         time.sleep(_DYING_SECONDS)
         self._interruptions += 1
         if self.busy and self._interruptions >= _MOST_INTERRUPTIONS:

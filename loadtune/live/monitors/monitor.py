@@ -1,6 +1,5 @@
 """What the tuner and the watcher share: timing a real job, screening its data, and the record."""
 
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -35,6 +34,7 @@ from loadtune.search.model.statistics import TIE
 from loadtune.search.regret import RegretBudget
 from loadtune.search.space import Space
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.launchers import in_process_group
 from loadtune.system.process import fork
 
@@ -223,7 +223,7 @@ class TimedEpoch:
         self.number = monitor.epochs
         self._timeline = monitor.windows.timeline
         on_arrival = partial(monitor.attempt, monitor.batch_arrived, self.number)
-        self.meter = Meter(time.perf_counter, on_arrival)
+        self.meter = Meter(perf_counter, on_arrival)
         self._steps = 0
 
     def before_batch(self) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +30,7 @@ from loadtune.search.explain import notes
 from loadtune.search.model.statistics import KEPT_WINDOWS
 from loadtune.search.space import Space
 from loadtune.system import limits
+from loadtune.system.clock import perf_counter
 from loadtune.system.machine import allowed_cores, seconds_per_shared_byte
 from loadtune.system.stopwatch import sees_queueing
 
@@ -95,9 +95,9 @@ class PassiveMonitor(Monitor):
         self.lever_usage = in_workers.LeverUsage(resources, own)
 
     def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
-        began = time.perf_counter()
+        began = perf_counter()
         super().attempt(work, *arguments)
-        self.own_seconds += time.perf_counter() - began
+        self.own_seconds += perf_counter() - began
 
     def screen_first(self) -> None:
         """Before the loop's own reading has opened a handle that workers would each open anew.
@@ -124,7 +124,7 @@ class PassiveMonitor(Monitor):
     def starting(self, loader: Any) -> Iterator[None]:
         """Goes round the making of torch's iterator."""
         self._count_start()
-        self._asked, is_own = time.perf_counter(), self._is_own(loader.num_workers)
+        self._asked, is_own = perf_counter(), self._is_own(loader.num_workers)
         timed = loader.num_workers and is_own
         with self.tally.in_workers_of(loader, self.source.method) if timed else nullcontext():
             yield

@@ -1,6 +1,5 @@
 """Tunes a loader while it trains: acts on the screen's verdict and the controller's moves."""
 
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -48,6 +47,7 @@ from loadtune.screen.readings import SLOW_SAMPLE_SECONDS
 from loadtune.search.explain.notes import hazard_findings, in_order, pinning_finding
 from loadtune.search.online import Move, Progress
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork
 from loadtune.system.stopwatch import Cost
 
@@ -101,7 +101,7 @@ class LiveTuner(Monitor):
         self.lever_usage = in_workers.LeverUsage(resources, space)
         self._restarts = Restarts(space, work.epochs)
         self._startups = Startups(self.windows.startups)
-        self._began = time.perf_counter()
+        self._began = perf_counter()
         self._epoch_batches = 0
         self._has_weighed_pinning = False
         self._may_not_pin = False
@@ -159,7 +159,7 @@ class LiveTuner(Monitor):
         self._startups.batch_arrived(fetched)
         self._history.step_begins()
         self._epoch_batches += 1
-        self.seconds = time.perf_counter() - self._began
+        self.seconds = perf_counter() - self._began
 
     def step_ended(self, epoch: TimedEpoch, timing: Timing) -> None:
         if epoch.number != self.epochs:
@@ -381,12 +381,12 @@ class LiveTuner(Monitor):
             self.hear(self.screen.begin(self.source))
 
     def _mind_screen(self, timing: Timing) -> None:
-        began = time.perf_counter()
+        began = perf_counter()
         if self.screen.is_running:
             return self.hear(self.screen.poll(self.source))
         if self._is_due and not self.screen.is_running and self._could_repay_screen():
             self.hear(self.screen.begin(self.source))
-        self.regret.lost += time.perf_counter() - began
+        self.regret.lost += perf_counter() - began
 
     @property
     def _has_free_core(self) -> bool:
@@ -444,7 +444,7 @@ class LiveTuner(Monitor):
 
     def _decide(self, *, between_epochs: bool) -> None:
         verdict = self.screen.verdict
-        began = time.perf_counter()
+        began = perf_counter()
         self._is_due = False
         self._is_due_between &= not between_epochs
         if verdict is None or self.screen.busy or verdict.stop or verdict.refusal:
@@ -465,7 +465,7 @@ class LiveTuner(Monitor):
             self.windows.length = min(_LONGEST_WINDOW_SECONDS, self.windows.length * 1.5)
         elif not self._adds_workers(move.config) or self.screen.clears_workers(self.source):
             self._move(move)
-        self.regret.lost += time.perf_counter() - began
+        self.regret.lost += perf_counter() - began
 
     def _take_up_recalled(self) -> Move | None:
         config = self._recalled

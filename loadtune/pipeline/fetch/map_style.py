@@ -1,7 +1,6 @@
 """From keys to samples to a batch. This is all that runs in a worker."""
 
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from loadtune.pipeline.keys import Request
 from loadtune.pipeline.seeding import WorkerSeeds
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.pipeline.stage import FetchedBatch
+from loadtune.system.clock import perf_counter, process_time
 from loadtune.system.rng import RngState, derive_seed
 from loadtune.system.stopwatch import Stopwatch
 from loadtune.system.twisters import drawn_since
@@ -77,10 +77,10 @@ class HeraldingFetcher(Fetcher):
         rest = iter(keys)
         # The first sample may only have set things up.
         yield from itertools.islice(rest, 1)
-        began = time.perf_counter()
+        began = perf_counter()
         for count, key in enumerate(rest, 1):
             yield key
-            if (took := time.perf_counter() - began) > self._seconds:
+            if (took := perf_counter() - began) > self._seconds:
                 self._on_slow(keys, took / count)
                 yield from rest
 
@@ -116,7 +116,7 @@ class WorkerDataset(torch.utils.data.Dataset[FetchedBatch]):
             fetched.notes |= self._seeds.take_notes()
         # All CPU time since the last batch takes in the cost of sending that one.
         mark = self._cpu_mark
-        self._cpu_mark = time.process_time()
+        self._cpu_mark = process_time()
         if mark is not None and not self._fetcher.estimates:
             fetched.cost = fetched.cost._replace(cpu=self._cpu_mark - mark)
         fetched.worker = self._worker

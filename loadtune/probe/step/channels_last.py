@@ -1,7 +1,6 @@
 """Times the step with `channels_last`, and leaves the model's weights where they were."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from loadtune.pipeline.device import to_device
 from loadtune.probe.step.compare import compare_with_eager
 from loadtune.probe.step.training import Training
 from loadtune.records.record import Layout
+from loadtune.system.clock import perf_counter
 from loadtune.system.model import memory_format
 
 # As long as a short trial; each format takes two turns.
@@ -53,10 +53,10 @@ class Converter:
         batches = [to_device(batch, training.device) for batch in batches]
         timed = partial(time_calls, training.train, batches, training.device)
         with self.applied():
-            began = time.perf_counter()
+            began = perf_counter()
             # cuDNN chooses its kernels anew.
             timed(0.0)
-            first = time.perf_counter() - began
+            first = perf_counter() - began
         plain = step = float("inf")
         for _ in range(2):
             plain = min(plain, timed(TIMING_SECONDS).seconds)

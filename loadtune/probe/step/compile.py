@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from loadtune.records.record import Compilation
 from loadtune.records.units import count, seconds
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.model.compiled_modules import compile_in_place, has_graphs
 
 # As long as a short trial; eager and compiled take two turns each.
@@ -75,7 +75,7 @@ class Compiler:
 
     def _measure(self, names: list[str], batches: Sequence[Any], short: Any) -> Compilation | None:
         training = self._training
-        began = time.perf_counter()
+        began = perf_counter()
         # A CUDA graph is warmed up, then recorded, and only then replayed.
         warming = 2 if self._mode is None else 4
         before, breaks_before = torch_internals.compile_counts()
@@ -86,9 +86,9 @@ class Compiler:
         with self.applied():
             first, breaks = self._graphs_after([batches[0]] * warming)
             varied, _ = self._graphs_after(batches[1:])
-            short_began = time.perf_counter()
+            short_began = perf_counter()
             final, _ = self._graphs_after([] if short is None else [short] * (warming - 1))
-        ended = time.perf_counter()
+        ended = perf_counter()
         # Graphs from an earlier call are reused, and are not counted again.
         if first == before and not any(map(has_graphs, self._calls)):
             self._nothing("torch.compile found no graph in the model.")

@@ -1,6 +1,5 @@
 """One timed epoch of a trial: all of it, or enough to stand for it."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -23,6 +22,7 @@ from loadtune.records.projection import BatchCosts
 from loadtune.records.record import Trial
 from loadtune.search.model.statistics import SHORTEST_WINDOW_SECONDS, TIE, relative_error
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import Failure
 from loadtune.system.process.workers import OutOfTime
 
@@ -54,7 +54,7 @@ def good_batches(stage: Stage, deadline: float) -> Iterator[FetchedBatch]:
     for fetched in stage:
         if fetched.failure is not None:
             raise BatchFailed(fetched.failure, fetched.keys)
-        if time.perf_counter() > deadline:
+        if perf_counter() > deadline:
             # A reader in this process gives up its batch at the deadline.
             raise OutOfTime
         yield fetched
@@ -95,7 +95,7 @@ class TrialEpoch:
             shares[fetched.worker] += 1
             starts.setdefault(fetched.worker, fetched.cost.began)
 
-        began = time.perf_counter()
+        began = perf_counter()
         keys = Keys(items)
         meter = Meter(reader.clock, note)
         stages: dict[str, Any] = {"meter": meter.around, "stream": rules.stream}
@@ -156,11 +156,11 @@ class TrialEpoch:
         deadline = rules.patience.deadline
         finished = self._next_check = 0.0
         for fetched in good_batches(stage, deadline):
-            finished = max(finished, time.perf_counter()) + queued
+            finished = max(finished, perf_counter()) + queued
             with self._spans or nullcontext():
                 rules.training.train(fetched.batch)
             window.timings += filter(None, [meter.lap()])
-            finished = max(finished, time.perf_counter())
+            finished = max(finished, perf_counter())
             if finished + step > deadline:
                 raise OutOfTime
             if window.first is None:
@@ -170,16 +170,16 @@ class TrialEpoch:
             if self._plan.source.iterable and len(window.timings) == rules.epoch_batches:
                 return True
             meter.skip()
-        if self._plan.source.iterable and time.perf_counter() > deadline:
+        if self._plan.source.iterable and perf_counter() > deadline:
             raise OutOfTime
         return True
 
     def _synchronize(self) -> None:
         """Work still queued on the device belongs to the steps so far."""
-        began = time.perf_counter()
+        began = perf_counter()
         devices.synchronize(self._device)
         for timing in self.window.timings[-1:]:
-            timing.step += time.perf_counter() - began
+            timing.step += perf_counter() - began
 
     def _end_warm_up_if_due(self) -> None:
         window = self.window
@@ -196,7 +196,7 @@ class TrialEpoch:
             window.unit = 1
         self._synchronize()
         window.first = made
-        self._window_began = time.perf_counter()
+        self._window_began = perf_counter()
 
     def _is_done(self, now: float) -> bool:
         rules = self._rules

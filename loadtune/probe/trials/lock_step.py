@@ -17,6 +17,7 @@ from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.state.sandbox import ForkedCopy, Sandbox
 from loadtune.system.accelerator import devices
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork
 from loadtune.system.process.workers import NOTHING
 from loadtune.system.stopwatch import Stopwatch
@@ -44,7 +45,7 @@ class LockStep(Reader):
         self._chunk = 1
 
     def clock(self) -> float:
-        return time.perf_counter() - self._off_clock
+        return perf_counter() - self._off_clock
 
     def begin(self, feed: RequestQueue) -> None:
         self._feed = feed
@@ -70,14 +71,14 @@ class LockStep(Reader):
     def _refill(self, seconds: float) -> bool:
         assert self._child is not None
         devices.synchronize(self._device)
-        began = time.perf_counter()
+        began = perf_counter()
         if not self._asked:
             if not (requests := list(itertools.islice(self._feed, self._chunk))):
                 raise StopIteration
             self._child.pipe.send(requests)
             self._asked = True
         answers = self._child.receive(seconds)
-        self._off_clock += time.perf_counter() - began
+        self._off_clock += perf_counter() - began
         if answers is NOTHING:
             return False
         self._asked = False

@@ -1,7 +1,6 @@
 """A batch's cost from a few of its samples, long before the batch would be whole."""
 
 import copy
-import time
 from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
@@ -11,6 +10,7 @@ from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source, failure_of
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.search.model.statistics import EXCERPT_SECONDS
+from loadtune.system.clock import perf_counter
 from loadtune.system.stopwatch import Cost, Stopwatch
 
 # If four samples take less than this many times as long as one, the cost is in the call.
@@ -22,12 +22,12 @@ def take_excerpt(samples: Iterator[Any], size: int, stopwatch: Stopwatch) -> tup
     stopwatch.start()
     taken = list(islice(samples, 1))
     first = stopwatch.stop()
-    began = time.perf_counter()
+    began = perf_counter()
     # The first read pays for imports, indexes and connections, so it is left out.
     stopwatch.start()
     for sample in islice(samples, size - 1):
         taken.append(sample)
-        if time.perf_counter() - began > EXCERPT_SECONDS:
+        if perf_counter() - began > EXCERPT_SECONDS:
             break
     else:
         size = len(taken)

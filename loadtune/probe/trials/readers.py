@@ -18,6 +18,7 @@ from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import FileGuard, GuardAddress
 from loadtune.state.sandbox import Sandbox, isolate
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import SharedFlag
 
@@ -79,7 +80,7 @@ class _Disposable(Halting):
     guard: GuardAddress | None = None
 
     def is_wanted(self) -> bool:
-        return time.perf_counter() < self.deadline and super().is_wanted()
+        return perf_counter() < self.deadline and super().is_wanted()
 
     def enter_worker(self, worker: int) -> None:
         isolate(self, self.guard)

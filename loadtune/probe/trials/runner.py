@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -39,6 +38,7 @@ from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import Sandbox
 from loadtune.system.accelerator import devices
 from loadtune.system.accelerator.gpu import Nvml
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import describe_loss
 from loadtune.system.process.workers import OutOfTime
 
@@ -129,7 +129,7 @@ class TrialRunner:
 
     def sample(self, workers: int, model: CostModel) -> Trial:
         config = Config(num_workers=workers)
-        began = time.perf_counter()
+        began = perf_counter()
         # Storage may serve the workers one sample at a time.
         in_turn = workers * model.costs.batch_wait / (model.work.batch_size or 1)
         patience = self._patience(config, model)
@@ -145,7 +145,7 @@ class TrialRunner:
         except Exception as error:
             self.close()
             trial = self._lost(config, error)
-        return replace(trial, phase="sample", seconds=time.perf_counter() - began)
+        return replace(trial, phase="sample", seconds=perf_counter() - began)
 
     def measure(self, configs: Sequence[Config], model: CostModel) -> list[Trial]:
         """They share their workers, unless there are none or a later epoch finds caches warm."""
@@ -153,7 +153,7 @@ class TrialRunner:
         config, *others = configs
         if others and (not config.num_workers or self._warms(config, model)):
             return [self.measure([each], model)[0] for each in configs]
-        began = time.perf_counter()
+        began = perf_counter()
         try:
             trial, shared = self._twice(partial(self._run, config, others, model))
         except Exception as error:
@@ -163,7 +163,7 @@ class TrialRunner:
         if trial.cause == "gpu-memory":
             # Only now has the traceback let go of the step's tensors.
             self._training.free_memory()
-        seconds = time.perf_counter() - began - sum(other.seconds for other in shared)
+        seconds = perf_counter() - began - sum(other.seconds for other in shared)
         shared += [self.measure([other], model)[0] for other in others[len(shared) :]]
         return [replace(trial, seconds=seconds), *shared]
 
@@ -246,7 +246,7 @@ class TrialRunner:
         keeps_readers = config.persistent_workers or not config.num_workers
         fresh = keys is not None and keys.fresh and self.verdict.storage_warms
         slow = model.costs.batch_cpu + model.costs.batch_wait > _SLOW_BATCH_SECONDS
-        began = time.perf_counter()
+        began = perf_counter()
         seconds = list[float]()
         epochs = list[TrialEpoch]()
         later_differs = work.epoch_count > 1 and (warms or parts.persists)
@@ -255,7 +255,7 @@ class TrialRunner:
             times_later = later_differs and len(epochs) == 1 and (warms or epochs[0].window.whole)
             if not epochs or times_later:
                 return True
-            brief = time.perf_counter() - began < SHORTEST_WINDOW_SECONDS
+            brief = perf_counter() - began < SHORTEST_WINDOW_SECONDS
             repeats = brief and len(epochs) < _MOST_EPOCHS and epochs[-1].window.whole
             return repeats and (later_differs or not warms)
 
@@ -340,7 +340,7 @@ class TrialRunner:
     ) -> Iterator[tuple[TrialEpoch, Trial]]:
         """Ends at the first trouble, which a trial of their own will then meet and name."""
         for config in configs:
-            began = time.perf_counter()
+            began = perf_counter()
             load = usage.Load(reader.pids)
             try:
                 last = self._epoch(config, reader, model, [last])
@@ -350,7 +350,7 @@ class TrialRunner:
             if not last.window.timings:
                 return
             trial = self._describe([last], reader, load, model)
-            yield last, replace(trial, seconds=time.perf_counter() - began)
+            yield last, replace(trial, seconds=perf_counter() - began)
 
     def _scored(self, trial: Trial, model: CostModel, first: float, later: float) -> Trial:
         setup = model.parts(trial.config).setup
@@ -358,10 +358,10 @@ class TrialRunner:
 
     def _stop(self, reader: Reader, epochs: list[TrialEpoch]) -> float:
         """The seconds that stopping it would add to an epoch."""
-        began = time.perf_counter()
+        began = perf_counter()
         last = epochs[-1].window
         reader.close(max(0.05, min(GRACE_SECONDS, self._budget.deadline - began)))
-        seconds = time.perf_counter() - began
+        seconds = perf_counter() - began
         if last.whole:
             return seconds if readers(last.config) else 0.0
         # A worker may have had a sample to finish, which at a real epoch's end it has not.

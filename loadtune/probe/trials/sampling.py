@@ -1,6 +1,5 @@
 """Trials on samples: what reading costs among many workers, in a fraction of a batch's time."""
 
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from statistics import fmean
@@ -13,6 +12,7 @@ from loadtune.pipeline.transport import Timeouts
 from loadtune.probe.trials.epoch import good_batches, pipeline_on
 from loadtune.records.record import Trial
 from loadtune.search.model.statistics import WITH_STOPPING
+from loadtune.system.clock import perf_counter
 from loadtune.system.stopwatch import Cost
 
 
@@ -40,12 +40,12 @@ class SampleReaders:
         startup = None
         if workers > self._size:
             self.close()
-            began = time.perf_counter()
+            began = perf_counter()
             self._reader = self._stack.enter_context(open_reader())
             self._size = workers
             # They must all be running before any is timed.
             costs_of([[]] * workers)
-            startup = (time.perf_counter() - began) * WITH_STOPPING
+            startup = (perf_counter() - began) * WITH_STOPPING
         costs = costs_of(items)
         return Trial(
             config=plan.config,

@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import sys
-import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from loadtune.system import torch_internals
+from loadtune.system.clock import perf_counter
 from loadtune.system.process.children import run_child, signals_held
 from loadtune.system.process.descriptors import own_files
 from loadtune.system.process.failures import death_of
@@ -50,13 +50,13 @@ class Child:
 
     def receive(self, seconds: float) -> Any:
         """The child's next message, or NOTHING after `seconds`."""
-        deadline = time.perf_counter() + seconds
+        deadline = perf_counter() + seconds
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 alive = self._process.is_alive()
                 if self.pipe.connection.poll(max(0.0, min(POLL_SECONDS, seconds))):
                     return self.pipe.receive()
-                seconds = deadline - time.perf_counter()
+                seconds = deadline - perf_counter()
                 if not alive:
                     break
                 if seconds <= 0:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from loadtune.system.clock import perf_counter
 from loadtune.system.code_owners import is_loadtune, is_users_file
 
 _STACK_FILE = "loadtune-stack"
@@ -69,12 +70,12 @@ class DeadlockWatch:
 
     def __init__(self, pids: Sequence[int]) -> None:
         self._pids = pids
-        self._looked = time.perf_counter()
+        self._looked = perf_counter()
         self._locks: dict[int, list[str] | None] = {}
 
     def deadlocked(self) -> int | None:
         """A child whose threads all wait for each other with no time-out, if there is one."""
-        if (now := time.perf_counter()) - self._looked < _LOOK_SECONDS:
+        if (now := perf_counter()) - self._looked < _LOOK_SECONDS:
             return None
         self._looked = now
         earlier = self._locks
@@ -88,12 +89,12 @@ class IdleWatch:
 
     def __init__(self, pids: Sequence[int]) -> None:
         self._pids = pids
-        self._looked = self._busy_at = time.perf_counter()
+        self._looked = self._busy_at = perf_counter()
         self._cpu_seconds: float | None = None
 
     def idle_seconds(self) -> float:
         """For how long they have used next to no CPU."""
-        now = time.perf_counter()
+        now = perf_counter()
         if now - self._looked >= _CPU_LOOK_SECONDS:
             before = self._cpu_seconds
             self._cpu_seconds = _cpu_seconds(self._pids)
@@ -156,9 +157,9 @@ def _dump(pid: int, link: Path) -> str:
     with link.open(errors="replace") as file:
         file.seek(0, os.SEEK_END)
         os.kill(pid, signal.SIGRTMAX)
-        deadline = time.perf_counter() + _DUMP_SECONDS
+        deadline = perf_counter() + _DUMP_SECONDS
         text = ""
-        while time.perf_counter() < deadline:
+        while perf_counter() < deadline:
             time.sleep(0.01)
             if not (more := file.read()) and text:
                 break

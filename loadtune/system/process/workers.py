@@ -4,7 +4,6 @@ import contextlib
 import math
 import mmap
 import multiprocessing
-import time
 import weakref
 from functools import partial
 from multiprocessing import connection
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from loadtune.system import torch_internals
+from loadtune.system.clock import perf_counter
 from loadtune.system.process import hangs
 from loadtune.system.process.children import run_child, signals_held
 from loadtune.system.process.failures import ReaderLost, death_of
@@ -75,7 +75,7 @@ class _RecordingContext(BaseContext):
         self.queues: list[Any] = []
 
     def Process(self, target: Any, **kwargs: Any) -> Any:
-        if time.perf_counter() > self.deadline:
+        if perf_counter() > self.deadline:
             raise OutOfTime
         target = partial(run_child, self._is_hidden, target)
         self.processes.append(self._inner.Process(target=target, **kwargs))
@@ -165,7 +165,7 @@ class Workers:
 
     def take(self, seconds: float) -> Any:
         """The next item, or NOTHING after `seconds`. Raises StopIteration at the epoch's end."""
-        deadline = time.perf_counter() + seconds
+        deadline = perf_counter() + seconds
         while True:
             torch_internals.set_timeout(self._iterator, max(1e-4, min(POLL_SECONDS, seconds)))
             try:
@@ -185,7 +185,7 @@ class Workers:
                 return item
             if not self._asked:
                 self._raise_if_one_hangs()
-            seconds = deadline - time.perf_counter()
+            seconds = deadline - perf_counter()
             if seconds <= 0:
                 return NOTHING
 
@@ -217,9 +217,9 @@ class Workers:
         try:
             if iterator is not None:
                 torch_internals.ask_workers_to_stop(iterator)
-                deadline = time.perf_counter() + grace
+                deadline = perf_counter() + grace
                 for process in processes:
-                    process.join(max(0.0, deadline - time.perf_counter()))
+                    process.join(max(0.0, deadline - perf_counter()))
         finally:
             with ctrl_c_deferred():
                 for process in processes:

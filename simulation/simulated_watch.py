@@ -8,7 +8,7 @@ from loadtune.measure.worker_timings import WorkerTimings
 from loadtune.records.record import Costs, Machine, Work
 from loadtune.search import passive
 from loadtune.search.space import Space
-from tests import simulator
+from simulation import simulator
 
 
 def space_of(world, own, **work):

@@ -19,8 +19,8 @@ from loadtune.records.config import batches_in_flight, loader_kwargs
 from loadtune.records.record import Machine
 from loadtune.screen.evidence import Verdict
 from loadtune.system.process.workers import NOTHING
-from tests import simulator
-from tests.simulated_call import screen_seconds
+from simulation import simulator
+from simulation.simulated_call import screen_seconds
 
 _PARTS = 8
 
@@ -234,7 +234,7 @@ def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, 
         "time.perf_counter": host.now,
         "time.process_time": lambda: host.cpu_seconds,
         "time.thread_time": lambda: host.cpu_seconds,
-        "loadtune.system.stopwatch._queued_seconds": lambda: host.queued_seconds,
+        "loadtune.system.stopwatch.queued_time": lambda: host.queued_seconds,
         "torch.cuda.is_initialized": lambda: False,
         "loadtune.levers.plan_for": plan_for,
         "loadtune.live.monitors.background_screen.handles_held": lambda source: None,

@@ -11,7 +11,7 @@ from functools import cache
 
 from loadtune.records.config import Config
 from loadtune.system.stopwatch import Cost
-from tests.fake_gpu import FakeGpu
+from simulation.fake_gpu import FakeGpu
 from tests.outside import Outside
 
 NOISE = 0.05

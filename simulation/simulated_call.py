@@ -17,7 +17,7 @@ from loadtune.search.model.statistics import EXCERPT_SECONDS
 from loadtune.system.process.failures import death_of
 from loadtune.system.process.workers import NOTHING, OutOfTime
 from loadtune.system.stopwatch import Cost
-from tests import simulator
+from simulation import simulator
 from tests.samples import Numbers
 
 # The real screen forks seven times, and takes 0.3 s with samples that cost nothing.

@@ -7,7 +7,7 @@ from loadtune.levers import LEVERS
 from loadtune.records.config import Config
 from loadtune.records.record import Machine, Trial, Work
 from loadtune.search.space import Space
-from tests.simulator import NOISE, fits, grid, job_seconds, simulate_epoch
+from simulation.simulator import NOISE, fits, grid, job_seconds, simulate_epoch
 
 
 def measure(world, config, draw, noise=NOISE):

@@ -17,7 +17,7 @@ from unittest import mock
 import pynvml
 import torch
 
-from tests.fake_tensors import Memory
+from simulation.fake_tensors import Memory
 from tests.outside import Outside
 
 GIB = 2**30
