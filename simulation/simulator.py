@@ -145,18 +145,34 @@ class Engine:
 
 
 class Host(Outside):
-    """The training process on a world's machine. Its speed drifts by `noise` at each `drift()`."""
+    """The training process on a world's machine, and a `Clock` for `running_on`.
+
+    Its speed drifts by `noise` at each `drift()`.
+    """
 
     def __init__(self, world, seed=1, noise=0.0):
         self.world, self.draw, self.noise = world, random.Random(seed), noise
         self.engine = Engine(world.cores, world.channels)
         self.cpu_seconds, self.speed, self.made, self.workers = 0.0, 1.0, 0, 0
+        self.queued_seconds = 0.0
         self.gpu = None
         if world.busy is not None:
             self.gpu = FakeGpu(world.copy, world.copy_pinned, self.now, self.work, self.sleep)
 
     def now(self):
         return self.engine.now
+
+    def perf_counter(self):
+        return self.engine.now
+
+    def process_time(self):
+        return self.cpu_seconds
+
+    def thread_time(self):
+        return self.cpu_seconds
+
+    def queued_time(self):
+        return self.queued_seconds
 
     def drift(self):
         self.speed = math.exp(self.draw.gauss(0, self.noise))
