@@ -1,6 +1,7 @@
 """What the screen saw, and what it concludes."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
@@ -35,11 +36,70 @@ class Evidence:
 
 
 @dataclass
+class DatasetTraits:
+    """How the dataset behaves when it is read. None of this is a hazard by itself."""
+
+    # The types and shapes of one sample.
+    outline: str = ""
+    # Whether a sample is quicker the second time: in the same process, and in any process.
+    caches: bool = False
+    storage_warms: bool = False
+    # Whether the first read opens a file or a connection, and keeps it open.
+    opens_handle: bool = False
+    # Whether an iterable's samples, or their order, may differ from one epoch to the next.
+    random: bool = False
+    # Whether an iterable may read differently in a worker.
+    knows_worker: bool = True
+    # Whether a new worker starts the dataset's generators where the last one started them.
+    replays_draws: bool = False
+    # Whether its transforms hold generators, which threads would share unseeded.
+    has_transform_generators: bool = False
+
+
+@dataclass
+class DatasetCosts:
+    """The time and memory that reading took in the screen. None or 0 where it was not measured."""
+
+    sample_seconds: float | None = None
+    # Where a sample's time goes: the waiting first, then each part's CPU time.
+    stages: tuple[SamplePart, ...] = ()
+    # For two workers to start.
+    startup_seconds: float | None = None
+    # The dataset's Python objects, which each forked worker comes to copy.
+    python_bytes: int = 0
+    # The memory of one worker.
+    worker_bytes: int = 0
+
+
+class _InPart:
+    """A field of `Verdict` that is kept in one of its parts."""
+
+    def __init__(self, part: str) -> None:
+        self._part = part
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, verdict: object, owner: type) -> object:
+        return self if verdict is None else getattr(getattr(verdict, self._part), self._name)
+
+    def __set__(self, verdict: object, value: object) -> None:
+        if value is not self:
+            setattr(getattr(verdict, self._part), self._name, value)
+
+
+def _in(part: str) -> Any:
+    return _InPart(part)
+
+
+@dataclass
 class Verdict:
-    """What the screen rules out, and what it has learnt about reading."""
+    """The screen's result: the settings that it rules out, and what it has learnt about reading."""
 
     hazards: list[Hazard] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
+    # Set where `worker_init_fn` gives all workers one seed.
+    same_seed: Finding | None = None
     # Set when nothing can be measured, and the user's settings stand.
     stop: Finding | None = None
     # Where its copy stood, if the screen ran out of time.
@@ -50,26 +110,25 @@ class Verdict:
     forkable: bool = False
     # Whether reading failed both with and without workers, which says nothing about either.
     unreadable: bool = False
-    caches: bool = False
-    storage_warms: bool = False
-    opens_handle: bool = False
-    random: bool = False
-    # Whether an iterable may read differently in a worker.
-    knows_worker: bool = True
-    # Whether a new worker starts the dataset's generators where the last one started them.
-    replays_draws: bool = False
-    # Whether its transforms hold generators, which threads would share unseeded.
-    has_transform_generators: bool = False
-    # Set where `worker_init_fn` gives all workers one seed.
-    same_seed: Finding | None = None
+    # Which of reading's writes are harmless.
     memo: StateMemo = field(default_factory=StateMemo)
-    sample_seconds: float | None = None
-    startup_seconds: float | None = None
-    outline: str = ""
-    python_bytes: int = 0
-    worker_bytes: int = 0
-    stages: tuple[SamplePart, ...] = ()
+    # The result of the cache trial, if the options asked for one.
     savings: Savings | None = None
+    traits: DatasetTraits = field(default_factory=DatasetTraits)
+    costs: DatasetCosts = field(default_factory=DatasetCosts)
+    caches: bool = _in("traits")
+    storage_warms: bool = _in("traits")
+    opens_handle: bool = _in("traits")
+    random: bool = _in("traits")
+    knows_worker: bool = _in("traits")
+    replays_draws: bool = _in("traits")
+    has_transform_generators: bool = _in("traits")
+    outline: str = _in("traits")
+    sample_seconds: float | None = _in("costs")
+    startup_seconds: float | None = _in("costs")
+    stages: tuple[SamplePart, ...] = _in("costs")
+    python_bytes: int = _in("costs")
+    worker_bytes: int = _in("costs")
 
     def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:
         self.hazards.append(Hazard(cause, max_workers=0, rules_out=("threads",), harmful=harmful))
