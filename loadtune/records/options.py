@@ -8,7 +8,7 @@ from typing import Any
 
 from loadtune.records.config import ABOUT, whole_number
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.findings import ADVICE
+from loadtune.records.finding_table import KINDS
 
 LEVERS = sorted({word for about in ABOUT.values() for word in about.allowed_by})
 
@@ -27,8 +27,8 @@ def ignored_codes(ignore: str | Iterable[str] | None) -> tuple[str, ...]:
     is_many = isinstance(ignore, Iterable) and not isinstance(ignore, str)
     codes: list[Any] = [] if ignore is None else list(ignore) if is_many else [ignore]
     for code in codes:
-        if not isinstance(code, str) or code not in ADVICE:
-            (nearest,) = difflib.get_close_matches(str(code), ADVICE, n=1, cutoff=0)
+        if not isinstance(code, str) or code not in KINDS:
+            (nearest,) = difflib.get_close_matches(str(code), KINDS, n=1, cutoff=0)
             raise LoadtuneError(
                 f"ignore takes findings' codes, and {code!r} is none. Did you mean {nearest!r}?"
             )

@@ -15,6 +15,7 @@ Positive = Annotated[float, Meta(ge=1e-12, le=1e18)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Length = Annotated[int, Meta(ge=1, le=2**62)]
 Phase = Literal["sample", "search", "confirm", "live"]
+Mode = Literal["probe", "live", "watch", "check"]
 
 # Stands in for the length of an epoch that has no `len` and was not seen to end.
 ASSUMED_EPOCH_BATCHES = 1000
@@ -115,7 +116,8 @@ class Trial:
     error: str | None = None
     # False when loadtune ended the trial, so that the error says nothing about the settings.
     at_fault: bool = True
-    # A signal's name, "exit", "hang", "pinning", "gpu-memory" or "budget". None for an exception.
+    # A signal's name, "exit", "hang", "pinning", "gpu-memory", "budget", or what `cause_of` tells
+    # of an exception.
     cause: str | None = None
     batches: Count = 0
     seconds: Amount = 0.0
@@ -336,7 +338,7 @@ class Pick:
 class Record:
     """All that a result holds. Every view is drawn from this alone."""
 
-    mode: Literal["probe", "live", "watch", "check"]
+    mode: Mode
     version: str
     work: Work
     machine: Machine

@@ -6,6 +6,7 @@ from functools import cache
 import jinja2
 
 from loadtune.records import units
+from loadtune.records.findings import advice_and_code
 from loadtune.records.record import Record
 from loadtune.records.run import Run
 from loadtune.report import charts, trial_table, wording
@@ -29,8 +30,16 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_encodable,
     )
-    views = (units, wording, trial_table, charts, verdict, run_wording, run_charts)
-    environment.globals.update({view.__name__.rpartition(".")[2]: view for view in views})
+    environment.globals.update(
+        advice_and_code=advice_and_code,
+        charts=charts,
+        run_charts=run_charts,
+        run_wording=run_wording,
+        trial_table=trial_table,
+        units=units,
+        verdict=verdict,
+        wording=wording,
+    )
     return environment
 
 

@@ -2,7 +2,7 @@
 
 from loadtune.records import units
 from loadtune.records.config import label
-from loadtune.records.findings import Finding, one_line
+from loadtune.records.findings import Finding, advice_and_code, brief_form
 from loadtune.records.record import Record
 from loadtune.report import trial_table, wording
 from loadtune.report.layout import Page
@@ -44,13 +44,13 @@ def render(record: Record) -> str:
 
 def _findings(page: Page, record: Record) -> None:
     items = wording.other_findings(record)
-    for item in (item for item in items if one_line(item) is None):
+    for item in (item for item in items if brief_form(item) is None):
         page.gap()
         page.say(f"{'Warning' if item.severity == 'warning' else 'Note'}: {item.message}")
         advise(page, item, indent=2)
     page.gap()
-    for item in filter(one_line, items):
-        page.say(f"{one_line(item)} [{item.code}]")
+    for item in filter(brief_form, items):
+        page.say(f"{brief_form(item)} [{item.code}]")
     if line := wording.ignored(record):
         page.say(line)
 
@@ -62,7 +62,7 @@ def say_cause(page: Page, cause: Finding, indent: int = 0) -> None:
 
 
 def advise(page: Page, item: Finding, lead: str = "", indent: int = 0) -> None:
-    advice, code = wording.advice_and_code(item)
+    advice, code = advice_and_code(item)
     page.say(f"{lead}{advice} [{item.code}]", indent)
     if code:
         page.gap()

@@ -14,12 +14,12 @@ from loadtune.records.config import (
     needs_device,
     settings_for,
 )
-from loadtune.records.findings import LIMITS, Finding
+from loadtune.records.finding_table import Tag
+from loadtune.records.findings import Finding, has_tag
 from loadtune.records.projection import Step, with_gpu_time
 from loadtune.records.record import Pick, Record, Trial
 from loadtune.report.trial_table import Row, rows
 
-_DATASET_LIMITS = {"limit-cpu", "limit-storage", "limit-cores"}
 _CHECKED = {
     True: "Safe: the samples that were read show no fault in {}.",
     False: "Not safe: {}.",
@@ -33,21 +33,27 @@ def errors(record: Record) -> list[Finding]:
 
 
 def limit(record: Record) -> Finding | None:
-    return next((item for item in record.findings if item.code in LIMITS), None)
+    return next((item for item in record.findings if has_tag(item, Tag.LIMIT)), None)
 
 
 def other_findings(record: Record) -> list[Finding]:
-    """Without a lever's note, where the diagnosis has already given its advice."""
-    cause = limit(record)
-    rest = (f for f in record.findings if f.severity != "error" and f.code not in LIMITS)
-    rest = (f for f in rest if f.code not in record.work.ignore)
-    said = cause.advice if cause else None
-    return [f for f in rest if not (f.severity == "info" and said and said.startswith(f.advice))]
+    """The warnings and notes, without those that are ignored or that the limit has told of."""
+    diagnosis = limit(record)
+    return [
+        item
+        for item in record.findings
+        if item.severity != "error"
+        and not has_tag(item, Tag.LIMIT)
+        and item.code not in record.work.ignore
+        and not _is_advised_by(diagnosis, item)
+    ]
 
 
-def advice_and_code(item: Finding) -> tuple[str, str]:
-    advice, _, code = item.advice.partition("\n")
-    return advice, code
+def _is_advised_by(diagnosis: Finding | None, item: Finding) -> bool:
+    """Whether `item` is the hint from which the diagnosis has taken its advice and its gain."""
+    if diagnosis is None or not has_tag(item, Tag.HINT):
+        return False
+    return item.numbers.get("gain") == diagnosis.numbers.get("gain")
 
 
 def ignored(record: Record) -> str | None:
@@ -274,7 +280,7 @@ def stage_shares(record: Record, *, always: bool = False) -> list[tuple[str, flo
     """Name, seconds and share of each part of a sample, when the dataset matters to the job."""
     cause = limit(record)
     total = sum(stage.seconds for stage in record.stages)
-    matters = cause is not None and cause.code in _DATASET_LIMITS
+    matters = cause is not None and has_tag(cause, Tag.DATASET_LIMIT)
     if not total or not (always or matters):
         return []
     return [(stage.name, stage.seconds, stage.seconds / total) for stage in record.stages]

@@ -6,7 +6,8 @@ from functools import cache
 
 import pytest
 
-from loadtune.records.findings import ADVICE, BRIEFLY, LIMITS
+from loadtune.records.finding_table import KINDS, Tag
+from loadtune.records.findings import has_tag
 from loadtune.result import record_of
 from simulation import simulator
 from simulation.simulated_call import call
@@ -23,7 +24,7 @@ def tuned(name):
 
 
 def diagnosis(result):
-    (only,) = (finding for finding in result.findings if finding.code in LIMITS)
+    (only,) = (finding for finding in result.findings if has_tag(finding, Tag.LIMIT))
     return only
 
 
@@ -95,7 +96,7 @@ def test_persistence_is_credited_only_with_the_waits_that_it_saves():
     kept = replace(result.config, persistent_workers=True, across_epochs=True)
     true = simulator.job_seconds(world, result.config) / simulator.job_seconds(world, kept)
     assert found(result, "persistent-would-help").numbers["gain"] == pytest.approx(true, rel=0.1)
-    assert flat(result).count(ADVICE["persistent-would-help"]) == 1
+    assert flat(result).count(KINDS["persistent-would-help"].advice) == 1
     # Here the budget leaves the count unproven, and workers start in no time.
     long_epochs = World(16, 1.0, 0.0, 0.01, batches=5000, epochs=10)
     assert "persistent-would-help" not in codes(call(long_epochs, budget=2)[0])
@@ -136,7 +137,7 @@ def test_one_table_in_80_columns_and_the_answer_on_the_first_screen(name):
 
 
 def test_a_note_that_asks_nothing_fits_one_line():
-    assert max(len(f"{line} [{code}]") for code, line in BRIEFLY.items()) <= 80
+    assert max(len(f"{kind.brief} [{code}]") for code, kind in KINDS.items()) <= 80
     result, _ = call(replace(CPU_BOUND, cpu=0.01), train_step=None)
-    assert f"{BRIEFLY['delivery-only']} [delivery-only]" in str(result).splitlines()
+    assert f"{KINDS['delivery-only'].brief} [delivery-only]" in str(result).splitlines()
     assert found(result, "delivery-only").message not in flat(result)

@@ -27,7 +27,12 @@ class Stream(torch.utils.data.IterableDataset):
 
 def space_for(dataset=None, savings=FITS, **work):
     source = Source.of(torch.utils.data.DataLoader(dataset or Numbers(8), 4))
-    work = {"epochs": 10, "epoch_batches": 2, "allow": ("sample_cache",)} | work
+    work = {
+        "iterable": source.iterable,
+        "epochs": 10,
+        "epoch_batches": 2,
+        "allow": ("sample_cache",),
+    } | work
     machine = Machine(cores=2, host_cores=2, start_method="fork", memory_free_bytes=2**34)
     space = levers.space_for(Job(source), Work(dataset="Any", **work), machine, Config())
     space.savings = savings

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from loadtune.records import units
 from loadtune.records.config import label
-from loadtune.records.findings import Finding
+from loadtune.records.finding_table import Tag
+from loadtune.records.findings import Finding, has_tag
 from loadtune.records.run import Run
 from loadtune.report import wording
 from loadtune.report.run.verdict import Loader, gpu_time, has_moved, laggards
@@ -17,9 +18,6 @@ _NAMED_RANKS = 3
 # Less waiting than either may be the clocks' error.
 _LEAST_WAIT_SECONDS = 0.001
 _LEAST_WAIT_SHARE = 0.1
-# What can undo the advice, or add to it.
-_BESIDE_ADVICE = {"not-screened", "noisy", "custom-loader", "dataset-caches"}
-_BESIDE_ADVICE |= {"persistent-would-help", "workers-might-help"}
 
 
 def headline(run: Run, loaders: Sequence[Loader]) -> str:
@@ -199,7 +197,9 @@ def causes(loader: Loader) -> list[Finding]:
 
 def cautions(loader: Loader) -> list[Finding]:
     others = wording.other_findings(loader.record)
-    return [item for item in others if item.severity == "warning" or item.code in _BESIDE_ADVICE]
+    return [
+        item for item in others if item.severity == "warning" or has_tag(item, Tag.QUALIFIES_ADVICE)
+    ]
 
 
 def one_liners(loaders: Sequence[Loader]) -> list[str]:

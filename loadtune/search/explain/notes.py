@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from loadtune.records.config import ABOUT, UNCHANGING, Config, Part, label, settings_for
-from loadtune.records.findings import ADVICE, LIMITS, Finding, finding
+from loadtune.records.finding_table import KINDS, Tag
+from loadtune.records.findings import Finding, advice_and_code, finding, has_tag
 from loadtune.records.projection import epoch_seconds, job_seconds
 from loadtune.records.record import Costs, Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
@@ -91,7 +92,9 @@ def explain(
             gain = model.predict(config) / model.predict(skipped)
             if gain > _WORTH_A_MENTION and skipped in configs:
                 # Code to paste is printed once, with its own finding.
-                advice = ADVICE[cause.code] if "\n" in cause.advice else cause.advice
+                advice, code = advice_and_code(cause)
+                if code:
+                    advice = KINDS[cause.code].advice
                 openings.append(BlockedGain(skipped, gain, f"See [{cause.code}]. {advice}"))
     findings.insert(0, diagnose(advisor, config, openings))
     findings += filter(None, [crowded_finding(model, config)])
@@ -164,7 +167,7 @@ def _opening(
     best = near_best(using, job, TIE)[0]
     # Against the best count without the lever, so that none of a count's gain is credited to it.
     gain = min(map(job, without)) / job(best)
-    return BlockedGain(best, gain, ADVICE[lever.hint]) if gain > _WORTH_A_MENTION else None
+    return BlockedGain(best, gain, KINDS[lever.hint].advice) if gain > _WORTH_A_MENTION else None
 
 
 def _lever_finding(lever: SearchLever, opening: BlockedGain, over: str = "") -> Finding:
@@ -243,15 +246,18 @@ def budget_finding(advisor: Advisor, wanted: Config, best: Pick, budget: float) 
         f"A trial of {label(wanted)} takes about {seconds(trial)}, which the budget of "
         f"{budget:g} s had no room for. About {needed} s would do."
     )
-    unanswered = best.config == baseline and not model.trials
-    return finding("too-slow" if unanswered else "budget-spent", message, budget=needed)
+    if best.config == baseline and not model.trials:
+        return finding("too-slow", message, cause="budget", budget=needed)
+    return finding("budget-spent", message, budget=needed)
 
 
 def in_order(findings: Iterable[Finding | None], ignore: Sequence[str] = ()) -> tuple[Finding, ...]:
     """One finding for each code: errors, then the diagnosis, then warnings, then the rest."""
 
     def rank(item: Finding) -> int:
-        return 1 if item.code in LIMITS else {"error": 0, "warning": 2, "info": 3}[item.severity]
+        return (
+            1 if has_tag(item, Tag.LIMIT) else {"error": 0, "warning": 2, "info": 3}[item.severity]
+        )
 
     chosen: dict[str, Finding] = {}
     weighed = (replace(f, severity="info") if f.code in ignore else f for f in findings if f)
