@@ -1,19 +1,18 @@
 """`autotune`: the steps of the method, in order."""
 
-import gc
 import os
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from loadtune.frameworks.unpacking import Request, unpacked
+from loadtune.frameworks.apply import unpacked
 from loadtune.pipeline.source import describe_work
 from loadtune.probe import reuse as saved
-from loadtune.probe.arguments import read_data
+from loadtune.probe.arguments import Data, ProbeOptions, Workload, read_data
 from loadtune.probe.bench import search
 from loadtune.probe.budget import Budget
 from loadtune.probe.costs import measure_costs
@@ -24,6 +23,7 @@ from loadtune.probe.screening import screen
 from loadtune.probe.step.restore import process_kept
 from loadtune.probe.step.threads import try_fewer_threads
 from loadtune.probe.step.training import Training
+from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import finding
 from loadtune.records.options import (
@@ -35,7 +35,7 @@ from loadtune.records.options import (
     job_length,
     worker_limit,
 )
-from loadtune.records.record import Record
+from loadtune.records.record import Record, Work
 from loadtune.result import Result
 from loadtune.search.explain.notes import in_order
 from loadtune.state.sandbox import WRITES_FILES
@@ -45,7 +45,7 @@ from loadtune.system.accelerator.gpu import open_nvml
 from loadtune.system.ranks import join_ranks
 
 # How long a rank waits for the others to call, however small the budget.
-_LEAST_PATIENCE_SECONDS = 10.0
+_LEAST_JOIN_SECONDS = 10.0
 
 
 def autotune(
@@ -98,60 +98,122 @@ def autotune(
     Raises:
         LoadtuneError: for bad input, or when the dataset or the step raises.
     """
-    allowance = Budget(check_budget(budget))
-    check_switch("distributed", distributed)
-    ranks = join_ranks(distributed, max(allowance.seconds, _LEAST_PATIENCE_SECONDS))
+    workload = Workload(
+        data=data,
+        model=model,
+        step=step,
+        train_step=train_step,
+        optimizer=optimizer,
+        restore=restore,
+        device=device,
+        epochs=epochs,
+        steps=steps,
+        try_compile=try_compile,
+    )
+    options = ProbeOptions(
+        budget=budget,
+        allow=allow,
+        ignore=ignore,
+        cache=cache,
+        distributed=distributed,
+        progress=progress,
+        max_cache=max_cache,
+        max_workers=max_workers,
+    )
+    return autotune_on(ProbeEnvironment(), workload, options, loader_arguments)
+
+
+def autotune_on(
+    environment: ProbeEnvironment,
+    workload: Workload,
+    options: ProbeOptions,
+    loader_arguments: dict[str, Any],
+) -> Result:
+    """`autotune`, on a real or a simulated machine."""
+    budget = Budget(check_budget(options.budget))
+    check_switch("distributed", options.distributed)
+    ranks = join_ranks(options.distributed, max(budget.seconds, _LEAST_JOIN_SECONDS))
     with ExitStack() as stack:
+        # From here on, an error on one rank ends the call on all. So the other checks come now.
         stack.push(lambda kind, error, trace: ranks.leave(error))
-        check_switch("try_compile", try_compile)
-        if cache is not None and not isinstance(cache, str | os.PathLike):
-            raise LoadtuneError(f"cache must be the path of a file, not {cache!r}.")
-        asked = Request(
-            data, model, step, train_step, optimizer, *job_length(epochs, steps), try_compile
-        )
+        workload = _checked(workload, options)
         collate_fn = loader_arguments.get("collate_fn")
-        asked = stack.enter_context(unpacked(asked, collate_fn, is_alone=ranks.size == 1))
-        if asked.try_compile and asked.model is None:
-            raise LoadtuneError("try_compile=True needs a model to compile. Pass model.")
-        training = Training(
-            asked.model, asked.step, train_step, asked.optimizer, restore, device, asked.before_step
-        )
-        if devices.can_pin(training.device):
-            # torch would keep all that the trials pinned locked for the rest of the job.
-            stack.callback(torch_internals.empty_host_cache)
-        if training.device.type != "cpu":
-            # The user's next loader forks, and a worker that collects a GPU tensor aborts.
-            stack.callback(gc.collect)
+        workload = stack.enter_context(unpacked(workload, collate_fn, is_only_rank=ranks.size == 1))
+        training = _training_of(workload)
+        stack.enter_context(_device_released(environment, training.device))
         stack.enter_context(process_kept(training.device))
-        given = read_data(asked.data, loader_arguments)
-        work = describe_work(
-            given.loader,
-            given.source,
-            epochs=asked.epochs,
-            steps=asked.steps,
-            model=training.name,
-            has_step=training.has_step,
-            device=str(training.device),
-            allow=allowed_levers(allow),
-            ignore=ignored_codes(ignore),
-            max_cache=cache_limit(max_cache),
-            max_workers=worker_limit(max_workers),
-            ranks=ranks.size,
-        )
-        display = Progress(progress if ranks.rank == 0 else False)
+        data = read_data(workload.data, loader_arguments)
+        work = _work_of(workload, options, data, training, ranks.size)
+        display = Progress(options.progress if ranks.rank == 0 else False)
         stack.callback(display.close)
         stack.enter_context(training.undone(guards_files=WRITES_FILES not in work.ignore))
         nvml = stack.enter_context(open_nvml(training.device))
-        probe = Probe(given, work, training, allowance, ranks, display, nvml)
+        probe = Probe(data, work, training, budget, ranks, display, nvml, environment)
         stack.callback(probe.close)
         try:
-            return Result(_tune(probe, asked.try_compile, cache), asked.owned(given.source.dataset))
+            record = _tune(probe, workload.try_compile, options.cache)
         except KeyboardInterrupt as interrupt:
             # The frames hold the workers' queues, which keep multiprocessing's helpers alive.
             traceback.clear_frames(interrupt.__traceback__)
             note = finding("interrupted", "Tuning was interrupted, and your settings stand.")
             vars(interrupt)["_loadtune_result"] = Result(probe.record(note))
             raise
+        return Result(record, workload.users_dataset(data.source.dataset))
+
+
+def _checked(workload: Workload, options: ProbeOptions) -> Workload:
+    check_switch("try_compile", workload.try_compile)
+    if options.cache is not None and not isinstance(options.cache, str | os.PathLike):
+        raise LoadtuneError(f"cache must be the path of a file, not {options.cache!r}.")
+    epochs, steps = job_length(workload.epochs, workload.steps)
+    return replace(workload, epochs=epochs, steps=steps)
+
+
+def _training_of(workload: Workload) -> Training:
+    if workload.try_compile and workload.model is None:
+        raise LoadtuneError("try_compile=True needs a model to compile. Pass model.")
+    return Training(
+        workload.model,
+        workload.step,
+        workload.train_step,
+        workload.optimizer,
+        workload.restore,
+        workload.device,
+        workload.before_step,
+    )
+
+
+def _work_of(
+    workload: Workload, options: ProbeOptions, data: Data, training: Training, ranks: int
+) -> Work:
+    return describe_work(
+        data.loader,
+        data.source,
+        epochs=workload.epochs,
+        steps=workload.steps,
+        model=training.name,
+        has_step=training.has_step,
+        device=str(training.device),
+        allow=allowed_levers(options.allow),
+        ignore=ignored_codes(options.ignore),
+        max_cache=cache_limit(options.max_cache),
+        max_workers=worker_limit(options.max_workers),
+        ranks=ranks,
+    )
+
+
+@contextmanager
+def _device_released(environment: ProbeEnvironment, device: torch.device) -> Iterator[None]:
+    """On leaving, frees the device tensors and the pinned memory that trials have left."""
+    try:
+        yield
+    finally:
+        if device.type != "cpu":
+            # The user's next loader forks, and a worker that collects a GPU tensor aborts.
+            environment.collect_garbage()
+        if devices.can_pin(device):
+            # torch would keep all that the trials pinned locked for the rest of the job.
+            torch_internals.empty_host_cache()
 
 
 def _tune(probe: Probe, try_compile: bool | None, cache: str | os.PathLike[str] | None) -> Record:

@@ -1,19 +1,26 @@
-"""The whole of `autotune` on a simulated machine. Only the clock, the screen's evidence, the
-readers and the device are stand-ins: the pipeline, trials, search and report are real."""
+"""The whole of `autotune` on a simulated machine.
+
+Only the clock, the screen, the readers and the device are stand-ins: the pipeline, trials, search
+and report are real.
+"""
 
 import contextlib
-from types import SimpleNamespace
-from unittest import mock
+import inspect
+from dataclasses import fields
 
 import torch
 
 import loadtune
+from loadtune.api import autotune_on
 from loadtune.pipeline.readers import Reader
 from loadtune.pipeline.stage import FetchedBatch
+from loadtune.probe.arguments import ProbeOptions, Workload
+from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.readers import Fetching
 from loadtune.records.record import Machine, SamplePart, Savings
 from loadtune.screen.evidence import Verdict
 from loadtune.search.model.statistics import EXCERPT_SECONDS
+from loadtune.system.clock import running_on
 from loadtune.system.process.failures import death_of
 from loadtune.system.process.workers import NOTHING, OutOfTime
 from loadtune.system.stopwatch import Cost
@@ -29,12 +36,17 @@ class SimulatedReader(Reader):
     """A trial's workers, or its loop's own reading."""
 
     def __init__(self, host, config, fetching, deadline):
-        self.host, self.config, self.fetching, self.deadline = host, config, fetching, deadline
+        self.host = host
+        self.config = config
+        self.fetching = fetching
+        self.deadline = deadline
         make = None if fetching == Fetching.BATCHES else self._excerpt
         self.loader = simulator.Loader(host, config, make)
-        self.is_ready, self.pids, self._running = self.loader.is_ready, [], False
+        self.is_ready = self.loader.is_ready
+        self.pids = []
+        self._running = False
 
-    def begin(self, feed):
+    def begin(self, requests):
         host = self.host
         host.drift()
         launching = host.world.launch * self.config.num_workers
@@ -43,7 +55,7 @@ class SimulatedReader(Reader):
             raise OutOfTime
         self._running = True
         self.loader.give_up()
-        self.loader.begin(feed)
+        self.loader.begin(requests)
 
     def take(self, seconds):
         world = self.host.world
@@ -59,10 +71,12 @@ class SimulatedReader(Reader):
         if (taken := self.loader.take(seconds + 1e-6)) is None:
             return NOTHING
         request, worker, cost = taken
-        place = "cpu" if self.host.gpu is None else "meta"
-        batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device=place)
-        batch = torch.zeros(world.shape) if world.shape else batch
-        batch = batch.pin_memory() if self.config.pin_memory else batch
+        device = "cpu" if self.host.gpu is None else "meta"
+        batch = torch.empty(world.batch_bytes, dtype=torch.uint8, device=device)
+        if world.shape:
+            batch = torch.zeros(world.shape)
+        if self.config.pin_memory:
+            batch = batch.pin_memory()
         batch.sent = self.loader.sent
         return FetchedBatch(request.number, batch, cost, None, worker)
 
@@ -73,7 +87,9 @@ class SimulatedReader(Reader):
         self.loader.close()
 
     def _excerpt(self, request):
-        host, world, costs = self.host, self.host.world, []
+        host = self.host
+        world = host.world
+        costs = []
         # Samples so light that there would be thousands of events are read a few at a time.
         share = max(1 / world.batch_size, min(0.5, 0.02 / (world.cpu + world.read)))
         while request.keys and len(costs) * share < 1:
@@ -86,7 +102,8 @@ class SimulatedReader(Reader):
 
 
 def _savings(world):
-    cpu, size = world.cpu / world.batch_size, world.batch_bytes // world.batch_size
+    cpu = world.cpu / world.batch_size
+    size = world.batch_bytes // world.batch_size
     costs = {"plain": cpu, "miss": cpu, "hit": cpu * world.uncached, "tail": cpu * world.tail}
     return Savings(sample_bytes=size, kept_bytes=size, byte_share=0.25, **costs)
 
@@ -101,83 +118,119 @@ def screen_seconds(world):
     return _SCREEN_SECONDS + _two_workers_startup(world) + reading + 4 * (world.first_use + sample)
 
 
-def _screen(host, seconds):
-    world = host.world
-    if world.plain:
-        return Verdict()
-    host.sleep(min(screen_seconds(world), seconds))
-    return Verdict(
-        sample_seconds=(world.cpu + world.read) / world.batch_size,
-        startup_seconds=_two_workers_startup(world),
-        worker_bytes=world.worker_memory,
-        savings=world.uncached and _savings(world),
-        stages=(
-            SamplePart(name="reading", seconds=world.read / world.batch_size),
-            SamplePart(name="decoding", seconds=world.cpu / world.batch_size),
-        ),
-    )
+class SimulatedScreening:
+    """A screen that takes the time of a real one, and finds no hazard."""
+
+    def __init__(self, host, seconds):
+        self._host = host
+        self._seconds = seconds
+
+    def wait(self):
+        world = self._host.world
+        if world.plain:
+            return Verdict()
+        self._host.sleep(min(screen_seconds(world), self._seconds))
+        return Verdict(
+            sample_seconds=(world.cpu + world.read) / world.batch_size,
+            startup_seconds=_two_workers_startup(world),
+            worker_bytes=world.worker_memory,
+            savings=_savings(world) if world.uncached else None,
+            stages=(
+                SamplePart(name="reading", seconds=world.read / world.batch_size),
+                SamplePart(name="decoding", seconds=world.cpu / world.batch_size),
+            ),
+        )
+
+
+class OneBusyCore:
+    """The load of a simulated trial, which no decision depends on."""
+
+    def read(self, pids, machine):
+        return 1.0, None
+
+
+class SimulatedProbeEnvironment(ProbeEnvironment):
+    """A world's machine, as `autotune` sees it."""
+
+    def __init__(self, host, host_cores):
+        self._host = host
+        self._host_cores = host_cores
+
+    def machine(self, start_method, **_):
+        world = self._host.world
+        return Machine(
+            cores=world.cores,
+            host_cores=self._host_cores,
+            start_method=start_method,
+            memory_free_bytes=world.memory,
+            torch="simulated",
+        )
+
+    def start_screen(self, source, keys, options, seconds):
+        return SimulatedScreening(self._host, seconds)
+
+    def open_reader(self, plan, fetching, sandbox, deadline, interruptible):
+        return contextlib.closing(SimulatedReader(self._host, plan.config, fetching, deadline))
+
+    def worker_gains(self, sandbox, verdict, keys, seconds):
+        """The simulator has no levers beneath the dataset."""
+        return None
+
+    def start_load(self, running=()):
+        return OneBusyCore()
+
+    def memory_bytes(self, pids):
+        return None, self._host.world.worker_memory
+
+    def accelerator(self):
+        return None if self._host.gpu is None else super().accelerator()
+
+    def collect_garbage(self):
+        """Nothing forks, so garbage does no harm."""
 
 
 def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
-    """The result, and the simulated seconds that the call took."""
+    """Runs `autotune` with these arguments. Returns its result, and the simulated seconds."""
     host = simulator.Host(world, seed, noise)
-    machine = Machine(
-        cores=world.cores,
-        host_cores=arguments.pop("host_cores", world.cores),
-        start_method="spawn" if world.boot > 0.5 else "fork",
-        memory_free_bytes=world.memory,
-        torch="simulated",
-    )
-
-    @contextlib.contextmanager
-    def reader(plan, fetching, sandbox, deadline, interruptible):
-        with contextlib.closing(SimulatedReader(host, plan.config, fetching, deadline)) as opened:
-            yield opened
-
-    def screening(source, keys, baseline, seconds):
-        return SimpleNamespace(wait=lambda: _screen(host, seconds))
+    environment = SimulatedProbeEnvironment(host, arguments.pop("host_cores", world.cores))
 
     def step(model, batch):
         if on_step is not None:
             on_step(host)
         host.step()
 
-    load = SimpleNamespace(read=lambda pids, machine: (1.0, None))
-    stand_ins = {
-        "gc.collect": lambda: 0,
-        "time.perf_counter": host.now,
-        "time.process_time": lambda: host.cpu_seconds,
-        "time.thread_time": lambda: host.cpu_seconds,
-        "loadtune.probe.screening.Screening": screening,
-        # The simulator has no levers beneath the dataset.
-        "loadtune.probe.screening._gains": lambda *_: None,
-        "loadtune.probe.probe.look_at_machine": lambda *_, **__: machine,
-        "loadtune.probe.trials.runner.trial_reader": reader,
-        "loadtune.measure.usage.Load": lambda running=(): load,
-        "loadtune.measure.usage.memory_bytes": lambda pids: (None, world.worker_memory),
-    }
-    if host.gpu is None:
-        stand_ins["loadtune.system.accelerator.devices.accelerator"] = lambda: None
-    samples = world.batches * world.batch_size
-    plain = torch.utils.data.TensorDataset(torch.zeros(1).expand(samples))
-    with contextlib.ExitStack() as stack:
-        for name, stand_in in stand_ins.items():
-            stack.enter_context(mock.patch(name, stand_in))
-        if host.gpu is not None:
-            stack.enter_context(host.gpu.installed())
-        result = loadtune.autotune(
-            plain if world.plain else Numbers(samples),
-            batch_size=world.batch_size,
-            device="cpu" if host.gpu is None else "cuda",
-            epochs=world.epochs,
-            progress=False,
-            multiprocessing_context="fork" if machine.start_method == "fork" else "spawn",
-            **{"train_step": step} | arguments,
-        )
+    given = inspect.signature(loadtune.autotune).bind(
+        _dataset(world),
+        batch_size=world.batch_size,
+        device="cpu" if host.gpu is None else "cuda",
+        epochs=world.epochs,
+        progress=False,
+        multiprocessing_context="spawn" if world.boot > 0.5 else "fork",
+        **{"train_step": step} | arguments,
+    )
+    given.apply_defaults()
+    workload = _filled(Workload, given.arguments)
+    options = _filled(ProbeOptions, given.arguments)
+    gpu = contextlib.nullcontext() if host.gpu is None else host.gpu.installed()
+    with running_on(host), gpu:
+        result = autotune_on(environment, workload, options, given.arguments["loader_arguments"])
     return result, host.now()
 
 
+def _dataset(world):
+    samples = world.batches * world.batch_size
+    if world.plain:
+        return torch.utils.data.TensorDataset(torch.zeros(1).expand(samples))
+    return Numbers(samples)
+
+
+def _filled(kind, arguments):
+    """A dataclass, made from those of `arguments` that are its fields."""
+    names = {field.name for field in fields(kind)}
+    return kind(**{name: value for name, value in arguments.items() if name in names})
+
+
 def worse_regret(world, result):
-    """Of `config` and `loader_kwargs`, against the best stock setting."""
+    """The greater regret of `config` and `loader_kwargs`, against the best stock setting."""
     configs = (result.config, loadtune.Config(**result.loader_kwargs))
     return max(simulator.regret(world, config) for config in configs)

@@ -1,9 +1,9 @@
-"""Checks what `autotune` was given, before anything is read."""
+"""What `autotune` was given, and the checks of its data that need no sample to be read."""
 
 import difflib
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from loadtune.pipeline.source import (
     length_of,
     settings_of,
 )
+from loadtune.probe.step.training import StepFunction
 from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs, whole_number
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import Finding, finding
@@ -24,6 +25,44 @@ from loadtune.system.process.workers import QuietLoader
 # The commonest in tutorials.
 ASSUMED_BATCH_SIZE = 32
 _LOADER_KEYWORDS = set(inspect.signature(QuietLoader.__init__).parameters) - {"self", "dataset"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The arguments of `autotune` that describe the job. A framework fills in those left out."""
+
+    data: Any
+    model: torch.nn.Module | None
+    step: StepFunction | None
+    train_step: StepFunction | None
+    optimizer: torch.optim.Optimizer | None
+    restore: Sequence[Any]
+    device: str | int | torch.device | None
+    epochs: int | None
+    steps: int | None
+    try_compile: bool | None
+    # What a framework does to a batch before the step.
+    before_step: Callable[[Any], Any] | None = None
+    # Maps the dataset that is read to the one that the result will be applied to, or to None.
+    users_dataset: Callable[[Any], Any] = lambda dataset: dataset
+
+    @property
+    def has_own_step(self) -> bool:
+        return self.step is not None or self.train_step is not None
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    """The arguments of `autotune` that say how to tune."""
+
+    budget: float
+    allow: str | Iterable[str]
+    ignore: str | Iterable[str]
+    cache: str | os.PathLike[str] | None
+    distributed: bool | None
+    progress: bool | None
+    max_cache: int | None
+    max_workers: int | None
 
 
 @dataclass(frozen=True)

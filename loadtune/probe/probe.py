@@ -10,6 +10,7 @@ from loadtune.probe.budget import Budget
 from loadtune.probe.progress import Progress
 from loadtune.probe.step.device_notes import device_notes
 from loadtune.probe.step.training import Training
+from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.runner import TrialRunner
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Pick, Record, Work
@@ -22,7 +23,6 @@ from loadtune.search.offline import Tuning
 from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system.accelerator import devices
 from loadtune.system.accelerator.gpu import Nvml, look_at_gpu
-from loadtune.system.machine import look_at_machine
 from loadtune.system.ranks import Ranks
 
 
@@ -37,6 +37,7 @@ class Probe:
     ranks: Ranks
     progress: Progress
     nvml: Nvml | None
+    environment: ProbeEnvironment
     # A few real batches, from when the costs are measured until the search begins.
     batches: list[Any] = field(default_factory=list)
     counter: EpochCounter | None = None
@@ -47,7 +48,7 @@ class Probe:
         source = self.data.source
         ranks = self.ranks
         gpu = look_at_gpu(training.device, self.nvml, training.gpu_bytes)
-        machine = look_at_machine(
+        machine = self.environment.machine(
             source.method, local_ranks=ranks.local_ranks, core_sharers=ranks.core_sharers, gpu=gpu
         )
         self.findings: list[Finding | None] = [*self.data.notes, *device_notes(training, gpu)]
@@ -55,7 +56,7 @@ class Probe:
             message = "Only the delivery of batches was timed. Training gains at most that much."
             self.findings.append(finding("delivery-only", message))
         baseline = self.data.baseline
-        if baseline.pin_memory and not devices.can_pin(devices.accelerator()):
+        if baseline.pin_memory and not devices.can_pin(self.environment.accelerator()):
             # torch ignores it here too.
             baseline = replace(baseline, pin_memory=False)
         job = levers.job_of(self.data.loader, source, training.device, training.device)
@@ -63,7 +64,9 @@ class Probe:
         self.space = levers.space_for(job, self.work, machine, baseline)
         all_ranks.same_levers(ranks, self.space)
         guards_files = WRITES_FILES not in self.work.ignore
-        self.runner = TrialRunner(self.data, training, self.budget, self.nvml, guards_files)
+        self.runner = TrialRunner(
+            self.data, training, self.budget, self.nvml, guards_files, self.environment
+        )
 
     def close(self) -> None:
         """Ends the readers, and lets go of batches: the search and this probe form a cycle."""

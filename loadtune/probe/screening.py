@@ -7,7 +7,6 @@ from typing import Any
 from loadtune import levers
 from loadtune.probe import all_ranks
 from loadtune.probe.probe import Probe
-from loadtune.probe.worker_gains import measure_gains
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import SPECIAL_ADVICE, Hazard
 from loadtune.records.record import WorkerGains
@@ -16,10 +15,9 @@ from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_verdict
 from loadtune.screen.readings import check_readable
-from loadtune.screen.screening import Screening, ScreenOptions
+from loadtune.screen.screening import ScreenOptions
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
-from loadtune.system.process.fork import can_isolate
 
 # Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
 _SHARE = 0.8
@@ -65,16 +63,9 @@ def screen(probe: Probe) -> Verdict:
 
 def _gains(probe: Probe, verdict: Verdict, keys: list[Any]) -> WorkerGains | None:
     """None where workers are not to be tried with levers beneath the user's code."""
-    source = probe.data.source
     ranks = probe.ranks
-    gains: WorkerGains | None = WorkerGains()
-    if verdict.stop or plain_tensors(source) is not None:
-        gains = None
-    elif verdict.forkable or (source.method != "fork" and can_isolate("fork")):
-        # Only a fork can be patched, and it stands in for workers of any kind.
-        sandbox = replace(probe.runner.sandbox, forks=True)
-        seconds = _GAINS_SHARE * probe.budget.seconds
-        gains = measure_gains(sandbox, keys, verdict.sample_seconds or 0.0, seconds)
+    seconds = _GAINS_SHARE * probe.budget.seconds
+    gains = probe.environment.worker_gains(probe.runner.sandbox, verdict, keys, seconds)
     probe.space.decode_room = min(ranks.exchange(probe.space.decode_room))
     return ranks.exchange(gains)[0]
 
@@ -92,7 +83,9 @@ def _first_verdict(probe: Probe, terms: ScreenOptions) -> tuple[list[Any], Verdi
     sampled = probe.runner.keys
     writes = (sampled.writes_to(source) or sampled.carries_over()) if sampled else None
     keys = sampled.for_screen() if sampled else []
-    verdict = Screening(source, keys, terms, _SHARE * probe.budget.seconds).wait()
+    verdict = probe.environment.start_screen(
+        source, keys, terms, _SHARE * probe.budget.seconds
+    ).wait()
     if writes is not None:
         verdict.keep_where_read(writes, terms.baseline)
     return keys, verdict

@@ -8,7 +8,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
+from loadtune.records.errors import LoadtuneError
 from loadtune.system.accelerator import devices
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -16,16 +18,46 @@ _LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)
 _COMBINED_LOADERS = tuple(f"{package}.utilities.combined_loader" for package in _PACKAGES)
 
 
-def has_train_loader(item: Any) -> bool:
-    """A LightningDataModule, or a LightningModule."""
-    return all(hasattr(type(item), name) for name in ("train_dataloader", "prepare_data", "setup"))
-
-
-def is_lightning(model: Any) -> bool:
+def is_lightning_module(model: object) -> bool:
     return hasattr(model, "training_step") and hasattr(model, "configure_optimizers")
 
 
-def device_of_fit(module: Any) -> torch.device:
+def training_step(module: Any, batch: Any) -> Any:
+    """Calls the module's `training_step`, with a batch index if it takes one."""
+    code = getattr(module.training_step, "__code__", None)
+    if code is not None and code.co_argcount == 2:
+        return module.training_step(batch)
+    return module.training_step(batch, 0)
+
+
+def prepare_for_steps(module: Any) -> list[Optimizer]:
+    """Lets `training_step` run with no Trainer, and returns the module's own optimizers."""
+    if not getattr(module, "automatic_optimization", True):
+        raise LoadtuneError(
+            "This LightningModule optimizes by hand, which needs its Trainer. Pass train_step, "
+            "with the optimizers in restore."
+        )
+    # Logging needs a Trainer.
+    for name in ("log", "log_dict"):
+        vars(module)[name] = lambda *args, **kwargs: None
+    try:
+        return _optimizers_in(module.configure_optimizers())
+    except (RuntimeError, AttributeError):
+        # It asked its Trainer for something, such as the number of steps. Plain SGD will do.
+        return []
+
+
+def _optimizers_in(item: object) -> list[Optimizer]:
+    if isinstance(item, Optimizer):
+        return [item]
+    if isinstance(item, dict):
+        item = list(item.values())
+    if isinstance(item, list | tuple):
+        return [optimizer for part in item for optimizer in _optimizers_in(part)]
+    return []
+
+
+def device_of_fit(module: torch.nn.Module) -> torch.device:
     """Where a Trainer will put a module, which stays on the CPU until `fit`."""
     if (trainer := vars(module).get("_trainer")) is not None:
         return trainer.strategy.root_device
@@ -34,7 +66,7 @@ def device_of_fit(module: Any) -> torch.device:
     return devices.usable_device()
 
 
-def move(module: Any, optimizers: Iterable[Any], device: torch.device) -> None:
+def move(module: torch.nn.Module, optimizers: Iterable[Optimizer], device: torch.device) -> None:
     """Moves a module that is on the CPU and its optimizers' state, as `fit` does."""
     if device != devices.CPU and all(parameter.is_cpu for parameter in module.parameters()):
         module.to(device)
@@ -46,26 +78,26 @@ class Progress(NamedTuple):
     """How far a Trainer has come in its epoch."""
 
     has_begun: bool
-    # By `limit_train_batches` or by another loader's end, this may come before a loader's own.
+    # `limit_train_batches`, or another loader's end, may end the epoch before a loader does.
     has_ended: bool
     # Whether it has fetched a batch ahead, as it does where a loader has no length.
     holds_a_batch: bool
 
 
 def progress() -> Progress | None:
-    """Of the Trainer that is asking its training loaders for their states, if any."""
+    """The progress of the Trainer that is asking its training loaders for their states, if any."""
     trainer = calling_trainer()
     if trainer is None or not _frames_in(_COMBINED_LOADERS):
         return None
     batches = trainer.fit_loop.epoch_loop.batch_progress
-    had = batches.current.ready
-    has_ended = had >= trainer.num_training_batches or (had > 0 and batches.is_last_batch)
+    fetched = batches.current.ready
+    has_ended = fetched >= trainer.num_training_batches or (fetched > 0 and batches.is_last_batch)
     holds_a_batch = bool(getattr(trainer.fit_loop._data_fetcher, "batches", None))
-    return Progress(had > 0, has_ended, holds_a_batch)
+    return Progress(fetched > 0, has_ended, holds_a_batch)
 
 
 def calling_trainer() -> Any:
-    """None unless this call comes from a Lightning Trainer's loops."""
+    """The Trainer whose loops this call comes from, or None."""
     for frame in _frames_in(_LOOPS):
         if (trainer := getattr(frame.f_locals.get("self"), "trainer", None)) is not None:
             return trainer

@@ -34,11 +34,11 @@ if __name__ == "__main__":
     seen["gradient"] = model.module[1].weight.grad.tolist(), model.module[0].weight.grad.tolist()
     seen["failure"] = outcome(FailsAt(3 if rank else -1, KeyError("bad"), length=8))
     seen["bad input"] = outcome([] if rank == 0 else [1])
-    loadtune.api._LEAST_PATIENCE_SECONDS = 1.0
+    loadtune.api._LEAST_JOIN_SECONDS = 1.0
     if rank == 0:
         seen["alone"] = outcome([1], budget=1)
         seen["on purpose"] = outcome(Numbers(4), model=model, step=step, distributed=False)
-    loadtune.api._LEAST_PATIENCE_SECONDS = 10.0
+    loadtune.api._LEAST_JOIN_SECONDS = 10.0
     distributed.barrier()
     seen["afterwards"] = outcome(Numbers(4))
 

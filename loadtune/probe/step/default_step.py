@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from loadtune.pipeline.nested import parts_of, tensors_in
+from loadtune.pipeline.nested import tensors_in
 from loadtune.records.errors import LoadtuneError
 from loadtune.state.summary import shapes_of
+from loadtune.system import lightning
 from loadtune.system.frameworks import is_from
-from loadtune.system.lightning import is_lightning
 
 HOW_TO_WRITE_STEP = """Pass a step that returns the loss:
 
@@ -23,9 +23,8 @@ HOW_TO_WRITE_STEP = """Pass a step that returns the loss:
 
 
 def default_step(model: Any, batch: Any) -> Any:
-    if is_lightning(model):
-        code = getattr(model.training_step, "__code__", None)
-        return model.training_step(*((batch,) if code and code.co_argcount == 2 else (batch, 0)))
+    if lightning.is_lightning_module(model):
+        return lightning.training_step(model, batch)
     if isinstance(batch, Mapping):
         taken = columns_taken(model) or batch
         output = model(**{name: batch[name] for name in batch if name in taken} or batch)
@@ -70,26 +69,3 @@ def carried_loss(output: Any) -> torch.Tensor | None:
         return output
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     return loss if isinstance(loss, torch.Tensor) else None
-
-
-def prepare_lightning(model: Any) -> list[torch.optim.Optimizer]:
-    """Lets `training_step` run with no Trainer, and returns the module's own optimizers."""
-    if not getattr(model, "automatic_optimization", True):
-        raise LoadtuneError(
-            "This LightningModule optimizes by hand, which needs its Trainer. Pass train_step, "
-            "with the optimizers in restore."
-        )
-    # Logging needs one.
-    vars(model).update(dict.fromkeys(("log", "log_dict"), lambda *args, **kwargs: None))
-    try:
-        return _optimizers_in(model.configure_optimizers())
-    except (RuntimeError, AttributeError):
-        # It asked its Trainer for something, such as the number of steps. Plain SGD will do.
-        return []
-
-
-def _optimizers_in(item: Any) -> list[torch.optim.Optimizer]:
-    if isinstance(item, torch.optim.Optimizer):
-        return [item]
-    parts = parts_of(item) if isinstance(item, dict | list | tuple) else ()
-    return [optimizer for _, part in parts for optimizer in _optimizers_in(part)]

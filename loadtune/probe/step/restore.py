@@ -29,6 +29,13 @@ def keep_reached(snapshot: Snapshot, roots: Mapping[str, Any]) -> tuple[Graph, i
     return graph, on_gpu
 
 
+def keep_attributes(snapshot: Snapshot, owner: object) -> None:
+    """Saves the attributes of `owner`, only one level deep: any may be a whole dataset."""
+    for item in (vars(owner), *vars(owner).values()):
+        if isinstance(item, dict | list | set):
+            snapshot.keep(item)
+
+
 def keep_state_dict(snapshot: Snapshot, item: Any) -> None:
     """For state that only the object's own methods can reach."""
     if not isinstance(item, torch.nn.Module | torch.optim.Optimizer):

@@ -24,11 +24,10 @@ from loadtune.system import lightning, torch_internals
 from loadtune.system.accelerator import devices
 from loadtune.system.accelerator.devices import parse_device
 from loadtune.system.launchers import in_process_group
-from loadtune.system.lightning import is_lightning
 from loadtune.system.model.step_threads import runs_step_of
 from loadtune.system.snapshot import Snapshot
 
-Step = Callable[[Any, Any], Any]
+StepFunction = Callable[[Any, Any], Any]
 
 # Small enough that the probe's weights stay in their usual range.
 _LEARNING_RATE = 1e-4
@@ -44,8 +43,8 @@ class Training:
     def __init__(
         self,
         model: Any,
-        step: Step | None,
-        train_step: Step | None,
+        step: StepFunction | None,
+        train_step: StepFunction | None,
         optimizer: Any,
         restore: Any,
         device: Any,
@@ -59,7 +58,9 @@ class Training:
         self._train_step = train_step
         self._before_step = before_step
         self.has_step = model is not None or train_step is not None
-        self._runs_training_step = is_lightning(model) and step is None and train_step is None
+        self._runs_training_step = (
+            lightning.is_lightning_module(model) and step is None and train_step is None
+        )
         self.device = self._usual_device() if device is None else parse_device(device)
         self._parameters = [p for p in _tensors(model) if p.requires_grad and p.is_leaf]
         held = (
@@ -164,7 +165,7 @@ class Training:
                 raise
             if self._schedules.rewind():
                 return self.train(batch)
-            own = self._train_step or self._step or is_lightning(self.model)
+            own = self._train_step or self._step or lightning.is_lightning_module(self.model)
             fix = "Fix that and tune again." if own else default_step.HOW_TO_WRITE_STEP
             raise StepError(
                 f"The {'step' if own else 'model'} raised {describe_error(error)}, on a batch of "
@@ -256,7 +257,7 @@ class Training:
             model.train()
         if self._runs_training_step:
             lightning.move(model, self._optimizers, self.device)
-            own = default_step.prepare_lightning(model)
+            own = lightning.prepare_for_steps(model)
             self._optimizers = self._optimizers or own
             keep_reached(self._snapshot, {"optimizer": own})
         for module in model.modules():

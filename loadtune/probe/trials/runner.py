@@ -20,9 +20,10 @@ from loadtune.pipeline.transport import GRACE_SECONDS, Timeouts
 from loadtune.probe.arguments import Data, no_batch_error
 from loadtune.probe.budget import Budget
 from loadtune.probe.step.training import StepError, Training
+from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.epoch import BatchFailed, Rules, TrialEpoch, good_batches, pipeline_on
 from loadtune.probe.trials.lock_step import LockStep
-from loadtune.probe.trials.readers import Fetching, trial_reader
+from loadtune.probe.trials.readers import Fetching
 from loadtune.probe.trials.sampling import SampleReaders
 from loadtune.records.config import Config, changes_step, is_rewired, readers
 from loadtune.records.errors import LoadtuneError, describe_error
@@ -59,12 +60,19 @@ class TrialRunner:
     """Reads nothing until the screen has given it a `verdict`."""
 
     def __init__(
-        self, data: Data, training: Training, budget: Budget, nvml: Nvml | None, guards_files: bool
+        self,
+        data: Data,
+        training: Training,
+        budget: Budget,
+        nvml: Nvml | None,
+        guards_files: bool,
+        environment: ProbeEnvironment,
     ) -> None:
         self._source = data.source
         self._training = training
         self._budget = budget
         self._nvml = nvml
+        self._environment = environment
         self.keys = None if data.source.iterable else TrialKeys(data.loader, guards_files)
         self._guards_files = guards_files
         # Set once a copy has been stopped from changing a file. No more trials are run.
@@ -76,7 +84,7 @@ class TrialRunner:
         self.gains: WorkerGains | None = None
         self._holdings = LoaderResources(is_trial=True)
         self._stream = CopyStream(training.device)
-        self._samplers = SampleReaders()
+        self._samplers = SampleReaders(environment)
 
     @property
     def sandbox(self) -> Sandbox:
@@ -178,7 +186,9 @@ class TrialRunner:
         self, config: Config, fetching: Fetching, interruptible: bool = False
     ) -> AbstractContextManager[Reader]:
         deadline = self._budget.deadline
-        return trial_reader(self._plan(config), fetching, self.sandbox, deadline, interruptible)
+        return self._environment.open_reader(
+            self._plan(config), fetching, self.sandbox, deadline, interruptible
+        )
 
     def _lost(self, config: Config, error: Exception) -> Trial:
         """The trial that `error` ended. Raises if it would end training under any settings."""
@@ -263,7 +273,7 @@ class TrialRunner:
         sharing = list[tuple[TrialEpoch, Trial]]()
         while wants_another():
             with self._reader(config, Fetching.BATCHES, slow) as reader:
-                load = usage.Load()
+                load = self._environment.start_load()
                 own = list[TrialEpoch]()
                 while not own or (keeps_readers and wants_another()):
                     length = _warm_length(parts, work.batches)
@@ -341,7 +351,7 @@ class TrialRunner:
         """Ends at the first trouble, which a trial of their own will then meet and name."""
         for config in configs:
             began = perf_counter()
-            load = usage.Load(reader.pids)
+            load = self._environment.start_load(reader.pids)
             try:
                 last = self._epoch(config, reader, model, [last])
             except Exception:
@@ -376,7 +386,7 @@ class TrialRunner:
         if isinstance(reader, LockStep):
             cpu = sum(t.cost.cpu + t.step_cpu for window in windows for t in window.timings)
             spent = cpu / sum(window.seconds for window in windows)
-        memory, worker_memory = usage.memory_bytes(reader.pids)
+        memory, worker_memory = self._environment.memory_bytes(reader.pids)
         # The first of many very short epochs pays for warming up.
         typical = epochs[-1] if len(epochs) > 2 and not self.verdict.caches else epochs[0]
         typical = epochs[-1] if model.parts(typical.window.config).hits else typical

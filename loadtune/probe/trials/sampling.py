@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager, ExitStack
 from statistics import fmean
 from typing import Any
 
-from loadtune.measure import usage
 from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.transport import Timeouts
+from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.epoch import good_batches, pipeline_on
 from loadtune.records.record import Trial
 from loadtune.search.model.statistics import WITH_STOPPING
@@ -19,7 +19,8 @@ from loadtune.system.stopwatch import Cost
 class SampleReaders:
     """One pool serves every count up to its size: the rest of its workers are given no keys."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: ProbeEnvironment) -> None:
+        self._environment = environment
         self._stack = ExitStack()
         self._size = 0
 
@@ -53,7 +54,7 @@ class SampleReaders:
             steady_seconds=fmean(cost.seconds for cost in costs) / workers,
             batch_cpu_seconds=fmean(cost.cpu for cost in costs),
             batch_wait_seconds=fmean(cost.waiting for cost in costs),
-            worker_bytes=usage.memory_bytes(self._reader.pids[:1])[1],
+            worker_bytes=self._environment.memory_bytes(self._reader.pids[:1])[1],
         )
 
     def close(self) -> None:

@@ -11,16 +11,19 @@ from loadtune import kernels
 from loadtune.cache.decoding import DecodeCache
 from loadtune.pipeline.source import Source
 from loadtune.records.record import WorkerGains
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import ConnectionUsed, Sandbox, TaskError
 from loadtune.system.clock import perf_counter, thread_time
 from loadtune.system.process.failures import ReaderLost
+from loadtune.system.process.fork import can_isolate
 from loadtune.system.process.workers import OutOfTime
 from loadtune.system.rng import seed_rngs
 
-# Rules of thumb. No quicker sample has a library call that is worth replacing. Each pass over the
-# samples takes about the second figure, and they are all to fit in the share of the time given.
+# Rule of thumb: no quicker sample has a library call that is worth replacing.
 _LEAST_SAMPLE_SECONDS = 1e-4
+# Rules of thumb: the length of one pass over the samples, and how many must fit in the time given.
 _PASS_SECONDS = 0.05
 _MOST_SAMPLES = 16
 _PASSES = 5
@@ -29,26 +32,37 @@ _STORE_BYTES = 2**30
 
 
 def measure_gains(
-    sandbox: Sandbox, keys: Sequence[Any], sample_seconds: float, seconds: float
-) -> WorkerGains:
-    """All zeros where there is nothing to gain, or no answer within `seconds`."""
-    if not _LEAST_SAMPLE_SECONDS < sample_seconds < seconds / _PASSES:
+    sandbox: Sandbox, verdict: Verdict, keys: Sequence[Any], seconds: float
+) -> WorkerGains | None:
+    """What the levers in workers would save on each sample, or None if they are not to be tried.
+
+    It is all zeros where there is nothing to gain, or no answer within `seconds`.
+    """
+    source = sandbox.source
+    if verdict.stop or plain_tensors(source) is not None:
+        return None
+    # Only a fork can be patched, and it stands in for workers of any kind.
+    can_fork = verdict.forkable or (source.method != "fork" and can_isolate("fork"))
+    sample_seconds = verdict.sample_seconds or 0.0
+    if not (can_fork and _LEAST_SAMPLE_SECONDS < sample_seconds < seconds / _PASSES):
         return WorkerGains()
     count = max(1, min(_MOST_SAMPLES, int(_PASS_SECONDS / sample_seconds)))
-    count = min(count, len(keys) or count)
+    if keys:
+        count = min(count, len(keys))
+    fork = replace(sandbox, forks=True)
     with suppress(OutOfTime, ReaderLost, ConnectionUsed, TaskError, WriteStopped):
-        return sandbox.run(partial(_measure, keys, count), perf_counter() + 2 * seconds)
+        return fork.run(partial(_measure, keys, count), perf_counter() + 2 * seconds)
     return WorkerGains()
 
 
 def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
-    read_all = partial(_seconds_for_each, partial(_samples, source, keys, count))
+    time_a_pass = partial(_seconds_for_each, partial(_samples, source, keys, count))
     # The first pass pays for imports and connections, and shows which kernels are called.
     kernels.install()
-    if read_all() < _LEAST_SAMPLE_SECONDS:
-        # It only waits.
+    if time_a_pass() < _LEAST_SAMPLE_SECONDS:
+        # The dataset only waits.
         return WorkerGains()
-    plain = read_all()
+    plain = time_a_pass()
     began = thread_time()
     called = tuple(sorted(kernels.called()))
     kernels.prepare(called)
@@ -56,8 +70,8 @@ def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
     faster = plain
     if called:
         # A kernel's first calls are made twice, to compare them.
-        read_all()
-        faster = min(plain, read_all())
+        time_a_pass()
+        faster = min(plain, time_a_pass())
     gains = WorkerGains(
         plain=plain, kernels_save=plain - faster, compiling=compiling, kernels=called
     )
@@ -65,11 +79,12 @@ def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
     if cache is None:
         return gains
     cache.install()
-    miss = read_all()
+    miss = time_a_pass()
     cache.batch_made()
-    if not (stored := cache.usage().admitted_bytes):
+    stored = cache.usage().admitted_bytes
+    if not stored:
         return gains
-    hit = read_all()
+    hit = time_a_pass()
     storing = max(0.0, miss - faster)
     hit_saves = max(0.0, faster - hit)
     return replace(gains, storing=storing, hit_saves=hit_saves, decoded_bytes=stored // count)
