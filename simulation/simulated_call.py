@@ -18,7 +18,7 @@ from loadtune.probe.arguments import ProbeOptions, Workload
 from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.readers import Fetching
 from loadtune.records.record import Machine, SamplePart, Savings
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.evidence import DatasetCosts, Verdict
 from loadtune.search.model.statistics import EXCERPT_SECONDS
 from loadtune.system.clock import running_on
 from loadtune.system.process.failures import death_of
@@ -130,16 +130,16 @@ class SimulatedScreening:
         if world.plain:
             return Verdict()
         self._host.sleep(min(screen_seconds(world), self._seconds))
-        return Verdict(
+        costs = DatasetCosts(
             sample_seconds=(world.cpu + world.read) / world.batch_size,
             startup_seconds=_two_workers_startup(world),
             worker_bytes=world.worker_memory,
-            savings=_savings(world) if world.uncached else None,
             stages=(
                 SamplePart(name="reading", seconds=world.read / world.batch_size),
                 SamplePart(name="decoding", seconds=world.cpu / world.batch_size),
             ),
         )
+        return Verdict(costs=costs, savings=_savings(world) if world.uncached else None)
 
 
 class OneBusyCore:

@@ -45,7 +45,7 @@ def joint_verdict(ranks: Ranks, verdict: Verdict) -> Verdict:
     """A hazard on any rank holds for all. How to read stays each rank's own matter."""
     verdicts = ranks.exchange(verdict)
     return replace(
-        max(verdicts, key=lambda v: v.sample_seconds or 0.0),
+        max(verdicts, key=lambda v: v.costs.sample_seconds or 0.0),
         hazards=[hazard for v in verdicts for hazard in v.hazards],
         notes=[note for v in verdicts for note in v.notes],
         stop=next((v.stop for v in verdicts if v.stop), None),

@@ -144,7 +144,7 @@ def _costs(probe: Probe) -> Costs:
     costs = [fetched.cost for fetched in (ready[1:] or ready)]
     cpu = fmean(cost.cpu for cost in costs)
     wait = fmean(cost.waiting for cost in costs)
-    startup = probe.runner.verdict.startup_seconds
+    startup = probe.runner.verdict.costs.startup_seconds
     return Costs(batch_cpu=cpu, batch_wait=wait, startup=startup, **figures)
 
 

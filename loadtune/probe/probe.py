@@ -114,6 +114,6 @@ class Probe:
             compilation=tuning.model.compilation if tuning else None,
             layout=space.layout,
             savings=space.savings,
-            stages=scaled_to(self.runner.verdict.stages, costs, space.work),
+            stages=scaled_to(self.runner.verdict.costs.stages, costs, space.work),
             seconds=self.budget.elapsed(),
         )

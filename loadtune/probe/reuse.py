@@ -25,7 +25,7 @@ def cache_key(
     parts = {
         "method": _METHOD,
         "dataset": (work.dataset, work.samples),
-        "sample": verdict.outline,
+        "sample": verdict.traits.outline,
         "batches": (work.batch_size, work.epoch_batches),
         "step": step,
         "baseline": space.baseline,

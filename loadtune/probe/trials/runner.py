@@ -99,7 +99,9 @@ class TrialRunner:
     def fetching(self) -> Fetching:
         """An excerpt of a light batch is all of it. Reading in chunks pays only for a heavy one."""
         source = self._source
-        heavy = (self.verdict.sample_seconds or 0.0) * (source.batch_size or 1) > EXCERPT_SECONDS
+        heavy = (self.verdict.costs.sample_seconds or 0.0) * (
+            source.batch_size or 1
+        ) > EXCERPT_SECONDS
         has_parts = source.batched and source.batch_size != 1 and plain_tensors(source) is None
         pays = self.allows_excerpts and has_parts and (heavy or source.reads_one_by_one)
         return Fetching.EXCERPTS if pays else Fetching.BATCHES
@@ -132,7 +134,7 @@ class TrialRunner:
         costs = model.costs
         if source.iterable or not source.batched:
             return False
-        by_key = (self.verdict.sample_seconds or math.inf) * (source.batch_size or 1)
+        by_key = (self.verdict.costs.sample_seconds or math.inf) * (source.batch_size or 1)
         return source.reads_one_by_one or by_key < 2 * (costs.batch_cpu + costs.batch_wait)
 
     def sample(self, workers: int, model: CostModel) -> Trial:
@@ -243,7 +245,7 @@ class TrialRunner:
             return True
         fits = (work.batch_bytes or 0) * work.batches < (model.machine.memory_free_bytes or 0)
         keeps_readers = config.persistent_workers or not config.num_workers
-        return fits and (verdict.storage_warms or (verdict.caches and keeps_readers))
+        return fits and (verdict.traits.storage_warms or (verdict.traits.caches and keeps_readers))
 
     def _run(
         self, config: Config, others: list[Config], model: CostModel
@@ -254,7 +256,7 @@ class TrialRunner:
         keys = self.keys
         parts = model.parts(config)
         keeps_readers = config.persistent_workers or not config.num_workers
-        fresh = keys is not None and keys.fresh and self.verdict.storage_warms
+        fresh = keys is not None and keys.fresh and self.verdict.traits.storage_warms
         slow = model.costs.batch_cpu + model.costs.batch_wait > _SLOW_BATCH_SECONDS
         began = perf_counter()
         seconds = list[float]()
@@ -388,7 +390,7 @@ class TrialRunner:
             spent = cpu / sum(window.seconds for window in windows)
         memory, worker_memory = self._environment.memory_bytes(reader.pids)
         # The first of many very short epochs pays for warming up.
-        typical = epochs[-1] if len(epochs) > 2 and not self.verdict.caches else epochs[0]
+        typical = epochs[-1] if len(epochs) > 2 and not self.verdict.traits.caches else epochs[0]
         typical = epochs[-1] if model.parts(typical.window.config).hits else typical
         seen_all = 0 < workers <= len(windows[0].timings)
         return replace(

@@ -43,7 +43,7 @@ def measure_gains(
         return None
     # Only a fork can be patched, and it stands in for workers of any kind.
     can_fork = verdict.forkable or (source.method != "fork" and can_isolate("fork"))
-    sample_seconds = verdict.sample_seconds or 0.0
+    sample_seconds = verdict.costs.sample_seconds or 0.0
     if not (can_fork and _LEAST_SAMPLE_SECONDS < sample_seconds < seconds / _PASSES):
         return WorkerGains()
     count = max(1, min(_MOST_SAMPLES, int(_PASS_SECONDS / sample_seconds)))
