@@ -37,7 +37,7 @@ def _templates() -> jinja2.Environment:
         run_wording=run_wording,
         trial_table=trial_table,
         units=units,
-        verdict=verdict,
+        run_verdict=verdict,
         wording=wording,
     )
     return environment
