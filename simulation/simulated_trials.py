@@ -58,7 +58,7 @@ def space_for(world, baseline=None, also=()):
     # The screen measures a worker's memory before any trial.
     offered = frozenset({"num_workers", "prefetch_factor", *also})
     space = Space(work, machine, baseline or Config(), LEVERS, offered)
-    space.measured_worker_bytes = world.worker_memory
+    space.update_facts(worker_bytes=world.worker_memory)
     return space
 
 

@@ -21,7 +21,7 @@ def space_of(world, own, **work):
     work = {"epoch_batches": world.batches, "epochs": world.epochs, **work}
     work = Work(dataset="", has_step=True, batch_bytes=world.batch_bytes, **work)
     space = Space(work, machine, own, levers.LEVERS, frozenset({"num_workers", "prefetch_factor"}))
-    space.measured_worker_bytes = world.worker_memory
+    space.update_facts(worker_bytes=world.worker_memory)
     return space
 
 

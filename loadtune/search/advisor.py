@@ -88,7 +88,7 @@ class Advisor:
         if not ranking:
             return near_best(untried, model.predict, self._first_tie)[0] if untried else None
         best = model.measured(ranking[0])
-        hopeful = [config for config in untried if model.hope(config) < best / (1 + TIE)]
+        hopeful = [config for config in untried if model.best_case(config) < best / (1 + TIE)]
         if hopeful:
             return near_best(hopeful, model.predict, TIE / 2)[0]
         leader = near_best(ranking, model.measured, self.tie)[0]

@@ -9,15 +9,17 @@ from loadtune.records.findings import Finding
 from loadtune.records.projection import BatchCosts
 
 if TYPE_CHECKING:
+    # The space and the model each call the levers and pass themselves, so the types refer to
+    # each other. At run time the imports go one way: model, space, lever.
     from loadtune.search.model.cost_model import CostModel
     from loadtune.search.space import Space
 
 
 class SearchLever:
-    """One `Config` field. Most methods that take settings are called only where it is on."""
+    """One `Config` field. Most methods that take a config are called only where it is on."""
 
     field: str
-    # How far apart it puts two settings, in doublings of the reader count.
+    # How far apart it puts two configs, in doublings of the reader count.
     distance = 0.0
     # The values of `Trial.cause` that it is to blame for.
     failures: tuple[str, ...] = ()
@@ -27,13 +29,21 @@ class SearchLever:
     hint = ""
     # Whether all of its gain comes after the first epoch.
     needs_epochs = False
+    # For a slow `predict`: the only fields that it reads. The model then reuses its answers.
+    predicts_from: tuple[str, ...] = ()
 
     def values(self, base: Config, space: "Space") -> Iterable[Any]:
-        """Those worth adding to `base`, in which the levers before this one are set."""
+        """The values worth adding to `base`, in which the levers before this one are set."""
         return (True,)
 
+    def variants(self, base: Config, space: "Space") -> list[Config]:
+        return [replace(base, **{self.field: value}) for value in self.values(base, space)]
+
     def may_be_as_in(self, config: Config, space: "Space") -> bool:
-        """False where `config` would take from the user something that they asked for."""
+        """Whether `config` may be a candidate, with this lever on or off as it is there.
+
+        It may not if it would take from the user something that they asked for.
+        """
         return True
 
     def objection(self, config: Config, space: "Space", headroom: float) -> Finding | None:
@@ -44,7 +54,7 @@ class SearchLever:
         return True
 
     def predict(self, parts: BatchCosts, config: Config, model: "CostModel") -> BatchCosts:
-        """What it makes of `parts`, which are as the levers before this one left them."""
+        """A batch's costs with this lever on. `parts` are as the levers before it left them."""
         raise NotImplementedError
 
     def is_predictable(self, model: "CostModel") -> bool:
@@ -52,8 +62,5 @@ class SearchLever:
         return True
 
     def last_word(self, config: Config, model: "CostModel") -> Finding | None:
-        """The diagnosis, if it leaves the loader nothing to gain."""
+        """The diagnosis to give, if this lever leaves the loader nothing more to gain."""
         return None
-
-    def variants(self, base: Config, space: "Space") -> list[Config]:
-        return [replace(base, **{self.field: value}) for value in self.values(base, space)]

@@ -211,7 +211,7 @@ class Controller:
             if is_fed and batches_in_flight(config) > batches_in_flight(current):
                 return False
             drops_workers = current.num_workers and not config.num_workers
-            loses_levers = drops_workers and self.space.workers_are_faster
+            loses_levers = drops_workers and self.space.facts.workers_are_faster
             if loses_levers and model.predict(config) * _LOST_WITH_WORKERS > best:
                 return False
             return config in model.trials or (self._pinned(config) == config and affordable(config))

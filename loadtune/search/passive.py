@@ -131,7 +131,7 @@ class _WatchedModel(CostModel):
         if config.num_workers <= own.num_workers:
             # How well fewer would hide a few slow batches, only running them could tell.
             is_needed = self._space.objection(own) is not None
-            return is_needed or config.num_workers == own.num_workers or not self.tail[0]
+            return is_needed or config.num_workers == own.num_workers or not self.spread.slow_share
         full = min(self.costs.batch_wait, self.trials[own][0].steady_seconds or 0.0)
         usual = max(self.measured(own), self._as_read(own))
         return self._as_read(config, full) < (1 + _NOISE) * usual
@@ -145,7 +145,7 @@ class _WatchedModel(CostModel):
             first_use = self._reading.first_use * max(1.0, parts.readers / self.machine.cores)
             paid = "startup" if parts.readers else "setup"
             parts = parts._replace(**{paid: getattr(parts, paid) + first_use})
-            luck = _UNLUCKY if parts.readers and self.tail[0] else 1.0
+            luck = _UNLUCKY if parts.readers and self.spread.slow_share else 1.0
             storage = max(parts.storage, storage_pace)
             send = max(parts.send, self._reading.send) if parts.readers else 0.0
             parts = parts._replace(storage=storage, send=send)

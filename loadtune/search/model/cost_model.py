@@ -1,10 +1,10 @@
-"""Predicts a configuration's time from the costs of its parts, and learns from each trial."""
+"""Predicts a config's time from the costs of its parts, and learns from each trial."""
 
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from loadtune.records.config import Config, changes_step, is_rewired, kind_of, readers, sort_of
 from loadtune.records.projection import (
@@ -16,7 +16,9 @@ from loadtune.records.projection import (
     with_gpu_time,
 )
 from loadtune.records.record import Compilation, Costs, Layout, Savings, Trial, WorkerGains
+from loadtune.search.lever import SearchLever
 from loadtune.search.model import observations
+from loadtune.search.model.observations import BatchSpread
 from loadtune.search.model.statistics import EXCERPT_SECONDS, SHORTEST_WINDOW_SECONDS
 from loadtune.search.space import Space
 
@@ -26,54 +28,95 @@ _UNTRIED_HOPE = 0.85
 _HOST_AHEAD = 0.8
 # Rule of thumb: beyond noise, so it is the readers' doing and says nothing of the step alone.
 _SLOWED_STEP = 1.6
-# Clear of one thread's noise.
+# A step that uses more cores than this has several threads. It is clear of one thread's noise.
 _THREADED_STEP_CORES = 1.2
+# Rule of thumb: with this share of the cores in use, whatever else runs competes for them.
+FULL_CORES = 0.75
+
+
+class _Prediction(NamedTuple):
+    """Whole-job seconds for an untried config."""
+
+    likeliest: float
+    best_case: float
+
+
+@dataclass
+class _Memo:
+    """What has been worked out from the present costs and trials."""
+
+    parts: dict[Config, BatchCosts] = field(default_factory=dict)
+    # By lever, the parts that it was given, and the values of its `predicts_from`.
+    effects: dict[tuple[object, ...], BatchCosts] = field(default_factory=dict)
+    # By config, and whether the model was contradicted.
+    predictions: dict[tuple[Config, bool], _Prediction] = field(default_factory=dict)
 
 
 class CostModel:
-    """Trials on whole batches correct its answers. Those on samples only correct its costs."""
+    """Predicts the whole job's seconds under any config.
+
+    Trials on whole batches correct its answers. Trials on samples only correct its costs.
+    """
 
     def __init__(self, costs: Costs, space: Space, compilation: Compilation | None = None) -> None:
+        self.costs = costs
+        # These stay as they are now, since the trials are scored for them.
         self.work = space.work
         self.machine = space.machine
         self._space = space
         self.compilation = compilation
-        self.cache_sharers = space.cache_sharers
         self.trials: dict[Config, list[Trial]] = {}
         self.sampled: list[Trial] = []
-        self.tail = (0.0, 0.0)
-        self.uneven = False
-        # Set while trials show what it cannot explain.
+        self.spread = BatchSpread()
+        # Set while trials show what the model cannot explain.
         self.is_contradicted = False
+        # Timings of the step with cores to spare.
         self._steps: list[float] = []
+        # For each tried config, the log of its measured time over its structural one.
         self._errors: dict[Config, float] = {}
-        self.set_costs(costs)
+        self._memo = _Memo()
+
+    @property
+    def memo(self) -> dict[Any, Any]:
+        return self._memo.effects
+
+    @property
+    def tail(self) -> tuple[float, float]:
+        return self.spread.slow_share, self.spread.slow_seconds
+
+    @property
+    def uneven(self) -> bool:
+        return self.spread.is_uneven
 
     @property
     def savings(self) -> Savings:
-        return self._space.savings or Savings()
+        return self._space.facts.savings or Savings()
 
     @property
     def gains(self) -> WorkerGains:
-        return self._space.gains or WorkerGains()
+        return self._space.facts.gains or WorkerGains()
 
     @property
     def layout(self) -> Layout | None:
-        return self._space.layout
+        return self._space.facts.layout
+
+    @property
+    def cache_sharers(self) -> int:
+        return self._space.room.cache_sharers
 
     @property
     def step_is_threaded(self) -> bool:
-        """Such a step can slow severalfold beside workers, which only a trial shows."""
+        """Whether the step uses several CPU threads. It can then slow severalfold beside workers,
+        which only a trial shows."""
         return self.costs.step_cores > _THREADED_STEP_CORES
 
     @property
     def step_fills_cores(self) -> bool:
-        return self.step_is_threaded and self.costs.step_cores > 0.75 * self.machine.cores
+        return self.step_is_threaded and self.costs.step_cores > FULL_CORES * self.machine.cores
 
     def set_costs(self, costs: Costs) -> None:
         self.costs = costs
-        # What has been worked out from the present costs and trials. Levers may use it too.
-        self.memo: dict[Any, Any] = {}
+        self._memo = _Memo()
 
     def learn(self, trial: Trial) -> None:
         if trial.phase == "sample" and not trial.error:
@@ -82,11 +125,11 @@ class CostModel:
             return
         else:
             self._learn_whole_batches(trial)
-        self.set_costs(self.costs)
+        self._memo = _Memo()
         self._errors = {c: math.log(self.measured(c) / self.structural(c)) for c in self.trials}
 
     def trials_of(self, kind: str | None) -> list[Trial]:
-        """Those that show what the user's own code costs."""
+        """The trials with this kind of reader in which the user's own code made the samples."""
         alike = (c for c in self.trials if kind_of(c) == kind and not is_rewired(c))
         return [trial for config in alike for trial in self.trials[config]]
 
@@ -95,83 +138,98 @@ class CostModel:
         return with_gpu_time(trial, self.work, self.costs, step, self.parts(trial.config).sent)
 
     def measured(self, config: Config) -> float:
+        """The median whole-job seconds of a tried config."""
         return statistics.median(trial.job_seconds or 0.0 for trial in self.trials[config])
 
     def predict(self, config: Config) -> float:
-        """Whole-job seconds: the structure's answer, corrected by its errors on nearby trials."""
-        return self.measured(config) if config in self.trials else self._prediction(config)[0]
+        """Whole-job seconds: as measured, or else structural and corrected by nearby trials."""
+        if config in self.trials:
+            return self.measured(config)
+        return self._prediction(config).likeliest
 
-    def hope(self, config: Config) -> float:
-        """The best that an untried configuration could plausibly do."""
-        return self._prediction(config)[1]
+    def best_case(self, config: Config) -> float:
+        """The least whole-job seconds that an untried config could plausibly take."""
+        return self._prediction(config).best_case
 
     def structural(
         self, config: Config, change: Callable[[BatchCosts], BatchCosts] | None = None
     ) -> float:
         """Whole-job seconds from the parts alone, or from the parts as `change` would have them."""
         parts = self.parts(config)
-        return job_seconds(change(parts) if change else parts, self.work, self.machine.cores)
+        if change is not None:
+            parts = change(parts)
+        return job_seconds(parts, self.work, self.machine.cores)
 
     def floor(self, config: Config) -> float:
-        """The job with data that costs nothing. 0 if there is no step."""
+        """Whole-job seconds if data cost nothing. 0 if there is no step."""
         return self.parts(config).step * self.work.total_batches
 
     def shape(self, config: Config) -> EpochTiming:
         return shape_of(self.parts(config), self.work, self.machine.cores)
 
     def parts(self, config: Config) -> BatchCosts:
-        """The costs with no workers, as each lever that is on then changes them."""
-        if (known := self.memo.get(config)) is not None:
-            return known
-        costs = self.costs
-        copy = self.costs.copy or 0.0
-        parts = BatchCosts(
-            costs.batch_cpu, costs.batch_wait, costs.step or 0.0, 0.0, costs.step_busy
-        )
-        parts = parts._replace(copy=copy)
-        for lever in self._space.levers_in(config):
-            parts = lever.predict(parts, config, self)
-        # Threads that wait for each other hold their cores, busy or not.
-        cores = self.machine.cores if self.step_fills_cores else costs.step_cores
-        step = parts.step
-        launch = step if costs.step_launch is None else costs.step_launch
-        slack = step - launch if launch < _HOST_AHEAD * (parts.busy or step) else 0.0
-        # Pinned or not, some thread copies the batch on the host; or finishes it there.
-        copy = parts.copy if self.work.device == "cpu" else copy * parts.sent
-        return self.memo.setdefault(
-            config, parts._replace(step_cpu=cores * step + copy, slack=slack)
-        )
+        """One batch's costs: those with no workers, as each lever that is on then changes them."""
+        parts = self._memo.parts.get(config)
+        if parts is None:
+            parts = self._work_out_parts(config)
+            self._memo.parts[config] = parts
+        return parts
 
     def storage_pace(self, count: int) -> float:
         """Seconds per batch at which storage is full, as seen near `count` readers. 0 if never."""
+        if self.spread.slow_share:
+            # A few slow batches would pass for a queue.
+            return 0.0
         trials = [*self.trials_of("num_workers"), *self.sampled]
-        alone = self.costs.batch_wait
-        return 0.0 if self.tail[0] else observations.storage_pace(count, trials, alone)
-
-    def distance(self, one: Config, other: Config) -> float:
-        """In doublings of the reader count."""
-        ours = vars(one)
-        theirs = vars(other)
-        gaps = (on.distance for on in self._space.levers if ours[on.field] != theirs[on.field])
-        return abs(math.log2(max(1, readers(one)) / max(1, readers(other)))) + sum(gaps)
+        return observations.storage_pace(count, trials, self.costs.batch_wait)
 
     def trial_seconds(self, config: Config) -> float:
         """About how long a trial on whole batches would take."""
         if config in self.trials:
             return statistics.median(trial.seconds for trial in self.trials[config])
         shape = self.shape(config)
+        parts = self.parts(config)
         round_of = max(1, config.num_workers)
         window = max(round_of * shape.steady, 1.5 * SHORTEST_WINDOW_SECONDS)
-        part = shape.latency + round_of * self.parts(config).loop + window
-        warm = 2 * SHORTEST_WINDOW_SECONDS * bool(self.parts(config).hits)
-        return shape.startup + max(SHORTEST_WINDOW_SECONDS, min(part, shape.busy)) + warm
+        timed = shape.latency + round_of * parts.loop + window
+        # A cache's trial also times a warm epoch.
+        warm = 2 * SHORTEST_WINDOW_SECONDS if parts.hits else 0.0
+        return shape.startup + max(SHORTEST_WINDOW_SECONDS, min(timed, shape.busy)) + warm
 
     def sampling_seconds(self, workers: int) -> float:
-        """The same for a trial on samples. It needs no start-up if a larger one has been run."""
+        """About how long a trial on samples would take."""
         shape = self.shape(Config(num_workers=workers))
-        running = any(trial.config.num_workers >= workers for trial in self.sampled)
+        # The workers of a larger trial on samples are used again.
+        are_running = any(trial.config.num_workers >= workers for trial in self.sampled)
+        startup = 0.0 if are_running else shape.startup
         one_sample = shape.latency / (self.work.batch_size or 1)
-        return (0.0 if running else shape.startup) + EXCERPT_SECONDS + 2 * one_sample
+        return startup + EXCERPT_SECONDS + 2 * one_sample
+
+    def _work_out_parts(self, config: Config) -> BatchCosts:
+        costs = self.costs
+        copy = costs.copy or 0.0
+        parts = BatchCosts(
+            costs.batch_cpu, costs.batch_wait, costs.step or 0.0, 0.0, costs.step_busy
+        )
+        parts = parts._replace(copy=copy)
+        for lever in self._space.levers_in(config):
+            parts = self._effect_of(lever, parts, config)
+        # Threads that wait for each other hold their cores, busy or not.
+        cores = self.machine.cores if self.step_fills_cores else costs.step_cores
+        step = parts.step
+        launch = step if costs.step_launch is None else costs.step_launch
+        slack = step - launch if launch < _HOST_AHEAD * (parts.busy or step) else 0.0
+        # Pinned or not, some thread copies the batch on the host; or finishes it there.
+        host_copy = parts.copy if self.work.device == "cpu" else copy * parts.sent
+        return parts._replace(step_cpu=cores * step + host_copy, slack=slack)
+
+    def _effect_of(self, lever: SearchLever, parts: BatchCosts, config: Config) -> BatchCosts:
+        if not lever.predicts_from:
+            return lever.predict(parts, config, self)
+        key = (lever.field, parts, *(getattr(config, name) for name in lever.predicts_from))
+        if key not in self._memo.effects:
+            self._memo.effects[key] = lever.predict(parts, config, self)
+        return self._memo.effects[key]
 
     def _learn_whole_batches(self, trial: Trial) -> None:
         self.trials.setdefault(trial.config, []).append(trial)
@@ -183,17 +241,16 @@ class CostModel:
                 batch_wait=statistics.median(t.batch_wait_seconds or 0.0 for t in alike),
             )
         self._learn_step(trial)
-        every = [t for ts in self.trials.values() for t in ts if not self.parts(t.config).hits]
-        if not every:
-            return
-        self.tail = observations.slow_tail(t for t in every if not self.parts(t.config).threaded)
-        self.uneven = self.tail[0] > 0 or observations.are_uneven(every)
+        uncached = [t for ts in self.trials.values() for t in ts if not self.parts(t.config).hits]
+        if uncached:
+            unthreaded = [t for t in uncached if not self.parts(t.config).threaded]
+            self.spread = observations.batch_spread(uncached, unthreaded)
 
     def _learn_step(self, trial: Trial) -> None:
-        """A probe's step that had cores to spare is one more timing of the step alone."""
+        """Takes a trial's step as one more timing of the step alone, if it had cores to spare."""
         costs = self.costs
         config = trial.config
-        step_cores = self.costs.step_cores
+        step_cores = costs.step_cores
         is_apart = trial.phase == "live" or changes_step(config) or self.parts(config).threaded
         if is_apart or not costs.step or not trial.step_seconds:
             return
@@ -204,32 +261,51 @@ class CostModel:
             self._steps = [trial.step_seconds]
         elif config.num_workers and step_cores > 0.1:
             used = min(config.num_workers, (trial.batch_cpu_seconds or 0.0) / trial.step_seconds)
-            if self.step_is_threaded or used + step_cores > 0.75 * self.machine.cores:
+            if self.step_is_threaded or used + step_cores > FULL_CORES * self.machine.cores:
                 return
-        self._steps = [*(self._steps or [costs.step]), trial.step_seconds]
+        if not self._steps:
+            self._steps = [costs.step]
+        self._steps.append(trial.step_seconds)
         step = max(statistics.median_low(self._steps), costs.step_busy or 0.0)
-        self.costs = replace(costs, step=step, step_cpu=costs.step_cpu and step_cores * step)
+        step_cpu = step_cores * step if costs.step_cpu else costs.step_cpu
+        self.costs = replace(costs, step=step, step_cpu=step_cpu)
 
-    def _prediction(self, config: Config) -> tuple[float, float]:
-        """The likeliest time, and the hope."""
-        key = ("prediction", config, self.is_contradicted)
-        if (known := self.memo.get(key)) is not None:
-            return known
+    def _prediction(self, config: Config) -> _Prediction:
+        key = (config, self.is_contradicted)
+        prediction = self._memo.predictions.get(key)
+        if prediction is None:
+            prediction = self._work_out_prediction(config)
+            self._memo.predictions[key] = prediction
+        return prediction
+
+    def _work_out_prediction(self, config: Config) -> _Prediction:
         near = [
-            (max(self.distance(config, tried), 0.05), self._errors[tried])
-            for tried in self._witnesses(config)
+            (max(self._distance(config, tried), 0.05), self._errors[tried])
+            for tried in self._comparable(config)
         ]
-        error = observations.weighted(((gap**-2, error) for gap, error in near), 0.0)
-        # What slowed a trial may not apply far from it.
-        faded = error * math.exp(-0.7 * min(near)[0]) if near else math.log(_UNTRIED_HOPE)
+        error = observations.weighted_mean(((gap**-2, error) for gap, error in near), 0.0)
+        if near:
+            # What slowed a trial may not apply far from it.
+            nearest = min(gap for gap, _ in near)
+            faded = error * math.exp(-0.7 * nearest)
+        else:
+            faded = math.log(_UNTRIED_HOPE)
         structural = self.structural(config)
-        hope = max(structural * math.exp(min(error, faded)), self.floor(config))
         likeliest = structural * math.exp(error)
-        return self.memo.setdefault(key, (likeliest, min(hope, likeliest)))
+        best_case = max(structural * math.exp(min(error, faded)), self.floor(config))
+        return _Prediction(likeliest, min(best_case, likeliest))
 
-    def _witnesses(self, config: Config) -> list[Config]:
-        """The trials whose errors apply. Where workers contend, their count matters most."""
+    def _comparable(self, config: Config) -> list[Config]:
+        """The tried configs whose errors apply to `config`."""
         alike = [tried for tried in self._errors if sort_of(tried) == sort_of(config)]
         if self.is_contradicted and config.num_workers and is_rewired(config):
+            # Where workers contend, their count matters most.
             return [t for t in self._errors if t.num_workers == config.num_workers] or alike
         return alike
+
+    def _distance(self, one: Config, other: Config) -> float:
+        """How far apart two configs are, in doublings of the reader count."""
+        ours = vars(one)
+        theirs = vars(other)
+        gaps = (on.distance for on in self._space.levers if ours[on.field] != theirs[on.field])
+        return abs(math.log2(max(1, readers(one)) / max(1, readers(other)))) + sum(gaps)

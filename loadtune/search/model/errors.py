@@ -25,7 +25,7 @@ class ModelErrors:
         self._like = like
         model = advisor.model
         first = self._first = CostModel(model.costs, advisor.space, model.compilation)
-        first.tail = model.tail
+        first.spread = model.spread
         # Idle workers of a larger pool may be what slowed a sample.
         self._trials = [t for t in model.sampled if t.startup_seconds]
         self._slowdown = {
