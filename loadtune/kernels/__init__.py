@@ -1,27 +1,30 @@
-"""Compiled versions of the dearest library calls of a dataset, with identical output.
+"""Compiled versions of the slowest library calls of a dataset, with identical output.
 
 A kernel is compared with the installed library before use, and on some real calls. After any
 difference or failure, the library's own call runs. No library is imported on the user's behalf.
+
+`pillow/` and `torchvision/` hold the kernels, each a subclass of `Kernel`. A kernel describes its
+machine code through `code.py`, `compiler.py` compiles that, and `gate.py` decides when it runs.
 """
 
 from collections.abc import Callable, Collection
 from functools import partial
 
-from loadtune.kernels.blend import Blend
-from loadtune.kernels.convert import Convert
-from loadtune.kernels.filter_3x3 import Filter3x3
 from loadtune.kernels.gate import Gate
-from loadtune.kernels.gaussian_blur import GaussianBlur
 from loadtune.kernels.kernel import Kernel
-from loadtune.kernels.normalize import Normalize, NormalizeV2
-from loadtune.kernels.resize import Resize
-from loadtune.kernels.tensor_blend import Brightness, Contrast, Saturation
-from loadtune.kernels.tensor_blur import TensorBlur
-from loadtune.kernels.tensor_hue import Hue
-from loadtune.kernels.to_bytes import ToBytes
-from loadtune.kernels.to_dtype import ToDtype
-from loadtune.kernels.to_tensor import ToTensor
-from loadtune.kernels.warp import Warp
+from loadtune.kernels.pillow.blend import Blend
+from loadtune.kernels.pillow.convert import Convert
+from loadtune.kernels.pillow.filter_3x3 import Filter3x3
+from loadtune.kernels.pillow.gaussian_blur import GaussianBlur
+from loadtune.kernels.pillow.resize import Resize
+from loadtune.kernels.pillow.to_bytes import ToBytes
+from loadtune.kernels.pillow.warp import Warp
+from loadtune.kernels.torchvision.blend import Brightness, Contrast, Saturation
+from loadtune.kernels.torchvision.blur import TensorBlur
+from loadtune.kernels.torchvision.hue import Hue
+from loadtune.kernels.torchvision.normalize import Normalize, NormalizeV2
+from loadtune.kernels.torchvision.to_dtype import ToDtype
+from loadtune.kernels.torchvision.to_tensor import ToTensor
 
 __all__ = ["NAMES", "called", "install", "prepare", "usage"]
 
@@ -66,10 +69,10 @@ def prepare(names: Collection[str] | None = None) -> None:
 
 
 def called() -> set[str]:
-    """The kernels that have had a call they could take in this process, compiled or not."""
-    return {gate.kernel.name for gate in _gates if gate.is_called and gate.off_because is None}
+    """Names the kernels that have had a call they could take in this process, compiled or not."""
+    return {gate.kernel.name for gate in _gates if gate.is_called and not gate.is_disabled}
 
 
 def usage() -> dict[str, int]:
-    """How many calls each kernel has served in this process. Those with none are left out."""
+    """Counts the calls that each kernel has served in this process, if it has served any."""
     return {gate.kernel.name: gate.calls_served for gate in _gates if gate.calls_served}

@@ -1,11 +1,15 @@
-"""Writes LLVM's IR as arithmetic on numbers and vectors. Only the compiler imports this."""
+"""Writes LLVM's IR through Python's operators, on numbers and vectors.
+
+Nothing is computed here: `a + b` on two `Value`s adds an instruction to the function that their
+`Code` is writing. This imports llvmlite, so kernels import it only for their annotations.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from llvmlite import ir  # type: ignore[import-untyped]
 
@@ -21,8 +25,12 @@ _TYPES = {
 _BITS = {"bool": 1, "u8": 8, "i32": 32, "i64": 64, "f32": 32, "f64": 64}
 
 
-def _type(kind: str, lanes: int) -> Any:
-    return _TYPES[kind] if lanes == 1 else ir.VectorType(_TYPES[kind], lanes)
+def _is_float(dtype: str) -> bool:
+    return dtype in ("f32", "f64")
+
+
+def _type(dtype: str, lanes: int) -> ir.Type:
+    return _TYPES[dtype] if lanes == 1 else ir.VectorType(_TYPES[dtype], lanes)
 
 
 @dataclass(eq=False)
@@ -33,8 +41,8 @@ class Value:
     """
 
     code: Code
-    llvm: Any
-    kind: str
+    llvm: ir.Value
+    dtype: str
     lanes: int = 1
 
     def __add__(self, other: Operand) -> Value:
@@ -44,7 +52,7 @@ class Value:
         return self._apply("sub", "fsub", other)
 
     def __rsub__(self, other: float) -> Value:
-        return self.code.constant(self.kind, other) - self
+        return self.code.constant(self.dtype, other) - self
 
     def __mul__(self, other: Operand) -> Value:
         return self._apply("mul", "fmul", other)
@@ -80,7 +88,10 @@ class Value:
         return self._compare("==", other)
 
     def choose(self, if_true: Operand, if_false: Operand) -> Value:
-        """One of two values in each lane, by this condition. One of them may be a plain number."""
+        """Selects by this condition in each lane, as `torch.where` does.
+
+        One of the two choices may be a plain number.
+        """
         if isinstance(if_true, Value):
             first, second = if_true._match(if_false)
         else:
@@ -97,83 +108,82 @@ class Value:
     def clip(self, low: Operand, high: Operand) -> Value:
         return self.at_least(low).at_most(high)
 
-    def to(self, kind: str) -> Value:
+    def to(self, dtype: str) -> Value:
         """Converts as a cast in C does. A float must fit the integer that it becomes."""
-        widens = _BITS[kind] > _BITS[self.kind]
+        widens = _BITS[dtype] > _BITS[self.dtype]
         # Bytes and floats meet by way of i32, for which the processor has instructions.
-        if {self.kind, kind} in ({"u8", "f32"}, {"u8", "f64"}):
-            return self.to("i32").to(kind)
-        if self.kind == "u8":
+        if {self.dtype, dtype} in ({"u8", "f32"}, {"u8", "f64"}):
+            return self.to("i32").to(dtype)
+        if self.dtype == "u8":
             instruction = "zext"
-        elif self._is_float and kind.startswith("f"):
+        elif _is_float(self.dtype) and _is_float(dtype):
             instruction = "fpext" if widens else "fptrunc"
-        elif self._is_float:
+        elif _is_float(self.dtype):
             instruction = "fptosi"
-        elif kind.startswith("f"):
+        elif _is_float(dtype):
             instruction = "sitofp"
         else:
             instruction = "sext" if widens else "trunc"
-        converted = getattr(self.code.builder, instruction)(self.llvm, _type(kind, self.lanes))
-        return Value(self.code, converted, kind, self.lanes)
+        converted = getattr(self.code.builder, instruction)(self.llvm, _type(dtype, self.lanes))
+        return Value(self.code, converted, dtype, self.lanes)
 
-    def times_plus(self, factor: Operand, term: Value) -> Value:
-        """A multiplication and an addition with one rounding, for where a library has that."""
+    def fma(self, factor: Operand, term: Value) -> Value:
+        """Computes `self * factor + term` with one rounding. Use it only where the library does."""
         left, right = self._match(factor)
-        return self.code.intrinsic("fma", left, right, term.spread(left.lanes))
+        return self.code.intrinsic("fma", left, right, term.broadcast(left.lanes))
 
     def floor(self) -> Value:
         return self.code.intrinsic("floor", self)
 
-    def view(self, kind: str) -> Value:
-        """The same bits, as numbers of another kind."""
-        lanes = self.lanes * _BITS[self.kind] // _BITS[kind]
-        bits = self.code.builder.bitcast(self.llvm, _type(kind, lanes))
-        return Value(self.code, bits, kind, lanes)
+    def view(self, dtype: str) -> Value:
+        """Reads the same bits as numbers of another dtype."""
+        lanes = self.lanes * _BITS[self.dtype] // _BITS[dtype]
+        bits = self.code.builder.bitcast(self.llvm, _type(dtype, lanes))
+        return Value(self.code, bits, dtype, lanes)
 
-    def pick(self, lanes: Iterable[int], more: Value | None = None) -> Value:
-        """These lanes of this vector, numbered on into those of `more`."""
+    def take(self, lanes: Iterable[int], more: Value | None = None) -> Value:
+        """Makes a vector of the given lanes. The lanes of `more` are numbered after this one's."""
         builder = self.code.builder
         indices = [_TYPES["i32"](lane) for lane in lanes]
         if len(indices) == 1:
-            return Value(self.code, builder.extract_element(self.llvm, indices[0]), self.kind)
+            return Value(self.code, builder.extract_element(self.llvm, indices[0]), self.dtype)
         mask = ir.Constant(_type("i32", len(indices)), indices)
-        picked = builder.shuffle_vector(self.llvm, (more or self).llvm, mask)
-        return Value(self.code, picked, self.kind, len(indices))
+        second = self if more is None else more
+        taken = builder.shuffle_vector(self.llvm, second.llvm, mask)
+        return Value(self.code, taken, self.dtype, len(indices))
 
-    def join(self, other: Value) -> Value:
-        """This vector, followed by another of the same length."""
-        return self.pick(range(2 * self.lanes), other)
+    def concat(self, other: Value) -> Value:
+        """Appends a vector of the same length."""
+        return self.take(range(2 * self.lanes), other)
 
-    def spread(self, lanes: int) -> Value:
-        """This number in each lane of a vector. A vector stays as it is."""
+    def broadcast(self, lanes: int) -> Value:
+        """Repeats this number in each lane of a vector. A vector stays as it is."""
         if self.lanes == lanes:
             return self
-        empty = ir.Constant(_type(self.kind, lanes), None)
+        empty = ir.Constant(_type(self.dtype, lanes), None)
         first = self.code.builder.insert_element(empty, self.llvm, _TYPES["i32"](0))
-        return Value(self.code, first, self.kind, lanes).pick([0] * lanes)
+        return Value(self.code, first, self.dtype, lanes).take([0] * lanes)
 
-    @property
-    def _is_float(self) -> bool:
-        return self.kind.startswith("f")
-
-    def _like(self, llvm: Any) -> Value:
-        return Value(self.code, llvm, self.kind, self.lanes)
+    def _like(self, llvm: ir.Value) -> Value:
+        return Value(self.code, llvm, self.dtype, self.lanes)
 
     def _match(self, other: Operand) -> tuple[Value, Value]:
+        """Brings both operands to the same number of lanes."""
         if not isinstance(other, Value):
-            other = self.code.constant(self.kind, other, self.lanes)
+            other = self.code.constant(self.dtype, other, self.lanes)
         lanes = max(self.lanes, other.lanes)
-        return self.spread(lanes), other.spread(lanes)
+        return self.broadcast(lanes), other.broadcast(lanes)
 
     def _apply(self, for_integers: str, for_floats: str, other: Operand) -> Value:
         left, right = self._match(other)
-        instruction = getattr(self.code.builder, for_floats if self._is_float else for_integers)
+        name = for_floats if _is_float(self.dtype) else for_integers
+        instruction = getattr(self.code.builder, name)
         return left._like(instruction(left.llvm, right.llvm))
 
     def _compare(self, operator: str, other: Operand) -> Value:
         left, right = self._match(other)
         builder = self.code.builder
-        compare = builder.fcmp_ordered if self._is_float else builder.icmp_signed
+        compare = builder.fcmp_ordered if _is_float(self.dtype) else builder.icmp_signed
         return Value(self.code, compare(operator, left.llvm, right.llvm), "bool", left.lanes)
 
 
@@ -186,9 +196,9 @@ Double: TypeAlias = Value
 
 @dataclass
 class Loop:
-    """A loop's index, and the values that one turn hands to the next.
+    """A loop's index, and the values that one iteration hands to the next, such as a running sum.
 
-    The body assigns `carried` anew. After the loop, it holds what the last turn left.
+    The body assigns `carried` anew. After the loop, it holds what the last iteration left.
     """
 
     index: Value
@@ -198,34 +208,36 @@ class Loop:
 class Code:
     """One function that is being written. It returns an i64."""
 
-    def __init__(self, name: str, argument_kinds: Sequence[str]) -> None:
+    def __init__(self, name: str, argument_dtypes: Sequence[str]) -> None:
         self.module = ir.Module()
-        signature = ir.FunctionType(_TYPES["i64"], [_TYPES[kind] for kind in argument_kinds])
+        signature = ir.FunctionType(_TYPES["i64"], [_TYPES[dtype] for dtype in argument_dtypes])
         function = ir.Function(self.module, signature, name)
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
-        pairs = zip(function.args, argument_kinds, strict=True)
-        self.arguments = [Value(self, argument, kind) for argument, kind in pairs]
+        pairs = zip(function.args, argument_dtypes, strict=True)
+        self.arguments = [Value(self, argument, dtype) for argument, dtype in pairs]
 
-    def constant(self, kind: str, number: float, lanes: int = 1) -> Value:
+    def constant(self, dtype: str, number: float, lanes: int = 1) -> Value:
         if lanes > 1:
-            return self.vector(kind, [number] * lanes)
-        return Value(self, _TYPES[kind](float(number) if kind.startswith("f") else number), kind)
+            return self.vector(dtype, [number] * lanes)
+        if _is_float(dtype):
+            number = float(number)
+        return Value(self, _TYPES[dtype](number), dtype)
 
-    def vector(self, kind: str, numbers: Iterable[float]) -> Value:
-        lanes = [self.constant(kind, number).llvm for number in numbers]
-        return Value(self, ir.Constant(_type(kind, len(lanes)), lanes), kind, len(lanes))
+    def vector(self, dtype: str, numbers: Iterable[float]) -> Value:
+        lanes = [self.constant(dtype, number).llvm for number in numbers]
+        return Value(self, ir.Constant(_type(dtype, len(lanes)), lanes), dtype, len(lanes))
 
-    def load(self, kind: str, address: Value, lanes: int = 1) -> Value:
-        pointer = self.builder.inttoptr(address.llvm, _type(kind, lanes).as_pointer())
-        return Value(self, self.builder.load(pointer, align=1), kind, lanes)
+    def load(self, dtype: str, address: Value, lanes: int = 1) -> Value:
+        pointer = self.builder.inttoptr(address.llvm, _type(dtype, lanes).as_pointer())
+        return Value(self, self.builder.load(pointer, align=1), dtype, lanes)
 
     def store(self, address: Value, value: Value) -> None:
         pointer = self.builder.inttoptr(address.llvm, value.llvm.type.as_pointer())
         self.builder.store(value.llvm, pointer, align=1)
 
     def row(self, rows: Value, index: Value) -> Value:
-        """The address of a row, from a table of such addresses."""
+        """Loads the address of a row from a table of such addresses."""
         return self.load("i64", rows + index * 8)
 
     def call(self, address: Value, argument: Value) -> Value:
@@ -238,7 +250,7 @@ class Code:
         """Applies one of LLVM's operations on floats, such as `floor`, to values of one type."""
         first = arguments[0]
         vector = f"v{first.lanes}" if first.lanes > 1 else ""
-        symbol = f"llvm.{name}.{vector}{first.kind}"
+        symbol = f"llvm.{name}.{vector}{first.dtype}"
         if symbol not in self.module.globals:
             signature = ir.FunctionType(first.llvm.type, [first.llvm.type] * len(arguments))
             ir.Function(self.module, signature, symbol)
@@ -247,10 +259,15 @@ class Code:
 
     @contextmanager
     def loop(self, stop: Value, step: int = 1, carry: Sequence[Value] = ()) -> Iterator[Loop]:
-        """Repeats the body for each index in `range(0, stop, step)`."""
+        """Repeats the body for each index in `range(0, stop, step)`.
+
+        `carry` holds the first values of the loop's `carried`.
+        """
         builder = self.builder
         before = builder.block
-        head, body, after = (builder.append_basic_block() for _ in range(3))
+        head = builder.append_basic_block()
+        body = builder.append_basic_block()
+        after = builder.append_basic_block()
         builder.branch(head)
         builder.position_at_end(head)
         initial = [self.constant("i64", 0), *carry]
@@ -270,22 +287,31 @@ class Code:
         loop.carried = current[1:]
 
     @contextmanager
-    def cover(self, length: Value, step: int = 1) -> Iterator[Value]:
-        """Repeats the body at the start of each run of `step` items, out of `length`.
+    def each(self, stop: Value) -> Iterator[Value]:
+        """Repeats the body for each index in `range(stop)`."""
+        with self.loop(stop) as loop:
+            yield loop.index
 
-        The last run overlaps the one before, so that it ends with the items. So `length` must be
-        at least `step`, and the body must not read what it writes.
+    @contextmanager
+    def chunks(self, length: Value, size: int) -> Iterator[Value]:
+        """Repeats the body at the start of each chunk of `size` items, out of `length`.
+
+        The last chunk overlaps the one before, so that it ends with the items. So `length` must be
+        at least `size`, and the body must not read what it writes.
         """
-        last = length - step
-        with self.loop(length, step) as loop:
-            yield loop.index if step == 1 else loop.index.at_most(last)
+        last = length - size
+        with self.loop(length, size) as loop:
+            yield loop.index.at_most(last)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Runs the body only if the condition holds."""
         with self.builder.if_then(condition.llvm):
             yield
 
     def finish(self, result: Value | None) -> str:
         """Ends the function, and returns its IR."""
-        self.builder.ret((result or self.constant("i64", 0)).llvm)
+        if result is None:
+            result = self.constant("i64", 0)
+        self.builder.ret(result.llvm)
         return str(self.module)

@@ -9,51 +9,52 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-Compiled = Callable[..., int]
+CompiledFunction = Callable[..., int]
 
 # CPU time to import llvmlite 0.50 and start LLVM, on a 2-core EPYC virtual machine.
 _START_SECONDS = 0.04
-_KINDS = {"Int": "i64", "Float": "f32", "Double": "f64"}
+_DTYPES = {"Int": "i64", "Float": "f32", "Double": "f64"}
 _C_TYPES: dict[str, Any] = {"i64": ctypes.c_int64, "f32": ctypes.c_float, "f64": ctypes.c_double}
-_numbers = itertools.count()
+_function_numbers = itertools.count()
 
 
 def start_seconds() -> float:
-    """What the next compilation will cost beyond its own work."""
+    """Estimates the time to start LLVM, which only the first compilation pays."""
     return 0.0 if "llvmlite.binding" in sys.modules else _START_SECONDS
 
 
-def compile_function(write: Callable[..., Any], **constants: Any) -> Compiled:
-    """Compiles what `write(code, *arguments, **constants)` writes.
+def compile_function(write: Callable[..., Any], **constants: object) -> CompiledFunction:
+    """Calls `write(code, *arguments, **constants)`, and compiles the IR that it adds to `code`.
 
-    Its arguments are annotated `Int`, `Float` or `Double`. A call of the result releases the GIL.
-    Only one thread may compile at a time.
+    `write` annotates each of its `arguments` as `Int`, `Float` or `Double`. A call of the result
+    releases the GIL. Only one thread may compile at a time.
     """
     llvm, engine = _start_llvm()
     from loadtune.kernels.code import Code
 
     _, *parameters = inspect.signature(write).parameters.values()
-    kinds = [_KINDS[each.annotation] for each in parameters if each.name not in constants]
-    name = f"loadtune_kernel_{next(_numbers)}"
-    code = Code(name, kinds)
-    module = llvm.parse_assembly(code.finish(write(code, *code.arguments, **constants)))
+    dtypes = [_DTYPES[each.annotation] for each in parameters if each.name not in constants]
+    name = f"loadtune_kernel_{next(_function_numbers)}"
+    code = Code(name, dtypes)
+    result = write(code, *code.arguments, **constants)
+    module = llvm.parse_assembly(code.finish(result))
     # LLVM ends the process on IR that is not valid, where this raises.
     module.verify()
     engine.add_module(module)
     engine.finalize_object()
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *(_C_TYPES[kind] for kind in kinds))
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *(_C_TYPES[dtype] for dtype in dtypes))
     return prototype(engine.get_function_address(name))
 
 
 def address_of(name: str) -> int:
-    """Where a function of the C library is."""
+    """Finds a function of the C library, for compiled code to call."""
     c_library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     return ctypes.cast(c_library[name], ctypes.c_void_p).value or 0
 
 
 @functools.cache
 def _start_llvm() -> tuple[Any, Any]:
-    """llvmlite's binding, and the engine that owns all compiled code."""
+    """Starts LLVM. Returns llvmlite's binding, and the engine that owns all compiled code."""
     # On ARM, C compilers fuse multiplications with additions. That changes a library's pixels so
     # seldom that no check would be sure to find it.
     if platform.machine().lower() not in ("x86_64", "amd64") or sys.maxsize < 2**32:
@@ -70,7 +71,8 @@ def _start_llvm() -> tuple[Any, Any]:
     features = llvm.get_host_cpu_features()
     if not (features.get("avx2") and features.get("fma")):
         raise RuntimeError("The kernels need AVX2 and FMA.")
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=features.flatten(), jit=True
     )
     return llvm, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

@@ -8,10 +8,13 @@ if TYPE_CHECKING:
     from loadtune.kernels.code import Value
 
 
-def by_sector(
+def rgb_in_sector(
     sector: Value, top: Value, bottom: Value, falling: Value, rising: Value
 ) -> list[Value]:
-    """Red, green and blue in a sixth of the colour wheel, numbered 0 to 5. Sector 6 is sector 0."""
+    """Assigns levels to red, green and blue, by the sixth of the colour wheel that a hue is in.
+
+    The sectors are numbered 0 to 5, and sector 6 is sector 0.
+    """
 
     def pick(*levels: Value) -> Value:
         picked = levels[0]

@@ -1,4 +1,4 @@
-"""What a kernel has to provide."""
+"""The base class of the kernels, and helpers for checking their arguments."""
 
 import ctypes
 import hashlib
@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-Function = Callable[..., Any]
+LibraryFunction = Callable[..., Any]
 Arguments = tuple[Any, ...]
 
 # Any number below this fits a C `int`, as libraries require of some arguments.
@@ -20,16 +20,19 @@ class Kernel(ABC):
     # Where the call is: a module, and "function" or "Class.method" in it.
     module: str
     attribute: str
-    # CPU time to compile and check it, on a 2-core EPYC virtual machine.
+    # CPU time to compile and check the kernel, on a 2-core EPYC virtual machine.
     setup_seconds: float
 
     @abstractmethod
     def accept(self, *args: Any, **kwargs: Any) -> Arguments | None:
-        """Takes the library's arguments. Returns those of `run`, or None to leave it the call."""
+        """Turns the arguments of the library's call into those of `run`.
+
+        Returns None for a call that the kernel does not cover, which the library then runs.
+        """
 
     @abstractmethod
-    def compile(self, library: Function) -> None:
-        """Makes `run` ready. It may call the library's function, to learn which version it is."""
+    def compile(self, original: LibraryFunction) -> None:
+        """Compiles what `run` needs. It may call `original`, to learn which version that is."""
 
     @abstractmethod
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -37,42 +40,51 @@ class Kernel(ABC):
 
     @abstractmethod
     def examples(self) -> Iterable[Arguments]:
-        """Arguments for the library's call, on which its versions and builds may differ."""
+        """Gives arguments for the library's call on which its versions and builds may differ."""
 
     @abstractmethod
-    def same(self, ours: Any, theirs: Any) -> bool:
+    def are_identical(self, ours: Any, theirs: Any) -> bool:
         """Whether no caller could tell two results apart."""
 
     def examples_start_threads(self) -> bool:
-        """Whether the library would start threads for them. Then they wait for a real call."""
+        """Whether the library would start threads for the examples.
+
+        They are then checked at the first real call, so that compiling starts no thread.
+        """
         return False
 
-    def variant(self, *args: Any, **kwargs: Any) -> Hashable:
-        """Which of its paths the library takes. The first real calls on each are compared."""
+    def code_path(self, *args: Any, **kwargs: Any) -> Hashable:
+        """Names the path that the library takes, given the arguments of `run`.
+
+        The first real calls on each path are compared with the library.
+        """
         return None
 
-    def redirect(self, library: Function, replacement: Function) -> None:
-        """Reaches what else refers to the library's function, once its name has been patched."""
+    def patch_references(self, original: LibraryFunction, replacement: LibraryFunction) -> None:
+        """Points other references to `original`, such as a registry's, at its replacement."""
         return None
 
 
-def is_number(value: Any, whole: bool = False) -> bool:
+def is_number(value: Any, integer: bool = False) -> bool:
     """Whether this is one of Python's own numbers, finite and of moderate size."""
-    is_plain = type(value) is int or (isinstance(value, float) and not whole)
+    is_plain = type(value) is int or (isinstance(value, float) and not integer)
     return is_plain and -_LARGEST < value < _LARGEST
 
 
-def are_numbers(values: Any, count: int, whole: bool = False) -> bool:
-    """Whether this is a tuple or list of `count` such numbers."""
+def are_numbers(values: Any, count: int, integer: bool = False) -> bool:
+    """Whether this is a tuple or list of `count` values that pass `is_number`."""
     is_sequence = isinstance(values, (tuple, list)) and len(values) == count
-    return is_sequence and all(is_number(value, whole) for value in values)
+    return is_sequence and all(is_number(value, integer) for value in values)
 
 
-def single(number: float) -> float:
-    """Rounds to single precision."""
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def to_float32(number: float) -> float:
     return ctypes.c_float(number).value
 
 
 def noise_bytes(count: int) -> bytes:
-    """Bytes for examples, which are the same every time and draw from no generator."""
+    """Makes random-looking bytes that are the same every time and draw from no generator."""
     return hashlib.shake_128(str(count).encode()).digest(count)

@@ -3,8 +3,9 @@ import functools
 import pytest
 import torch
 
-from loadtune.kernels import gate, tensors
+from loadtune.kernels import gate
 from loadtune.kernels.gate import Gate
+from loadtune.kernels.torchvision import tensors
 
 
 @pytest.fixture(autouse=True)
@@ -17,16 +18,16 @@ def needs_avx2():
 def ready(kind):
     """A kernel that is compiled and checked, with the library's function. Nothing is patched."""
     checked = Gate(kind())
-    assert checked.prepare(), checked.off_because
-    return checked.kernel, checked._find_library()
+    assert checked.prepare(), checked.disabled_because
+    return checked.kernel, checked._find_original()
 
 
 def both(kind, *args, **kwargs):
     """The kernel's result, or None if it leaves the call to the library; and the library's."""
-    kernel, library = ready(kind)
+    kernel, original = ready(kind)
     accepted = kernel.accept(*args, **kwargs)
     ours = None if accepted is None else kernel.run(*accepted)
-    return ours, library(*args, **kwargs)
+    return ours, original(*args, **kwargs)
 
 
 def assert_same_image(ours, theirs):

@@ -72,7 +72,7 @@ def test_preparing_leaves_no_trace():
         before = state()
         kernels.prepare()
         assert state() == before
-        assert [gate.off_because for gate in kernels._gates if not gate.is_ready] == []
+        assert [gate.disabled_because for gate in kernels._gates if not gate.is_ready] == []
     """)
 
 
@@ -85,7 +85,7 @@ def test_real_transforms_reach_every_kernel_and_give_the_same_samples():
         from torchvision import transforms
         from torchvision.transforms import v2
         from loadtune import kernels
-        from loadtune.kernels.pillow import noise
+        from loadtune.kernels.pillow.images import noise
 
         torch.set_num_threads(1)
         mean = [0.4, 0.5, 0.6]

@@ -17,18 +17,18 @@ from PIL import Image, ImageFilter
 from torchvision.transforms import v2  # noqa: F401 (kernels import no library themselves)
 
 from loadtune import kernels
-from loadtune.kernels import (
+from loadtune.kernels.gate import Gate
+from loadtune.kernels.pillow import (
     blend,
     convert,
     gaussian_blur,
-    pillow,
+    images,
     resize,
     resize_weights,
-    tensors,
     to_bytes,
     warp,
 )
-from loadtune.kernels.gate import Gate
+from loadtune.kernels.torchvision import tensors
 from tests.conftest import python
 
 SIZES = list(itertools.product([1, 2, 7, 8, 9, 16, 18, 31, 32, 33, 47], [1, 2, 3, 5, 14]))
@@ -54,8 +54,8 @@ class Fence:
         return self.bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
     def pixels(self, mode, size):
-        memory = self.bytes(math.prod(size) * pillow.PIXEL_BYTES[mode])
-        return pillow.Pixels(Image.core.map_buffer(memory, size, "raw", 0, (mode, 0, 1)))
+        memory = self.bytes(math.prod(size) * images.PIXEL_BYTES[mode])
+        return images.Pixels(Image.core.map_buffer(memory, size, "raw", 0, (mode, 0, 1)))
 
     def copy(self, image):
         core = self.pixels(image.mode, image.size).core
@@ -70,17 +70,18 @@ class Fence:
         return self.tensor(tensor.shape, tensor.stride(), tensor.dtype).copy_(tensor)
 
     def surround_what_kernels_allocate(self):
-        pillow.blank = self.pixels
-        pillow.filled = lambda *new: pillow.Pixels(self.copy(Image.new(*new)).im)
-        pillow.Pixels.copy = lambda old: pillow.Pixels(self.copy(Image.Image()._new(old.core)).im)
+        images.blank = self.pixels
+        images.filled = lambda *new: images.Pixels(self.copy(Image.new(*new)).im)
+        images.Pixels.copy = lambda old: images.Pixels(self.copy(Image.Image()._new(old.core)).im)
         tensors.empty = self.tensor
         fenced = types.SimpleNamespace(**vars(np) | {"empty": self.array, "zeros": self.array})
-        resize_weights.np = gaussian_blur.np = warp.np = fenced
+        for module in (resize_weights, gaussian_blur, warp):
+            module.np = fenced
 
 
 def calls(fence, size):
     for mode in ("RGB", "L"):
-        image = fence.copy(pillow.noise(mode, size))
+        image = fence.copy(images.noise(mode, size))
         for new_size, resample in itertools.product([(8, 1), (9, 6), (33, 3), (50, 21)], (1, 2, 4)):
             yield "resize", image, new_size, resample
             yield "resize", image, new_size, resample, (size[0] / 3, size[1] / 2, *size)
@@ -94,7 +95,7 @@ def calls(fence, size):
         yield "to_tensor", image
         for resample in (2, 3):
             yield "warp", image, (53, 19), 0, (0.9, 0.01, -1, 0.01, 0.9, -1), resample
-    yield "convert", fence.copy(pillow.noise("HSV", size)), "RGB"
+    yield "convert", fence.copy(images.noise("HSV", size)), "RGB"
     for image in map(fence.clone, tensors.both_layouts(tensors.noise(*size, 3))):
         for name in ("brightness_v2", "contrast_v2", "saturation_v2", "hue_v2"):
             yield name, image, 0.3
@@ -110,7 +111,8 @@ def main():
     torch.set_num_threads(1)
     gates = {kind.name: Gate(kind()) for kind in kernels.KERNELS}
     assert all(gate.prepare() for gate in gates.values())
-    resize._FEWEST_PIXELS = convert._FEWEST_PIXELS = to_bytes._FEWEST_PIXELS = 0
+    for module in (resize, convert, to_bytes):
+        module._FEWEST_PIXELS = 0
     blend._FEWEST_BYTES = 0
     ran = set()
     for fence in (Fence(at_end=True), Fence(at_end=False)):
@@ -119,8 +121,8 @@ def main():
             for name, *arguments in calls(fence, size):
                 kernel = gates[name].kernel
                 if accepted := kernel.accept(*arguments):
-                    theirs = gates[name]._find_library()(*arguments)
-                    assert kernel.same(kernel.run(*accepted), theirs), (name, size)
+                    theirs = gates[name]._find_original()(*arguments)
+                    assert kernel.are_identical(kernel.run(*accepted), theirs), (name, size)
                     ran.add(name)
     assert ran == set(kernels.NAMES)
 

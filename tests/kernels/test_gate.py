@@ -4,11 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from loadtune.kernels import compiler
 from loadtune.kernels.gate import COMPARE_EVERY, FIRST_COMPARED
-from loadtune.kernels.pillow import noise
-from loadtune.kernels.resize import Resize
-from loadtune.kernels.to_bytes import ToBytes
+from loadtune.kernels.pillow.images import noise
+from loadtune.kernels.pillow.resize import Resize
+from loadtune.kernels.pillow.to_bytes import ToBytes
 from tests.kernels.conftest import assert_same_image
 
 IMAGE = noise("RGB", (150, 120))
@@ -25,7 +24,7 @@ class OtherBuild(ToBytes):
 
 
 def test_nothing_is_compiled_until_the_library_has_cost_as_much(install, monkeypatch):
-    monkeypatch.setattr(compiler, "start_seconds", lambda: 0)
+    monkeypatch.setattr("loadtune.kernels.gate.start_seconds", lambda: 0)
     wanted = []
     kernel = ToBytes()
     kernel.setup_seconds = 1e6
@@ -43,16 +42,16 @@ def test_nothing_is_compiled_until_the_library_has_cost_as_much(install, monkeyp
 def test_a_library_with_other_pixels_is_found_before_use(install, monkeypatch):
     new = Image.Image._new
     gate = install(Resize())
-    library = gate._library
+    original = gate._original
 
     def less_precise(*arguments):
-        result = library(*arguments)
+        result = original(*arguments)
         return new(result, result.point(lambda level: level & ~1).im)
 
-    monkeypatch.setattr(gate, "_library", less_precise)
+    monkeypatch.setattr(gate, "_original", less_precise)
     assert not gate.prepare()
-    assert "another result on an example" in gate.off_because
-    assert_same_image(IMAGE.resize((64, 64)), library(IMAGE, (64, 64)))
+    assert "another result on an example" in gate.disabled_because
+    assert_same_image(IMAGE.resize((64, 64)), original(IMAGE, (64, 64)))
     assert gate.calls_served == 0
 
 
@@ -63,7 +62,7 @@ def test_examples_that_would_start_threads_wait_for_a_real_call(install):
     gate = install(kernel)
     assert gate.prepare()
     assert IMAGE.tobytes() == PACKED
-    assert "another result on an example" in gate.off_because
+    assert "another result on an example" in gate.disabled_because
 
 
 @pytest.mark.parametrize("agreeing", [0, FIRST_COMPARED - 1, COMPARE_EVERY])
@@ -75,7 +74,7 @@ def test_a_difference_on_a_real_call_turns_the_kernel_off_for_good(install, agre
         IMAGE.tobytes()
     kernel.differs = True
     assert [IMAGE.tobytes() for _ in range(9)] == [PACKED] * 9
-    assert "real call" in gate.off_because
+    assert "real call" in gate.disabled_because
     assert not gate.prepare()
     assert gate.calls_served == agreeing
 
@@ -86,7 +85,7 @@ def test_the_library_answers_if_the_kernel_fails(install):
     gate.prepare()
     kernel.run = lambda source: 1 / 0
     assert IMAGE.tobytes() == PACKED
-    assert "ZeroDivisionError" in gate.off_because
+    assert "ZeroDivisionError" in gate.disabled_because
 
 
 def test_errors_are_the_librarys(install):
@@ -111,7 +110,7 @@ def test_a_call_that_the_user_has_patched_is_neither_replaced_nor_called(install
     gate = install(Resize())
     assert not gate.prepare()
     assert Image.Image.resize is theirs
-    assert gate.off_because is None
+    assert gate.disabled_because is None
 
 
 def test_threads_share_a_kernel_from_before_it_is_compiled(install):

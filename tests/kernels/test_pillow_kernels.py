@@ -4,13 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 
-from loadtune.kernels.blend import Blend
-from loadtune.kernels.convert import Convert
-from loadtune.kernels.filter_3x3 import Filter3x3
-from loadtune.kernels.gaussian_blur import GaussianBlur
-from loadtune.kernels.pillow import noise
-from loadtune.kernels.to_bytes import ToBytes
-from loadtune.kernels.warp import Warp
+from loadtune.kernels.pillow.blend import Blend
+from loadtune.kernels.pillow.convert import Convert
+from loadtune.kernels.pillow.filter_3x3 import Filter3x3
+from loadtune.kernels.pillow.gaussian_blur import GaussianBlur
+from loadtune.kernels.pillow.images import noise
+from loadtune.kernels.pillow.to_bytes import ToBytes
+from loadtune.kernels.pillow.warp import Warp
 from tests.kernels.conftest import assert_same_image, both, ready
 
 CONVERSIONS = [("RGB", "HSV"), ("HSV", "RGB"), ("RGB", "L"), ("L", "RGB")]

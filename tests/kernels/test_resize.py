@@ -6,8 +6,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from loadtune.kernels.pillow import noise
-from loadtune.kernels.resize import Resize
+from loadtune.kernels.pillow.images import noise
+from loadtune.kernels.pillow.resize import Resize
 from tests.kernels.conftest import assert_same_image, both, ready
 
 FILTERS = [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS, Image.BOX, Image.HAMMING]

@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms import v2  # noqa: F401 (kernels import no library themselves)
 
-from loadtune.kernels import tensors
-from loadtune.kernels.normalize import Normalize, NormalizeV2
-from loadtune.kernels.pillow import noise
-from loadtune.kernels.tensor_blend import Brightness, Contrast, Saturation
-from loadtune.kernels.tensor_blur import TensorBlur
-from loadtune.kernels.tensor_hue import Hue
-from loadtune.kernels.to_dtype import ToDtype
-from loadtune.kernels.to_tensor import ToTensor
+from loadtune.kernels.pillow.images import noise
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.blend import Brightness, Contrast, Saturation
+from loadtune.kernels.torchvision.blur import TensorBlur
+from loadtune.kernels.torchvision.hue import Hue
+from loadtune.kernels.torchvision.normalize import Normalize, NormalizeV2
+from loadtune.kernels.torchvision.to_dtype import ToDtype
+from loadtune.kernels.torchvision.to_tensor import ToTensor
 from tests.kernels.conftest import assert_same_tensor, both, noise_tensor, ready
 
 # As in a worker.

@@ -1,16 +1,18 @@
-"""What the colour changes of torchvision's v2 transforms share: a walk over an image of bytes."""
+"""Applies a formula to each pixel of an RGB tensor of bytes, for torchvision's v2 transforms."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import tensors
 from loadtune.kernels.compiler import compile_function
 from loadtune.kernels.kernel import Arguments
-from loadtune.kernels.tensors import V2Kernel
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.tensors import V2Kernel
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from loadtune.kernels.code import Code, Float, Int, Value
 
 
@@ -42,17 +44,21 @@ class ColorKernel(V2Kernel):
             return None
         if not tensors.is_plain(image, torch.uint8) or not tensors.is_dense_rgb(image):
             return None
-        return (image, factor) if image.numel() >= 3 * LANES else None
+        if image.numel() < 3 * LANES:
+            return None
+        return image, factor
 
-    def variant(self, image: Any, factor: float) -> Hashable:
+    def code_path(self, image: Tensor, factor: float) -> Hashable:
         return image.is_contiguous()
 
 
 class ColorMap:
-    """A formula, compiled for images in planes and for interleaved ones."""
+    """A formula, compiled for images in planes and for interleaved ones.
+
+    Unless it `keeps_layout`, the result is in planes. A formula may then give floats.
+    """
 
     def __init__(self, formula: Formula, keeps_layout: bool = True) -> None:
-        """Unless it `keeps_layout`, the result is in planes. Floats are stored as floats."""
         self._by_layout = {
             is_interleaved: compile_function(
                 _map_colors,
@@ -63,9 +69,12 @@ class ColorMap:
             for is_interleaved in (False, True)
         }
 
-    def __call__(self, image: Any, result: Any, *numbers: float) -> Any:
-        first, second, third = (*numbers, 0, 0, 0)[:3]
-        apply = self._by_layout[not image.is_contiguous()]
+    def __call__(
+        self, image: Tensor, result: Tensor, first: float = 0, second: float = 0, third: float = 0
+    ) -> Tensor:
+        """Fills `result` and returns it. The three numbers are handed to the formula."""
+        is_interleaved = not image.is_contiguous()
+        apply = self._by_layout[is_interleaved]
         apply(image.data_ptr(), result.data_ptr(), image.numel() // 3, first, second, third)
         return result
 
@@ -83,7 +92,7 @@ def _map_colors(
     reads_interleaved: bool,
     writes_interleaved: bool,
 ) -> None:
-    with code.cover(count, LANES) as index:
+    with code.chunks(count, LANES) as index:
         if reads_interleaved:
             old = _load_interleaved(code, source + index * 3)
         else:
@@ -93,7 +102,7 @@ def _map_colors(
             _store_interleaved(code, target + index * 3, new)
         else:
             for plane, channel in enumerate(new):
-                item_bytes = 4 if channel.kind == "f32" else 1
+                item_bytes = 4 if channel.dtype == "f32" else 1
                 code.store(target + (count * plane + index) * item_bytes, channel)
 
 
@@ -102,13 +111,13 @@ def _load_interleaved(code: Code, address: Value) -> list[Value]:
     low = code.load("u8", address, 16)
     high = code.load("u8", address + 8, 16)
     lanes = [*range(16), *range(24, 32)]
-    return [low.pick(lanes[channel::3], high) for channel in range(3)]
+    return [low.take(lanes[channel::3], high) for channel in range(3)]
 
 
 def _store_interleaved(code: Code, address: Value, channels: list[Value]) -> None:
     red, green, blue = channels
-    low = red.join(green)
-    high = blue.join(blue)
+    low = red.concat(green)
+    high = blue.concat(blue)
     lanes = [channel * LANES + pixel for pixel in range(LANES) for channel in range(3)]
-    code.store(address, low.pick(lanes[:16], high))
-    code.store(address + 16, low.pick(lanes[16:], high))
+    code.store(address, low.take(lanes[:16], high))
+    code.store(address + 16, low.take(lanes[16:], high))

@@ -1,12 +1,21 @@
 """Reaches the pixels of Pillow's images. Every private name of Pillow's that we use is here."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import struct
 import sys
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels.kernel import Kernel, noise_bytes
+from loadtune.kernels.kernel import Kernel, noise_bytes, round_up
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Pillow's `ImagingCore`: the C object that holds the pixels of an `Image`.
+Core = Any
 
 # Pillow keeps a pixel of three bands in four bytes.
 PIXEL_BYTES = {"L": 1, "RGB": 4, "HSV": 4, "RGBA": 4, "RGBa": 4}
@@ -25,9 +34,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class Pixels:
-    """An image's memory, which this keeps alive. `rows` is the address of its table of rows."""
+    """An image's memory, which this keeps alive while compiled code works on it."""
 
-    def __init__(self, core: Any) -> None:
+    def __init__(self, core: Core) -> None:
         self.core = core
         self.mode: str = core.mode
         self.size: tuple[int, int] = core.size
@@ -36,18 +45,19 @@ class Pixels:
 
     @property
     def rows(self) -> int:
+        """The address of the table that holds the address of each row."""
         return ctypes.c_int64.from_address(_structure(self.core) + _rows_offset()).value
 
     @property
-    def used_bits(self) -> int:
+    def byte_mask(self) -> int:
         """A mask for four bytes of a row, which clears the byte that RGB does not use."""
         return 0x00FFFFFF if self.mode == "RGB" else -1
 
-    def copy(self) -> "Pixels":
+    def copy(self) -> Pixels:
         return Pixels(self.core.copy())
 
-    def as_image(self, made_from: Any) -> Any:
-        """An ordinary image of these pixels, with the `info` of the one it was made from."""
+    def as_image(self, made_from: Image) -> Image:
+        """Wraps these pixels in an ordinary image, with the `info` of the one it was made from."""
         return made_from._new(self.core)
 
 
@@ -56,22 +66,22 @@ class PillowKernel(Kernel):
 
     module = "PIL.Image"
 
-    def same(self, ours: Any, theirs: Any) -> bool:
+    def are_identical(self, ours: Image, theirs: Image) -> bool:
         return _describe(ours) == _describe(theirs)
 
 
 class FilterKernel(Kernel):
-    """A kernel for a class in `ImageFilter`, whose method takes and returns an inner object."""
+    """A kernel for a class in `ImageFilter`, whose method takes and returns a `Core`."""
 
     module = "PIL.ImageFilter"
 
-    def same(self, ours: Any, theirs: Any) -> bool:
+    def are_identical(self, ours: Core, theirs: Core) -> bool:
         wrap = _module().Image()._new
         return _describe(wrap(ours)) == _describe(wrap(theirs))
 
 
-def of_core(core: Any, modes: tuple[str, ...]) -> Pixels | None:
-    """The memory of the inner object that a filter is given, if it is in one of `modes`."""
+def pixels_of_core(core: Any, modes: tuple[str, ...]) -> Pixels | None:
+    """Returns the memory of the `Core` that a filter is given, if it is in one of `modes`."""
     if type(core).__name__ != "ImagingCore" or core.mode not in modes:
         return None
     return Pixels(core)
@@ -85,7 +95,7 @@ def is_plain(image: Any, modes: tuple[str, ...]) -> bool:
     return is_image and image.mode in modes and image.format in _PLAIN_FORMATS
 
 
-def load(image: Any) -> Pixels | None:
+def load(image: Image) -> Pixels | None:
     """Decodes an image if need be. Returns None if its memory is not what it claims to be."""
     image.load()
     core = image.im
@@ -95,42 +105,43 @@ def load(image: Any) -> Pixels | None:
 
 
 def blank(mode: str, size: tuple[int, int]) -> Pixels:
-    """New memory for an image, from Pillow's own allocator."""
+    """Allocates memory for an image with Pillow's own allocator, and writes no colour to it."""
     return Pixels(_module().core.new(mode, size))
 
 
-def filled(mode: str, size: tuple[int, int], color: Any) -> Pixels:
+def filled(mode: str, size: tuple[int, int], color: object) -> Pixels:
     return Pixels(_module().new(mode, size, color).im)
 
 
-def noise(mode: str, size: tuple[int, int]) -> Any:
-    """An image for examples."""
+def noise(mode: str, size: tuple[int, int]) -> Image:
+    """Makes an image of noise, for a kernel's examples."""
     return _module().frombytes(mode, size, noise_bytes(PIXEL_BYTES[mode] * size[0] * size[1]))
 
 
-def noise_core(mode: str, size: tuple[int, int]) -> Any:
-    """The same, as the inner object that Pillow hands to a filter."""
+def noise_core(mode: str, size: tuple[int, int]) -> Core:
     return noise(mode, size).im
 
 
-def _module() -> Any:
+def _module() -> ModuleType:
+    """Returns `PIL.Image`, which the user's code has imported."""
     return sys.modules["PIL.Image"]
 
 
-def _describe(image: Any) -> tuple[Any, ...]:
+def _describe(image: Image) -> tuple[object, ...]:
+    """Lists all that a caller can see of an image."""
     attributes = {name: value for name, value in vars(image).items() if name not in ("im", "_im")}
     return type(image), attributes, image.tobytes("raw", image.mode)
 
 
-def _structure(core: Any) -> int:
-    """The address of the C structure that `Image.getim` offers to extensions."""
+def _structure(core: Core) -> int:
+    """Returns the address of the C structure that `Image.getim` offers to extensions."""
     capsule = core.ptr
     return int(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
 @functools.cache
 def _rows_offset() -> int:
-    """Finds the table of rows in that structure, whose layout differs between versions.
+    """Finds the table of rows in an image's C structure, whose layout differs between versions.
 
     It looks at an image over a buffer of ours, and follows no pointer until the fields around it
     are as expected: width and height, no palette, `image8`, no `image32`, and `image`.
@@ -141,10 +152,11 @@ def _rows_offset() -> int:
     core = _module().core.map_buffer(buffer, (width, height), "raw", 0, ("L", 0, 1))
     fields = ctypes.string_at(_structure(core), _STRUCTURE_BYTES)
     after_size = fields.index(struct.pack("ii", width, height)) + 8
-    palette_offset = after_size + -after_size % 8
+    palette_offset = round_up(after_size, 8)
     palette, image8, image32, image = struct.unpack_from("4q", fields, palette_offset)
     expected = [ctypes.addressof(buffer) + row * width for row in range(height)]
     is_table = image and image == image8 and not palette and not image32
     if not is_table or list((ctypes.c_int64 * height).from_address(image)) != expected:
         raise RuntimeError("This Pillow lays out its images in an unknown way.")
-    return palette_offset + 24
+    # `image` is the fourth of those pointers.
+    return palette_offset + 3 * 8

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import tensors
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function
-from loadtune.kernels.tensors import V2Kernel
+from loadtune.kernels.kernel import Arguments, LibraryFunction
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.tensors import V2Kernel
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from loadtune.kernels.code import Code, Int
 
 # Four AVX2 vectors of floats.
@@ -33,10 +35,10 @@ class ToDtype(V2Kernel):
             return None
         return (image,) if image.numel() >= _LANES else None
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._scale = compile_function(_scale)
 
-    def run(self, image: Any) -> Any:
+    def run(self, image: Tensor) -> Tensor:
         result = tensors.empty(image.shape, image.stride(), tensors.torch().float32)
         self._scale(image.data_ptr(), result.data_ptr(), image.numel())
         return result
@@ -47,6 +49,6 @@ class ToDtype(V2Kernel):
 
 
 def _scale(code: Code, source: Int, target: Int, count: Int) -> None:
-    with code.cover(count, _LANES) as index:
+    with code.chunks(count, _LANES) as index:
         levels = code.load("u8", source + index, _LANES).to("f32")
         code.store(target + index * 4, levels * (1 / 255))

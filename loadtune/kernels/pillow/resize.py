@@ -6,13 +6,22 @@ from array import array
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import pillow
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function, are_numbers
-from loadtune.kernels.pillow import PIXEL_BYTES, PillowKernel, Pixels
-from loadtune.kernels.resize_weights import BICUBIC, BILINEAR, PRECISION, REACH, Axis, Weigher
+from loadtune.kernels.kernel import Arguments, LibraryFunction, are_numbers
+from loadtune.kernels.pillow import images
+from loadtune.kernels.pillow.images import PIXEL_BYTES, PillowKernel, Pixels
+from loadtune.kernels.pillow.resize_weights import (
+    BICUBIC,
+    BILINEAR,
+    PRECISION,
+    REACH,
+    Axis,
+    WeightCalculator,
+)
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from loadtune.kernels.code import Code, Int, Value
 
 # Pillow resizes RGBA by a call of its own on RGBa.
@@ -40,12 +49,14 @@ class Resize(PillowKernel):
     def accept(
         self, image: Any, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
     ) -> Arguments | None:
-        resample = BICUBIC if resample is None else resample
+        if resample is None:
+            resample = BICUBIC
         if not isinstance(resample, int) or resample not in REACH or reducing_gap is not None:
             return None
-        if not pillow.is_plain(image, _MODES) or not are_numbers(size, 2, whole=True):
+        if not images.is_plain(image, _MODES) or not are_numbers(size, 2, integer=True):
             return None
-        box = (0, 0, *image.size) if box is None else box
+        if box is None:
+            box = (0, 0, *image.size)
         if not are_numbers(box, 4) or min(box) < 0:
             return None
         left, top, right, bottom = array("f", box)
@@ -53,54 +64,64 @@ class Resize(PillowKernel):
         down = Axis(image.height, top, bottom, size[1], int(resample))
         if not _fits(across, down, PIXEL_BYTES[image.mode]):
             return None
-        source = pillow.load(image)
+        source = images.load(image)
         return None if source is None else (image, source, across, down)
 
-    def compile(self, library: Function) -> None:
-        self._weigh = Weigher()
-        self._sum_across = {n: compile_function(_sum_across, pixel_bytes=n) for n in (1, 4)}
+    def compile(self, original: LibraryFunction) -> None:
+        self._compute_weights = WeightCalculator()
+        self._sum_across = {
+            size: compile_function(_sum_across, pixel_bytes=size) for size in (1, 4)
+        }
         self._sum_down = compile_function(_sum_down)
+        # The order of the two passes changes the rounding. An example shows which this Pillow has.
         self._may_start_down = False
-        example = (pillow.noise("RGB", (60, 180)), (56, 20), BILINEAR)
-        width_first = self.run(*self.accept(*example) or ())
-        self._may_start_down = not self.same(width_first, library(*example))
+        example = (images.noise("RGB", (60, 180)), (56, 20), BILINEAR)
+        accepted = self.accept(*example)
+        assert accepted is not None
+        width_first = self.run(*accepted)
+        self._may_start_down = not self.are_identical(width_first, original(*example))
 
-    def run(self, image: Any, source: Pixels, across: Axis, down: Axis) -> Any:
+    def run(self, image: Image, source: Pixels, across: Axis, down: Axis) -> Image:
         if not down.changes:
             result = self._resize_across(source, across, range(source.height))
         elif not across.changes:
             result = self._resize_down(source, down)
         elif self._starts_down(across, down):
-            result = self._resize_across(self._resize_down(source, down), across, range(down.size))
+            shorter = self._resize_down(source, down)
+            result = self._resize_across(shorter, across, range(down.size))
         else:
             result = self._resize_down(source, down, across)
         return result.as_image(image)
 
     def examples(self) -> Iterator[Arguments]:
         for mode in _MODES:
-            image = pillow.noise(mode, (91, 105))
+            image = images.noise(mode, (91, 105))
             for resample in REACH:
                 yield image, (37, 45), resample
             yield image, (99, 110), BICUBIC, (3.3, 1.5, 50.1, 70)
         # Each side of the line at which Pillow 13 changes the order of its passes.
-        image = pillow.noise("RGB", (91, 105))
+        image = images.noise("RGB", (91, 105))
         for size in ((81, 84), (81, 85), (95, 104), (95, 106), (91, 40), (40, 105)):
             yield image, size, BILINEAR
             yield image, size, BILINEAR, (2, 30, 40, 70)
 
-    def variant(self, image: Any, source: Pixels, across: Axis, down: Axis) -> Hashable:
+    def code_path(self, image: Image, source: Pixels, across: Axis, down: Axis) -> Hashable:
         return source.mode, across.resample
 
     def _starts_down(self, across: Axis, down: Axis) -> bool:
-        """Pillow 13 does if the height shrinks, and by more than twice what the width does."""
+        """Whether the height is resized first.
+
+        Pillow 13 does that if the height shrinks, and by more than twice what the width does.
+        """
         lost_rows = down.length - down.size
         lost_columns = across.length - across.size
         return self._may_start_down and lost_rows > max(0, 2 * lost_columns)
 
     def _resize_across(self, source: Pixels, axis: Axis, rows: range) -> Pixels:
+        """Resizes the width of the given rows."""
         pixel_bytes = PIXEL_BYTES[source.mode]
-        weights = self._weigh(axis, _BYTES_ACROSS // pixel_bytes)
-        result = pillow.blank(source.mode, (axis.size, len(rows)))
+        weights = self._compute_weights(axis, _BYTES_ACROSS // pixel_bytes)
+        result = images.blank(source.mode, (axis.size, len(rows)))
         self._sum_across[pixel_bytes](
             source.rows + 8 * rows.start,
             result.rows,
@@ -109,18 +130,18 @@ class Resize(PillowKernel):
             weights.starts_address,
             weights.address,
             weights.taps,
-            source.used_bits,
+            source.byte_mask,
         )
         return result
 
     def _resize_down(self, source: Pixels, axis: Axis, across: Axis | None = None) -> Pixels:
-        """Resizes the height, after the width of those rows that it needs if `across` is given."""
-        weights = self._weigh(axis, 1)
+        """Resizes the height. With `across`, it first resizes the width of the rows it needs."""
+        weights = self._compute_weights(axis, 1)
         first_row = 0
         if across is not None:
             source = self._resize_across(source, across, weights.used)
             first_row = weights.used.start
-        result = pillow.blank(source.mode, (source.width, axis.size))
+        result = images.blank(source.mode, (source.width, axis.size))
         self._sum_down(
             source.rows - 8 * first_row,
             result.rows,
@@ -129,7 +150,7 @@ class Resize(PillowKernel):
             weights.starts_address,
             weights.address,
             weights.taps,
-            source.used_bits,
+            source.byte_mask,
         )
         return result
 
@@ -151,9 +172,10 @@ def _fits(across: Axis, down: Axis, pixel_bytes: int) -> bool:
     )
 
 
-def _to_bytes(sums: Value, used_bits: Value) -> Value:
+def _to_bytes(sums: Value, byte_mask: Value) -> Value:
+    """Rounds fixed-point sums to bytes, and clears the byte that RGB does not use."""
     rounded = (sums + (1 << (PRECISION - 1))) >> PRECISION
-    return (rounded.clip(0, 255).to("u8").view("i32") & used_bits.to("i32")).view("u8")
+    return (rounded.clip(0, 255).to("u8").view("i32") & byte_mask.to("i32")).view("u8")
 
 
 def _sum_across(
@@ -165,10 +187,11 @@ def _sum_across(
     starts: Int,
     weights: Int,
     taps: Int,
-    used_bits: Int,
+    byte_mask: Int,
     *,
     pixel_bytes: int,
 ) -> None:
+    """Makes each new pixel a weighted sum of `taps` neighbours in its row."""
     taps_at_once = _BYTES_ACROSS // pixel_bytes
     zeros = code.constant("i32", 0, _BYTES_ACROSS)
     with code.loop(height, _ROWS) as band:
@@ -176,28 +199,29 @@ def _sum_across(
         ys = [(band.index + row).at_most(height - 1) for row in range(_ROWS)]
         old_rows = [code.row(source, y) for y in ys]
         new_rows = [code.row(target, y) for y in ys]
-        with code.cover(width) as x:
+        with code.each(width) as x:
             start = code.load("i32", starts + x * 4).to("i64")
             with code.loop(taps, taps_at_once, carry=[zeros] * _ROWS) as tap:
                 factors = code.load("i32", weights + (x * taps + tap.index) * 4, taps_at_once)
-                factors = factors.pick(lane // pixel_bytes for lane in range(_BYTES_ACROSS))
+                factors = factors.take(lane // pixel_bytes for lane in range(_BYTES_ACROSS))
                 offset = (start + tap.index) * pixel_bytes
                 tap.carried = [
                     sums + code.load("u8", row + offset, _BYTES_ACROSS).to("i32") * factors
                     for sums, row in zip(tap.carried, old_rows, strict=True)
                 ]
             first, second, third, fourth = tap.carried
-            sums = _add_taps(first.join(second).join(third.join(fourth)), pixel_bytes)
-            pixels = _to_bytes(sums, used_bits).view("i32" if pixel_bytes == 4 else "u8")
+            sums = _add_taps(first.concat(second).concat(third.concat(fourth)), pixel_bytes)
+            pixel_dtype = "u8" if pixel_bytes == 1 else "i32"
+            pixels = _to_bytes(sums, byte_mask).view(pixel_dtype)
             for lane, row in enumerate(new_rows):
-                code.store(row + x * pixel_bytes, pixels.pick([lane]))
+                code.store(row + x * pixel_bytes, pixels.take([lane]))
 
 
 def _add_taps(sums: Value, pixel_bytes: int) -> Value:
     """Adds neighbouring pixels in the vector, until one is left for each row."""
     while sums.lanes > _ROWS * pixel_bytes:
         even = [lane for lane in range(sums.lanes) if lane // pixel_bytes % 2 == 0]
-        sums = sums.pick(even) + sums.pick(lane + pixel_bytes for lane in even)
+        sums = sums.take(even) + sums.take(lane + pixel_bytes for lane in even)
     return sums
 
 
@@ -210,14 +234,15 @@ def _sum_down(
     starts: Int,
     weights: Int,
     taps: Int,
-    used_bits: Int,
+    byte_mask: Int,
 ) -> None:
-    with code.cover(height) as y:
+    """Makes each new row a weighted sum of `taps` old rows."""
+    with code.each(height) as y:
         old_rows = source + code.load("i32", starts + y * 4).to("i64") * 8
         factors = weights + y * taps * 4
         new_row = code.row(target, y)
-        with code.cover(row_bytes, _BYTES_DOWN) as x:
+        with code.chunks(row_bytes, _BYTES_DOWN) as x:
             with code.loop(taps, carry=[code.constant("i32", 0, _BYTES_DOWN)]) as tap:
                 old = code.load("u8", code.row(old_rows, tap.index) + x, _BYTES_DOWN).to("i32")
                 tap.carried = [tap.carried[0] + old * code.load("i32", factors + tap.index * 4)]
-            code.store(new_row + x, _to_bytes(tap.carried[0], used_bits))
+            code.store(new_row + x, _to_bytes(tap.carried[0], byte_mask))

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loadtune.kernels import pillow
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function, are_numbers, is_number
-from loadtune.kernels.pillow import PillowKernel, Pixels
-from loadtune.kernels.resize_weights import BICUBIC, BILINEAR
+from loadtune.kernels.kernel import Arguments, LibraryFunction, are_numbers, is_number
+from loadtune.kernels.pillow import images
+from loadtune.kernels.pillow.images import PillowKernel, Pixels
+from loadtune.kernels.pillow.resize_weights import BICUBIC, BILINEAR
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from loadtune.kernels.code import Code, Int, Value
 
 
@@ -47,26 +49,30 @@ class Warp(PillowKernel):
     ) -> Arguments | None:
         if not isinstance(resample, int) or resample not in (BILINEAR, BICUBIC):
             return None
-        if not isinstance(method, int) or not are_numbers(data, _COEFFICIENTS.get(method, -1)):
+        if not isinstance(method, int) or method not in _COEFFICIENTS:
             return None
-        if type(size) is not tuple or not are_numbers(size, 2, whole=True):
+        if not are_numbers(data, _COEFFICIENTS[method]):
+            return None
+        if type(size) is not tuple or not are_numbers(size, 2, integer=True):
             return None
         if not 0 < min(size) <= max(size) <= _LONGEST:
             return None
-        is_color = type(fillcolor) is tuple and are_numbers(fillcolor, 3, whole=True)
-        if not (fillcolor is None or is_color or is_number(fillcolor, whole=True)):
+        is_color = type(fillcolor) is tuple and are_numbers(fillcolor, 3, integer=True)
+        if not (fillcolor is None or is_color or is_number(fillcolor, integer=True)):
             return None
         # An affine map is a perspective whose divisor is exactly 1.
         matrix = (*data, 0, 0)[:8]
         # Pillow's result is undefined where the divisor is 0.
         if min(matrix[6] * size[0], 0) + min(matrix[7] * size[1], 0) < -0.999:
             return None
-        source = pillow.load(image) if pillow.is_plain(image, ("RGB",)) else None
+        if not images.is_plain(image, ("RGB",)):
+            return None
+        source = images.load(image)
         if source is None:
             return None
         return image, source, size, matrix, int(resample), fillcolor
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._warp = {
             BILINEAR: compile_function(_warp, taps=range(2), interpolate=_linear),
             BICUBIC: compile_function(_warp, taps=range(-1, 3), interpolate=_cubic),
@@ -74,14 +80,14 @@ class Warp(PillowKernel):
 
     def run(
         self,
-        image: Any,
+        image: Image,
         source: Pixels,
         size: tuple[int, int],
         matrix: Sequence[float],
         resample: int,
-        fillcolor: Any,
-    ) -> Any:
-        result = pillow.filled(source.mode, size, fillcolor)
+        fillcolor: object,
+    ) -> Image:
+        result = images.filled(source.mode, size, fillcolor)
         coefficients = array("d", matrix)
         address, _ = coefficients.buffer_info()
         positions = np.empty((result.width + _LANES, 2), np.float64)
@@ -91,14 +97,14 @@ class Warp(PillowKernel):
         return result.as_image(image)
 
     def examples(self) -> Iterator[Arguments]:
-        image = pillow.noise("RGB", (47, 41))
+        image = images.noise("RGB", (47, 41))
         for resample in (BILINEAR, BICUBIC):
             yield image, (53, 45), _AFFINE, (0.93, 0.36, -8.1, -0.36, 0.93, 7.7), resample
             # With tenths, many results are within one rounding of a whole number.
             yield image, (47, 41), _AFFINE, (1, 0.3, -2, 0, 1, 0.1), resample, 1, (124, 116, 104)
             yield image, (40, 50), _PERSPECTIVE, (1.1, 0.1, -3, 0.2, 1, -4, 2e-3, -1e-3), resample
 
-    def variant(self, *accepted: Any) -> Hashable:
+    def code_path(self, *accepted: Any) -> Hashable:
         *_, resample, _ = accepted
         return resample
 
@@ -125,7 +131,7 @@ def _locate(code: Code, positions: Value, width: Value, y: Value, matrix: list[V
         old_x = (matrix[0] * middle + from_y[0] + matrix[2]) / divisor
         old_y = (matrix[3] * middle + from_y[1] + matrix[5]) / divisor
         pairs = [lane + half for lane in range(_LANES) for half in (0, _LANES)]
-        code.store(positions + run.index * 16, old_x.pick(pairs, old_y))
+        code.store(positions + run.index * 16, old_x.take(pairs, old_y))
 
 
 def _warp(
@@ -146,9 +152,10 @@ def _warp(
     matrix = [code.load("f64", coefficients + 8 * index) for index in range(8)]
 
     def neighbours(position: Value, length: Value) -> tuple[list[Value], Value]:
+        """Gives the indices to interpolate between, and how far between the middle two it is."""
         floor = (position - 0.5).floor()
         indices = [(floor.to("i64") + tap).clip(0, length - 1) for tap in taps]
-        return indices, (position - 0.5 - floor).spread(4)
+        return indices, (position - 0.5 - floor).broadcast(4)
 
     def sample(old_x: Value, old_y: Value) -> Value:
         xs, x_offset = neighbours(old_x, old_width)
@@ -158,10 +165,10 @@ def _warp(
         levels = interpolate([interpolate(line, x_offset) for line in grid], y_offset)
         return levels.to("i32").clip(0, 255).to("u8").view("i32")
 
-    with code.cover(height) as y:
+    with code.each(height) as y:
         new_row = code.row(target, y)
         _locate(code, positions, width, y, matrix)
-        with code.cover(width) as x:
+        with code.each(width) as x:
             old_x = code.load("f64", positions + x * 16)
             old_y = code.load("f64", positions + x * 16 + 8)
             is_within_x = (old_x >= 0) & (old_x < old_width.to("f64"))

@@ -6,12 +6,14 @@ from array import array
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import tensors
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function, are_numbers
-from loadtune.kernels.tensors import TensorKernel, V2Kernel
+from loadtune.kernels.kernel import Arguments, LibraryFunction, are_numbers
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.tensors import TensorKernel, V2Kernel
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from loadtune.kernels.code import Code, Int
 
 
@@ -44,11 +46,12 @@ class Normalize(TensorKernel):
             return None
         return tensor, means, deviations
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._normalize = compile_function(_normalize)
 
-    def run(self, tensor: Any, means: array[float], deviations: array[float]) -> Any:
+    def run(self, tensor: Tensor, means: array[float], deviations: array[float]) -> Tensor:
         result = tensors.empty(tensor.shape, tensor.stride(), tensor.dtype)
+        # An interleaved image counts as one plane, along which the channels take turns.
         planes = len(means) if tensor.is_contiguous() else 1
         # For each plane, a vector of means and one of deviations.
         terms = array("f")
@@ -68,12 +71,12 @@ class Normalize(TensorKernel):
             yield tensors.noise(channels, 19, 23).float() / 255, mean, std
             yield (tensors.noise(19, 23, channels).float() / 255).permute(2, 0, 1), mean, std
 
-    def variant(self, tensor: Any, means: array[float], deviations: array[float]) -> Hashable:
+    def code_path(self, tensor: Tensor, means: array[float], deviations: array[float]) -> Hashable:
         return len(means), tensor.is_contiguous()
 
 
 class NormalizeV2(Normalize, V2Kernel):
-    """The same for v2 transforms."""
+    """Normalizes for the v2 transforms, whose function names its first argument `image`."""
 
     name = "normalize_v2"
     module = "torchvision.transforms.v2.functional._misc"
@@ -86,6 +89,7 @@ class NormalizeV2(Normalize, V2Kernel):
 
 
 def _per_channel(numbers: Any, channels: int) -> array[float] | None:
+    """Reads `mean` or `std`, if it has one plain number for each channel."""
     # timm passes tensors.
     if tensors.is_plain(numbers, tensors.torch().float32) and numbers.shape == (channels,):
         numbers = numbers.tolist()
@@ -93,10 +97,10 @@ def _per_channel(numbers: Any, channels: int) -> array[float] | None:
 
 
 def _normalize(code: Code, source: Int, target: Int, planes: Int, count: Int, terms: Int) -> None:
-    with code.cover(planes) as plane:
+    with code.each(planes) as plane:
         mean = code.load("f32", terms + plane * (8 * _LANES), _LANES)
         deviation = code.load("f32", terms + plane * (8 * _LANES) + 4 * _LANES, _LANES)
-        with code.cover(count, _LANES) as index:
+        with code.chunks(count, _LANES) as index:
             offset = (plane * count + index) * 4
             old = code.load("f32", source + offset, _LANES)
             code.store(target + offset, (old - mean) / deviation)

@@ -7,10 +7,10 @@ from array import array
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import pillow
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function, are_numbers, single
-from loadtune.kernels.pillow import PIXEL_BYTES, FilterKernel, Pixels
+from loadtune.kernels.kernel import Arguments, LibraryFunction, are_numbers, to_float32
+from loadtune.kernels.pillow import images
+from loadtune.kernels.pillow.images import PIXEL_BYTES, Core, FilterKernel, Pixels
 
 if TYPE_CHECKING:
     from loadtune.kernels.code import Code, Int
@@ -30,27 +30,30 @@ class Filter3x3(FilterKernel):
     setup_seconds = 0.015
 
     def accept(self, image_filter: Any, image: Any) -> Arguments | None:
-        source = pillow.of_core(image, ("RGB", "L"))
+        source = images.pixels_of_core(image, ("RGB", "L"))
         arguments = getattr(image_filter, "filterargs", None)
         if source is None or type(arguments) is not tuple or len(arguments) != 4:
             return None
         size, divisor, offset, weights = arguments
-        if not are_numbers(size, 2, whole=True) or tuple(size) != (3, 3):
+        if not are_numbers(size, 2, integer=True) or tuple(size) != (3, 3):
             return None
         if not are_numbers(weights, 9) or not are_numbers((divisor, offset), 2):
             return None
         if source.height < 3 or (source.width - 2) * PIXEL_BYTES[source.mode] < _BYTES:
             return None
-        if single(divisor) == 0:
+        if to_float32(divisor) == 0:
             return None
-        terms = array("f", [single(weight) / single(divisor) for weight in weights])
-        terms.append(single(offset) + 0.5)
-        return (source, terms) if max(map(abs, terms)) <= _LARGEST_WEIGHT else None
+        # The nine weights, and then the offset with the half that rounds the sum.
+        terms = array("f", [to_float32(weight) / to_float32(divisor) for weight in weights])
+        terms.append(to_float32(offset) + 0.5)
+        if max(map(abs, terms)) > _LARGEST_WEIGHT:
+            return None
+        return source, terms
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._filter = compile_function(_filter)
 
-    def run(self, source: Pixels, terms: array[float]) -> Any:
+    def run(self, source: Pixels, terms: array[float]) -> Core:
         result = source.copy()
         address, _ = terms.buffer_info()
         self._filter(
@@ -60,7 +63,7 @@ class Filter3x3(FilterKernel):
             source.height,
             PIXEL_BYTES[source.mode],
             address,
-            source.used_bits,
+            source.byte_mask,
         )
         return result.core
 
@@ -69,7 +72,7 @@ class Filter3x3(FilterKernel):
         # It is lopsided, and its tenths put many sums within one rounding of a whole number.
         lopsided = filters.Kernel((3, 3), (1, 2, -3, 4, 9, -1, 3, 0, -5), 10, 2)
         for mode in ("RGB", "L"):
-            image = pillow.noise_core(mode, (61, 43))
+            image = images.noise_core(mode, (61, 43))
             yield filters.SMOOTH(), image
             yield lopsided, image
 
@@ -82,14 +85,14 @@ def _filter(
     height: Int,
     pixel_bytes: Int,
     terms: Int,
-    used_bits: Int,
+    byte_mask: Int,
 ) -> None:
     *weights, offset = (code.load("f32", terms + 4 * index) for index in range(10))
-    with code.cover(height - 2) as y:
+    with code.each(height - 2) as y:
         # Pillow's first weights are for the row below.
         old_rows = [code.row(source, y + down) for down in (2, 1, 0)]
         new_row = code.row(target, y + 1) + pixel_bytes
-        with code.cover(row_bytes - pixel_bytes * 2, _BYTES) as x:
+        with code.chunks(row_bytes - pixel_bytes * 2, _BYTES) as x:
             total = offset
             for index, row in enumerate(old_rows):
                 left, middle, right = (
@@ -99,4 +102,4 @@ def _filter(
                 )
                 total = total + (left + middle + right)
             levels = total.to("i32").clip(0, 255).to("u8")
-            code.store(new_row + x, levels.view("i32") & used_bits.to("i32"))
+            code.store(new_row + x, levels.view("i32") & byte_mask.to("i32"))

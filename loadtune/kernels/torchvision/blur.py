@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import tensors
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function, are_numbers
-from loadtune.kernels.tensors import TensorKernel
+from loadtune.kernels.kernel import Arguments, LibraryFunction, are_numbers
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.tensors import TensorKernel
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from loadtune.kernels.code import Code, Int, Value
 
 
@@ -41,8 +43,8 @@ class TensorBlur(TensorKernel):
         dilation: Any = 1,
         groups: Any = 1,
     ) -> Arguments | None:
-        steps = (stride, padding, dilation, groups)
-        if bias is not None or not are_numbers(steps, 4, whole=True) or steps != (1, 0, 1, 3):
+        options = (stride, padding, dilation, groups)
+        if bias is not None or not are_numbers(options, 4, integer=True) or options != (1, 0, 1, 3):
             return None
         torch = tensors.torch()
         if not all(tensors.is_plain(each, torch.float32) for each in (image, weight)):
@@ -57,12 +59,14 @@ class TensorBlur(TensorKernel):
             return None
         height = image.shape[2] - weight.shape[2] + 1
         width = image.shape[3] - weight.shape[3] + 1
-        return (image, weight, height, width) if height >= _ROWS and width >= _LANES else None
+        if height < _ROWS or width < _LANES:
+            return None
+        return image, weight, height, width
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._convolve = compile_function(_convolve)
 
-    def run(self, image: Any, weight: Any, height: int, width: int) -> Any:
+    def run(self, image: Tensor, weight: Tensor, height: int, width: int) -> Tensor:
         strides = (3 * height * width, height * width, width, 1)
         result = tensors.empty((1, 3, height, width), strides, image.dtype)
         self._convolve(
@@ -77,14 +81,14 @@ class TensorBlur(TensorKernel):
             yield image, weight.expand(3, 1, *shape), None, 1, 0, 1, 3
 
     def examples_start_threads(self) -> bool:
-        # oneDNN shares out the smallest convolution.
+        # oneDNN uses several threads even for the smallest convolution.
         return bool(tensors.torch().get_num_threads() > 1)
 
-    def variant(self, image: Any, weight: Any, height: int, width: int) -> Hashable:
+    def code_path(self, image: Tensor, weight: Tensor, height: int, width: int) -> Hashable:
         torch = tensors.torch()
         return weight.shape, torch.backends.mkldnn.enabled, torch.get_num_threads()
 
-    def redirect(self, library: Function, replacement: Function) -> None:
+    def patch_references(self, original: LibraryFunction, replacement: LibraryFunction) -> None:
         tensors.script_as(replacement, "aten::conv2d")
 
 
@@ -98,21 +102,26 @@ def _convolve(
     taps_down: Int,
     taps_across: Int,
 ) -> None:
+    """Fills the target, of `height` and `width`, in tiles of `_ROWS` by `_LANES` pixels."""
     old_row_bytes = (width + taps_across - 1) * 4
 
     def add_row(sums: list[Value], corner: Value, index: Value, rows: range) -> list[Value]:
-        """Adds the old row that is `index` below the corner to these of the new rows."""
+        """Adds the old row that is `index` below the tile's corner to the sums of `rows`."""
         old_row = corner + index * old_row_bytes
         row_weights = {row: weights + (index - row) * taps_across * 4 for row in rows}
         with code.loop(taps_across * 4, 4, carry=sums) as tap:
             old = code.load("f32", old_row + tap.index, _LANES)
             for row in rows:
                 weight = code.load("f32", row_weights[row] + tap.index)
-                tap.carried[row] = old.times_plus(weight, tap.carried[row])
+                tap.carried[row] = old.fma(weight, tap.carried[row])
         return tap.carried
 
-    three = code.constant("i64", 3)
-    with code.cover(three) as plane, code.cover(height, _ROWS) as y, code.cover(width, _LANES) as x:
+    planes = code.constant("i64", 3)
+    with (
+        code.each(planes) as plane,
+        code.chunks(height, _ROWS) as y,
+        code.chunks(width, _LANES) as x,
+    ):
         corner = source + (plane * (height + taps_down - 1) + y) * old_row_bytes + x * 4
         sums = [code.constant("f32", 0, _LANES)] * _ROWS
         # The first and the last old rows count toward only some of the new ones.

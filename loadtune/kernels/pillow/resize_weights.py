@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loadtune.kernels.compiler import address_of, compile_function
-from loadtune.kernels.kernel import single
+from loadtune.kernels.kernel import round_up, to_float32
 
 if TYPE_CHECKING:
     from loadtune.kernels.code import Code, Double, Int, Value
@@ -40,16 +40,16 @@ class Axis:
         return self.size != self.length or self.low != 0 or self.high != self.size
 
     def most_taps(self, multiple: int) -> int:
-        """A bound on how many pixels are summed for one, when that is rounded up to `multiple`."""
+        """Bounds the number of taps, the old pixels that one new pixel sums, in a `multiple`."""
         reach = REACH[self.resample] * max((self.high - self.low) / self.size, 1.0)
-        taps = math.ceil(2 * reach) + 1
-        return taps + -taps % multiple
+        return round_up(math.ceil(2 * reach) + 1, multiple)
 
 
 @dataclass(slots=True)
 class Weights:
-    """For each new pixel, the first old one that it sums, and `taps` weights. All are i32."""
+    """Two tables of i32: for each new pixel, the first old one that it sums, and `taps` weights."""
 
+    # Keeps both tables alive.
     memory: np.ndarray
     starts_address: int
     address: int
@@ -58,21 +58,25 @@ class Weights:
     used: range
 
 
-class Weigher:
+class WeightCalculator:
     """Computes weights in compiled code, because a random crop needs new ones for each call."""
 
     def __init__(self) -> None:
-        self._weigh = compile_function(_weigh)
+        self._compute_weights = compile_function(_compute_weights)
         self._sin_and_cos = address_of("sin"), address_of("cos")
 
     def __call__(self, axis: Axis, multiple: int) -> Weights:
-        """The weights, padded with zeros to a `multiple`. The axis must be `most_taps` long."""
+        """Computes the weights, padded with zeros to a `multiple` of taps.
+
+        The axis must be at least `most_taps` long.
+        """
         most_taps = axis.most_taps(multiple)
+        # The starts, the weights, and scratch space for one pixel's weights as doubles.
         memory = np.zeros(axis.size * (1 + most_taps) + 2 * most_taps, np.int32)
         starts = memory.ctypes.data
         weights = starts + 4 * axis.size
         scratch = weights + 4 * axis.size * most_taps
-        taps = self._weigh(
+        taps = self._compute_weights(
             axis.length,
             axis.low,
             axis.high,
@@ -89,7 +93,7 @@ class Weigher:
         return Weights(memory, starts, weights, taps, used)
 
 
-def _weigh(
+def _compute_weights(
     code: Code,
     length: Int,
     low: Double,
@@ -111,6 +115,7 @@ def _weigh(
     support = reach * stretch
 
     def window(index: Value) -> tuple[Value, Value, Value]:
+        """Gives a new pixel's centre, the first old pixel that it sums, and how many it sums."""
         center = low + (index.to("f64") + 0.5) * scale
         first = (center - support + 0.5).to("i64").at_least(0)
         end = (center + support + 0.5).to("i64").at_most(length)
@@ -122,7 +127,7 @@ def _weigh(
         widest.carried = [widest.carried[0].at_least(count)]
     taps = (widest.carried[0] + multiple - 1) / multiple * multiple
 
-    with code.cover(size) as index:
+    with code.each(size) as index:
         center, first, count = window(index)
         with code.loop(count, carry=[code.constant("f64", 0)]) as summing:
             distance = ((summing.index + first).to("f64") - center + 0.5) * shrink
@@ -133,7 +138,7 @@ def _weigh(
         # At the far edge the padding goes in front, so that no tap is outside the image.
         start = first.at_most(length - taps)
         code.store(starts + index * 4, start.to("i32"))
-        with code.cover(count) as tap:
+        with code.each(count) as tap:
             weight = code.load("f64", scratch + tap * 8) / total
             half = (weight < 0).choose(code.constant("f64", -0.5), 0.5)
             rounded = (weight * (1 << PRECISION) + half).to("i32")
@@ -165,5 +170,5 @@ def _store_filter(
         code.store(slot, is_inside.choose(sinc(distance) * sinc(distance / 3), 0))
     with code.when(resample.equals(HAMMING)):
         # Pillow writes these two constants in single precision.
-        window = code.call(cos, x * math.pi) * single(0.46) + single(0.54)
+        window = code.call(cos, x * math.pi) * to_float32(0.46) + to_float32(0.54)
         code.store(slot, x.equals(0).choose(1, (x < 1).choose(sinc(x) * window, 0)))

@@ -1,20 +1,22 @@
 """Brightness, contrast and saturation of torchvision's v2 transforms, on tensors of bytes.
 
-torch's `add` with an `alpha` rounds once, so these do too.
+torchvision blends by torch's `add` with an `alpha`, which rounds once. So these use `fma`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from loadtune.kernels import tensors
-from loadtune.kernels.kernel import Arguments, Function
-from loadtune.kernels.tensor_colors import LANES, ColorKernel, ColorMap
+from loadtune.kernels.kernel import Arguments, LibraryFunction
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.colors import LANES, ColorKernel, ColorMap
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from loadtune.kernels.code import Value
 
 
@@ -40,10 +42,10 @@ class Brightness(_TensorBlend):
     factor_name = "brightness_factor"
     setup_seconds = 0.02
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._brighten = ColorMap(_brighten)
 
-    def run(self, image: Any, factor: float) -> Any:
+    def run(self, image: Tensor, factor: float) -> Tensor:
         return self._brighten(image, _empty_like(image), factor)
 
 
@@ -55,10 +57,10 @@ class Saturation(_TensorBlend):
     factor_name = "saturation_factor"
     setup_seconds = 0.025
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._saturate = ColorMap(_saturate)
 
-    def run(self, image: Any, factor: float) -> Any:
+    def run(self, image: Tensor, factor: float) -> Tensor:
         return self._saturate(image, _empty_like(image), factor, 1.0 - factor)
 
 
@@ -70,11 +72,11 @@ class Contrast(_TensorBlend):
     factor_name = "contrast_factor"
     setup_seconds = 0.035
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._to_gray = ColorMap(lambda channels, _: [_gray(channels)], keeps_layout=False)
         self._blend = ColorMap(_blend)
 
-    def run(self, image: Any, factor: float) -> Any:
+    def run(self, image: Tensor, factor: float) -> Tensor:
         torch = tensors.torch()
         gray = self._to_gray(image, torch.empty((1, *image.shape[1:]), dtype=torch.float32))
         # The mean depends on the order of additions, so it is left to torch.
@@ -82,20 +84,21 @@ class Contrast(_TensorBlend):
         return self._blend(image, _empty_like(image), factor, 1.0 - factor, mean)
 
 
-def _empty_like(image: Any) -> Any:
+def _empty_like(image: Tensor) -> Tensor:
     return tensors.empty(image.shape, image.stride(), image.dtype)
 
 
-def _colors_of_whole_gray() -> Any:
-    """Pixels whose gray is a whole number, so that the least error moves it to the one below."""
+def _colors_of_whole_gray() -> Tensor:
+    """Makes an image whose grays are whole numbers, which the least error rounds down by one."""
     red, green, blue = np.ogrid[0:256:10, 0:256:5, 0:256]
-    found = np.argwhere((2989 * red + 5870 * green + 1140 * blue) % 10_000 == 0) * (10, 5, 1)
+    is_whole = (2989 * red + 5870 * green + 1140 * blue) % 10_000 == 0
+    found = np.argwhere(is_whole) * (10, 5, 1)
     return tensors.torch().from_numpy(np.resize(found.astype(np.uint8), (29, 31, 3)))
 
 
 def _gray(channels: list[Value]) -> Value:
     red, green, blue = channels
-    return blue.times_plus(0.114, green.times_plus(0.587, red * 0.2989)).floor()
+    return blue.fma(0.114, green.fma(0.587, red * 0.2989)).floor()
 
 
 def _to_bytes(levels: Value) -> Value:
@@ -103,13 +106,14 @@ def _to_bytes(levels: Value) -> Value:
 
 
 def _brighten(channels: list[Value], numbers: list[Value]) -> list[Value]:
-    return [_to_bytes(channel * numbers[0]) for channel in channels]
+    factor, _, _ = numbers
+    return [_to_bytes(channel * factor) for channel in channels]
 
 
 def _blend(channels: list[Value], numbers: list[Value]) -> list[Value]:
     factor, rest, gray = numbers
-    gray = gray.spread(LANES)
-    return [_to_bytes(gray.times_plus(rest, channel * factor)) for channel in channels]
+    gray = gray.broadcast(LANES)
+    return [_to_bytes(gray.fma(rest, channel * factor)) for channel in channels]
 
 
 def _saturate(channels: list[Value], numbers: list[Value]) -> list[Value]:

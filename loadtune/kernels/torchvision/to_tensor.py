@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import pillow, tensors
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.kernel import Arguments, Function
-from loadtune.kernels.pillow import Pixels
-from loadtune.kernels.tensors import TensorKernel
+from loadtune.kernels.kernel import Arguments, LibraryFunction
+from loadtune.kernels.pillow import images
+from loadtune.kernels.pillow.images import Pixels
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.tensors import TensorKernel
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from loadtune.kernels.code import Code, Int
 
 
@@ -29,18 +32,18 @@ class ToTensor(TensorKernel):
     setup_seconds = 0.015
 
     def accept(self, pic: Any) -> Arguments | None:
-        if not pillow.is_plain(pic, ("RGB", "L")) or pic.width < _LANES or pic.height < 2:
+        if not images.is_plain(pic, ("RGB", "L")) or pic.width < _LANES or pic.height < 2:
             return None
         torch = tensors.torch()
         if not tensors.is_eager() or torch.get_default_dtype() is not torch.float32:
             return None
-        source = pillow.load(pic)
+        source = images.load(pic)
         return None if source is None else (source,)
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._split = {mode: compile_function(_split, mode=mode) for mode in _CHANNELS}
 
-    def run(self, source: Pixels) -> Any:
+    def run(self, source: Pixels) -> Tensor:
         width, height = source.size
         channels = _CHANNELS[source.mode]
         # A single channel keeps the stride that it had as the last axis.
@@ -51,17 +54,17 @@ class ToTensor(TensorKernel):
 
     def examples(self) -> Iterator[Arguments]:
         for mode in _CHANNELS:
-            yield (pillow.noise(mode, (61, 43)),)
+            yield (images.noise(mode, (61, 43)),)
 
-    def variant(self, source: Pixels) -> Hashable:
+    def code_path(self, source: Pixels) -> Hashable:
         return source.mode
 
 
 def _split(code: Code, source: Int, target: Int, width: Int, height: Int, *, mode: str) -> None:
-    with code.cover(height) as y:
+    with code.each(height) as y:
         old_row = code.row(source, y)
         new_rows = [target + (height * plane + y) * width * 4 for plane in range(_CHANNELS[mode])]
-        with code.cover(width, _LANES) as x:
+        with code.chunks(width, _LANES) as x:
             if mode == "L":
                 bands = [code.load("u8", old_row + x, _LANES)]
             else:

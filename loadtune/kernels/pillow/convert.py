@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels import pillow
 from loadtune.kernels.compiler import compile_function
-from loadtune.kernels.hsv import by_sector
-from loadtune.kernels.kernel import Arguments, Function
-from loadtune.kernels.pillow import PIXEL_BYTES, PillowKernel, Pixels
+from loadtune.kernels.hsv import rgb_in_sector
+from loadtune.kernels.kernel import Arguments, LibraryFunction
+from loadtune.kernels.pillow import images
+from loadtune.kernels.pillow.images import PIXEL_BYTES, PillowKernel, Pixels
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from loadtune.kernels.code import Code, Int, Value
 
 
@@ -33,28 +35,28 @@ class Convert(PillowKernel):
             return None
         if (getattr(image, "mode", None), mode) not in _FORMULAS:
             return None
-        if not pillow.is_plain(image, ("RGB", "HSV", "L")) or image.width < _LANES:
+        if not images.is_plain(image, ("RGB", "HSV", "L")) or image.width < _LANES:
             return None
         if "L" in (image.mode, mode) and image.width * image.height < _FEWEST_PIXELS:
             return None
-        source = pillow.load(image)
+        source = images.load(image)
         if source is None or "transparency" in image.info:
             return None
         return image, source, mode
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._convert = {modes: compile_function(_convert, modes=modes) for modes in _FORMULAS}
 
-    def run(self, image: Any, source: Pixels, mode: str) -> Any:
-        result = pillow.blank(mode, source.size)
+    def run(self, image: Image, source: Pixels, mode: str) -> Image:
+        result = images.blank(mode, source.size)
         self._convert[source.mode, mode](source.rows, result.rows, source.width, source.height)
         return result.as_image(image)
 
     def examples(self) -> Iterator[Arguments]:
         for old_mode, new_mode in _FORMULAS:
-            yield pillow.noise(old_mode, (251, 131)), new_mode
+            yield images.noise(old_mode, (251, 131)), new_mode
 
-    def variant(self, image: Any, source: Pixels, mode: str) -> Hashable:
+    def code_path(self, image: Image, source: Pixels, mode: str) -> Hashable:
         return source.mode, mode
 
 
@@ -62,16 +64,17 @@ def _convert(
     code: Code, source: Int, target: Int, width: Int, height: Int, *, modes: tuple[str, str]
 ) -> None:
     old_bytes, new_bytes = (PIXEL_BYTES[mode] for mode in modes)
-    kinds = {1: "u8", 4: "i32"}
-    with code.cover(height) as y:
+    pixel_dtype = "u8" if old_bytes == 1 else "i32"
+    with code.each(height) as y:
         old_row = code.row(source, y)
         new_row = code.row(target, y)
-        with code.cover(width, _LANES) as x:
-            old = code.load(kinds[old_bytes], old_row + x * old_bytes, _LANES)
+        with code.chunks(width, _LANES) as x:
+            old = code.load(pixel_dtype, old_row + x * old_bytes, _LANES)
             code.store(new_row + x * new_bytes, _FORMULAS[modes](old))
 
 
 def _bands(pixels: Value) -> list[Value]:
+    """Splits pixels of four bytes into their first three."""
     return [(pixels >> shift) & 255 for shift in (0, 8, 16)]
 
 
@@ -90,13 +93,14 @@ def _gray_to_rgb(gray: Value) -> Value:
     return (gray.to("i32") * 0x010101) | ~0xFFFFFF
 
 
-# In the next two, each step has the precision that it has in Pillow.
 def _rgb_to_hsv(pixels: Value) -> Value:
+    """Converts with the precision that each step has in Pillow, which mixes f32 and f64."""
     red, green, blue = (band.to("f32") for band in _bands(pixels))
     top = red.at_least(green).at_least(blue)
     span = top - red.at_most(green).at_most(blue)
 
     def by_top(if_red: Value, if_green: Value, if_blue: Value) -> Value:
+        """Chooses by which band is the brightest."""
         return red.equals(top).choose(if_red, green.equals(top).choose(if_green, if_blue))
 
     ahead = (top - by_top(blue, red, green)) / span.at_least(1)
@@ -110,22 +114,24 @@ def _rgb_to_hsv(pixels: Value) -> Value:
 
 
 def _hsv_to_rgb(pixels: Value) -> Value:
+    """Converts with the precision that each step has in Pillow, which mixes f32 and f64."""
     hue, saturation, top = _bands(pixels)
     sixths = hue.to("f64") * 6 / 255
     sector = sixths.to("i32")
     fraction = (sixths - sector.to("f64")).to("f32")
     strength = saturation.to("f32") / 255
 
-    def less(part: Value) -> Value:
-        return (top.to("f64") * (1 - part) + 0.5).to("i32")
+    def top_dimmed_by(share: Value) -> Value:
+        return (top.to("f64") * (1 - share) + 0.5).to("i32")
 
-    bottom = less(strength.to("f64"))
-    falling = less((strength * fraction).to("f64"))
-    rising = less(strength.to("f64") * (1 - fraction.to("f64")))
-    return _with_bands(pixels, *by_sector(sector, top, bottom, falling, rising))
+    bottom = top_dimmed_by(strength.to("f64"))
+    falling = top_dimmed_by((strength * fraction).to("f64"))
+    rising = top_dimmed_by(strength.to("f64") * (1 - fraction.to("f64")))
+    return _with_bands(pixels, *rgb_in_sector(sector, top, bottom, falling, rising))
 
 
-_FORMULAS: dict[tuple[Any, str], Callable[[Value], Value]] = {
+# By the old mode and the new one.
+_FORMULAS: dict[tuple[str, str], Callable[[Value], Value]] = {
     ("RGB", "HSV"): _rgb_to_hsv,
     ("HSV", "RGB"): _hsv_to_rgb,
     ("RGB", "L"): _rgb_to_gray,

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from loadtune.kernels import tensors
-from loadtune.kernels.hsv import by_sector
-from loadtune.kernels.kernel import Arguments, Function
-from loadtune.kernels.tensor_colors import ColorKernel, ColorMap
+from loadtune.kernels.hsv import rgb_in_sector
+from loadtune.kernels.kernel import Arguments, LibraryFunction
+from loadtune.kernels.torchvision import tensors
+from loadtune.kernels.torchvision.colors import ColorKernel, ColorMap
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from loadtune.kernels.code import Value
 
 
@@ -23,11 +25,12 @@ class Hue(ColorKernel):
     factor_range = (-0.5, 0.5)
     setup_seconds = 0.04
 
-    def compile(self, library: Function) -> None:
+    def compile(self, original: LibraryFunction) -> None:
         self._turn = ColorMap(_turn_hue, keeps_layout=False)
 
-    def run(self, image: Any, factor: float) -> Any:
-        return self._turn(image, tensors.torch().empty(image.shape, dtype=image.dtype), factor)
+    def run(self, image: Tensor, factor: float) -> Tensor:
+        result = tensors.torch().empty(image.shape, dtype=image.dtype)
+        return self._turn(image, result, factor)
 
     def examples(self) -> Iterator[Arguments]:
         for image in tensors.both_layouts(tensors.noise(29, 31, 3)):
@@ -35,18 +38,19 @@ class Hue(ColorKernel):
                 yield image, factor
 
     def examples_start_threads(self) -> bool:
-        # `torch.aminmax` shares out the smallest image.
+        # `torch.aminmax` uses several threads even for the smallest image.
         return bool(tensors.torch().get_num_threads() > 1)
 
 
 def _turn_hue(channels: list[Value], numbers: list[Value]) -> list[Value]:
     hue, saturation, top = _to_hsv(*(channel * (1 / 255) for channel in channels))
-    sixths = _fraction(hue + numbers[0]) * 6
+    factor, _, _ = numbers
+    sixths = _fraction(hue + factor) * 6
     part = saturation * _fraction(sixths)
     bottom = (1 - saturation) * top
     falling = (1 - part) * top
     rising = (part + (1 - saturation)) * top
-    levels = by_sector(sixths.to("i32"), top, bottom, falling, rising)
+    levels = rgb_in_sector(sixths.to("i32"), top, bottom, falling, rising)
     # torchvision's scale, which gives each byte an equal share of the range.
     return [(level.clip(0, 1) * 255.999).to("u8") for level in levels]
 
@@ -60,7 +64,9 @@ def _to_hsv(red: Value, green: Value, blue: Value) -> tuple[Value, Value, Value]
     )
     if_not_red = green.equals(top).choose(lacks_red + 2 - lacks_blue, lacks_green + 4 - lacks_red)
     sixths = red.equals(top).choose(lacks_blue - lacks_green, if_not_red)
-    return _fraction(sixths * (1 / 6) + 1), span / is_gray.choose(1, top), top
+    hue = _fraction(sixths * (1 / 6) + 1)
+    saturation = span / is_gray.choose(1, top)
+    return hue, saturation, top
 
 
 def _fraction(value: Value) -> Value:

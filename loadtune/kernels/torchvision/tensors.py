@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from loadtune.kernels.kernel import Function, Kernel, noise_bytes
+from loadtune.kernels.kernel import Kernel, LibraryFunction, noise_bytes
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
 
 
 class TensorKernel(Kernel):
     """A kernel for a call that returns a tensor. Examples are small, or torch starts threads."""
 
-    def same(self, ours: Any, theirs: Any) -> bool:
+    def are_identical(self, ours: Tensor, theirs: Tensor) -> bool:
         if _describe(ours) != _describe(theirs):
             return False
         # As integers, the two zeros differ and a NaN equals itself.
@@ -24,17 +28,18 @@ class TensorKernel(Kernel):
 class V2Kernel(TensorKernel):
     """A kernel for a function that torchvision's v2 transforms find in their registry."""
 
-    def redirect(self, library: Function, replacement: Function) -> None:
+    def patch_references(self, original: LibraryFunction, replacement: LibraryFunction) -> None:
         dispatch = sys.modules["torchvision.transforms.v2.functional._utils"]
         for by_type in dispatch._KERNEL_REGISTRY.values():
             for kind, function in list(by_type.items()):
-                if function is library:
+                if function is original:
                     by_type[kind] = replacement
-                elif _is_wrapper_of(function, library, dispatch):
+                elif _is_wrapper_of(function, original, dispatch):
                     by_type[kind] = dispatch._kernel_tv_tensor_wrapper(replacement)
 
 
-def torch() -> Any:
+def torch() -> ModuleType:
+    """Returns torch, which the user's code has imported."""
     return sys.modules["torch"]
 
 
@@ -48,7 +53,7 @@ def is_eager() -> bool:
     )
 
 
-def is_plain(tensor: Any, dtype: Any) -> bool:
+def is_plain(tensor: Any, dtype: dtype) -> bool:
     """Whether this is an ordinary tensor of `dtype`, with its values in main memory."""
     return (
         type(tensor) is torch().Tensor
@@ -60,44 +65,47 @@ def is_plain(tensor: Any, dtype: Any) -> bool:
     )
 
 
-def is_dense_rgb(tensor: Any) -> bool:
+def is_dense_rgb(tensor: Tensor) -> bool:
     """Whether this is one image of three channels with no gaps, in planes or interleaved.
 
-    `ToImage` gives an interleaved one. An axis of length 1 may have any stride, so none may be.
+    `ToImage` gives an interleaved one. An axis of length 1 may have any stride, so it is refused.
     """
     if tensor.ndim != 3:
         return False
     channels, height, width = tensor.shape
-    layouts = ((height * width, width, 1), (1, 3 * width, 3))
-    return channels == 3 and min(height, width) > 1 and tensor.stride() in layouts
+    planar = (height * width, width, 1)
+    interleaved = (1, 3 * width, 3)
+    return channels == 3 and min(height, width) > 1 and tensor.stride() in (planar, interleaved)
 
 
-def empty(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: dtype) -> Tensor:
     return torch().empty_strided(shape, strides, dtype=dtype)
 
 
-def noise(*shape: int) -> Any:
-    """A tensor of bytes for examples."""
+def noise(*shape: int) -> Tensor:
+    """Makes a tensor of noisy bytes, for a kernel's examples."""
     data = bytearray(noise_bytes(math.prod(shape)))
     return torch().frombuffer(data, dtype=torch().uint8).view(shape)
 
 
-def both_layouts(pixels: Any) -> list[Any]:
-    """An image with its channels last, as an interleaved image and as one in planes."""
+def both_layouts(pixels: Tensor) -> list[Tensor]:
+    """Turns an image of shape (H, W, C) into two of shape (C, H, W): interleaved, and in planes."""
     interleaved = pixels.permute(2, 0, 1)
     return [interleaved, interleaved.contiguous()]
 
 
-def script_as(replacement: Function, operator: str) -> None:
+def script_as(replacement: LibraryFunction, operator: str) -> None:
     """Tells TorchScript that a function stands for one of torch's operators."""
     torch().jit._builtins._register_builtin(replacement, operator)
 
 
-def _describe(tensor: Any) -> tuple[Any, ...]:
+def _describe(tensor: Tensor) -> tuple[object, ...]:
     return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
-def _is_wrapper_of(function: Any, library: Function, dispatch: Any) -> bool:
+def _is_wrapper_of(
+    function: LibraryFunction, original: LibraryFunction, dispatch: ModuleType
+) -> bool:
     """Whether this is torchvision's own wrapper, which keeps the class of a `tv_tensors.Image`."""
-    wraps_it = getattr(function, "__wrapped__", None) is library
+    wraps_it = getattr(function, "__wrapped__", None) is original
     return wraps_it and function.__code__.co_filename == dispatch.__file__
