@@ -4,9 +4,11 @@ import sys
 import weakref
 from typing import NamedTuple
 
-from loadtune.cache import decoders, memo
-from loadtune.cache.admission import AdmissionPolicy, Counts, Progress, Verdict
-from loadtune.cache.counters import SharedCounters
+from loadtune.cache.admission import Admission, AdmissionPolicy, CacheState, StopReason
+from loadtune.cache.decode import decoders
+from loadtune.cache.decode.lookup import memo
+from loadtune.cache.decode.lookup.counts import Counts
+from loadtune.cache.decode.lookup.shared_counts import SharedCounts
 from loadtune.cache.store import local_disks
 from loadtune.cache.store.disk import DiskStore
 from loadtune.system import limits
@@ -20,7 +22,7 @@ _DISK_SHARE = 10
 _common: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
 
 
-class Usage(NamedTuple):
+class DecodeUsage(NamedTuple):
     """A loader's totals over all of its workers, up to the last batch that each has made."""
 
     hits: int
@@ -31,8 +33,8 @@ class Usage(NamedTuple):
     # The decoding that hits avoided, and what they took instead.
     avoided_seconds: float
     hit_seconds: float
-    # Why admission has stopped, in words that can follow "because".
-    stopped: str | None
+    # Why the decoder that takes the most time stores no more.
+    stopped: StopReason | None
     # The batches that have been made, and the mean time of one.
     batches: int
     batch_seconds: float
@@ -49,12 +51,15 @@ def default_size() -> int:
 
 
 class DecodeCache:
-    """One loader's use of the store. It reaches workers by a fork, or by being pickled."""
+    """A loader's decode cache: a store, the rules for filling it, and the loader's counts.
+
+    It reaches workers by a fork, or by being pickled.
+    """
 
     def __init__(self, store: DiskStore, policy: AdmissionPolicy) -> None:
         self.policy = policy
         self.store = store
-        self._tally = SharedCounters(len(decoders.NAMES))
+        self._counts = SharedCounts(len(decoders.NAMES))
 
     @classmethod
     def open(cls, size: int, samples: int | None, batch_size: int) -> "DecodeCache | None":
@@ -63,8 +68,7 @@ class DecodeCache:
         It admits while the store holds less than `size` bytes. `samples` is the dataset's length.
         """
         try:
-            store = next(iter(_common), None) or _new_common_store(size)
-            return cls(store, AdmissionPolicy(size, samples, batch_size))
+            return cls(_common_store(size), AdmissionPolicy(size, samples, batch_size))
         except OSError:
             return None
 
@@ -84,10 +88,11 @@ class DecodeCache:
     def install(self) -> None:
         """In a worker: patches the decoders of the libraries that have been imported so far."""
         if not self._is_installed():
-            for name in decoders.NAMES:
-                memo.active[name] = memo.Memo(self.store, self._tally, self.policy)
             for number, name in enumerate(decoders.NAMES):
-                memo.active[name].verdict = self._judge(self._tally.counts_of(number))
+                admission = self._judge(self._counts.counts_of(number))
+                memo.active[name] = memo.DecoderMemo(
+                    self.store, self._counts, self.policy, admission
+                )
         decoders.patch_imported(sys.modules)
 
     def batch_made(self, seconds: float = 0.0) -> None:
@@ -95,43 +100,44 @@ class DecodeCache:
         if not self._is_installed():
             return
         memos = [memo.active[name] for name in decoders.NAMES]
-        taken = enumerate(each.take_counts() for each in memos)
-        news = {number: counts for number, counts in taken if counts.lookups or counts.skips}
+        called = {
+            number: each.take_counts() for number, each in enumerate(memos) if each.has_counts
+        }
         with self.store.locked():
-            self._tally.add_batch(news, seconds)
-        for number in news:
-            memos[number].verdict = self._judge(self._tally.counts_of(number))
+            self._counts.add_batch(called, seconds)
+        for number in called:
+            memos[number].admission = self._judge(self._counts.counts_of(number))
 
     def close_admission(self) -> None:
         """Has this loader's workers store nothing more, from now on. They still get hits."""
-        self._tally.close_admission()
+        self._counts.close_admission()
 
-    def usage(self) -> Usage:
-        each = [self._tally.counts_of(number) for number in range(len(decoders.NAMES))]
-        busiest = max(each, key=lambda counts: counts.miss_seconds + counts.avoided_seconds)
-        return Usage(
-            hits=int(sum(counts.hits for counts in each)),
-            misses=int(sum(counts.misses + counts.skips for counts in each)),
-            admitted_bytes=int(sum(counts.admitted_bytes for counts in each)),
-            miss_seconds=sum(counts.decoding_seconds for counts in each),
-            avoided_seconds=sum(counts.avoided_seconds for counts in each),
-            hit_seconds=sum(counts.hit_seconds for counts in each),
+    def usage(self) -> DecodeUsage:
+        by_decoder = [self._counts.counts_of(number) for number in range(len(decoders.NAMES))]
+        busiest = max(by_decoder, key=lambda counts: counts.miss_seconds + counts.avoided_seconds)
+        return DecodeUsage(
+            hits=int(sum(counts.hits for counts in by_decoder)),
+            misses=int(sum(counts.misses + counts.skips for counts in by_decoder)),
+            admitted_bytes=int(sum(counts.writes.bytes for counts in by_decoder)),
+            miss_seconds=sum(counts.decoding_seconds for counts in by_decoder),
+            avoided_seconds=sum(counts.avoided_seconds for counts in by_decoder),
+            hit_seconds=sum(counts.hit_seconds for counts in by_decoder),
             stopped=self._judge(busiest).stopped,
-            batches=self._tally.batches,
-            batch_seconds=self._tally.seconds / max(1, self._tally.batches),
+            batches=self._counts.batches,
+            batch_seconds=self._counts.seconds / max(1, self._counts.batches),
         )
 
     def _is_installed(self) -> bool:
-        return any(each.tally is self._tally for each in memo.active.values())
+        return any(each.shared_counts is self._counts for each in memo.active.values())
 
-    def _judge(self, counts: Counts) -> Verdict:
-        progress = Progress(
-            batches=self._tally.batches,
+    def _judge(self, counts: Counts) -> Admission:
+        state = CacheState(
+            batches=self._counts.batches,
             free_bytes=self.store.room_within(self.policy.size),
             is_empty=not self.store.used,
-            is_closed=self._tally.is_closed,
+            is_closed=self._counts.is_closed,
         )
-        return self.policy.judge(counts, progress)
+        return self.policy.judge(counts, state)
 
 
 def _new_store(size: int) -> DiskStore:
@@ -141,7 +147,9 @@ def _new_store(size: int) -> DiskStore:
     return DiskStore.create(folder, size)
 
 
-def _new_common_store(size: int) -> DiskStore:
+def _common_store(size: int) -> DiskStore:
+    if (existing := next(iter(_common), None)) is not None:
+        return existing
     store = _new_store(size)
     if in_process_group():
         store = store.shared_among_ranks("decoded")

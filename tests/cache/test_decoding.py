@@ -9,7 +9,9 @@ import threading
 import pytest
 from PIL import Image, ImageFile
 
-from loadtune.cache import admission, content, decoding
+from loadtune.cache import decoding
+from loadtune.cache.admission import StopReason
+from loadtune.cache.decode.lookup import content
 from loadtune.cache.decoding import DecodeCache
 from loadtune.cache.store import local_disks
 from loadtune.cache.store.disk import DiskStore
@@ -76,7 +78,7 @@ def test_the_bound_holds_with_several_writers():
             started = [w.start(decode, b) for w, b in zip((one, two, three), batches, strict=True)]
             assert [each.result() for each in started] == [decode(batch) for batch in batches]
     assert 48 * ENTRY_BYTES < cache.used <= 50 * ENTRY_BYTES
-    assert cache.usage().stopped == admission.FULL
+    assert cache.usage().stopped == StopReason.FULL
 
 
 def test_running_workers_see_that_admission_is_closed(worker):
@@ -86,7 +88,7 @@ def test_running_workers_see_that_admission_is_closed(worker):
     worker.call(decode, files(4))
     assert worker.cache.used == used
     assert worker.cache.usage().hits == 2
-    assert worker.cache.usage().stopped == admission.CLOSED
+    assert worker.cache.usage().stopped == StopReason.CLOSED
 
 
 def test_lookups_back_off_and_come_back():
@@ -108,7 +110,7 @@ def test_a_full_disk_costs_only_misses(worker):
     batch = files(6)
     worker.call(fill_disk_at, int(2.5 * ENTRY_BYTES))
     assert worker.hits_in_repeat(decode, batch) == 2
-    assert worker.cache.usage().stopped == admission.WRITE_FAILED
+    assert worker.cache.usage().stopped == StopReason.WRITE_FAILED
 
 
 def test_an_entry_that_cannot_be_read_is_a_miss(worker):

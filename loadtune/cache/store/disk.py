@@ -1,57 +1,38 @@
-"""Bytes by name, in a nameless file that several processes share.
+"""Bytes by name, in a nameless file that several processes share and that ends with them.
 
 The system keeps the file's pages in memory while there is room, and takes them back when a job
 needs it. The file is not mapped, so a full disk is an error and not a signal.
 """
 
 import contextlib
-import errno
 import os
 import struct
 import weakref
 from collections.abc import Iterable
 from multiprocessing import reduction
-from typing import Any, NamedTuple
+from typing import Any
 
-from loadtune.cache.store import budget, local_disks
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store import local_disks
+from loadtune.cache.store.file_entry import FileEntry, read_exactly
+from loadtune.cache.store.memory import Bytes, Store
+from loadtune.cache.store.ranks import share_on_node
 
 # An entry takes about 75 bytes of the index, so a 64th has room for entries of 5 kB on average.
 # The least holds 190,000 entries, and the most 3 million. Unwritten pages take no memory.
 _INDEX_SHARE = 64
 _LEAST_INDEX_BYTES = 2**24
 _MOST_INDEX_BYTES = 2**28
-# The words of the index's header. All but the first say where another rank finds the file.
+# The words of the index's header: the end of the last entry, and how other ranks find the file.
 _TOP, _PID, _DESCRIPTOR, _DEVICE, _INODE = range(5)
 # An entry's offset in the file, the length of its header, and that of its body.
-_PLACE = struct.Struct("QQQ")
-
-
-class Entry(NamedTuple):
-    """A stored header, and the place of the body that goes with it. Reads raise OSError."""
-
-    header: bytes
-    size: int
-    descriptor: int
-    offset: int
-
-    def read(self) -> bytes:
-        return _read(self.descriptor, self.size, self.offset)
-
-    def read_into(self, buffer: Any, start: int = 0) -> None:
-        """Fills `buffer`, which is flat bytes, from the body's byte `start` on."""
-        done = os.preadv(self.descriptor, [buffer], self.offset + start)
-        if done == 0 < len(buffer):
-            raise _cut_short()
-        if done < len(buffer):
-            # Linux moves at most 2 GiB in a call.
-            self.read_into(memoryview(buffer)[done:], start + done)
+_LOCATION = struct.Struct("QQQ")
 
 
 class DiskStore:
-    """Entries are only ever added, and the index names one only once all of it is written.
+    """Keeps entries in a temporary file, and an index of them in shared memory.
 
-    It holds three descriptors: two for the index, and a read-only one for the file.
+    Entries are only ever added, and the index names one only once all of it is written. It holds
+    three descriptors: two for the index, and a read-only one for the file.
     """
 
     def __init__(self, index: Store, descriptor: int) -> None:
@@ -64,9 +45,8 @@ class DiskStore:
     def create(cls, folder: str, size: int) -> "DiskStore":
         """An empty store, with an index that suits `size` bytes of entries."""
         index_bytes = min(max(size // _INDEX_SHARE, _LEAST_INDEX_BYTES), _MOST_INDEX_BYTES)
-        store = cls(
-            Store.create(index_bytes, entries=index_bytes), local_disks.nameless_file(folder)
-        )
+        index = Store.create(index_bytes, entries=index_bytes)
+        store = cls(index, local_disks.nameless_file(folder))
         status = os.fstat(store._descriptor)
         store._words[_PID] = os.getpid()
         store._words[_DESCRIPTOR] = store._descriptor
@@ -78,7 +58,7 @@ class DiskStore:
         """The store that an earlier rank of this node has offered, or else this one."""
         # torch raises RuntimeError if the group's first rank has gone.
         with contextlib.suppress(OSError, RuntimeError):
-            index = budget.share(self._index, name)
+            index = share_on_node(self._index, name)
             if index is not None and index is not self._index:
                 words = index.header.cast("Q")
                 path = f"/proc/{words[_PID]}/fd/{words[_DESCRIPTOR]}"
@@ -104,15 +84,15 @@ class DiskStore:
         """The bytes that can be added before the store holds `limit`."""
         return 0 if self._index.is_full else max(0, limit - self.used)
 
-    def get(self, name: bytes) -> Entry | None:
+    def get(self, name: bytes) -> FileEntry | None:
         parts = self._index.get(name)
         if parts is None:
             return None
-        offset, header_size, size = _PLACE.unpack(parts[0])
-        header = _read(self._descriptor, header_size, offset)
-        return Entry(header, size, self._descriptor, offset + header_size)
+        offset, header_size, size = _LOCATION.unpack(parts[0])
+        header = read_exactly(self._descriptor, header_size, offset)
+        return FileEntry(header, size, self._descriptor, offset + header_size)
 
-    def put(self, name: bytes, header: bytes, body: Iterable[Any], size: int, limit: int) -> bool:
+    def put(self, name: bytes, header: bytes, body: Iterable[Bytes], size: int, limit: int) -> bool:
         """Adds an entry, unless it is there or would take the store past `limit` bytes.
 
         `body` gives flat buffers, of `size` bytes in all. A failed write raises OSError, and
@@ -134,7 +114,7 @@ class DiskStore:
                 _write(writer, part)
         finally:
             os.close(writer)
-        self._index.put(name, [_PLACE.pack(offset, len(header), size)])
+        self._index.put(name, [_LOCATION.pack(offset, len(header), size)])
         return True
 
 
@@ -142,18 +122,7 @@ def _rebuild(index: Store, descriptor: Any) -> DiskStore:
     return DiskStore(index, descriptor.detach())
 
 
-def _read(descriptor: int, size: int, offset: int) -> bytes:
-    data = os.pread(descriptor, size, offset)
-    if len(data) < size:
-        raise _cut_short()
-    return data
-
-
-def _write(descriptor: int, data: Any) -> None:
+def _write(descriptor: int, data: Bytes) -> None:
     left = memoryview(data)
     while left:
         left = left[os.write(descriptor, left) :]
-
-
-def _cut_short() -> OSError:
-    return OSError(errno.EIO, "an entry could not be read to its end")

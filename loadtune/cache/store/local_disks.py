@@ -19,9 +19,11 @@ def local_folder() -> str | None:
     """The first of the usual folders for temporary files that is writable and on a local disk."""
     if sys.platform != "linux":
         return None
-    chosen = (tempfile.tempdir, *map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
-    folders = (*filter(None, chosen), "/tmp", "/var/tmp", os.path.expanduser("~/.cache"))
-    return next(filter(_is_usable, folders), None)
+    chosen = [tempfile.tempdir, *(os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))]
+    for folder in (*chosen, "/tmp", "/var/tmp", os.path.expanduser("~/.cache")):
+        if folder and _is_usable(folder):
+            return folder
+    return None
 
 
 def free_bytes(folder: str) -> int:

@@ -9,11 +9,18 @@ import uuid
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loadtune.system import torch_internals
 
-# The first words. The header follows them, then the index, then the entries.
+if TYPE_CHECKING:
+    from multiprocessing.synchronize import Lock
+
+Bytes = bytes | memoryview
+
+# The first words: the end of the last entry, the number of entries, whether the store is full, the
+# length of the index, and how many entries are only marks. The header follows them, then the index,
+# then the entries.
 _TOP, _ENTRIES, _FULL, _SLOTS, _MARKS = range(5)
 _WORD = 8
 _HEADER_AT = 64
@@ -28,21 +35,25 @@ _LOCK_SECONDS = 1.0
 
 
 class Store:
-    """Entries are only ever added. One word commits each, after the rest of it is written."""
+    """A hash table in shared memory, from a name to a list of byte strings.
 
-    def __init__(self, memory: Any, lock: Any = None) -> None:
+    Entries are only ever added. One word commits each, after the rest of it is written.
+    """
+
+    def __init__(self, memory: Any, lock: "Lock | None" = None) -> None:
         self._memory = memory
         self._lock = lock
         self.size = memory.size
         self._bytes = memoryview(memory.buffer)
         self._words = self._bytes[: self.size // _WORD * _WORD].cast("Q")
-        # Zeros at first, and its owner's to use.
+        # Spare bytes, zero at first, for whatever else the store's users have to share.
         self.header = self._bytes[_HEADER_AT:_INDEX_AT]
-        self._threads = os.getpid(), threading.Lock()
+        self._thread_lock = threading.Lock()
+        self._thread_lock_pid = os.getpid()
 
     @classmethod
     def create(cls, size: int, entries: int) -> "Store":
-        """`size` takes in the index. Pages count as memory only once they are written."""
+        """An empty store of `size` bytes, with its index. Pages take memory only once written."""
         size = max(size, LEAST_BYTES)
         descriptor = -1
         if hasattr(os, "memfd_create"):
@@ -58,13 +69,13 @@ class Store:
 
     @property
     def address(self) -> str:
-        """By which another process on this Linux machine can `attach`."""
+        """The text that another process on this Linux machine passes to `attach`."""
         path = f"/proc/{os.getpid()}/fd/{self._memory.fd}"
         return f"{path} {os.readlink(path)}"
 
     @classmethod
     def attach(cls, address: str) -> "Store | None":
-        """None if its maker has gone, or cannot be seen from here."""
+        """Opens another process's store. None if that has gone, or cannot be seen from here."""
         path, _, name = address.partition(" ")
         with contextlib.suppress(OSError):
             if os.readlink(path) == name:
@@ -88,40 +99,55 @@ class Store:
         return bool(self._words[_FULL])
 
     def get(self, name: bytes) -> list[memoryview] | None:
-        """Views of the store itself, which the caller must copy."""
+        """The parts of an entry, as views of the store itself, which the caller must copy."""
         at = self._words[self._slot_for(name)]
         return self._parts(at)[1:] if at else None
 
     def has_seen(self, mark: bytes) -> bool:
-        """Whether any process has asked this before."""
+        """Stores `mark`, and says whether any process had stored it before."""
         if self.get(mark) is not None:
             return True
         self.put(mark, [])
         return False
 
-    def put(self, name: bytes, parts: Sequence[Any]) -> None:
+    def put(self, name: bytes, parts: Sequence[Bytes]) -> None:
+        """Adds an entry, unless the store is full or has one of this name."""
         parts = [name, *parts]
         words = self._words
         lengths = array("Q", [len(parts), *map(len, parts)]).tobytes()
         size = sum(_padded(len(part)) for part in (lengths, *parts))
         with self.locked() as is_held:
             start = words[_TOP]
-            words[_FULL] |= start + size > self.size or self._is_crowded()
+            if start + size > self.size or self._is_crowded():
+                words[_FULL] = 1
             if not is_held or words[_FULL]:
                 return
             words[_TOP] = start + size
         at = start
         for part in (lengths, *parts):
-            done = os.pwrite(self._memory.fd, part, at) if len(part) > _WRITTEN_BY_CALL else 0
-            self._bytes[at + done : at + len(part)] = memoryview(part)[done:]
+            self._write(part, at)
             at += _padded(len(part))
         with self.locked() as is_held:
-            # Meanwhile, other writers may have filled the index or put the same name.
-            if is_held and not self._is_crowded() and not words[slot := self._slot_for(name)]:
-                words[_ENTRIES] += 1
-                if len(parts) == 1:
-                    words[_MARKS] += 1
-                words[slot] = start
+            if is_held:
+                self._commit(name, start, is_mark=len(parts) == 1)
+
+    def _write(self, part: Bytes, at: int) -> None:
+        done = 0
+        if len(part) > _WRITTEN_BY_CALL:
+            done = os.pwrite(self._memory.fd, part, at)
+        self._bytes[at + done : at + len(part)] = memoryview(part)[done:]
+
+    def _commit(self, name: bytes, start: int, *, is_mark: bool) -> None:
+        # While the entry was written, other writers may have filled the index or put the same name.
+        if self._is_crowded():
+            return
+        slot = self._slot_for(name)
+        if self._words[slot]:
+            return
+        self._words[_ENTRIES] += 1
+        if is_mark:
+            self._words[_MARKS] += 1
+        self._words[slot] = start
 
     def _is_crowded(self) -> bool:
         return 4 * self._words[_ENTRIES] > 3 * self._words[_SLOTS]
@@ -131,13 +157,14 @@ class Store:
         words = self._words
         first = _INDEX_AT // _WORD
         slots = self._words[_SLOTS]
-        place = zlib.crc32(name) % slots
-        while at := words[first + place]:
+        slot = zlib.crc32(name) % slots
+        while at := words[first + slot]:
+            # An entry is the number of its parts, their lengths, and the parts. Its name is first.
             begins = at + (words[at // _WORD] + 1) * _WORD
             if self._bytes[begins : begins + words[at // _WORD + 1]] == name:
                 break
-            place = (place + 1) % slots
-        return first + place
+            slot = (slot + 1) % slots
+        return first + slot
 
     def _parts(self, at: int) -> list[memoryview]:
         word = at // _WORD
@@ -162,10 +189,13 @@ class Store:
             return
         import fcntl
 
-        if self._threads[0] != os.getpid():
-            self._threads = os.getpid(), threading.Lock()
+        if self._thread_lock_pid != os.getpid():
+            # A forked child may have inherited the lock while another thread held it. The new one
+            # is set first, so that no thread can see this process's id beside the old one.
+            self._thread_lock = threading.Lock()
+            self._thread_lock_pid = os.getpid()
         # The system frees this lock when its process is killed. Threads share it, so they queue.
-        with self._threads[1]:
+        with self._thread_lock:
             fcntl.lockf(self._memory.fd, fcntl.LOCK_EX)
             try:
                 yield True

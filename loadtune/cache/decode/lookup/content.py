@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 # Rule of thumb. The content is held in memory beside the result, which the library may not do.
 MOST_BYTES = 2**28
@@ -14,8 +14,8 @@ _TICK_NS = 2 * 10**7
 _COARSE_TICK_NS = 2 * 10**9
 
 
-class Stamp(NamedTuple):
-    """Changes when a file is written or replaced."""
+class ContentStamp(NamedTuple):
+    """A file's identity, size and times, which change when it is written or replaced."""
 
     device: int
     inode: int
@@ -24,8 +24,8 @@ class Stamp(NamedTuple):
     changed_ns: int
 
 
-def read_path(path: Any) -> bytes | None:
-    """None if it is not a regular file of a fitting size, or cannot be read."""
+def read_path(path: "str | bytes | os.PathLike[str]") -> bytes | None:
+    """Reads a whole file. None if it is not a regular one of a fitting size, or cannot be read."""
     try:
         # Even to open a named pipe has an effect on its writer.
         if not _is_fitting(os.stat(path), MOST_BYTES):
@@ -39,8 +39,8 @@ def read_path(path: Any) -> bytes | None:
         os.close(descriptor)
 
 
-def read_file(file: Any, most_bytes: int = MOST_BYTES) -> bytes | None:
-    """All of an open file, whose position stays. None for a class that may read in its own way."""
+def read_file(file: object, most_bytes: int = MOST_BYTES) -> bytes | None:
+    """Reads all of an open file, and leaves its position. None if its class reads its own way."""
     most_bytes = min(most_bytes, MOST_BYTES)
     if type(file) is io.BytesIO and not file.closed:
         # This shares the bytes, until the file is next written.
@@ -50,14 +50,14 @@ def read_file(file: Any, most_bytes: int = MOST_BYTES) -> bytes | None:
     return None if descriptor is None else _read_descriptor(descriptor, most_bytes)
 
 
-def descriptor_of(file: Any) -> int | None:
-    """Of an open file that gives the descriptor's bytes as they are."""
+def descriptor_of(file: object) -> int | None:
+    """The descriptor of an open file, if the file gives the descriptor's bytes as they are."""
     raw = file.raw if type(file) is io.BufferedReader else file
     return raw.fileno() if type(raw) is io.FileIO and not raw.closed else None
 
 
-def settled_stamp(file: Any) -> Stamp | None:
-    """Of a regular file, by its path or descriptor.
+def settled_stamp(file: "int | str | bytes | os.PathLike[str]") -> ContentStamp | None:
+    """The stamp of a regular file, by its path or descriptor.
 
     None if it was written so lately that the next write may not change its times.
     """
@@ -68,8 +68,9 @@ def settled_stamp(file: Any) -> Stamp | None:
     tick = _TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS
     if not stat.S_ISREG(status.st_mode) or time.time_ns() - status.st_ctime_ns < tick:
         return None
-    times = status.st_mtime_ns, status.st_ctime_ns
-    return Stamp(status.st_dev, status.st_ino, status.st_size, *times)
+    return ContentStamp(
+        status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    )
 
 
 def _read_descriptor(descriptor: int, most_bytes: int) -> bytes | None:

@@ -1,11 +1,12 @@
 """Copies the memory of Pillow's images out and in, in strips that stay in the CPU's cache."""
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from loadtune.cache.store.disk import Entry
+from loadtune.cache.store.file_entry import FileEntry
 
 # Measured: smaller strips are slower, and larger ones no faster.
 _STRIP_BYTES = 2**18
@@ -18,27 +19,27 @@ PIXEL_BYTES = {
 
 
 def bytes_in(pixels: Any) -> int:
-    """`pixels` is an image of Pillow's C module, as `Image.im` is."""
+    """The size in memory of `pixels`, which is an image of Pillow's C module, as `Image.im` is."""
     width, height = pixels.size
     return width * height * PIXEL_BYTES[pixels.mode]
 
 
-def copy_out(core: Any, pixels: Any) -> Iterator[memoryview]:
-    """Each strip is overwritten by the next."""
+def copy_out(core: ModuleType, pixels: Any) -> Iterator[memoryview]:
+    """Yields the image's memory in strips, each of which is overwritten by the next."""
     width, height = pixels.size
     for top, buffer, strip in _strips(core, pixels):
         strip.paste(pixels, (0, -top, width, height - top))
         yield buffer
 
 
-def copy_in(core: Any, pixels: Any, entry: Entry) -> None:
+def copy_in(core: ModuleType, pixels: Any, entry: FileEntry) -> None:
     width, height = pixels.size
     for top, buffer, strip in _strips(core, pixels):
         entry.read_into(buffer, top * (entry.size // height))
         pixels.paste(strip, (0, top, width, top + strip.size[1]))
 
 
-def _strips(core: Any, pixels: Any) -> Iterator[tuple[int, memoryview, Any]]:
+def _strips(core: ModuleType, pixels: Any) -> Iterator[tuple[int, memoryview, Any]]:
     """Each strip's first row, its bytes, and an image whose memory is those bytes."""
     width, height = pixels.size
     # Pillow 13 cannot map mode "1", which is laid out as "L" is.

@@ -7,44 +7,46 @@ import copy
 import io
 import zipfile
 import zlib
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import IO, Any
 
-from loadtune.cache import content
-from loadtune.cache.memo import Lookup, memo_for
+from loadtune.cache.decode.lookup import content
+from loadtune.cache.decode.lookup.memo import Lookup, memo_for
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "numpy"
 # How a member's header, which ends at its first line break, names Python objects. Their data is
 # a pickle.
 _OBJECTS = b"'|O'"
+# A member's flag, from the ZIP format.
+_ENCRYPTED = 1
 
 
-def install(numpy: Any) -> None:
+def install(numpy: ModuleType) -> None:
     kind = numpy.lib.npyio.NpzFile
     patch(kind, "__getitem__", lambda original: _remembering(original, kind))
 
 
-def _remembering(original: Function, kind: Any) -> Function:
+def _remembering(original: Function, kind: type) -> Function:
     def __getitem__(npz: Any, key: Any) -> Any:
         is_own_class = type(npz) is kind
         if not is_own_class or not _is_plain(npz.zip):
             return original(npz, key)
         # Not a copy, which would close the file when it is dropped.
         stand_in = SimpleNamespace(**vars(npz))
-        stand_in.zip = _Archive(npz.zip)
+        stand_in.zip = _CachingArchive(npz.zip)
         return original(stand_in, key)
 
     return __getitem__
 
 
-def _is_plain(archive: Any) -> bool:
+def _is_plain(archive: object) -> bool:
     if type(archive) is not zipfile.ZipFile:
         return False
     return type(archive.fp) is io.BytesIO or content.descriptor_of(archive.fp) is not None
 
 
-class _Archive:
+class _CachingArchive:
     """Stands in for a `ZipFile` during one call, in which older versions open a member twice."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
@@ -54,7 +56,7 @@ class _Archive:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._archive, name)
 
-    def open(self, name: str) -> Any:
+    def open(self, name: str) -> IO[bytes]:
         if name not in self._inflated:
             self._inflated[name] = _inflate(self._archive, self._archive.getinfo(name))
         inflated = self._inflated[name]
@@ -62,10 +64,13 @@ class _Archive:
 
 
 def _inflate(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes | None:
-    """None if it is left to NumPy, which then meets any damage in its own way."""
-    if member.compress_type != zipfile.ZIP_DEFLATED or member.flag_bits & 1:
+    """A member's bytes. None leaves it to NumPy, which then meets any damage in its own way."""
+    if member.compress_type != zipfile.ZIP_DEFLATED or member.flag_bits & _ENCRYPTED:
         return None
-    if member.file_size > content.MOST_BYTES or (memo := memo_for(MODULE)) is None:
+    if member.file_size > content.MOST_BYTES:
+        return None
+    memo = memo_for(MODULE)
+    if memo is None:
         return None
     try:
         data = _read_compressed(archive, member)

@@ -10,11 +10,12 @@ import os
 import struct
 from dataclasses import dataclass, field, replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
-from loadtune.cache import content
-from loadtune.cache.memo import Lookup, memo_for
-from loadtune.cache.store.disk import Entry
+from loadtune.cache.decode.lookup import content
+from loadtune.cache.decode.lookup.memo import Lookup, memo_for
+from loadtune.cache.store.file_entry import FileEntry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "soundfile"
@@ -22,37 +23,38 @@ MODULE = "soundfile"
 _UNCOMPRESSED = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 # Where the read left the caller's file object.
 _POSITION = struct.Struct("q")
-# The attribute of a `SoundFile` that holds its `_History`.
+# The attribute of a `SoundFile` that holds its `_HandleHistory`.
 _HISTORY = "_loadtune_history"
 # Rule of thumb: a handle that seeks more before its first read is not about to read everything.
 _MOST_SEEKS = 8
 
 
 @dataclass
-class _History:
+class _HandleHistory:
     """What a handle has done since it was opened. It is dropped once a read has really run."""
 
     # A path or a file object, and its stamp or its bytes from before the handle was opened.
     source: Any
-    state: content.Stamp | bytes
+    state: content.ContentStamp | bytes
     start: int
     seeks: list[tuple[int, int]] = field(default_factory=list)
     # Makes the read that a hit has skipped, given the handle.
     catch_up: Function | None = None
 
 
-def install(soundfile: Any) -> None:
+def install(soundfile: ModuleType) -> None:
     kind = soundfile.SoundFile
     # A history is only true if all three are patched, and only `_open` starts one.
-    is_seen = patch(kind, "seek", _noting_seek)
-    if is_seen and patch(kind, "_cdata_io", partial(_remembering, soundfile)):
+    sees_seeks = patch(kind, "seek", _noting_seek)
+    if sees_seeks and patch(kind, "_cdata_io", partial(_remembering, soundfile)):
         patch(kind, "_open", _noting_open)
 
 
 def _noting_open(original: Function) -> Function:
     def _open(handle: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-        if handle.mode in ("r", "rb") and (state := _state_of(file)) is not None:
-            vars(handle)[_HISTORY] = _History(file, state, _position_of(file))
+        state = _state_of(file) if handle.mode in ("r", "rb") else None
+        if state is not None:
+            vars(handle)[_HISTORY] = _HandleHistory(file, state, _position_of(file))
         return original(handle, file, *args, **kwargs)
 
     return _open
@@ -71,7 +73,7 @@ def _noting_seek(original: Function) -> Function:
     return seek
 
 
-def _remembering(soundfile: Any, original: Function) -> Function:
+def _remembering(soundfile: ModuleType, original: Function) -> Function:
     ffi = soundfile._ffi
     version = soundfile.__version__, soundfile.__libsndfile_version__
 
@@ -81,7 +83,10 @@ def _remembering(soundfile: Any, original: Function) -> Function:
         if history is None or action != "read" or not _is_whole_and_compressed(handle, frames):
             return original(handle, action, samples, ctype, frames)
         memo = memo_for(MODULE)
-        if memo is None or (data := _content_of(history)) is None:
+        if memo is None:
+            return original(handle, action, samples, ctype, frames)
+        data = _content_of(history)
+        if data is None:
             return original(handle, action, samples, ctype, frames)
         count = frames * handle.channels
         target = memoryview(ffi.buffer(samples, count * ffi.sizeof(ctype)))
@@ -109,9 +114,9 @@ def _remembering(soundfile: Any, original: Function) -> Function:
     return _cdata_io
 
 
-def _caught_up(handle: Any) -> _History | None:
+def _caught_up(handle: Any) -> _HandleHistory | None:
     """The handle's history if it has read nothing yet. A skipped read is made now."""
-    history: _History | None = vars(handle).get(_HISTORY)
+    history: _HandleHistory | None = vars(handle).get(_HISTORY)
     if history is None or history.catch_up is None:
         return history
     del vars(handle)[_HISTORY]
@@ -127,8 +132,11 @@ def _is_whole_and_compressed(handle: Any, frames: int) -> bool:
     return is_compressed and handle.format != "RAW" and handle.tell() == 0
 
 
-def _state_of(file: Any) -> content.Stamp | bytes | None:
-    """libsndfile reads the file by itself, so only this shows that it has read what was hashed."""
+def _state_of(file: Any) -> content.ContentStamp | bytes | None:
+    """A file's stamp, or a buffer's bytes.
+
+    libsndfile reads by itself, so only an unchanged state shows that it has read what was hashed.
+    """
     if type(file) is io.BytesIO:
         return content.read_file(file)
     if isinstance(file, str | bytes):
@@ -137,7 +145,7 @@ def _state_of(file: Any) -> content.Stamp | bytes | None:
     return None if descriptor is None else content.settled_stamp(descriptor)
 
 
-def _content_of(history: _History) -> bytes | None:
+def _content_of(history: _HandleHistory) -> bytes | None:
     source = history.source
     read = content.read_path if isinstance(source, str | bytes) else content.read_file
     data = read(source)
@@ -153,6 +161,6 @@ def _move(source: Any, position: int) -> None:
         source.seek(position)
 
 
-def _fill(target: memoryview, header: bytes, entry: Entry) -> int:
+def _fill(target: memoryview, header: bytes, entry: FileEntry) -> int:
     entry.read_into(target)
     return int(_POSITION.unpack(header)[0])

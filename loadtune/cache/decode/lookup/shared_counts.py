@@ -3,23 +3,23 @@
 import multiprocessing
 import struct
 from collections.abc import Mapping
-from typing import Any
 
-from loadtune.cache.admission import COUNT_NAMES, Counts
+from loadtune.cache.decode.lookup.counts import Counts
 
+# The first words. Each decoder's counts follow them.
 _BATCHES, _NANOSECONDS, _IS_CLOSED = range(3)
 _COUNTS_AT = 24
-_COUNTS = struct.Struct(f"{len(COUNT_NAMES)}d")
+_COUNTS = struct.Struct(f"{len(Counts().to_numbers())}d")
 
 
-class SharedCounters:
-    """Holds the counts of each of `decoders`, by its number.
+class SharedCounts:
+    """Holds the `Counts` of each decoder, by its number, and the loader's count of batches.
 
     It takes no descriptor, since a job may hold thousands of loaders.
     """
 
     def __init__(self, decoders: int) -> None:
-        self._memory: Any = multiprocessing.RawArray("B", _offset_of(decoders))
+        self._memory = multiprocessing.RawArray("B", _offset_of(decoders))
 
     @property
     def batches(self) -> int:
@@ -27,7 +27,7 @@ class SharedCounters:
 
     @property
     def seconds(self) -> float:
-        """What making the batches has taken."""
+        """The time that making the batches has taken."""
         return self._words[_NANOSECONDS] / 1e9
 
     @property
@@ -38,18 +38,18 @@ class SharedCounters:
         self._words[_IS_CLOSED] = 1
 
     def counts_of(self, decoder: int) -> Counts:
-        """It needs no lock, so the loop never waits for a worker."""
-        return Counts(*_COUNTS.unpack_from(self._memory, _offset_of(decoder)))
+        """Reads a decoder's counts with no lock, so that the loop never waits for a worker."""
+        return Counts.from_numbers(_COUNTS.unpack_from(self._memory, _offset_of(decoder)))
 
-    def add_batch(self, news: Mapping[int, Counts], seconds: float) -> None:
-        """The caller holds a lock that keeps other workers out."""
+    def add_batch(self, by_decoder: Mapping[int, Counts], seconds: float) -> None:
+        """Adds one batch's counts. The caller holds a lock that keeps other workers out."""
         self._words[_BATCHES] += 1
         self._words[_NANOSECONDS] += round(seconds * 1e9)
-        for decoder, later in news.items():
+        for decoder, later in by_decoder.items():
             counts = self.counts_of(decoder)
             counts.add(later)
-            # `pack_into` would clear the place first, where a reader could see it.
-            packed = _COUNTS.pack(*vars(counts).values())
+            # `pack_into` would write zeros first, which a reader could see.
+            packed = _COUNTS.pack(*counts.to_numbers())
             self._bytes[_offset_of(decoder) : _offset_of(decoder + 1)] = packed
 
     @property

@@ -2,10 +2,11 @@
 
 import struct
 import sys
+from types import ModuleType
 from typing import Any
 
-from loadtune.cache.memo import Lookup, memo_for
-from loadtune.cache.store.disk import Entry
+from loadtune.cache.decode.lookup.memo import Lookup, memo_for
+from loadtune.cache.store.file_entry import FileEntry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL._webp"
@@ -14,26 +15,26 @@ _TIMESTAMP = struct.Struct("q")
 _FRAMES = -2
 
 
-def install(webp: Any) -> None:
-    # Older versions of Pillow do not give that of libwebp.
+def install(webp: ModuleType) -> None:
+    # Older versions of Pillow do not give libwebp's version.
     version = sys.modules["PIL"].__version__, getattr(webp, "webpdecoder_version", None)
     patch(webp, "WebPAnimDecoder", lambda original: _remembering(original, version))
 
 
-def _remembering(original: Function, version: Any) -> Function:
+def _remembering(original: Function, version: object) -> Function:
     def make_decoder(*args: Any) -> Any:
         decoder = original(*args)
         if len(args) == 1 and type(args[0]) is bytes and decoder.get_info()[_FRAMES] == 1:
-            return _StandIn(decoder, args[0], version)
+            return _CachingWebPDecoder(decoder, args[0], version)
         return decoder
 
     return make_decoder
 
 
-class _StandIn:
+class _CachingWebPDecoder:
     """A decoder whose first call of `get_next` may be answered from the store."""
 
-    def __init__(self, decoder: Any, data: bytes, version: Any) -> None:
+    def __init__(self, decoder: Any, data: bytes, version: object) -> None:
         self._decoder = decoder
         self._data: bytes | None = data
         self._version = version
@@ -51,7 +52,10 @@ class _StandIn:
             self._decoder.get_next()
         data = self._data
         self._data = None
-        if data is None or (memo := memo_for(MODULE)) is None:
+        if data is None:
+            return self._decoder.get_next()
+        memo = memo_for(MODULE)
+        if memo is None:
             return self._decoder.get_next()
         lookup = Lookup(memo, data, MODULE, self._version)
         if (frame := lookup.recall(_rebuild)) is not None:
@@ -64,5 +68,5 @@ class _StandIn:
         return frame
 
 
-def _rebuild(header: bytes, entry: Entry) -> tuple[bytes, int]:
+def _rebuild(header: bytes, entry: FileEntry) -> tuple[bytes, int]:
     return entry.read(), _TIMESTAMP.unpack(header)[0]

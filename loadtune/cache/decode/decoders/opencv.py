@@ -3,21 +3,24 @@
 import os
 import struct
 from pathlib import Path, PosixPath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from loadtune.cache import content
-from loadtune.cache.memo import Lookup, memo_for
-from loadtune.cache.store.disk import Entry
+from loadtune.cache.decode.lookup import content
+from loadtune.cache.decode.lookup.memo import Lookup, memo_for
+from loadtune.cache.store.file_entry import FileEntry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "cv2"
 # `IMREAD_LOAD_GDAL`. That reader also looks at the file's name, and at the files beside it.
 _LOAD_GDAL = 8
+# `IMREAD_UNCHANGED`, which has every bit set.
+_UNCHANGED = -1
 
 
-def install(cv2: Any) -> None:
+def install(cv2: ModuleType) -> None:
     version = cv2.__version__
     patch(cv2, "imread", lambda original: _remembering_imread(original, version))
     patch(cv2, "imdecode", lambda original: _remembering_imdecode(original, version))
@@ -25,9 +28,12 @@ def install(cv2: Any) -> None:
 
 def _remembering_imread(original: Function, version: str) -> Function:
     def imread(*args: Any, **kwargs: Any) -> Any:
-        path, flags = _split(args, kwargs, "filename")
+        path, flags = _source_and_flags(args, kwargs, "filename")
         memo = memo_for(MODULE) if type(path) in (str, PosixPath) else None
-        if memo is None or (data := content.read_path(path)) is None:
+        if memo is None:
+            return original(*args, **kwargs)
+        data = content.read_path(path)
+        if data is None:
             return original(*args, **kwargs)
         # Older versions refuse a `Path`.
         lookup = Lookup(memo, data, "cv2.imread", version, flags, type(path))
@@ -42,7 +48,7 @@ def _remembering_imread(original: Function, version: str) -> Function:
 
 def _remembering_imdecode(original: Function, version: str) -> Function:
     def imdecode(*args: Any, **kwargs: Any) -> Any:
-        buffer, flags = _split(args, kwargs, "buf")
+        buffer, flags = _source_and_flags(args, kwargs, "buf")
         memo = memo_for(MODULE) if _is_plain_bytes(buffer) else None
         if memo is None:
             return original(*args, **kwargs)
@@ -55,15 +61,22 @@ def _remembering_imdecode(original: Function, version: str) -> Function:
     return imdecode
 
 
-def _split(args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> tuple[Any, tuple[int, ...]]:
-    """The source, and the flags if any. The source is None for any other form of call."""
-    names = (name, "flags")[len(args) :][: len(kwargs)]
-    if set(names) != kwargs.keys() or not 1 <= len(args) + len(names) <= 2:
+def _source_and_flags(
+    args: tuple[Any, ...], kwargs: dict[str, Any], name: str
+) -> tuple[Any, tuple[int, ...]]:
+    """Parses a call whose first parameter is `name`. The source is None for any other form."""
+    keywords = (name, "flags")[len(args) : len(args) + len(kwargs)]
+    if set(keywords) != kwargs.keys() or not 1 <= len(args) + len(keywords) <= 2:
         return None, ()
-    source, *flags = *args, *(kwargs[each] for each in names)
-    if flags and (type(flags[0]) is not int or (flags[0] != -1 and flags[0] & _LOAD_GDAL)):
+    values = args + tuple(kwargs[keyword] for keyword in keywords)
+    flags = values[1:]
+    if not all(map(_is_plain_flags, flags)):
         return None, ()
-    return source, tuple(flags)
+    return values[0], flags
+
+
+def _is_plain_flags(flags: object) -> bool:
+    return type(flags) is int and (flags == _UNCHANGED or not flags & _LOAD_GDAL)
 
 
 def _is_plain_bytes(buffer: Any) -> bool:
@@ -84,7 +97,7 @@ def _read_from_memory(imread: Function, data: bytes, flags: tuple[int, ...], as_
         return None
 
 
-def _remember(lookup: Lookup, image: Any) -> None:
+def _remember(lookup: Lookup, image: object) -> None:
     if type(image) is np.ndarray and image.size and image.flags.c_contiguous:
         header = struct.pack(f"{image.ndim}Qc", *image.shape, image.dtype.char.encode())
         lookup.remember(header, [image.data.cast("B")], image.nbytes)
@@ -92,7 +105,7 @@ def _remember(lookup: Lookup, image: Any) -> None:
         lookup.give_up()
 
 
-def _rebuild(header: bytes, entry: Entry) -> Any:
+def _rebuild(header: bytes, entry: FileEntry) -> np.ndarray:
     *shape, dtype = struct.unpack(f"{len(header) // 8}Qc", header)
     image = np.empty(shape, dtype.decode())
     entry.read_into(image.data.cast("B"))

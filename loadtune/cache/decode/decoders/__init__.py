@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Mapping
 from types import ModuleType
 
-from loadtune.cache.decoders import (
+from loadtune.cache.decode.decoders import (
     nibabel,
     npz,
     opencv,

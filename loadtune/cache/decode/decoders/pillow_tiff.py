@@ -1,16 +1,17 @@
 """Pillow's compressed TIFF files of one page, which it gives to libtiff."""
 
 import io
+from types import ModuleType
 from typing import Any
 
-from loadtune.cache import content
-from loadtune.cache.decoders.pillow import Load, begin_load, run_load
+from loadtune.cache.decode.decoders.pillow import PendingLoad, begin_load, run_load
+from loadtune.cache.decode.lookup import content
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL.TiffImagePlugin"
 
 
-def install(plugin: Any) -> None:
+def install(plugin: ModuleType) -> None:
     patch(plugin.TiffImageFile, "_load_libtiff", _remembering)
 
 
@@ -22,16 +23,19 @@ def _remembering(original: Function) -> Function:
         # libtiff reads a real file by itself, so only the file's stamp shows what it has read.
         descriptor = content.descriptor_of(image.fp)
         stamp = None if descriptor is None else content.settled_stamp(descriptor)
-        if not (is_in_memory or stamp) or (begun := begin_load(image, MODULE)) is None:
+        if not is_in_memory and stamp is None:
+            return original(image)
+        begun = begin_load(image, MODULE)
+        if begun is None:
             return original(image)
         memo, data = begun
 
         def has_read_data() -> bool:
-            if is_in_memory:
+            if descriptor is None:
                 return bool(image.fp.getvalue() == data)
             return content.settled_stamp(descriptor) == stamp
 
         facts = (tuple(image.tile[0]), is_in_memory)
-        return run_load(original, image, Load(memo, data, facts, has_read_data))
+        return run_load(original, image, PendingLoad(memo, data, facts, has_read_data))
 
     return _load_libtiff

@@ -9,51 +9,54 @@ import io
 import sys
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from loadtune.cache import content
-from loadtune.cache.decoders import pillow_pixels
-from loadtune.cache.memo import Lookup, Memo, memo_for
-from loadtune.cache.store.disk import Entry
+from loadtune.cache.decode.decoders import pillow_pixels
+from loadtune.cache.decode.lookup import content
+from loadtune.cache.decode.lookup.memo import DecoderMemo, Lookup, memo_for
+from loadtune.cache.store.file_entry import FileEntry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL.Image"
-# By a class's module: a subclass of the user's may read in its own way.
-_STREAMED = frozenset({"PIL.JpegImagePlugin", "PIL.MpoImagePlugin", "PIL.PngImagePlugin"})
+# An image's class is known by its module, since a subclass of the user's may read in its own way.
+_PLUGINS = frozenset({"PIL.JpegImagePlugin", "PIL.MpoImagePlugin", "PIL.PngImagePlugin"})
 _C_DECODERS = frozenset({"jpeg", "zip", "libtiff"})
 # A file that is larger than 16-bit RGBA pixels, and a megabyte of metadata, holds something else.
 _MOST_BYTES_PER_PIXEL = 8
 _METADATA_BYTES = 2**20
 
 
-class Load(NamedTuple):
+class PendingLoad(NamedTuple):
     """A load that is under way. `facts` is what decides the pixels, besides the content."""
 
-    memo: Memo
+    memo: DecoderMemo
     data: bytes
-    facts: tuple[Any, ...]
+    facts: tuple[object, ...]
     # Whether the decoder has surely been given `data`. It is asked after decoding.
     has_read_data: Callable[[], bool] = lambda: True
 
 
-class _Thread(threading.local):
+class _ThreadLoad(threading.local):
     """Tells `_getdecoder` which load is calling it."""
 
-    load: Load | None = None
+    load: PendingLoad | None = None
 
 
-_thread = _Thread()
+_current = _ThreadLoad()
 
 
-def install(image: Any) -> None:
+def install(image_module: ModuleType) -> None:
     # Pillow imports this part of itself with the first image, which would then go unseen.
-    image_file: Any = importlib.import_module("PIL.ImageFile")
-    if patch(image, "_getdecoder", lambda original: _standing_in(original, image)):
+    image_file = importlib.import_module("PIL.ImageFile")
+    if patch(
+        image_module, "_getdecoder", lambda original: _wrapping_decoders(original, image_module)
+    ):
         patch(image_file.ImageFile, "load", lambda original: _remembering(original, image_file))
 
 
-def begin_load(image: Any, decoder: str) -> tuple[Memo, bytes] | None:
+def begin_load(image: Any, decoder: str) -> tuple[DecoderMemo, bytes] | None:
     """The memo and the file's content, if `image` is about to decode its first frame."""
     # Pillow 11 renamed `im`.
     has_pixels = vars(image).get("_im", vars(image).get("im")) is not None
@@ -66,19 +69,21 @@ def begin_load(image: Any, decoder: str) -> tuple[Memo, bytes] | None:
     return None if data is None else (memo, data)
 
 
-def run_load(original: Function, image: Any, load: Load) -> Any:
+def run_load(original: Function, image: Any, load: PendingLoad) -> Any:
     """Calls `original`, whose first C decoder is then replaced."""
-    _thread.load = load
+    _current.load = load
     try:
         return original(image)
     finally:
-        _thread.load = None
+        _current.load = None
 
 
-def _remembering(original: Function, image_file: Any) -> Function:
+def _remembering(original: Function, image_file: ModuleType) -> Function:
     def load(image: Any) -> Any:
-        is_streamed = type(image).__module__ in _STREAMED and image.tile
-        if not is_streamed or (begun := begin_load(image, MODULE)) is None:
+        if type(image).__module__ not in _PLUGINS or not image.tile:
+            return original(image)
+        begun = begin_load(image, MODULE)
+        if begun is None:
             return original(image)
         memo, data = begun
         facts = (
@@ -89,11 +94,11 @@ def _remembering(original: Function, image_file: Any) -> Function:
             getattr(image, "_PngImageFile__prepare_idat", None),
         )
         file = image.fp
-        copy = _Copy(data)
+        copy = _FileCopy(data)
         copy.seek(file.tell())
         _replace_file(image, file, copy)
         try:
-            return run_load(original, image, Load(memo, data, facts))
+            return run_load(original, image, PendingLoad(memo, data, facts))
         finally:
             _replace_file(image, copy, file)
             if copy.was_closed:
@@ -104,7 +109,7 @@ def _remembering(original: Function, image_file: Any) -> Function:
     return load
 
 
-class _Copy(io.BytesIO):
+class _FileCopy(io.BytesIO):
     """Stands in for the file during a load, so that it is read once, and decoded as hashed."""
 
     was_closed = False
@@ -113,36 +118,38 @@ class _Copy(io.BytesIO):
         self.was_closed = True
 
 
-def _replace_file(image: Any, old: Any, new: Any) -> None:
+def _replace_file(image: Any, old: object, new: object) -> None:
     for owner, name in ((image, "fp"), (image, "_fp"), (getattr(image, "png", None), "fp")):
         if getattr(owner, name, None) is old:
             setattr(owner, name, new)
 
 
-def _standing_in(original: Function, image: Any) -> Function:
+def _wrapping_decoders(original: Function, image_module: ModuleType) -> Function:
     version = sys.modules["PIL"].__version__
 
     def _getdecoder(mode: str, decoder_name: str, args: Any, extra: Any = ()) -> Any:
         decoder = original(mode, decoder_name, args, extra)
-        load = _thread.load
-        _thread.load = None
-        if load is None or decoder_name not in _C_DECODERS or decoder_name in image.DECODERS:
+        load = _current.load
+        _current.load = None
+        if load is None or decoder_name not in _C_DECODERS or decoder_name in image_module.DECODERS:
             return decoder
         if mode not in pillow_pixels.PIXEL_BYTES:
             return decoder
         # `args` is left out: the tile holds the same, without the descriptor that libtiff gets.
         facts = (*load.facts, "PIL", version, mode, decoder_name, extra)
-        return _StandIn(decoder, image.core, load, facts)
+        return _CachingDecoder(decoder, image_module.core, load, facts)
 
     return _getdecoder
 
 
-class _StandIn:
+class _CachingDecoder:
     """A decoder that replays a stored decoding, or else records the real decoder's."""
 
     pulls_fd = False
 
-    def __init__(self, decoder: Any, core: Any, load: Load, facts: tuple[Any, ...]) -> None:
+    def __init__(
+        self, decoder: Any, core: ModuleType, load: PendingLoad, facts: tuple[object, ...]
+    ) -> None:
         self._decoder = decoder
         self._core = core
         self._load = load
@@ -163,7 +170,8 @@ class _StandIn:
             return next(self._replayed), next(self._replayed)
         taken, error = self._decoder.decode(data)
         self._answers.extend((taken, error))
-        if taken < 0 <= error and self._load.has_read_data():
+        has_ended_well = taken < 0 and error >= 0
+        if has_ended_well and self._load.has_read_data():
             self._is_finished = True
             strips = pillow_pixels.copy_out(self._core, self._pixels)
             size = pillow_pixels.bytes_in(self._pixels)
@@ -175,6 +183,6 @@ class _StandIn:
             self._lookup.give_up()
         self._decoder.cleanup()
 
-    def _rebuild(self, header: bytes, entry: Entry) -> Any:
+    def _rebuild(self, header: bytes, entry: FileEntry) -> Iterator[int]:
         pillow_pixels.copy_in(self._core, self._pixels, entry)
         return iter(array("i", header))

@@ -5,13 +5,16 @@ import struct
 import threading
 from collections.abc import Callable, Iterable
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import xxhash
 
-from loadtune.cache.admission import AdmissionPolicy, Counts, Verdict
-from loadtune.cache.counters import SharedCounters
-from loadtune.cache.store.disk import DiskStore, Entry
+from loadtune.cache.admission import Admission, AdmissionPolicy
+from loadtune.cache.decode.lookup.counts import Counts
+from loadtune.cache.decode.lookup.shared_counts import SharedCounts
+from loadtune.cache.store.disk import DiskStore
+from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.memory import Bytes
 
 T = TypeVar("T")
 
@@ -23,34 +26,45 @@ _SECONDS = struct.Struct("d")
 _FAILURES = (OSError, ValueError, TypeError, AttributeError)
 
 # This process's memos, by the name of their decoder. It stays empty in the user's process.
-active: dict[str, "Memo"] = {}
+active: dict[str, "DecoderMemo"] = {}
 _counting = threading.Lock()
 
 
-class Memo:
-    """One decoder's use of the store, in one worker."""
+class DecoderMemo:
+    """One decoder's counts in one worker, and whether its calls are looked up and stored."""
 
-    def __init__(self, store: DiskStore, tally: SharedCounters, policy: AdmissionPolicy) -> None:
+    def __init__(
+        self,
+        store: DiskStore,
+        shared_counts: SharedCounts,
+        policy: AdmissionPolicy,
+        admission: Admission,
+    ) -> None:
         self.store = store
-        self.tally = tally
+        self.shared_counts = shared_counts
         self.policy = policy
-        self.verdict = Verdict(None, looks_up=True)
+        self.admission = admission
         # Since the last batch.
         self.counts = Counts()
         self._calls = 0
 
     @property
     def admits(self) -> bool:
-        return self.verdict.stopped is None and not self.tally.is_closed
+        return self.admission.stopped is None and not self.shared_counts.is_closed
+
+    @property
+    def has_counts(self) -> bool:
+        return bool(self.counts.lookups or self.counts.skips)
 
     def takes_call(self) -> bool:
         """Whether to look up the call at hand. While lookups are in vain, few are made."""
-        if self.verdict.looks_up:
+        if self.admission.looks_up:
             return True
         with _counting:
             is_probe = self._calls % _PROBE_EVERY == 0
             self._calls += 1
-            self.counts.skips += not is_probe
+            if not is_probe:
+                self.counts.skips += 1
         return is_probe
 
     def take_counts(self) -> Counts:
@@ -60,10 +74,12 @@ class Memo:
         return counts
 
 
-def memo_for(decoder: str) -> Memo | None:
-    """None if the library's own function should take the call at hand."""
+def memo_for(decoder: str) -> DecoderMemo | None:
+    """The memo to look the call at hand up in, or None to leave it to the library."""
     memo = active.get(decoder)
-    return memo if memo is not None and memo.takes_call() else None
+    if memo is None or not memo.takes_call():
+        return None
+    return memo
 
 
 class Lookup:
@@ -72,14 +88,14 @@ class Lookup:
     `content` is flat bytes. The `repr` of `arguments` must hold all else that decides the result.
     """
 
-    def __init__(self, memo: Memo, content: Any, *arguments: Any) -> None:
+    def __init__(self, memo: DecoderMemo, content: Bytes, *arguments: object) -> None:
         self._started = perf_counter()
         self._memo = memo
         self._content = content
         self._digest = xxhash.xxh3_128_digest(content)
         self._name = xxhash.xxh3_128_digest(self._digest + repr(arguments).encode())
 
-    def recall(self, rebuild: Callable[[bytes, Entry], T]) -> T | None:
+    def recall(self, rebuild: Callable[[bytes, FileEntry], T]) -> T | None:
         """What `rebuild` makes of the stored header and entry, or None on a miss."""
         try:
             entry = self._memo.store.get(self._name)
@@ -95,7 +111,7 @@ class Lookup:
             self._memo.counts.add_hit(seconds, avoided, len(self._content) + entry.size)
         return result
 
-    def remember(self, header: bytes, body: Iterable[Any], size: int) -> None:
+    def remember(self, header: bytes, body: Iterable[Bytes], size: int) -> None:
         """Counts a miss, and stores its result if that pays. `body` gives `size` bytes in all."""
         memo = self._memo
         seconds = perf_counter() - self._started
@@ -112,27 +128,27 @@ class Lookup:
             self._memo.counts.add_miss(perf_counter() - self._started, 0, len(self._content))
 
     def _is_unchanged(self) -> bool:
-        """Another thread or process can write to a buffer while it is being decoded."""
+        """Whether the content is still as it was hashed. Others may write to a buffer meanwhile."""
         content = self._content
         return type(content) is bytes or xxhash.xxh3_128_digest(content) == self._digest
 
-    def _store(self, header: bytes, body: Iterable[Any], size: int) -> None:
+    def _store(self, header: bytes, body: Iterable[Bytes], size: int) -> None:
         memo = self._memo
         started = perf_counter()
         try:
             is_stored = memo.store.put(self._name, header, body, size, memo.policy.size)
         except _FAILURES:
             with _counting:
-                memo.counts.failed_writes += 1
+                memo.counts.writes.failures += 1
             return
         if is_stored:
             with _counting:
-                memo.counts.admitted_bytes += len(header) + size
-                memo.counts.write_seconds += perf_counter() - started
+                memo.counts.writes.bytes += len(header) + size
+                memo.counts.writes.seconds += perf_counter() - started
 
 
-def _start_afresh() -> None:
-    """A forked child must not report its parent's counts, or wait for its parent's threads."""
+def _reset_after_fork() -> None:
+    """Keeps a child from reporting its parent's counts, or waiting for its parent's threads."""
     global _counting
     _counting = threading.Lock()
     for memo in active.values():
@@ -140,4 +156,4 @@ def _start_afresh() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)

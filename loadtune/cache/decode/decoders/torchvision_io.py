@@ -3,12 +3,13 @@
 import ctypes
 import sys
 from array import array
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from loadtune.cache.memo import Lookup, memo_for
-from loadtune.cache.store.disk import Entry
+from loadtune.cache.decode.lookup.memo import Lookup, memo_for
+from loadtune.cache.store.file_entry import FileEntry
 
 MODULE = "torchvision.io.image"
 _OPERATORS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decode_gif")
@@ -17,7 +18,7 @@ _DTYPES = (torch.uint8, torch.uint16)
 _ANY_BYTES = ctypes.c_ubyte * (sys.maxsize // 2)
 
 
-def install(_: Any) -> None:
+def install(_: ModuleType) -> None:
     version = sys.modules["torchvision"].__version__
     for name in _OPERATORS:
         operator: Any = getattr(torch.ops.image, name, None)
@@ -56,7 +57,7 @@ def _is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _memory_at(address: int, size: int) -> memoryview:
-    """`Tensor.numpy` would mark the tensor, so that it could never be resized."""
+    """A view of a tensor's bytes. After `Tensor.numpy`, the tensor could never be resized."""
     return memoryview(_ANY_BYTES.from_address(address)).cast("B")[:size]
 
 
@@ -69,7 +70,7 @@ def _remember(lookup: Lookup, image: torch.Tensor) -> None:
     lookup.remember(header.tobytes(), [_memory_at(storage.data_ptr(), image.nbytes)], image.nbytes)
 
 
-def _rebuild(header: bytes, entry: Entry) -> torch.Tensor:
+def _rebuild(header: bytes, entry: FileEntry) -> torch.Tensor:
     dtype, *layout = array("q", header)
     shape = layout[: len(layout) // 2]
     strides = layout[len(layout) // 2 :]

@@ -4,27 +4,31 @@ import gzip
 import io
 import math
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from loadtune.cache import content
-from loadtune.cache.memo import Lookup, memo_for
-from loadtune.cache.store.disk import Entry
+from loadtune.cache.decode.lookup import content
+from loadtune.cache.decode.lookup.memo import Lookup, memo_for
+from loadtune.cache.store.file_entry import FileEntry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "nibabel.arrayproxy"
 _GZIPPED = (".gz", ".mgz")
 
 
-def install(arrayproxy: Any) -> None:
+def install(arrayproxy: ModuleType) -> None:
     patch(arrayproxy.ArrayProxy, "_get_unscaled", partial(_remembering, arrayproxy))
 
 
-def _remembering(arrayproxy: Any, original: Function) -> Function:
+def _remembering(arrayproxy: ModuleType, original: Function) -> Function:
     def _get_unscaled(proxy: Any, slicer: Any) -> Any:
         memo = memo_for(MODULE) if _is_whole_gzipped_file(proxy, slicer) else None
-        if memo is None or (data := content.read_path(proxy.file_like)) is None:
+        if memo is None:
+            return original(proxy, slicer)
+        data = content.read_path(proxy.file_like)
+        if data is None:
             return original(proxy, slicer)
         size = math.prod(proxy.shape) * proxy.dtype.itemsize
         # The entry is a range of the inflated file, which no version of nibabel can change.
@@ -39,7 +43,7 @@ def _remembering(arrayproxy: Any, original: Function) -> Function:
         except Exception:
             volume = None
         if volume is None:
-            # So that the error is nibabel's own, and names the file.
+            # Read it again, so that the error is nibabel's own and names the file.
             return original(proxy, slicer)
         lookup.remember(b"", [volume.ravel(proxy.order).view(np.uint8).data], size)
         return volume
@@ -47,7 +51,7 @@ def _remembering(arrayproxy: Any, original: Function) -> Function:
     return _get_unscaled
 
 
-def _is_whole_gzipped_file(proxy: Any, slicer: Any) -> bool:
+def _is_whole_gzipped_file(proxy: Any, slicer: object) -> bool:
     is_whole = slicer is Ellipsis or (type(slicer) is tuple and not slicer)
     path = proxy.file_like
     is_gzipped = type(path) is str and path.endswith(_GZIPPED)
@@ -56,7 +60,7 @@ def _is_whole_gzipped_file(proxy: Any, slicer: Any) -> bool:
     return is_whole and is_gzipped and is_reopened and min(proxy.shape, default=0) > 0
 
 
-def _rebuild(proxy: Any, _: bytes, entry: Entry) -> Any:
+def _rebuild(proxy: Any, _: bytes, entry: FileEntry) -> np.ndarray:
     buffer = np.empty(entry.size, np.uint8)
     entry.read_into(buffer.data)
     return np.ndarray(proxy.shape, proxy.dtype, buffer, order=proxy.order)

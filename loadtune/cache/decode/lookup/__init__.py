@@ -1,0 +1,1 @@
+"""Finds or stores the result of one decoder call, and counts whether that pays."""
