@@ -80,7 +80,13 @@ def test_a_cut_only_moves_earlier_and_a_stop_stays():
         board.post(cuts=cuts)
     board.post(stop="first")
     board.post(stop="second")
-    assert board.read() == (3, ("first", {"a": 1, "b": 2}))
+    assert board.read() == (3, ("first", {"a": 1, "b": 2}, None))
+
+
+def test_more_cuts_than_the_header_holds_stop_the_cache():
+    board = NoticeBoard(Store.create(0, 1))
+    board.post(cuts={f"transform {number}": 0 for number in range(1000)})
+    assert board.read() == (1, ("Too many transforms draw.", {}, "misfit"))
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs /proc")
