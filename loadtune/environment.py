@@ -1,8 +1,11 @@
 """What tuning needs of the machine that it runs on."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from loadtune.pipeline.source import Source
 from loadtune.records.record import Gpu, Machine
-from loadtune.screen.screening import Keys, Screening, ScreenOptions
+from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.system.machine import look_at_machine
 
 
@@ -25,6 +28,6 @@ class Environment:
         )
 
     def start_screen(
-        self, source: Source, keys: Keys, options: ScreenOptions, seconds: float
+        self, source: Source, keys: Sequence[Any], options: ScreenOptions, seconds: float
     ) -> Screening:
         return Screening(source, keys, options, seconds)

@@ -60,11 +60,11 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
     locked = frozenset(n for n in fitting if not (is_allowed(n, work.allow) or vars(baseline)[n]))
     log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
-    space.misfits = {lever.field: why for lever in unfit if (why := lever.why_not(job))}
-    space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
-    space.claimed_bytes = budget.claimed()
-    space.decode_room = decoding.default_size()
-    space.cache_sharers = budget.sharers(job.is_sharded)
+    space.update_facts(misfits={lever.field: why for lever in unfit if (why := lever.why_not(job))})
+    space.update_room(tensors_hold_descriptors=limits.tensors_hold_descriptors())
+    space.update_room(claimed_bytes=budget.claimed())
+    space.update_room(decode_bytes=decoding.default_size())
+    space.update_room(cache_sharers=budget.sharers(job.is_sharded))
     return space
 
 
@@ -101,7 +101,7 @@ def check_batch(space: Space, batch: Any, device: torch.device | None) -> None:
 
 def note_step_draws(space: Space) -> None:
     """After a step that draws on the CPU, the next epoch's seed is unknown until this one ends."""
-    space.offered -= {AcrossEpochs.field}
+    space.withdraw(AcrossEpochs.field)
 
 
 def plan_for(

@@ -25,7 +25,7 @@ class Compile(Lever):
 
     def may_be_as_in(self, config: Config, space: Space) -> bool:
         """It was timed in one way only."""
-        return not config.compile or space.compiled_with.items() <= vars(config).items()
+        return not config.compile or space.facts.compiled_with.items() <= vars(config).items()
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         timed = model.compilation

@@ -20,7 +20,7 @@ class CompileMode(Lever):
         return False
 
     def values(self, base: Config, space: Space) -> list[str]:
-        return [space.compiled_with[self.field]] if base.compile else []
+        return [space.facts.compiled_with[self.field]] if base.compile else []
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         """The compiled step was timed in this mode."""

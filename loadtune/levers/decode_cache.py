@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from loadtune.cache.admission import CLOSED
+from loadtune.cache.admission import StopReason
 from loadtune.cache.decoding import DecodeCache, default_size
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
@@ -44,7 +44,7 @@ class DecodeCaching(WorkerLever):
         work = space.work
         if work.epoch_count < 2 and (work.epochs or work.epoch_batches):
             return 0
-        size = _rounded_down(space.decode_room)
+        size = _rounded_down(space.room.decode_bytes)
         size = size if work.max_cache is None else min(size, work.max_cache)
         return size if size >= _MIB else 0
 
@@ -66,7 +66,7 @@ class DecodeCaching(WorkerLever):
             f"{usage.hits:,} of {units.count(calls, 'decoder call')} came from the decode cache, "
             f"which holds {units.size(cache.used)}."
         )
-        if usage.stopped not in (None, CLOSED):
+        if usage.stopped not in (None, StopReason.CLOSED):
             message += f" It takes no more, because {usage.stopped}."
         return finding("decode-cache", message, hits=usage.hits, calls=calls, bytes=cache.used)
 

@@ -48,7 +48,11 @@ class WorkerLever(Lever):
 
     def values(self, base: Config, space: Space) -> list[int]:
         is_usual = base.num_workers and base.prefetch_factor == DEFAULT_PREFETCH
-        if not is_usual or space.gains is None or not self.applies(base, space, space.gains):
+        if (
+            not is_usual
+            or space.facts.gains is None
+            or not self.applies(base, space, space.facts.gains)
+        ):
             return []
         if self.saves_making and not base.sample_cache and keeps_all_work(space):
             # Doing the work faster in every epoch is no rival to doing it once.
@@ -67,8 +71,8 @@ def put_beneath(space: Space) -> None:
     """For a live loader, which has these levers on from its first batch and never tries them."""
     levers = [lever for lever in _worker_levers(space) if lever.field in space.offered]
     values = {lever.field: lever.start_value(space) for lever in levers}
-    space.beneath = {name: value for name, value in values.items() if value}
-    space.offered -= set(values)
+    space.set_beneath({name: value for name, value in values.items() if value})
+    space.withdraw(*values)
 
 
 class LeverUsage:
@@ -84,14 +88,15 @@ class LeverUsage:
         for lever in _worker_levers(self._space):
             if lever.was_used(self._holdings, self._space):
                 self._used.add(lever.field)
-                self._space.workers_are_faster |= lever.saves_making
+                if lever.saves_making:
+                    self._space.update_facts(workers_are_faster=True)
             if (note := lever.usage(self._holdings)) is not None:
                 self._findings[lever.field] = note
 
     def discounted(self, model: CostModel) -> CostModel:
         """A model of later epochs, in which other levers gain only what these leave to gain."""
         space = self._space
-        before = self._space.savings
+        before = self._space.facts.savings
         if before is None or not before.plain:
             return model
         savings = before
@@ -99,7 +104,7 @@ class LeverUsage:
             if lever.field in space.beneath:
                 savings = lever.discount(savings, self._holdings, model)
         costs = replace(model.costs, batch_cpu=model.costs.batch_cpu * savings.plain / before.plain)
-        return model if savings == before else CostModel(costs, replace(space, savings=savings))
+        return model if savings == before else CostModel(costs, space.with_savings(savings))
 
     def forget_findings(self) -> None:
         self._findings.clear()

@@ -16,9 +16,10 @@ class PrefetchFactor(Lever):
         return [d for d in (4, 8) if 0 < base.num_workers * d // 2 < space.work.batches]
 
     def is_worth_trying(self, config: Config, model: CostModel) -> bool:
-        return model.uneven or (config.prefetch_factor or 0) <= DEFAULT_PREFETCH
+        return model.spread.is_uneven or (config.prefetch_factor or 0) <= DEFAULT_PREFETCH
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
-        share, seconds = model.tail
+        share = model.spread.slow_share
+        seconds = model.spread.slow_seconds
         depth = batches_in_flight(config)
         return parts._replace(in_flight=depth, slow_share=share, slow_seconds=seconds)

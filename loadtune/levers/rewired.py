@@ -37,7 +37,11 @@ class RewiringLever(Lever):
         """Leaves out queues of other depths, which would multiply the candidates for little."""
         is_usual = base.prefetch_factor in (None, DEFAULT_PREFETCH)
         is_usual = is_usual and kind_of(base) in (None, "num_workers", "threads")
-        return is_usual and space.savings is not None and not self.why_not_with(base, space.savings)
+        return (
+            is_usual
+            and space.facts.savings is not None
+            and not self.why_not_with(base, space.facts.savings)
+        )
 
 
 def rewired(plan: Plan, store: Store | None, finishes: bool) -> Plan:
@@ -46,7 +50,7 @@ def rewired(plan: Plan, store: Store | None, finishes: bool) -> Plan:
     make = partial(CacheSetup, lessons, store, finishes, remakes=not resources.is_trial)
     setup = resources.kept((CacheSetup, store, finishes), make)
     fetcher = partial(BatchwiseFetcher if is_batchwise(plan.source) else CachedFetcher, setup)
-    plan = replace(plan, fetcher=fetcher, for_threads=setup.for_threads)
+    plan = replace(plan, fetcher=fetcher)
     return replace(plan, finishes=finishes, piped_bytes=PIPED_BYTES)
 
 

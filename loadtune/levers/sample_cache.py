@@ -58,17 +58,19 @@ class SampleCache(RewiringLever):
 
     def values(self, base: Config, space: Space) -> list[int]:
         work = space.work
-        savings = space.savings
+        savings = space.facts.savings
         if savings is None or work.epoch_count < 2 or not self.builds_on(base, space):
             return []
         if base.num_workers and not base.persistent_workers:
             return []
         spare = _ROOM_IF_VARIED if savings.kept_varies else _ROOM_IF_ALIKE
         wanted = math.ceil((spare * bytes_for_all(work, savings) + _SPARE_BYTES) / _MIB) * _MIB
-        own = max(space.measured_worker_bytes, space.dataset_bytes)
+        own = max(space.facts.worker_bytes, space.facts.dataset_bytes)
         reserved = memory_needed(base, space.machine.start_method, work.batch_bytes or 0, own)
         free = space.machine.memory_free_bytes or 0
-        spare_room = (max(0, free - reserved) // 2 - space.claimed_bytes) * space.cache_sharers
+        spare_room = (
+            max(0, free - reserved) // 2 - space.room.claimed_bytes
+        ) * space.room.cache_sharers
         size = min(
             wanted, spare_room // _MIB * _MIB, wanted if work.max_cache is None else work.max_cache
         )
@@ -111,7 +113,7 @@ class SampleCache(RewiringLever):
 
 def keeps_all_work(space: Space) -> bool:
     """Whether it is allowed, and would leave the readers of a long job nothing to make."""
-    savings = space.savings
+    savings = space.facts.savings
     cache = SampleCache()
     if savings is None or not savings.is_whole or cache.field not in space.offered:
         return False

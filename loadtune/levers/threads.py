@@ -84,7 +84,7 @@ class _ThreadReader(Reader):
     """Threads share the global random generators, so a request's seed cannot apply."""
 
     def __init__(self, plan: Plan, seed: int) -> None:
-        source = self._source = plan.for_threads(plan.source)
+        source = self._source = plan.fetcher(plan.source, False).source_for_threads()
         threads = self._threads = plan.config.threads
         # A new thread's current GPU is the first one, whichever the loop has chosen.
         device = devices.with_index(plan.device or devices.accelerator()) if plan.pins else None

@@ -33,6 +33,7 @@ class Workers(Lever):
     """Gains by reading beside the step, on other cores. Pays to start, and to send each batch."""
 
     field = "num_workers"
+    predicts_from = ("num_workers", "pin_memory")
 
     def install(self, plan: Plan) -> Plan:
         return replace(plan, reader=WorkerReader)
@@ -42,7 +43,7 @@ class Workers(Lever):
         batches = space.work.batches
         counts = {*_COUNTS, cores, cores - 1, space.baseline.num_workers}
         counts |= {hazard.max_workers or 0 for hazard in space.hazards}
-        counts |= {space.work.max_workers or 0, space.room_for or 0}
+        counts |= {space.work.max_workers or 0, space.room.most_readers or 0}
         # In a short epoch, these leave no worker idle in the last round.
         counts |= {math.ceil(batches / rounds) for rounds in range(1, 9)}
         every = range(1, min(batches, max(64, 8 * cores), _COUNTS[-1]) + 1)
@@ -56,12 +57,12 @@ class Workers(Lever):
         # The loop holds one batch while it takes the next.
         in_flight = min(batches_in_flight(config) + 2, space.work.batches + 1)
         own = max(
-            _least_bytes(machine.start_method) + space.dataset_bytes, space.measured_worker_bytes
+            _least_bytes(machine.start_method) + space.facts.dataset_bytes, space.facts.worker_bytes
         )
         memory = memory_needed(config, machine.start_method, batch, own, in_flight)
         descriptors = workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
-        tensors = space.batch_tensors if sends_as_torch(space.as_run(config)) else 0
-        descriptors += in_flight * tensors * space.tensors_hold_descriptors
+        tensors = space.facts.batch_tensors if sends_as_torch(space.as_run(config)) else 0
+        descriptors += in_flight * tensors * space.room.tensors_hold_descriptors
         shared = in_flight * batch if tensors else 0
         for code, name, needed, free in (
             ("shm-limit", "of shared memory", shared, machine.shm_free_bytes),
@@ -85,12 +86,8 @@ class Workers(Lever):
         return None
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
-        key = (self.field, config.num_workers, config.pin_memory)
-        if key not in model.memo:
-            model.memo[key] = self._predict(parts, config.num_workers, config.pin_memory, model)
-        return model.memo[key]
-
-    def _predict(self, parts: BatchCosts, count: int, pinned: bool, model: CostModel) -> BatchCosts:
+        count = config.num_workers
+        pinned = config.pin_memory
         costs = model.costs
         machine = model.machine
         whole = model.trials_of(self.field)

@@ -102,8 +102,6 @@ class Plan:
     warns_of_seed: bool = True
     pins: bool = False
     looks_ahead: bool = False
-    # What threads read in place of `source`: they use no fetcher.
-    for_threads: Callable[[Source], Source] = lambda source: source
     # Whether images leave the fetcher as bytes.
     finishes: bool = False
     # The most batches to have in hand while all come from a cache.

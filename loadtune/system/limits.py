@@ -10,6 +10,11 @@ import psutil
 import torch
 
 ROOT = Path("/")
+# Room for the script's next files.
+SPARE_DESCRIPTORS = 16
+# The pipes of a worker and of its queue; and what stopping a worker that runs can take.
+_DESCRIPTORS_TO_START = 5
+_DESCRIPTORS_TO_STOP = 2
 
 
 def cpu_quota(root: Path = ROOT) -> float | None:
@@ -65,6 +70,12 @@ def descriptors_free() -> int | None:
         return max(0, limit - len(os.listdir("/dev/fd")))
     except OSError:
         return 0
+
+
+def descriptors_needed(workers: int, tensors: int = 0, *, are_running: bool = False) -> int:
+    """The file descriptors that must be free for `workers`, and for `tensors` that hold one."""
+    each = _DESCRIPTORS_TO_STOP if are_running else _DESCRIPTORS_TO_START
+    return SPARE_DESCRIPTORS + each * workers + tensors
 
 
 def tensors_hold_descriptors() -> bool:

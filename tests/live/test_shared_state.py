@@ -169,7 +169,7 @@ class Quiet(Writes):
 def test_the_screen_tells_them_apart_too(how):
     verdict = screen(Quiet(how))
     assert hazards(verdict) == ({"shared-state"} if how in PILING else set())
-    assert verdict.caches == (how == "caches")
+    assert verdict.traits.caches == (how == "caches")
     assert not any(hazard.harmful for hazard in verdict.hazards)
 
 

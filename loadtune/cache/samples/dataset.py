@@ -139,6 +139,9 @@ class CachedFetcher(Fetcher):
         self._rewired: Source | None = None
         self._forgiven = 0
 
+    def source_for_threads(self) -> Source:
+        return self._setup.for_threads(self.source)
+
     def fetch(self, request: Request) -> FetchedBatch:
         self._is_warm = False
         fetched = super().fetch(request)

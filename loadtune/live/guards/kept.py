@@ -85,13 +85,13 @@ class Restarts:
             return False
         if verdict.stop or verdict.refusal or verdict.hazards or verdict.memo.reused:
             return False
-        if verdict.caches or verdict.opens_handle or verdict.replays_draws:
+        if verdict.traits.caches or verdict.traits.opens_handle or verdict.traits.replays_draws:
             return False
-        start = max(_LEAST_START_SECONDS, verdict.startup_seconds or 0.0)
+        start = max(_LEAST_START_SECONDS, verdict.costs.startup_seconds or 0.0)
         return self._epoch_seconds < _UNFELT * start and self._fits_in_memory(source, config)
 
     def _fits_in_memory(self, source: Source, config: Config) -> bool:
-        each = max(self.space.measured_worker_bytes, self.space.dataset_bytes)
+        each = max(self.space.facts.worker_bytes, self.space.facts.dataset_bytes)
         needed = memory_needed(config, source.method, self.space.work.batch_bytes or 0, each)
         return needed < _IDLE_MEMORY_SHARE * limits.memory_free()
 

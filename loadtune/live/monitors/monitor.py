@@ -95,7 +95,7 @@ class Monitor:
         gpu = devices.with_index(named) if devices.has_streams(named) else devices.gpu_in_use()
         if gpu is not None:
             self.windows.timeline.device = gpu
-            self.space.work = replace(self.space.work, device=str(gpu))
+            self.space.set_work(replace(self.space.work, device=str(gpu)))
 
     def screen_if_spared(self, batch_seconds: float | None) -> None:
         """For a screen that is owed to the user. One that holds up the loop waits its turn."""
@@ -171,7 +171,7 @@ class Monitor:
             best=Pick(config=config),
             stock=Pick(config=stock_part(config)),
             findings=in_order(findings, work.ignore),
-            stages=verdict.stages,
+            stages=verdict.costs.stages,
             savings=verdict.savings,
             seconds=self.seconds if self.batches else None,
             waited_seconds=self.waited if self.batches else None,
@@ -193,7 +193,7 @@ class Monitor:
             trials=trials,
             skipped=tuple(skipped),
             costs=costs,
-            stages=scaled_to(verdict.stages, model.costs, work),
+            stages=scaled_to(verdict.costs.stages, model.costs, work),
         )
 
     def _with_gpu_time(

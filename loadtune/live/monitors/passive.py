@@ -57,8 +57,8 @@ class PassiveMonitor(Monitor):
         keeping = {"persistent_workers"} - offered
         locked = frozenset(name for name in keeping if not is_allowed(name, work.allow))
         space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered | keeping) - locked)
-        space.locked = locked
-        space.tensors_hold_descriptors = limits.tensors_hold_descriptors()
+        space.set_locked(locked)
+        space.update_room(tensors_hold_descriptors=limits.tensors_hold_descriptors())
         space.limit_to_shards(known_shards(source))
         super().__init__(mode, source, space, keys)
         # Set where the user's count was found to spoil the samples.
@@ -91,7 +91,7 @@ class PassiveMonitor(Monitor):
         work = own.work if own.work.epochs or own.work.steps else replace(own.work, epochs=2)
         space = levers.space_for(Job(self.source), work, own.machine, own.baseline)
         in_workers.put_beneath(space)
-        own.beneath = space.beneath
+        own.set_beneath(space.beneath)
         self.lever_usage = in_workers.LeverUsage(resources, own)
 
     def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
@@ -161,7 +161,8 @@ class PassiveMonitor(Monitor):
         work = self.space.work
         self._passes = self._passes.plus(count, complete or count == work.epoch_batches)
         if complete and count and work.epoch_batches is None:
-            self.space.work = self.windows.work = replace(work, epoch_batches=count)
+            self.windows.work = replace(work, epoch_batches=count)
+            self.space.set_work(self.windows.work)
         if complete:
             self._first_epoch = self._first_epoch or self.tally.reading()
             stopping = epoch.meter.closing
@@ -224,7 +225,7 @@ class PassiveMonitor(Monitor):
         if (own.num_workers and not own.persistent_workers) or self.space.objection(own):
             return False
         if verdict is not None:
-            return verdict.caches and not (self.is_over and passes.begun == 1)
+            return verdict.traits.caches and not (self.is_over and passes.begun == 1)
         cold = self._first_epoch
         mean = self.tally.reading()
         return bool(cold and mean and mean.cpu + mean.wait < _WARMED * (cold.cpu + cold.wait))
@@ -265,7 +266,7 @@ class PassiveMonitor(Monitor):
                 batch_cpu=reading.cpu,
                 batch_wait=reading.wait,
                 step=statistics.median(trial.step_seconds or 0.0 for trial in trials),
-                startup=verdict.startup_seconds,
+                startup=verdict.costs.startup_seconds,
                 **self.windows.of_step,
             ),
             startup=starting / starts if starts else None,
@@ -281,10 +282,10 @@ class PassiveMonitor(Monitor):
 
 def _screened(verdict: Verdict, work: Work, sending: float) -> passive.Reading | None:
     """A batch, from the screen's samples. An epoch's last one may be short."""
-    if not verdict.stages:
+    if not verdict.costs.stages:
         return None
     size = min(work.batch_size or 1, (work.samples or math.inf) / (work.epoch_batches or 1))
-    wait, *working = (stage.seconds * size for stage in verdict.stages)
+    wait, *working = (stage.seconds * size for stage in verdict.costs.stages)
     return passive.Reading(sum(working), wait, sending)
 
 

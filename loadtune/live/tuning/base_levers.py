@@ -28,7 +28,7 @@ class BaseLevers:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._offered = space.offered & _FIELDS
-        space.offered -= _FIELDS
+        space.withdraw(*_FIELDS)
         self._on: dict[str, Any] = {}
         # Of the user's own code, as they were before any of these was on.
         self._costs: Costs | None = None
@@ -46,7 +46,7 @@ class BaseLevers:
     def is_too_early(self, epochs: int, sample_wait: float) -> bool:
         """For a job of unknown length: whether filling the cache would cost more than it saves in
         as many epochs again as have begun."""
-        savings = self._space.savings
+        savings = self._space.facts.savings
         if savings is None or savings.hit is None:
             return False
         saved = max(epochs, _LEAST_EPOCHS_LEFT) * (savings.plain - savings.hit + sample_wait)
@@ -55,7 +55,9 @@ class BaseLevers:
     def choose(self, costs: Costs, model: CostModel) -> Config | None:
         """The best settings to go with them, if any is now on. `costs` are as measured."""
         self._costs = costs
-        space = replace(self._whole_space(), savings=self._space.savings and model.savings)
+        space = self._whole_space().with_savings(
+            model.savings if self._space.facts.savings else None
+        )
         best = near_best(space.allowed(), model.structural, _WORTH_TURNING_ON)
         fastest = next(iter(near_best(best, model.structural, TIE / 2)), Config())
         needed = {n for n in _FIELDS if best and all(vars(config)[n] for config in best)}
@@ -80,7 +82,7 @@ class BaseLevers:
             space = self._space
             for lever in (lever for lever in levers.LEVERS if lever.field in self._on):
                 trying = replace(dressed, **{lever.field: self._on[lever.field]})
-                why_not = lever.why_not_with(trying, space.savings or Savings())
+                why_not = lever.why_not_with(trying, space.facts.savings or Savings())
                 dressed = dressed if why_not or lever.objection(trying, space, 1.0) else trying
             self._dressed[config] = dressed
         return self._dressed[config]

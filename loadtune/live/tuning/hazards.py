@@ -25,7 +25,7 @@ _WATCHED_STEPS = 2
 
 def cautions(verdict: Verdict, space: Space, has_timeout: bool) -> list[Hazard]:
     """Where reading must stay in workers, if that is where the user has it."""
-    if verdict.opens_handle and space.machine.start_method == "fork":
+    if verdict.traits.opens_handle and space.machine.start_method == "fork":
         cause = finding("lazy-handle", "The dataset opens a handle on first use.")
     elif has_timeout:
         cause = finding("needs-workers", "The loader has a timeout, which takes workers.")
@@ -101,7 +101,7 @@ class StateHistory:
         if between_epochs and not self._baseline.persistent_workers:
             return self.is_ready
         has_changed = self._workers_have is not None and bool(self._workers_have.changes())
-        return self.is_ready and not has_changed and not verdict.replays_draws
+        return self.is_ready and not has_changed and not verdict.traits.replays_draws
 
 
 class DescriptorWatch:
@@ -115,11 +115,11 @@ class DescriptorWatch:
         if not config.num_workers or batches < self._next_check:
             return None
         if not (
-            self._space.tensors_hold_descriptors and sends_as_torch(self._space.as_run(config))
+            self._space.room.tensors_hold_descriptors and sends_as_torch(self._space.as_run(config))
         ):
             return None
         free = limits.descriptors_free()
-        tensors = max(1, self._space.batch_tensors)
+        tensors = max(1, self._space.facts.batch_tensors)
         needed = _SPARE_DESCRIPTORS + tensors * (batches_in_flight(config) + 2)
         spare = _MOST_BATCHES_UNCHECKED if free is None else (free - needed) // (2 * tensors)
         self._next_check = batches + min(spare, _MOST_BATCHES_UNCHECKED)

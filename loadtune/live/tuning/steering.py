@@ -55,7 +55,7 @@ class Steering:
     def fit_epoch(self, current: Config) -> Move | None:
         if self.shape.length == self._space.work.epoch_batches:
             return None
-        self._space.work = replace(self._space.work, epoch_batches=self.shape.length)
+        self._space.set_work(replace(self._space.work, epoch_batches=self.shape.length))
         self._windows.fit(self._space.work)
         return self.controller.reshape(current)
 
@@ -64,14 +64,14 @@ class Steering:
         cores = self.share.cores(self._all_cores)
         is_other = not 1 / _OTHER_SHARE < cores / space.machine.cores < _OTHER_SHARE
         if is_other:
-            space.machine = replace(space.machine, cores=cores)
-            space.room_for = None
+            space.set_machine(replace(space.machine, cores=cores))
+            space.update_room(most_readers=None)
         if space.machine.local_ranks > 1 or space.machine.cores < self._all_cores / _OTHER_SHARE:
             cpu = trial.batch_cpu_seconds or 0.0
             wait = trial.batch_wait_seconds or 0.0
             most = most_readers(space.machine.cores, cpu, wait)
             # It only rises, or noise would rule out the count in use.
-            space.room_for = max(space.room_for or 0, most)
+            space.update_room(most_readers=max(space.room.most_readers or 0, most))
         return self.controller.reshape(current) if is_other else None
 
     def learnt(self, config: Config) -> TuningState | None:

@@ -127,7 +127,9 @@ class LiveTuner(Monitor):
         self.windows.epoch_started(self._config)
         config = self._standing.dressed(self._config)
         if config.num_workers > 2 * self._home.num_workers and not config.persistent_workers:
-            replays = self._home.num_workers and (self.screen.verdict or Verdict()).replays_draws
+            replays = (
+                self._home.num_workers and (self.screen.verdict or Verdict()).traits.replays_draws
+            )
             self._opening = 0 if replays else self._steering.shape.glance
         self._opens_at_home = self._opening > 0
         hooks = partial(self._plan, source), self._reader_started, self._blame, self.screen.make_way
@@ -203,14 +205,14 @@ class LiveTuner(Monitor):
     def apply_verdict(self, verdict: Verdict) -> None:
         space = self.space
         own = cautions(verdict, self.space, self._has_timeout)
-        space.hazards = tuple(h for h in space.hazards if h not in self._screen_hazards)
+        space.retract(*self._screen_hazards)
         self._screen_hazards = [*own, *verdict.hazards]
         space.rule_out(*own)
         super().apply_verdict(verdict)
         self._standing.look_again()
         self.added.terms.memo.update(verdict.memo)
         self.added.resources.savings = verdict.savings
-        self._controller.note_costs(startup=verdict.startup_seconds)
+        self._controller.note_costs(startup=verdict.costs.startup_seconds)
         codes = {hazard.finding.code for hazard in verdict.hazards}
         for cause in hazard_findings(space):
             if cause.severity == "error" and cause.code in codes:
@@ -307,7 +309,7 @@ class LiveTuner(Monitor):
         # A loop that did not ask for pinned tensors may write to one whose copy is still queued.
         self._may_not_pin = stays_on_host and not self.space.baseline.pin_memory
         if self._may_not_pin:
-            self.space.offered -= {"pin_memory"}
+            self.space.withdraw("pin_memory")
         levers.check_batch(self.space, batch, self.added.device)
         size = self.space.work.batch_bytes or 0
         self._controller.note_costs(**{n: size / s for n, s in _COPIED_BYTES_PER_SECOND.items()})
@@ -454,7 +456,12 @@ class LiveTuner(Monitor):
             self._is_due = not self._history.is_ready
             return
         # The first epoch fills the dataset's cache, and says nothing about the rest.
-        if verdict.caches and self.epochs == 1 and self._work.epochs != 1 and not self._recalled:
+        if (
+            verdict.traits.caches
+            and self.epochs == 1
+            and self._work.epochs != 1
+            and not self._recalled
+        ):
             self._controller.forget()
             return
         self.lever_usage.update()

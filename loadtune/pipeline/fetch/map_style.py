@@ -36,6 +36,10 @@ class Fetcher:
     def enter_worker(self, worker: int) -> None:
         self.source.enter_worker(worker)
 
+    def source_for_threads(self) -> Source:
+        """What threads read from. They split each batch between them, and so call no `fetch`."""
+        return self.source
+
     def fetch(self, request: Request) -> FetchedBatch:
         self.stopwatch.start()
         try:
