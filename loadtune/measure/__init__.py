@@ -1,1 +1,1 @@
-"""The one meter and its windows; CPU load, memory and device time."""
+"""Times batches and steps, on the host and on a GPU, and reads CPU load and memory."""

@@ -9,36 +9,44 @@ import torch
 from loadtune.system.accelerator import devices
 from loadtune.system.clock import perf_counter, process_time
 
-# More would sharpen nothing.
+# More calls would not make the mean any more precise.
 _ENOUGH_CALLS = 500
+# A group of calls is at most this many times all those before it, in case they were too quick.
+_MOST_GROWTH = 4
 
 
-class Pace(NamedTuple):
-    """Seconds for one call; the process's CPU seconds; and how soon the first call returned."""
+class CallTiming(NamedTuple):
+    """What one call takes, in seconds."""
 
     seconds: float
+    # The whole process's CPU time.
     cpu: float
+    # Until the first call returned, which on an accelerator is before its work is done.
     launch: float
 
 
 def time_calls(
     call: Callable[[Any], object], batches: Sequence[Any], device: torch.device, seconds: float
-) -> Pace:
-    """Calls for about `seconds`, and at least once. It waits for the device after each group of
-    calls: a host could queue a minute's work in that time."""
+) -> CallTiming:
+    """Calls `call` on the batches in turn for about `seconds`, and at least once.
+
+    It waits for the device after each group of calls, or the host could queue a minute's work.
+    """
     devices.synchronize(device)
-    each = itertools.cycle(batches)
+    endless_batches = itertools.cycle(batches)
     began = perf_counter()
-    cpu = process_time()
+    cpu_before = process_time()
     calls = 0
-    group = 1
+    group_size = 1
     launch = 0.0
-    while group and calls < _ENOUGH_CALLS:
-        for batch in itertools.islice(each, group):
+    while group_size > 0 and calls < _ENOUGH_CALLS:
+        for batch in itertools.islice(endless_batches, group_size):
             call(batch)
-        launch = launch if calls else perf_counter() - began
+        if not calls:
+            launch = perf_counter() - began
         devices.synchronize(device)
-        calls = calls + group
-        took = perf_counter() - began
-        group = max(0, min(4 * calls, round((seconds - took) * calls / max(took, 1e-9))))
-    return Pace(took / calls, (process_time() - cpu) / calls, launch)
+        calls += group_size
+        elapsed = perf_counter() - began
+        calls_that_fit = round((seconds - elapsed) * calls / max(elapsed, 1e-9))
+        group_size = min(_MOST_GROWTH * calls, calls_that_fit)
+    return CallTiming(elapsed / calls, (process_time() - cpu_before) / calls, launch)

@@ -1,4 +1,4 @@
-"""Time on a CUDA device's own clock. The host's clock sees only how long it took to queue work."""
+"""Measures how much of a step a CUDA device spends running kernels, by repeating the step."""
 
 import itertools
 import statistics
@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.autograd.profiler_util import FunctionEvent
 
+from loadtune.measure.gpu_span import BACKLOG, GpuSpan
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
 from loadtune.system.clock import perf_counter
@@ -19,39 +21,25 @@ _ENOUGH_SECONDS = 0.15
 _CALIBRATION_CYCLES = 2_000_000
 # The launch queue holds about a thousand kernels, which no host needs longer than this to fill.
 _LONGEST_HOLD_SECONDS = 0.1
-# If this much of a step was still to run when the host had finished, the device was not waiting.
-BACKLOG = 0.25
-
-
-def event_on(device: torch.device) -> Any:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
-    return event
-
-
-def _seconds_between(start: Any, end: Any) -> float:
-    # A step may end on another stream than it began on.
-    start.synchronize()
-    end.synchronize()
-    return max(0.0, start.elapsed_time(end) / 1000)
 
 
 class StepSpans:
-    """Brackets each step with two events. They are read afterwards, so the loop never waits."""
+    """Keeps a `GpuSpan` for each step. They are read afterwards, so the loop never waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._spans: list[tuple[Any, Any]] = []
+        self._spans: list[GpuSpan] = []
 
     def __enter__(self) -> None:
-        self._start = event_on(self._device)
+        self._open = GpuSpan(self._device)
 
-    def __exit__(self, kind: Any, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
-            self._spans.append((self._start, event_on(self._device)))
+            self._open.end()
+            self._spans.append(self._open)
 
     def mean_seconds(self, steps: slice) -> float:
-        return statistics.fmean(_seconds_between(*span) for span in self._spans[steps])
+        return statistics.fmean(span.wait() for span in self._spans[steps])
 
 
 def busy_seconds(
@@ -63,45 +51,54 @@ def busy_seconds(
     """
     if not devices.has_streams(device) or torch_internals.profiler_is_running():
         return None
-    each = itertools.cycle(batches)
+    endless_batches = itertools.cycle(batches)
 
     def step() -> None:
-        train(next(each))
+        train(next(endless_batches))
 
     repeats = max(1, min(_REPEATS, int(_ENOUGH_SECONDS / max(seconds, 1e-9))))
     with devices.selected(device):
-        busy = _busy_when_held(step, seconds, device, repeats) or _profiled(step, device, repeats)
-    return busy and min(busy, seconds)
+        busy = _busy_behind_hold(step, seconds, device, repeats)
+        if not busy:
+            busy = _busy_in_profile(step, device, repeats)
+    return None if busy is None else min(busy, seconds)
 
 
-def _busy_when_held(
+def _busy_behind_hold(
     step: Callable[[], object], seconds: float, device: torch.device, repeats: int
 ) -> float | None:
-    """Queued behind a hold, a step's kernels run back to back. None for a step that waits for the
-    device, since what it launches after that has its gaps again."""
-    cycles = min(2 * seconds + 0.002, _LONGEST_HOLD_SECONDS) * _cycles_per_second(device)
-    spans = []
+    """Times the step behind a kernel that holds up the device, so that its own run with no gaps.
+
+    None for a step that waits for the device: what it launches after that has its gaps again.
+    """
+    hold_seconds = min(2 * seconds + 0.002, _LONGEST_HOLD_SECONDS)
+    hold_cycles = int(hold_seconds * _cycles_per_second(device))
+    without_gaps = []
     for _ in range(repeats):
-        torch_internals.hold_stream(int(cycles))
-        start = event_on(device)
+        torch_internals.hold_stream(hold_cycles)
+        span = GpuSpan(device)
         step()
-        was_held = not start.query()
+        was_held = not span.has_started()
         queued_at = perf_counter()
-        span = _seconds_between(start, event_on(device))
-        if was_held or perf_counter() - queued_at > BACKLOG * span:
-            spans.append(span)
-    return statistics.median(spans) if spans else None
+        span.end()
+        on_device = span.wait()
+        if was_held or perf_counter() - queued_at > BACKLOG * on_device:
+            without_gaps.append(on_device)
+    return statistics.median(without_gaps) if without_gaps else None
 
 
 def _cycles_per_second(device: torch.device) -> float:
     # The first hold loads its kernel, and keeps the host ahead of the second.
     torch_internals.hold_stream(_CALIBRATION_CYCLES)
-    start = event_on(device)
+    span = GpuSpan(device)
     torch_internals.hold_stream(_CALIBRATION_CYCLES)
-    return _CALIBRATION_CYCLES / max(_seconds_between(start, event_on(device)), 1e-4)
+    span.end()
+    return _CALIBRATION_CYCLES / max(span.wait(), 1e-4)
 
 
-def _profiled(step: Callable[[], object], device: torch.device, repeats: int) -> float | None:
+def _busy_in_profile(
+    step: Callable[[], object], device: torch.device, repeats: int
+) -> float | None:
     cuda = torch.profiler.ProfilerActivity.CUDA
     if cuda not in torch.profiler.supported_activities():
         return None
@@ -111,22 +108,23 @@ def _profiled(step: Callable[[], object], device: torch.device, repeats: int) ->
             for _ in range(repeats):
                 step()
             devices.synchronize(device)
-        # Without the right to use CUPTI, the profile is empty.
-        return profiled_seconds(profile.events(), torch.cuda.current_device()) / repeats or None
+        total = profiled_seconds(profile.events(), torch.cuda.current_device())
+    # Without the right to use CUPTI, the profile is empty.
+    return total / repeats if total else None
 
 
-def profiled_seconds(events: Iterable[Any], index: int) -> float:
-    """The union of a profile's kernels and copies on one device. Streams may overlap."""
-    spans = sorted(
+def profiled_seconds(events: Iterable[FunctionEvent], index: int) -> float:
+    """Adds up the time in which device `index` ran any kernel or copy. Overlaps count once."""
+    intervals = sorted(
         (event.time_range.start, event.time_range.end)
         for event in events
         if event.device_type == torch.autograd.DeviceType.CUDA
         and event.device_index == index
         and not event.is_user_annotation
     )
-    total = 0.0
-    reached = float("-inf")
-    for start, end in spans:
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total / 1e6
+    microseconds = 0.0
+    counted_until = float("-inf")
+    for start, end in intervals:
+        microseconds += max(0.0, end - max(start, counted_until))
+        counted_until = max(counted_until, end)
+    return microseconds / 1e6

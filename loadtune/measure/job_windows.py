@@ -1,189 +1,142 @@
 """Cuts a running job into timed windows, each under one configuration."""
 
-import copy
-import math
 from dataclasses import replace
 from typing import Any
 
+from loadtune.measure.live_window import LiveWindow
 from loadtune.measure.meter import Meter, Timing
+from loadtune.measure.step_estimator import StepEstimator
 from loadtune.measure.step_timeline import StepTimeline
-from loadtune.measure.sync_detector import SyncDetector
+from loadtune.measure.sync_detector import StepKind, SyncDetector
 from loadtune.measure.window import Window
-from loadtune.records.config import Config, batches_in_flight, readers
+from loadtune.records.config import Config, readers
 from loadtune.records.projection import scored
 from loadtune.records.record import Trial, Work
 
-# These are rules of thumb, which `make bench`'s live jobs check.
+# A rule of thumb, which `make bench`'s live jobs check.
 SHORTEST_SECONDS = 0.3
-_SLOW_BATCH_SECONDS = 0.1
-# A short epoch is timed whole, which takes in its start and end.
-_SHORT_EPOCH_SECONDS = 2.5
 
 
 class JobWindows:
     """Takes a job's timings, and gives a trial for each window of about `length` seconds.
 
-    Where ranks keep `in_step`, a step includes the wait for the slowest, which is left out.
+    `in_step` says that the job has several ranks, which wait for each other in every step.
     """
 
     def __init__(self, work: Work, in_step: bool = False) -> None:
         self.work = work
         self.length = SHORTEST_SECONDS
-        self.step_cpu = 0.0
+        # The seconds that each configuration's readers took to start, which the owner fills in.
         self.startups: dict[Config, float] = {}
         self.sync_detector = SyncDetector()
         self.timeline = StepTimeline()
-        # The host's part of a step, where the device goes on alone for longer.
-        self._launch: float | None = None
-        self._in_step = in_step
-        self._least_step = math.inf
-        self._window = Window(Config(), work.batches)
-        self.restart(Config())
+        self._step = StepEstimator(self.sync_detector, self.timeline, in_step)
+        self._live = LiveWindow(Config(), work.batches, at_epoch_start=False)
 
     @property
     def of_step(self) -> dict[str, Any]:
         """The fields of `Costs` that the last window showed, and that its trial does not hold."""
-        return {"step_cpu": self.step_cpu, "step_launch": self._launch}
+        return {"step_cpu": self._step.cpu, "step_launch": self._step.launch}
 
-    def restart(self, config: Config, *, from_start: bool = False) -> None:
-        """Forgets the window so far."""
-        if config != self._window.config:
-            self.timeline.loop_changed()
-        self._window = Window(config, self.work.batches)
-        self._from_start = from_start
-        # A trial's workers begin with the loop. These may have had time to fill their queue.
-        self._window.first = min(batches_in_flight(config), 2 * config.num_workers) or 1
-        self._seconds = 0.0
-        self._total = 0.0
-        self._epochs = 0
-        self._batches = 0
-        self._has_paused = self._began_at_wait = False
+    def restart(self, config: Config, *, at_epoch_start: bool = False) -> None:
+        """Forgets the window so far, and begins one under `config`."""
+        if config != self._live.window.config:
+            self.timeline.forget_steps()
+        self._live = LiveWindow(config, self.work.batches, at_epoch_start)
 
     def fit(self, work: Work) -> None:
-        """The epoch has another length, which may hold more workers or fewer."""
-        old = self._window
+        """Takes a new length of the epoch, and keeps the window so far."""
         self.work = work
-        self._window = Window(old.config, work.batches)
-        self._window.timings = old.timings
-        self._window.first = old.first
+        self._live.resize(work.batches)
 
     def epoch_started(self, config: Config) -> None:
-        if not (self._from_start and self._epochs and config == self._window.config):
-            self.restart(config, from_start=True)
+        """Begins a window, unless the present one is adding up short epochs under `config`."""
+        if not self._live.epochs or config != self._live.window.config:
+            self.restart(config, at_epoch_start=True)
 
     def add(self, timing: Timing) -> Trial | None:
-        """Returns a trial when this batch completes a window."""
+        """Adds a batch, and returns a trial if that completes the window."""
         config = timing.config
-        if config is not self._window.config and config != self._window.config:
+        running = self._live.window.config
+        # Comparing every field would cost each batch more than all the rest of this.
+        if config is not running and config != running:
             self.restart(config)
-        window = self._window
-        kind = self.sync_detector.kind_of(timing)
-        window.timings.append(timing)
+        kind = self.sync_detector.classify(timing)
         if kind == "pause":
-            timing.step = self.sync_detector.usual
-            timing.step_cpu = self.step_cpu
-            if not self._has_paused:
-                # The queue filled meanwhile. If pauses are frequent, that is how this loop runs.
-                self._begin_after(len(window.timings) + batches_in_flight(config))
-            self._has_paused = True
-        self._total += timing.wait + timing.step
-        if kind == "wait" and not self._began_at_wait and window.timed >= 0:
-            # Only from one wait to another is the host's time the device's too.
-            self._begin_after(len(window.timings))
-            self._began_at_wait = True
-        if (count := window.timed) <= 0:
-            return None
-        self._seconds += timing.wait + timing.step
-        can_end = kind == "wait" if self.sync_detector.period else not count % window.unit
-        if self._seconds < self.length or not can_end or self._is_short_epoch():
-            return None
-        slow = self._seconds > count * _SLOW_BATCH_SECONDS
-        if count < (2 if slow or window.unit > 1 else 4) * window.unit:
+            self._step.replace_pause(timing)
+        steady_seconds = self._live.add(timing, kind)
+        if steady_seconds < self.length or not self._can_end_after(kind):
             return None
         trial = self._trial()
         self.restart(config)
-        self._window.first = 0
-        self._began_at_wait = kind == "wait"
+        self._live.skip_warm_up(kind)
         return trial
 
     def epoch_ended(self, config: Config, meter: Meter, counts: bool) -> Trial | None:
-        """An epoch `counts` if the loop took about as much of it as `work` says."""
-        window = self._window
+        """Ends an epoch, and returns a trial if the window is good for one.
+
+        An epoch `counts` if the loop took about as much of it as `work` says.
+        """
+        live = self._live
+        is_same_config = config == live.window.config
+        holds_epoch = live.at_epoch_start and is_same_config and bool(live.window.timings)
         trial = None
-        is_whole = self._from_start and bool(window.timings) and config == window.config
-        if is_whole and (counts or self._epochs):
-            self._epochs = self._epochs + counts
-            self._batches = self._batches + meter.delivered
-            self._total += meter.closing
-            self._epoch_seconds = self._total * self.work.batches / self._batches
-            if self._total < self.length / 2 or not counts:
+        if holds_epoch and (counts or live.epochs):
+            live.add_epoch(meter, self.work.batches, counts)
+            if live.seconds < self.length / 2 or not counts:
+                # The window goes on into the next epoch.
                 return None
             trial = self._trial()
-        elif self._is_only_evidence(config):
+        elif is_same_config and not self.sync_detector.period and live.has_first_round(self.length):
             trial = self._trial()
         self.restart(config)
         return trial
 
     def so_far(self) -> Trial | None:
-        """The unfinished window: a first guess, or all there is of a short job."""
-        return self._trial() if self._window.timings else None
+        """Returns a trial of the unfinished window: a first guess, or all of a short job."""
+        return self._trial() if self._live.window.timings else None
 
-    def _is_only_evidence(self, config: Config) -> bool:
-        """Workers that began late in an epoch may have time for one round after their warm-up."""
-        window = self._window
-        is_first = bool(window.first) and config == window.config and not self.sync_detector.period
-        return is_first and window.timed >= window.unit > 1 and self._seconds >= self.length
-
-    def _begin_after(self, batches: int) -> None:
-        self._window.first = batches
-        self._seconds = 0.0
-
-    def _is_short_epoch(self) -> bool:
-        expected = self._seconds / self._window.timed * self.work.batches
-        return self._from_start and (bool(self._epochs) or expected < _SHORT_EPOCH_SECONDS)
+    def _can_end_after(self, kind: StepKind) -> bool:
+        """A window ends at a sync if the loop has those, and otherwise after a whole round."""
+        live = self._live
+        if self.sync_detector.period:
+            is_at_boundary = kind == "sync"
+        else:
+            is_at_boundary = live.window.timed % live.window.unit == 0
+        if not is_at_boundary or live.waits_for_epoch_end(self.work.batches):
+            return False
+        return live.has_enough_rounds()
 
     def _trial(self) -> Trial:
-        window = copy.copy(self._window)
-        config = self._window.config
+        live = self._live
+        window = live.for_trial()
+        config = window.config
         startup = self.startups.get(config)
-        is_warm = window.timed >= window.unit
-        window.whole = bool(self._epochs or self._began_at_wait)
-        if self._epochs:
-            window.first, window.unit = 0, min(window.unit, len(window.timings))
-        elif not is_warm:
-            # Even a first guess leaves out the first batch if it can: that sets things up.
-            window.timings = window.timings[len(window.timings) > 1 :]
-        self.step_cpu = window.mean("step_cpu")
-        step = window.mean("step")
-        on_device = self.timeline.step_seconds()
-        is_ahead = bool(self.sync_detector.period) or (on_device or 0.0) > step
-        self._launch = min(step, self.sync_detector.usual) if is_ahead else None
-        others = self._waiting_for_ranks(window, step) if is_warm else 0.0
-        step = max(step - others, on_device or 0.0)
-        window.least_pace = step
-        if self._epochs:
-            first = later = self._epoch_seconds - others * self.work.batches
-            if config.persistent_workers and self.startups.pop(config, None) is not None:
-                later = max(first / 10, first - (startup or 0.0) / self._epochs)
-        else:
-            later = window.projected(self.work.batches)
-            first = later + (startup or 0.0)
+        step = self._step.estimate(window, live.is_warm)
+        window.least_pace = step.seconds
+        first, later = self._epoch_seconds(window, step.rank_wait)
         trial = replace(
-            window.as_trial(step),
+            window.as_trial(step.seconds),
             phase="live",
-            whole_epoch=bool(self._epochs),
-            seconds=self._total,
+            whole_epoch=live.epochs > 0,
+            seconds=live.seconds,
             startup_seconds=startup if readers(config) else None,
         )
         # The host can be ahead of the device, but the job cannot.
-        first, later = (max(each, step * self.work.batches) for each in (first, later))
-        return scored(trial, self.work, first, later if config.persistent_workers else first)
+        all_steps = step.seconds * self.work.batches
+        return scored(trial, self.work, max(first, all_steps), max(later, all_steps))
 
-    def _waiting_for_ranks(self, window: Window, step: float) -> float:
-        """Takes it out of `window`. Or each rank would see no gain while another is still slow."""
-        self._least_step = min(self._least_step, step)
-        if not self._in_step or self.sync_detector.period or step == self._least_step:
-            return 0.0
-        share = self._least_step / step
-        window.timings = [replace(timing, step=timing.step * share) for timing in window.timings]
-        return step - self._least_step
+    def _epoch_seconds(self, window: Window, rank_wait: float) -> tuple[float, float]:
+        """Returns the seconds of the first epoch, and of each later one."""
+        live = self._live
+        config = window.config
+        if not live.epochs:
+            running = window.projected(self.work.batches)
+            first = running + self.startups.get(config, 0.0)
+            return first, running if config.persistent_workers else first
+        timed = live.epoch_seconds - rank_wait * self.work.batches
+        if config.persistent_workers and config in self.startups:
+            # Only the first window of these workers has their start in it.
+            startup = self.startups.pop(config)
+            return timed, max(timed / 10, timed - startup / live.epochs)
+        return timed, timed

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import psutil
 
@@ -14,37 +15,24 @@ from loadtune.system.machine import allowed_cores
 _LEAST_LOAD_SECONDS = 0.5
 
 
-def _trees(pids: Iterable[int]) -> list[psutil.Process]:
-    roots = set(pids)
-    found = []
-    with contextlib.suppress(psutil.Error):
-        # Parents come before their children in this list.
-        for process in psutil.Process().children(recursive=True) if roots else ():
-            with contextlib.suppress(psutil.Error):
-                if process.pid in roots or process.ppid() in roots:
-                    roots.add(process.pid)
-                    found.append(process)
-    return found
-
-
 def cpu_seconds(pids: Iterable[int]) -> float:
-    """CPU time of these children, and of theirs, since they started."""
-    return _cpu_of(_trees(pids))
+    """Returns the CPU time of these children, and of theirs, since they started."""
+    return _total_cpu_seconds(_with_descendants(pids))
 
 
-def _cpu_of(processes: Iterable[psutil.Process]) -> float:
-    total = 0.0
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])
+def tree_cpu_seconds() -> float:
+    """Returns the CPU time of this process and of all that it has started, running or ended."""
+    total = process_time() + _ended_children_cpu_seconds()
+    with contextlib.suppress(psutil.Error):
+        total += _total_cpu_seconds(psutil.Process().children(recursive=True))
     return total
 
 
 def memory_bytes(pids: Iterable[int]) -> tuple[int | None, int | None]:
-    """Memory of this process with these children, and the most that one child holds alone."""
+    """Returns the memory of this process with these children, and the most that one holds alone."""
     total = 0
     private = []
-    for process in (psutil.Process(), *_trees(pids)):
+    for process in (psutil.Process(), *_with_descendants(pids)):
         try:
             info = process.memory_full_info()
         except psutil.NoSuchProcess:
@@ -60,60 +48,102 @@ def memory_bytes(pids: Iterable[int]) -> tuple[int | None, int | None]:
 
 
 class Load:
-    """Cores in use from now on. `running` are children that have already used some."""
+    """Measures the cores that a trial uses, from now on.
+
+    `running` are children that have started already, whose CPU time so far is left out.
+    """
 
     def __init__(self, running: Iterable[int] = ()) -> None:
         self._began = perf_counter()
-        self._all = _busy_seconds()
-        self._own = process_time() + cpu_seconds(running)
+        self._system_before = _system_cpu_seconds()
+        self._own_before = process_time() + cpu_seconds(running)
 
     def read(self, pids: Iterable[int], machine: Machine) -> tuple[float, float | None]:
-        """The cores used by this process tree, and the share of its cores that others used."""
+        """Returns the cores used by this process and `pids`, and the share that others used."""
         seconds = perf_counter() - self._began
-        own = process_time() - self._own
-        everything = _busy_seconds() - self._all
+        own = process_time() - self._own_before
+        system = _system_cpu_seconds() - self._system_before
+        # Last, since listing the children takes CPU time that is not the trial's.
         own += cpu_seconds(pids)
-        others = max(0.0, everything - own) / seconds / len(allowed_cores())
-        # Other ranks are part of the job, and a quota's cores are not any particular ones.
-        tells = machine.local_ranks == 1 and machine.cpu_quota is None
-        return own / seconds, others if tells else None
+        if machine.local_ranks != 1 or machine.cpu_quota is not None:
+            # Other ranks are part of the job, and a quota's cores are not any particular ones.
+            return own / seconds, None
+        return own / seconds, max(0.0, system - own) / seconds / len(allowed_cores())
+
+
+class _CpuCounters(NamedTuple):
+    """CPU seconds so far. The workers' are as the system has them, and as they have reported."""
+
+    system: float
+    own: float
+    workers: float
+    reported: float
 
 
 class Others:
-    """The load, from now on, of all but this process and its loaders.
+    """Measures the cores that other programs use, from now on, beside workers that come and go.
 
     `workers` gives the ids of those that may be running, and the CPU time that all have reported.
     """
 
     def __init__(self, workers: Callable[[], tuple[list[int], float]]) -> None:
         self._workers = workers
-        self._began, self._before = perf_counter(), self._counters()
+        self._began = perf_counter()
+        self._before = self._read_counters()
 
     def cores(self) -> float:
-        counters = zip(self._counters(), self._before, strict=True)
-        everything, own, children, reported = (now - before for now, before in counters)
+        now = self._read_counters()
+        before = self._before
         # Windows keeps no time for a child that has ended, and a fork server keeps it to itself.
-        others = everything - own - max(children, reported)
+        workers = max(now.workers - before.workers, now.reported - before.reported)
+        others = (now.system - before.system) - (now.own - before.own) - workers
         return max(0.0, others) / max(perf_counter() - self._began, _LEAST_LOAD_SECONDS)
 
-    def _counters(self) -> tuple[float, float, float, float]:
+    def _read_counters(self) -> _CpuCounters:
         pids, reported = self._workers()
-        return _busy_seconds(), process_time(), _ended_cpu() + cpu_seconds(pids), reported
+        return _CpuCounters(
+            system=_system_cpu_seconds(),
+            own=process_time(),
+            workers=_ended_children_cpu_seconds() + cpu_seconds(pids),
+            reported=reported,
+        )
 
 
-def tree_cpu_seconds() -> float:
-    """Of this process and all that it has started, running or ended."""
-    total = process_time() + _ended_cpu()
+def _with_descendants(pids: Iterable[int]) -> list[psutil.Process]:
+    """Finds those of these children that are still there, and all that they have started."""
+    family = set(pids)
+    found: list[psutil.Process] = []
+    if not family:
+        return found
     with contextlib.suppress(psutil.Error):
-        total += _cpu_of(psutil.Process().children(recursive=True))
+        # Parents come before their children in this list.
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process.pid in family or process.ppid() in family:
+                    family.add(process.pid)
+                    found.append(process)
+    return found
+
+
+def _total_cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
     return total
 
 
-def _ended_cpu() -> float:
-    return sum(os.times()[2:4])
+def _ended_children_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
-def _busy_seconds() -> float:
+def _system_cpu_seconds() -> float:
+    """Returns the CPU time of all programs on the cores that this one may use."""
     cores = allowed_cores()
-    times = enumerate(psutil.cpu_times(percpu=True))
-    return sum(t.user + t.system + getattr(t, "nice", 0.0) for at, t in times if at in cores)
+    return sum(
+        times.user + times.system + getattr(times, "nice", 0.0)
+        for core, times in enumerate(psutil.cpu_times(percpu=True))
+        if core in cores
+    )

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 from statistics import fmean
+from typing import Literal
 
 from loadtune.measure.meter import Timing
 from loadtune.records.config import Config, readers
@@ -10,13 +11,14 @@ from loadtune.records.record import Trial
 from loadtune.search.model.statistics import block_means
 
 # Enough to show a slow tail, and little to save.
-_KEPT_BATCH_TIMES = 64
+KEPT_BATCH_TIMES = 64
 
 
 class Window:
-    """Its steady figures come from whole rounds after the warm-up, which ends at batch `first`.
+    """Holds the timings of consecutive batches, and works out the steady pace from them.
 
-    `expected` holds what is known of the step and a batch, each alone.
+    Steady figures come from whole rounds after the warm-up. `expected` holds what is known of the
+    step and of a batch, each timed alone.
     """
 
     def __init__(
@@ -24,12 +26,13 @@ class Window:
     ) -> None:
         self.config = config
         self._expected = expected or BatchCosts(0.0, 0.0)
-        self._epoch_batches = epoch_batches
         self._workers = min(config.num_workers, epoch_batches)
         self.timings: list[Timing] = []
+        # The index of the first batch after the warm-up, once that is known.
         self.first: int | None = None
-        # Workers deliver in rounds of this many batches. The last of a whole epoch may be short.
+        # Workers deliver in rounds of this many batches.
         self.unit = max(1, self._workers)
+        # Whether a short last round counts too, as that of a whole epoch does.
         self.whole = False
         # The device's time for a step, where the host may have been ahead of it.
         self.least_pace = 0.0
@@ -40,62 +43,77 @@ class Window:
 
     @property
     def timed(self) -> int:
-        """How many batches have come since the warm-up."""
+        """How many batches have come since the warm-up; below 0 while it lasts."""
         return 0 if self.first is None else len(self.timings) - self.first
 
     def span(self) -> slice:
-        """The steady batches; or all, with no start, if there is not a round of those."""
-        count = self.timed if self.whole else self.timed - self.timed % self.unit
-        return slice(self.first, (self.first or 0) + count) if count >= self.unit else slice(None)
+        """Selects the steady batches. With less than a round of those, it is `slice(None)`."""
+        count = self.timed
+        if not self.whole:
+            count -= count % self.unit
+        if self.first is None or count < self.unit:
+            return slice(None)
+        return slice(self.first, self.first + count)
 
-    def mean(self, name: str) -> float:
-        return fmean(getattr(timing, name) for timing in self.timings[self.span()])
+    def mean(self, name: Literal["wait", "receive", "step", "step_cpu"]) -> float:
+        """Averages one field of `Timing` over the steady batches."""
+        return fmean(getattr(timing, name) for timing in self._steady())
 
     def blocks(self) -> list[float]:
-        periods = (timing.wait + timing.step for timing in self.timings[self.span()])
+        """Returns the seconds per batch in each of a few blocks of whole rounds."""
+        periods = (timing.wait + timing.step for timing in self._steady())
         return block_means(list(accumulate(periods, initial=0.0)), self.unit)
 
     def pace(self) -> float:
-        """Seconds per batch."""
-        span = self.span()
+        """Returns the steady seconds per batch."""
+        start = self.span().start
         # With no round timed, the wait was for the first batches, and is no measure of the rest.
-        wait = self.mean("receive" if self._workers and span.start is None else "wait")
-        if not readers(self.config) and span.start:
+        wait = self.mean("receive" if self._workers and start is None else "wait")
+        if start and not readers(self.config):
             # The span began on an idle device. Any later batch is read while it still works.
-            wait -= min(self.timings[span.start].wait, self._expected.slack) / self.timed
+            wait -= min(self.timings[start].wait, self._expected.slack) / self.timed
         # Batches that were made during the warm-up can flatter the span, but not the workers.
-        making = self._making() / max(1, self._workers)
-        return max(wait + self.mean("step"), making, self.least_pace)
+        workers_pace = self._worker_seconds() / max(1, self._workers)
+        return max(wait + self.mean("step"), workers_pace, self.least_pace)
 
     def projected(self, batches: int) -> float:
-        """Seconds for so many batches, from when the readers are running."""
+        """Predicts the seconds for so many batches, from when the readers are running."""
         pace = self.pace()
-        known = self._expected
+        making = self._worker_seconds()
         if self.unit == 1:
-            return Rounds(1, self._making(), pace, pace, pace).seconds(batches)
-        loop = min(pace, max(known.loop, self.least_pace, self.mean("step") + self.mean("receive")))
-        alone = known.cpu + known.send + known.wait or self._making()
-        return Rounds(self.unit, self._making(), self.unit * pace, alone, loop).seconds(batches)
+            return Rounds(1, making, pace, pace, pace).seconds(batches)
+        expected = self._expected
+        timed_loop = self.mean("step") + self.mean("receive")
+        loop = min(pace, max(expected.loop, self.least_pace, timed_loop))
+        making_alone = (expected.cpu + expected.send + expected.wait) or making
+        return Rounds(self.unit, making, self.unit * pace, making_alone, loop).seconds(batches)
 
     def as_trial(self, step: float | None = None) -> Trial:
-        """`step` is the device's own time for one, where the host has only queued it."""
+        """Sums the window up. Give `step` where the host's time for one is not the device's."""
         pace = self.pace()
-        step = self.mean("step") if step is None else step
-        costs = [timing.cost for timing in self.timings]
+        if step is None:
+            step = self.mean("step")
+        steady_costs = [timing.cost for timing in self._steady()]
+        kept_costs = [timing.cost for timing in self.timings[:KEPT_BATCH_TIMES]]
         return Trial(
             config=self.config,
-            batches=len(costs),
+            batches=len(self.timings),
             whole_epoch=self.whole,
             steady_seconds=pace,
             windows=tuple(self.blocks()),
             wait_seconds=max(0.0, pace - step),
             step_seconds=step,
             receive_seconds=self.mean("receive") if self._workers else None,
-            batch_cpu_seconds=fmean(cost.cpu for cost in costs[self.span()]),
-            batch_wait_seconds=fmean(cost.waiting for cost in costs[self.span()]),
-            batch_seconds=tuple(round(c.cpu + c.waiting, 6) for c in costs[:_KEPT_BATCH_TIMES]),
+            batch_cpu_seconds=fmean(cost.cpu for cost in steady_costs),
+            batch_wait_seconds=fmean(cost.waiting for cost in steady_costs),
+            batch_seconds=tuple(round(cost.cpu + cost.waiting, 6) for cost in kept_costs),
         )
 
-    def _making(self) -> float:
-        """A worker's time for a batch."""
-        return fmean(t.cost.seconds for t in self.timings[self.span()]) if self._workers else 0.0
+    def _steady(self) -> list[Timing]:
+        return self.timings[self.span()]
+
+    def _worker_seconds(self) -> float:
+        """Returns a worker's time to make a batch; 0 with no workers."""
+        if not self._workers:
+            return 0.0
+        return fmean(timing.cost.seconds for timing in self._steady())

@@ -12,12 +12,9 @@ from loadtune.result import record_of
 from loadtune.system import torch_internals
 from simulation.simulated_call import call
 from simulation.simulator import MEASURED_JOBS
-from tests.helpers import (
-    codes,
-    flat,
-)
+from tests.helpers import codes, flat
 
-CUDA, SECOND_GPU = torch.device("cuda"), torch.device("cuda:1")
+CUDA = torch.device("cuda")
 
 
 def kernel(start, end, device=0, annotation=False, kind=torch.autograd.DeviceType.CUDA):
@@ -40,7 +37,7 @@ def test_a_profiles_busy_time_is_the_union_of_this_devices_kernels():
 
 @pytest.mark.parametrize(("host", "busy"), [(0.013, 0.003), (0.025, 0.055), (0.0022, 0.00016)])
 def test_busy_time_needs_no_profiler_unless_the_step_waits(timeline, monkeypatch, host, busy):
-    monkeypatch.setattr(gpu_timing, "_profiled", lambda *_: 1e-5)
+    monkeypatch.setattr(gpu_timing, "_busy_in_profile", lambda *_: 1e-5)
 
     def step(batch):
         timeline.step(host, busy)
@@ -91,6 +88,6 @@ def test_on_hardware_busy_time_agrees_with_the_profiler(size, waits):
     torch.cuda.synchronize()
     seconds = time.perf_counter() - began
     ours = gpu_timing.busy_seconds(step, [None], seconds, CUDA)
-    assert ours == pytest.approx(gpu_timing._profiled(step, CUDA, 3), abs=0.15 * seconds)
+    assert ours == pytest.approx(gpu_timing._busy_in_profile(step, CUDA, 3), abs=0.15 * seconds)
     with torch.profiler.profile():
         assert gpu_timing.busy_seconds(step, [None], seconds, CUDA) is None

@@ -23,7 +23,7 @@ class Costly(torch.utils.data.Dataset):
         return torch.rand(1), self.marked
 
 
-class CostlyStream(torch.utils.data.IterableDataset):
+class CostlyIterable(torch.utils.data.IterableDataset):
     marked = False
 
     def __iter__(self):
@@ -36,21 +36,22 @@ def mark(worker):
     torch.utils.data.get_worker_info().dataset.marked = True
 
 
-@pytest.mark.parametrize("kind", [Costly, CostlyStream])
+@pytest.mark.parametrize("kind", [Costly, CostlyIterable])
 def test_workers_tell_their_costs_and_give_the_same_batches(kind):
-    loader, tally = DataLoader(kind(), num_workers=2, worker_init_fn=mark), WorkerTimings(2)
+    loader = DataLoader(kind(), num_workers=2, worker_init_fn=mark)
+    timings = WorkerTimings(2)
     torch.manual_seed(0)
     plain = [(draw.item(), marked.item()) for draw, marked in loader]
     torch.manual_seed(0)
-    assert tally.reading() is None
+    assert timings.reading() is None
     began = time.perf_counter()
-    with tally.in_workers_of(loader, start_method(None)):
+    with timings.in_workers_of(loader, start_method(None)):
         batches = iter(loader)
     assert loader.worker_init_fn is mark
     assert [(draw.item(), marked.item()) for draw, marked in batches] == plain and plain[0][1]
-    reading = tally.reading()
+    reading = timings.reading()
     assert reading.cpu >= 0.02 and reading.wait > 0.01 and len(reading.recent) == 4
-    assert began < tally.last_start < time.perf_counter() and tally.workers_cpu >= 6 * 0.02
+    assert began < timings.last_start < time.perf_counter() and timings.workers_cpu >= 6 * 0.02
 
 
 def test_processes_of_another_library_are_left_alone():
