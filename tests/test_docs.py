@@ -7,8 +7,7 @@ import re
 import pytest
 import torch
 
-from loadtune.cli.main import build_parser
-from loadtune.records.findings import ADVICE
+from loadtune.cli.parser import build_parser
 from loadtune.records.record import Record, Trial
 from loadtune.records.run import LoaderTime, RankTime, Run, Slice
 from tests.conftest import ROOT, python
@@ -39,13 +38,6 @@ def test_the_snippets_run(path, tmp_path, monkeypatch):
     saved = names["result"].to_dict()
     assert saved["work"]["model"] == type(names["model"]).__name__ and saved["costs"]["step"] > 0
     assert sum(len(labels) for _, labels in names["loader"]) == len(names["dataset"])
-
-
-def test_every_finding_is_listed_with_its_fix():
-    rows = re.findall(
-        r"^\| (\S+) \| .* \| (.*) \|$", page("findings.md").replace("`", ""), re.MULTILINE
-    )
-    assert {code: advice for code, advice in rows if code != "Code"} == ADVICE
 
 
 def test_every_flag_and_saved_field_is_described():

@@ -12,7 +12,9 @@ from tests.conftest import FIXTURE
 
 SEEDED = json.loads(FIXTURE.with_name("seeded.json").read_text())
 SETTINGS = pytest.mark.parametrize(
-    "settings", [{}, {"num_workers": 2}, {"config": Config(num_workers=1)}], ids=str
+    "settings",
+    [{}, {"num_workers": 2}, {"config": Config(num_workers=1)}],
+    ids=["live", "live with workers", "fixed"],
 )
 
 

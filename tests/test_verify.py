@@ -20,16 +20,16 @@ def step(name, code, share):
 
 def test_it_carries_on_past_a_failure_and_a_hang_and_writes_one_file(tmp_path):
     steps = [
-        step("fails", "raise KeyError('why')", 0.02),
         step("hangs", HANGS, 0.02),
-        step("works", "print('1.7 ± 0.1')", 0.96),
+        step("fails", "raise KeyError('why')", 0.49),
+        step("works", "print('1.7 ± 0.1')", 0.49),
     ]
     outcomes = verify.run(steps, verify.describe_machine(False), tmp_path / "out.md", 100)
     endings = [outcome.ending for outcome in outcomes]
-    assert endings == ["failed with exit code 1", "ran out of time", "passed"]
+    assert endings == ["ran out of time", "failed with exit code 1", "passed"]
     text = (tmp_path / "out.md").read_text("utf-8")
     assert all(part in text for part in ("No GPU was found", "KeyError: 'why'", "1.7 ± 0.1"))
-    child = int(outcomes[1].output.split()[1])
+    child = int(outcomes[0].output.split()[1])
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 

@@ -1,9 +1,10 @@
-"""`loadtune check`"""
+"""`loadtune check`: says whether workers would corrupt a dataset's samples."""
 
 import argparse
 import sys
-from typing import Any
 
+from loadtune.cli import exit_codes
+from loadtune.cli.parser import given_values
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import own_fault
 from loadtune.records.log import log
@@ -12,7 +13,6 @@ from loadtune.records.record import Record
 from loadtune.records.run import Saved
 from loadtune.report.outputs import Outputs, complain
 
-_EXIT_CODES = {True: 0, False: 1, None: 3}
 # The fewest that can repeat or corrupt each other.
 _DEFAULT_WORKERS = 2
 _SETTINGS = ("batch_size", "num_workers", "persistent_workers", "multiprocessing_context")
@@ -32,9 +32,11 @@ def run(options: argparse.Namespace) -> int:
         log.debug("The check failed", exc_info=True)
         cause = own_fault(error)
         complain(LoadtuneError(f"{cause.message} {cause.advice}"))
-        return _EXIT_CODES[None]
+        return exit_codes.COULD_NOT_TELL
     outputs.write(Saved([record]), sys.stdout)
-    return _EXIT_CODES[record.safe]
+    if record.safe is None:
+        return exit_codes.COULD_NOT_TELL
+    return 0 if record.safe else exit_codes.NOT_SAFE
 
 
 def _check(options: argparse.Namespace, ignore: tuple[str, ...], budget: float) -> Record:
@@ -45,7 +47,7 @@ def _check(options: argparse.Namespace, ignore: tuple[str, ...], budget: float) 
     from loadtune.probe.check import check
 
     data = load_data(options.target, options.image_size)
-    given: dict[str, Any] = {n: v for n in _SETTINGS if (v := getattr(options, n)) is not None}
+    given = given_values(options, _SETTINGS)
     if not isinstance(data, torch.utils.data.DataLoader):
         given = {"num_workers": _DEFAULT_WORKERS} | given
     elif given:

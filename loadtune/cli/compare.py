@@ -1,4 +1,4 @@
-"""`loadtune compare`"""
+"""`loadtune compare`: says why one saved result is slower than another."""
 
 import argparse
 import os
@@ -11,15 +11,16 @@ from loadtune.report.outputs import say
 
 
 def run(options: argparse.Namespace) -> int:
-    paths = (options.first, options.second)
-    short = (os.path.basename(paths[0]), os.path.basename(paths[1]))
-    names = paths if short[0] == short[1] else short
-    say(render_comparison(names, (_main_loader(paths[0]), _main_loader(paths[1]))))
+    names = (os.path.basename(options.first), os.path.basename(options.second))
+    if names[0] == names[1]:
+        names = (options.first, options.second)
+    records = (_main_loader(options.first), _main_loader(options.second))
+    say(render_comparison(names, records))
     return 0
 
 
 def _main_loader(path: str) -> Record:
-    """Of a script's loaders, the one that it spent longest on."""
+    """Reads a result's record; of a script's loaders, the one that it spent longest on."""
     records = storage.read(path).records
     if not records:
         raise LoadtuneError(f"{path} holds no loader's result, so there is nothing to compare.")

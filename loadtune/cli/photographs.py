@@ -1,4 +1,4 @@
-"""Real JPEGs with no download: crops of the photographs that ship with scikit-image."""
+"""Writes real JPEGs with no download, by cropping the photographs that ship with scikit-image."""
 
 import importlib.resources
 import random
@@ -14,17 +14,17 @@ _FILES = ("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg",
 
 
 def write_crops(folder: Path, count: int, size: tuple[int, int]) -> None:
-    """One class folder for each photograph."""
+    """Writes `count` JPEGs of `size` pixels, with a class folder for each photograph."""
     data = importlib.resources.files("skimage") / "data"
-    draw = random.Random(0)
+    rng = random.Random(0)
     photographs = [Image.open(str(data / name)).convert("RGB") for name in _FILES]
     for number in range(count):
         which = number % len(_FILES)
         photograph = photographs[which]
-        share = draw.uniform(0.6, 1.0)
+        share = rng.uniform(0.6, 1.0)
         width, height = (int(side * share) for side in photograph.size)
-        left = draw.randint(0, photograph.width - width)
-        top = draw.randint(0, photograph.height - height)
+        left = rng.randint(0, photograph.width - width)
+        top = rng.randint(0, photograph.height - height)
         path = folder / Path(_FILES[which]).stem / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         photograph.resize(size, box=(left, top, left + width, top + height)).save(path, quality=90)

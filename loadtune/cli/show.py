@@ -1,4 +1,4 @@
-"""`loadtune show`"""
+"""`loadtune show`: draws a saved result again."""
 
 import argparse
 import sys

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ _DEFAULT_CLASSES = 1000
 
 
 def load_data(target: str, image_size: int) -> Any:
+    """Returns the dataset or loader that `target` names, calling it first if it is a factory."""
     if os.path.isdir(target):
         from loadtune.cli.images import ImageFiles, training_transform
 
@@ -27,16 +29,17 @@ def load_data(target: str, image_size: int) -> Any:
             f"{target} {problem}. Give a folder of images, or name a dataset as file.py:name."
         )
     found = _resolve(target)
-    is_data = isinstance(found, torch.utils.data.Dataset | torch.utils.data.DataLoader)
-    is_data |= not isinstance(found, type) and hasattr(found, "__getitem__")
-    return _call(found, target) if callable(found) and not is_data else found
+    if callable(found) and not _is_data(found):
+        return _call(found, target)
+    return found
 
 
 def load_model(name: str, classes: int | None) -> torch.nn.Module:
+    """Returns the user's model that `name` refers to, or an untrained one of torchvision's."""
     if _is_reference(name):
-        found = _resolve(name)
-        is_factory = callable(found) and not isinstance(found, torch.nn.Module)
-        model = _call(found, name) if is_factory else found
+        model = _resolve(name)
+        if callable(model) and not isinstance(model, torch.nn.Module):
+            model = _call(model, name)
         if not isinstance(model, torch.nn.Module):
             raise LoadtuneError(f"{name} gives a {type(model).__name__}, not a torch.nn.Module.")
         return model
@@ -53,19 +56,27 @@ def load_model(name: str, classes: int | None) -> torch.nn.Module:
     return models.get_model(name, weights=None, num_classes=classes or _DEFAULT_CLASSES)
 
 
+def _is_data(found: object) -> bool:
+    if isinstance(found, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        return True
+    return not isinstance(found, type) and hasattr(found, "__getitem__")
+
+
 def _is_reference(text: str) -> bool:
+    """Whether `text` has the form file.py:name or module:name."""
     module, _, name = text.rpartition(":")
     return bool(module) and all(part.isidentifier() for part in name.split("."))
 
 
-def _resolve(reference: str) -> Any:
+def _resolve(reference: str) -> object:
+    """Imports the file or module of a reference, and returns the object that it names."""
     where, _, name = reference.rpartition(":")
     is_file = where.endswith(".py")
     if is_file and not os.path.isfile(where):
         raise LoadtuneError(f"The file {where} does not exist. Check the path in {reference}.")
     try:
         sys.path.insert(0, os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd())
-        found = _import_file(where) if is_file else importlib.import_module(where)
+        found: object = _import_file(where) if is_file else importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise LoadtuneError(
             f"Importing {where} raised {describe_error(error)}. It must import without error; put "
@@ -81,22 +92,24 @@ def _resolve(reference: str) -> Any:
 
 
 def _import_file(path: str) -> ModuleType:
-    """Under its own name where that is free, so that spawned workers can import it too."""
-    path, name = os.path.abspath(path), os.path.basename(path).removesuffix(".py")
+    """Imports a file under its own name if that is free, so that spawned workers can do so too."""
+    path = os.path.abspath(path)
+    name = os.path.basename(path).removesuffix(".py")
     while name in sys.modules:
         if getattr(sys.modules[name], "__file__", None) == path:
             return sys.modules[name]
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module
 
 
-def _call(function: Any, reference: str) -> Any:
+def _call(factory: Callable[[], object], reference: str) -> object:
     try:
-        return function()
+        return factory()
     except (Exception, SystemExit) as error:
         raise LoadtuneError(
             f"Calling {reference}() raised {describe_error(error)}. It must work with no arguments."

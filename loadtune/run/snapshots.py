@@ -1,5 +1,6 @@
-"""When `loadtune run` writes: a snapshot now and then, and the report once."""
+"""Writes what `loadtune run` has found: a snapshot now and then, and the report once."""
 
+import math
 import socket
 import threading
 from dataclasses import replace
@@ -11,79 +12,89 @@ from loadtune.records.run import Ending, RankTime, Run, Saved
 from loadtune.report.outputs import Outputs, complain
 from loadtune.report.run.verdict import best_change
 from loadtune.run.loaders import Sites
-from loadtune.run.ranks import Peers
+from loadtune.run.ranks import RankExchange
 from loadtune.system.clock import perf_counter
 
-# A killed job loses a fifth of its run at most, within these bounds.
-_SOONEST_SECONDS = 2.0
-_LATEST_SECONDS = 60.0
-_SHARE = 0.25
-# Snapshots may have one part in this many of the run, however slow the disk.
-_THRIFT = 200
+# The interval is this share of the run so far, within these bounds. So a killed job loses at most
+# a fifth of its run.
+_INTERVAL_SHARE = 0.25
+_SHORTEST_INTERVAL = 2.0
+_LONGEST_INTERVAL = 60.0
+# On a slow disk it is this many times what a snapshot took, up to ten minutes.
+_INTERVAL_PER_COST = 200
+_LONGEST_SLOW_INTERVAL = 600.0
 
 
-class Journal:
-    """Any thread may call it. `errors` is a stream that the script cannot close or hold."""
+class SnapshotWriter:
+    """Saves snapshots of the run, and writes its final report. Any thread may call it.
 
-    def __init__(self, sites: Sites, outputs: Outputs, peers: Peers, errors: TextIO) -> None:
-        self._sites = sites
+    `stderr` is a copy of standard error that the script can neither close nor hold locked.
+    """
+
+    def __init__(
+        self, loaders: Sites, outputs: Outputs, ranks: RankExchange, stderr: TextIO
+    ) -> None:
+        self._loaders = loaders
         self._outputs = outputs
-        self._peers = peers
-        self._errors = errors
+        self._ranks = ranks
+        self._stderr = stderr
         self._lock = threading.RLock()
-        self._is_finished = False
-        self._signal: str | None = None
-        self.due = 0.0 if outputs.saves_json or peers.can_talk else float("inf")
+        self._has_reported = False
+        self._last_signal: str | None = None
+        # When the next one is due: never, if there is no file and no other rank to give it to.
+        self.next_snapshot = 0.0 if outputs.saves_json or ranks.is_available else math.inf
 
     def snapshot(self, signal: str | None = None) -> None:
-        """A failure is passed over: the script goes on, and the last report tells of it."""
+        """Saves the run so far. If that fails the script goes on, and the report tells of it."""
         began = perf_counter()
-        self._signal = signal or self._signal
+        self._last_signal = signal or self._last_signal
         with self._lock:
-            if self._is_finished or self.due == float("inf"):
+            if self._has_reported or self.next_snapshot == math.inf:
                 return
             try:
-                self._outputs.save_json(self._among_peers(self.run_so_far("running")))
+                self._outputs.save_json(self._collect(self.run_so_far("running")))
             except Exception:
                 log.debug("A snapshot failed", exc_info=True)
             now = perf_counter()
-            pause = max(_SOONEST_SECONDS, _SHARE * (now - self._sites.clock.began))
-            cost = min(_THRIFT * (now - began), 10 * _LATEST_SECONDS)
-            self.due = now + max(min(pause, _LATEST_SECONDS), cost)
+            self.next_snapshot = now + _interval(now - self._loaders.clock.began, now - began)
 
     def run_so_far(self, ending: Ending, exit_code: int | None = None) -> Run:
-        run = self._sites.run_so_far(ending)
-        peers = self._peers
-        run = replace(run, rank=peers.rank, ranks=peers.size)
-        return replace(run, exit_code=exit_code, signal=self._signal)
+        return replace(
+            self._loaders.run_so_far(ending),
+            rank=self._ranks.rank,
+            ranks=self._ranks.world_size,
+            exit_code=exit_code,
+            signal=self._last_signal,
+        )
 
-    def end_abruptly(self, signal: str | None, exit_code: int | None) -> None:
-        self._signal = signal or self._signal
-        self.finish(self.run_so_far("killed" if signal else "exited", exit_code))
-
-    def tell_peers(self, run: Run) -> None:
-        """Before anything slow, since the first rank waits only briefly."""
-        if self._peers.rank:
+    def tell_first_rank(self, run: Run) -> None:
+        """Sends this rank's last figures. Call it before anything slow: the first waits briefly."""
+        if self._ranks.rank != 0:
             with self._lock:
-                self._among_peers(run)
+                self._collect(run)
 
-    def finish(self, run: Run) -> bool:
-        """Whether everything could be written."""
+    def report(self, run: Run) -> bool:
+        """Writes the report, unless that has been done. Returns False if any of it failed."""
         with self._lock:
-            if self._is_finished:
+            if self._has_reported:
                 return True
-            self._is_finished = True
+            self._has_reported = True
             try:
-                self._outputs.write(self._among_peers(run), self._errors)
+                self._outputs.write(self._collect(run), self._stderr)
             except LoadtuneError as error:
-                complain(error, self._errors)
+                complain(error, self._stderr)
                 return False
             return True
 
-    def _among_peers(self, run: Run) -> Saved:
-        saved = self._sites.with_records(run)
-        is_over = run.ending != "running"
-        if not self._peers.can_talk or saved.run is None:
+    def report_abrupt_end(self, signal: str | None, exit_code: int | None) -> None:
+        """Writes the report of a script that is ended by a signal, or by `os._exit`."""
+        self._last_signal = signal or self._last_signal
+        self.report(self.run_so_far("killed" if signal else "exited", exit_code))
+
+    def _collect(self, run: Run) -> Saved:
+        """Adds the loaders' records to `run`, and exchanges its figures with the other ranks."""
+        saved = self._loaders.with_records(run)
+        if not self._ranks.is_available or saved.run is None:
             return saved
         change = best_change(saved.records, saved.run)
         own = RankTime(
@@ -91,7 +102,14 @@ class Journal:
             host=printable(socket.gethostname()),
             waiting_seconds=run.waiting_seconds,
             step_seconds=run.step_seconds,
-            is_over=is_over,
-            change=change and printable(change),
+            is_over=run.ending != "running",
+            change=None if change is None else printable(change),
         )
-        return saved._replace(run=replace(saved.run, peers=self._peers.exchange(own, is_over)))
+        return saved._replace(run=replace(saved.run, peers=self._ranks.exchange(own)))
+
+
+def _interval(run_seconds: float, cost: float) -> float:
+    """Returns the seconds until the next snapshot, after one that took `cost` seconds."""
+    for_age = min(max(_SHORTEST_INTERVAL, _INTERVAL_SHARE * run_seconds), _LONGEST_INTERVAL)
+    for_cost = min(_INTERVAL_PER_COST * cost, _LONGEST_SLOW_INTERVAL)
+    return max(for_age, for_cost)

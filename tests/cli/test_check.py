@@ -93,7 +93,7 @@ class Packed(IterableDataset):
         return map(torch.tensor, zip(samples, samples, strict=True))
 
 
-class BrokenStream(IterableDataset):
+class BrokenIterable(IterableDataset):
     def __iter__(self):
         raise KeyError("gone")
 
@@ -150,7 +150,7 @@ def check(arguments):
         pytest.param("Endless --budget 10", 0, "Only the start", marks=pytest.mark.fork),
         pytest.param("Hung --budget 0.5", 3, "[too-slow]", marks=pytest.mark.fork),
         ("Broken", 2, "raised KeyError"),
-        ("BrokenStream", 2, "raised KeyError"),
+        ("BrokenIterable", 2, "raised KeyError"),
         ("Missing", 2, "nothing named Missing"),
         ("Sound --num-workers -1", 2, "0 or more"),
         ("Sound --ignore privat-generator", 2, "Did you mean"),
@@ -159,7 +159,8 @@ def check(arguments):
 )
 def test_the_exit_code(arguments, code, words, capsys):
     assert check(arguments) == code
-    assert words in flat(capsys.readouterr()[code == 2])
+    printed = capsys.readouterr()
+    assert words in flat(printed.err if code == 2 else printed.out)
 
 
 def test_the_answer_is_saved_and_shown_again(tmp_path, capfd):

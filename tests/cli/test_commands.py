@@ -9,6 +9,7 @@ from PIL import Image
 import loadtune
 from loadtune.cli.images import ImageFiles, training_transform
 from loadtune.cli.main import main
+from tests.cli.child import run_command
 from tests.conftest import FIXTURE, environment, python
 from tests.helpers import flat
 
@@ -72,15 +73,8 @@ def test_train_can_be_a_class(tmp_path):
 
 
 def test_tune_a_folder_with_a_torchvision_model(photos, tmp_path, capsys):
-    arguments = [
-        "--model",
-        "squeezenet1_1",
-        "--image-size",
-        "32",
-        "--batch-size",
-        "3",
-        "--no-compile",
-    ]
+    arguments = ["--model", "squeezenet1_1", "--no-compile"]
+    arguments += ["--image-size", "32", "--batch-size", "3"]
     outputs = ["--json", str(tmp_path / "r.json"), "--html", str(tmp_path / "r.html")]
     assert main(["tune", str(photos), *arguments, "--epochs", "2", *outputs]) == 0
     result = loadtune.Result.load(tmp_path / "r.json")
@@ -97,17 +91,9 @@ def test_a_damaged_image_is_named(photos, capsys):
 
 
 def test_json_on_standard_output_is_only_json(folder):
-    arguments = [
-        "--model",
-        "my_data.py:net",
-        "--num-workers",
-        "0",
-        "--allow",
-        "threads",
-        "--device",
-        "cpu",
-    ]
-    done = python("-m", "loadtune", "tune", "my_data:loader", *arguments, "--json", "-")
+    arguments = ["--model", "my_data.py:net", "--device", "cpu"]
+    arguments += ["--num-workers", "0", "--allow", "threads"]
+    done = run_command("tune", "my_data:loader", *arguments, "--json", "-")
     work = json.loads(done.stdout)["work"]
     assert (work["batch_size"], work["model"], work["allow"]) == (2, "Linear", ["threads"])
     assert done.stderr == "importing\n"
@@ -169,7 +155,7 @@ def test_what_a_worker_imports_is_light():
     done = python(
         "-c", "import sys; from loadtune import DataLoader, autotune; print(*sys.modules)"
     )
-    assert "loadtune.pipeline.fetch.map_style" in done.stdout
+    assert "loadtune.pipeline.fetch.map_style" in done.stdout and done.stderr == ""
     assert not {"optuna", "rich", "jinja2"} & set(done.stdout.split())
 
 
@@ -185,7 +171,7 @@ def test_verbose_tells_decisions_on_standard_error_and_keeps_the_users_text_as_t
                 return index
         MAIN = os.getpid()
     """)
-    done = python("-m", "loadtune", "tune", f"{path}:Data", "--verbose", "--json", "-")
+    done = run_command("tune", f"{path}:Data", "--verbose", "--json", "-")
     assert json.loads(done.stdout)["best"]["config"]["num_workers"] == 0
     assert "loadtune: Ruled out by [" in done.stderr and "loadtune: Chosen: 0" in done.stderr
     assert "\x1b" not in done.stderr
@@ -216,8 +202,8 @@ def test_a_full_disk_on_standard_output_is_one_message(arguments):
 @pytest.mark.parametrize(
     "body",
     [
-        "resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir('/dev/fd')) + 6, 4096))",
-        "resource.setrlimit(resource.RLIMIT_NOFILE, (400, 4096)); GREED = 200",
+        "leave_free(7)",
+        "leave_free(390); GREED = 200",
     ],
     ids=["few are left", "the dataset leaks them"],
 )
@@ -225,6 +211,10 @@ def test_running_out_of_descriptors_is_named(script, body):
     path = script(f"""
         import os, resource
         GREED, kept = 0, []
+        def leave_free(count):
+            free = [os.open(os.devnull, os.O_RDONLY) for _ in range(count)]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(free) + 1, 4096))
+            for descriptor in free: os.close(descriptor)
         class Data:
             def __len__(self): return 64
             def __getitem__(self, index):
@@ -232,8 +222,7 @@ def test_running_out_of_descriptors_is_named(script, body):
                 return index
         {body}
     """)
-    done = python("-m", "loadtune", "check", f"{path}:Data")
-    assert done.returncode in (2, 3) and "out of file descriptors" in flat(
-        done.stdout + done.stderr
-    )
+    done = run_command("check", f"{path}:Data")
+    assert done.returncode in (2, 3)
+    assert "out of file descriptors" in flat(done.stdout + done.stderr)
     assert "Traceback" not in done.stderr and "fault in loadtune" not in flat(done.stdout)

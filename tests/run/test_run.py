@@ -7,6 +7,7 @@ import pytest
 from loadtune.cli.main import main
 from loadtune.records import storage
 from loadtune.report.run.verdict import gpu_time, names
+from tests.cli.child import run_command
 from tests.conftest import python
 from tests.helpers import flat
 
@@ -34,36 +35,36 @@ NEIGHBOUR = """
     class Noisy(torch.utils.data.Dataset):
         def __len__(self): return 64
         def __getitem__(self, index):
-            time.sleep(0.025)
+            time.sleep({sample_seconds})
             return torch.rand(1) + random.random()
 """
 
 
 @pytest.fixture
 def training(script):
-    script(NEIGHBOUR, "neighbour.py")
-    return lambda ending="": script(TRAINING.format(ending=ending))
+    def write(ending, sample_seconds=0.003):
+        script(NEIGHBOUR.format(sample_seconds=sample_seconds), "neighbour.py")
+        return script(TRAINING.format(ending=ending))
+
+    return write
 
 
 @pytest.mark.slow
 def test_run_changes_nothing_and_reports_on_each_loader(training, tmp_path):
-    path, arguments = training("sys.exit(3)"), ["spawn", "--json", "x", "--help"]
+    path = training("sys.exit(3)", sample_seconds=0.025)
+    arguments = ["spawn", "--json", "x", "--help"]
     plain = python(path, *arguments)
     watched = python("-m", "loadtune", "run", "--json", tmp_path / "r.json", path, *arguments)
-    assert (
-        (watched.returncode, watched.stdout)
-        == (plain.returncode, plain.stdout)
-        == (3, plain.stdout)
-    )
+    assert watched.returncode == plain.returncode == 3
+    assert watched.stdout == plain.stdout
     first, second = json.loads((tmp_path / "r.json").read_text())["loaders"]
     assert first["work"]["origin"].endswith("train.py:10") and first["delivered_batches"] == 32
     assert second["baseline"]["num_workers"] == 1 and first["waited_seconds"] > 128 * 0.025
     if first["machine"]["start_method"] == "fork":
         assert first["best"]["predicted"] and first["best"]["config"]["num_workers"] > 0
         assert "is predicted to save" in flat(watched.stderr)
-    assert watched.stderr.count("DataLoader at") == 2 and "exited with code 3" in flat(
-        watched.stderr
-    )
+    assert watched.stderr.count("DataLoader at") == 2
+    assert "exited with code 3" in flat(watched.stderr)
     assert main(["show", str(tmp_path / "r.json")]) == 0
 
 
@@ -73,7 +74,16 @@ def test_run_changes_nothing_and_reports_on_each_loader(training, tmp_path):
     [("ValueError", 1), pytest.param("KeyboardInterrupt", 130, marks=pytest.mark.slow)],
 )
 def test_run_reports_after_an_exception(training, error, status):
-    done = python("-m", "loadtune", "run", training(f"raise {error}"), "fork")
+    # So long a job repays workers, however slowly a busy machine starts them.
+    done = run_command(
+        "run",
+        "--epochs",
+        "1000",
+        "--allow",
+        "persistent_workers",
+        training(f"raise {error}"),
+        "fork",
+    )
     traceback, _, report = done.stderr.partition("Where the time went")
     assert done.returncode == status and "Change num_workers=0 to num_workers=" in flat(report)
     assert error in traceback and traceback.count('File "') == 1
@@ -83,7 +93,7 @@ def test_run_reports_after_an_exception(training, error, status):
 def test_run_a_module_tuned_and_stop_early(training, tmp_path):
     training("print('reached the end')")
     options = ["--tune", "--max-batches", "20", "--json", "-", "--html", "r.html"]
-    done = python("-m", "loadtune", "run", *options, "-m", "train", "fork", cwd=tmp_path)
+    done = run_command("run", *options, "-m", "train", "fork", cwd=tmp_path)
     first = json.loads(done.stdout)["loaders"][0]
     assert (done.returncode, first["mode"], first["delivered_batches"]) == (0, "live", 20)
     assert "reached the end" not in done.stderr and "stopped after 20" in done.stderr
@@ -121,7 +131,7 @@ SHAPES = """
 @pytest.mark.fork
 @pytest.mark.slow
 def test_each_loader_is_told_apart_and_its_epochs_are_counted(script, tmp_path):
-    done = python("-m", "loadtune", "run", "--json", "r.json", script(SHAPES).name, cwd=tmp_path)
+    done = run_command("run", "--json", "r.json", script(SHAPES).name, cwd=tmp_path)
     records, run = storage.read(tmp_path / "r.json")
     counts = [(spent.batches, spent.epochs, spent.passes) for spent in run.loaders]
     assert dict(zip(names(records, run), counts, strict=True)) == {
@@ -194,7 +204,7 @@ def test_the_advice_minds_what_the_dataset_keeps(script, tmp_path):
             loader = torch.utils.data.DataLoader(dataset, 4)
             for _ in range(epochs): list(loader)
     """)
-    done = python("-m", "loadtune", "run", "--json", tmp_path / "r.json", path)
+    done = run_command("run", "--json", tmp_path / "r.json", path)
     caches, opens = storage.read(tmp_path / "r.json").records
     assert caches.best.config.num_workers == 0 and "[dataset-caches]" in done.stderr
     assert opens.best.config.num_workers > 0
@@ -214,19 +224,23 @@ GPU_STEPS = {
 }
 
 
-@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_gpus_time_has_three_parts(script, tmp_path, device):
+@pytest.mark.parametrize(
+    ("device", "samples"), [("stand-in", 8), pytest.param("cuda", 30, marks=pytest.mark.gpu)]
+)
+def test_a_gpus_time_has_three_parts(script, tmp_path, device, samples):
     path = script(f"""
         import time, torch
         {GPU_STEPS[device]}
         class Slow(torch.utils.data.Dataset):
-            def __len__(self): return 30
+            def __len__(self): return {samples}
             def __getitem__(self, index):
                 time.sleep(0.1)
                 return index
         for _ in torch.utils.data.DataLoader(Slow()): step()
     """)
-    done = python("-m", "loadtune", "run", "--json", tmp_path / "r.json", path)
+    command = "run", "--json", tmp_path / "r.json", path
+    # A forked child could not use CUDA.
+    done = python("-m", "loadtune", *command) if device == "cuda" else run_command(*command)
     shares = gpu_time(storage.read(tmp_path / "r.json").run)
     assert done.returncode == 0 and "GPU time in the loops" in done.stderr
     assert 0 < shares.data < 1 and (shares.busy is None or sum(shares) == pytest.approx(1))

@@ -11,6 +11,7 @@ import time
 import pytest
 
 from loadtune.cli.main import main
+from tests.cli import child
 from tests.conftest import environment, python
 from tests.helpers import flat
 
@@ -117,14 +118,30 @@ def test_a_signal_to_the_whole_job_ends_the_workers_too(script, started, tmp_pat
     assert "was ended by SIGTERM" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
-def test_a_killed_job_leaves_a_snapshot(script, started, tmp_path, capsys):
-    (tmp_path / "r.json").write_text("an earlier job's")
-    job, deadline = started(script(TRAINS)), time.monotonic() + 120
-    # Each read must find a whole file.
-    while sum(t["batches"] for t in saved(tmp_path)["run"]["loaders"]) < 5:
-        assert time.monotonic() < deadline
+def wait_until(condition, job):
+    while not condition():
+        assert job.is_alive()
         time.sleep(0.01)
-    job.kill()
+
+
+def test_a_killed_job_leaves_a_snapshot(script, tmp_path, capsys, monkeypatch):
+    def has_begun():
+        return output.exists() and "ready" in output.read_text()
+
+    def has_saved_batches():
+        # Each read must find a whole file of this job's.
+        return sum(spent["batches"] for spent in saved(tmp_path)["run"]["loaders"]) >= 5
+
+    monkeypatch.setattr("loadtune.run.snapshots._SHORTEST_INTERVAL", 0.1)
+    monkeypatch.setattr("loadtune.run.snapshots._INTERVAL_PER_COST", 1)
+    (tmp_path / "r.json").write_text("an earlier job's")
+    output = tmp_path / "stdout"
+    command = "run", "--json", tmp_path / "r.json", script(TRAINS)
+    with child.started(*command, folder=tmp_path) as job:
+        wait_until(has_begun, job)
+        wait_until(has_saved_batches, job)
+        child.kill(job)
+    assert job.exitcode == -signal.SIGKILL
     assert main(["show", str(tmp_path / "r.json")]) == 0
     report = flat(capsys.readouterr().out)
     assert "at this snapshot, and had not ended" in report and "train.py:4" in report

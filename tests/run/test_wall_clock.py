@@ -136,10 +136,8 @@ def test_the_three_parts_of_gpu_time(monkeypatch, host, busy, wait, has_driver, 
             began = script.now
             gpu.step(host, busy)
             timeline.step_ended(script.now - began)
-    (account, _), counts = (
-        script.clock.totals().accounts,
-        {"batches": 500, "epochs": 1, "passes": 1},
-    )
+    account, _ = script.clock.totals().accounts
+    counts = {"batches": 500, "epochs": 1, "passes": 1}
     spent = LoaderTime(waiting_seconds=account.waiting, step_seconds=account.stepping, **counts)
     run = {"script": "", "ending": "exited", "seconds": 0, "startup_seconds": 0}
     shares = gpu_time(Run(**run, loaders=(spent,), timeline=tuple(timeline.slices())))

@@ -1,0 +1,17 @@
+"""What the user asked of `loadtune run`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The flags that bear on the script's loaders. From `allow` on, they are a live loader's."""
+
+    tune: bool
+    max_batches: int | None
+    allow: tuple[str, ...]
+    epochs: int | None
+    steps: int | None
+    ignore: tuple[str, ...]
+    max_cache: int | None
+    max_workers: int | None

@@ -1,0 +1,74 @@
+"""Runs a script with its loaders patched, and writes the report however it ends."""
+
+import contextlib
+import os
+import signal
+import sys
+from dataclasses import asdict
+from typing import NamedTuple
+
+from loadtune.records.run import Ending
+from loadtune.report.outputs import Outputs, own_stream
+from loadtune.run.loaders import Sites
+from loadtune.run.options import RunOptions
+from loadtune.run.patch import Enough, LoaderPatch
+from loadtune.run.ranks import RankExchange
+from loadtune.run.script import Script, print_traceback
+from loadtune.run.signals import SignalHandler, exit_code_for
+from loadtune.run.snapshots import SnapshotWriter
+
+
+class RunOutcome(NamedTuple):
+    """The script's exit code, and whether every output could be written."""
+
+    exit_code: int
+    is_written: bool
+
+
+def run_and_report(
+    script: Script, options: RunOptions, outputs: Outputs, ranks: RankExchange
+) -> RunOutcome:
+    """Runs the script in this process, which stays patched until it ends."""
+    own_pid = os.getpid()
+    loaders = Sites(script.name)
+    writer = SnapshotWriter(loaders, outputs, ranks, own_stream(2))
+    signals = SignalHandler(on_end=writer.report_abrupt_end, on_signal=writer.snapshot)
+
+    def snapshot_if_due(now: float) -> None:
+        if now > writer.next_snapshot:
+            with signals.deferred():
+                writer.snapshot()
+
+    # At once, or a job that is killed early would seem to have an earlier job's report.
+    writer.snapshot()
+    LoaderPatch(loaders, on_batch=snapshot_if_due, **asdict(options)).install()
+    with outputs.standard_output_kept_clear():
+        signals.install()
+        ending, exit_code = _execute(script)
+        if os.getpid() != own_pid:
+            # A child that the script forked has unwound to here. The report is its parent's.
+            return RunOutcome(exit_code, is_written=True)
+        with signals.deferred():
+            run = writer.run_so_far(ending, exit_code)
+            writer.tell_first_rank(run)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        with contextlib.suppress(KeyboardInterrupt):
+            loaders.wait_for_screens()
+        with signals.deferred():
+            return RunOutcome(exit_code, writer.report(run))
+
+
+def _execute(script: Script) -> tuple[Ending, int]:
+    """Runs the script, and returns how it ended and its exit code."""
+    try:
+        return "exited", script.execute()
+    except Enough:
+        return "stopped", 0
+    except KeyboardInterrupt as interrupt:
+        print_traceback(interrupt)
+        return "interrupted", exit_code_for(signal.SIGINT)
+    except BaseException as error:
+        print_traceback(error)
+        return "exited", 1
