@@ -1,1 +1,1 @@
-"""Finds out, without touching the dataset, which settings are safe for it."""
+"""The safety check: finds which settings are safe for a dataset, without changing it."""

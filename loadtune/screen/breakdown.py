@@ -1,4 +1,4 @@
-"""Where a sample's time goes. This rewires the dataset, so it takes only a disposable one."""
+"""Times the parts of a sample. This wraps the dataset's transforms, so give it only a copy."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from loadtune.system.clock import perf_counter
 from loadtune.system.stopwatch import Stopwatch
 
 
-class _Timed:
-    """A transform that adds up its own CPU time."""
+class _TransformTimer:
+    """Stands in for a transform, and adds up its CPU time."""
 
     def __init__(self, transform: Callable[..., Any]) -> None:
         self.transform = transform
@@ -39,8 +39,8 @@ class _Timed:
 
 
 def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
-    """Seconds per sample: all the waiting, then each part's CPU time. Nothing if a read fails."""
-    timers = _wire(source)
+    """Returns seconds per sample: the waiting, then each part's CPU time. Empty if a read fails."""
+    timers = _install_timers(source)
     stopwatch = Stopwatch(alone=True)
     samples = []
     try:
@@ -76,7 +76,7 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
 def scaled_to(
     stages: tuple[SamplePart, ...], costs: Costs | None, work: Work
 ) -> tuple[SamplePart, ...]:
-    """The screen's few samples give the shares. The cost of whole batches gives the sum."""
+    """Scales the screen's `stages`, which come from a few samples, to the cost of whole batches."""
     cpu = sum(stage.seconds for stage in stages[1:])
     if costs is None or not cpu or work.batch_size is None:
         return stages
@@ -88,27 +88,31 @@ def scaled_to(
     )
 
 
-def _wire(source: Source) -> list[_Timed]:
-    timers: list[_Timed] = []
-    wired: set[int] = set()
+def _install_timers(source: Source) -> list[_TransformTimer]:
+    """Puts a timer in place of each transform, and of each step of a `Compose`."""
+    timers: list[_TransformTimer] = []
+    wrapped: set[int] = set()
 
     def wrap(transform: Any) -> Any:
         steps = attributes(transform).get("transforms")
         if "Compose" not in type(transform).__name__ or not isinstance(steps, list):
-            wired.add(id(transform))
-            timers.append(_Timed(transform))
+            wrapped.add(id(transform))
+            timers.append(_TransformTimer(transform))
             return timers[-1]
-        if id(transform) not in wired:
-            wired.add(id(transform))
+        if id(transform) not in wrapped:
+            wrapped.add(id(transform))
             steps[:] = map(wrap, steps)
         return transform
 
-    for item in (node.item for node in Graph.of(source, HELD).nodes):
+    for node in Graph.of(source, HELD).nodes:
+        item = node.item
         if not callable(item):
             own = attributes(item)
-            for name in ("transform", "transforms", "target_transform"):
-                if callable(own.get(name)) and not (name == "transforms" and "transform" in own):
+            # Where torchvision has both, `transforms` only calls the other two.
+            main = "transform" if "transform" in own else "transforms"
+            for name in (main, "target_transform"):
+                if callable(own.get(name)):
                     own[name] = wrap(own[name])
-        elif "Compose" in type(item).__name__ and id(item) not in wired:
+        elif "Compose" in type(item).__name__ and id(item) not in wrapped:
             wrap(item)
     return timers

@@ -1,4 +1,4 @@
-"""The readings that the screen takes with no workers. Each one may call for the next."""
+"""Collects the screen's evidence without workers. What one reading shows decides the next."""
 
 import math
 import statistics
@@ -9,103 +9,123 @@ from typing import Any
 
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
+from loadtune.records.record import SamplePart
 from loadtune.screen.breakdown import time_stages
-from loadtune.screen.checks import map_style
 from loadtune.screen.counting import CountPlan
-from loadtune.screen.evidence import Evidence
-from loadtune.screen.readings import Reading, ReadingPlan
+from loadtune.screen.reading.evidence import Evidence, StateEvidence
+from loadtune.screen.readings import Reading, ReadingPlan, take_reading
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, judge_batch, learn_row_rules, too_slow_to_compare
 from loadtune.state.watch import StateWatch
 from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import ReaderLost
-from loadtune.system.rng import seed_rngs
 
-# Half of the keys.
+# The first half of the keys are compared, and the rest are timed.
 _COMPARED_KEYS = 17
-# Of a slow sample: two, and one to spare.
+# Timing the parts of a slow sample takes two reads; one more is to spare.
 _BREAKDOWN_READS = 3
+# A repeated read that takes less than this share of the first may have come from a cache.
+_QUICKER_SHARE = 0.5
 
-Keys = Sequence[Any]
-Task = Callable[[Source], Any]
-Run = Callable[[Task], Any]
+# Calls a task with a fresh copy of the source, and returns its result, as `Sandbox.run` does.
+Run = Callable[[Callable[[Source], Any]], Any]
 
 
 def read_without_workers(
-    evidence: Evidence, source: Source, keys: Keys, run: Run, deadline: float, ignore: Sequence[str]
+    evidence: Evidence,
+    source: Source,
+    keys: Sequence[Any],
+    run: Run,
+    deadline: float,
+    ignore: Sequence[str],
 ) -> ReadingPlan | None:
-    """Fills in `evidence`; `run` gives each task a fresh copy. Returns the plan for workers,
-    unless they are already ruled out."""
-
-    def read(plan: ReadingPlan) -> Reading:
-        """A read that fails once says nothing about the dataset."""
-        try:
-            reading = run(partial(take_reading, plan))
-            if reading.failure is None or reading.uses_device:
-                return reading
-        except ReaderLost as error:
-            if error.cause == "hang":
-                raise
-        return run(partial(take_reading, plan))
-
-    def if_whole(reading: Reading) -> Reading | None:
-        return None if reading.failure else reading
-
+    """Fills in `evidence`. Returns the plan for workers, unless they are already ruled out."""
     plan = ReadingPlan(keys[:_COMPARED_KEYS], deadline=deadline)
-    evidence.first = first = read(plan)
-    if first.uses_device:
-        return None
-    if first.failure is None:
-        plan = replace(plan, count=len(first.first))
-        if first.is_slow and map_style.drift(first):
+    first = _read(run, plan)
+    if first.failure is None and not first.uses_device:
+        plan = replace(plan, count=len(first.keyed.samples))
+        if first.keyed.is_slow and first.keyed.drift():
             # Telling why takes two samples.
             plan = replace(plan, count=2)
-            evidence.first = first = if_whole(read(plan)) or first
-        if not first.is_slow or map_style.drift(first) or map_style.is_quicker_again(first):
-            evidence.second = if_whole(read(plan))
-        _look_at_state(evidence, first, source, keys, run)
-        if map_style.drift(first):
-            evidence.backwards = if_whole(read(replace(plan, backwards=True)))
-            mirrored = [keys[0], *reversed(keys[1 : len(first.first) + 1])]
-            evidence.mirrored = if_whole(read(replace(plan, keys=mirrored)))
-    if first.effects.moved_files and "shared-file" not in ignore:
+            first = _read_whole(run, plan) or first
+        if _needs_second(first):
+            evidence.second = _read_whole(run, plan)
+        keys_read = list(keys[: len(first.keyed.samples) + 1])
+        _judge_writes(evidence.state, first, source, keys_read, run)
+        _find_blind_spot(evidence.state, first, source, keys_read, run)
+        if first.keyed.drift():
+            evidence.backwards = _read_whole(run, replace(plan, backwards=True))
+            mirrored = [keys_read[0], *reversed(keys_read[1:])]
+            evidence.mirrored = _read_whole(run, replace(plan, keys=mirrored))
+    evidence.first = first
+    if first.uses_device or (first.effects.moved_files and "shared-file" not in ignore):
         return None
     return replace(plan, deadline=math.inf)
 
 
-def break_down(evidence: Evidence, keys: Keys, run: Run, deadline: float) -> None:
-    """Times the parts of a sample. It bears on no verdict, so it is left out if time is short."""
-    first = evidence.first
-    if first is None or first.failure or first.uses_device or not first.first:
-        return
-    if perf_counter() + _BREAKDOWN_READS * max(first.seconds) < deadline:
-        evidence.stages = run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
+def break_down(
+    first: Reading, keys: Sequence[Any], run: Run, deadline: float
+) -> tuple[SamplePart, ...]:
+    """Times the parts of a map-style sample. No hazard depends on it, so short of time it is left
+    out."""
+    if not first.keyed.samples or perf_counter() + _BREAKDOWN_READS * max(first.seconds) > deadline:
+        return ()
+    return run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
 
 
-def take_reading(plan: ReadingPlan, source: Source) -> Reading:
-    seed_rngs(0)
-    return plan(source)[0]
+def _read(run: Run, plan: ReadingPlan) -> Reading:
+    """Takes a reading, with one retry: a read that fails once says nothing about the dataset."""
+    task = partial(take_reading, plan)
+    try:
+        reading = run(task)
+        if reading.failure is None or reading.uses_device:
+            return reading
+    except ReaderLost as error:
+        if error.cause == "hang":
+            raise
+    return run(task)
 
 
-def _look_at_state(
-    evidence: Evidence, first: Reading, source: Source, keys: Keys, run: Run
+def _read_whole(run: Run, plan: ReadingPlan) -> Reading | None:
+    """Takes a reading, or returns None if it fails."""
+    reading = _read(run, plan)
+    return None if reading.failure else reading
+
+
+def _needs_second(first: Reading) -> bool:
+    """Slow samples get a second reading only if they drift, or a cache may be at work."""
+    keyed = first.keyed
+    if not keyed.is_slow or keyed.drift():
+        return True
+    return min(keyed.repeat_seconds) < _QUICKER_SHARE * min(first.seconds)
+
+
+def _judge_writes(
+    state: StateEvidence, first: Reading, source: Source, keys: list[Any], run: Run
 ) -> None:
-    """Whether reading's writes are harmless, and whether all that it uses can be compared."""
-    keys = list(keys[: len(first.first) + 1])
-    if first.effects.changed and source.iterable:
-        count = run(CountPlan(math.inf, 0, most=len(first.sequence), looks_at_writes=True))[0]
-        evidence.left_for_loop = count.left_for_loop
-        evidence.memo.scratch = count.written
-    elif first.effects.changed:
+    """Finds out which of reading's writes are harmless."""
+    if not first.effects.changed:
+        return
+    if source.iterable:
+        most = len(first.iterated.samples)
+        count = run(CountPlan(math.inf, seed=0, most=most, looks_at_writes=True).read)
+        state.left_for_loop = count.left_for_loop
+        state.memo.scratch = count.written
+    else:
         request = Request(0, keys if source.batched else keys[0], 0)
-        evidence.left_for_loop, evidence.memo = run(partial(judge_batch, request, evidence.memo))
-    graph = Graph.of(source, skipped=evidence.memo.scratch, shallow=evidence.memo.caches)
-    evidence.memo.row_rules = {}
+        state.left_for_loop, state.memo = run(partial(judge_batch, request, state.memo))
+
+
+def _find_blind_spot(
+    state: StateEvidence, first: Reading, source: Source, keys: list[Any], run: Run
+) -> None:
+    """Finds out whether all the state that reading uses can be compared for each batch."""
+    memo = state.memo
+    graph = Graph.of(source, skipped=memo.scratch, shallow=memo.caches)
+    memo.row_rules = {}
     if StateWatch(graph, compares_large=False).large and not source.iterable:
         items = list(map(source.item_for, keys))
-        evidence.memo.row_rules = run(partial(learn_row_rules, items, evidence.memo))
-    watch = StateWatch(graph, by_row=evidence.memo.row_rules.keys())
+        memo.row_rules = run(partial(learn_row_rules, items, memo))
+    watch = StateWatch(graph, by_row=memo.row_rules.keys())
     batch_seconds = statistics.median(first.seconds) * (source.batch_size or 1)
-    evidence.blind_spot = blind_spot(watch) or too_slow_to_compare(
-        watch, watch.seconds, batch_seconds
-    )
+    state.blind_spot = blind_spot(watch) or too_slow_to_compare(watch, watch.seconds, batch_seconds)

@@ -1,38 +1,13 @@
-"""What the screen saw, and what it concludes."""
+"""The screen's result."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
 from loadtune.records.record import SamplePart, Savings
-from loadtune.screen.in_workers import WorkerReport
-from loadtune.screen.readings import Reading
 from loadtune.state.writes import StateMemo
-
-
-@dataclass
-class Evidence:
-    """Each reading comes from its own fresh copy, with no workers."""
-
-    first: Reading | None = None
-    second: Reading | None = None
-    backwards: Reading | None = None
-    # The same random states in the same order, with the keys the other way round.
-    mirrored: Reading | None = None
-    memo: StateMemo = field(default_factory=StateMemo)
-    # A write that the loop could read; and state that reading uses, which cannot be compared.
-    left_for_loop: Finding | None = None
-    blind_spot: Finding | None = None
-    workers: WorkerReport | None = None
-    stages: tuple[SamplePart, ...] = ()
-    savings: Savings | None = None
-    used_connection: bool = False
-    shares_memory: bool = False
-    crash: str | None = None
-    hang: str | None = None
-    # An exception from loadtune's own code.
-    own_error: str | None = None
 
 
 @dataclass
@@ -130,19 +105,25 @@ class Verdict:
     python_bytes: int = _in("costs")
     worker_bytes: int = _in("costs")
 
-    def rule_out_workers(self, cause: Finding, *, harmful: bool = True) -> None:
-        self.hazards.append(Hazard(cause, max_workers=0, rules_out=("threads",), harmful=harmful))
+    def rule_out_workers(self, found: Finding, *, harmful: bool = True) -> None:
+        """Rules out threads as well."""
+        self.hazards.append(Hazard(found, max_workers=0, rules_out=("threads",), harmful=harmful))
 
-    def keep_where_read(self, cause: Finding, baseline: Config) -> None:
-        """Reading keeps state, which is right where the user has it: in workers, or here."""
+    def keep_where_read(self, found: Finding, baseline: Config) -> None:
+        """Keeps a dataset with state where the user reads it: in workers, or in their process."""
         if not baseline.num_workers:
-            self.hazards.append(stay_in_process(cause))
-        else:
-            note = finding("keeps-state", "Reading keeps state, and each worker has its own.")
-            unasked = () if baseline.persistent_workers else ("persistent_workers",)
-            self.hazards.append(Hazard(note, 1, None, ("threads", *unasked), harmful=False))
+            self.hazards.append(stay_in_process(found))
+            return
+        note = finding("keeps-state", "Reading keeps state, and each worker has its own.")
+        levers = ("threads",) if baseline.persistent_workers else ("threads", "persistent_workers")
+        self.hazards.append(Hazard(note, min_workers=1, rules_out=levers, harmful=False))
 
     def rule_out_device_data(self, seen: str) -> None:
-        cause = finding("device-data", f"{seen} Workers and pinning both fail on such data.")
-        self.hazards.append(Hazard(cause, max_workers=0, rules_out=("threads", "pin_memory")))
+        """Rules out workers, threads and pinning. `seen` is a sentence that gives the evidence."""
+        found = finding("device-data", f"{seen} Workers and pinning both fail on such data.")
+        self.hazards.append(Hazard(found, max_workers=0, rules_out=("threads", "pin_memory")))
         self.forkable = False
+
+    def has_hazard_beyond(self, ignore: Container[str]) -> bool:
+        """Whether there is a hazard whose code is not in `ignore`."""
+        return any(hazard.finding.code not in ignore for hazard in self.hazards)

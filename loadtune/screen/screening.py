@@ -1,27 +1,27 @@
 """Runs the screen. It can be waited for, or polled from a training loop."""
 
 import math
-import multiprocessing
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
-from loadtune.records.errors import LoadtuneError, describe_error
+from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Hazard, finding, own_fault
 from loadtune.records.log import log
 from loadtune.records.record import Savings
+from loadtune.screen import copies
 from loadtune.screen.checks import common, static
-from loadtune.screen.collecting import Keys, Run, break_down, read_without_workers, take_reading
-from loadtune.screen.device_use import is_on_device
-from loadtune.screen.evidence import Evidence, Verdict
-from loadtune.screen.in_workers import TwoWorkers
-from loadtune.screen.readings import ReadingPlan
+from loadtune.screen.collecting import Run, break_down, read_without_workers
+from loadtune.screen.evidence import Verdict
+from loadtune.screen.reading.device_use import is_on_device
+from loadtune.screen.reading.evidence import Abort, AbortKind, Evidence
+from loadtune.screen.reading.in_workers import TwoWorkers
+from loadtune.screen.readings import Reading, ReadingPlan
 from loadtune.screen.tensors import plain_tensors
-from loadtune.state.files import seccomp
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import (
     WRITES_FILES,
@@ -37,10 +37,10 @@ from loadtune.system.process import fork, hangs
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import POLL_SECONDS, OutOfTime
 
-# Rule of thumb: when two forked workers count as hung.
-_FORKED_WORKER_SECONDS = 3.0
-# A screen that nobody polls ends itself, this long after whoever does poll would have ended it.
+# A screen that nobody polls ends itself, this long after its deadline.
 _ORPHAN_SECONDS = 1.0
+
+Keys = Sequence[Any]
 
 
 class ScreenOptions(NamedTuple):
@@ -48,68 +48,68 @@ class ScreenOptions(NamedTuple):
 
     baseline: Config
     ignore: tuple[str, ...] = ()
-    # Whether a screen that cannot fork makes the slow checks in workers.
+    # Whether a screen that cannot fork tries workers too, which takes seconds.
     spawns: bool = True
     # Whether it may read a copy in this process, for which it borrows the global generators.
     reads_here: bool = True
-    # Tries the levers that rewire a sample, on the screen's copies; and whether that is all to do.
-    cache_trial: Callable[..., Savings | None] | None = None
+    # Called after the checks, so that it too runs in the background. It takes a way to run tasks
+    # on copies, the keys, the first reading and the seconds left.
+    cache_trial: Callable[[Run, Sequence[Any], Reading | None, float], Savings | None] | None = None
     only_rehearses: bool = False
     # Whether the user's workers are torch's own, in which transforms' generators are not seeded.
     judges_stock: bool = True
 
-    def read(
-        self, evidence: Evidence, source: Source, keys: Keys, run: Run, deadline: float
-    ) -> ReadingPlan | None:
-        if self.only_rehearses:
-            return None
-        plan = read_without_workers(evidence, source, keys, run, deadline, self.ignore)
-        seeds_transforms = not (self.judges_stock or source.worker_init_fn)
-        return plan and replace(plan, seeds_transforms=seeds_transforms)
-
-    def measure(self, evidence: Evidence, keys: Keys, run: Run, deadline: float) -> None:
-        """What comes after the checks, in the time that they leave."""
-        first = evidence.first
-        is_readable = first is not None and not (first.failure or first.uses_device)
-        if self.cache_trial is not None and (is_readable or self.only_rehearses):
-            evidence.savings = self.cache_trial(run, keys, first, deadline - perf_counter())
-        break_down(evidence, keys, run, deadline)
-
 
 class Screening:
-    """`keys` are a few that the sampler gives. After `seconds`, the screen gives up."""
+    """One run of the screen, on a few of the sampler's `keys`. It gives up after `seconds`.
 
-    def __init__(self, source: Source, keys: Keys, terms: ScreenOptions, seconds: float) -> None:
+    Where it can, it collects its evidence in a forked child, and does not block the caller.
+    """
+
+    def __init__(
+        self, source: Source, keys: Sequence[Any], options: ScreenOptions, seconds: float
+    ) -> None:
         self._source = source
-        self._terms = terms
+        self._options = options
         self._seconds = seconds
         self._deadline = perf_counter() + seconds
-        self._sandbox = Sandbox(source, forks=True, guards_files=WRITES_FILES not in terms.ignore)
         self._verdict = Verdict()
+        # Evidence that is still to be judged.
         self._evidence: Evidence | None = None
         self._child: ForkedCopy | None = None
-        self._worker_check: TwoWorkers | None = None
-        with self._faults_owned():
+        self._workers: TwoWorkers | None = None
+        if options.only_rehearses:
+            self._try_cache(keys)
+            return
+        with self._errors_as_verdict():
             self._begin(keys)
 
+    def _try_cache(self, keys: Sequence[Any]) -> None:
+        trial = self._options.cache_trial
+        assert trial is not None
+        seconds = self._seconds
+        try:
+            self._verdict.savings = copies.run_on_copies(
+                lambda run: trial(run, keys, None, seconds),
+                self._source,
+                keys,
+                self._options.ignore,
+                seconds,
+            )
+        except LoadtuneError as error:
+            self._verdict.refusal = str(error)
+
     def poll(self, seconds: float = 0.0) -> Verdict | None:
-        """The verdict, or None if it needs more than `seconds` more."""
-        with self._faults_owned():
-            if self._child is not None and not self._hear_child(self._child, seconds):
+        """Returns the verdict, or None if it needs more than `seconds` more."""
+        with self._errors_as_verdict():
+            if self._child is not None and not self._poll_child(self._child, seconds):
                 return None
-            if self._worker_check is not None and self._evidence is not None:
-                self._evidence.workers = self._worker_check.poll(seconds)
+            if self._workers is not None and self._evidence is not None:
+                self._evidence.workers = self._workers.poll(seconds)
                 if self._evidence.workers is None:
                     return None
             self.close()
-            evidence = self._evidence
-            self._evidence = None
-            if evidence is not None and self._terms.only_rehearses:
-                self._verdict.savings = evidence.savings
-            elif evidence is not None:
-                common.judge(evidence, self._source, self._terms.baseline, self._verdict)
-            if not self._terms.judges_stock:
-                self._verdict.hazards = [h for h in self._verdict.hazards if not h.is_stock_only]
+            self._judge()
         return self._verdict
 
     def wait(self) -> Verdict:
@@ -121,14 +121,16 @@ class Screening:
             self.close()
 
     def close(self) -> None:
-        for running in (self._child, self._worker_check):
+        """Ends any process that the screen has running."""
+        for running in (self._child, self._workers):
             if running is not None:
                 running.close()
-        self._child = self._worker_check = None
+        self._child = None
+        self._workers = None
 
     @contextmanager
-    def _faults_owned(self) -> Iterator[None]:
-        """The dataset's errors arrive as evidence. Any that is raised here is loadtune's own."""
+    def _errors_as_verdict(self) -> Iterator[None]:
+        """Ends the screen on an exception, and makes that the verdict's `stop`."""
         try:
             yield
         except WriteStopped as stopped:
@@ -136,43 +138,50 @@ class Screening:
             self._verdict.stop = stopped.finding
             self._evidence = None
         except Exception as error:
+            # The dataset's errors arrive as evidence, so this one is loadtune's own.
             log.debug("The screen failed", exc_info=True)
             self.close()
             self._verdict = Verdict(stop=own_fault(error))
             self._evidence = None
 
-    def _begin(self, keys: Keys) -> None:
+    def _begin(self, keys: Sequence[Any]) -> None:
         source = self._source
-        ignore = self._terms.ignore
-        self._verdict = verdict = static.inspect(source, ignore)
+        verdict = static.inspect(source, self._options.ignore)
+        self._verdict = verdict
         if verdict.refusal or verdict.stop:
             return
         tensors = plain_tensors(source) or ()
-        if on_device := any(map(is_on_device, tensors)):
+        on_device = any(map(is_on_device, tensors))
+        if on_device:
             verdict.rule_out_device_data("The dataset's tensors are not on the CPU.")
         if on_device or (tensors and source.worker_init_fn is None):
-            verdict.outline = shapes_of(tensors)
-        elif cause := static.no_room_for_children():
-            verdict.stop = cause
-        elif verdict.forkable:
-            work = partial(_supervise, self._sandbox, keys, self._deadline, self._terms)
-            self._child = ForkedCopy(self._sandbox, work)
-        elif self._terms.reads_here:
-            self._look_in_process(keys)
+            # Reading would show nothing more.
+            verdict.traits.outline = shapes_of(tensors)
         else:
-            message = (
-                "The screen would have to read in this process, which is not safe from a thread."
-            )
-            verdict.stop = finding("not-screened", message)
-        if cause := static.unsendable_keys(keys):
-            verdict.hazards.append(Hazard(cause, max_workers=0))
+            self._start_reading(keys)
+        if found := static.unsendable_keys(keys):
+            verdict.hazards.append(Hazard(found, max_workers=0))
             verdict.forkable = False
 
-    def _hear_child(self, child: ForkedCopy, seconds: float) -> bool:
+    def _start_reading(self, keys: Sequence[Any]) -> None:
+        options = self._options
+        verdict = self._verdict
+        verdict.stop = copies.why_no_copy(self._source, verdict.forkable, options.reads_here)
+        if verdict.stop:
+            return
+        sandbox = Sandbox(self._source, verdict.forkable, WRITES_FILES not in options.ignore)
+        if sandbox.forks:
+            work = partial(_collect_in_child, sandbox, keys, options, self._deadline)
+            self._child = ForkedCopy(sandbox, work)
+        else:
+            self._collect_in_process(sandbox, keys)
+
+    def _poll_child(self, child: ForkedCopy, seconds: float) -> bool:
+        """Waits up to `seconds` for the child's evidence. Returns whether the waiting is over."""
         try:
             message = child.receive(seconds)
         except ReaderLost as error:
-            message = Evidence(crash=str(error))
+            message = Evidence(abort=Abort(AbortKind.CRASH, str(error)))
         if isinstance(message, Evidence):
             self._evidence = message
         elif perf_counter() > self._deadline + POLL_SECONDS:
@@ -181,81 +190,99 @@ class Screening:
             return False
         return True
 
-    def _give_up(self, location: str = "") -> None:
-        self._verdict.stalled_at = location
-        standing = f" It stood{location}." if location else ""
-        self._verdict.stop = finding(
-            "too-slow",
-            f"Checking a few samples took over {self._seconds:.3g} s.{standing} Tuning needs a "
-            f"budget of at least {10 * self._seconds:.0f} s.",
-            budget=10 * self._seconds,
-        )
-
-    def _look_in_process(self, keys: Keys) -> None:
-        source = self._source
+    def _collect_in_process(self, sandbox: Sandbox, keys: Sequence[Any]) -> None:
+        """Reads copies in this process, which blocks, and then starts the workers."""
+        options = self._options
         verdict = self._verdict
-        ignore = self._terms.ignore
-        verdict.stop = static.no_room_for_copy(source)
-        if verdict.stop:
-            return
-        self._look_for_native_writes(keys)
-        sandbox = replace(self._sandbox, forks=False)
-        run = partial(sandbox.run, deadline=self._deadline)
+        deadline = self._deadline
+        copies.stop_native_writes(sandbox, keys, deadline)
+        run = partial(sandbox.run, deadline=deadline)
         evidence = Evidence()
         try:
-            plan = self._terms.read(evidence, source, keys, run, self._deadline)
-            self._terms.measure(evidence, keys, run, self._deadline)
+            plan = _read(evidence, self._source, keys, run, options, deadline)
+            _measure(evidence, keys, run, options, deadline)
         except OutOfTime:
             self._give_up()
         except WriteStopped:
             raise
         except TaskError as error:
-            verdict.stop = own_fault(str(error))
-        except LoadtuneError as error:
-            verdict.refusal = str(error)
+            verdict.stop = own_fault(error)
         except Exception as error:
-            verdict.refusal = (
-                f"Tuning here reads a copy of the dataset, and copying it raised "
-                f"{describe_error(error)}. Make it picklable."
-            )
+            verdict.refusal = copies.describe_copy_error(error)
         else:
             self._evidence = evidence
-            is_open = all(hazard.finding.code in ignore for hazard in verdict.hazards)
-            if plan is not None and self._terms.spawns and is_open:
-                self._worker_check = TwoWorkers(sandbox, plan, self._deadline - perf_counter())
+            if plan and options.spawns and not verdict.has_hazard_beyond(options.ignore):
+                self._workers = TwoWorkers(sandbox, plan, deadline - perf_counter())
 
-    def _look_for_native_writes(self, keys: Keys) -> None:
-        """In this process, C libraries and commands cannot be stopped. In a fork they can, so one
-        reads first. Whatever else befalls it says nothing of the dataset."""
-        can_fork = not multiprocessing.current_process().daemon
-        if self._sandbox.guards_files and seccomp.is_available() and can_fork:
-            deadline = min(self._deadline, perf_counter() + _FORKED_WORKER_SECONDS)
-            with suppress(OutOfTime, ReaderLost, ConnectionUsed, TaskError):
-                self._sandbox.run(partial(take_reading, ReadingPlan(keys)), deadline)
+    def _judge(self) -> None:
+        verdict = self._verdict
+        if self._evidence is not None:
+            common.judge(self._evidence, self._source, self._options.baseline, verdict)
+            self._evidence = None
+        if not self._options.judges_stock:
+            verdict.hazards = [hazard for hazard in verdict.hazards if not hazard.is_stock_only]
+
+    def _give_up(self, location: str = "") -> None:
+        self._verdict.stalled_at = location
+        where = f" It stood{location}." if location else ""
+        self._verdict.stop = finding(
+            "too-slow",
+            f"Checking a few samples took over {self._seconds:.3g} s.{where} Tuning needs a "
+            f"budget of at least {10 * self._seconds:.0f} s.",
+            budget=10 * self._seconds,
+        )
 
 
-def _supervise(
-    sandbox: Sandbox, keys: Keys, deadline: float, terms: ScreenOptions, pipe: fork.Pipe
+def _collect_in_child(
+    sandbox: Sandbox, keys: Sequence[Any], options: ScreenOptions, deadline: float, pipe: fork.Pipe
 ) -> None:
+    """Sends the evidence, or None if time ran out. It forks again for each reading."""
     began = perf_counter()
-    evidence = Evidence(shares_memory=shared_memory_was_found())
+    evidence = Evidence()
+    evidence.state.shares_memory = shared_memory_was_found()
     run = partial(sandbox.run, deadline=deadline + _ORPHAN_SECONDS)
     try:
-        if plan := terms.read(evidence, sandbox.source, keys, run, math.inf):
+        # A fork can be killed, so its reading needs no deadline of its own.
+        if plan := _read(evidence, sandbox.source, keys, run, options, math.inf):
             now = perf_counter()
-            patience = min(deadline - now, _FORKED_WORKER_SECONDS + 4 * (now - began))
-            evidence.workers = TwoWorkers(sandbox, plan, patience).poll(patience + 1)
-        terms.measure(evidence, keys, run, deadline)
+            timeout = min(deadline - now, copies.FORKED_READING_SECONDS + 4 * (now - began))
+            evidence.workers = TwoWorkers(sandbox, plan, timeout).poll(timeout + 1)
+        _measure(evidence, keys, run, options, deadline)
     except OutOfTime:
-        return pipe.send(None)
+        pipe.send(None)
+        return
     except ConnectionUsed:
-        evidence.used_connection = True
+        evidence.abort = Abort(AbortKind.CONNECTION)
     except ReaderLost as error:
-        evidence.first = None
-        if error.cause == "hang":
-            evidence.hang = str(error)
-        else:
-            evidence.crash = str(error)
+        kind = AbortKind.HANG if error.cause == "hang" else AbortKind.CRASH
+        evidence.abort = Abort(kind, str(error))
     except Exception as error:
-        evidence.own_error = str(error) if isinstance(error, TaskError) else describe_error(error)
+        evidence.own_error = own_fault(error)
     pipe.send(evidence)
+
+
+def _read(
+    evidence: Evidence,
+    source: Source,
+    keys: Sequence[Any],
+    run: Run,
+    options: ScreenOptions,
+    deadline: float,
+) -> ReadingPlan | None:
+    """Takes the readings without workers. Returns the plan for workers, if they are to be tried."""
+    plan = read_without_workers(evidence, source, keys, run, deadline, options.ignore)
+    if plan is None:
+        return None
+    return replace(plan, seeds_transforms=not (options.judges_stock or source.worker_init_fn))
+
+
+def _measure(
+    evidence: Evidence, keys: Sequence[Any], run: Run, options: ScreenOptions, deadline: float
+) -> None:
+    """Runs the cache trial and times a sample's parts, in the time that the checks have left."""
+    first = evidence.first
+    if first is None or first.failure or first.uses_device:
+        return
+    if options.cache_trial is not None:
+        evidence.savings = options.cache_trial(run, keys, first, deadline - perf_counter())
+    evidence.stages = break_down(first, keys, run, deadline)

@@ -1,4 +1,4 @@
-"""Plain tensors in memory: reading them runs no code of the user's."""
+"""Recognises a dataset of plain tensors, whose reading runs no code of the user's."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ def plain_tensors(source: Source) -> tuple[torch.Tensor, ...] | None:
 
 
 def _reads_like(dataset: Any, kind: type) -> bool:
+    """Whether `dataset` is a `kind` that overrides none of the ways in which that is read."""
     return (
         isinstance(dataset, kind)
         and "__getitems__" not in vars(dataset)

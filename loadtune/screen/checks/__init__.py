@@ -1,1 +1,1 @@
-"""From the screen's evidence to hazards."""
+"""Judges what the dataset holds and what reading it showed, and gives a `Verdict`."""

@@ -1,4 +1,4 @@
-"""Hazards that show in what a dataset holds, before anything is read."""
+"""Finds the hazards that show in what a dataset holds, before anything is read."""
 
 import contextlib
 import io
@@ -17,8 +17,8 @@ from loadtune.pipeline.source import Source
 from loadtune.records import units
 from loadtune.records.errors import describe_error
 from loadtune.records.findings import Finding, Hazard, finding
-from loadtune.screen.evidence import Verdict
-from loadtune.screen.sizes import array_bytes, python_bytes
+from loadtune.screen.checks.sizes import array_bytes, python_bytes
+from loadtune.screen.evidence import DatasetCosts, Verdict
 from loadtune.state.copies import one_shot_error
 from loadtune.state.graph import arrays
 from loadtune.state.graph.kinds import is_constant, is_used_up_by_reading
@@ -40,23 +40,26 @@ _QUEUES = (
 
 
 def inspect(source: Source, ignore: tuple[str, ...]) -> Verdict:
+    """Starts a verdict from the objects that the dataset holds. It reads no sample."""
     nodes = Graph.of(source, HELD).nodes
-    verdict = Verdict(python_bytes=python_bytes(nodes))
+    verdict = Verdict(costs=DatasetCosts(python_bytes=python_bytes(nodes)))
     if blocker := why_no_children(source.method):
         verdict.hazards.append(Hazard(blocker, max_workers=0))
-    if source.iterable and (path := _first(nodes, _is_channel)):
-        verdict.refusal = str(one_shot_error(path))
-    elif source.method == "fork" and (path := _first(nodes, _is_connection)):
-        verdict.rule_out_workers(connection_finding(f"{path} is an open connection"))
-    verdict.forkable = fork.can_isolate(source.method) and all(
-        hazard.finding.code in ignore for hazard in verdict.hazards
-    )
+    one_shot = _first_path(nodes, _is_one_shot) if source.iterable else None
+    connection = _first_path(nodes, _is_connection) if source.method == "fork" else None
+    if one_shot:
+        verdict.refusal = str(one_shot_error(one_shot))
+    elif connection:
+        verdict.rule_out_workers(connection_finding(f"{connection} is an open connection"))
+    verdict.forkable = fork.can_isolate(source.method) and not verdict.has_hazard_beyond(ignore)
     if isinstance(source.dataset, torch.utils.data.IterDataPipe) and "not-screened" not in ignore:
-        verdict.stop = finding("not-screened", "A DataPipe shards itself in ways not checked here.")
+        message = "A DataPipe shards itself in ways not checked here."
+        verdict.stop = finding("not-screened", message, cause="datapipe")
     return verdict
 
 
 def no_room_for_copy(source: Source) -> Finding | None:
+    """A finding if a copy of the dataset would take over a third of the free memory."""
     nodes = Graph.of(source, HELD).nodes
     needed = array_bytes(nodes) + python_bytes(nodes)
     if needed <= limits.memory_free() / 3:
@@ -66,8 +69,12 @@ def no_room_for_copy(source: Source) -> Finding | None:
 
 
 def no_room_for_children() -> Finding | None:
-    """A child that has no descriptor to answer through would look like the dataset's crash."""
-    if (free := limits.descriptors_free()) is None or free >= _SCREEN_DESCRIPTORS:
+    """A finding if too few descriptors are free for the screen's children.
+
+    A child that could not answer would look like a crash of the dataset's.
+    """
+    free = limits.descriptors_free()
+    if free is None or free >= _SCREEN_DESCRIPTORS:
         return None
     message = (
         f"The process is nearly out of file descriptors: checking the dataset needs about "
@@ -92,7 +99,10 @@ def connection_finding(seen: str) -> Finding:
 
 
 def handles_held(source: Source) -> frozenset[tuple[str, type]]:
-    """Changes when the dataset gains a handle or a part, so that it needs screening again."""
+    """The path and type of each handle or part that the dataset holds.
+
+    If this changes, the dataset needs screening again.
+    """
     return frozenset(
         (node.path, type(node.item))
         for node in Graph.of(source, HELD).nodes
@@ -102,11 +112,12 @@ def handles_held(source: Source) -> frozenset[tuple[str, type]]:
     )
 
 
-def _first(nodes: list[Node], matches: Callable[[Any], bool]) -> str | None:
+def _first_path(nodes: list[Node], matches: Callable[[object], bool]) -> str | None:
     return next((node.path for node in nodes if matches(node.item)), None)
 
 
-def _is_connection(item: Any) -> bool:
+def _is_connection(item: object) -> bool:
+    """Whether this is a connected socket, or a database that forks must not share."""
     if isinstance(item, socket.socket):
         with contextlib.suppress(OSError):
             item.getpeername()
@@ -120,7 +131,8 @@ def _is_connection(item: Any) -> bool:
     return sqlite is not None and isinstance(item, sqlite.Connection)
 
 
-def _is_channel(item: Any) -> bool:
+def _is_one_shot(item: object) -> bool:
+    """Whether reading takes data out of this for good, as from a pipe or a queue."""
     if isinstance(item, io.IOBase):
         return is_used_up_by_reading(item)
     is_socket = isinstance(item, socket.socket) and _is_connection(item)

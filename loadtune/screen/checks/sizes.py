@@ -1,12 +1,14 @@
-"""Estimates of the memory that a dataset holds, from a walk that does not grow with it."""
+"""Estimates the memory that a dataset holds, from the sample of its objects in a graph."""
 
 import sys
-from typing import Any
 
 import numpy as np
 import torch
 
 from loadtune.state.graph.tables import Node
+
+# Round figure: the Python object of a tensor or an array, without its data.
+_ARRAY_OBJECT_BYTES = 100
 
 
 def python_bytes(nodes: list[Node]) -> int:
@@ -15,7 +17,8 @@ def python_bytes(nodes: list[Node]) -> int:
     for node in nodes:
         if node.weight > 1 and not _is_interned(node.item):
             is_array = isinstance(node.item, torch.Tensor | np.ndarray)
-            total += node.weight * (100 if is_array else sys.getsizeof(node.item, 0))
+            size = _ARRAY_OBJECT_BYTES if is_array else sys.getsizeof(node.item, 0)
+            total += node.weight * size
     return int(total)
 
 
@@ -31,5 +34,5 @@ def array_bytes(nodes: list[Node]) -> int:
     return int(total)
 
 
-def _is_interned(item: Any) -> bool:
-    return item is None or (type(item) in (int, bool) and -5 <= item <= 256)
+def _is_interned(item: object) -> bool:
+    return item is None or type(item) is bool or (type(item) is int and -5 <= item <= 256)

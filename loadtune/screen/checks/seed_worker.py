@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -24,37 +24,43 @@ _OPENING = """def seed_worker(worker_id):
 
 
 def worker_init_code(source: Source) -> str | None:
-    """None if no generator can be named from outside, as with one in a closure."""
+    """Returns the code to paste, or None if no generator can be named, as with one in a closure."""
     nodes = Graph.of(source, HELD).nodes
     by_path = {node.path: node for node in nodes}
-    lines: dict[str, None] = {}
-    for node in (node for node in nodes if is_generator(node.item)):
+    lines = []
+    for node in nodes:
+        if not is_generator(node.item):
+            continue
         owners = (above for above in nodes if is_under(node.path, above.path))
         target = next((owner for owner in owners if _reseeder(owner.item)), node)
         if name := _expression(target.path, by_path):
-            lines[_reseeding(name, target.item)] = None
+            lines.append(_reseeding(name, target.item))
     if not lines:
         return None
     own = ["# Call your present worker_init_fn here too."] if source.worker_init_fn else []
-    return "\n    ".join([_OPENING, *own, *lines])
+    return "\n    ".join([_OPENING, *own, *dict.fromkeys(lines)])
 
 
-def _reseeder(item: Any) -> str | None:
-    is_object = not isinstance(item, type)
-    return next((name for name in _RESEEDERS if is_object and hasattr(type(item), name)), None)
+def _reseeder(item: object) -> str | None:
+    """The name of the method that reseeds this transform, if it has one."""
+    if isinstance(item, type):
+        return None
+    return next((name for name in _RESEEDERS if hasattr(type(item), name)), None)
 
 
-def _reseeding(name: str, item: Any) -> str:
-    """In place, since other objects may hold the same generator."""
+def _reseeding(name: str, item: object) -> str:
+    """Code that reseeds `item` in place, since other objects may hold the same generator."""
     if method := _reseeder(item):
         return f"{name}.{method}{_RESEEDERS[method]}"
     if isinstance(item, np.random.Generator):
         return f"bits = {name}.bit_generator\n    bits.state = type(bits)(seed()).state"
-    return f"{name}.{'manual_seed' if isinstance(item, torch.Generator) else 'seed'}(seed())"
+    if isinstance(item, torch.Generator):
+        return f"{name}.manual_seed(seed())"
+    return f"{name}.seed(seed())"
 
 
 def _expression(path: str, nodes: dict[str, Node]) -> str | None:
-    """The path as code. Names and keys are the user's text, so only attributes and keys pass."""
+    """The path as code, or None. It holds the user's text, so only attributes and keys may pass."""
     try:
         part = ast.parse(path, mode="eval").body
     except (SyntaxError, ValueError):
@@ -66,16 +72,17 @@ def _expression(path: str, nodes: dict[str, Node]) -> str | None:
     if not isinstance(part, ast.Name) or part.id not in nodes or not path.isprintable():
         return None
     root = part.id if part.id == "dataset" else _global_name(nodes[part.id].item)
-    return root and root + path[len(part.id) :]
+    return None if root is None else root + path[len(part.id) :]
 
 
-def _global_name(item: Any) -> str | None:
-    """The script's own name for it, or else that of another of the user's modules."""
-    modules = [(name, m) for name, m in list(sys.modules.items()) if type(m) is type(sys)]
-    for module_name, module in sorted(modules, key=lambda pair: pair[0] != "__main__"):
-        if module_name == "__main__" or is_users_module(module):
-            for name, value in list(vars(module).items()):
-                if value is item and name.isidentifier() and not name.startswith("__"):
-                    inside = f"__import__('sys').modules[{module_name!r}]."
-                    return name if module_name == "__main__" else inside + name
+def _global_name(item: object) -> str | None:
+    """Code that names `item` as a global of the script, or else of a module of the user's."""
+    script_first = sorted(sys.modules.copy().items(), key=lambda pair: pair[0] != "__main__")
+    for module_name, module in script_first:
+        is_script = module_name == "__main__"
+        if type(module) is not ModuleType or not (is_script or is_users_module(module)):
+            continue
+        for name, value in list(vars(module).items()):
+            if value is item and name.isidentifier() and not name.startswith("__"):
+                return name if is_script else f"__import__('sys').modules[{module_name!r}].{name}"
     return None

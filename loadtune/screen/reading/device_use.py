@@ -1,5 +1,6 @@
-"""Tells using a tensor that is not on the CPU from merely being able to reach one."""
+"""Detects operations on tensors that are not on the CPU. Merely holding one does no harm."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from loadtune.state.graph.tables import Node
 _DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "element_size"}
 
 
-def is_on_device(item: Any) -> bool:
+def is_on_device(item: object) -> bool:
     return isinstance(item, torch.Tensor) and not item.is_cpu
 
 
@@ -25,9 +26,15 @@ class DeviceUse(TorchFunctionMode):
 
     seen = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         describes = getattr(func, "__name__", "") in _DESCRIBING
         if not describes and any(map(is_on_device, tensors_in([args, kwargs]))):
             self.seen = True
             raise RuntimeError("a tensor on the GPU was used")
-        return func(*args, **kwargs or {})
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""Reads disposable copies of the dataset, and records what happened. It judges nothing."""
