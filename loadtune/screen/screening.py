@@ -40,8 +40,6 @@ from loadtune.system.process.workers import POLL_SECONDS, OutOfTime
 # A screen that nobody polls ends itself, this long after its deadline.
 _ORPHAN_SECONDS = 1.0
 
-Keys = Sequence[Any]
-
 
 class ScreenOptions(NamedTuple):
     """The user's settings, the findings that they overrule, and what the screen may do."""

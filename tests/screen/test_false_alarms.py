@@ -101,7 +101,7 @@ def test_the_parameters_of_a_transform_that_is_seldom_called_are_no_cache(seed):
     transform = Albumentations()
     transform.steps.set_random_seed(seed)
     verdict = screen(Transformed(transform, length=32))
-    assert not verdict.caches and verdict.notes == []
+    assert not verdict.traits.caches and verdict.notes == []
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -209,10 +209,15 @@ def test_a_read_that_fails_once_is_blamed_on_nobody(where, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["static_checks.Graph", "readings.summarise", "worker_check.generator_digests", "checks.judge"],
+    [
+        "loadtune.screen.checks.static.Graph",
+        "loadtune.screen.readings.summarise",
+        "loadtune.screen.reading.in_workers.generator_digests",
+        "loadtune.screen.checks.common.judge",
+    ],
 )
 def test_an_error_in_the_inspection_is_owned(name, monkeypatch):
-    monkeypatch.setattr(f"loadtune.screen.{name}", None)
+    monkeypatch.setattr(name, None)
     result = tune(Numbers(), num_workers=2, worker_init_fn=abs)
     assert result.config == result.baseline and all(f.severity == "info" for f in result.findings)
     assert "fault in loadtune" in found(result, "not-screened").advice
@@ -228,7 +233,7 @@ def test_an_object_that_cannot_be_inspected_is_passed_over():
     dataset = Reads(lambda index: index if index >= 0 else dataset.gone)
     dataset.gone = weakref.proxy(Noise())
     verdict = screen(dataset)
-    assert verdict.stop is None and verdict.hazards == [] and verdict.startup_seconds
+    assert verdict.stop is None and verdict.hazards == [] and verdict.costs.startup_seconds
 
 
 def test_limits_follow_the_sharing_strategy(monkeypatch):

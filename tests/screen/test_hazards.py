@@ -186,7 +186,7 @@ def test_a_private_generator_that_workers_reseed_is_fine():
 )
 def test_ordinary_randomness_is_no_finding(dataset):
     verdict = screen(dataset)
-    assert verdict.hazards == [] and verdict.startup_seconds > 0
+    assert verdict.hazards == [] and verdict.costs.startup_seconds > 0
 
 
 @pytest.mark.parametrize(
@@ -322,7 +322,7 @@ def test_workers_stop_at_the_batch_count(length, most):
 def test_python_records_limit_the_worker_count(monkeypatch):
     records = [{"path": f"{index:0200}"} for index in range(200_000)]
     dataset = Reads(lambda index: len(records[index]), length=2000, wait=0.01)
-    assert 60e6 < screen(dataset).python_bytes < 150e6
+    assert 60e6 < screen(dataset).costs.python_bytes < 150e6
     monkeypatch.setattr("loadtune.system.limits.memory_free", lambda: 330 * 2**20)
     result = tune(dataset)
     assert "memory-limit" in codes(result) and 1 <= max(counts_tried(result)) <= 3
@@ -339,7 +339,9 @@ def test_python_records_limit_the_worker_count(monkeypatch):
 def test_what_would_not_fit_is_skipped_with_the_flag(monkeypatch, limit, value, code, flag):
     monkeypatch.setattr(f"loadtune.system.limits.{limit}", lambda: value)
     # Reused buffers would need neither.
-    monkeypatch.setattr("loadtune.probe.screening._gains", lambda *_: None)
+    monkeypatch.setattr(
+        "loadtune.probe.trials.environment.ProbeEnvironment.worker_gains", lambda *_: None
+    )
     result = tune(Reads(lambda index: torch.ones(2**16), wait=0.02, length=2000))
     assert flag in found(result, code).advice
     assert 1 <= max(counts_tried(result)) <= 4 and "not tried" in flat(result)
@@ -484,7 +486,7 @@ def test_exotic_samples_pass_the_screen():
         }
 
     verdict = screen(Reads(read), collate_fn=len)
-    assert verdict.refusal is None and verdict.hazards == [] and verdict.startup_seconds
+    assert verdict.refusal is None and verdict.hazards == [] and verdict.costs.startup_seconds
 
 
 @pytest.mark.fork

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from loadtune.pipeline.source import Source
 from loadtune.screen.epoch_counter import EpochCounter
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.evidence import DatasetTraits, Verdict
 from tests.helpers import flat, found, tune
 from tests.samples import Stream, Yields
 
@@ -28,9 +28,12 @@ def in_batches():
     return (index for start in share(range(0, 48, 4)) for index in range(start, start + 4))
 
 
-def counter(dataset, seconds=60, **verdict):
+def counter(dataset, seconds=60, **traits):
     return EpochCounter(
-        Source.of(DataLoader(dataset, 4)), Verdict(forkable=True, **verdict), 0, seconds
+        Source.of(DataLoader(dataset, 4)),
+        Verdict(forkable=True, traits=DatasetTraits(**traits)),
+        0,
+        seconds,
     )
 
 

@@ -28,8 +28,6 @@ from loadtune.system import limits
 from loadtune.system.process import fork
 from loadtune.system.process.start_methods import why_no_children
 
-# For its pipes, and for two workers with their queues.
-_SCREEN_DESCRIPTORS = 32
 _QUEUES = (
     queue.Queue,
     queue.SimpleQueue,
@@ -73,14 +71,16 @@ def no_room_for_children() -> Finding | None:
 
     A child that could not answer would look like a crash of the dataset's.
     """
+    # The forked copy, and its two workers.
+    needed = limits.descriptors_needed(workers=3)
     free = limits.descriptors_free()
-    if free is None or free >= _SCREEN_DESCRIPTORS:
+    if free is None or free >= needed:
         return None
     message = (
         f"The process is nearly out of file descriptors: checking the dataset needs about "
-        f"{_SCREEN_DESCRIPTORS}, and {free} are free."
+        f"{needed}, and {free} are free."
     )
-    return finding("descriptor-limit", message, needed=_SCREEN_DESCRIPTORS, free=free)
+    return finding("descriptor-limit", message, needed=needed, free=free)
 
 
 def unsendable_keys(keys: Sequence[Any]) -> Finding | None:
