@@ -15,13 +15,14 @@ STOCK_KEYWORDS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_wo
 
 Part = Literal["reading", "making", "queue", "pinning", "device", "step"]
 COMPILE_MODES = ("cudagraphs", "reduce-overhead")
-# The user's word that the dataset and its files do not change during the job.
+# The word in `allow` by which the user promises that the dataset and its files do not change.
 UNCHANGING = "sample_cache"
 
 
 class About(NamedTuple):
-    """What any layer may know of a `Config` field. What the field does is in `levers`."""
+    """The traits of a `Config` field that any layer may know. What it does is in `levers`."""
 
+    # Its name in reports.
     word: str
     acts_on: Part
     # Whether it can be had with torch's own loader.
@@ -34,17 +35,19 @@ class About(NamedTuple):
     in_workers: bool = False
 
 
-# Those that ask most of the user and the machine come first.
+# Those that ask most of the user and the machine come first, which `footprint` relies on.
 ABOUT = {
     "compile": About("compiled", "step", is_stock=True),
-    "compile_mode": About("CUDA graphs", "step", True, ("cuda_graphs",)),
-    "channels_last": About("channels last", "step", True, ("channels_last",)),
+    "compile_mode": About("CUDA graphs", "step", is_stock=True, allowed_by=("cuda_graphs",)),
+    "channels_last": About("channels last", "step", is_stock=True, allowed_by=("channels_last",)),
     "sample_cache": About("cached", "making", allowed_by=(UNCHANGING,)),
     "resident": About("resident", "reading", allowed_by=(UNCHANGING,), needs="CUDA device"),
     "num_workers": About("worker", "reading", is_stock=True),
     "threads": About("thread", "reading", allowed_by=("threads",)),
     "prefetch_factor": About("prefetch", "queue", is_stock=True),
-    "persistent_workers": About("persistent", "queue", True, ("persistent_workers", UNCHANGING)),
+    "persistent_workers": About(
+        "persistent", "queue", is_stock=True, allowed_by=("persistent_workers", UNCHANGING)
+    ),
     "pin_memory": About("pinned", "pinning", is_stock=True),
     "device_prefetch": About("device prefetch", "device", needs="CUDA device"),
     "finish_on_device": About("as bytes", "making", needs="device"),
@@ -82,14 +85,17 @@ class Config:
     fast_kernels: bool = False
 
     def __post_init__(self) -> None:
-        tidy: dict[str, Any] = {n: whole_number(n, getattr(self, n), least=0) for n in _COUNTS}
+        tidy: dict[str, object] = {
+            name: whole_number(name, getattr(self, name), least=0) for name in _COUNTS
+        }
         tidy["prefetch_factor"] = DEFAULT_PREFETCH
         if self.prefetch_factor is not None:
             tidy["prefetch_factor"] = whole_number("prefetch_factor", self.prefetch_factor, least=1)
         if self.num_workers and self.threads:
             raise LoadtuneError("Config takes num_workers or threads, not both. Set one to 0.")
         for name in _SWITCHES:
-            if (value := getattr(self, name)) not in (True, False):
+            value = getattr(self, name)
+            if value not in (True, False):
                 raise LoadtuneError(f"{name} must be True or False, not {value!r}.")
             tidy[name] = bool(value)
         if self.compile_mode is not None and self.compile_mode not in COMPILE_MODES:
@@ -100,10 +106,11 @@ class Config:
             tidy.update({name: getattr(Config, name) for name in IN_WORKERS})
         if not self.compile:
             tidy.update(compile_mode=None)
+        # The class is frozen, so its fields cannot be assigned to.
         vars(self).update(tidy)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that was pickled before a field was added gets that field's default."""
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Gives the default to any field that was added after the config was pickled."""
         vars(self).update(vars(Config()) | state)
 
 
@@ -116,12 +123,13 @@ _MAKING = [name for name, about in ABOUT.items() if about.acts_on == "making"]
 _NUMBERED = ("num_workers", "threads", "prefetch_factor")
 
 
-def whole_number(name: str, value: Any, *, least: int) -> int:
+def whole_number(name: str, value: object, *, least: int) -> int:
+    """Checks the argument `name`, which may be any kind of integer, and returns it as an `int`."""
     if type(value) is int and value >= least:
         return value
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        of = " of bytes" if name.endswith("_cache") else ""
-        raise LoadtuneError(f"{name} must be a whole number{of}, {least} or more, not {value!r}.")
+        unit = " of bytes" if name.endswith("_cache") else ""
+        raise LoadtuneError(f"{name} must be a whole number{unit}, {least} or more, not {value!r}.")
     return int(value)
 
 
@@ -131,6 +139,7 @@ def stock_part(config: Config) -> Config:
 
 
 def is_stock(config: Config) -> bool:
+    """Whether torch's own loader can run `config`."""
     return not any(getattr(config, name) for name in _OURS_OFF)
 
 
@@ -145,6 +154,7 @@ def needs_device(config: Config) -> bool:
 
 
 def without(config: Config, names: Iterable[str]) -> Config:
+    """`config` with these fields at their defaults."""
     return replace(config, **{name: getattr(Config, name) for name in names})
 
 
@@ -155,7 +165,7 @@ def is_rewired(config: Config) -> bool:
 
 def in_workers(config: Config) -> dict[str, Any]:
     """The levers that are on beneath the user's code, with their values."""
-    return {name: value for name in IN_WORKERS if (value := getattr(config, name))}
+    return {name: getattr(config, name) for name in IN_WORKERS if getattr(config, name)}
 
 
 def sends_as_torch(config: Config) -> bool:
@@ -164,11 +174,12 @@ def sends_as_torch(config: Config) -> bool:
 
 
 def sort_of(config: Config) -> tuple[str | None, bool]:
-    """Trials of one sort say little about another."""
+    """The key of the configs that read and make batches alike. Trials tell of their own only."""
     return kind_of(config), is_rewired(config)
 
 
 def is_allowed(name: str, allow: Iterable[str]) -> bool:
+    """Whether loadtune may choose the field `name`, given the user's `allow`."""
     words = ABOUT[name].allowed_by
     return not words or any(word in words for word in allow)
 
@@ -194,8 +205,8 @@ def batches_in_flight(config: Config) -> int:
 
 def footprint(config: Config) -> tuple[int, ...]:
     """Orders settings from the fewest workers and least memory to the most."""
-    values = vars(config)
-    return tuple((values[name] or 0) if name in _NUMBERED else bool(values[name]) for name in ABOUT)
+    values = ((name, getattr(config, name)) for name in ABOUT)
+    return tuple((value or 0) if name in _NUMBERED else bool(value) for name, value in values)
 
 
 def loader_kwargs(config: Config) -> dict[str, Any]:

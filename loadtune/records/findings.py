@@ -131,6 +131,7 @@ class Hazard:
     is_stock_only: bool = False
 
     def covers(self, config: Config) -> bool:
+        """Whether it rules `config` out."""
         if self.is_stock_only and not is_stock(config):
             return False
         return (

@@ -14,12 +14,13 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Unusable(Exception):
-    """Says why a state cannot be carried on from."""
+    """A saved state cannot be resumed from. The message says why."""
 
 
 class SavedMoment(TypedDict):
-    """What decides an order. Generators are text, which no `map_location` moves to a GPU."""
+    """The state of the samplers, which decides the order of an epoch."""
 
+    # As text, which no `map_location` moves to a GPU.
     generators: dict[str, str]
     epochs: dict[str, int]
     # From the samplers' own `state_dict`.
@@ -27,19 +28,19 @@ class SavedMoment(TypedDict):
 
 
 class Seeding(TypedDict):
-    """A pass began with this `fingerprint` of a global generator: the loop's, or worker 0's."""
+    """The `fingerprint` of a global generator, the loop's or worker 0's, as a pass began."""
 
     generator: Annotated[int, msgspec.Meta(ge=0, le=2)]
     fingerprint: int
     in_worker: bool
-    # Of the first pass that did.
+    # Of the first pass that began with this fingerprint.
     seed: int
     number: Count
     is_repeated: bool
 
 
 class SavedEnding(TypedDict):
-    """The pass that the loop had not left. If none of it is left, coming back gives no batch."""
+    """The pass that the loop was still in. If no batch of it is left, resuming it gives none."""
 
     # The samplers' epochs in that pass, and whether the loop is known to set them.
     epochs: dict[str, int]
@@ -72,24 +73,24 @@ class SavedOrder(TypedDict):
 
 
 class SavedDraw(TypedDict):
-    """From this batch on, a stream drew from this `state` of a global generator."""
+    """The `state` of a global generator that an iterable dataset drew from, from `batch` on."""
 
     batch: int
     generator: str
     state: str
-    # Whether the stream had it to itself.
+    # Whether the dataset had that generator to itself.
     is_branch: bool
 
 
 class SavedStart(TypedDict):
-    """A stream's own state and its own generators, before `iter` was called on it."""
+    """An iterable dataset's own state and generators, before `iter` was called on it."""
 
     state: Any
     generators: dict[str, str]
 
 
 class SavedCheck(TypedDict):
-    """Its iterator's state and the generators before a batch, and the `digests` of that batch."""
+    """An iterator's state and the generators before a batch, with the `digests` of that batch."""
 
     iterator: Any
     generators: dict[str, str]
@@ -97,7 +98,7 @@ class SavedCheck(TypedDict):
 
 
 class SavedWorker(TypedDict):
-    """One worker's copy of a stream, which has given `batches`."""
+    """One worker's copy of an iterable dataset, which has given `batches`."""
 
     batches: Count
     has_ended: bool
@@ -135,10 +136,11 @@ class SavedStream(TypedDict):
 
 
 class State(TypedDict):
-    """`data` describes what it was saved from. `tuning` is the JSON of a `Learnt`."""
+    """A loader's whole state."""
 
     format: str
     format_version: int
+    # Describes the dataset and the loader that it was saved from.
     data: dict[str, int | str | None]
     rank: Count
     # What the generators were seeded with, which tells whether another rank would draw the same.
@@ -152,15 +154,20 @@ class State(TypedDict):
     stream: SavedStream | None
     ending: SavedEnding | None
     seedings: list[Seeding]
+    # The JSON of a `TuningState`.
     tuning: str | None
 
 
 def unsaved(reason: str) -> dict[str, Any]:
+    """What `state_dict()` gives when saving has failed."""
     return {"format": FORMAT, "format_version": FORMAT_VERSION, "unsaved": reason}
 
 
-def read_state(state: Any) -> State | None:
-    """None for an empty one, which is what a framework has of a loader that had no state."""
+def read_state(state: object) -> State | None:
+    """Checks a saved state, and brings it to the current format.
+
+    Returns None for an empty one, which is what a framework saves for a loader with no state.
+    """
     if state is not None and not isinstance(state, Mapping):
         raise LoadtuneError(
             f"load_state_dict takes what state_dict() returned, not a {type(state).__name__}. "
@@ -186,15 +193,18 @@ def read_state(state: Any) -> State | None:
 
 def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
     state: dict[str, Any] = {**old, "ending": None, "seedings": []}
-    if (order := old["order"]) is not None:
+    order = old["order"]
+    if order is not None:
         state["order"] = {**order, "repeats": [], "salts": [order["number"]] * 3}
-    if (stream := old["stream"]) is not None and stream["marks"] is not None:
-        state["stream"] = {**stream, "marks": list(map(_worker_from_format_1, stream["marks"]))}
+    iterable = old["stream"]
+    if iterable is not None and iterable["marks"] is not None:
+        marks = [_worker_from_format_1(mark) for mark in iterable["marks"]]
+        state["stream"] = {**iterable, "marks": marks}
     return state
 
 
 def _worker_from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
-    """It counted only the batches since its state, which then stands for a first one."""
+    # Format 1 counted only the batches since the worker's state, so that state counts as one.
     at = 0 if old["state"] is None else 1
     own = {"state": old["state"], "at": at, "batches": at + old["since"]}
     return {**unread_worker(), **own, "has_ended": old["has_ended"]}

@@ -1,4 +1,4 @@
-"""Each decision and its reason, at DEBUG. loadtune adds no handler but for `--verbose`."""
+"""The logger, which gets each decision and its reason at DEBUG. `--verbose` adds a handler."""
 
 import logging
 

@@ -4,7 +4,6 @@ import difflib
 import math
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
 
 from loadtune.records.config import ABOUT, whole_number
 from loadtune.records.errors import LoadtuneError
@@ -14,9 +13,8 @@ LEVERS = sorted({word for about in ABOUT.values() for word in about.allowed_by})
 
 
 def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
-    if allow is None:
-        return ()
-    names = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+    """Checks `allow`, and returns its words in order, each once."""
+    names = _as_list(allow)
     for name in names:
         if name not in LEVERS:
             raise LoadtuneError(f"allow takes any of {', '.join(map(repr, LEVERS))}, not {name!r}.")
@@ -24,15 +22,24 @@ def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 def ignored_codes(ignore: str | Iterable[str] | None) -> tuple[str, ...]:
-    is_many = isinstance(ignore, Iterable) and not isinstance(ignore, str)
-    codes: list[Any] = [] if ignore is None else list(ignore) if is_many else [ignore]
+    """Checks `ignore`, and returns its codes in order, each once."""
+    codes = _as_list(ignore)
     for code in codes:
         if not isinstance(code, str) or code not in KINDS:
             (nearest,) = difflib.get_close_matches(str(code), KINDS, n=1, cutoff=0)
             raise LoadtuneError(
                 f"ignore takes findings' codes, and {code!r} is none. Did you mean {nearest!r}?"
             )
-    return tuple(sorted(set(codes)))
+    return tuple(sorted(code for code in KINDS if code in codes))
+
+
+def _as_list(argument: object) -> list[object]:
+    """The items of an argument that takes None, one item or several."""
+    if argument is None:
+        return []
+    if isinstance(argument, Iterable) and not isinstance(argument, str):
+        return list(argument)
+    return [argument]
 
 
 def job_length(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:
@@ -44,20 +51,20 @@ def job_length(epochs: int | None, steps: int | None) -> tuple[int | None, int |
     )
 
 
-def cache_limit(max_cache: Any) -> int | None:
+def cache_limit(max_cache: object) -> int | None:
     return None if max_cache is None else whole_number("max_cache", max_cache, least=0)
 
 
-def worker_limit(max_workers: Any) -> int | None:
+def worker_limit(max_workers: object) -> int | None:
     return None if max_workers is None else whole_number("max_workers", max_workers, least=0)
 
 
-def check_budget(budget: Any) -> float:
+def check_budget(budget: object) -> float:
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
         raise LoadtuneError(f"budget must be a number of seconds above 0, not {budget!r}.")
     return float(budget)
 
 
-def check_switch(name: str, value: Any) -> None:
+def check_switch(name: str, value: object) -> None:
     if value is not None and not isinstance(value, bool):
         raise LoadtuneError(f"{name} must be True, False or None, not {value!r}.")

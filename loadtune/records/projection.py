@@ -1,4 +1,4 @@
-"""From the cost of a batch to an epoch and a job: for predictions, trials and comparisons."""
+"""Projects the costs of a batch to an epoch and a job, for predictions, trials and comparisons."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from loadtune.records.record import Compilation, Costs, Layout, Trial, Work
 # Near the knee, where supply just meets demand, each side sometimes waits for the other. With this
 # power an exact tie costs 6%.
 _KNEE = 12
-# What that costs one reader among a few; it falls with the root of their number.
+# What queueing for a nearly full resource costs a reader. It falls with the root of their number.
 _QUEUEING = 0.3
 
 
@@ -29,8 +29,9 @@ class BatchCosts(NamedTuple):
     copy: float = 0.0
     send: float = 0.0
     receive: float = 0.0
-    # The pace at which the storage is full.
+    # The least time between two batches that the storage allows.
     storage: float = 0.0
+    # The share of batches that are far slower than the rest, and what one of those takes.
     slow_share: float = 0.0
     slow_seconds: float = 0.0
     readers: int = 0
@@ -53,7 +54,7 @@ class BatchCosts(NamedTuple):
     hit_wait: float = 0.0
 
     def later(self, hits: float | None = None) -> "BatchCosts":
-        """As they are after the first epoch."""
+        """The costs after the first epoch, when the cache has this share of the samples."""
         hits = self.hits if hits is None else hits
         return self._replace(
             cpu=hits * self.hit_cpu + (1 - hits) * self.cpu,
@@ -69,7 +70,10 @@ class BatchCosts(NamedTuple):
 
 
 class EpochTiming(NamedTuple):
-    """An epoch is `startup + busy` seconds. `latency` is the wait for the first batch."""
+    """The times of an epoch, which takes `startup + busy` seconds.
+
+    `latency` is the wait for the first batch, and `steady` the time for each later one.
+    """
 
     startup: float
     latency: float
@@ -78,7 +82,7 @@ class EpochTiming(NamedTuple):
 
 
 class Rounds(NamedTuple):
-    """`workers` make their batches side by side, so those arrive a round at a time."""
+    """The times of the rounds in which batches arrive, since `workers` make them side by side."""
 
     workers: int
     # Seconds for the first round, for a later one, and for one batch with no other beside it.
@@ -89,17 +93,17 @@ class Rounds(NamedTuple):
     loop: float
 
     def seconds(self, batches: int) -> float:
-        """From the workers' start until the loop has finished with `batches`."""
+        """The time from the workers' start until the loop has finished with `batches`."""
         rounds = math.ceil(batches / self.workers)
-        fed = self.first + batches * self.loop
+        if_never_starved = self.first + batches * self.loop
         if rounds < 2:
-            return fed
+            return if_never_starved
         last = batches - (rounds - 1) * self.workers
         before_last = self.first + (rounds - 2) * self.later
         # A short last round has the cores and the storage to itself.
         last_round = max(min(self.alone, self.later), self.later * last / self.workers)
         ending = max(last_round, self.workers * self.loop) + last * self.loop
-        return max(fed, before_last + ending)
+        return max(if_never_starved, before_last + ending)
 
 
 def scored(trial: Trial, work: Work, first: float, later: float, setup: float = 0.0) -> Trial:
@@ -111,14 +115,15 @@ def scored(trial: Trial, work: Work, first: float, later: float, setup: float = 
 
 
 def epoch_seconds(parts: BatchCosts, work: Work, cores: float) -> tuple[float, float]:
-    """Of the first epoch, and of a later one."""
+    """The time of the first epoch, and of a later one."""
     first = shape_of(parts, work, cores)
     later = shape_of(parts.later(), work, cores) if parts.hits else first
     busy = later.busy
     if parts.overlaps:
         # Readers run no more than one epoch ahead.
         busy = min(busy, max(work.batches * later.steady, later.latency))
-    return first.startup + first.busy, busy if parts.persists else first.startup + busy
+    later_startup = 0.0 if parts.persists else first.startup
+    return first.startup + first.busy, later_startup + busy
 
 
 def job_seconds(parts: BatchCosts, work: Work, cores: float) -> float:
@@ -126,6 +131,8 @@ def job_seconds(parts: BatchCosts, work: Work, cores: float) -> float:
 
 
 def shape_of(parts: BatchCosts, work: Work, cores: float) -> EpochTiming:
+    """Predicts one epoch, whose pace is set by the slowest of the loop, the readers, the cores and
+    the storage."""
     batches = work.batches
     cpu = parts.cpu + parts.send
     count = parts.readers
@@ -151,15 +158,18 @@ def shape_of(parts: BatchCosts, work: Work, cores: float) -> EpochTiming:
 
 
 def _with_queueing(free: float, full: float, most: float) -> float:
-    """The pace of readers that turn between two resources, one of them nearly `full`. Where their
-    `free` pace would just fill it, they queue for it at one moment and leave it idle the next."""
+    """The pace of readers that turn between two resources, one of them nearly `full`.
+
+    Where their `free` pace would just fill it, they queue for it at one moment and leave it idle
+    the next.
+    """
     slower = max(free, full)
     faster = min(free, full)
     return slower * (1 + max(0.0, most) * (faster / slower) ** 4)
 
 
 def _with_stalls(parts: BatchCosts, loop: float) -> float:
-    """A slow batch stops the loop once the batches queued behind it are all made."""
+    """The pace with slow batches, each of which stops the loop once the queue has run dry."""
     share = parts.slow_share
     seconds = parts.slow_seconds
     depth = parts.in_flight
@@ -181,6 +191,7 @@ class Step(NamedTuple):
     def under(
         cls, config: Config, costs: Costs, compilation: Compilation | None, layout: Layout | None
     ) -> "Step":
+        """The step as it is with the layout and the compilation that `config` asks for."""
         step = cls(costs.step, costs.step_busy)
         if config.channels_last and layout:
             step = cls(layout.step, layout.busy, layout.seconds)
@@ -191,8 +202,11 @@ class Step(NamedTuple):
 
 
 def with_gpu_time(trial: Trial, work: Work, costs: Costs, alone: Step, sent: float = 1.0) -> Trial:
-    """Within a step the device is busy or waits for launches. Outside one, and outside the copy of
-    a batch, it waits for data. A trial with no step time of its own gets that of the step alone."""
+    """`trial` with the shares of its job in which the GPU is busy, and waits for data or launches.
+
+    Within a step the device is busy or waits for launches. Outside one, and outside the copy of a
+    batch, it waits for data. A trial with no step time of its own gets that of the step `alone`.
+    """
     job = trial.job_seconds
     step, busy, setup = alone
     if job is None or step is None or not work.on_cuda:

@@ -1,4 +1,4 @@
-"""What a run measured. `None` always means "not measured"."""
+"""The record of a result, and its parts. `None` always means "not measured"."""
 
 import math
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ _NO_KERNEL_SECONDS = 2e-5
 
 
 def is_launch_bound(step: float, busy: float | None) -> bool:
+    """Whether the GPU, `busy` for that much of a `step`, mostly waits for the host's launches."""
     return busy is not None and _NO_KERNEL_SECONDS < busy < _LAUNCH_BOUND * step
 
 
@@ -106,7 +107,7 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One run of one configuration. The `*_seconds` from `steady` on are per batch.
+    """One run of one configuration. The `*_seconds` from `steady_seconds` on are per batch.
 
     In the "sample" phase only samples were read, so its job's figures are predictions.
     """
@@ -177,8 +178,10 @@ class Costs:
 
     @property
     def pinned_copy(self) -> float:
-        """As measured, or else a cautious guess."""
-        return (self.copy or 0.0) / 2 if self.copy_pinned is None else self.copy_pinned
+        """The time to copy a pinned batch to the device: as measured, or else a cautious guess."""
+        if self.copy_pinned is not None:
+            return self.copy_pinned
+        return (self.copy or 0.0) / 2
 
     @property
     def is_launch_bound(self) -> bool:
@@ -206,6 +209,7 @@ class Compilation:
 
     @property
     def break_even_steps(self) -> int | None:
+        """The steps after which compiling has paid for itself. None if it never does."""
         saved = self.eager_step - self.compiled_step
         return math.ceil(self.seconds / saved) if saved > 1e-12 else None
 
@@ -223,15 +227,16 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Lessons:
-    """Where a dataset's transforms can be cut. Each is named by its steps."""
+    """Where a dataset's transforms can be cut. A transform's key is the names of its steps."""
 
-    # The first step that cannot be kept; and the first that a table of bytes can stand for.
+    # The first step whose output cannot be cached.
     cuts: dict[str, Count] = field(default_factory=dict)
+    # The first of the last steps, which a lookup table can replace.
     tails: dict[str, Count] = field(default_factory=dict)
-    # Those whose output the dataset works on.
+    # The transforms whose output the dataset goes on to work on.
     opaque: tuple[str, ...] = ()
     keeps_state: bool = False
-    # Digests of the turns in the dataset's code that gave the same twice. Ranks may differ.
+    # Digests of the branches of the dataset's code that gave the same twice. Ranks may differ.
     turns: tuple[Count, ...] = field(default=(), compare=False)
 
 
@@ -255,14 +260,15 @@ class Savings:
     cause: str = ""
     # The file, line and text of the user's code that is at fault, or else of its `__getitem__`.
     place: str = ""
-    # The steps that a table stands for, or None; the table's own time on the host; and the share
-    # of a batch's bytes that is still sent.
+    # The time of the last steps, if a lookup table can replace them.
     tail: Amount | None = None
+    # The table's own time on the host.
     finishing: Amount = 0.0
+    # The share of a batch's bytes that is then still sent.
     byte_share: Amount = 1.0
     why_not_finished: str | None = None
     lessons: Lessons = field(default_factory=Lessons)
-    # Of what is kept of the first samples.
+    # A digest of what is cached of the first samples.
     fingerprint: str = ""
 
 
@@ -281,6 +287,7 @@ class WorkerGains:
     hit_saves: Amount = 0.0
 
     def share(self, seconds: float) -> float:
+        """`seconds` as a share of a sample's time."""
         return seconds / self.plain if self.plain else 0.0
 
 
@@ -302,7 +309,7 @@ class Skip:
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """A move by the live loader."""
+    """A change of settings by the live loader."""
 
     seconds: Amount
     batch: Count

@@ -22,13 +22,13 @@ class LoaderTime:
     called_from: str | None = None
     # Who takes its settings: torch, a `transformers` Trainer, or loadtune's own loader.
     maker: Literal["torch", "trainer", "loadtune"] = "torch"
-    # Then the loop may not have waited for as long as that thread did.
+    # Whether another thread reads it. The loop may then have waited less than that thread did.
     in_thread: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slice:
-    """A stretch of the run, in seconds. Each begins where the last one ended."""
+    """A stretch of the run's timeline, in seconds. Each begins where the last one ended."""
 
     seconds: Amount
     # For each loader.
@@ -41,7 +41,7 @@ class Slice:
 
 @dataclass(frozen=True, kw_only=True)
 class RankTime:
-    """What one rank tells the others. `change` is its advice with the most to win."""
+    """One rank's times, as it sends them to rank 0. `change` is its advice that gains most."""
 
     rank: Count
     host: str
@@ -53,7 +53,7 @@ class RankTime:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Start-up, each loader's waiting and steps, and the rest add up to `seconds`."""
+    """A script's wall time. Start-up, the loaders' waits and steps, and the rest add up to it."""
 
     script: str
     ending: Ending

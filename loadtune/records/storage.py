@@ -31,14 +31,18 @@ def to_dict(record: Record) -> dict[str, Any]:
 
 
 def to_json(saved: Record | Saved) -> str:
-    records, run = ([saved], None) if isinstance(saved, Record) else saved
-    documents = list(map(to_dict, records))
-    whole = _HEADER | {"run": msgspec.to_builtins(run), "loaders": documents}
-    document = documents[0] if run is None and len(documents) == 1 else whole
+    if isinstance(saved, Record):
+        saved = Saved([saved])
+    documents = [to_dict(record) for record in saved.records]
+    if saved.run is None and len(documents) == 1:
+        document = documents[0]
+    else:
+        document = _HEADER | {"run": msgspec.to_builtins(saved.run), "loaders": documents}
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
 def read(path: PathLike) -> Saved:
+    """Reads a result or a run of any format so far. Raises LoadtuneError for any other file."""
     try:
         with open(path, "rb") as file:
             document = _parse(file.read(MAX_BYTES + 1))
@@ -69,19 +73,14 @@ def read_record(path: PathLike) -> Record:
 
 
 def write_text(path: PathLike, text: str | None) -> None:
-    """Readers see the old file or the new one, never a part. None only tries whether it could."""
+    """Replaces a file in one step, so that no reader sees a part of it.
+
+    With None for `text`, it only checks that the file could be written.
+    """
     target = Path(os.path.realpath(path))
     draft = target.parent / f".loadtune-{uuid.uuid4().hex}.tmp"
     try:
-        if target.is_dir():
-            raise OSError("it is a folder; name a file")
-        if not target.parent.is_dir():
-            raise OSError(f"the folder {target.parent} does not exist")
-        # Renaming over a read-only file would succeed, and root passes os.access.
-        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
-            raise OSError("the file is read-only")
-        if target.exists() and not target.is_file():
-            raise OSError("it is not a regular file")
+        _check_replaceable(target)
         try:
             with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
                 if target.exists():
@@ -97,8 +96,22 @@ def write_text(path: PathLike, text: str | None) -> None:
         raise LoadtuneError(f"Cannot write {os.fspath(path)}: {reason}.") from error
 
 
+def _check_replaceable(target: Path) -> None:
+    if target.is_dir():
+        raise OSError("it is a folder; name a file")
+    if not target.parent.is_dir():
+        raise OSError(f"the folder {target.parent} does not exist")
+    if not target.exists():
+        return
+    # Renaming over a read-only file would succeed, and root passes os.access.
+    if not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+        raise OSError("the file is read-only")
+    if not target.is_file():
+        raise OSError("it is not a regular file")
+
+
 def _from_format_1(record: Record) -> Record:
-    """Its `gpu_idle` saw only the wait for data, never the gaps between kernels."""
+    """Moves `gpu_idle` to `gpu_data_wait`: format 1 never saw the gaps between kernels."""
     trials = (replace(t, gpu_data_wait=t.gpu_idle, gpu_idle=None) for t in record.trials)
     return replace(record, trials=tuple(trials))
 
@@ -127,7 +140,7 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
 
 
-def _check_header(document: Any) -> None:
+def _check_header(document: object) -> None:
     if not isinstance(document, dict) or "format_version" not in document:
         raise LoadtuneError("it is not a loadtune result (it has no format_version)")
     version = document["format_version"]

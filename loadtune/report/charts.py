@@ -17,11 +17,16 @@ LEFT = 54
 RIGHT = 344
 TOP = 14
 BOTTOM = 180
+# The style, name and field of `Trial` for each part of GPU time.
 GPU_PARTS = (
     ("best", "busy", "gpu_busy"),
     ("two", "waiting for data", "gpu_data_wait"),
     ("three", "waiting for launches", "gpu_launch_wait"),
 )
+
+Scale = Callable[[float], float]
+# The coordinate and the label of each.
+Ticks = list[tuple[float, str]]
 
 
 class Dot(NamedTuple):
@@ -60,10 +65,11 @@ class Chart:
     title: str
     caption: str
     x_name: str
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    x_ticks: Ticks
+    y_ticks: Ticks
     lines: list[Line] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
+    # The style and name of each entry in the legend.
     key: list[tuple[str, str]] = field(default_factory=list)
     bars: list[Bar] = field(default_factory=list)
     width: int = WIDTH
@@ -73,40 +79,40 @@ class Chart:
         return self.width - (WIDTH - RIGHT)
 
 
-Scale = Callable[[float], float]
-
-
 def scale(low: float, high: float, start: float, end: float) -> Scale:
+    """Maps values from `low` to `high` to coordinates from `start` to `end`."""
     return lambda value: round(start + (value - low) / ((high - low) or 1) * (end - start), 1)
 
 
 def round_ticks(top: float, *, whole: bool = False) -> list[float]:
-    """From 0 to `top` or just past it, in steps of 1, 2 or 5 times a power of ten."""
+    """Ticks from 0 to `top` or just past it, in steps of 1, 2 or 5 times a power of ten."""
     top = max(top, 1e-9)
     power = 10 ** math.floor(math.log10(top / 4))
     step = next(power * factor for factor in (1, 2, 5, 10) if top / (power * factor) <= 4)
-    step = max(step, 1) if whole else step
-    return [step * place for place in range(math.ceil(top / step - 1e-9) + 1)]
+    if whole:
+        step = max(step, 1)
+    return [step * number for number in range(math.ceil(top / step - 1e-9) + 1)]
 
 
 def _axis(
     top: float, show: Callable[[float], str], *, up: bool, whole: bool = False
-) -> tuple[Scale, list[tuple[float, str]]]:
+) -> tuple[Scale, Ticks]:
     ticks = round_ticks(top, whole=whole)
-    place = scale(0, ticks[-1], *((BOTTOM, TOP) if up else (LEFT, RIGHT)))
-    return place, [(place(tick), show(tick) if tick else "0") for tick in ticks]
+    position = scale(0, ticks[-1], BOTTOM, TOP) if up else scale(0, ticks[-1], LEFT, RIGHT)
+    return position, [(position(tick), show(tick) if tick else "0") for tick in ticks]
 
 
-def share_axis() -> tuple[Scale, list[tuple[float, str]]]:
+def share_axis() -> tuple[Scale, Ticks]:
     y = scale(0, 1, BOTTOM, TOP)
     return y, [(y(share), units.percent(share)) for share in (0, 0.25, 0.5, 0.75, 1)]
 
 
-def _count_axis(counts: Sequence[int]) -> tuple[Scale, list[tuple[float, str]]]:
-    """The counts that were tried, evenly spaced."""
-    places = {count: place for place, count in enumerate(sorted(set(counts)))}
-    x = scale(-0.4, len(places) - 0.6, LEFT, RIGHT)
-    return lambda count: x(places[int(count)]), [(x(p), str(c)) for c, p in places.items()]
+def _count_axis(counts: Sequence[int]) -> tuple[Scale, Ticks]:
+    """An axis on which the counts that were tried are evenly spaced."""
+    tried = sorted(set(counts))
+    x = scale(-0.4, len(tried) - 0.6, LEFT, RIGHT)
+    ticks = [(x(index), str(count)) for index, count in enumerate(tried)]
+    return lambda count: x(tried.index(int(count))), ticks
 
 
 def job_chart(record: Record) -> Chart | None:
@@ -123,15 +129,15 @@ def job_chart(record: Record) -> Chart | None:
     chart.key += [("best", "chosen"), ("one", "other settings")]
     for row in rows:
         title = f"{label(row.config)}: {units.seconds(row.job)}"
-        style = "best" if "*" in row.mark else "one"
-        place = x(readers(row.config))
+        style = "best" if row.is_chosen else "one"
+        across = x(readers(row.config))
+        level = y(row.job or 0)
         low = y(min(row.times))
         high = y(max(row.times))
-        chart.dots.append(Dot(place, y(row.job or 0), low, high, style, title, row.predicted))
-        if row.config == Config(
-            num_workers=row.config.num_workers, pin_memory=row.config.pin_memory
-        ):
-            plain.points.append(chart.dots[-1][:2])
+        chart.dots.append(Dot(across, level, low, high, style, title, row.predicted))
+        only_workers = Config(num_workers=row.config.num_workers, pin_memory=row.config.pin_memory)
+        if row.config == only_workers:
+            plain.points.append((across, level))
     if floor:
         chart.lines.append(Line([(LEFT, y(floor)), (RIGHT, y(floor))], "floor"))
         chart.key.append(("floor", "the step alone"))
@@ -175,7 +181,8 @@ def gpu_bars(record: Record) -> list[tuple[str, list[tuple[str, str, float]]]]:
         shares = [(style, name, row.median(figure)) for style, name, figure in GPU_PARTS]
         known = [(style, name, min(1.0, s)) for style, name, s in shares if s is not None]
         if len(known) == len(shares):
-            bars.append((row.name + (" (predicted)" if row.predicted else ""), known))
+            title = f"{row.name} (predicted)" if row.predicted else row.name
+            bars.append((title, known))
     return bars
 
 
@@ -222,7 +229,7 @@ def choices_chart(record: Record) -> Chart | None:
 
 def charts_for(record: Record) -> list[Chart]:
     makers = (job_chart, load_chart, compile_chart, choices_chart)
-    charts = [chart for make in makers if (chart := make(record))]
+    charts = list(filter(None, (make(record) for make in makers)))
     for chart in charts:
         if any(dot.predicted for dot in chart.dots):
             chart.caption += " Hollow points are predicted."

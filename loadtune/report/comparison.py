@@ -1,4 +1,4 @@
-"""Why the same work is slower in one result than in another."""
+"""Explains why the same work is slower in one result than in another."""
 
 from collections.abc import Callable
 from functools import cache
@@ -25,26 +25,30 @@ _PER_SAMPLE = ("cpu", "wait", "step", "startup")
 _LEAST_NOISE = 0.05
 # Causes that leave more than this share of the difference unexplained are not to be trusted.
 _MOST_UNEXPLAINED = 0.5
+# Bounds the search for the best count, since a saved file may hold any number.
+_MOST_WORKERS = 256
 
 
 class _Side(NamedTuple):
-    """Seconds per sample, with the tuned settings."""
+    """One of the two results, at its tuned settings."""
 
     name: str
     record: Record
+    # For one sample.
     seconds: float
     spread: float | None
+    # Those of `_CAUSES` that were measured, "readers" and "step_cores". Times are per sample.
     factors: dict[str, float]
 
 
 def render_comparison(names: tuple[str, str], records: tuple[Record, Record]) -> str:
     page = Page()
-    sides = [side for pair in zip(names, records, strict=True) if (side := _side(*pair))]
-    if len(sides) == 2:
-        _explain(page, *sorted(sides, key=lambda side: side.seconds))
+    one, other = map(_side, names, records)
+    if one is not None and other is not None:
+        _explain(page, *sorted((one, other), key=lambda side: side.seconds))
     else:
-        bare = [name for name in names if name not in [side.name for side in sides]]
-        page.say(f"The evidence is too thin: {bare[0]} holds no timings. Run loadtune tune there.")
+        untimed = names[0] if one is None else names[1]
+        page.say(f"The evidence is too thin: {untimed} holds no timings. Run loadtune tune there.")
     if differences := _different_work(*records):
         page.gap()
         page.say(f"Warning: the two runs are not the same work. They differ in {differences}.")
@@ -81,24 +85,30 @@ def _startup_per_worker(record: Record) -> float | None:
     pools = ((trial.startup_seconds, trial.config.num_workers) for trial in record.trials)
     if each := [seconds / workers for seconds, workers in pools if seconds and workers]:
         return fmean(each)
-    return record.costs.startup / 2 if record.costs and record.costs.startup else None
+    if record.costs is None or not record.costs.startup:
+        return None
+    # The screen has timed two workers.
+    return record.costs.startup / 2
 
 
 def _tuned_seconds(factors: dict[str, float], work: Work, most_workers: int) -> float:
-    """What these costs allow for a sample of `work`, at the best worker count."""
+    """The predicted time for a sample of `work` with these factors, at the best worker count."""
     size = work.batch_size or 1
     cpu, wait, step, startup = (size * factors.get(name, 0.0) for name in _PER_SAMPLE)
     alone = BatchCosts(cpu, wait, step, step * factors["step_cores"])
     choices = (
         alone._replace(readers=workers, startup=workers * startup * work.batches)
-        for workers in range(min(most_workers, work.batches, 256) + 1)
+        for workers in range(min(most_workers, work.batches, _MOST_WORKERS) + 1)
     )
     job = min(job_seconds(parts, work, factors["cores"]) for parts in choices)
     return job / work.total_batches / size
 
 
 def _shares(fast: _Side, slow: _Side) -> dict[str, float]:
-    """Causes interact, so each gets its mean effect over every order of applying them."""
+    """The seconds per sample that each cause adds to the slow side.
+
+    Causes interact, so each gets its mean effect over every order of applying them.
+    """
     causes = [name for name in _CAUSES if name in fast.factors and name in slow.factors]
     most = int(max(fast.factors["readers"], slow.factors["readers"]))
 
@@ -152,7 +162,8 @@ def _different_work(one: Record, other: Record) -> str:
         "has_step": "whether a step was timed",
         "total_batches": "job length",
     }
-    return ", ".join(n for k, n in names.items() if getattr(one.work, k) != getattr(other.work, k))
+    differing = (field for field in names if getattr(one.work, field) != getattr(other.work, field))
+    return ", ".join(names[field] for field in differing)
 
 
 def _per_sample(record: Record, name: str) -> str:

@@ -16,7 +16,7 @@ from loadtune.report.run import wording as run_wording
 
 
 def _encodable(value: object) -> object:
-    """A file name that is not UTF-8 reaches Python with surrogates, which no page can hold."""
+    """Escapes surrogates, which come from file names that are not UTF-8 and fit no page."""
     return value.encode(errors="backslashreplace").decode() if type(value) is str else value
 
 
@@ -48,5 +48,5 @@ def render_page(records: Sequence[Record], run: Run | None = None) -> str:
 
 
 def render_fragment(record: Record) -> str:
-    """For a notebook. Every style is scoped to the report's own element."""
+    """The report for a notebook. Every style is scoped to the report's own element."""
     return _templates().get_template("fragment.html").render(records=[record], run=None)

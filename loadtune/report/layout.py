@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 
 from rich import box
-from rich.console import Console, OverflowMethod
+from rich.console import Console, JustifyMethod, OverflowMethod
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -18,6 +18,9 @@ _LONGEST_TEXT = 10_000
 _LONGEST_PAGE = 500_000
 # What a line or a cell costs to lay out, in characters.
 _PIECE = 100
+# A table with this many columns holds figures; and with this many, it barely fits the page.
+_COLUMNS_OF_FIGURES = 4
+_CROWDED_COLUMNS = 6
 _UNDERLINED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
@@ -41,7 +44,7 @@ class Page:
             self._console.print(Padding(self._fitted(text, "fold"), (0, 0, 0, indent)))
 
     def code(self, text: str) -> None:
-        """Neither wrapped nor indented, so that it runs as pasted."""
+        """Prints code neither wrapped nor indented, so that it runs as pasted."""
         for line in text.split("\n"):
             if self._room > 0:
                 self._console.print(self._fitted(line), soft_wrap=True)
@@ -54,18 +57,23 @@ class Page:
         if self._room <= 0:
             return
         table = Table(box=_UNDERLINED, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-        for place, heading in enumerate(headings):
-            # Headings wrap before figures do.
-            cells = [len(row[place]) for row in rows] + list(map(len, heading.split()))
-            snug = min(WIDTH, max(cells)) if place and len(headings) > 5 else None
-            justify = "right" if place and len(headings) > 3 else "left"
-            table.add_column(self._fitted(heading), justify=justify, overflow="fold", width=snug)  # type: ignore[arg-type]
+        for column, heading in enumerate(headings):
+            justify: JustifyMethod = "left"
+            width = None
+            if column > 0 and len(headings) >= _COLUMNS_OF_FIGURES:
+                justify = "right"
+            if column > 0 and len(headings) >= _CROWDED_COLUMNS:
+                # Headings wrap before figures do.
+                pieces = [*(row[column] for row in rows), *heading.split()]
+                width = min(WIDTH, max(map(len, pieces)))
+            table.add_column(self._fitted(heading), justify=justify, overflow="fold", width=width)
         for row in rows:
             if self._room > 0:
                 table.add_row(*map(self._fitted, row))
         self._console.print(table)
 
     def _fitted(self, text: str, overflow: OverflowMethod | None = None) -> Text:
+        """Makes `text` printable, cuts it short if need be, and charges it to the page's room."""
         shown = printable(text[:_LONGEST_TEXT])
         if len(text) > _LONGEST_TEXT:
             shown += f"... ({len(text) - _LONGEST_TEXT:,} more characters)"

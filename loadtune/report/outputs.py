@@ -15,9 +15,10 @@ STANDARD_OUTPUT = "-"
 
 
 class Outputs:
-    """Checks the paths at once, so that a long run cannot end with nowhere to go.
+    """Writes a report to the terminal, and to the files that `--json` and `--html` name.
 
-    A `rank` but the first prints nothing, and has files of its own.
+    It checks the paths at once, so that a long run cannot end with nowhere to write. Any `rank`
+    but the first prints nothing, and has files of its own.
     """
 
     def __init__(self, options: argparse.Namespace, rank: int = 0) -> None:
@@ -26,8 +27,8 @@ class Outputs:
         self._details = getattr(options, "details", False)
         if options.html == STANDARD_OUTPUT:
             raise LoadtuneError("--html takes the path of a file.")
-        paths = None if self.json_only else options.json, options.html
-        self._json, self._html = (None if path is None else _own(path, rank) for path in paths)
+        self._json = None if self.json_only else _path_for_rank(options.json, rank)
+        self._html = _path_for_rank(options.html, rank)
         if self._json is not None and self._json == self._html:
             raise LoadtuneError("--json and --html name the same file. Give each its own.")
         for path in filter(None, (self._json, self._html)):
@@ -37,12 +38,13 @@ class Outputs:
 
     @contextlib.contextmanager
     def standard_output_kept_clear(self) -> Iterator[None]:
-        """With `--json -`, whatever the user's code prints goes to standard error."""
+        """With `--json -`, sends whatever the user's code prints to standard error."""
         if not self.json_only:
             yield
             return
         sys.stdout.flush()
-        real = self._real_output = own_stream(1)
+        real = own_stream(1)
+        self._real_output = real
         os.dup2(2, 1)
         try:
             yield
@@ -58,7 +60,7 @@ class Outputs:
             storage.write_text(self._json, storage.to_json(saved))
 
     def write(self, saved: Saved, file: TextIO) -> None:
-        """One output's failure costs none of the others."""
+        """Saves the JSON, saves the HTML and prints the report, even if one of them fails."""
         with contextlib.ExitStack() as last_first:
             if not self._rank:
                 last_first.callback(self._print, saved, file)
@@ -82,19 +84,22 @@ class Outputs:
                 say(storage.to_json(saved).rstrip("\n"), self._real_output or sys.stdout)
 
 
-def _own(path: str, rank: int) -> str:
-    """Absolute, since the user's code may change the working folder."""
+def _path_for_rank(path: str | None, rank: int) -> str | None:
+    if path is None:
+        return None
+    # Absolute, since the user's code may change the working folder.
     stem, suffix = os.path.splitext(os.path.abspath(path))
     return f"{stem}.rank{rank}{suffix}" if rank else stem + suffix
 
 
 def own_stream(descriptor: int) -> TextIO:
+    """Opens a duplicate of `descriptor`, which the user's code cannot close or redirect."""
     encoding = getattr(sys.stderr, "encoding", None)
     return open(os.dup(descriptor), "w", encoding=encoding, errors="backslashreplace")
 
 
 def say(text: str, file: TextIO | None = None, end: str = "\n") -> None:
-    """A reader that has gone, as `head` does, is no error. A full disk is."""
+    """Prints `text`. A reader that has gone, as `head` does, is no error, but a full disk is."""
     file = file or sys.stdout
     try:
         print(text, file=file, end=end, flush=True)
@@ -107,6 +112,7 @@ def say(text: str, file: TextIO | None = None, end: str = "\n") -> None:
 
 
 def complain(error: LoadtuneError, file: TextIO | None = None) -> None:
+    """Prints an error, by default to standard error."""
     lines = "\n".join(map(printable, str(error).split("\n")))
     with contextlib.suppress(LoadtuneError):
         say(f"loadtune: {lines}", file or sys.stderr)

@@ -37,31 +37,45 @@ def render(record: Record) -> str:
     page.gap()
     for line in wording.facts(record):
         page.say(line)
-    _parts_and_choices(page, record)
+    _sample_parts(page, record)
+    _choices(page, record)
     _findings(page, record)
     return str(page)
 
 
 def _findings(page: Page, record: Record) -> None:
     items = wording.other_findings(record)
-    for item in (item for item in items if brief_form(item) is None):
-        page.gap()
-        page.say(f"{'Warning' if item.severity == 'warning' else 'Note'}: {item.message}")
-        advise(page, item, indent=2)
+    for item in items:
+        if brief_form(item) is None:
+            page.gap()
+            page.say(headed_message(item))
+            advise(page, item, indent=2)
     page.gap()
-    for item in filter(brief_form, items):
-        page.say(f"{brief_form(item)} [{item.code}]")
+    for item in items:
+        if brief := brief_form(item):
+            page.say(f"{brief} [{item.code}]")
     if line := wording.ignored(record):
         page.say(line)
 
 
+def headed_message(item: Finding) -> str:
+    """The message of a warning or a note, after the word for which it is."""
+    heading = "Warning" if item.severity == "warning" else "Note"
+    return f"{heading}: {item.message}"
+
+
 def say_cause(page: Page, cause: Finding, indent: int = 0) -> None:
-    is_bug = cause.severity == "error"
-    page.say(f"{'Bug' if is_bug else 'Why'}: {cause.message}", indent)
-    advise(page, cause, "Fix: " if is_bug else "Next: ", indent)
+    """Prints an error or the diagnosis, and then its advice."""
+    if cause.severity == "error":
+        page.say(f"Bug: {cause.message}", indent)
+        advise(page, cause, "Fix: ", indent)
+    else:
+        page.say(f"Why: {cause.message}", indent)
+        advise(page, cause, "Next: ", indent)
 
 
 def advise(page: Page, item: Finding, lead: str = "", indent: int = 0) -> None:
+    """Prints a finding's advice after `lead`, and then any code to paste."""
     advice, code = advice_and_code(item)
     page.say(f"{lead}{advice} [{item.code}]", indent)
     if code:
@@ -74,7 +88,7 @@ def bar(share: float) -> str:
     return f"{share:4.0%} {'#' * round(_BAR_WIDTH * share)}"
 
 
-def _parts_and_choices(page: Page, record: Record) -> None:
+def _sample_parts(page: Page, record: Record) -> None:
     parts = [
         [name, units.seconds(seconds), bar(share)]
         for name, seconds, share in wording.stage_shares(record)
@@ -82,7 +96,10 @@ def _parts_and_choices(page: Page, record: Record) -> None:
     if parts:
         page.gap()
         page.table(["Where a sample's time goes", "Time", "Share"], parts)
+
+
+def _choices(page: Page, record: Record) -> None:
     choices = [[f"{c.seconds:.1f} s", label(c.config), c.reason] for c in record.choices]
-    if choices[1:]:
+    if len(choices) > 1:
         page.gap()
         page.table(["From", "Settings", "Why"], choices[-_LAST_CHOICES:])

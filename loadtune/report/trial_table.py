@@ -2,14 +2,13 @@
 
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 from loadtune.records import units
 from loadtune.records.config import Config, label, readers
 from loadtune.records.record import Record, Trial
 
 # Each column after the job's: how it is shown, and the figure of a trial behind it.
-_COLUMNS: dict[str, tuple[Callable[[Any], str], str]] = {
+_COLUMNS: dict[str, tuple[Callable[[float], str], str]] = {
     "Step": (units.seconds, "step_seconds"),
     "GPU busy": (units.percent, "gpu_busy"),
     "Data wait": (units.percent, "data_wait"),
@@ -20,7 +19,10 @@ _COLUMNS: dict[str, tuple[Callable[[Any], str], str]] = {
 
 
 class Row:
-    """All the runs of one configuration; or, like the speed-up, two or more confirming ones."""
+    """The runs of one configuration.
+
+    Where it has two or more confirming runs, only those count, as they do for the speed-up.
+    """
 
     def __init__(self, record: Record, every: list[Trial]) -> None:
         self._record = record
@@ -28,24 +30,36 @@ class Row:
         trained = [t for t in every if t.phase != "sample" and not t.error]
         confirming = [t for t in trained if t.phase == "confirm"]
         self._trials = confirming if len(confirming) > 1 else trained or every[-1:]
-        self.mark = "*" * (self.config == record.best.config)
-        self.mark += "=" * (self.config == record.baseline)
-        self.name = f"{label(self.config)} {self.mark}".strip()
+        self.is_chosen = self.config == record.best.config
+        self.is_baseline = self.config == record.baseline
         # Only samples were read, and the job's figures come from the cost model.
         self.predicted = self._trials[0].phase == "sample" and not self._trials[0].error
         self.error = next((t.error for t in every if t.error), None)
-        times = self.times = [t.job_seconds for t in self._trials if t.job_seconds]
-        job = self.job = self.median("job_seconds")
-        # Half the range of the runs, over their median.
-        self.spread = (max(times) - min(times)) / 2 / job if job and times[1:] else None
+        self.times = [t.job_seconds for t in self._trials if t.job_seconds]
+        self.job = self.median("job_seconds")
+
+    @property
+    def name(self) -> str:
+        """The settings, with the marks that `legend` explains."""
+        chosen = "*" if self.is_chosen else ""
+        yours = "=" if self.is_baseline else ""
+        return f"{label(self.config)} {chosen}{yours}".strip()
+
+    @property
+    def spread(self) -> float | None:
+        """Half the range of the runs, over their median."""
+        if not self.job or len(self.times) < 2:
+            return None
+        return (max(self.times) - min(self.times)) / 2 / self.job
 
     def median(self, figure: str) -> float | None:
-        """Of a field of `Trial`; or of "data_wait", which is the GPU's where there is one."""
+        """The median of a field of `Trial`, or of "data_wait": the GPU's, or else the loop's."""
         if figure == "data_wait":
             figure = "gpu_data_wait" if _on_gpu(self._record) else "wait_share"
         if figure in ("step_seconds", "wait_share") and not self._record.work.has_step:
             return None
-        known = [value for t in self._trials if (value := getattr(t, figure)) is not None]
+        values = (getattr(trial, figure) for trial in self._trials)
+        known = [value for value in values if value is not None]
         return statistics.median(known) if known else None
 
 
@@ -56,7 +70,13 @@ def rows(record: Record) -> list[Row]:
     table = [Row(record, trials) for trials in groups.values()]
     # A count that was trained on says more than the samples that were read at it.
     trained = {row.config.num_workers for row in table if row.job and not row.predicted}
-    table = [r for r in table if not r.predicted or r.mark or r.config.num_workers not in trained]
+    table = [
+        row
+        for row in table
+        if row.is_chosen
+        or row.is_baseline
+        or not (row.predicted and row.config.num_workers in trained)
+    ]
     return sorted(table, key=lambda r: (r.config.threads, readers(r.config), label(r.config)))
 
 
@@ -67,19 +87,31 @@ def _on_gpu(record: Record) -> bool:
 def table(record: Record) -> tuple[list[str], list[list[str]]]:
     """Headings and cells. A column with nothing measured is left out."""
     body = rows(record)
-    columns: dict[str, list[Any]] = {
-        "Job time": [row.job and "~" * row.predicted + units.seconds(row.job) for row in body],
-        "Spread": [None if row.spread is None else units.percent(row.spread) for row in body],
+    columns: dict[str, list[str | None]] = {
+        "Job time": [_job_cell(row) for row in body],
+        "Spread": [_cell(units.percent, row.spread) for row in body],
         "Runs": [None if row.predicted else str(len(row.times)) for row in body],
     }
     for heading, (show, figure) in _COLUMNS.items():
-        columns[heading] = [None if (v := row.median(figure)) is None else show(v) for row in body]
+        columns[heading] = [_cell(show, row.median(figure)) for row in body]
     if _on_gpu(record):
         # 80 columns have no room for these beside the GPU's three.
         del columns["Runs"], columns["Memory"]
     shown = {"Settings": [row.name for row in body]}
-    shown |= {name: [str(c or "-") for c in cells] for name, cells in columns.items() if any(cells)}
+    for heading, cells in columns.items():
+        if any(cells):
+            shown[heading] = [cell or "-" for cell in cells]
     return list(shown), [list(cells) for cells in zip(*shown.values(), strict=True)]
+
+
+def _cell(show: Callable[[float], str], value: float | None) -> str | None:
+    return None if value is None else show(value)
+
+
+def _job_cell(row: Row) -> str | None:
+    if not row.job:
+        return None
+    return f"~{units.seconds(row.job)}" if row.predicted else units.seconds(row.job)
 
 
 def legend(record: Record) -> str:
@@ -92,9 +124,12 @@ def legend(record: Record) -> str:
         text += f" Job time is projected from {basis}."
     if any(row.spread is not None for row in rows(record)):
         text += " Spread is half the range of the runs."
-    return text + (" +/- is one standard error." if record.best.speedup_error else "")
+    if record.best.speedup_error:
+        text += " +/- is one standard error."
+    return text
 
 
 def left_out(record: Record) -> list[str]:
+    """A line for each of the settings that failed or were not tried."""
     failed = [f"{label(row.config)} failed: {row.error}" for row in rows(record) if row.error]
     return failed + [f"{label(skip.config)} not tried: {skip.reason}" for skip in record.skipped]

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from loadtune.records import units
 from loadtune.records.config import (
     ABOUT,
+    DEFAULT_PREFETCH,
     Config,
     changes_step,
     in_workers,
@@ -20,19 +21,21 @@ from loadtune.records.projection import Step, with_gpu_time
 from loadtune.records.record import Pick, Record, Trial
 from loadtune.report.trial_table import Row, rows
 
-_CHECKED = {
+_CHECK_VERDICTS = {
     True: "Safe: the samples that were read show no fault in {}.",
     False: "Not safe: {}.",
     None: "Could not tell whether it is safe: {}.",
 }
-_CHECKS = {True: "matches eager", False: "differs from eager", None: "is too random to check"}
+_AGREEMENT = {True: "matches eager", False: "differs from eager", None: "is too random to check"}
 
 
 def errors(record: Record) -> list[Finding]:
+    """The findings for which the user's own settings are at fault."""
     return [item for item in record.findings if item.severity == "error"]
 
 
 def limit(record: Record) -> Finding | None:
+    """The diagnosis: the finding that says what limits the job."""
     return next((item for item in record.findings if has_tag(item, Tag.LIMIT)), None)
 
 
@@ -62,10 +65,11 @@ def ignored(record: Record) -> str | None:
 
 
 def verdict(record: Record) -> str:
+    """The report's first sentence."""
     best = record.best
     yours = label(record.baseline)
     if record.mode == "check":
-        return _CHECKED[record.safe].format(f"{record.work.dataset} with {yours}")
+        return _CHECK_VERDICTS[record.safe].format(f"{record.work.dataset} with {yours}")
     if errors(record):
         if best.config == record.baseline:
             return "Your training has a bug that no loader setting avoids."
@@ -73,17 +77,19 @@ def verdict(record: Record) -> str:
     if best.speedup is None:
         if best.config != record.baseline and record.mode == "probe":
             return f"Use {label(best.config)}: your settings ({yours}) could not be timed."
-        if record.mode == "live" and (added := _added_in_workers(record)):
+        added = ", ".join(ABOUT[name].word for name in in_workers(best.config))
+        if record.mode == "live" and added:
             return f"Your settings ({yours}) stand, made faster by {added}."
         return f"Keep your settings ({yours}): no comparison was finished."
     if best.speedup == 1.0 or best.config == record.baseline:
         return f"Keep your settings ({label(best.config)}): {_why_keep(record)}."
-    moved = record.mode == "live" and not record.work.iterable
-    return f"{'Now at' if moved else 'Use'} {label(best.config)}: {gain(record, best)} ({yours})."
+    lead = "Now at" if tunes_itself(record) else "Use"
+    return f"{lead} {label(best.config)}: {_gain(record, best)} ({yours})."
 
 
-def _added_in_workers(record: Record) -> str:
-    return ", ".join(ABOUT[name].word for name in in_workers(record.best.config))
+def tunes_itself(record: Record) -> bool:
+    """Whether the loader takes its own advice. That of an iterable dataset only gives it."""
+    return record.mode == "live" and not record.work.iterable
 
 
 def _why_keep(record: Record) -> str:
@@ -98,9 +104,7 @@ def _why_keep(record: Record) -> str:
     return "nothing usable measured clearly faster"
 
 
-def gain(record: Record, pick: Pick) -> str:
-    if pick.speedup is None:
-        return "not compared with your settings"
+def _gain(record: Record, pick: Pick) -> str:
     error = f" +/- {pick.speedup_error:.2f}" if pick.speedup_error else ""
     if record.work.has_step:
         subject = "training is predicted to be" if pick.predicted else "training is"
@@ -110,38 +114,62 @@ def gain(record: Record, pick: Pick) -> str:
 
 
 def stock_settings(record: Record) -> list[str]:
+    """The keyword arguments for torch's own loader, as code."""
     return [f"{name}={value}" for name, value in loader_kwargs(record.stock.config).items()]
 
 
 def snippets(record: Record) -> list[tuple[str, str]]:
-    """Code to paste, each piece with a caption."""
+    """Code to paste, each piece after its caption."""
     if record.mode == "check":
         return []
     best = record.best.config
-    stock = record.stock.config
-    settings = stock_settings(record)
-    code = f"DataLoader(..., {', '.join(settings[:2])},\n           {', '.join(settings[2:])})"
-    pieces = [("Settings to paste:", code)]
-    if not is_stock(best):
-        defaults = asdict(Config()) | settings_for(best, "step") | {"prefetch_factor": 2}
-        changed = [f"{k}={v}" for k, v in asdict(best).items() if v and v != defaults[k]]
-        pairs = (", ".join(changed[at : at + 2]) for at in range(0, len(changed), 2))
-        inner = ",\n                         ".join(pairs)
-        device = f", device={record.work.device!r}" if needs_device(best) else ""
-        ours = f"config = loadtune.Config({inner})\nloadtune.DataLoader(..., config=config{device})"
-        pieces = [(pieces[0][0], ours), (f"With torch's own loader{_briefly(record.stock)}:", code)]
-    if stock.pin_memory and record.mode == "probe":
-        caption, code = pieces.pop()
-        pieces.append((caption, f"{code}\n# and in the loop: x.to(device, non_blocking=True)"))
+    if is_stock(best):
+        pieces = [("Settings to paste:", _stock_loader_code(record))]
+    else:
+        pieces = [
+            ("Settings to paste:", _own_loader_code(record)),
+            (f"With torch's own loader{_speedup_aside(record.stock)}:", _stock_loader_code(record)),
+        ]
     if changes_step(best):
         verb = "Compile" if best.compile else "Convert"
         pieces.append((f"{verb} the model in place:", "model = result.apply(model)"))
     return pieces
 
 
-def _briefly(pick: Pick) -> str:
+def _stock_loader_code(record: Record) -> str:
+    code = _call_code("DataLoader(", ["...", *stock_settings(record)], first_line=3)
+    if record.stock.config.pin_memory and record.mode == "probe":
+        code += "\n# and in the loop: x.to(device, non_blocking=True)"
+    return code
+
+
+def _own_loader_code(record: Record) -> str:
+    best = record.best.config
+    # The step's settings are applied to the model, and not given to the loader.
+    left_out = settings_for(best, "step") | {"prefetch_factor": DEFAULT_PREFETCH}
+    arguments = [
+        f"{name}={value}"
+        for name, value in asdict(best).items()
+        if value and value != left_out.get(name)
+    ]
+    config = _call_code("config = loadtune.Config(", arguments, first_line=2)
+    device = f", device={record.work.device!r}" if needs_device(best) else ""
+    return f"{config}\nloadtune.DataLoader(..., config=config{device})"
+
+
+def _call_code(opening: str, arguments: list[str], first_line: int) -> str:
+    """A call with `first_line` arguments on its first line, and two on each of the others."""
+    lines = [arguments[:first_line]]
+    lines += [arguments[at : at + 2] for at in range(first_line, len(arguments), 2)]
+    line_break = ",\n" + " " * len(opening)
+    return f"{opening}{line_break.join(', '.join(line) for line in lines)})"
+
+
+def _speedup_aside(pick: Pick) -> str:
+    if pick.speedup is None:
+        return ""
     predicted = ", predicted" if pick.predicted else ""
-    return "" if pick.speedup is None else f" ({pick.speedup:.2f} times as fast{predicted})"
+    return f" ({pick.speedup:.2f} times as fast{predicted})"
 
 
 def gpu_sentence(record: Record) -> str | None:
@@ -154,20 +182,29 @@ def gpu_sentence(record: Record) -> str | None:
         return f"GPU time: {units.NOT_MEASURED}."
     parts = ("gpu_busy", "gpu_data_wait", "gpu_launch_wait", "gpu_idle")
     busy, data, launch, idle = (units.percent(chosen.median(part)) for part in parts)
-    text = f"GPU time{' (predicted)' if chosen.predicted else ''}: "
-    if idle == units.NOT_MEASURED:
-        return f"{text}{data} waiting for data. Busy time, and so idle time: {idle}."
-    text += f"{busy} busy, {data} waiting for data, {launch} waiting for the host's launches. "
-    text += f"It idles {idle} of the job"
-    job = best.speedup and best.job_seconds and best.speedup * best.job_seconds
-    yours = _gpu_row(record, record.baseline, job) if record.baseline != best.config else None
-    if yours is not None and (share := yours.median("gpu_idle")) is not None:
-        predicted = " (predicted)" if yours.predicted else ""
-        text += f"; with your settings, {units.percent(share)}{predicted}"
-    return f"{text}."
+    lead = "GPU time (predicted)" if chosen.predicted else "GPU time"
+    if chosen.median("gpu_idle") is None:
+        return f"{lead}: {data} waiting for data. Busy time, and so idle time: {idle}."
+    return (
+        f"{lead}: {busy} busy, {data} waiting for data, {launch} waiting for the host's launches. "
+        f"It idles {idle} of the job{_baseline_idle_clause(record)}."
+    )
+
+
+def _baseline_idle_clause(record: Record) -> str:
+    best = record.best
+    if record.baseline == best.config:
+        return ""
+    job = best.speedup * best.job_seconds if best.speedup and best.job_seconds else None
+    row = _gpu_row(record, record.baseline, job)
+    if row is None or row.median("gpu_idle") is None:
+        return ""
+    predicted = " (predicted)" if row.predicted else ""
+    return f"; with your settings, {units.percent(row.median('gpu_idle'))}{predicted}"
 
 
 def _gpu_row(record: Record, config: Config, job: float | None) -> Row | None:
+    """The row of `config`. If that was not timed, one predicted from its `job` seconds."""
     row = next((row for row in rows(record) if row.config == config and row.job), None)
     if row is not None or job is None or record.costs is None:
         return row
@@ -177,6 +214,7 @@ def _gpu_row(record: Record, config: Config, job: float | None) -> Row | None:
 
 
 def describe_job(record: Record) -> str:
+    """One sentence on the data, the model, the job's length and the machine."""
     work = record.work
     machine = record.machine
     parts = [work.dataset]
@@ -185,16 +223,25 @@ def describe_job(record: Record) -> str:
     parts.append(f"batch size {work.batch_size}" if work.batch_size else "no fixed batch size")
     if work.model:
         parts.append(f"{work.model} on {work.device}")
-    length = units.count(work.steps or work.epochs or 1, "step" if work.steps else "epoch")
-    parts += {"probe": [length], "check": []}.get(record.mode, [f"scored over {length}"])
-    where = [units.count(machine.cores, "usable core"), machine.start_method]
-    where += [f"torch {machine.torch}", *([machine.gpu.name] if machine.gpu else [])]
-    where += [units.count(work.ranks, "rank")] if work.ranks > 1 else []
+    if work.steps:
+        length = units.count(work.steps, "step")
+    else:
+        length = units.count(work.epochs or 1, "epoch")
+    if record.mode == "probe":
+        parts.append(length)
+    elif record.mode != "check":
+        parts.append(f"scored over {length}")
+    cores = units.count(machine.cores, "usable core")
+    where = [cores, machine.start_method, f"torch {machine.torch}"]
+    if machine.gpu is not None:
+        where.append(machine.gpu.name)
+    if work.ranks > 1:
+        where.append(units.count(work.ranks, "rank"))
     return f"{', '.join(parts)}; {', '.join(where)}."
 
 
 def floor_seconds(record: Record) -> float | None:
-    """The job if data cost nothing."""
+    """The time that the job would take if data cost nothing."""
     if record.costs is None or record.costs.step is None:
         return None
     step = Step.under(record.best.config, record.costs, record.compilation, record.layout)
@@ -202,6 +249,7 @@ def floor_seconds(record: Record) -> float | None:
 
 
 def facts(record: Record) -> list[str]:
+    """The sentences that follow the table of trials, one for each thing that was measured."""
     lines = []
     costs = record.costs
     floor = floor_seconds(record)
@@ -225,13 +273,14 @@ def facts(record: Record) -> list[str]:
             f"pinned, {units.seconds(costs.copy_pinned)}."
         )
     if (other := record.without_device) is not None:
-        lines.append(f"Given no device, the loader runs {label(other.config)}{_briefly(other)}.")
-    if chosen is not None and (on_gpu := chosen.median("gpu_memory_bytes")) is not None:
+        settings = f"{label(other.config)}{_speedup_aside(other)}"
+        lines.append(f"Given no device, the loader runs {settings}.")
+    if chosen is not None and chosen.median("gpu_memory_bytes") is not None:
         on_host = units.size(chosen.median("memory_bytes"))
-        lines.append(f"Memory in use: {on_host}, and {units.size(on_gpu)} on the GPU.")
-    lines += filter(
-        None, (tell(record) for tell in (cache_sentence, layout_sentence, compile_sentence))
-    )
+        on_gpu = units.size(chosen.median("gpu_memory_bytes"))
+        lines.append(f"Memory in use: {on_host}, and {on_gpu} on the GPU.")
+    of_levers = [_cache_sentence(record), _layout_sentence(record), compile_sentence(record)]
+    lines += filter(None, of_levers)
     if record.mode == "probe" and record.seconds is not None:
         lines.append(f"Tuning took {units.seconds(record.seconds)}, compile time apart.")
     if record.mode == "check":
@@ -239,7 +288,7 @@ def facts(record: Record) -> list[str]:
     return lines
 
 
-def cache_sentence(record: Record) -> str | None:
+def _cache_sentence(record: Record) -> str | None:
     savings = record.savings
     size = record.best.config.sample_cache
     if not size or savings is None or savings.hit is None:
@@ -252,12 +301,12 @@ def cache_sentence(record: Record) -> str | None:
     )
 
 
-def layout_sentence(record: Record) -> str | None:
+def _layout_sentence(record: Record) -> str | None:
     if (layout := record.layout) is None:
         return None
     return (
         f"channels_last: a step takes {units.seconds(layout.plain_step)} without and "
-        f"{units.seconds(layout.step)} with it. Its output {_CHECKS[layout.agrees]}."
+        f"{units.seconds(layout.step)} with it. Its output {_AGREEMENT[layout.agrees]}."
     )
 
 
@@ -272,7 +321,7 @@ def compile_sentence(record: Record) -> str | None:
         f"torch.compile{mode}: a step takes {units.seconds(compilation.eager_step)} eager and "
         f"{units.seconds(compilation.compiled_step)} compiled, after "
         f"{units.seconds(compilation.seconds)} of compiling. {pays}; this job has "
-        f"{record.work.total_batches:,}. Its output {_CHECKS[compilation.agrees]}."
+        f"{record.work.total_batches:,}. Its output {_AGREEMENT[compilation.agrees]}."
     )
 
 

@@ -2,31 +2,52 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 from loadtune.records import units
 from loadtune.records.run import Run, Slice
-from loadtune.report.charts import GPU_PARTS, LEFT, Bar, Chart, Line, round_ticks, scale, share_axis
+from loadtune.report.charts import (
+    GPU_PARTS,
+    LEFT,
+    Bar,
+    Chart,
+    Line,
+    Scale,
+    round_ticks,
+    scale,
+    share_axis,
+)
 from loadtune.report.run import wording
 from loadtune.report.run.verdict import Loader, gpu_time
 
 _WIDTH = 880
-WAIT_STYLES = ("two", "four", "five", "six")
+_WAIT_STYLES = ("two", "four", "five", "six")
+
+
+class _Column(NamedTuple):
+    """A slice of the timeline, between its two x coordinates."""
+
+    left: float
+    right: float
+    part: Slice
 
 
 def part_styles(loaders: Sequence[Loader]) -> list[str]:
-    """For each of `run_wording.parts`."""
-    return ["soft", *WAIT_STYLES[: len(wording.named_waits(loaders))], "best", "faint"]
+    """The style for each of `wording.parts`."""
+    return ["soft", *_WAIT_STYLES[: len(wording.named_waits(loaders))], "best", "faint"]
 
 
 def gpu_parts(run: Run) -> list[tuple[str, str, float]]:
     """The style, name and share of each part of GPU time; or nothing, unless all were measured."""
-    if (gpu := gpu_time(run)) is None or gpu.busy is None or gpu.launches is None:
+    gpu = gpu_time(run)
+    if gpu is None or gpu.busy is None or gpu.launches is None:
         return []
     shares = zip(GPU_PARTS, (gpu.busy, gpu.data, gpu.launches), strict=True)
     return [(style, name, share) for (style, name, _), share in shares]
 
 
 def timeline(run: Run, loaders: Sequence[Loader]) -> Chart | None:
+    """The chart of the waits, the CPU load and the GPU's idle time over the run."""
     slices = [part for part in run.timeline if part.seconds]
     if not slices or not loaders:
         return None
@@ -40,34 +61,55 @@ def timeline(run: Run, loaders: Sequence[Loader]) -> Chart | None:
         (x(at * step), units.seconds(at * step) if at else "0")
         for at in range(int(edges[-1] / step) + 1)
     ]
-    spans = [
-        (x(start), x(end), part) for start, end, part in zip(edges, edges[1:], slices, strict=False)
-    ]
-    below = [0.0] * len(spans)
-    for style, (name, places) in zip(WAIT_STYLES, wording.named_waits(loaders), strict=False):
-        chart.key.append((style, name))
-        for at, (start, end, part) in enumerate(spans):
-            share = sum(sum(part.waiting[place : place + 1]) for place in places) / part.seconds
-            bottom = y(below[at])
-            below[at] = min(1.0, below[at] + share)
-            if bottom > (top := y(below[at])):
-                chart.bars.append(
-                    Bar(start, top, round(end - start, 1), round(bottom - top, 1), style)
-                )
-
-    def draw(style: str, name: str, share_of: Callable[[Slice], float | None]) -> None:
-        """With a gap wherever it was not measured."""
-        for is_known, group in groupby(spans, lambda span: share_of(span[2]) is not None):
-            levels = [(a, b, y(min(1.0, max(0.0, share_of(part) or 0.0)))) for a, b, part in group]
-            if is_known:
-                points = [(edge, level) for a, b, level in levels for edge in (a, b)]
-                chart.lines.append(Line(points, style))
-        chart.key += [(style, name)] * any(line.style == style for line in chart.lines)
-
+    columns = [_Column(x(edges[at]), x(edges[at + 1]), part) for at, part in enumerate(slices)]
+    _stack_waits(chart, columns, y, loaders)
     cores = run.cores or 1.0
-    draw("one", "CPU load", lambda p: None if p.cpu is None else p.cpu / p.seconds / cores)
-    draw("three", "GPU idle", lambda p: None if p.gpu_busy is None else 1 - p.gpu_busy / p.seconds)
+
+    def cpu_load(part: Slice) -> float | None:
+        return None if part.cpu is None else part.cpu / part.seconds / cores
+
+    def gpu_idle(part: Slice) -> float | None:
+        return None if part.gpu_busy is None else 1 - part.gpu_busy / part.seconds
+
+    for style, name, share_of in (("one", "CPU load", cpu_load), ("three", "GPU idle", gpu_idle)):
+        if lines := _step_lines(columns, y, style, share_of):
+            chart.lines += lines
+            chart.key.append((style, name))
     chart.caption += f" CPU load is of {units.count(cores, 'usable core')}."
     if any(part.gpu_steps is not None for part in slices):
         chart.caption += " Where GPU idle time has no line, it was not measured."
     return chart
+
+
+def _stack_waits(
+    chart: Chart, columns: Sequence[_Column], y: Scale, loaders: Sequence[Loader]
+) -> None:
+    """Adds a bar to each column for each of the named waits, one on top of another."""
+    stacked = [0.0] * len(columns)
+    for style, (name, indices) in zip(_WAIT_STYLES, wording.named_waits(loaders), strict=False):
+        chart.key.append((style, name))
+        for at, (left, right, part) in enumerate(columns):
+            # A slice from before a loader was made has no entry for it.
+            waited = sum(part.waiting[index] for index in indices if index < len(part.waiting))
+            bottom = y(stacked[at])
+            stacked[at] = min(1.0, stacked[at] + waited / part.seconds)
+            top = y(stacked[at])
+            if bottom > top:
+                bar = Bar(left, top, round(right - left, 1), round(bottom - top, 1), style)
+                chart.bars.append(bar)
+
+
+def _step_lines(
+    columns: Sequence[_Column], y: Scale, style: str, share_of: Callable[[Slice], float | None]
+) -> list[Line]:
+    """The lines for one share over time, with a gap wherever it was not measured."""
+    lines = []
+    for is_measured, stretch in groupby(columns, lambda each: share_of(each.part) is not None):
+        if not is_measured:
+            continue
+        points = []
+        for left, right, part in stretch:
+            level = y(min(1.0, max(0.0, share_of(part) or 0.0)))
+            points += [(left, level), (right, level)]
+        lines.append(Line(points, style))
+    return lines

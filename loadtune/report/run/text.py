@@ -14,10 +14,13 @@ _INDENT = 3
 
 
 def render_saved(saved: Saved, details: bool = False) -> str:
-    """With `details`, each loader's own report follows the run's."""
+    """The report on a result or a run. With `details`, each loader's own follows the run's."""
     records, run = saved
-    pages = [render_run(records, run)] if run else []
-    pages += map(text.render, records if details or not run else ())
+    pages = []
+    if run is not None:
+        pages.append(render_run(records, run))
+    if run is None or details:
+        pages += [text.render(record) for record in records]
     return f"\n\n{'=' * WIDTH}\n".join(pages) or "The script used no DataLoader."
 
 
@@ -51,5 +54,4 @@ def _explain(page: Page, loader: Loader) -> None:
     for cause in wording.causes(loader):
         text.say_cause(page, cause, _INDENT)
     for item in wording.cautions(loader):
-        lead = "Warning" if item.severity == "warning" else "Note"
-        text.advise(page, item, f"{lead}: {item.message} ", _INDENT)
+        text.advise(page, item, f"{text.headed_message(item)} ", _INDENT)

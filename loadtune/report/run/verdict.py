@@ -1,4 +1,4 @@
-"""What a script's run comes to: where its time went, and which loader to change first."""
+"""Works out where a script's time went, and which loader to change first."""
 
 import statistics
 from collections import Counter
@@ -21,9 +21,9 @@ _HOLDS_BACK = 0.1
 
 @dataclass(frozen=True)
 class Loader:
-    """One loader in its run. `place` is its index there, and `gain` a prediction in seconds."""
+    """One loader in its run. `index` is into the run's loaders, and `gain` is predicted seconds."""
 
-    place: int
+    index: int
     name: str
     record: Record
     time: LoaderTime
@@ -35,8 +35,9 @@ class Loader:
     def changes(self) -> list[tuple[str, object, object]]:
         """Each keyword to change, with its present value and the new one."""
         record = self.record
-        prefix = "dataloader_" * (self.time.maker == "trainer")
-        now, then = (loader_kwargs(config) for config in (record.baseline, record.stock.config))
+        prefix = "dataloader_" if self.time.maker == "trainer" else ""
+        now = loader_kwargs(record.baseline)
+        then = loader_kwargs(record.stock.config)
         if then["num_workers"]:
             # torch fills this in for workers.
             now["prefetch_factor"] = now["prefetch_factor"] or DEFAULT_PREFETCH
@@ -46,7 +47,7 @@ class Loader:
 
 
 class GpuTime(NamedTuple):
-    """Shares of the time in the loops."""
+    """The shares of the loops' time that the GPU waits for data, is busy, or awaits launches."""
 
     data: float
     busy: float | None
@@ -54,17 +55,17 @@ class GpuTime(NamedTuple):
 
 
 def ranked(records: Sequence[Record], run: Run) -> list[Loader]:
-    """Bugs first; then by the time to be won; then by the time waited."""
+    """The loaders in the order of the report: those with bugs, then by gain, then by wait."""
     looping = run.waiting_seconds + run.step_seconds
     loaders = []
-    for place, (name, record, time) in enumerate(
-        zip(names(records, run), records, run.loaders, strict=True)
-    ):
+    every = zip(names(records, run), records, run.loaders, strict=True)
+    for index, (name, record, time) in enumerate(every):
         gain = _gain(record, time)
-        gain = gain if gain > _WORTH_AN_EDIT * looping else 0.0
+        if gain <= _WORTH_AN_EDIT * looping:
+            gain = 0.0
         is_slow = time.waiting_seconds > _WORTH_A_PARAGRAPH * looping
         matters = bool(gain or wording.errors(record) or has_moved(record) or is_slow)
-        loaders.append(Loader(place, name, record, time, gain, matters))
+        loaders.append(Loader(index, name, record, time, gain, matters))
     return sorted(
         loaders,
         key=lambda each: (not wording.errors(each.record), -each.gain, -each.time.waiting_seconds),
@@ -72,13 +73,12 @@ def ranked(records: Sequence[Record], run: Run) -> list[Loader]:
 
 
 def has_moved(record: Record) -> bool:
-    """Under --tune. A stream's loader only advises."""
-    is_tuner = record.mode == "live" and not record.work.iterable
-    return is_tuner and record.best.config != record.baseline
+    """Whether the loader has changed its own settings, as it can under `--tune`."""
+    return wording.tunes_itself(record) and record.best.config != record.baseline
 
 
 def _gain(record: Record, time: LoaderTime) -> float:
-    """Over the batches that the script took. A loader that tuned itself has had its gain."""
+    """The seconds that the advice would have saved. A loader that tuned itself has had its gain."""
     best = record.best
     is_advice = record.mode == "watch" or record.work.iterable
     if not (is_advice and best.speedup and best.job_seconds and is_stock(best.config)):
@@ -88,26 +88,33 @@ def _gain(record: Record, time: LoaderTime) -> float:
 
 
 def names(records: Sequence[Record], run: Run) -> list[str]:
-    """Its line; and where several share that, what tells them apart."""
+    """A name for each loader: its line, and where several share that, what tells them apart."""
     found = [record.work.origin or "an unknown line" for record in records]
-    callers = [time.called_from and f" from {time.called_from}" for time in run.loaders]
-    sizes = [r.work.samples and f" ({units.count(r.work.samples, 'sample')})" for r in records]
-    for marks in (callers, sizes, [f" (no. {place + 1})" for place in range(len(found))]):
-        pairs = list(zip(found, marks, strict=True))
-        kinds = Counter(name for name, _ in set(pairs))
-        found = [name + (mark or "") * (kinds[name] > 1) for name, mark in pairs]
+    callers = [f" from {time.called_from}" if time.called_from else "" for time in run.loaders]
+    lengths = [record.work.samples for record in records]
+    sizes = [f" ({units.count(length, 'sample')})" if length else "" for length in lengths]
+    numbers = [f" (no. {index + 1})" for index in range(len(found))]
+    for suffixes in (callers, sizes, numbers):
+        pairs = list(zip(found, suffixes, strict=True))
+        variants = Counter(name for name, _ in set(pairs))
+        found = [name + suffix if variants[name] > 1 else name for name, suffix in pairs]
     return found
 
 
 def best_change(records: Sequence[Record], run: Run) -> str | None:
+    """The edit with the most to gain, in a few words."""
     first = next((loader for loader in ranked(records, run) if loader.gain), None)
     if first is None:
         return None
-    return f"{', '.join(f'{name}={new}' for name, _, new in first.changes)} at {first.name}"
+    settings = ", ".join(f"{name}={new}" for name, _, new in first.changes)
+    return f"{settings} at {first.name}"
 
 
 def gpu_time(run: Run) -> GpuTime | None:
-    """Outside a step the device waits for data. Inside one it is busy, or waits for launches."""
+    """Splits the GPU's time, if it was measured.
+
+    Outside a step the device waits for data. Inside one it is busy, or waits for launches.
+    """
     timed = [part for part in run.timeline if part.gpu_steps is not None]
     looping = run.waiting_seconds + run.step_seconds
     stepping = sum(part.gpu_steps or 0.0 for part in timed)

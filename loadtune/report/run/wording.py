@@ -21,27 +21,27 @@ _LEAST_WAIT_SHARE = 0.1
 
 
 def headline(run: Run, loaders: Sequence[Loader]) -> str:
+    """The report's first paragraph: how the script ended, its wait, and what is to be gained."""
     text = _ending(run)
     if not loaders:
         return f"{text} It took no batch from a torch DataLoader in its own process."
     whole = max(run.seconds, 1e-9)
     text += f" It waited for data {units.percent(min(1.0, run.waiting_seconds / whole))} of that."
-    if bugs := sum(bool(wording.errors(loader.record)) for loader in loaders):
-        text += f" {units.count(bugs, 'loader has', 'loaders have')} a bug: fix that first."
-    if moved := sum(has_moved(loader.record) for loader in loaders):
-        text += f" {units.count(moved, 'loader tuned itself', 'loaders tuned themselves')}."
-    if gains := [loader.gain for loader in loaders if loader.gain]:
+    buggy = [loader for loader in loaders if wording.errors(loader.record)]
+    moved = [loader for loader in loaders if has_moved(loader.record)]
+    gains = [loader.gain for loader in loaders if loader.gain]
+    if buggy:
+        text += f" {units.count(len(buggy), 'loader has', 'loaders have')} a bug: fix that first."
+    if moved:
+        text += f" {units.count(len(moved), 'loader tuned itself', 'loaders tuned themselves')}."
+    if gains:
         changing = f"Changing {units.count(len(gains), 'loader')}"
         share = units.percent(min(1.0, sum(gains) / whole))
         return f"{text} {changing} is predicted to save {units.seconds(sum(gains))}, or {share}."
-    if (
-        bugs
-        or moved
-        or laggards(run)
-        or not all(loader.record.costs for loader in loaders if loader.matters)
-    ):
-        return text
-    return f"{text} No change of settings is advised."
+    all_were_timed = all(loader.record.costs for loader in loaders if loader.matters)
+    if all_were_timed and not (buggy or moved or laggards(run)):
+        text += " No change of settings is advised."
+    return text
 
 
 def _ending(run: Run) -> str:
@@ -60,19 +60,21 @@ def _ending(run: Run) -> str:
 
 
 def named_waits(loaders: Sequence[Loader]) -> list[tuple[str, list[int]]]:
-    """The longest waits by name, and the others together. Each with its places in the run."""
+    """The longest waits by name, and the others together. Each with its loaders' indices."""
     longest = sorted(loaders, key=lambda loader: -loader.time.waiting_seconds)
     named = longest if len(longest) <= _NAMED_WAITS + 1 else longest[:_NAMED_WAITS]
-    waits = [(f"waiting for {loader.name}", [loader.place]) for loader in named]
-    others = [loader.place for loader in longest[len(named) :]]
-    return waits + [(f"waiting for {len(others)} other loaders", others)] * bool(others)
+    waits = [(f"waiting for {loader.name}", [loader.index]) for loader in named]
+    others = [loader.index for loader in longest[len(named) :]]
+    if others:
+        waits.append((f"waiting for {len(others)} other loaders", others))
+    return waits
 
 
 def parts(run: Run, loaders: Sequence[Loader]) -> list[tuple[str, float, float]]:
     """Name, seconds and share of each part of the wall time."""
     waits = [
-        (name, sum(run.loaders[place].waiting_seconds for place in places))
-        for name, places in named_waits(loaders)
+        (name, sum(run.loaders[index].waiting_seconds for index in indices))
+        for name, indices in named_waits(loaders)
     ]
     every = [("start-up", run.startup_seconds), *waits]
     every += [("the steps", run.step_seconds), ("the rest", run.rest_seconds)]
@@ -80,6 +82,7 @@ def parts(run: Run, loaders: Sequence[Loader]) -> list[tuple[str, float, float]]
 
 
 def remarks(run: Run, loaders: Sequence[Loader]) -> list[str]:
+    """The paragraphs about the GPU and the other ranks."""
     return [*filter(None, [_gpu(run, loaders)]), *_ranks(run)]
 
 
@@ -105,12 +108,14 @@ def _ranks(run: Run) -> list[str]:
     lines = []
     others = [peer.waiting_seconds for peer in run.peers if peer not in late]
     for peer in late[:_NAMED_RANKS]:
-        lines.append(
+        line = (
             f"Rank {peer.rank}, on {peer.host}, holds the others back: it waited "
             f"{units.seconds(peer.waiting_seconds)} for data, and a usual rank "
             f"{units.seconds(statistics.median(others))}. Their steps include the wait for it."
-            + (f" It is predicted to gain from {peer.change}." if peer.change else "")
         )
+        if peer.change:
+            line += f" It is predicted to gain from {peer.change}."
+        lines.append(line)
     if more := late[_NAMED_RANKS:]:
         lines.append(f"So do these ranks: {', '.join(str(peer.rank) for peer in more)}.")
     if not late:
@@ -125,39 +130,47 @@ def title(loader: Loader) -> str:
     if wording.errors(loader.record):
         return f"{start}: not safe"
     if loader.gain:
-        bound = "at most " * loader.time.in_thread
+        bound = "at most " if loader.time.in_thread else ""
         return f"{start}: predicted to save {bound}{units.seconds(loader.gain)}"
     return start
 
 
 def as_run(loader: Loader) -> str:
-    """What was measured."""
+    """The loader's data and settings, and how long the script waited for it."""
     work = loader.record.work
     time = loader.time
-    data = [work.dataset, label(loader.record.baseline)]
-    data[1:1] = [] if work.samples is None else [units.count(work.samples, "sample")]
+    data = [work.dataset]
+    if work.samples is not None:
+        data.append(units.count(work.samples, "sample"))
+    data.append(label(loader.record.baseline))
     text = f"{', '.join(data)}: waited {units.seconds(time.waiting_seconds)} for {_passes(loader)}."
-    return text + " Another thread reads it, so the loop may have waited less." * time.in_thread
+    if time.in_thread:
+        text += " Another thread reads it, so the loop may have waited less."
+    return text
 
 
 def _passes(loader: Loader) -> str:
     time = loader.time
-    kinds = [units.count(time.epochs, "epoch")] * bool(time.epochs)
-    if cut := max(0, time.passes - time.epochs):
-        kinds.append(units.count(cut, "partial pass", "partial passes"))
+    kinds = []
+    if time.epochs:
+        kinds.append(units.count(time.epochs, "epoch"))
+    if time.passes > time.epochs:
+        kinds.append(units.count(time.passes - time.epochs, "partial pass", "partial passes"))
     batches = units.count(time.batches, "batch", "batches")
     return f"{batches}, in {' and '.join(kinds)}" if kinds else batches
 
 
 def change(loader: Loader) -> str:
+    """What to change in the script for this loader, or why there is nothing."""
     record = loader.record
     changes = loader.changes
     if loader.time.maker == "loadtune":
         return "It is a loadtune.DataLoader, whose own result says more."
     edits = ", and ".join(f"{name}={old} to {name}={new}" for name, old, new in changes)
     where = "In TrainingArguments, change" if loader.time.maker == "trainer" else "Change"
-    drops_workers = record.baseline.num_workers > 0 and not record.stock.config.num_workers
-    also = " Leave out any prefetch_factor, timeout or multiprocessing_context." * drops_workers
+    also = ""
+    if record.baseline.num_workers and not record.stock.config.num_workers:
+        also = " Leave out any prefetch_factor, timeout or multiprocessing_context."
     if wording.errors(record):
         return f"{where} {edits}, or fix the bug.{also}" if edits else "No setting avoids the bug."
     if loader.gain:
@@ -189,13 +202,17 @@ def reason(loader: Loader) -> str | None:
 
 
 def causes(loader: Loader) -> list[Finding]:
-    """Its bugs; or else what limits it, where no change of settings comes first."""
+    """The loader's bugs; or else what limits it, if no change of settings comes first."""
     record = loader.record
-    is_best = record.best.config == record.baseline or has_moved(record)
-    return wording.errors(record) or list(filter(None, [wording.limit(record)] * is_best))
+    if bugs := wording.errors(record):
+        return bugs
+    diagnosis = wording.limit(record)
+    runs_at_its_best = record.best.config == record.baseline or has_moved(record)
+    return [diagnosis] if diagnosis is not None and runs_at_its_best else []
 
 
 def cautions(loader: Loader) -> list[Finding]:
+    """The loader's warnings, and the notes that bear on its advice."""
     others = wording.other_findings(loader.record)
     return [
         item for item in others if item.severity == "warning" or has_tag(item, Tag.QUALIFIES_ADVICE)
@@ -203,11 +220,13 @@ def cautions(loader: Loader) -> list[Finding]:
 
 
 def one_liners(loaders: Sequence[Loader]) -> list[str]:
+    """A line for each loader that has no paragraph."""
     rest = [loader for loader in loaders if not loader.matters]
     lines = [
         f"Nothing to gain at {loader.name}: waited {units.seconds(loader.time.waiting_seconds)} "
         f"for {_passes(loader)}."
         for loader in rest[:_LINES]
     ]
-    more = len(rest) - _LINES
-    return lines + [f"Nor at {units.count(more, 'other loader')}."] * (more > 0)
+    if len(rest) > _LINES:
+        lines.append(f"Nor at {units.count(len(rest) - _LINES, 'other loader')}.")
+    return lines
