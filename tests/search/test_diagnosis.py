@@ -79,11 +79,14 @@ def test_the_most_that_cuda_graphs_could_gain_counts_the_loader_that_would_then_
 
 
 def test_no_cheaper_samples_with_cores_to_spare():
-    for seed in range(40):
-        world = simulator.random_world(seed)
-        result, _ = call(world, seed)
-        if diagnosis(result).advice.startswith("Make samples cheaper"):
-            assert result.config.num_workers + world.step_on_cpu >= 0.7 * world.cores
+    worlds = [simulator.random_world(seed) for seed in range(40)]
+    results = [call(world, seed)[0] for seed, world in enumerate(worlds)]
+    shares_of_cores = [
+        (result.config.num_workers + world.step_on_cpu) / world.cores
+        for world, result in zip(worlds, results, strict=True)
+        if diagnosis(result).advice.startswith("Make samples cheaper")
+    ]
+    assert len(shares_of_cores) >= 3 and min(shares_of_cores) >= 0.7
 
 
 def test_a_limit_on_workers_is_the_next_step_where_it_holds_back_the_most():

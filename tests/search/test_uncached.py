@@ -35,7 +35,7 @@ def space_for(dataset=None, savings=FITS, **work):
     } | work
     machine = Machine(cores=2, host_cores=2, start_method="fork", memory_free_bytes=2**34)
     space = levers.space_for(Job(source), Work(dataset="Any", **work), machine, Config())
-    space.savings = savings
+    space.update_facts(savings=savings)
     return space
 
 

@@ -19,6 +19,8 @@ from loadtune.records.record import is_launch_bound
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor
 
+# A gain at which a user would begin to care, and which is well clear of a trial's noise.
+WORTH_A_MENTION = 1.08
 # Within this of the step alone, no loader could gain enough to be worth the user's work.
 _NEAR_FLOOR = 1.2
 # With fewer of the cores in use than this share, more workers would beat cheaper samples.
@@ -59,7 +61,7 @@ class _Limit(NamedTuple):
     cause: str | None = None
 
 
-class _Suspect(NamedTuple):
+class _Bottleneck(NamedTuple):
     """A possible limit: the costs that it is made of, and the method that describes it."""
 
     costs: tuple[str, ...]
@@ -76,7 +78,7 @@ def _scaled(share: float, names: Sequence[str]) -> CostChange:
 
 
 class _Diagnosis:
-    """Weighs each suspect by what cutting it to a quarter would gain, with settings chosen anew."""
+    """Weighs each bottleneck by what cutting it to a quarter would gain, after tuning anew."""
 
     def __init__(self, advisor: Advisor, config: Config) -> None:
         self._model = advisor.model
@@ -98,37 +100,37 @@ class _Diagnosis:
 
     def finding(self, blocked: Sequence[BlockedGain]) -> Finding:
         best_blocked = max(blocked, key=lambda each: each.gain, default=None)
-        suspects = self._suspects()
-        if not suspects and self._last_word is not None:
+        bottlenecks = self._bottlenecks()
+        if not bottlenecks and self._last_word is not None:
             if best_blocked is not None and best_blocked.gain > self._last_word.numbers["gain"]:
                 return self._blocked_finding(best_blocked)
             return replace(self._last_word, message=self._preamble() + self._last_word.message)
-        limit = max(suspects, key=self._weight).describe() if suspects else self._cpu_limit()
+        limit = max(bottlenecks, key=self._weight).describe() if bottlenecks else self._cpu_limit()
         if best_blocked is not None and self._beats(best_blocked, limit):
             return self._blocked_finding(best_blocked)
         return self._as_finding(limit)
 
-    def _suspects(self) -> list[_Suspect]:
-        suspects = []
+    def _bottlenecks(self) -> list[_Bottleneck]:
+        bottlenecks = []
         if self._costs.step is not None:
-            suspects.append(_Suspect(_STEP, self._step_limit))
+            bottlenecks.append(_Bottleneck(_STEP, self._step_limit))
         is_near_floor = self._job_seconds <= _NEAR_FLOOR * self._model.floor(self._config)
         if is_near_floor or self._last_word is not None:
-            return suspects
+            return bottlenecks
         if self._uses_the_cores():
-            suspects.append(_Suspect(_CPU, self._cpu_limit))
+            bottlenecks.append(_Bottleneck(_CPU, self._cpu_limit))
         if self._costs.batch_wait > _LEAST_WAIT_SHARE * self._costs.batch_cpu:
-            suspects.append(_Suspect(_STORAGE, self._storage_limit))
+            bottlenecks.append(_Bottleneck(_STORAGE, self._storage_limit))
         if self._with_workers is not None and not self._parts.threaded:
-            suspects.append(_Suspect(_STARTUP, self._startup_limit))
-            suspects.append(_Suspect(_TRANSFER, self._transfer_limit))
-        return suspects
+            bottlenecks.append(_Bottleneck(_STARTUP, self._startup_limit))
+            bottlenecks.append(_Bottleneck(_TRANSFER, self._transfer_limit))
+        return bottlenecks
 
-    def _weight(self, suspect: _Suspect) -> tuple[float, float]:
-        if_cut = self._gain(_scaled(0.25, suspect.costs))
-        if_removed = self._gain(_scaled(0.0, suspect.costs))
+    def _weight(self, bottleneck: _Bottleneck) -> tuple[float, float]:
+        if_cut = self._gain(_scaled(0.25, bottleneck.costs))
+        if_removed = self._gain(_scaled(0.0, bottleneck.costs))
         # Start-up that keeps workers out altogether has to go before they gain anything.
-        keeps_workers_out = suspect.costs == _STARTUP and not readers(self._config)
+        keeps_workers_out = bottleneck.costs == _STARTUP and not readers(self._config)
         return round(if_removed if keeps_workers_out else if_cut, 2), if_removed
 
     def _beats(self, blocked: BlockedGain, limit: _Limit) -> bool:

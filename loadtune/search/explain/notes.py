@@ -1,132 +1,151 @@
-"""The findings that follow from a search, beside its main diagnosis."""
+"""The findings that follow from a search: the diagnosis, and the notes beside it."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from loadtune.records.config import ABOUT, UNCHANGING, Config, Part, label, settings_for
+from loadtune.records.config import UNCHANGING, Config, label
 from loadtune.records.finding_table import KINDS, Tag
 from loadtune.records.findings import Finding, advice_and_code, finding, has_tag
-from loadtune.records.projection import epoch_seconds, job_seconds
+from loadtune.records.projection import epoch_seconds
 from loadtune.records.record import Costs, Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor, near_best
-from loadtune.search.explain.diagnosis import BlockedGain, diagnose
+from loadtune.search.explain.diagnosis import WORTH_A_MENTION, BlockedGain, diagnose
+from loadtune.search.explain.locked_levers import hint, hints_for_longer_job, locked_gains
 from loadtune.search.explain.uncached import why_not_cached
-from loadtune.search.lever import SearchLever
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import NOISY, TIE, variation
 from loadtune.search.offline import Tuning
 from loadtune.search.space import Space
 
-# Each is where a user would begin to care, and is well clear of a trial's noise.
-_WORTH_A_MENTION = 1.08
-_CROWDED = 2.5
-_NEARLY_ALL = 0.95
-_USUAL_EPOCHS = 10
-_BUSY_NEIGHBOURS = 0.25
+# Rules of thumb, each for where a user would begin to care.
+_CROWDED_SLOWDOWN = 2.5
+_NEARLY_ALL_HITS = 0.95
+_BUSY_NEIGHBOURS_LOAD = 0.25
+_SLOW_BATCHES_SHARE = 0.2
 _LONGEST_JOB_EPOCHS = 10_000
-_AFTER_READING: tuple[Part, ...] = ("pinning", "device", "step")
 
 
 def hazard_findings(space: Space) -> list[Finding]:
-    """A hazard that the user's own settings fall under is an error in their training."""
-    own = [h.finding for h in space.hazards if h.harmful and h.covers(space.baseline)]
-    if not own and (limit := space.over_limit(space.baseline, 1.0)):
-        own = [limit]
-    others = [*(hazard.finding for hazard in space.hazards), *space.ignored.values()]
-    return [*(replace(cause, severity="error") for cause in own), *others]
+    """The hazards' findings. Those that the user's own settings fall under are errors."""
+    faults = [h.finding for h in space.hazards if h.harmful and h.covers(space.baseline)]
+    if not faults:
+        over_limit = space.over_limit(space.baseline, 1.0)
+        faults = [] if over_limit is None else [over_limit]
+    errors = [replace(item, severity="error") for item in faults]
+    return [*errors, *(hazard.finding for hazard in space.hazards), *space.ignored.values()]
 
 
 def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Finding], list[Skip]]:
-    """Everything that a finished search has to say about its pick."""
+    """All the findings about a finished search's pick, and the settings that were ruled out."""
     advisor = tuning.advisor
     config = best.config
-    unasked = _unasked(advisor, config)
-    sure = [opening for lever, opening in unasked.items() if lever.is_predictable(advisor.model)]
+    locked = locked_gains(advisor, config)
+    sure = [gain for lever, gain in locked.items() if lever.is_predictable(advisor.model)]
     findings, skips = explain(advisor, config, sure)
-    more = [
+    hits = advisor.model.parts(config).hits if config.sample_cache else 0.0
+    notes = [
         *tuning.objections,
-        *(_lever_finding(lever, opening) for lever, opening in unasked.items()),
-        *_over_more_epochs(advisor, config),
-        cache_finding(
-            advisor.space, advisor.model.parts(config).hits if config.sample_cache else 0
-        ),
+        *(hint(lever, gain) for lever, gain in locked.items()),
+        *hints_for_longer_job(advisor, config),
+        cache_finding(advisor.space, hits),
         noise_finding(tuning.trials),
-        job_length_finding(advisor, config),
-        _memory_finding(tuning.trials),
+        _job_length_finding(advisor, config),
+        _gpu_memory_finding(tuning.trials),
     ]
     if tuning.unaffordable is not None:
-        more.append(budget_finding(advisor, tuning.unaffordable, best, budget))
-    return [*findings, *filter(None, more)], skips
+        notes.append(_budget_finding(advisor, tuning.unaffordable, best, budget))
+    return [*findings, *filter(None, notes)], skips
 
 
 def hints(advisor: Advisor, config: Config) -> list[Finding]:
-    """The levers that would pay if they were allowed."""
-    return [_lever_finding(lever, opening) for lever, opening in _unasked(advisor, config).items()]
-
-
-def _unasked(advisor: Advisor, config: Config) -> dict[SearchLever, BlockedGain]:
-    locked = (lever for lever in advisor.space.levers if lever.field in advisor.space.locked)
-    return {lever: found for lever in locked if (found := _opening(advisor, config, lever))}
+    """A finding for each lever that would pay if it were allowed."""
+    return [hint(lever, gain) for lever, gain in locked_gains(advisor, config).items()]
 
 
 def explain(
-    advisor: Advisor, config: Config, unasked: Sequence[BlockedGain] = ()
+    advisor: Advisor, config: Config, locked: Sequence[BlockedGain] = ()
 ) -> tuple[list[Finding], list[Skip]]:
-    """The diagnosis, and the faster settings that were ruled out."""
+    """The diagnosis with the notes that need only the model, and the settings that were ruled out.
+
+    The diagnosis may advise one of the gains in `locked`, which lack only an `allow`.
+    """
     space = advisor.space
     model = advisor.model
-    findings = list[Finding]()
-    openings = list(unasked)
-    blocked: dict[str, list[Config]] = {}
-    for candidate, cause in space.candidates().items():
-        if cause and model.predict(candidate) < model.predict(config) / (1 + TIE):
-            blocked.setdefault(cause.code, []).append(candidate)
-    configs = [near_best(group, model.predict, TIE)[0] for group in blocked.values()]
+    faster = _faster_but_ruled_out(advisor, config)
+    blocked = list(locked)
+    objections = []
     skips = []
-    for skipped in dict.fromkeys([space.baseline, *configs]):
-        if cause := space.objection(skipped):
-            skips.append(Skip(config=skipped, reason=cause.message))
-            findings.append(cause)
-            gain = model.predict(config) / model.predict(skipped)
-            if gain > _WORTH_A_MENTION and skipped in configs:
-                # Code to paste is printed once, with its own finding.
-                advice, code = advice_and_code(cause)
-                if code:
-                    advice = KINDS[cause.code].advice
-                openings.append(BlockedGain(skipped, gain, f"See [{cause.code}]. {advice}"))
-    findings.insert(0, diagnose(advisor, config, openings))
-    findings += filter(None, [crowded_finding(model, config)])
-    share, slow = model.tail
-    if share and share * slow > 0.2 * (model.costs.batch_cpu + model.costs.batch_wait):
-        message = f"{percent(share)} of batches are far slower than the rest, at {seconds(slow)}."
-        findings.append(finding("slow-samples", message, share=share, seconds=slow))
-    return findings, skips
+    for skipped in dict.fromkeys([space.baseline, *faster]):
+        objection = space.objection(skipped)
+        if objection is None:
+            continue
+        objections.append(objection)
+        skips.append(Skip(config=skipped, reason=objection.message))
+        gain = model.predict(config) / model.predict(skipped)
+        if gain > WORTH_A_MENTION and skipped in faster:
+            blocked.append(BlockedGain(skipped, gain, _referral(objection)))
+    notes = [crowded_finding(model, config), _slow_samples_finding(model)]
+    return [diagnose(advisor, config, blocked), *objections, *filter(None, notes)], skips
+
+
+def _faster_but_ruled_out(advisor: Advisor, config: Config) -> list[Config]:
+    """For each code that rules out settings faster than `config`, the best of those."""
+    predict = advisor.model.predict
+    by_code: dict[str, list[Config]] = {}
+    for candidate, objection in advisor.space.candidates().items():
+        if objection is not None and predict(candidate) < predict(config) / (1 + TIE):
+            by_code.setdefault(objection.code, []).append(candidate)
+    return [near_best(group, predict, TIE)[0] for group in by_code.values()]
+
+
+def _referral(objection: Finding) -> str:
+    """The advice of `objection`, for the diagnosis to repeat."""
+    advice, code = advice_and_code(objection)
+    if code:
+        # Code to paste is printed once, with its own finding.
+        advice = KINDS[objection.code].advice
+    return f"See [{objection.code}]. {advice}"
+
+
+def _slow_samples_finding(model: CostModel) -> Finding | None:
+    share = model.spread.slow_share
+    slow = model.spread.slow_seconds
+    mean = model.costs.batch_cpu + model.costs.batch_wait
+    if share * slow <= _SLOW_BATCHES_SHARE * mean:
+        return None
+    message = f"{percent(share)} of batches are far slower than the rest, at {seconds(slow)}."
+    return finding("slow-samples", message, share=share, seconds=slow)
 
 
 def crowded_finding(model: CostModel, config: Config) -> Finding | None:
-    beside = [t.step_seconds or 0.0 for t in model.trials.get(config, ()) if config.num_workers]
+    """The note for a threaded step that was far slower beside the workers than alone."""
+    trials = model.trials.get(config)
+    if not (trials and config.num_workers and model.step_is_threaded):
+        return None
     alone = model.parts(config).loop
-    if not (beside and model.step_is_threaded and min(beside) > _CROWDED * alone):
+    beside = min(trial.step_seconds or 0.0 for trial in trials)
+    if beside <= _CROWDED_SLOWDOWN * alone:
         return None
     message = (
-        f"The step takes {seconds(alone)} alone and {seconds(min(beside))} beside the workers: "
+        f"The step takes {seconds(alone)} alone and {seconds(beside)} beside the workers: "
         "after each operation, its threads wait for one that is queueing for a core."
     )
-    return finding("step-crowded", message, alone=alone, beside=min(beside))
+    return finding("step-crowded", message, alone=alone, beside=beside)
 
 
 def pinning_finding(costs: Costs) -> Finding | None:
-    """For a live loader that leaves pinning to the user."""
+    """The note that pinning would pay, for a live loader that leaves it to the user."""
     saved = (costs.copy or 0.0) - costs.pinned_copy
-    if not costs.step or saved < (_WORTH_A_MENTION - 1) * costs.step:
+    if not costs.step or saved < (WORTH_A_MENTION - 1) * costs.step:
         return None
     message = f"Pinning is predicted to save {seconds(saved)} of each step's {seconds(costs.step)}."
     return finding("pinning-would-help", message, seconds=saved)
 
 
 def noise_finding(trials: Sequence[Trial]) -> Finding | None:
+    """The note that runs of the same settings disagreed, or that other programs were busy."""
     runs: dict[Config, list[float]] = {}
     for trial in trials:
         if trial.job_seconds:
@@ -137,85 +156,51 @@ def noise_finding(trials: Sequence[Trial]) -> Finding | None:
     seen = []
     if spread > NOISY:
         seen.append(f"Runs of the same settings differed by {percent(spread)}.")
-    if others > _BUSY_NEIGHBOURS:
+    if others > _BUSY_NEIGHBOURS_LOAD:
         seen.append(f"Other programs were using {percent(others)} of the CPU.")
     return finding("noisy", " ".join(seen), spread=spread) if seen else None
 
 
-def _opening(
-    advisor: Advisor, config: Config, lever: SearchLever, epochs: int | None = None
-) -> BlockedGain | None:
-    """The settings to use if `lever` were allowed, where it is predicted to be worth it."""
-    space = advisor.space
-    model = advisor.model
-    # Where workers take seconds to start, even an unsure gain is worth a note.
-    if not lever.is_predictable(model) and space.machine.start_method == "fork":
-        return None
-    if epochs is not None:
-        space = replace(space, work=replace(space.work, epochs=epochs))
-    about = ABOUT[lever.field]
-    fixed = [part for part in _AFTER_READING if part != about.acts_on and not about.needs]
-    rest = settings_for(config, *fixed).items()
-    using = [c for c in space.allowing(lever.field).allowed() if vars(c)[lever.field]]
-    using, without = ([c for c in cs if rest <= vars(c).items()] for cs in (using, space.allowed()))
-    if not using or not without:
-        return None
-
-    def job(settings: Config) -> float:
-        return job_seconds(model.parts(settings), space.work, space.machine.cores)
-
-    best = near_best(using, job, TIE)[0]
-    # Against the best count without the lever, so that none of a count's gain is credited to it.
-    gain = min(map(job, without)) / job(best)
-    return BlockedGain(best, gain, KINDS[lever.hint].advice) if gain > _WORTH_A_MENTION else None
-
-
-def _lever_finding(lever: SearchLever, opening: BlockedGain, over: str = "") -> Finding:
-    config, gain, _ = opening
-    message = (
-        f"Using {label(config)} is predicted to be up to {gain:.2f} times as fast again{over}."
-    )
-    return finding(lever.hint, message, gain=gain)
-
-
-def _over_more_epochs(advisor: Advisor, config: Config) -> list[Finding]:
-    """Where one epoch was scored only because the job's length was not given."""
-    space = advisor.space
-    if space.work.epochs or space.work.steps or space.savings is None:
-        return []
-    levers = (lever for lever in space.levers if lever.needs_epochs and lever.field in space.locked)
-    found = ((lever, _opening(advisor, config, lever, _USUAL_EPOCHS)) for lever in levers)
-    over = f" over {_USUAL_EPOCHS} epochs"
-    return [_lever_finding(lever, opening, over) for lever, opening in found if opening]
-
-
 def cache_finding(space: Space, hits: float | None) -> Finding | None:
-    """For a user who allowed the cache. `hits` is its share of later epochs: 0 if it is not used,
-    and None while that is still open."""
+    """The note that a cache which the user allowed is unused, or holds only some samples.
+
+    `hits` is its share of a later epoch: 0 if it is not used, and None while that is undecided.
+    """
     if UNCHANGING not in space.offered and UNCHANGING not in space.work.allow:
         return None
     if not hits:
         return why_not_cached(space, is_decided=hits is not None)
-    if hits > _NEARLY_ALL:
+    if hits > _NEARLY_ALL_HITS:
         return None
     message = f"The cache is predicted to hold {percent(hits)} of a later epoch's samples."
     return finding("cache-partial", message, share=hits)
 
 
-def _memory_finding(trials: Sequence[Trial]) -> Finding | None:
-    lost = list(dict.fromkeys(label(t.config) for t in trials if t.cause == "gpu-memory"))
-    message = f"The GPU ran out of memory with {'; '.join(lost)}."
-    return finding("gpu-memory", message) if lost else None
+def _gpu_memory_finding(trials: Sequence[Trial]) -> Finding | None:
+    lost = dict.fromkeys(label(trial.config) for trial in trials if trial.cause == "gpu-memory")
+    if not lost:
+        return None
+    return finding("gpu-memory", f"The GPU ran out of memory with {'; '.join(lost)}.")
 
 
-def job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
-    model = advisor.model
+def _job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
     work = advisor.space.work
     if work.epochs or work.steps:
         return None
     message = "One epoch was scored."
     if work.epoch_batches is None:
         message = f"The epoch's length is unknown, so {work.batches:,} batches were scored."
+    epochs, rival = _first_to_overtake(advisor, config)
+    if epochs > _LONGEST_JOB_EPOCHS:
+        return finding("job-length", f"{message} More epochs would not change these settings.")
+    message += f" From {count(epochs, 'epoch')} on, {label(rival)} is predicted to win."
+    return finding("job-length", message, epochs=epochs)
+
+
+def _first_to_overtake(advisor: Advisor, config: Config) -> tuple[float, Config]:
+    """The fewest epochs over which other settings beat `config`, which may be inf, and those."""
+    model = advisor.model
+    work = advisor.space.work
 
     def first_and_later(settings: Config) -> tuple[float, float]:
         parts = model.parts(settings)
@@ -223,21 +208,17 @@ def job_length_finding(advisor: Advisor, config: Config) -> Finding | None:
         return first + parts.setup, later
 
     first, later = first_and_later(config)
-    turns = []
-    for other in replace(advisor.space, work=replace(work, epochs=2)).allowed():
-        other_first, other_later = (part * (1 + TIE) for part in first_and_later(other))
-        if other_later < min(later, other_first):
-            epochs_behind = max(other_first - first, 1e-9) / (later - other_later)
-            turns.append((1 + math.ceil(epochs_behind), other))
-    epochs, other = min(turns, key=lambda turn: turn[0], default=(math.inf, config))
-    if epochs > _LONGEST_JOB_EPOCHS:
-        return finding("job-length", f"{message} More epochs would not change these settings.")
-    message += f" From {count(epochs, 'epoch')} on, {label(other)} is predicted to win."
-    return finding("job-length", message, epochs=epochs)
+    overtakings: list[tuple[float, Config]] = []
+    for rival in replace(advisor.space, work=replace(work, epochs=2)).allowed():
+        rival_first, rival_later = (epoch * (1 + TIE) for epoch in first_and_later(rival))
+        if rival_later < min(later, rival_first):
+            epochs_behind = max(rival_first - first, 1e-9) / (later - rival_later)
+            overtakings.append((1 + math.ceil(epochs_behind), rival))
+    return min(overtakings, key=lambda each: each[0], default=(math.inf, config))
 
 
-def budget_finding(advisor: Advisor, wanted: Config, best: Pick, budget: float) -> Finding:
-    """For a search that had no time left to try `wanted`."""
+def _budget_finding(advisor: Advisor, wanted: Config, best: Pick, budget: float) -> Finding:
+    """The finding for a search that had no time left to try `wanted`."""
     model = advisor.model
     baseline = advisor.space.baseline
     trial = model.trial_seconds(wanted)
@@ -252,15 +233,22 @@ def budget_finding(advisor: Advisor, wanted: Config, best: Pick, budget: float) 
 
 
 def in_order(findings: Iterable[Finding | None], ignore: Sequence[str] = ()) -> tuple[Finding, ...]:
-    """One finding for each code: errors, then the diagnosis, then warnings, then the rest."""
+    """One finding for each code: errors, then the diagnosis, then warnings, then the rest.
 
-    def rank(item: Finding) -> int:
-        return (
-            1 if has_tag(item, Tag.LIMIT) else {"error": 0, "warning": 2, "info": 3}[item.severity]
-        )
+    Those in `ignore` become notes. Of several with one code, the first of the gravest is kept.
+    """
+    weighed = [
+        replace(item, severity="info") if item.code in ignore else item
+        for item in findings
+        if item is not None
+    ]
+    by_code: dict[str, Finding] = {}
+    for item in sorted(weighed, key=_rank):
+        by_code.setdefault(item.code, item)
+    return tuple(by_code.values())
 
-    chosen: dict[str, Finding] = {}
-    weighed = (replace(f, severity="info") if f.code in ignore else f for f in findings if f)
-    for item in sorted(weighed, key=rank):
-        chosen.setdefault(item.code, item)
-    return tuple(chosen.values())
+
+def _rank(item: Finding) -> int:
+    if has_tag(item, Tag.LIMIT):
+        return 1
+    return {"error": 0, "warning": 2, "info": 3}[item.severity]

@@ -16,9 +16,9 @@ def located(why: str, place: str) -> str:
 def why_not_cached(space: Space, *, is_decided: bool) -> Finding | None:
     """The `not-cached` finding. Until the settings are decided, it tells only what is certain."""
     work = space.work
-    savings = space.savings
+    savings = space.facts.savings
     place = savings.place if savings else ""
-    if why := space.misfits.get(UNCHANGING):
+    if why := space.facts.misfits.get(UNCHANGING):
         # The only map-style dataset that the lever does not fit is one of tensors in memory.
         return _uncacheable(why, "", "no-index" if work.iterable else "no-gain")
     if work.epoch_count < 2 and (work.epochs or work.steps):
@@ -33,7 +33,7 @@ def why_not_cached(space: Space, *, is_decided: bool) -> Finding | None:
 def _not_chosen(space: Space, place: str) -> Finding:
     if space.work.epoch_count < 2:
         return _unused("only one epoch was scored", place, "job-length")
-    if space.savings is None:
+    if space.facts.savings is None:
         return _unused("it could not be tried on a copy of the dataset", place, "not-tried")
     if UNCHANGING not in space.offered:
         return _unused("a trial with it failed", place, "trial-failed")
