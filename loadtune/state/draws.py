@@ -1,6 +1,5 @@
 """Tells whether code drew a random number, from any generator that can be watched."""
 
-import ctypes
 import random
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import torch
 
 from loadtune.system.calls import calls_heard
 from loadtune.system.code_owners import is_users_file
-from loadtune.system.rng import MT19937_STATE_BYTES, RngState, derive_seed
+from loadtune.system.rng import RngState, derive_seed, numpy_random, twister_bytes
 from loadtune.system.snapshot import (
     generator_digest,
     generator_state,
@@ -21,7 +20,7 @@ from loadtune.system.snapshot import (
     state_digest,
 )
 
-_numpy_random: Any = np.random
+# By the names of built-in functions.
 _CLOCKS = frozenset({"time", "time_ns", "now"})
 _ENTROPY = frozenset({"urandom", "getrandom"})
 _NOTED = _CLOCKS | _ENTROPY | {"seed", "getpid"}
@@ -32,9 +31,9 @@ OnCall = Callable[[FrameType, str, Any], None]
 
 
 class GeneratorStates:
-    """Some generators as they stand now; with `has_globals`, the global ones too."""
+    """Saves the states of some generators; with `has_globals`, of the global ones too."""
 
-    def __init__(self, generators: Sequence[Any], *, has_globals: bool) -> None:
+    def __init__(self, generators: Sequence[object], *, has_globals: bool) -> None:
         self._states = [(generator, generator_state(generator)) for generator in generators]
         self._globals = RngState() if has_globals else None
 
@@ -54,16 +53,17 @@ class Draws:
         # about which process or worker this is.
         self.entropy = 0
         self.looks_at_process = 0
+        # The last state of NumPy's generator that was seen to hold no spare normal draw.
         self._clean_numpy = b""
 
-    def position(self) -> tuple[Any, ...]:
-        """Of all the generators."""
+    def position(self) -> tuple[object, ...]:
+        """A value that changes whenever any of the generators moves."""
         own = list(map(generator_digest, self.own))
         tensor = torch.default_generator.get_state().numpy().tobytes()
         return tensor, self._numpy_position(), own, random.getstate()
 
-    def mark(self) -> tuple[Any, ...]:
-        """Two marks are equal if nothing was drawn between them."""
+    def mark(self) -> tuple[object, ...]:
+        """Like `position`, but it also changes with `entropy`."""
         return self.entropy, self.position()
 
     def save(self) -> GeneratorStates:
@@ -78,6 +78,7 @@ class Draws:
 
     @contextmanager
     def taken_back(self) -> Iterator[None]:
+        """Puts every generator back after the block."""
         saved = self.save()
         try:
             yield
@@ -86,9 +87,10 @@ class Draws:
 
     @contextmanager
     def closely(self, also: OnCall | None = None, dull: Set[int] = frozenset()) -> Iterator[None]:
-        """Counts what leaves no trace in a generator. It costs up to a microsecond for each call.
+        """Traces the block's calls, to count what leaves no mark on a generator.
 
-        `also` hears of each call and return, but for those between `dull` code objects, by id.
+        It costs up to a microsecond for each call. `also` hears of each call and return, but for
+        those between the code objects whose ids are in `dull`.
         """
 
         def on_call(frame: FrameType, event: str, callee: Any) -> None:
@@ -101,18 +103,22 @@ class Draws:
                 if id(code) in dull:
                     return
             elif code is _SEEDING and event == "call":
-                self.entropy += frame.f_locals.get("a") is None
+                # `a` is the seed. Without one, the system gives it.
+                if frame.f_locals.get("a") is None:
+                    self.entropy += 1
             elif code is _WORKER_INFO and event == "call":
                 self.looks_at_process += 1
-            elif id(code) in dull and (caller := frame.f_back) and id(caller.f_code) in dull:
-                return
+            elif id(code) in dull:
+                caller = frame.f_back
+                if caller is not None and id(caller.f_code) in dull:
+                    return
             if also is not None:
                 also(frame, event, callee)
 
         with calls_heard(on_call):
             yield
 
-    def _note(self, frame: FrameType, name: str, callee: Any) -> None:
+    def _note(self, frame: FrameType, name: str, callee: object) -> None:
         is_users = is_users_file(frame.f_code.co_filename)
         is_reseeding = name == "seed" and type(getattr(callee, "__self__", None)) is torch.Generator
         if name in _ENTROPY or is_reseeding or (name in _CLOCKS and is_users):
@@ -120,12 +126,13 @@ class Draws:
         elif name == "getpid" and is_users:
             self.looks_at_process += 1
 
-    def _numpy_position(self) -> Any:
-        """Taking NumPy's spare normal draw moves no state, and asking for that is slow."""
-        bits = _numpy_random.get_bit_generator()
+    def _numpy_position(self) -> object:
+        """The state of NumPy's global generator, and whether it holds a spare normal draw."""
+        bits = numpy_random.get_bit_generator()
         if type(bits) is not np.random.MT19937:
             return state_digest(np.random.get_state(legacy=False))
-        raw = ctypes.string_at(bits.ctypes.state_address, MT19937_STATE_BYTES)
-        if raw != self._clean_numpy and not _numpy_random.get_state(legacy=False)["has_gauss"]:
+        raw = twister_bytes(bits)
+        # Taking the spare draw moves no state. Asking for it is slow, so known states are spared.
+        if raw != self._clean_numpy and not numpy_random.get_state(legacy=False)["has_gauss"]:
             self._clean_numpy = raw
         return raw, raw == self._clean_numpy

@@ -23,7 +23,7 @@ from loadtune.system.code_owners import is_library, is_users_module, package_of
 _LASTING_FILES = 8
 _CODE = (".py", ".pyc", ".so")
 # These open files through Python, or without O_CLOEXEC.
-_HEARD_PACKAGES = frozenset(
+_KNOWN_PACKAGES = frozenset(
     {*sys.stdlib_module_names, "__main__", "loadtune", "torch", "torchvision", "numpy", "PIL"}
     | {"cv2", "pandas", "pyarrow", "scipy", "sklearn", "h5py", "albumentations", "webdataset"}
     | {"datasets", "tokenizers", "transformers"}
@@ -32,14 +32,15 @@ _HEARD_PACKAGES = frozenset(
 
 @dataclass
 class Inputs:
-    """Each as reading found it."""
+    """The files and environment variables that reading used, each as it found it."""
 
     files: dict[str, Stamp] = field(default_factory=dict)
-    # Those of which it only asked whether they exist.
+    # The folders of which it only asked whether they exist.
     folders: list[str] = field(default_factory=list)
     variables: dict[str, str | None] = field(default_factory=dict)
 
     def first_changed(self) -> str | None:
+        """Names the first that is no longer as it was, in words for a message."""
         for path, stamp in self.files.items():
             if stamp_of(path) != stamp:
                 return f"the file {path}"
@@ -53,9 +54,13 @@ class Inputs:
 
 
 def reads_to_report(graph: Graph) -> Reads:
-    """A library that is not known may open its files as Python does, but unheard, as Rust does."""
+    """Chooses which of a worker's reads the seccomp filter must report.
+
+    All of them, if an unknown library is in reach. Like Rust, it may open files with O_CLOEXEC, and
+    yet past Python's audit hook.
+    """
     packages = {_package_of(node.item) for node in graph.nodes}
-    modules = (sys.modules.get(name) for name in packages - _HEARD_PACKAGES)
+    modules = (sys.modules.get(name) for name in packages - _KNOWN_PACKAGES)
     is_unknown = any(module is not None and not is_users_module(module) for module in modules)
     return Reads.ALL if is_unknown else Reads.WITHOUT_CLOEXEC
 
@@ -69,15 +74,19 @@ def _package_of(item: Any) -> str:
 
 
 class InputRecorder:
-    """For a worker only, since it wraps `os.stat` and `os.environ` for good."""
+    """Records the inputs that are used between `start` and `stop`.
+
+    It is for a worker only, since it wraps `os.stat` and `os.environ` for good.
+    """
 
     def __init__(self, guard: EnteredGuard | None) -> None:
         self._guard = guard
         self._inputs = Inputs()
+        # The first files that it opened. They count as inputs of every batch.
         self._lasting: dict[str, Stamp] | None = None
         self._is_recording = False
-        self._for_good = ExitStack()
-        self._for_good.enter_context(audit.listening(self._on_event))
+        self._hooks = ExitStack()
+        self._hooks.enter_context(audit.listening(self._on_event))
         os.stat = self._stat  # type: ignore[assignment]
         self._record_environment()
 
@@ -99,16 +108,18 @@ class InputRecorder:
         return inputs
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._is_recording and event in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
-            path = self._new_path(arguments[0])
-            # Python opens a temporary file by the name of its folder.
-            if path is not None and not (event == "open" and _writes(arguments[2])):
-                self._inputs.files[path] = stamp_of(path)
-                if event == "sqlite3.connect":
-                    self._inputs.files[f"{path}-wal"] = stamp_of(f"{path}-wal")
+        if not self._is_recording or event not in audit.READ_EVENTS:
+            return
+        path = self._new_path(arguments[0])
+        # Python opens a temporary file by the name of its folder.
+        if path is None or (event == "open" and _writes(arguments[2])):
+            return
+        self._inputs.files[path] = stamp_of(path)
+        if event == "sqlite3.connect":
+            self._inputs.files[f"{path}-wal"] = stamp_of(f"{path}-wal")
 
     def _stat(self, name: Any, **options: Any) -> os.stat_result:
-        is_plain = self._is_recording and not options.get("dir_fd") and audit.is_heard()
+        is_plain = self._is_recording and not options.get("dir_fd") and not audit.is_muted()
         path = self._new_path(name) if is_plain else None
         try:
             status = stat_file(name, **options)
@@ -123,6 +134,7 @@ class InputRecorder:
         return status
 
     def _new_path(self, name: Any) -> str | None:
+        """The path, if it is an input that has not been noted yet."""
         if isinstance(name, int) or not name:
             return None
         path = os.fsdecode(name).removeprefix("file:")
@@ -138,7 +150,7 @@ class InputRecorder:
         base: Any = type(os.environ)
         own: set[str] = set()
 
-        class Environment(base):
+        class RecordingEnviron(base):
             """Notes each variable that is asked for, unless this process has set it itself."""
 
             def __getitem__(self, name: str) -> str:
@@ -155,7 +167,7 @@ class InputRecorder:
                 recorder._inputs.variables.pop(name, None)
                 super().__setitem__(name, value)
 
-        os.environ.__class__ = Environment
+        os.environ.__class__ = RecordingEnviron
 
 
 def _writes(flags: int) -> bool:

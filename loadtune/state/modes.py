@@ -9,17 +9,18 @@ import torch
 
 from loadtune.system import torch_internals
 
+# How a message names them.
 PATH = "torch's modes or the working folder"
 
 
 class Modes(NamedTuple):
-    """The defaults are those of a new process."""
+    """The modes at one time. The defaults are those of a new process."""
 
     has_grad: bool = True
     is_inference: bool = False
     autocast_dtype: torch.dtype | None = None
     default_dtype: torch.dtype = torch.float32
-    # These two cannot be carried to another place, only compared.
+    # These two can only be compared: `entered` does not set them.
     function_modes: int = 0
     folder: str = ""
 
@@ -37,6 +38,7 @@ class Modes(NamedTuple):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Puts this thread in these modes, for the block."""
         default_dtype = torch.get_default_dtype()
         is_cast = self.autocast_dtype is not None
         torch.set_default_dtype(self.default_dtype)

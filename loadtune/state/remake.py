@@ -7,7 +7,10 @@ from loadtune.state.summary import Summary, differing, summarise
 
 
 def remake(source: Source, request: Request, draws: Draws) -> Summary | None:
-    """None if the sample could not be compared with another process's. No generator is moved."""
+    """Makes the request's first sample again, and leaves every generator as it was.
+
+    Returns None if the sample could not be compared with another process's.
+    """
     before = draws.entropy, draws.looks_at_process
     with draws.taken_back():
         request.seed_rngs()
@@ -17,13 +20,20 @@ def remake(source: Source, request: Request, draws: Draws) -> Summary | None:
                 sample = source.read(source.one_by_one(request.keys)[0])
         except ReadError:
             return None
-    return summarise(sample) if (draws.entropy, draws.looks_at_process) == before else None
+    is_repeatable = (draws.entropy, draws.looks_at_process) == before
+    return summarise(sample) if is_repeatable else None
 
 
 def is_made_otherwise(source: Source, request: Request, draws: Draws, theirs: Summary) -> bool:
-    """Whether this process makes another sample, in a part that it makes the same each time."""
+    """Whether this process's sample differs from `theirs`.
+
+    A part that also differs between two readings here does not count.
+    """
     ours = remake(source, request, draws)
-    if ours is None or not (parts := differing(ours, theirs, exact=False)):
+    if ours is None:
+        return False
+    parts = differing(ours, theirs, exact=False)
+    if not parts:
         return False
     again = remake(source, request, draws)
     return again is not None and bool(parts - differing(ours, again))

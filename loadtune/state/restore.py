@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from loadtune.state.graph import arrays, kinds
-from loadtune.state.graph.cells import MISSING, is_same
-from loadtune.state.graph.tables import Node, Table
+from loadtune.state.graph.cells import MISSING
+from loadtune.state.graph.tables import Namespace, Node
 from loadtune.state.graph.walk import Graph
 from loadtune.system import limits
 from loadtune.system.model.step_threads import runs_step_of
@@ -38,7 +38,7 @@ Stop = Callable[[str], NoReturn]
 
 
 def keep_graph(snapshot: Snapshot, graph: Graph) -> None:
-    """Whatever `snapshot` holds already is left as it has it."""
+    """Saves the graph's state in `snapshot`. What that holds already is left as it has it."""
     for node in graph.nodes:
         item = node.item
         if item in snapshot or kinds.is_handle(type(item)):
@@ -54,14 +54,17 @@ def keep_graph(snapshot: Snapshot, graph: Graph) -> None:
             snapshot.on_restore(_refill_buffer, item, copies)
         else:
             snapshot.keep(item)
-    for table in graph.tables:
-        if type(table.values) is dict and not issubclass(type(table.owner.item), _CODE):
-            snapshot.keep(table.values)
+    for namespace in graph.namespaces:
+        if type(namespace.values) is dict and not issubclass(type(namespace.owner.item), _CODE):
+            snapshot.keep(namespace.values)
     snapshot.on_restore(_undo_variables, graph)
 
 
 def stop_lasting_changes(snapshot: Snapshot, graph: Graph, stop: Stop) -> None:
-    """Until `snapshot` is restored, the step cannot use up an iterator or use a queue."""
+    """Calls `stop` before the step uses up an iterator or changes a queue.
+
+    That lasts until `snapshot` is restored.
+    """
     thread = threading.get_ident()
     stack = ExitStack()
     snapshot.on_restore(stack.close)
@@ -79,29 +82,31 @@ def stop_lasting_changes(snapshot: Snapshot, graph: Graph, stop: Stop) -> None:
 
 
 def stop_shared_changes(node: Node, stop: Callable[[str], None], stack: ExitStack) -> None:
-    """For a queue or a manager's proxy: calls `stop` before each change to what it holds."""
+    """Calls `stop` before each change to a queue or a manager's proxy, until `stack` is closed."""
+    item = node.item
+    is_proxy = hasattr(type(item), "_callmethod")
 
-    def checked(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def checked(method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if not (is_proxy and args[0] in _PROXY_READS):
             stop(f"change {node.path}, which other threads or processes share")
         return method(*args, **kwargs)
 
-    item = node.item
-    is_proxy = hasattr(type(item), "_callmethod")
-    for name in ("_callmethod",) if is_proxy else _QUEUE_CHANGES:
+    names = ("_callmethod",) if is_proxy else _QUEUE_CHANGES
+    for name in names:
         if hasattr(type(item), name):
+            # In the instance's own dict, past any `__setattr__` of a proxy.
             vars(item)[name] = partial(checked, getattr(item, name))
             stack.callback(vars(item).pop, name, None)
 
 
-class _StoppedIterator:
+class _IteratorGuard:
     """Stands in for an iterator, and calls `stop` before an item is taken."""
 
     def __init__(self, node: Node, stop: Callable[[str], None]) -> None:
         self._node = node
         self._stop = stop
 
-    def __iter__(self) -> "_StoppedIterator":
+    def __iter__(self) -> "_IteratorGuard":
         return self
 
     def __next__(self) -> Any:
@@ -112,40 +117,45 @@ class _StoppedIterator:
         return getattr(self._node.item, name)
 
 
-def _stand_in(node: Node, stop: Callable[[str], None]) -> Any:
+def _stand_in(node: Node, stop: Callable[[str], None]) -> object:
+    """A copy of the iterator where one can be made, and otherwise a guard for it."""
     iterator = node.item
     if type(iterator) is itertools.count:
-        # It is about to lose `copy`, and its text is the only other way to its state.
+        # Python is removing its support for `copy`, and its text is the other way to its state.
         numbers = repr(iterator).removeprefix("count(").removesuffix(")").split(", ")
-        return itertools.count(*(int(n) if n.lstrip("-").isdigit() else float(n) for n in numbers))
+        return itertools.count(*map(_parse_number, numbers))
     if type(iterator) in _SEQUENCE_ITERATORS:
         return copy.copy(iterator)
-    return _StoppedIterator(node, stop)
+    return _IteratorGuard(node, stop)
 
 
-def _is_too_large(array: Any) -> bool:
+def _parse_number(text: str) -> float:
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def _is_too_large(array: np.ndarray) -> bool:
     return array.nbytes > _ALWAYS_COPIED_BYTES and array.nbytes > _MOST_SHARE * limits.memory_free()
 
 
 def _undo_variables(graph: Graph) -> None:
     for cell in graph.variables:
-        if not is_same(cell.read(), cell.was):
-            cell.undo()
-    for table in graph.tables:
-        _delete_new_names(table)
+        cell.undo_if_changed()
+    for namespace in graph.namespaces:
+        _delete_new_names(namespace)
 
 
-def _delete_new_names(table: Table) -> None:
-    for name in table.unbound():
-        if name not in table.original:
-            table.cell(name).put(MISSING)
+def _delete_new_names(namespace: Namespace) -> None:
+    for name in namespace.unbound():
+        if name not in namespace.original_names:
+            namespace.cell(name).put(MISSING)
 
 
-def _refill_buffer(buffer: Any, copies: list[Any]) -> None:
+def _refill_buffer(buffer: Any, copies: list[np.ndarray]) -> None:
     if isinstance(buffer, bytearray):
         buffer[:] = copies[0].tobytes()
         return
     if hasattr(buffer, "typecode"):
+        # An `array.array` may have grown.
         del buffer[len(copies[0]) :]
     for array, values in zip(arrays.arrays_of(buffer), copies, strict=False):
         if array.shape == values.shape and not np.array_equal(array, values):
@@ -153,11 +163,17 @@ def _refill_buffer(buffer: Any, copies: list[Any]) -> None:
 
 
 def set_gradients_aside(snapshot: Snapshot, graph: Graph) -> int:
-    """Of the tensors that `snapshot` does not hold yet, so that steps add nothing to them. Returns
-    their bytes on a CUDA device."""
+    """Removes the tensors' gradients until `snapshot` is restored, so that steps add nothing to
+    them.
+
+    It passes over those that `snapshot` holds already, and returns the others' bytes on CUDA
+    devices.
+    """
     on_gpu = {}
-    tensors = (node.item for node in graph.nodes if isinstance(node.item, torch.Tensor))
-    for tensor in (tensor for tensor in tensors if tensor not in snapshot):
+    for node in graph.nodes:
+        tensor = node.item
+        if not isinstance(tensor, torch.Tensor) or tensor in snapshot:
+            continue
         gradient = None
         if tensor.is_leaf and tensor.requires_grad:
             gradient = tensor.grad

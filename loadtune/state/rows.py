@@ -1,10 +1,10 @@
-"""A batch's own rows of the stores that are too large to compare whole before every batch."""
+"""Compares only a batch's own rows of the stores that are too large to compare whole."""
 
 import bisect
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from loadtune.pipeline.source import ReadError, Source, length_of
 from loadtune.state.digest import digest_of
 from loadtune.state.graph import arrays
 from loadtune.state.graph.cells import is_under
-from loadtune.state.graph.stores import Comparison, ContainerStore, Store
+from loadtune.state.graph.stores import Comparison, ContainerStore, StateStore
 from loadtune.state.graph.walk import Graph
 from loadtune.system.clock import perf_counter
 
@@ -26,6 +26,7 @@ BY_KEY = ""
 _INDEXERS = ("iloc", "loc", "at", "iat", "values")
 _DESCRIPTIONS = ("shape", "dtype", "dtypes", "ndim", "size", "columns", "device")
 _PART_NUMBER = re.compile(r"\.datasets\[\d+\]")
+# Stands for a use of a store that may read any of its rows.
 _UNKNOWN_USE = object()
 # Rule of thumb: enough samples to meet a random branch, if they are quick.
 _LEARNING_SECONDS = 0.05
@@ -33,8 +34,17 @@ _LEARNING_SECONDS = 0.05
 _MOST_INDEX_FIELDS = 64
 
 
+class _SampleUses(NamedTuple):
+    """What reading one sample used of the large stores."""
+
+    # As the sampler would give it.
+    item: object
+    # By the path of each store.
+    rows: dict[str, list[object]]
+
+
 class BatchRows:
-    """Finds the rows of `rules` for a batch's keys."""
+    """Finds the rows of large stores that a batch's keys lead to, and learns the rules for it."""
 
     def __init__(self, graph: Graph, source: Source) -> None:
         self._graph = graph
@@ -51,11 +61,12 @@ class BatchRows:
         }
 
     def digests(self, rules: RowRules, keys: Any) -> dict[str, int]:
+        """For each store in `rules`, the digest of the batch's rows."""
         digests = {path: store.digest_rows(rows) for path, store, rows in self._rows(rules, keys)}
         return digests | _key_digest(keys)
 
     def compare(self, rules: RowRules, keys: Any) -> tuple[dict[str, int], Comparison]:
-        """The same digests, and a function that gives what has changed in those rows since."""
+        """Returns `digests`, and a function that gives what has changed in those rows since."""
         digests = _key_digest(keys)
         comparisons = []
         for path, store, rows in self._rows(rules, keys):
@@ -64,30 +75,21 @@ class BatchRows:
         return digests, lambda: [cell for compare in comparisons for cell in compare()]
 
     def members(self, rules: RowRules, keys: Any) -> list[list[Any]]:
-        """Those of the stores that hold objects."""
+        """For each container in `rules`, the batch's own members."""
         found = self._rows(rules, keys)
         return [store.values_at(rows) for _, store, rows in found if type(store) is ContainerStore]
 
-    def learn(self, large: Mapping[str, Store], items: Sequence[Any]) -> RowRules:
-        """Reads samples with a recorder in place of each large store, and so only on a copy."""
+    def learn(self, large: Mapping[str, StateStore], items: Sequence[object]) -> RowRules:
+        """Returns a rule for each of the `large` stores that is seen to be read by row.
+
+        It reads samples with a recorder in place of each store, so call it only on a copy.
+        """
         uses = {path: _Uses() for path in large}
-        deadline = perf_counter() + _LEARNING_SECONDS
-        # For each sample that was read: its item, and the rows that it used of each store.
-        seen: list[tuple[Any, dict[str, list[Any]]]] = []
-        with contextlib.ExitStack() as stack:
-            for path, store in large.items():
-                if not self._graph.replace(store.item, _Recorder(store.item, uses[path]), stack):
-                    uses[path].note(_UNKNOWN_USE)
-            try:
-                for item in items:
-                    self._source.collate_some(self._source.read(item))
-                    seen.append((item, {path: uses[path].take() for path in large}))
-                    if len(seen) > 1 and perf_counter() > deadline:
-                        break
-            except ReadError:
-                # Some code has refused a recorder, so what the rest would have used is unknown.
-                return {}
-            length_of(self._source.dataset)
+        try:
+            seen = self._record(large, items, uses)
+        except ReadError:
+            # Some code has refused a recorder, so what the rest would have used is unknown.
+            return {}
         found = {path: self._rule_for(path, seen) for path in large if uses[path].is_touched}
         rules = {path: rule for path, rule in found.items() if rule is not None}
         # The parts of a ConcatDataset that these samples did not reach are read as their like are.
@@ -95,21 +97,30 @@ class BatchRows:
         unread = (path for path in large if path not in found and self._kind_of(path) in proved)
         return rules | dict.fromkeys(unread, BY_KEY)
 
-    def _rule_for(self, path: str, seen: list[tuple[Any, dict[str, list[Any]]]]) -> str | None:
-        samples = [(self._keys_by_owner(item), set(used[path])) for item, used in seen]
+    def _record(
+        self, large: Mapping[str, StateStore], items: Sequence[object], uses: Mapping[str, "_Uses"]
+    ) -> list[_SampleUses]:
+        deadline = perf_counter() + _LEARNING_SECONDS
+        seen = []
+        with contextlib.ExitStack() as stack:
+            for path, store in large.items():
+                if not self._graph.replace(store.item, _Recorder(store.item, uses[path]), stack):
+                    uses[path].note(_UNKNOWN_USE)
+            for item in items:
+                self._source.collate_some(self._source.read(item))
+                seen.append(_SampleUses(item, {path: uses[path].take() for path in large}))
+                if len(seen) > 1 and perf_counter() > deadline:
+                    break
+            # A store that only gives the dataset's length counts as used, though no row of it is.
+            length_of(self._source.dataset)
+        return seen
+
+    def _rule_for(self, path: str, seen: list[_SampleUses]) -> str | None:
+        """The first rule that covers each row that these samples used of the store."""
+        samples = [(self._keys_by_owner(each.item), set(each.rows[path])) for each in seen]
         if any(_UNKNOWN_USE in used for _, used in samples):
             return None
-        indexes = [p for p, other in self._stores.items() if p != path and _could_be_index(other)]
-        store = self._stores[path].item
-        owner = next(
-            (n.item for n in self._datasets.values() if n.path == self._owners[path]), None
-        )
-        length = length_of(self._source.dataset if owner is None else owner)
-        # The first keys may be their own rows by chance, as under `index % length`.
-        if isinstance(store, dict) or length in (None, length_of(store)):
-            rules = [BY_KEY, *indexes]
-        else:
-            rules = [*indexes, BY_KEY] if (length_of(store) or 0) > (length or 0) else indexes
+        rules = self._possible_rules(path)
         if not any(used for _, used in samples):
             return BY_KEY if BY_KEY in rules else None
         for rule in rules:
@@ -117,18 +128,38 @@ class BatchRows:
                 return rule
         return None
 
-    def _kind_of(self, path: str) -> tuple[str, tuple[type, ...]]:
-        owners = [type(n.item) for n in self._datasets.values() if n.path == self._owners[path]]
-        return _PART_NUMBER.sub(".datasets[*]", path), tuple(owners)
+    def _possible_rules(self, path: str) -> list[str]:
+        """The rules that the store could follow, the likeliest first."""
+        others = {other: store for other, store in self._stores.items() if other != path}
+        indexes = [other for other, store in others.items() if _could_be_index(store)]
+        store = self._stores[path].item
+        owners = self._inner_owners(path)
+        length = length_of(owners[0] if owners else self._source.dataset)
+        if isinstance(store, dict) or length in (None, length_of(store)):
+            return [BY_KEY, *indexes]
+        if (length_of(store) or 0) > (length or 0):
+            return [*indexes, BY_KEY]
+        # The first keys may be their own rows by chance, as under `index % length`.
+        return indexes
 
-    def _rows(self, rules: RowRules, keys: Any) -> Iterator[tuple[str, Store, list[Any]]]:
+    def _inner_owners(self, path: str) -> list[object]:
+        """The datasets inside torch's wrappers whose keys index this store."""
+        return [node.item for node in self._datasets.values() if node.path == self._owners[path]]
+
+    def _kind_of(self, path: str) -> tuple[str, tuple[type, ...]]:
+        """What this store has in common with its like in other parts of a ConcatDataset."""
+        return _PART_NUMBER.sub(".datasets[*]", path), tuple(map(type, self._inner_owners(path)))
+
+    def _rows(self, rules: RowRules, keys: Any) -> Iterator[tuple[str, StateStore, list[Any]]]:
         by_owner = self._keys_by_owner(keys) if rules else {}
         for path, rule in rules.items():
-            store = self._stores.get(path)
-            if store is not None and (rows := store.rows_at(self._keys(path, rule, by_owner))):
+            if (store := self._stores.get(path)) is None:
+                continue
+            if rows := store.rows_at(self._keys(path, rule, by_owner)):
                 yield path, store, rows
 
     def _keys(self, path: str, rule: str, by_owner: dict[str, list[Any]]) -> list[Any]:
+        """The keys with which the batch indexes this store, by `rule`."""
         if rule == BY_KEY:
             return by_owner.get(self._owners[path], [])
         if (index := self._stores.get(rule)) is None:
@@ -139,10 +170,12 @@ class BatchRows:
 
     def _keys_by_owner(self, keys: Any) -> dict[str, list[Any]]:
         """The keys that each dataset inside torch's wrappers gets. The innermost are under ""."""
-        keys = keys if self._source.batched and isinstance(keys, list) else [keys]
-        plain = _plain_keys(keys)
-        by_owner: dict[str, list[Any]] = {"dataset": plain, "": [] if self._datasets else plain}
-        for key in plain if self._datasets else ():
+        is_batch = self._source.batched and isinstance(keys, list)
+        plain = _plain_keys(keys if is_batch else [keys])
+        if not self._datasets:
+            return {"dataset": plain, "": plain}
+        by_owner: dict[str, list[Any]] = {"dataset": plain, "": []}
+        for key in plain:
             dataset = self._source.dataset
             while (inner := _passed_on(dataset, key)) is not None:
                 dataset, key = inner
@@ -157,21 +190,23 @@ class _Uses:
 
     def __init__(self) -> None:
         self.is_touched = False
-        self._rows: list[Any] = []
+        self._rows: list[object] = []
 
-    def note(self, key: Any) -> None:
+    def note(self, key: object) -> None:
+        """Notes one key, or each of a list."""
         self.is_touched = True
         for row in map(_plain_key, key if type(key) is list else [key]):
             self._rows.append(_UNKNOWN_USE if row is None else row)
 
-    def take(self) -> list[Any]:
+    def take(self) -> list[object]:
+        """Returns the rows noted since the last call."""
         rows = self._rows
         self._rows = []
         return rows
 
 
 class _Recorder:
-    """Stands in for a store, and notes how it is used. An operator raises."""
+    """Stands in for a store, and notes how it is used. Arithmetic on it raises."""
 
     def __init__(self, store: Any, uses: _Uses) -> None:
         self._store = store
@@ -220,7 +255,8 @@ class _Recorder:
         return key[0] if type(key) is tuple and key and not isinstance(self._store, dict) else key
 
 
-def _could_be_index(store: Store) -> bool:
+def _could_be_index(store: StateStore) -> bool:
+    """Whether its values could be the rows of another store."""
     own = arrays.arrays_of(store.item) if arrays.has_arrays(store.item) else []
     return all(array[:1].size <= _MOST_INDEX_FIELDS for array in own)
 
@@ -238,7 +274,8 @@ def _passed_on(dataset: Any, key: Any) -> tuple[Any, Any] | None:
     if type(dataset) is Subset:
         return dataset.dataset, _plain_key(dataset.indices[key])
     part = bisect.bisect_right(dataset.cumulative_sizes, key)
-    return dataset.datasets[part], key - (dataset.cumulative_sizes[part - 1] if part else 0)
+    first_key = dataset.cumulative_sizes[part - 1] if part else 0
+    return dataset.datasets[part], key - first_key
 
 
 def _plain_keys(keys: list[Any]) -> list[Any]:
@@ -248,6 +285,7 @@ def _plain_keys(keys: list[Any]) -> list[Any]:
 
 
 def _plain_key(key: Any) -> int | str | None:
+    """The key as a built-in integer or string, or None if it is of another kind."""
     if type(key) in (int, str):
         return key
     if isinstance(key, np.integer | np.str_) or (isinstance(key, torch.Tensor) and not key.ndim):
@@ -255,17 +293,17 @@ def _plain_key(key: Any) -> int | str | None:
     return None
 
 
-def _fields(record: Any) -> list[Any]:
+def _fields(record: object) -> list[object]:
     if type(record) is dict:
         return list(record.values())
     return list(record) if isinstance(record, tuple | list) else [record]
 
 
-def _are_columns(key: Any) -> bool:
+def _are_columns(key: object) -> bool:
     return all(type(name) is str for name in (key if type(key) is list else [key]))
 
 
 def _key_digest(keys: Any) -> dict[str, int]:
-    """A sampler may give records as keys, which are state like any other."""
+    """A digest of keys that are records, since those are state like any other."""
     first = keys[0] if type(keys) is list and keys else keys
     return {} if _plain_key(first) is not None else {"the sampler's keys": digest_of(keys)}

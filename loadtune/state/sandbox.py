@@ -1,4 +1,4 @@
-"""The one place where a throwaway copy of the dataset runs. A copy has no effect on the world."""
+"""Runs tasks on throwaway copies of the dataset, which can change nothing outside themselves."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from multiprocessing import parent_process
 from typing import Any, TypeVar
 
 from loadtune.pipeline.source import Source
-from loadtune.records.errors import describe_error
+from loadtune.records.errors import DescribedError, cause_of, describe_error
 from loadtune.state.copies import copy_in_process
 from loadtune.state.files import seccomp
 from loadtune.state.files.guard import (
@@ -41,8 +41,8 @@ class ConnectionUsed(Exception):
     """The copy tried to take something from a socket or pipe of the user's."""
 
 
-class TaskError(Exception):
-    """A task returns the dataset's errors, so what it raises is loadtune's own."""
+class TaskError(DescribedError):
+    """A task raised. Tasks return the dataset's errors, so this one is loadtune's own."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,24 @@ class Sandbox:
     guards_files: bool = True
 
     def run(self, task: Callable[[Source], T], deadline: float = math.inf) -> T:
-        """`task` gets a fresh copy. Raises OutOfTime, TaskError, and for a fork ReaderLost and
-        ConnectionUsed."""
+        """Calls `task` with a fresh copy, and returns its answer.
+
+        Raises OutOfTime and TaskError; for a fork, also ReaderLost and ConnectionUsed.
+        """
         if perf_counter() > deadline:
             raise OutOfTime
-        if not self.forks:
-            with self.copy() as source:
-                return _answer(task, source)
+        if self.forks:
+            return self._run_in_fork(task, deadline)
+        with self.copy() as source:
+            return _answer(task, source)
+
+    def _run_in_fork(self, task: Callable[[Source], T], deadline: float) -> T:
         child = ForkedCopy(self, partial(_send_answer, task, self.source))
         try:
-            while (answer := child.receive(POLL_SECONDS)) is NOTHING and not child.used_connection:
+            while True:
+                answer = child.receive(POLL_SECONDS)
+                if answer is not NOTHING or child.used_connection:
+                    break
                 if perf_counter() > deadline:
                     raise OutOfTime
         finally:
@@ -80,24 +88,24 @@ class Sandbox:
 
     @contextmanager
     def copy(self) -> Iterator[Source]:
-        """In this process, whether or not it `forks`."""
+        """Gives a copy in this process, whether or not the sandbox `forks`."""
         with self.files_guarded(), copy_in_process(self.source) as source:
             yield source
 
     @contextmanager
     def files_guarded(self) -> Iterator[None]:
-        """For this thread and those that it starts."""
+        """Stops this thread, and those that it starts, before they change a file."""
         if not self.guards_files:
             yield
             return
         policy = WritePolicy(torch_internals.share_temp_folder())
-        # Where commands can be followed, the check has done so in a fork.
+        # Where commands can be followed, the screen has done so in a fork.
         guard = ThreadGuard(policy, allows_commands=seccomp.is_available(), covers_new_threads=True)
         with guard.installed(), guard:
             yield
 
     def guard_for_children(self) -> FileGuard:
-        """Each child passes its `address` to `isolate`."""
+        """Makes a guard for child processes. Each passes its `address` to `isolate`."""
         return FileGuard(is_on=self.guards_files, deletes_made=True)
 
 
@@ -124,7 +132,10 @@ class ForkedCopy:
         return self._tripwire.tripped
 
     def receive(self, seconds: float) -> Any:
-        """Its next message, or NOTHING after `seconds`. Raises ReaderLost or WriteStopped."""
+        """Returns its next message, or NOTHING after `seconds`.
+
+        Raises ReaderLost or WriteStopped.
+        """
         try:
             message = self._child.receive(seconds)
         finally:
@@ -140,13 +151,17 @@ class ForkedCopy:
         self, source: Source, work: Callable[[fork.Pipe], None], pipe: fork.Pipe
     ) -> None:
         guard = isolate(source, self._guard.address)
-        parent: Any = parent_process()
-        own = [pipe.connection.fileno(), parent.sentinel, *(guard.descriptors if guard else ())]
+        parent = parent_process()
+        assert parent is not None
+        own = [pipe.connection.fileno(), parent.sentinel]
+        if guard is not None:
+            own += guard.descriptors
         self._tripwire.arm(own)
         work(pipe)
 
 
-# None until this process, or one that it was forked from, has been isolated.
+# Whether the dataset held shared memory. None until this process, or one that it was forked from,
+# has been isolated.
 _shares_memory: bool | None = None
 # A child holds its copies until it ends, which it does without finalizers.
 _copies: list[Source] = []
@@ -178,19 +193,21 @@ def shared_memory_was_found() -> bool:
 
 
 def unshare_memory(graph: Graph) -> bool:
-    """In a child: keeps its writes to memory maps and shared tensors to itself. True if `graph`
-    holds any."""
+    """In a child: keeps its writes to memory maps and shared tensors to itself.
+
+    Returns whether `graph` holds any.
+    """
     stores = (node.item for node in graph.nodes if arrays.has_arrays(node.item))
     addresses = [array.ctypes.data for store in stores for array in arrays.arrays_of(store)]
     was_found = False
     for mapping in shared_memory.shared_mappings():
-        is_held = any(0 <= address - mapping.start < mapping.length for address in addresses)
-        # Of many memory maps, a walk meets only a few.
-        if is_held or _is_data_file(mapping.path):
+        if any(0 <= address - mapping.start < mapping.length for address in addresses):
             shared_memory.make_private(mapping)
-        if not is_held and _is_data_file(mapping.path):
+            was_found = True
+        elif _is_data_file(mapping.path):
+            # Of many memory maps, a walk meets only a few.
+            shared_memory.make_private(mapping)
             _unheld_maps.append(mapping)
-        was_found = was_found or is_held
     return was_found
 
 
@@ -205,20 +222,25 @@ def _answer(task: Callable[[Source], T], source: Source) -> T:
     except OutOfTime:
         raise
     except Exception as error:
-        raise TaskError(describe_error(error)) from error
+        raise TaskError(describe_error(error), cause_of(error)) from error
 
 
 def _stop_if_map_was_written() -> None:
-    """As by LMDB. That did no harm in this child, but would in a copy in the user's process."""
-    guard = entered_guard()
-    if guard is not None and (mapping := shared_memory.first_written(_unheld_maps)):
+    """Stops the child if a library, such as LMDB, wrote through its own map of a file.
+
+    That did no harm here, but would in a copy in the user's process.
+    """
+    if (guard := entered_guard()) is None:
+        return
+    if (mapping := shared_memory.first_written(_unheld_maps)) is not None:
         guard.stop(f"write {mapping.path}")
 
 
-def _send_answer(task: Callable[[Source], Any], source: Source, pipe: fork.Pipe) -> None:
+def _send_answer(task: Callable[[Source], object], source: Source, pipe: fork.Pipe) -> None:
     try:
         answer = _answer(task, source)
         _stop_if_map_was_written()
+        # An answer that cannot be pickled is a TaskError too.
         _answer(lambda _: pipe.send(answer), source)
     except TaskError as error:
         pipe.send(error)

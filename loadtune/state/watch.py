@@ -1,11 +1,11 @@
-"""The one watch: tells, cheaply enough for every batch, which state has changed."""
+"""Tells which state has changed, cheaply enough to do for every batch."""
 
 import operator
 from collections.abc import Iterable, Set
 
 from loadtune.state import modes
-from loadtune.state.graph.cells import MISSING, Cell, Form, Place, is_same, is_under_any
-from loadtune.state.graph.stores import Comparison, Store
+from loadtune.state.graph.cells import MISSING, Cell, Form, Location, is_same, is_under_any
+from loadtune.state.graph.stores import Comparison, StateStore
 from loadtune.state.graph.walk import Graph
 from loadtune.system.clock import perf_counter
 
@@ -18,7 +18,7 @@ _PACED_SHARE = 0.01
 
 
 class StateWatch:
-    """The state in `graph`, as it stood when this was made.
+    """Compares the state in `graph` with how it stood when this was made.
 
     Small stores are compared whole. So are large ones, as far as there is time, unless
     `compares_large` is off or they are in `by_row`. Of the others, only an outline is.
@@ -33,19 +33,15 @@ class StateWatch:
         has_modes: bool = True,
     ) -> None:
         self.graph = graph
-        self.large: dict[str, Store] = {}
+        self.large: dict[str, StateStore] = {}
         # The paths of large stores that are compared neither whole nor by row.
         self.too_large: list[str] = []
         # About how long it takes to compare the large stores that are compared whole.
         self.seconds = 0.0
-        self._reads = [cell.read for cell in graph.variables]
-        self._values = [cell.was for cell in graph.variables]
-        self._tables = [table for table in graph.tables if table.owner.weight == 1]
-        self._dicts = [table.values for table in self._tables]
-        self._sizes = list(map(len, self._dicts))
+        self._variables = _VariableWatch(graph)
         self._signs = list(graph.signs)
         if has_modes:
-            self._signs.append(Cell.sign(Place(modes.PATH), modes.Modes.now))
+            self._signs.append(Cell.sign(Location(modes.PATH), modes.Modes.now))
         self._small: list[Comparison] = []
         self._outlines: list[Comparison] = []
         self._whole: list[Comparison] = []
@@ -53,18 +49,25 @@ class StateWatch:
         self._add_stores(compares_large, by_row)
 
     def changes(self, *, paced: bool = False) -> list[Cell]:
-        """With `paced`, large stores are compared whole only as often as there is time."""
-        changed = [*self._changed_variables(), *self._new_variables()]
+        """Returns the cells that have changed.
+
+        With `paced`, large stores are compared whole only as often as there is time.
+        """
+        changed = [*self._variables.changed(), *self._variables.added()]
         changed += [cell for cell in self._signs if cell.read() != cell.was]
         for compare in self._small:
             changed += compare()
-        if self._whole and ((began := perf_counter()) > self._next_paced or not paced):
-            for compare in self._whole:
-                changed += compare()
-            self._next_paced = began + (perf_counter() - began) / _PACED_SHARE
+        if self._whole:
+            began = perf_counter()
+            if began > self._next_paced or not paced:
+                for compare in self._whole:
+                    changed += compare()
+                self._next_paced = began + (perf_counter() - began) / _PACED_SHARE
         for compare in self._outlines:
             changed += compare()
-        return outside_of(self.graph.skipped, without_explained(changed)) if changed else changed
+        if not changed:
+            return changed
+        return outside_of(self.graph.skipped, without_explained(changed))
 
     def _add_stores(self, compares_large: bool, by_row: Set[str]) -> None:
         for store in sorted(self.graph.stores, key=operator.attrgetter("seconds")):
@@ -84,29 +87,44 @@ class StateWatch:
             else:
                 self.too_large.append(path)
 
-    def _changed_variables(self) -> list[Cell]:
+
+class _VariableWatch:
+    """Watches a graph's variables. Its parallel lists let the usual case run at C's speed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._cells = graph.variables
+        self._reads = [cell.read for cell in self._cells]
+        self._values = [cell.was for cell in self._cells]
+        self._namespaces = [each for each in graph.namespaces if each.owner.weight == 1]
+        self._dicts = [namespace.values for namespace in self._namespaces]
+        self._sizes = list(map(len, self._dicts))
+
+    def changed(self) -> list[Cell]:
+        """The variables that hold another value."""
         values = [read() for read in self._reads]
         if not any(map(operator.is_not, values, self._values)):
             return []
-        pairs = zip(self.graph.variables, values, strict=True)
+        pairs = zip(self._cells, values, strict=True)
         return [cell for cell, value in pairs if not is_same(value, cell.was)]
 
-    def _new_variables(self) -> list[Cell]:
+    def added(self) -> list[Cell]:
+        """The variables that did not exist at the walk."""
         if list(map(len, self._dicts)) == self._sizes:
             return []
         cells: list[Cell] = []
-        for place, table in enumerate(self._tables):
-            if len(table.values) != self._sizes[place]:
-                names = table.unbound()
-                cells += map(table.cell, names)
+        for index, namespace in enumerate(self._namespaces):
+            if len(namespace.values) != self._sizes[index]:
+                names = namespace.unbound()
+                cells += map(namespace.cell, names)
                 if not names:
-                    self._sizes[place] = len(table.values)
+                    self._sizes[index] = len(namespace.values)
         for cell in cells:
             cell.was = MISSING
         return cells
 
 
 def outside_of(paths: Iterable[str], cells: list[Cell]) -> list[Cell]:
+    """The cells that lie under none of `paths`."""
     paths = list(paths)
     return [cell for cell in cells if not is_under_any(cell.path, paths)]
 
@@ -114,4 +132,6 @@ def outside_of(paths: Iterable[str], cells: list[Cell]) -> list[Cell]:
 def without_explained(cells: list[Cell]) -> list[Cell]:
     """Leaves out the outline of a store, where another cell says how that has changed."""
     explained = {id(cell.store) for cell in cells if cell.form is not Form.OUTLINE}
-    return [c for c in cells if c.form is not Form.OUTLINE or id(c.store) not in explained]
+    return [
+        cell for cell in cells if cell.form is not Form.OUTLINE or id(cell.store) not in explained
+    ]

@@ -1,4 +1,4 @@
-"""Hears of each call that this thread makes."""
+"""Traces the calls that this thread makes."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +9,10 @@ from typing import Any
 
 @contextmanager
 def calls_heard(on_call: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
-    """A profiler that is already running keeps its place, and then nothing is heard."""
+    """Tells `on_call` of each call in the block, as `sys.setprofile` does.
+
+    A profiler that is already running stays, and then `on_call` hears nothing.
+    """
     if sys.getprofile() is not None:
         yield
         return

@@ -23,7 +23,11 @@ def is_users_file(path: str) -> bool:
 
 
 def is_users_module(module: types.ModuleType) -> bool:
-    return not is_library(vars(module).get("__file__") or _LIBRARIES[0])
+    path = vars(module).get("__file__")
+    if not path:
+        # It is built in, or was made by a library.
+        return False
+    return not is_library(path)
 
 
 def is_users_class(kind: type) -> bool:
@@ -31,7 +35,10 @@ def is_users_class(kind: type) -> bool:
     module = sys.modules.get(name)
     if name == "__main__" or module is None:
         return True
-    return not is_library(getattr(module, "__file__", None) or _LIBRARIES[0])
+    path = getattr(module, "__file__", None)
+    if not path:
+        return False
+    return not is_library(path)
 
 
 def package_of(kind: type) -> str:

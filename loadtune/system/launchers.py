@@ -16,6 +16,7 @@ _ON_THIS_NODE = (
     *("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
     *("MV2_COMM_WORLD_LOCAL_SIZE", "PMI_LOCAL_SIZE", "HOROVOD_LOCAL_SIZE"),
 )
+# By process group.
 _counted: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
@@ -28,38 +29,48 @@ def own_rank() -> int:
 
 
 def ranks_on_node() -> int:
-    if told := next(filter(None, map(number_in_environment, _ON_THIS_NODE)), None):
-        return told
+    for name in _ON_THIS_NODE:
+        if count := number_in_environment(name):
+            return count
     if not in_process_group():
         return slurm_tasks_on_node()
     # Lightning's launcher and `mp.spawn` set none of those.
-    if (group := torch.distributed.group.WORLD) not in _counted:
+    group = torch.distributed.group.WORLD
+    if group not in _counted:
         size = torch.distributed.get_world_size()
-        # With nothing to count: one for each GPU, or else all of them.
-        found = _clients_of_store() or max(slurm_tasks_on_node(), torch.cuda.device_count() or size)
+        found = _clients_of_store()
+        if not found:
+            # With nothing to count: one for each GPU, or else all of them.
+            found = max(slurm_tasks_on_node(), torch.cuda.device_count() or size)
         _counted[group] = min(size, found)
     return _counted[group]
 
 
 def slurm_tasks_on_node() -> int:
-    """Slurm lists them for each node, as in "4(x2),3"."""
+    """How many tasks Slurm runs on this node. Without Slurm, 1."""
+    # It lists them for each node, as in "4(x2),3".
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
-    return max(counts[number_in_environment("SLURM_NODEID") or 0 :][:1] + [1])
+    node = number_in_environment("SLURM_NODEID") or 0
+    return max(1, counts[node]) if node < len(counts) else 1
 
 
 def number_in_environment(name: str) -> int | None:
+    """The variable's value, if that is a whole number above 0."""
     value = os.environ.get(name, "")
-    return int(value) or None if value.isdecimal() else None
+    return int(value) if value.isdecimal() and int(value) > 0 else None
 
 
 def _clients_of_store() -> int:
-    """Every rank keeps a connection to the group's store, and this node's can be listed."""
+    """How many of this node's processes are connected to the group's store, as each rank is.
+
+    0 if they cannot be listed.
+    """
     store = torch_internals.default_store()
     while isinstance(store, torch.distributed.PrefixStore):
         store = store.underlying_store
     with contextlib.suppress(psutil.Error):
         if isinstance(store, torch.distributed.TCPStore):
-            ends = psutil.net_connections("tcp")
-            return len({e.pid for e in ends if e.pid and e.raddr and e.raddr.port == store.port})
+            ends = (end for end in psutil.net_connections("tcp") if end.pid)
+            return len({end.pid for end in ends if end.raddr and end.raddr.port == store.port})
     return 0

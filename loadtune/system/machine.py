@@ -1,4 +1,4 @@
-"""What this process may use."""
+"""Describes the cores and memory that this process may use."""
 
 import contextlib
 import mmap
@@ -32,7 +32,7 @@ def look_at_machine(
     core_sharers: int | None = None,
     gpu: Gpu | None = None,
 ) -> Machine:
-    """Ranks on one node share its cores and memory, so each gets its part."""
+    """Describes this rank's share of the machine. Ranks on one node divide it equally."""
     ranks = local_ranks or ranks_on_node()
     host = os.cpu_count() or 1
     quota = limits.cpu_quota()
@@ -63,14 +63,14 @@ def look_at_machine(
 
 
 def _core_sharers(ranks: int, host_cores: int) -> int:
-    """srun and mpirun may bind each rank to cores of its own."""
+    """How many ranks share this one's cores. srun and mpirun may bind each to its own."""
     binds = slurm_tasks_on_node() > 1 or "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ
     return 1 if binds and len(allowed_cores()) * ranks <= host_cores else ranks
 
 
 @cache
 def seconds_per_shared_byte() -> float:
-    """To fill new shared memory, as a worker does for each batch. Machines differ widely."""
+    """Measures the time to fill new shared memory, as a worker does for each batch."""
     content = b"x" * _PROBED_BYTES
     times = []
     for _ in range(3):

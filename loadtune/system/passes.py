@@ -1,4 +1,4 @@
-"""One pass over a user's sampler or stream, as torch's loader makes it."""
+"""One pass over a user's sampler or iterable dataset, as torch's loader makes it."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -5,7 +5,7 @@ import pickle
 import socket
 import time
 import uuid
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -22,7 +22,7 @@ _FAREWELL_SECONDS = 5.0
 
 
 class Ranks:
-    """One process on its own."""
+    """The ranks that tune together. This base class is one process on its own."""
 
     rank = 0
     size = 1
@@ -31,7 +31,7 @@ class Ranks:
     core_sharers: int | None = None
 
     def exchange(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. No rank goes on until all have given theirs."""
+        """Returns every rank's value, in rank order, once all have given theirs."""
         return [value]
 
     def leave(self, error: BaseException | None) -> None:
@@ -39,33 +39,37 @@ class Ranks:
 
 
 class DistributedRanks(Ranks):
-    """Talks through the process group's store: unlike a collective, a wait there can be given up,
-    and leaves the user's own collectives in step."""
+    """Ranks that talk through the process group's store.
 
-    def __init__(self, patience: float) -> None:
+    Unlike a collective, a wait there can be given up, and leaves the user's own collectives in
+    step.
+    """
+
+    def __init__(self, timeout: float) -> None:
         self.rank = torch.distributed.get_rank()
         self.size = torch.distributed.get_world_size()
-        self._store = self._meet(patience)
+        self._store = self._meet(timeout)
         self._round = 0
         # From here on a rank may be compiling, which takes as long as it takes.
-        self._patience = torch.distributed.default_pg_timeout.total_seconds()
-        places = self.exchange((socket.gethostname(), allowed_cores()))
-        own_host, own_cores = places[self.rank]
-        neighbours = [cores for host, cores in places if host == own_host]
+        self._timeout = torch.distributed.default_pg_timeout.total_seconds()
+        hosts = self.exchange((socket.gethostname(), allowed_cores()))
+        own_host, own_cores = hosts[self.rank]
+        neighbours = [cores for host, cores in hosts if host == own_host]
         self.local_ranks = len(neighbours)
-        self.core_sharers = sum(bool(cores & own_cores) for cores in neighbours)
+        self.core_sharers = len([cores for cores in neighbours if cores & own_cores])
 
-    def _meet(self, patience: float) -> Any:
-        """A part of the store that is new to all: its keys outlive a call, and even a restart.
+    def _meet(self, timeout: float) -> "torch.distributed.Store":
+        """Waits for all ranks, and returns a part of the store that is new to all of them.
 
-        Each rank posts a fresh token, and signs in under the tokens that it sees. Only under the
-        present tokens of all can every rank have signed.
+        The store's keys outlive a call, and even a restart. So each rank posts a fresh token, and
+        signs in under the tokens that it sees. Only under the present tokens of all can every rank
+        have signed.
         """
         store = torch.distributed.PrefixStore("loadtune", torch_internals.default_store())
         ranks = range(self.size)
-        signed = list[str]()
+        signed: list[str] = []
         tokens = [f"token/{rank}" for rank in ranks]
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         store.set(tokens[self.rank], uuid.uuid4().hex)
         while time.monotonic() < deadline:
             seen = b"".join(map(store.get, tokens)) if store.check(tokens) else None
@@ -73,14 +77,15 @@ class DistributedRanks(Ranks):
             for name in signed:
                 if store.check([f"{name}/{rank}" for rank in ranks]):
                     return torch.distributed.PrefixStore(name, store)
-            if seen and (name := hashlib.sha256(seen).hexdigest()[:32]) not in signed:
+            name = hashlib.sha256(seen).hexdigest()[:32] if seen else ""
+            if name and name not in signed:
                 signed.append(name)
                 store.set(f"{name}/{self.rank}", "")
             else:
                 time.sleep(_POLL_SECONDS)
         store.set(tokens[self.rank], "gone")
         raise LoadtuneError(
-            f"Rank {self.rank} called autotune, but the others did not within {patience:.0f} s. "
+            f"Rank {self.rank} called autotune, but the others did not within {timeout:.0f} s. "
             "Call it on every rank, or pass distributed=False to tune this process alone."
         )
 
@@ -88,7 +93,7 @@ class DistributedRanks(Ranks):
         self._round += 1
         keys = [f"{self._round}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], pickle.dumps(value))  # type: ignore[arg-type]
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while not self._store.check(keys):
             if self._store.check(["failure"]):
                 raise LoadtuneError(self._store.get("failure").decode())
@@ -102,15 +107,16 @@ class DistributedRanks(Ranks):
             cause = str(error) if isinstance(error, LoadtuneError) else describe_error(error)
             self._store.set("failure", f"Rank {self.rank} failed: {cause}")
         self._store.add("left", 1)
+        if self.rank != 0 or isinstance(error, KeyboardInterrupt):
+            return
         # Rank 0 may hold the store, so it stays until the others have read the last of it.
         deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self.rank == 0 and not isinstance(error, KeyboardInterrupt):
-            if self._store.add("left", 0) >= self.size or time.monotonic() > deadline:
-                break
+        while self._store.add("left", 0) < self.size and time.monotonic() <= deadline:
             time.sleep(_POLL_SECONDS)
 
 
-def join_ranks(distributed: bool | None, patience: float) -> Ranks:
+def join_ranks(distributed: bool | None, timeout: float) -> Ranks:
+    """Waits up to `timeout` seconds for the other ranks, if there are any to tune with."""
     if distributed and not in_process_group():
         raise LoadtuneError(
             "distributed=True needs a process group. Call "
@@ -118,4 +124,4 @@ def join_ranks(distributed: bool | None, patience: float) -> Ranks:
         )
     if distributed is False or not in_process_group() or torch.distributed.get_world_size() == 1:
         return Ranks()
-    return DistributedRanks(patience)
+    return DistributedRanks(timeout)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.system.process.interrupts import ctrl_c_deferred
+from loadtune.system.interrupts import ctrl_c_deferred
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
@@ -23,7 +23,9 @@ def generator_state(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state()
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
@@ -40,13 +42,17 @@ def seed_generator(generator: Any, seed: int) -> None:
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, np.random.RandomState):
         generator.seed(seed % 2**32)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
     else:
-        (generator.seed if isinstance(generator, random.Random) else generator.manual_seed)(seed)
+        generator.manual_seed(seed)
 
 
-def state_digest(state: Any) -> int:
-    """Of a generator's state."""
-    return zlib.crc32(pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state))
+def state_digest(state: object) -> int:
+    """A checksum of a generator's state."""
+    if isinstance(state, torch.Tensor):
+        state = state.numpy()
+    return zlib.crc32(pickle.dumps(state))
 
 
 def generator_digest(generator: Any) -> int:
@@ -66,7 +72,8 @@ def is_same_state(one: Any, other: Any) -> bool:
     return one == other
 
 
-def is_generator(item: Any) -> bool:
+def is_generator(item: object) -> bool:
+    """Whether it is a random generator whose state can be saved."""
     return isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom)
 
 
@@ -74,17 +81,17 @@ class Snapshot:
     """What was saved, and the actions that put it back."""
 
     def __init__(self) -> None:
-        self._kept: dict[int, Any] = {}
+        self._kept: dict[int, object] = {}
         self._undo = contextlib.ExitStack()
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return id(item) in self._kept
 
-    def on_restore(self, action: Callable[..., object], *arguments: Any) -> None:
-        """Actions run last in, first out; and all of them, even if one raises."""
+    def on_restore(self, action: Callable[..., object], *arguments: object) -> None:
+        """Adds an action to `restore`, which runs them last in, first out, even if one raises."""
         self._undo.callback(action, *arguments)
 
-    def keep(self, item: Any) -> None:
+    def keep(self, item: object) -> None:
         """Saves the contents of a tensor, array, generator or container, or a file's position."""
         if item in self:
             return
@@ -103,8 +110,7 @@ class Snapshot:
         elif isinstance(item, io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 if item.readable():
-                    position = item.tell()
-                    self.on_restore(lambda: item.closed or item.seek(position))
+                    self.on_restore(_seek_if_open, item, item.tell())
 
     def restore(self) -> None:
         with ctrl_c_deferred(), self._undo:
@@ -129,25 +135,37 @@ class Snapshot:
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
-    """An expanded view cannot be written to, so nothing has changed it."""
-    return tensor.layout == torch.strided and any(
-        step == 0 and length > 1 for step, length in zip(tensor.stride(), tensor.shape, strict=True)
-    )
+    """Whether it is an expanded view. Those cannot be written to, so nothing has changed them."""
+    if tensor.layout != torch.strided:
+        return False
+    dimensions = zip(tensor.stride(), tensor.shape, strict=True)
+    return any(step == 0 and length > 1 for step, length in dimensions)
 
 
-def _refill_collection(target: Any, members: list[Any]) -> None:
-    if len(target) != len(members) or any(map(operator.is_not, target, members)):
-        target.clear()
-        (target.update if isinstance(target, set) else target.extend)(members)
+def _seek_if_open(file: io.IOBase, position: int) -> None:
+    if not file.closed:
+        file.seek(position)
 
 
-def _refill_array(target: Any, values: Any) -> None:
-    """A memory map that has not changed is not written to."""
+def _refill_collection(
+    target: list[object] | set[object] | deque[object], members: list[object]
+) -> None:
+    if len(target) == len(members) and all(map(operator.is_, target, members)):
+        return
+    target.clear()
+    if isinstance(target, set):
+        target.update(members)
+    else:
+        target.extend(members)
+
+
+def _refill_array(target: np.ndarray, values: np.ndarray) -> None:
+    # A memory map that has not changed must not be written to.
     if target.dtype.hasobject or target.tobytes() != values.tobytes():
         np.copyto(target, values)
 
 
-def _refill_dict(target: dict[Any, Any], pairs: dict[Any, Any]) -> None:
+def _refill_dict(target: dict[object, object], pairs: dict[object, object]) -> None:
     if list(map(id, target)) != list(map(id, pairs)):
         target.clear()
     for key, value in pairs.items():

@@ -54,7 +54,8 @@ class Stopwatch:
 
     def stop(self) -> Cost:
         seconds = perf_counter() - self._began
-        cpu = own = thread_time() - self._thread
+        own = thread_time() - self._thread
+        cpu = own
         if self._alone:
             cpu = max(cpu, process_time() - self._process)
         queued = 0.0
@@ -66,9 +67,13 @@ class Stopwatch:
             self._queued = queued_time() or 0.0
             queued = max(0.0, self._queued - before)
         waiting = max(0.0, seconds - cpu - queued - _TICK)
-        # What a coarse clock may have missed is taken for work.
-        return Cost(self._began, seconds, seconds - waiting if _TICK else cpu, waiting, cpu - own)
+        helped = cpu - own
+        if _TICK:
+            # What a coarse clock may have missed is taken for work.
+            cpu = seconds - waiting
+        return Cost(self._began, seconds, cpu, waiting, helped)
 
 
 def sees_queueing() -> bool:
+    """Whether this system tells how long a thread has queued for a core."""
     return queued_time() is not None

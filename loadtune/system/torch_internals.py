@@ -14,6 +14,7 @@ from queue import Empty
 from types import CodeType, SimpleNamespace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import fetch as _fetching
@@ -25,6 +26,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 T_co = TypeVar("T_co", covariant=True)
 # Rule of thumb: a living writer is seldom this slow, and is then only waited for again.
 _READ_POLL_MILLISECONDS = 200
+# Stands in for a worker process, so that torch does not wait for it.
 _NOT_WAITED_FOR = SimpleNamespace(join=lambda timeout=None: None, is_alive=lambda: False)
 _stopped_at_exit: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -34,12 +36,13 @@ def pin_batch(batch: Any) -> Any:
     return _pinning.pin_memory(batch)
 
 
-def set_worker_dataset(dataset: Any) -> None:
+def set_worker_dataset(dataset: object) -> None:
     """Makes `get_worker_info().dataset` the user's dataset, not loadtune's wrapper."""
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
 def set_worker_seed(seed: int) -> None:
+    """Sets `get_worker_info().seed`."""
     object.__setattr__(torch.utils.data.get_worker_info(), "seed", seed)
 
 
@@ -58,7 +61,7 @@ def collate_into(allocate: Callable[[int], torch.UntypedStorage | None]) -> None
     """For a worker only: collating gets its memory from `allocate`, unless that gives None."""
     own = torch.UntypedStorage._new_shared
 
-    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+    def new_shared(size: int, *, device: torch.device | str = "cpu") -> torch.UntypedStorage:
         storage = allocate(size) if torch.device(device).type == "cpu" else None
         return own(size, device=device) if storage is None else storage
 
@@ -66,21 +69,22 @@ def collate_into(allocate: Callable[[int], torch.UntypedStorage | None]) -> None
 
 
 def set_timeout(iterator: Any, seconds: float) -> None:
+    """Sets how long the next `next()` waits for a worker. With 0, it waits for ever."""
     iterator._timeout = seconds
 
 
-def is_compilers(module: str) -> bool:
+def is_compiler_module(module: str) -> bool:
     """Whether a module of that name is a part of `torch.compile`."""
     return module.startswith(("torch._inductor", "torch._dynamo"))
 
 
 def is_timeout(error: BaseException) -> bool:
-    """Whether `next()` gave up waiting. It can then be called again."""
+    """Whether `next()` gave up waiting, and can be called again. Only torch's words tell."""
     return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 
 
 def pinning_thread_died(iterator: Any) -> bool:
-    """With a time-out set, torch never checks."""
+    """Whether the thread that pins batches has died. With a time-out, torch never checks."""
     thread = getattr(iterator, "_pin_memory_thread", None)
     return thread is not None and not thread.is_alive()
 
@@ -92,20 +96,27 @@ def arrived_next(iterator: Any) -> list[Any]:
     wanted = iterator._rcvd_idx
     queue = iterator._data_queue
     with queue.mutex:
-        items = [item for place, item in queue.queue if place == wanted or not iterator._in_order]
-    items = [*iterator._task_info.get(wanted, ())[1:], *items][:1]
-    return [i for i in items if not isinstance(i, ExceptionWrapper | _IterableDatasetStopIteration)]
+        queued = [item for index, item in queue.queue if index == wanted or not iterator._in_order]
+    # An item that came before its turn is kept with its task, after the worker's number.
+    early = iterator._task_info.get(wanted, ())[1:]
+    first = [*early, *queued][:1]
+    if first and isinstance(first[0], ExceptionWrapper | _IterableDatasetStopIteration):
+        return []
+    return first
 
 
 def report_deaths_in_next(iterator: Any) -> None:
-    """By default a worker's death raises from a signal handler, anywhere in the user's step."""
+    """Makes a worker's death raise only from `next()`.
+
+    By default it raises from a signal handler, anywhere in the user's step.
+    """
     if iterator._worker_pids_set:
         _signal_handling._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
 
 
 def ask_workers_to_stop(iterator: Any) -> None:
-    """torch's own shutdown, without its wait of 5 s for each worker that is busy."""
+    """Runs torch's own shutdown, without its wait of 5 s for each worker that is busy."""
     iterator._workers = [_NOT_WAITED_FOR] * len(iterator._workers)
     iterator._shutdown_workers()
 
@@ -126,11 +137,15 @@ def _stop_workers() -> None:
 def release_worker(process: Any) -> None:
     """Closes the pipes of a worker that has ended. torch 2.11 keeps it until exit, to join it."""
     process._popen.close()
-    vars(process).update(vars(_NOT_WAITED_FOR))
+    process.join = _NOT_WAITED_FOR.join
+    process.is_alive = _NOT_WAITED_FOR.is_alive
 
 
 def disarm_half_built_iterator(error: BaseException) -> None:
-    """Its finalizer would fail on the attributes that its constructor never reached."""
+    """Turns off the finalizer of the iterator whose constructor raised `error`.
+
+    It would fail on the attributes that the constructor never reached.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         iterator = frame.f_locals.get("self")
         if isinstance(iterator, _MultiProcessingDataLoaderIter):
@@ -138,16 +153,19 @@ def disarm_half_built_iterator(error: BaseException) -> None:
 
 
 def fill_queues(iterator: Any) -> None:
+    """Hands keys to the workers, until they hold as many batches as they may prefetch."""
     # torch's own count leaves out what has arrived before its turn.
-    held = iterator._tasks_outstanding + sum(
-        len(task) == 2 for task in iterator._task_info.values()
-    )
+    early = [task for task in iterator._task_info.values() if len(task) == 2]
+    held = iterator._tasks_outstanding + len(early)
     for _ in range(iterator._prefetch_factor * iterator._num_workers - held):
         iterator._try_put_index()
 
 
 def give_up_reading(queue: Any, has_died: Callable[[], bool]) -> None:
-    """A writer that is killed in mid-message would leave `get` waiting for ever for the rest."""
+    """Makes the queue's `get` raise Empty once a writer `has_died`.
+
+    One that is killed in mid-message would otherwise leave it waiting for ever for the rest.
+    """
     if sys.platform == "win32":
         return
     poller = select.poll()
@@ -170,7 +188,7 @@ def give_up_reading(queue: Any, has_died: Callable[[], bool]) -> None:
 
 
 class OwnIterator(torch.utils.data.DataLoader[T_co]):
-    """Puts `_loadtune_iterator` where subclasses expect to find, and to wrap, torch's."""
+    """A loader that supplies its own iterator, where subclasses expect to find and wrap torch's."""
 
     def _loadtune_iterator(self) -> Any:
         raise NotImplementedError
@@ -191,11 +209,11 @@ class OwnIterator(torch.utils.data.DataLoader[T_co]):
         return self._get_iterator()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterator": None}
+        return {**self.__dict__, "_iterator": None}
 
 
 class PersistentSlot:
-    """Sits where torch keeps a loader's persistent workers, since frameworks end them there."""
+    """Takes the place of a loader's persistent iterator, which frameworks shut down."""
 
     def clear(self) -> None:
         raise NotImplementedError
@@ -208,6 +226,7 @@ class PersistentSlot:
 
 
 def persistent_slot(loader: Any, make: Callable[[], PersistentSlot]) -> Any:
+    """The loader's slot, from `make` if it has none yet."""
     if not isinstance(loader._iterator, PersistentSlot):
         loader._iterator = make()
     return loader._iterator
@@ -219,7 +238,8 @@ def stock_iterator(loader: Any, held: list[Any]) -> Any:
         held[0]._reset(loader)
         return held[0]
     iterator = torch.utils.data.DataLoader._get_iterator(loader)
-    held += [iterator] if loader.persistent_workers and loader.num_workers else []
+    if loader.persistent_workers and loader.num_workers:
+        held.append(iterator)
     return iterator
 
 
@@ -229,11 +249,11 @@ def index_sampler(loader: Any) -> Any:
 
 
 def tensor_version(tensor: torch.Tensor) -> int:
-    """Rises with each change in place, but for one made through `data` or NumPy."""
+    """A count that rises with each change in place, but for one through `data` or NumPy."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def twister_words(state: torch.Tensor) -> Any:
+def twister_words(state: torch.Tensor) -> np.ndarray:
     """A view of the 624 words in a CPU generator's state, which follow its seed and position."""
     return state.numpy()[24 : 24 + 624 * 8].view("u8")
 
@@ -252,6 +272,7 @@ def module_table_names() -> tuple[str, ...]:
 
 
 def resource_tracker_descriptor() -> int | None:
+    """The pipe to multiprocessing's resource tracker, if that has started."""
     from multiprocessing import resource_tracker
 
     return getattr(resource_tracker._resource_tracker, "_fd", None)
@@ -294,7 +315,7 @@ def compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
 
 
 def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
-    """`Module.compile()` has no public way back."""
+    """Sets what calling the module runs. None undoes `compile()`, as nothing public does."""
     if call is None:
         vars(module).pop("_compiled_call_impl", None)
     else:
@@ -302,7 +323,7 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) 
 
 
 def call_eagerly(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """`module(...)`, hooks included, whether or not it is compiled."""
+    """Calls the module, hooks included, as if it were not compiled."""
     return module._call_impl(*args, **kwargs)
 
 
@@ -337,6 +358,7 @@ def shut_down_compile_workers() -> None:
 
 
 def default_store() -> Any:
+    """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -353,19 +375,22 @@ def running_helpers() -> list[Any]:
 
 
 def stop_helper(helper: Any) -> None:
-    """multiprocessing starts the helper again when it is next needed."""
+    """Ends one of `running_helpers`. multiprocessing starts it again when it is next needed."""
     helper._stop()
 
 
 def share_temp_folder() -> str:
-    """Children then use this process's folder, and leave none behind when they are killed."""
+    """Makes multiprocessing's temporary folder now, and returns its path.
+
+    Children then use this one, and leave none of their own behind when they are killed.
+    """
     from multiprocessing import util
 
     return str(util.get_temp_dir())
 
 
 def is_event_set(event: Any) -> bool:
-    """Of multiprocessing's Event, without its lock, which a killed worker may hold."""
+    """Reads multiprocessing's Event without its lock, which a killed worker may hold."""
     return not event._flag._semlock._is_zero()
 
 
@@ -388,7 +413,7 @@ def saves_announced(before_save: Callable[[str], None]) -> Iterator[None]:
     writer: Any = torch.serialization._open_zipfile_writer_file
     initialize = writer.__init__
 
-    def announce(self: Any, name: Any) -> None:
+    def announce(self: object, name: str | os.PathLike[str]) -> None:
         before_save(os.fspath(name))
         initialize(self, name)
 
@@ -405,8 +430,10 @@ def mode_depth() -> int:
 
 
 def shared_memory(size: int, descriptor: int) -> Any:
-    """A `buffer` that reaches a child under any start method. It closes `descriptor`, or with -1,
-    makes its own file that has no name."""
+    """Returns an object whose `buffer` reaches a child under any start method.
+
+    It closes `descriptor` when it is freed. With -1, it makes its own file, which has no name.
+    """
     from multiprocessing import heap
 
     if sys.platform == "win32":

@@ -30,7 +30,7 @@ from loadtune.state.sandbox import Sandbox
 from tests.helpers import BRIEF, WRITES, codes, found, result_for, screen, tune, twin
 from tests.samples import Numbers, Reads, Yields
 
-needs_supervisor = pytest.mark.skipif(not seccomp.is_available(), reason="needs seccomp")
+needs_arbiter = pytest.mark.skipif(not seccomp.is_available(), reason="needs seccomp")
 
 
 def contents(folder):
@@ -131,13 +131,13 @@ def folder(tmp_path):
 
 @pytest.fixture(
     params=[
-        pytest.param("supervised", marks=[pytest.mark.fork, needs_supervisor]),
+        pytest.param("arbitrated", marks=[pytest.mark.fork, needs_arbiter]),
         pytest.param("audited", marks=pytest.mark.fork),
         "in process",
     ]
 )
 def run_on_copy(request, monkeypatch):
-    if request.param != "supervised":
+    if request.param != "arbitrated":
         monkeypatch.setattr(seccomp, "is_available", lambda: False)
     sandbox = Sandbox(Source.of(DataLoader(Numbers())), forks=request.param != "in process")
     return lambda work: sandbox.run(lambda source: work())
@@ -168,7 +168,7 @@ def test_a_command_is_followed_or_else_not_run(folder, run_on_copy):
             run_on_copy(lambda: converted_by_a_command(folder))
 
 
-@needs_supervisor
+@needs_arbiter
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 @pytest.mark.parametrize("how", IN_C)
 def test_so_are_c_libraries_and_commands(how, context, folder):
@@ -178,7 +178,7 @@ def test_so_are_c_libraries_and_commands(how, context, folder):
     assert contents(folder) == before
 
 
-@needs_supervisor
+@needs_arbiter
 @pytest.mark.fork
 def test_a_file_that_is_open_already_is_guarded_unless_it_is_a_log(folder):
     with open(folder / "kept", "r+b", buffering=0) as scratch, open(folder / "log", "a") as log:
@@ -188,7 +188,7 @@ def test_a_file_that_is_open_already_is_guarded_unless_it_is_a_log(folder):
         assert verdict.stop is None and verdict.hazards == []
 
 
-@needs_supervisor
+@needs_arbiter
 @pytest.mark.fork
 def test_a_copy_that_is_ended_leaves_no_temporary_file(folder):
     before, sandbox = contents(folder), Sandbox(Source.of(DataLoader(Numbers())), forks=True)
@@ -225,7 +225,7 @@ def test_no_copy_is_finalized_even_where_it_may_write(arguments, folder):
     assert (folder / "inner" / "file").exists()
 
 
-@needs_supervisor
+@needs_arbiter
 def test_a_write_through_a_librarys_own_map_is_stopped_too(tmp_path):
     lmdb = pytest.importorskip("lmdb")
 
@@ -330,20 +330,20 @@ def test_each_line_of_an_open_log_is_written_once(folder):
     assert sorted((folder / "logged").read_text().split()) == lines
 
 
-@needs_supervisor
+@needs_arbiter
 @pytest.mark.fork
-def test_a_killed_supervisor_loses_nothing_and_none_outlives_its_workers():
-    def supervisors():
+def test_a_killed_arbiter_loses_nothing_and_none_outlives_its_workers():
+    def arbiters():
         children = psutil.Process().children()
         return [c for c in children if c.status() != "zombie" and "-S" in c.cmdline()]
 
     batches = iter(loader := twin(Reads(lambda index: torch.tensor(index), length=64)))
     seen = [next(batches)]
-    (supervisor,) = supervisors()
-    supervisor.kill()
+    (arbiter,) = arbiters()
+    arbiter.kill()
     assert torch.cat([*seen, *batches]).tolist() == list(range(64))
     assert "fell-back" in codes(loader.result)
-    assert len(list(loader)) == 16 and supervisors() == []
+    assert len(list(loader)) == 16 and arbiters() == []
 
 
 def test_workers_that_the_user_asked_for_may_write(folder):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from loadtune.system import limits, machine, torch_internals
-from loadtune.system.process.interrupts import ctrl_c_deferred
+from loadtune.system.interrupts import ctrl_c_deferred
 from loadtune.system.process.workers import NOTHING, OutOfTime, Workers
 from loadtune.system.rng import BorrowedRngs, seed_rngs
 from tests.conftest import ROOT
@@ -178,5 +178,5 @@ def test_a_modules_tables_hold_its_parameters_layers_and_hooks():
 
 
 def test_the_compilers_modules_are_known():
-    assert torch_internals.is_compilers(type(torch.compile(torch.nn.Identity())).__module__)
-    assert not torch_internals.is_compilers(torch.nn.Identity.__module__)
+    assert torch_internals.is_compiler_module(type(torch.compile(torch.nn.Identity())).__module__)
+    assert not torch_internals.is_compiler_module(torch.nn.Identity.__module__)

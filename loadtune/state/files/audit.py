@@ -8,19 +8,22 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from loadtune.state.files.policy import WritePolicy
 from loadtune.system import torch_internals
 
+T = TypeVar("T")
 Listener = Callable[[str, tuple[Any, ...]], None]
 
 _COMMANDS = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"})
 _NEW_NAMES = frozenset({"tempfile.mkstemp", "tempfile.mkdtemp"})
-_EVENTS = _COMMANDS | _NEW_NAMES
-_EVENTS |= {"open", "os.listdir", "os.scandir", "sqlite3.connect"}
-_EVENTS |= {"os.remove", "os.rmdir", "shutil.rmtree", "os.rename", "os.mkdir", "os.link"}
-_EVENTS |= {"os.symlink", "os.truncate", "os.chmod", "os.utime"}
+READ_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+_CHANGES = frozenset(
+    {"os.remove", "os.rmdir", "shutil.rmtree", "os.rename", "os.mkdir", "os.link"}
+    | {"os.symlink", "os.truncate", "os.chmod", "os.utime"}
+)
+_EVENTS = _COMMANDS | _NEW_NAMES | READ_EVENTS | _CHANGES
 # Programs often cut a UUID short.
 _TOKEN_LETTERS = 6
 
@@ -40,9 +43,9 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def unheard() -> Iterator[None]:
+def muted() -> Iterator[None]:
     """Keeps this thread's events from the listeners."""
-    was_muted = getattr(_thread, "is_muted", False)
+    was_muted = is_muted()
     _thread.is_muted = True
     try:
         yield
@@ -50,19 +53,19 @@ def unheard() -> Iterator[None]:
         _thread.is_muted = was_muted
 
 
-def is_heard() -> bool:
-    return not getattr(_thread, "is_muted", False)
+def is_muted() -> bool:
+    return getattr(_thread, "is_muted", False)
 
 
 @cache
 def _install_hook() -> None:
-    """Python cannot remove a hook, so there is one, which does nothing while nobody listens."""
+    """Installs the one hook, which Python cannot remove. It idles while nobody listens."""
     sys.addaudithook(_hook)
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if _listeners and event in _EVENTS and is_heard():
-        with unheard():
+    if _listeners and event in _EVENTS and not is_muted():
+        with muted():
             for listener in _listeners[::-1]:
                 listener(event, arguments)
 
@@ -75,7 +78,9 @@ def tokens_reported(report: Callable[[str], None]) -> Iterator[None]:
         if event in _NEW_NAMES:
             report(_stem(arguments[0]))
 
-    def reporting(function: Any, token_of: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def reporting(
+        function: Callable[..., T], token_of: Callable[[T], str], /, *args: object, **kwargs: object
+    ) -> T:
         value = function(*args, **kwargs)
         if len(token := token_of(value)) >= _TOKEN_LETTERS:
             report(token)
@@ -95,7 +100,7 @@ def _hex(drawn: bytes) -> str:
     return drawn.hex()[:_TOKEN_LETTERS]
 
 
-def _stem(path: Any) -> str:
+def _stem(path: str | bytes) -> str:
     return os.path.splitext(os.path.basename(os.fsdecode(path)))[0]
 
 
@@ -107,7 +112,10 @@ def policy_applied(
     allows_commands: bool,
     applies: Callable[[], bool] = lambda: True,
 ) -> Iterator[None]:
-    """Calls `on_effect` with the words for each effect, before it happens. That must not return."""
+    """Calls `on_effect` before each change that `policy` forbids, with the words for it.
+
+    `on_effect` must not return. The policy holds only while `applies()` is true.
+    """
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if not applies():
@@ -134,23 +142,38 @@ def _objection(policy: WritePolicy, event: str, arguments: tuple[Any, ...]) -> s
         path = _path(arguments[0], arguments[2])
         target = _path(arguments[1], arguments[3])
         return policy.objection_to_rename(path, target) if path and target else None
-    if event in ("os.remove", "os.rmdir") and (path := _path(*arguments)):
+    path = _path_changed_by(event, arguments)
+    if path is None:
+        return None
+    if event in ("os.remove", "os.rmdir"):
         return None if policy.allows_delete(path) else f"delete {path}"
-    if event == "shutil.rmtree" and (path := _path(*arguments)):
+    if event == "shutil.rmtree":
         return None if policy.is_own(path) or not os.path.exists(path) else f"delete {path}"
-    if event == "open" and (path := _path(arguments[0])):
+    if event == "open":
         return None if policy.allows_open(path, arguments[2]) else f"write {path}"
-    if event in ("os.truncate", "os.chmod", "os.utime") and (path := _path(arguments[0])):
-        return None if policy.allows_write(path) else f"change {path}"
-    if event == "os.mkdir" and (path := _path(arguments[0], arguments[-1])):
+    if event in ("os.mkdir", "os.link", "os.symlink"):
         return None if policy.allows_make(path) else f"make {path}"
-    if event in ("os.link", "os.symlink") and (path := _path(arguments[1], arguments[-1])):
-        return None if policy.allows_make(path) else f"make {path}"
+    return None if policy.allows_write(path) else f"change {path}"
+
+
+def _path_changed_by(event: str, arguments: tuple[Any, ...]) -> str | None:
+    """The path that the call could change, if there is one."""
+    if event in ("os.remove", "os.rmdir", "shutil.rmtree"):
+        return _path(*arguments)
+    if event in ("open", "os.truncate", "os.chmod", "os.utime"):
+        return _path(arguments[0])
+    if event == "os.mkdir":
+        return _path(arguments[0], arguments[-1])
+    if event in ("os.link", "os.symlink"):
+        return _path(arguments[1], arguments[-1])
     return None
 
 
-def _path(name: Any, folder: int | None = None) -> str | None:
-    """None for a descriptor, and for a name within a folder that only Linux can name."""
+def _path(name: str | bytes | int, folder: int | None = None) -> str | None:
+    """The absolute path of `name`, within the folder that has the descriptor `folder`.
+
+    None if `name` is itself a descriptor, or if the folder's path cannot be had, as off Linux.
+    """
     if isinstance(name, int):
         return None
     if folder is None or folder < 0:

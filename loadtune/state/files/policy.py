@@ -1,6 +1,6 @@
 """Which changes to files have no effect on the user, and the stamp that tells a changed file.
 
-The supervisor imports this each time that it starts, so it imports next to nothing.
+The arbiter imports this each time that it starts, so it imports next to nothing.
 """
 
 import os
@@ -47,7 +47,7 @@ def stamp_of(path: str) -> Stamp:
 
 
 def write_report(report: str, effect: str) -> None:
-    """Leaves word of a stopped effect for the parent. The first one stands."""
+    """Tells the parent of a stopped effect, through the file `report`. The first one stands."""
     if not os.path.exists(report):
         partial = f"{report}.{os.getpid()}"
         with open(partial, "wb") as file:
@@ -90,7 +90,7 @@ class WritePolicy:
         return any(token in name for token in self._tokens)
 
     def allows_open(self, path: str, flags: int, is_temporary: bool = False) -> bool:
-        """`is_temporary` says that the call is known to come from `mkstemp`."""
+        """Whether this `open` is allowed. `is_temporary` says that it comes from `mkstemp`."""
         if not flags & WRITE_FLAGS or is_system_path(path):
             return True
         path = os.path.realpath(path)
@@ -108,7 +108,10 @@ class WritePolicy:
         return not os.path.isfile(path) or self.is_own(path)
 
     def allows_make(self, path: str, is_temporary: bool = False) -> bool:
-        """For a new file, folder or link. Where the name is taken, the call fails by itself."""
+        """Whether a new file, folder or link is allowed. Notes it in `made`, if so.
+
+        Where the name is taken, the call is allowed, and fails by itself.
+        """
         if is_system_path(path):
             return True
         path = _resolve_folder(path)
@@ -137,7 +140,8 @@ class WritePolicy:
         target = _resolve_folder(target)
         if not self.is_own(path):
             return f"rename {path}"
-        if self.is_own(target) if os.path.lexists(target) else self.allows_make(target):
+        is_allowed = self.is_own(target) if os.path.lexists(target) else self.allows_make(target)
+        if is_allowed:
             return None
         # It was written only to be moved into place, which will not happen now.
         if path in self.made:
@@ -145,6 +149,7 @@ class WritePolicy:
         return f"write {target}"
 
     def has_made(self, path: str) -> bool:
+        """Whether the guarded code has made this path, or a folder above it."""
         parts = path.split(os.sep) if self.made else []
         return any(os.sep.join(parts[:end]) in self.made for end in range(len(parts), 1, -1))
 
@@ -154,6 +159,7 @@ class WritePolicy:
             _delete(path)
 
     def is_own(self, path: str) -> bool:
+        """Whether the guarded code may do anything to this path."""
         if path.startswith(self._own_folders) or path.endswith(_READER_TABLES):
             return True
         return self.has_made(path) or any(part.startswith(_CACHES) for part in path.split(os.sep))
@@ -172,7 +178,7 @@ def _delete(path: str) -> None:
 
 
 def _resolve_folder(path: str) -> str:
-    """Unlike `realpath`, it does not follow the path itself if that is a link."""
+    """Like `realpath`, but it does not follow the path itself if that is a link."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)
 

@@ -1,4 +1,4 @@
-"""Has Linux hold each call that could change a file, until the supervisor has answered.
+"""Has Linux hold each call that could change a file, until the arbiter has answered.
 
 The filter also covers C libraries, and the commands that the process starts.
 """
@@ -34,7 +34,7 @@ _NEW_LISTENER = 8
 _KEEP_SPECULATION = 4
 _SET_NO_NEW_PRIVILEGES = 38
 _SET_PTRACER = 0x59616D61
-# The first kernel whose supervisor can let a call go ahead.
+# The first kernel that can let a held call go ahead.
 _OLDEST_KERNEL = (5, 5)
 # A jump in a filter spans at most 255 instructions.
 _MOST_DESCRIPTORS = 100
@@ -43,7 +43,7 @@ Instruction = tuple[int, int, int, int]
 
 
 class Reads(enum.Enum):
-    """The files opened for reading that the supervisor hears of. Each costs a round trip to it."""
+    """Which files opened for reading the arbiter hears of. Each costs a round trip to it."""
 
     NONE = enum.auto()
     # Python always sets O_CLOEXEC, and its audit hook reports those at less cost.
@@ -59,7 +59,7 @@ class _Program(ctypes.Structure):
 
 @cache
 def is_available() -> bool:
-    """Whether the kernel is new enough, and lets the supervisor read a path from our memory."""
+    """Whether the kernel is new enough, and lets the arbiter read a path from our memory."""
     if sys.platform != "linux" or not sys.executable:
         return False
     try:
@@ -101,6 +101,7 @@ def _prctl(option: int, value: int) -> None:
 def _filter(
     syscalls: Syscalls, readable: Sequence[int], logs: Sequence[int], reads: Reads
 ) -> list[Instruction]:
+    """The program: for each system call, a test of its number and a block that answers it."""
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE_AT),
         (_IF_EQUAL, 1, 0, syscalls.architecture),
@@ -127,20 +128,22 @@ def _answer(action: int) -> Instruction:
     return _RETURN, 0, 0, action
 
 
-def _load_argument(place: int) -> Instruction:
-    return _LOAD, 0, 0, _ARGUMENTS_AT + 8 * place
+def _load_argument(index: int) -> Instruction:
+    return _LOAD, 0, 0, _ARGUMENTS_AT + 8 * index
 
 
-def _ask_by_flags(place: int, reads: Reads) -> list[Instruction]:
+def _ask_by_flags(index: int, reads: Reads) -> list[Instruction]:
+    """Holds an `open` that writes, or is among `reads`. Its flags are argument `index`."""
     if reads is Reads.ALL:
         return [_answer(_ASK)]
-    block = [_load_argument(place), (_IF_ANY_BIT, 0, 1, WRITE_FLAGS), _answer(_ASK)]
+    block = [_load_argument(index), (_IF_ANY_BIT, 0, 1, WRITE_FLAGS), _answer(_ASK)]
     if reads is Reads.WITHOUT_CLOEXEC:
         block += [(_IF_ANY_BIT, 1, 0, os.O_CLOEXEC), _answer(_ASK)]
     return [*block, _answer(_ALLOW)]
 
 
 def _ask_by_descriptor(descriptors: Sequence[int]) -> list[Instruction]:
+    """Holds a call on one of these descriptors."""
     if len(descriptors) > _MOST_DESCRIPTORS:
         return [_answer(_ASK)]
     block = [_load_argument(0)]

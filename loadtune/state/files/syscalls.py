@@ -46,4 +46,5 @@ class Syscalls:
         for name, row in _CALLS.items():
             number = row[column]
             if isinstance(number, int):
-                self.kinds[number] = row[0], name != "creat" and name.rstrip("2").endswith("at")
+                has_folder = name != "creat" and name.rstrip("2").endswith("at")
+                self.kinds[number] = row[0], has_folder

@@ -20,10 +20,11 @@ class _Stop(SystemExit):
 
 
 class ThreadGuard:
-    """While it is `installed`, a `with` block guards the calling thread and raises WriteStopped.
-    It also guards the threads on which autograd runs that thread's backward passes.
+    """Stops a thread before it changes a file.
 
-    Entering it is cheap enough to do for each timed step. Of two blocks, the inner one applies.
+    While the guard is `installed`, a `with` block guards the calling thread, and those on which
+    autograd runs its backward passes, and raises WriteStopped. Entering is cheap enough to do for
+    each timed step. Of two blocks, the inner one applies.
     """
 
     def __init__(
@@ -36,7 +37,8 @@ class ThreadGuard:
         self._older_threads = set(threading.enumerate())
         self._effect: str | None = None
         self._is_entered = False
-        # The garbage collector's, with the latest last.
+        self._outer: ThreadGuard | None = None
+        # The garbage collector's phases, "start" and "stop", with the latest last.
         self._phases: dict[str, object] = {}
 
     @contextmanager
@@ -79,5 +81,6 @@ class ThreadGuard:
         return self._covers_new_threads and threading.current_thread() not in self._older_threads
 
     def _stop(self, effect: str) -> NoReturn:
-        self._effect = self._effect or effect
+        if self._effect is None:
+            self._effect = effect
         raise _Stop

@@ -21,8 +21,9 @@ class UndoingPolicy(WritePolicy):
 
     def allows_make(self, path: str, is_temporary: bool = False) -> bool:
         if not super().allows_make(path, is_temporary):
-            self._new.append(os.path.realpath(path))
-            self.made.add(self._new[-1])
+            path = os.path.realpath(path)
+            self._new.append(path)
+            self.made.add(path)
         return True
 
     def allows_open(self, path: str, flags: int, is_temporary: bool = False) -> bool:
@@ -35,18 +36,23 @@ class UndoingPolicy(WritePolicy):
         return True
 
     def is_own(self, path: str) -> bool:
-        """A library may download weights into its cache at the first step."""
+        # A library may download weights into its cache at the first step.
         is_cached = ".cache" in path.split(os.sep)
         return is_cached or self._is_commands_output(path) or super().is_own(path)
 
     def _is_commands_output(self, path: str) -> bool:
-        """Whether a subprocess wrote it beside a temporary file of the step's, as Triton's
-        assembler does. The audit hook cannot see that, so the name has to tell."""
+        """Whether a subprocess wrote it beside a temporary file of the step's.
+
+        Triton's assembler does. The audit hook cannot see that, so the name has to tell.
+        """
         folder, name = os.path.split(path)
         return folder == self._temp_folder and self.is_unique(name) and os.path.isfile(path)
 
     def undo(self) -> None:
-        """A new file that is still open stays, or all that is written to it later would be lost."""
+        """Cuts off what was added to files, and deletes the new ones.
+
+        A new file that is still open stays, or all that is written to it later would be lost.
+        """
         for path, size in self._sizes.items():
             with suppress(OSError):
                 if os.path.getsize(path) > size:

@@ -1,1 +1,1 @@
-"""The objects that some code can reach, and the places in them that hold state."""
+"""The objects that some code can reach, and the cells and stores in them that hold state."""

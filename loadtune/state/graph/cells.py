@@ -1,4 +1,4 @@
-"""Single places that hold state: where each is, what it held, and how to read and write it."""
+"""Cells: single pieces of state, each with its location, its old value and a way to write it."""
 
 import contextlib
 import enum
@@ -10,20 +10,25 @@ import numpy as np
 
 from loadtune.pipeline.nested import PRIMITIVES
 
+# The value of a variable or an entry that does not exist.
 MISSING = object()
 # Stands for any key or index in a path.
 ANY_KEY = "[*]"
 
 
-class Place(NamedTuple):
-    """Where something is. It `travels` if a spawned worker gets it from this process."""
+class Location(NamedTuple):
+    """Where a walk found something."""
 
+    # As the user would write it, such as "dataset.labels[3]".
     path: str
+    # Whether it is a part of a library's object, and not of the user's.
     in_library: bool = False
+    # Whether a spawned worker gets it from this process. Globals and classes it imports afresh.
     travels: bool = True
 
-    def at(self, step: str) -> "Place":
-        return Place(self.path + step, self.in_library, self.travels)
+    def at(self, step: str) -> "Location":
+        """The location one step further, such as ".name" or "[0]"."""
+        return Location(self.path + step, self.in_library, self.travels)
 
 
 class Form(enum.Enum):
@@ -41,18 +46,21 @@ class Form(enum.Enum):
     CALL_CACHE = enum.auto()
     # Something that changes with the state, and cannot be written.
     SIGN = enum.auto()
-    # The same, for a store's size and a few of its values.
+    # A sign that is made of a store's size and a few of its values.
     OUTLINE = enum.auto()
 
 
 class Cell:
-    """A place, with the value that it `was` seen to hold. Without `write`, it cannot be undone."""
+    """One piece of state, with the value that it `was` seen to hold.
+
+    Without `write`, a change to it cannot be undone.
+    """
 
     __slots__ = ("form", "place", "read", "store", "was", "write")
 
     def __init__(
         self,
-        place: Place,
+        place: Location,
         form: Form,
         was: Any,
         read: Callable[[], Any],
@@ -68,15 +76,17 @@ class Cell:
         self.store = store
 
     @classmethod
-    def variable(cls, place: Place, read: Callable[[], Any], write: Callable[..., None]) -> "Cell":
+    def variable(
+        cls, place: Location, read: Callable[[], Any], write: Callable[..., None]
+    ) -> "Cell":
         return cls(place, Form.VARIABLE, read(), read, write)
 
     @classmethod
-    def sign(cls, place: Place, read: Callable[[], Any], store: Any = None) -> "Cell":
+    def sign(cls, place: Location, read: Callable[[], object], store: object = None) -> "Cell":
         return cls(place, Form.SIGN, read(), read, store=store)
 
     @classmethod
-    def entry(cls, place: Place, form: Form, container: Any, key: Any, was: Any) -> "Cell":
+    def entry(cls, place: Location, form: Form, container: Any, key: object, was: object) -> "Cell":
         read = partial(get_entry, container, key)
         return cls(place, form, was, read, partial(set_entry, container, key), container)
 
@@ -88,15 +98,24 @@ class Cell:
     def was_empty(self) -> bool:
         return self.was is None or self.was is MISSING or self.was is False
 
-    def put(self, value: Any) -> None:
+    def put(self, value: object) -> None:
         if self.write is not None:
             self.write(value)
 
     def undo(self) -> None:
         self.put(self.was)
 
+    def has_changed(self) -> bool:
+        """Whether a variable or an entry now holds another value."""
+        return not is_same(self.read(), self.was)
+
+    def undo_if_changed(self) -> None:
+        if self.has_changed():
+            self.undo()
+
 
 def is_under(path: str, above: str) -> bool:
+    """Whether `path` is `above` itself, or leads through it."""
     return path.startswith(above) and path[len(above) : len(above) + 1] in ("", ".", "[")
 
 
@@ -104,34 +123,38 @@ def is_under_any(path: str, paths: Iterable[str]) -> bool:
     return any(is_under(path, above) for above in paths)
 
 
-def subscript(key: Any) -> str:
+def subscript(key: object) -> str:
+    """The step in a path that stands for this key."""
     return f"[{repr(key)[:60]}]" if isinstance(key, PRIMITIVES) else f"[<{type(key).__name__}>]"
 
 
 def shortest_path(cells: list[Cell]) -> str:
-    """For a message."""
+    """The path by which a message names these cells."""
     return min((cell.path for cell in cells), key=len).removesuffix(ANY_KEY)
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """The same object, or an equal constant. It runs no code of the user's."""
-    if one is other or type(one) is not type(other):
-        return one is other
+    """Whether they are one object, or equal constants. It runs no code of the user's."""
+    if one is other:
+        return True
+    if type(one) is not type(other):
+        return False
     if type(one) is tuple:
         return len(one) == len(other) and all(map(is_same, one, other))
     return (type(one) in PRIMITIVES or isinstance(one, np.generic)) and bool(one == other)
 
 
 def get_entry(container: Any, key: Any) -> Any:
+    """Reads an entry of a dict or a list, past any subclass's methods."""
     if isinstance(container, dict):
         return dict.get(container, key, MISSING)
     return list.__getitem__(container, key) if key < list.__len__(container) else MISSING
 
 
-def set_entry(container: Any, key: Any, value: Any) -> None:
-    """Through the nearest built-in class, since an OrderedDict keeps a second index."""
-    bases = (base for base in type(container).__mro__ if _is_built_in(base))
-    base: Any = next(bases)
+def set_entry(container: object, key: object, value: object) -> None:
+    """Sets an entry past the user's own methods, or deletes it if `value` is MISSING."""
+    # The nearest built-in class, since an OrderedDict keeps a second index.
+    base: Any = next(filter(_is_built_in, type(container).__mro__))
     if value is not MISSING:
         base.__setitem__(container, key, value)
         return

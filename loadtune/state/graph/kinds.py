@@ -23,7 +23,7 @@ import types
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.managers import BaseProxy
 from typing import Any
 
@@ -32,10 +32,11 @@ import torch
 
 from loadtune.pipeline.nested import PRIMITIVES
 from loadtune.system.code_owners import package_of
-from loadtune.system.torch_internals import is_compilers
+from loadtune.system.torch_internals import is_compiler_module
 
 CONTAINERS = (dict, list, set, deque, tuple)
-BUFFERS = (bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, ctypes.c_int.__mro__[1])
+_CTYPES_SCALAR = ctypes.c_int.__mro__[1]
+BUFFERS = (bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, _CTYPES_SCALAR)
 # What they hold is in another process, where a copy of this one would change it too.
 SHARED = (BaseProxy, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 
@@ -73,6 +74,7 @@ _WITHOUT_NATIVE_STATE = (object, types.SimpleNamespace, *CONTAINERS)
 
 
 def _remembered(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    """`lru_cache`, with a signature under which mypy accepts any class."""
     return functools.lru_cache(maxsize=4096)(test)
 
 
@@ -86,7 +88,7 @@ def is_constant(kind: type) -> bool:
 
 @_remembered
 def is_handle(kind: type) -> bool:
-    """Whether its instances give access to something outside the process, or only order access."""
+    """Whether its instances are locks, or stand for something outside the process."""
     if issubclass(kind, io.StringIO | io.BytesIO | torch.nn.Module):
         return False
     if issubclass(kind, _HANDLES) or _is_from_lmdb(kind):
@@ -94,7 +96,7 @@ def is_handle(kind: type) -> bool:
     modules = [str(base.__module__) for base in kind.__mro__]
     if any(module.partition(".")[0] in _PACKAGES_OF_HANDLES for module in modules):
         return True
-    return any(each.startswith(_MODULES_OF_HANDLES) or is_compilers(each) for each in modules)
+    return any(each.startswith(_MODULES_OF_HANDLES) or is_compiler_module(each) for each in modules)
 
 
 @_remembered
@@ -113,11 +115,23 @@ def has_native_state(kind: type) -> bool:
 
 
 def is_used_up_by_reading(item: Any) -> bool:
+    """Whether it is an iterator, or a file that cannot be rewound."""
     if isinstance(item, io.IOBase):
         return not item.closed and item.readable() and not item.seekable()
     if isinstance(item, types.GeneratorType):
         return item.gi_frame is not None
     return hasattr(type(item), "__next__")
+
+
+def container_base(container: object) -> Any:
+    """The built-in class of a container. Its methods run no code of a subclass."""
+    return next(base for base in CONTAINERS if isinstance(container, base))
+
+
+def container_values(container: Any) -> Iterable[Any]:
+    """A dict's values, or another container's members."""
+    base = container_base(container)
+    return dict.values(container) if base is dict else base.__iter__(container)
 
 
 def _is_from_lmdb(kind: type) -> bool:

@@ -1,4 +1,7 @@
-"""Cheap signs of change for common objects whose state is out of a walk's sight."""
+"""Cheap ways to tell a change in libraries' objects whose state a walk cannot see.
+
+Each way is a sign: a function whose result changes when the object's state does.
+"""
 
 import argparse
 import io
@@ -20,16 +23,13 @@ _LEAST_VOCABULARY = 1000
 _COUNTS = {"sqlite3": "total_changes", "tqdm": "n"}
 
 
-def is_namespace(item: Any) -> bool:
+def is_namespace(item: object) -> bool:
     """Whether a library's class only holds attributes of the user's."""
     return issubclass(type(item), argparse.Namespace | types.SimpleNamespace)
 
 
-def sign_of(item: Any, *, is_wrapped: bool) -> Callable[[], Any] | None:
-    """A function whose result changes with the state of `item`. None if its kind has none.
-
-    `is_wrapped` says that a library's object holds it.
-    """
+def sign_of(item: object, *, is_wrapped: bool) -> Callable[[], object] | None:
+    """The sign for `item`, if its kind has one. `is_wrapped` says that a library holds it."""
     kind = type(item)
     if kind is itertools.count:
         return item.__repr__
@@ -38,7 +38,7 @@ def sign_of(item: Any, *, is_wrapped: bool) -> Callable[[], Any] | None:
     return None
 
 
-def fixed_tables(item: Any) -> list[str]:
+def vocabulary_attributes(item: object) -> list[str]:
     """The attributes of a transformers tokenizer that hold its vocabulary, which only grows."""
     if not any(base.__name__ == "PreTrainedTokenizerBase" for base in type(item).__mro__):
         return []
@@ -48,22 +48,27 @@ def fixed_tables(item: Any) -> list[str]:
 
 def file_of(handle: Any) -> str | None:
     """The path of the file that an open handle reads."""
-    package = package_of(type(handle))
     with suppress(Exception):
-        if isinstance(handle, io.IOBase):
-            path = handle.name if handle.readable() else None  # type: ignore[attr-defined]
-        elif package == "h5py":
-            path = handle.file.filename
-        elif package == "zipfile":
-            path = handle.filename
-        else:
-            path = os.path.join(handle.path(), "data.mdb") if hasattr(handle, "begin") else None
-        return os.path.abspath(path) if isinstance(path, str) and os.path.isfile(path) else None
+        path = _path_of(handle)
+        if isinstance(path, str) and os.path.isfile(path):
+            return os.path.abspath(path)
     return None
 
 
-def handle_sign(handle: Any) -> Callable[[], Any] | None:
-    """As `sign_of`, for what a handle keeps in memory."""
+def _path_of(handle: Any) -> object:
+    if isinstance(handle, io.IOBase):
+        return getattr(handle, "name", None) if handle.readable() else None
+    package = package_of(type(handle))
+    if package == "h5py":
+        return handle.file.filename
+    if package == "zipfile":
+        return handle.filename
+    is_lmdb = hasattr(handle, "begin")
+    return os.path.join(handle.path(), "data.mdb") if is_lmdb else None
+
+
+def handle_sign(handle: Any) -> Callable[[], object] | None:
+    """The sign for the state that a handle keeps in memory, if its kind has one."""
     kind = type(handle)
     if (kind.__module__, kind.__name__) == ("multiprocessing.synchronize", "Event"):
         return partial(torch_internals.is_event_set, handle)
@@ -72,29 +77,32 @@ def handle_sign(handle: Any) -> Callable[[], Any] | None:
 
 
 def holds_back_writes(handle: Any) -> bool:
-    """Whether it can be written to, with no sign of that in a file."""
+    """Whether writes to the handle may not show in its file."""
     with suppress(Exception):
         return package_of(type(handle)) == "h5py" and handle.file.mode != "r"
     return False
 
 
-def frame_sign(frame: Any) -> Callable[[], Any]:
-    """Changes when a column or an axis is replaced."""
-    # They are held, so that no other object can get one of their ids.
+def frame_sign(frame: Any) -> Callable[[], object]:
+    """A sign that changes when a column or an axis of a pandas frame is replaced."""
+    # The function holds these, so that no other object can get one of their ids.
     parts = arrays.frame_parts(frame)
-    places = {id(part): place for place, part in enumerate(parts)}
-    return lambda: (len(parts), [places.get(id(part)) for part in arrays.frame_parts(frame)])
+    indices = {id(part): index for index, part in enumerate(parts)}
+    return lambda: (len(parts), [indices.get(id(part)) for part in arrays.frame_parts(frame)])
 
 
-def _count_of(handle: Any, name: str) -> Any:
-    """None for one that is closed, or has no such count."""
+def _count_of(handle: object, name: str) -> object:
+    """The handle's count of changes, or None if it is closed or has no such count."""
     with suppress(Exception):
         return getattr(handle, name)
     return None
 
 
-def _tokenizer_settings(tokenizer: Any, is_wrapped: bool) -> Any:
-    """Pickling one takes tens of milliseconds. Its vocabulary changes only by added tokens."""
+def _tokenizer_settings(tokenizer: Any, is_wrapped: bool) -> object:
+    """What can change in a tokenizer: its settings, and the count of added tokens.
+
+    Pickling it instead would take tens of milliseconds.
+    """
     size = tokenizer.get_vocab_size(with_added_tokens=False)
     added = next(n for n in itertools.count(size) if tokenizer.id_to_token(n) is None)
     steps = (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.post_processor)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 # Code that has one of these may use any attribute.
 _REFLECTION = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter"})
+# How the names of the instructions that put a string together begin.
 _BUILDS_TEXT = ("FORMAT", "BUILD_STRING", "BINARY")
 
 
@@ -25,13 +26,16 @@ class CodeNames(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def named_in(code: types.CodeType) -> frozenset[str]:
-    """Attributes and globals; and words, which `getattr` and dicts take as names."""
+    """Every attribute and global in the code, and each string that could be used as a name."""
     return frozenset(code.co_names).union(_words(code), *map(named_in, _inner_code(code)))
 
 
 @functools.lru_cache(maxsize=4096)
 def names_of(code: types.CodeType) -> CodeNames:
-    """`self.labels` is not the script's global `labels`, though `co_names` holds both alike."""
+    """Sorts the code's names by how its instructions use them.
+
+    `self.labels` is not the script's global `labels`, though `co_names` holds both alike.
+    """
     instructions = list(dis.get_instructions(code))
     own_globals = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
     if "globals" in own_globals:
@@ -49,12 +53,12 @@ def names_of(code: types.CodeType) -> CodeNames:
 
 
 def _builds_a_name(instructions: list[dis.Instruction]) -> bool:
-    """Whether it calls `getattr` or `setattr` with anything but a constant name."""
-    for place, instruction in enumerate(instructions):
+    """Whether the code calls `getattr` or `setattr` with anything but a constant name."""
+    for index, instruction in enumerate(instructions):
         if instruction.opname == "LOAD_GLOBAL" and instruction.argval in ("getattr", "setattr"):
-            rest = instructions[place + 1 :]
+            rest = instructions[index + 1 :]
             call = list(itertools.takewhile(lambda each: "CALL" not in each.opname, rest))
-            # The object, then its attributes, then the name.
+            # The call loads the object, then its attributes, then the name.
             name = next((each for each in call[1:] if each.opname != "LOAD_ATTR"), None)
             if name is None or name.opname != "LOAD_CONST":
                 return True
@@ -64,6 +68,7 @@ def _builds_a_name(instructions: list[dis.Instruction]) -> bool:
 
 
 def _words(code: types.CodeType) -> list[str]:
+    """The code's string constants that are identifiers."""
     parts = (each if type(each) is tuple else [each] for each in code.co_consts)
     constants = itertools.chain.from_iterable(parts)
     return [each for each in constants if isinstance(each, str) and each.isidentifier()]

@@ -1,4 +1,4 @@
-"""Arrays, containers and native objects, which are compared whole or by some of their rows."""
+"""Stores: arrays, containers and native objects, compared whole or by some of their rows."""
 
 import itertools
 import operator
@@ -19,8 +19,8 @@ from loadtune.state.digest import (
     estimate_digest,
 )
 from loadtune.state.graph import arrays
-from loadtune.state.graph.cells import ANY_KEY, MISSING, Cell, Form, Place, is_same, subscript
-from loadtune.state.graph.kinds import CONTAINERS, is_constant
+from loadtune.state.graph.cells import ANY_KEY, MISSING, Cell, Form, Location, is_same, subscript
+from loadtune.state.graph.kinds import container_base, container_values, is_constant
 from loadtune.system import torch_internals
 
 # Measured on one core: comparing a list's member by identity, and a dict's.
@@ -35,14 +35,21 @@ _MOST_COPIED_BYTES = 32 * 2**20
 Comparison = Callable[[], list[Cell]]
 
 
-class Store:
-    """A native object. It has no rows, and is compared by what it pickles."""
+def _no_changes() -> list[Cell]:
+    return []
 
-    def __init__(self, place: Place, item: Any, visited: Set[int]) -> None:
+
+class StateStore:
+    """An object that holds many values.
+
+    This base class serves for a native object, which has no rows and is compared by its pickle.
+    """
+
+    def __init__(self, place: Location, item: Any, watched: Set[int]) -> None:
         self.place = place
         self.item = item
         # The ids of objects that are watched on their own, and so are left out of a digest.
-        self._visited = visited
+        self._watched = watched
 
     @cached_property
     def seconds(self) -> float:
@@ -53,15 +60,15 @@ class Store:
         return self._compare_sign(partial(digest_of, self.item))
 
     def compare_outline(self) -> Comparison:
-        """Compares its size and a few of its values, in microseconds."""
+        """Returns a comparison of its size and a few of its values, which takes microseconds."""
         return self._compare_sign(self._outline, Form.OUTLINE)
 
     def compare_rows(self, rows: list[Any]) -> tuple[int, Comparison]:
-        """With their digest."""
-        return self.digest_rows(rows), list
+        """Returns the digest of these rows, and a comparison of them."""
+        return self.digest_rows(rows), _no_changes
 
     def rows_at(self, keys: Iterable[Any]) -> list[Any]:
-        """Those of its rows that these keys could stand for."""
+        """The rows that these keys could stand for."""
         return []
 
     def values_at(self, rows: list[Any]) -> list[Any]:
@@ -71,19 +78,20 @@ class Store:
         return self._digest_members(self.values_at(rows))
 
     def _digest_members(self, members: list[Any]) -> int:
-        # Text is pickled at C's speed, and a path is not.
-        are_paths = all(issubclass(kind, PurePath) for kind in set(map(type, members)))
-        return digest_of(list(map(str, members)) if are_paths else members, self._visited)
+        if all(issubclass(kind, PurePath) for kind in set(map(type, members))):
+            # Text is pickled at C's speed, and a path is not.
+            members = list(map(str, members))
+        return digest_of(members, self._watched)
 
-    def _outline(self) -> Any:
+    def _outline(self) -> object:
         return None
 
-    def _compare_sign(self, read: Callable[[], Any], form: Form = Form.SIGN) -> Comparison:
+    def _compare_sign(self, read: Callable[[], object], form: Form = Form.SIGN) -> Comparison:
         cell = Cell(self.place, form, read(), read, store=self.item)
         return lambda: [cell] if read() != cell.was else []
 
 
-class ArrayStore(Store):
+class ArrayStore(StateStore):
     """A tensor, array, buffer or frame."""
 
     @cached_property
@@ -92,7 +100,7 @@ class ArrayStore(Store):
         for array in arrays.arrays_of(self.item):
             seconds += array.nbytes * ARRAY_BYTE_SECONDS
             if array.dtype.hasobject:
-                seconds += array.size * _member_seconds(_spread(array).tolist(), self._visited)
+                seconds += array.size * _member_seconds(_spread(array).tolist(), self._watched)
         return seconds
 
     def compare_whole(self) -> Comparison:
@@ -102,7 +110,7 @@ class ArrayStore(Store):
         is_copied = sum(a.nbytes for a in own if not a.dtype.hasobject) <= _MOST_COPIED_BYTES
         copies = self._copy(slice(None)) if is_copied else None
 
-        def sign() -> list[Any]:
+        def sign() -> list[tuple[tuple[int, ...], int]]:
             return [self._sign_of(array, is_deep) for array in arrays.arrays_of(self.item)]
 
         before = sign()
@@ -131,34 +139,38 @@ class ArrayStore(Store):
     def digest_rows(self, rows: list[Any]) -> int:
         return self._digest(self._copy(rows))
 
-    def _copy(self, rows: Any) -> list[Any]:
+    def _copy(self, rows: list[int] | slice) -> list[np.ndarray]:
         parts = [array[rows] for array in arrays.arrays_of(self.item)]
+        # Indexing by a list has made a copy already.
         return [part.copy() for part in parts] if isinstance(rows, slice) else parts
 
-    def _digest(self, copies: list[Any]) -> int:
+    def _digest(self, copies: list[np.ndarray]) -> int:
         # NumPy lays the rows out as the array is, and another process may have it another way.
         parts = [copy.tolist() if copy.dtype.hasobject else copy.tobytes() for copy in copies]
         if set(map(type, parts)) == {bytes}:
             return bytes_digest(b"".join(parts))
-        return digest_of(parts, self._visited)
+        return digest_of(parts, self._watched)
 
-    def _sign_of(self, array: Any, is_deep: bool) -> tuple[Any, int]:
+    def _sign_of(self, array: np.ndarray, is_deep: bool) -> tuple[tuple[int, ...], int]:
         if not array.dtype.hasobject:
             return array.shape, array_digest(array)
         if is_deep:
-            return array.shape, digest_of(array.tolist(), self._visited)
+            return array.shape, digest_of(array.tolist(), self._watched)
         return array.shape, hash(array.tobytes())
 
-    def _changed(self, rows: Any, copies: list[Any] | None) -> Cell:
-        def write(values: list[Any]) -> None:
+    def _changed(self, rows: list[int] | slice, copies: list[np.ndarray] | None) -> Cell:
+        """The cell for a change to these rows. It can be undone if `copies` still fit them."""
+
+        def write(values: list[np.ndarray]) -> None:
             for array, value in zip(arrays.arrays_of(self.item), values, strict=True):
                 array[rows] = value
 
         now = arrays.arrays_of(self.item)
-        is_writable = copies is not None and all(array.flags.writeable for array in now)
-        if is_writable and [a[rows].shape for a in now] == [a.shape for a in copies or ()]:
-            read = partial(self._copy, rows)
-            return Cell(self.place, Form.ARRAYS, copies, read, write, self.item)
+        if copies is not None and all(array.flags.writeable for array in now):
+            shapes = [array[rows].shape for array in now]
+            if shapes == [copy.shape for copy in copies]:
+                read = partial(self._copy, rows)
+                return Cell(self.place, Form.ARRAYS, copies, read, write, self.item)
         return Cell(self.place, Form.SIGN, None, self._outline, store=self.item)
 
     def compare_outline(self) -> Comparison:
@@ -169,29 +181,30 @@ class ArrayStore(Store):
         spread = array.reshape(-1)[:: array.size // _PROBES + 1]
         return self._compare_sign(lambda: (array.shape, spread.tobytes()), Form.OUTLINE)
 
-    def _outline(self) -> Any:
+    def _outline(self) -> object:
         if isinstance(self.item, torch.Tensor):
             return self.item.shape, torch_internals.tensor_version(self.item)
         return [(array.shape, _spread(array).tobytes()) for array in arrays.arrays_of(self.item)]
 
 
-class ContainerStore(Store):
+class ContainerStore(StateStore):
     """A dict, list, set, deque or tuple. Unless it `is_deep`, its members count by identity."""
 
     def __init__(
-        self, place: Place, item: Any, visited: Set[int], names: Set[str], is_deep: bool
+        self, place: Location, item: Any, watched: Set[int], names: Set[str], is_deep: bool
     ) -> None:
-        super().__init__(place, item, visited)
+        super().__init__(place, item, watched)
+        # The names in the code. An entry under one of them is a variable.
         self._names = names
         self.is_deep = is_deep
-        self._base: Any = next(base for base in CONTAINERS if isinstance(item, base))
+        self._base = container_base(item)
 
     @cached_property
     def seconds(self) -> float:
         each = _MEMBER_SECONDS if self._base in (list, tuple) else _ENTRY_SECONDS
         if self.is_deep:
-            some = list(itertools.islice(self._values(), _PROBES))
-            each += _member_seconds(some, self._visited)
+            some = list(itertools.islice(container_values(self.item), _PROBES))
+            each += _member_seconds(some, self._watched)
         return self._base.__len__(self.item) * each
 
     def compare_whole(self) -> Comparison:
@@ -199,17 +212,22 @@ class ContainerStore(Store):
         if not self.is_deep:
             members = self._members()
             return lambda: [] if self._holds(members) else self._changed(before)
-        inside: Comparison = list
-        if not are_constant(self._values()):
-            inside = self._compare_sign(lambda: digest_of(list(self._values()), self._visited))
-        return lambda: (not self._equals(before) and self._changed(before)) or inside()
+        changes_inside: Comparison = _no_changes
+        if not are_constant(container_values(self.item)):
+            changes_inside = self._compare_sign(self._digest_values)
+
+        def compare() -> list[Cell]:
+            cells = [] if self._equals(before) else self._changed(before)
+            return cells or changes_inside()
+
+        return compare
 
     def compare_rows(self, rows: list[Any]) -> tuple[int, Comparison]:
         members = self.values_at(rows)
         before = self._digest_members(members)
         if all(map(is_constant, set(map(type, members)))):
             return before, partial(self._replaced_rows, rows, members)
-        fields = [dict.copy(table) if (table := _fields_of(each)) else None for each in members]
+        fields = [dict.copy(table) if table else None for table in map(_fields_of, members)]
 
         def compare() -> list[Cell]:
             if self.digest_rows(rows) == before:
@@ -232,14 +250,18 @@ class ContainerStore(Store):
             return []
         return list(map(self._base.__getitem__, itertools.repeat(self.item), rows))
 
-    def _values(self) -> Iterable[Any]:
-        return dict.values(self.item) if self._base is dict else self._base.__iter__(self.item)
+    def _digest_values(self) -> int:
+        return digest_of(list(container_values(self.item)), self._watched)
 
-    def _members(self) -> list[Any]:
+    def _members(self) -> list[object]:
+        """Its members; for a dict, its keys and then its values."""
         members = list(self._base.__iter__(self.item))
-        return [*members, *dict.values(self.item)] if self._base is dict else members
+        if self._base is dict:
+            members += dict.values(self.item)
+        return members
 
-    def _holds(self, members: list[Any]) -> bool:
+    def _holds(self, members: list[object]) -> bool:
+        """Whether it still holds these very objects, in this order."""
         now = self._members()
         return len(now) == len(members) and all(map(operator.is_, now, members))
 
@@ -249,19 +271,21 @@ class ContainerStore(Store):
         return self._base(self._base.__iter__(self.item))
 
     def _equals(self, copy: Any) -> bool:
-        """At C's speed, since members that are the same object are not asked."""
+        """Compares at C's speed, since members that are the same object are not asked."""
         try:
             return bool(self._base.__eq__(self.item, copy))
         except Exception:
             return False
 
     def _changed(self, before: Any) -> list[Cell]:
+        """The cells that differ from the copy `before`: single entries, or else the whole."""
         now = self._copy()
+        pairs: Iterable[tuple[object, object, object]]
         if self._base is dict:
             keys = {**before, **now}
             pairs = ((key, before.get(key, MISSING), now.get(key, MISSING)) for key in keys)
         elif self._base is list and len(now) == len(before):
-            pairs = zip(itertools.count(), before, now)  # type: ignore[assignment]
+            pairs = zip(itertools.count(), before, now)
         elif self._base is set and now == before:
             return []
         else:
@@ -269,15 +293,18 @@ class ContainerStore(Store):
         changed = ((key, old) for key, old, new in pairs if not is_same(old, new))
         return [self._entry(self.place, self.item, key, old) for key, old in changed]
 
-    def _entry(self, place: Place, container: Any, key: Any, was: Any) -> Cell:
+    def _entry(self, place: Location, container: object, key: object, was: object) -> Cell:
         if type(key) is str and key in self._names and ANY_KEY not in place.path:
             return Cell.entry(place.at(subscript(key)), Form.VARIABLE, container, key, was)
         step = subscript(key) if ANY_KEY in place.path else ANY_KEY
         return Cell.entry(place.at(step), Form.ENTRY, container, key, was)
 
-    def _refill(self, members: Any) -> None:
+    def _refill(self, members: Iterable[object]) -> None:
         self._base.clear(self.item)
-        (self._base.update if self._base is set else self._base.extend)(self.item, members)
+        if self._base is set:
+            self._base.update(self.item, members)
+        else:
+            self._base.extend(self.item, members)
 
     def _replaced_rows(self, rows: list[Any], members: list[Any]) -> list[Cell]:
         now = self.values_at(rows)
@@ -291,20 +318,29 @@ class ContainerStore(Store):
         return cells
 
     def _changed_rows(
-        self, rows: list[Any], members: list[Any], fields: list[Any], before: int
+        self,
+        rows: list[Any],
+        members: list[Any],
+        fields: list[dict[Any, Any] | None],
+        before: int,
     ) -> list[Cell]:
-        """The members that were replaced, and the fields that were set in the others."""
+        """Cells for the members that were replaced, and for the fields that were set in the others.
+
+        If those do not account for all of the change, it returns one cell that cannot be undone.
+        """
         cells = self._replaced_rows(rows, members)
-        for old, new, own in zip(members, self.values_at(rows), fields, strict=True):
-            if own is not None and is_same(old, new):
-                table = _fields_of(new)
-                names = (n for n in {**own, **table} if own.get(n) is not table.get(n))
-                place = self.place.at(ANY_KEY)
-                cells += [self._entry(place, table, n, own.get(n, MISSING)) for n in names]
+        for old, new, old_fields in zip(members, self.values_at(rows), fields, strict=True):
+            if old_fields is not None and is_same(old, new):
+                cells += self._changed_fields(old_fields, _fields_of(new))
         if cells and self._digest_when_undone(rows, cells) == before:
             return cells
         read = partial(self.digest_rows, rows)
         return [Cell(self.place, Form.SIGN, before, read, store=self.item)]
+
+    def _changed_fields(self, old: dict[Any, Any], now: dict[Any, Any]) -> list[Cell]:
+        any_member = self.place.at(ANY_KEY)
+        names = (name for name in {**old, **now} if old.get(name) is not now.get(name))
+        return [self._entry(any_member, now, name, old.get(name, MISSING)) for name in names]
 
     def _digest_when_undone(self, rows: list[Any], cells: list[Cell]) -> int:
         values = [cell.read() for cell in cells]
@@ -315,7 +351,7 @@ class ContainerStore(Store):
             cell.put(value)
         return digest
 
-    def _outline(self) -> Any:
+    def _outline(self) -> object:
         length = self._base.__len__(self.item)
         if self._base is not list:
             return length
@@ -324,6 +360,7 @@ class ContainerStore(Store):
 
 
 def are_constant(members: Iterable[Any]) -> bool:
+    """Whether none of them can change, at any depth of tuples."""
     members = list(members)
     kinds = set(map(type, members))
     if not all(is_constant(kind) or issubclass(kind, tuple) for kind in kinds):
@@ -334,16 +371,18 @@ def are_constant(members: Iterable[Any]) -> bool:
     return not tuples or are_constant(itertools.chain.from_iterable(members))
 
 
-def _member_seconds(some: Sequence[Any], visited: Set[int]) -> float:
-    """What it takes to look inside one member of a container that has these."""
-    return 0.0 if are_constant(some) else estimate_digest(some, visited).seconds / len(some)
+def _member_seconds(some: Sequence[Any], watched: Set[int]) -> float:
+    """How long it takes to digest one member of a container that has these."""
+    return 0.0 if are_constant(some) else estimate_digest(some, watched).seconds / len(some)
 
 
-def _spread(array: Any) -> Any:
+def _spread(array: np.ndarray) -> np.ndarray:
+    """A few of its values, evenly spaced."""
     return array.flat[:: array.size // _PROBES + 1]
 
 
-def _fields_of(record: Any) -> dict[Any, Any]:
+def _fields_of(record: object) -> dict[Any, Any]:
+    """A dict itself, or another object's attributes."""
     if isinstance(record, dict):
         return record
     kind = type(record)

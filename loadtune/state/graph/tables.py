@@ -1,4 +1,4 @@
-"""Cells for an object's attributes and slots, a module's globals and a function's closure."""
+"""A walk's nodes, and the cells for their attributes, slots, globals and closures."""
 
 import contextlib
 import types
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from typing import Any, NamedTuple
 
-from loadtune.state.graph.cells import MISSING, Cell, Place, set_entry
+from loadtune.state.graph.cells import MISSING, Cell, Location, set_entry
 
 # Among the names that code uses, this stands for every attribute.
 ANY_NAME = "*"
@@ -20,36 +20,36 @@ _CLASS_MACHINERY = frozenset(
 class Node(NamedTuple):
     """One object, and the path by which it was reached."""
 
-    place: Place
+    place: Location
     item: Any
-    # How many like it the walk passed over, counting this one. Above 1, it has no cells.
+    # How many objects it stands for, where the walk visits only a few. Above 1, it has no cells.
     weight: float = 1
-    # How many members the containers above it have, multiplied.
+    # The product of the sizes of the small containers above it.
     alike: int = 1
 
     @property
     def path(self) -> str:
         return self.place.path
 
-    def child(self, place: Place, item: Any) -> "Node":
+    def child(self, place: Location, item: object) -> "Node":
         return Node(place, item, self.weight, self.alike)
 
 
-class Table:
-    """The attributes or globals of `owner`. Those in `names` count; with None, all do."""
+class Namespace:
+    """The attributes or globals of `owner`. Those in `names` are watched; with None, all are."""
 
     def __init__(self, owner: Node, values: Mapping[Any, Any], names: Set[str] | None) -> None:
         self.owner = owner
         self.values = values
         self._names = names
-        self.original = frozenset(values)
+        self.original_names = frozenset(values)
         # The names that have a cell, or that need none.
         self.bound: set[Any] = set()
         if isinstance(owner.item, type):
             self.bound |= _CLASS_MACHINERY | {slot.__name__ for slot in _slots(owner.item)}
 
     def unbound(self) -> list[Any]:
-        """The names that count, and that have no cell yet."""
+        """The names that are to be watched, and that have no cell yet."""
         names = self._names
         # Code that may use any attribute still spells out what it takes from a module.
         if names is None or (ANY_NAME in names and not _is_module(self.owner.item)):
@@ -73,30 +73,30 @@ def slot_cells(owner: Node) -> Iterator[Cell]:
         yield Cell.variable(owner.place.at(f".{slot.__name__}"), read, write)
 
 
-def closure_cells(function: types.FunctionType, place: Place) -> Iterator[Cell]:
+def closure_cells(function: types.FunctionType, place: Location) -> Iterator[Cell]:
     names = function.__code__.co_freevars
     for name, closure in zip(names, function.__closure__ or (), strict=True):
         read = partial(_or_missing, getattr, closure, "cell_contents")
         yield Cell.variable(place.at(name), read, partial(_set_attribute, closure, "cell_contents"))
 
 
-def _is_module(item: Any) -> bool:
+def _is_module(item: object) -> bool:
     return issubclass(type(item), types.ModuleType)
 
 
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
     bases = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
     return [slot for own in bases for slot in own if isinstance(slot, types.MemberDescriptorType)]
 
 
-def _or_missing(get: Callable[..., Any], *arguments: Any) -> Any:
+def _or_missing(get: Callable[..., object], *arguments: object) -> object:
     try:
         return get(*arguments)
     except (AttributeError, ValueError):
         return MISSING
 
 
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
+def _set_attribute(owner: object, name: str, value: object) -> None:
     if value is not MISSING:
         setattr(owner, name, value)
         return
@@ -104,7 +104,7 @@ def _set_attribute(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name)
 
 
-def _set_slot(slot: Any, owner: Any, value: Any) -> None:
+def _set_slot(slot: types.MemberDescriptorType, owner: object, value: object) -> None:
     if value is not MISSING:
         slot.__set__(owner, value)
         return

@@ -25,7 +25,10 @@ def cuda_driver() -> ctypes.CDLL | None:
 
 @contextmanager
 def other_captures_ignored() -> Iterator[None]:
-    """By default, an allocation of pinned memory on any thread ends a capture with an error."""
+    """Lets this thread pin memory while another captures a CUDA graph.
+
+    By default, an allocation of pinned memory on any thread ends a capture with an error.
+    """
     if (driver := cuda_driver()) is None:
         yield
         return

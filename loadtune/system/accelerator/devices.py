@@ -30,7 +30,7 @@ def installed_gpu() -> str | None:
 
 
 def allocated_bytes(device: torch.device | int) -> int | None:
-    """In tensors on a CUDA device. None under an allocator that keeps no count, as RMM's."""
+    """The bytes in tensors on a CUDA device. None if the allocator keeps no count, as RMM's."""
     try:
         return torch.cuda.memory_allocated(device)
     except RuntimeError:
@@ -44,7 +44,7 @@ def cached_bytes(device: torch.device) -> int:
 
 
 def gpu_in_use() -> torch.device | None:
-    """The one that holds the program's tensors. Asking starts nothing on any."""
+    """The CUDA device that holds the program's tensors. Asking starts nothing on any."""
     if not torch.cuda.is_initialized():
         return None
     indices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
@@ -53,7 +53,7 @@ def gpu_in_use() -> torch.device | None:
 
 
 def usable_device() -> torch.device:
-    """The accelerator if this process can start it, which this does; otherwise the CPU."""
+    """Starts the accelerator and returns it, or the CPU if this process cannot."""
     device = accelerator() or CPU
     try:
         torch.empty(1, device=device)
@@ -63,21 +63,23 @@ def usable_device() -> torch.device:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Only torch's allocator raises its own type. cuDNN, cuBLAS, the driver and MPS use words."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    # Only torch's allocator raises its own type. cuDNN, cuBLAS, the driver and MPS use words.
     words = ("out of memory", "_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    )
+    return isinstance(error, RuntimeError) and any(word in str(error) for word in words)
 
 
-def parse_device(name: Any) -> torch.device:
+def parse_device(name: torch.device | str | int) -> torch.device:
+    """Raises LoadtuneError unless `name` is a device that this process can use."""
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError) as error:
         raise LoadtuneError(f"{name!r} is not a device. Use 'cpu' or, say, 'cuda:0'.") from error
     if device.type in ("cpu", "meta"):
         return device
-    if (present := accelerator()) is None or present.type != device.type:
+    present = accelerator()
+    if present is None or present.type != device.type:
         raise LoadtuneError(
             f"There is no {device.type} device that this process can use. Use device='cpu'; or, "
             "if this process was forked after its parent used the device, start it with spawn."
@@ -95,12 +97,13 @@ def has_streams(device: torch.device | None) -> bool:
     return device is not None and device.type == "cuda"
 
 
-def selected(device: torch.device | None) -> Any:
+def selected(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
     """Makes `device` current, so that pinning opens no context on another GPU."""
     return torch.cuda.device(device) if has_streams(device) else contextlib.nullcontext()
 
 
 def with_index(device: torch.device | None) -> torch.device | None:
+    """Adds the current index to a CUDA device that has none."""
     if device is None or device.index is not None or not has_streams(device):
         return device
     return torch.device(device.type, torch.cuda.current_device())

@@ -11,7 +11,7 @@ import torch
 from loadtune.records.record import Gpu
 from loadtune.system.accelerator import devices
 
-# Each covers 0.2 s.
+# Of the driver's samples of utilization, each of which covers 0.2 s.
 _LEAST_SAMPLES = 3
 
 
@@ -26,7 +26,8 @@ class Nvml(NamedTuple):
         return None
 
     def others_bytes(self) -> int | None:
-        """None inside a container that hides which of the processes is this one."""
+        """The memory that other processes hold. None in a container that hides which is this
+        one."""
         with contextlib.suppress(pynvml.NVMLError):
             running = pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)
             others = [process.usedGpuMemory for process in running if process.pid != os.getpid()]
@@ -35,14 +36,18 @@ class Nvml(NamedTuple):
         return None
 
     def busy_share(self, since: float, until: float) -> float | None:
-        """Between two times by the calendar, from the last seconds' samples that the driver keeps.
-        They are for the whole device, so None where others are seen to use it."""
+        """The share of the time that the GPU was busy, between two values of `time.time()`.
+
+        The driver keeps samples for only the last seconds, and for the whole device. So it is None
+        where others are seen to use the GPU.
+        """
         with contextlib.suppress(pynvml.NVMLError):
             kind = pynvml.NVML_GPU_UTILIZATION_SAMPLES
             _, samples = pynvml.nvmlDeviceGetSamples(self.handle, kind, int(since * 1e6))
             samples = sorted(samples, key=lambda sample: sample.timeStamp)
             # The first covers time from before.
-            shares = [s.sampleValue.uiVal / 100 for s in samples[1:] if s.timeStamp <= until * 1e6]
+            inside = [sample for sample in samples[1:] if sample.timeStamp <= until * 1e6]
+            shares = [sample.sampleValue.uiVal / 100 for sample in inside]
             if len(shares) >= _LEAST_SAMPLES and not self.others_bytes():
                 return sum(shares) / len(shares)
         return None
@@ -50,7 +55,7 @@ class Nvml(NamedTuple):
 
 @contextlib.contextmanager
 def open_nvml(device: torch.device) -> Iterator[Nvml | None]:
-    """None, quietly, where there is no CUDA device or no driver."""
+    """Gives the driver's view of `device`, or None where there is no CUDA device or no driver."""
     with contextlib.ExitStack() as stack:
         nvml = None
         with contextlib.suppress(pynvml.NVMLError):
@@ -64,7 +69,10 @@ def open_nvml(device: torch.device) -> Iterator[Nvml | None]:
 
 
 def look_at_gpu(device: torch.device, nvml: Nvml | None, own_bytes: int | None) -> Gpu | None:
-    """`own_bytes` is what the present model, optimizer and data hold there, if that is known."""
+    """Describes a CUDA device, or returns None for any other.
+
+    `own_bytes` is what the present model, optimizer and data hold there, if that is known.
+    """
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)

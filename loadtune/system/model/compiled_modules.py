@@ -10,12 +10,16 @@ import torch
 
 from loadtune.system import torch_internals
 
-_entries: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
+# For each of torch's own modules that was compiled, the function through which dynamo enters it.
+_entries = weakref.WeakKeyDictionary[torch.nn.Module, types.FunctionType]()
 
 
 class _GraphGradients:
-    """A backward pass leaves `.grad` in a CUDA graph's memory, which the next step of any graph
-    overwrites. Gradients that are still held by then, to accumulate or as zeros, are copied out."""
+    """Copies gradients out of CUDA graphs' memory, before a replay overwrites them.
+
+    A backward pass leaves `.grad` there, and the loop may still hold it at the next step of any
+    graph, to accumulate or as zeros.
+    """
 
     def __init__(self) -> None:
         self._parameters = weakref.WeakKeyDictionary[torch.nn.Module, list[torch.nn.Parameter]]()
@@ -31,7 +35,8 @@ class _GraphGradients:
                 if gradient is not None and id(gradient) not in self._copies:
                     # One that is made in inference mode could not be added to afterwards.
                     with torch.inference_mode(False):
-                        parameter.grad = gradient = gradient.clone()
+                        gradient = gradient.clone()
+                        parameter.grad = gradient
                     self._copies[id(gradient)] = gradient
 
 
@@ -49,7 +54,7 @@ def compile_options(mode: str | None) -> dict[str, Any]:
 def compile_in_place(
     module: torch.nn.Module, mode: str | None = None, model: torch.nn.Module | None = None
 ) -> None:
-    """With a `mode`, it runs as CUDA graphs. `model` is the whole that `module` is a part of."""
+    """Compiles `module`; with a `mode`, as CUDA graphs. `model` is the whole that holds it."""
     _compile(module, mode)
     if mode is not None:
         _gradients.watch(module if model is None else model)
@@ -63,8 +68,8 @@ def _with_gradients_kept(replay: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile(module: torch.nn.Module, mode: str | None) -> None:
-    """Older dynamo never starts tracing in torch's own code, so there `nn.Sequential.compile()`
-    compiles nothing. Such a module is entered through a function of ours."""
+    # Older dynamo never starts tracing in torch's own code, so there `nn.Sequential.compile()`
+    # compiles nothing. Such a module is entered through a function of ours.
     if not type(module).forward.__module__.startswith("torch."):
         module.compile(**compile_options(mode))
         return

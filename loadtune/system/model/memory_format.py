@@ -1,21 +1,28 @@
-"""Which of a model's tensors `channels_last` changes."""
+"""Converts a model's tensors to `channels_last`."""
 
 import torch
 
 
 def to_convert(model: torch.nn.Module) -> list[torch.Tensor]:
-    """`Module.to` would refuse the five dimensions of a 3-D convolution."""
-    dense = (t for t in (*model.parameters(), *model.buffers()) if t.layout == torch.strided)
-    return [t for t in dense if t.ndim == 4 and t.stride() != converted(t, "meta").stride()]
+    """The parameters and buffers that `channels_last` would lay out differently."""
+    return list(filter(_needs_converting, (*model.parameters(), *model.buffers())))
+
+
+def _needs_converting(tensor: torch.Tensor) -> bool:
+    # `Module.to` would refuse the five dimensions of a 3-D convolution.
+    if tensor.layout != torch.strided or tensor.ndim != 4:
+        return False
+    return tensor.stride() != converted(tensor, "meta").stride()
 
 
 def converted(tensor: torch.Tensor, device: str | None = None) -> torch.Tensor:
+    """A copy of the tensor in `channels_last`. On the meta device, it has only the layout."""
     twin = torch.empty_like(tensor.data, device=device, memory_format=torch.channels_last)
     return twin if device == "meta" else twin.copy_(tensor.data)
 
 
 def convert_in_place(model: torch.nn.Module) -> None:
-    """The parameters stay the same objects, so an optimizer still holds them."""
+    """Converts the model. Its parameters stay the same objects, which an optimizer holds."""
     for tensor in to_convert(model):
         tensor.data = converted(tensor)
         if tensor.is_leaf and tensor.grad is not None:

@@ -22,17 +22,19 @@ _ENDING = ("SIGTERM", "SIGALRM", "SIGVTALRM", "SIGPROF")
 
 
 def _named(names: Iterable[str]) -> set[int]:
+    """The numbers of those of these signals that this system has."""
     return {getattr(signal, name) for name in names if hasattr(signal, name)}
 
 
 def _handled() -> set[int]:
+    """The signals that have a handler in Python, or that may be sent to the whole job."""
     handled = {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
     return handled | _named(_TO_THE_JOB)
 
 
 @contextlib.contextmanager
 def signals_held() -> Iterator[None]:
-    """A child that is forked meanwhile gets no signal before `run_child` has prepared it."""
+    """Blocks signals, so that a child forked in the block gets none before it is prepared."""
     if sys.platform == "win32":
         yield
         return
@@ -44,7 +46,10 @@ def signals_held() -> Iterator[None]:
 
 
 def run_child(is_hidden: bool, work: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """A process's target. It ends with its parent; a hidden one is also deaf to the job."""
+    """Runs `work` as a child process's target, and ends if the parent does.
+
+    A hidden child, which the user did not ask for, also ignores the job's signals.
+    """
     if is_hidden:
         _drop_handlers()
         hangs.offer_stack()
@@ -58,16 +63,17 @@ def run_child(is_hidden: bool, work: Callable[..., None], /, *args: Any, **kwarg
 
 
 def _exit_without_finalizers() -> NoReturn:
-    """A spawned child would finalize its copy of the dataset, which may delete the user's files."""
+    """Ends this child at once. A finalizer in its dataset may delete the user's files."""
     # A queue's thread may hold the lock that the other workers need.
     torch_internals.finish_child()
-    for stream in (sys.stdout, sys.stderr):
+    for output in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+            output.flush()
     os._exit(0)
 
 
 def _drop_handlers() -> None:
+    """Keeps the parent's signal handlers from running in this child."""
     # asyncio hears of signals through a socket, and the parent reads the other end.
     signal.set_wakeup_fd(-1)
     numbers = _handled()
@@ -82,7 +88,10 @@ def _drop_handlers() -> None:
 
 
 def _end_with_parent(adopter: int) -> None:
-    """torch's workers check only between batches, and then wait for ever on a full pipe."""
+    """Waits for the parent to end, and then ends this process.
+
+    torch's workers check only between batches, and then wait for ever on a full pipe.
+    """
     hangs.mark_own_thread()
     parent = multiprocessing.parent_process()
     assert parent is not None

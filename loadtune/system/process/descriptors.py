@@ -12,8 +12,8 @@ from typing import NamedTuple
 from loadtune.system import torch_internals
 
 
-class _Open(NamedTuple):
-    """One descriptor."""
+class _Descriptor(NamedTuple):
+    """One open descriptor. `kind` is a file type from `stat`."""
 
     number: int
     kind: int
@@ -25,7 +25,7 @@ class _Open(NamedTuple):
         return not self.flags & os.O_WRONLY
 
 
-def _listed(*kinds: int) -> Iterator[_Open]:
+def _listed(*kinds: int) -> Iterator[_Descriptor]:
     if sys.platform == "linux":
         import fcntl
 
@@ -33,7 +33,9 @@ def _listed(*kinds: int) -> Iterator[_Open]:
             with contextlib.suppress(OSError):
                 status = os.fstat(number)
                 if (kind := stat.S_IFMT(status.st_mode)) in kinds:
-                    yield _Open(number, kind, status.st_ino, fcntl.fcntl(number, fcntl.F_GETFL))
+                    yield _Descriptor(
+                        number, kind, status.st_ino, fcntl.fcntl(number, fcntl.F_GETFL)
+                    )
 
 
 def open_files() -> dict[int, str]:
@@ -52,12 +54,12 @@ class WritableFile(NamedTuple):
 
 
 def open_for_writing() -> list[WritableFile]:
-    """Leaves out the process's standard output and error, wherever they lead."""
+    """The regular files that are open for writing, but for standard output and error."""
     files = [file for file in _listed(stat.S_IFREG) if file.flags & (os.O_WRONLY | os.O_RDWR)]
     printed_to = {1, 2}
-    for stream in (sys.stdout, sys.stderr):
+    for output in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
-            printed_to.add(stream.fileno())
+            printed_to.add(output.fileno())
     outputs = {file.inode for file in files if file.number in printed_to}
     return [
         WritableFile(
@@ -72,24 +74,26 @@ def open_for_writing() -> list[WritableFile]:
 
 
 def descriptor_of(inode: int) -> int | None:
-    """Of an open file that may no longer have a name."""
+    """A descriptor that reads the file with this inode, which may no longer have a name."""
     files = _listed(stat.S_IFREG)
     return next((file.number for file in files if file.inode == inode and file.is_readable), None)
 
 
 def own_files() -> None:
     """Gives this process its own offset in each inherited file, and no share in its lock."""
-    for number, _, _, flags in (f for f in list(_listed(stat.S_IFREG)) if _needs_own(f)):
+    for file in list(_listed(stat.S_IFREG)):
+        if not _needs_own(file):
+            continue
         with contextlib.suppress(OSError):
-            mode = flags & (os.O_RDWR | os.O_WRONLY | os.O_APPEND)
-            private = os.open(f"/proc/self/fd/{number}", mode)
-            os.lseek(private, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(private, number)
+            mode = file.flags & (os.O_RDWR | os.O_WRONLY | os.O_APPEND)
+            private = os.open(f"/proc/self/fd/{file.number}", mode)
+            os.lseek(private, os.lseek(file.number, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(private, file.number)
             os.close(private)
 
 
-def _needs_own(file: _Open) -> bool:
-    """Writers to one log must go on sharing their offset."""
+def _needs_own(file: _Descriptor) -> bool:
+    """Whether it is readable or locked. Writers to one log must go on sharing their offset."""
     if file.number in (1, 2):
         return False
     with contextlib.suppress(OSError):
@@ -98,9 +102,9 @@ def _needs_own(file: _Open) -> bool:
 
 
 def awaited_elsewhere() -> set[int]:
-    """The inodes of those that another program may want closed: its input, a connection, a port.
+    """The inodes of the pipes and TCP sockets that another program may wait to see closed.
 
-    A descriptor's number could be closed by a thread, and used anew, before the child is forked.
+    Inodes, since a thread could close a descriptor and use its number anew before the fork.
     """
     pipes = list(_listed(stat.S_IFIFO))
     spared = (1, 2, torch_internals.resource_tracker_descriptor())
@@ -118,9 +122,14 @@ def _is_tcp(number: int) -> bool:
 
 
 def let_go(inodes: set[int]) -> None:
-    """Each stays taken, so that a use of it fails and cannot reach some other file."""
+    """Closes this process's ends of these pipes and sockets.
+
+    Their numbers stay taken, so that a use of one fails and cannot reach some other file.
+    """
+    if not inodes:
+        return
     with open(os.devnull, "rb") as nothing:
-        for each in list(_listed(stat.S_IFIFO, stat.S_IFSOCK)) if inodes else ():
+        for each in list(_listed(stat.S_IFIFO, stat.S_IFSOCK)):
             if each.inode in inodes:
                 os.dup2(nothing.fileno(), each.number)
 
@@ -134,8 +143,13 @@ class Tripwire:
         self._far_end.shutdown(socket.SHUT_WR)
 
     def arm(self, spared: Iterable[int]) -> None:
-        """In a forked child. What it took from the real ones, its parent would never get."""
-        channels = {c.number for c in _listed(stat.S_IFSOCK, stat.S_IFIFO) if c.is_readable}
+        """In a forked child: replaces all but the `spared` descriptors.
+
+        What the child took from the real ones, its parent would never get.
+        """
+        channels = {
+            each.number for each in _listed(stat.S_IFSOCK, stat.S_IFIFO) if each.is_readable
+        }
         for number in channels.difference(spared, [self._far_end.fileno()]):
             os.dup2(self._decoy.fileno(), number)
 

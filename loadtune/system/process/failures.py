@@ -7,7 +7,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from loadtune.records.errors import LoadtuneError, describe_error
+from loadtune.records.errors import DescribedError, LoadtuneError, cause_of, describe_error
 
 
 class RemoteTraceback(Exception):
@@ -26,6 +26,7 @@ class Failure:
         return f"{self.doing} raised {describe_error(self.error)}"
 
     def exception(self) -> BaseException:
+        """The exception to raise, with the other process's traceback as its cause."""
         if self.remote_traceback:
             self.error.__cause__ = RemoteTraceback(f"\n{self.remote_traceback}")
         return self.error
@@ -37,7 +38,9 @@ class Failure:
         return error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        text = self.remote_traceback or "".join(traceback.format_exception(self.error))
+        text = self.remote_traceback
+        if not text:
+            text = "".join(traceback.format_exception(self.error))
         kind = type(self.error)
         words = (str(self.error),)
         # Many exceptions have a constructor that pickle cannot call; the type must still arrive.
@@ -48,12 +51,12 @@ class Failure:
         ):
             with contextlib.suppress(Exception):
                 blob = pickle.dumps(attempt)
-                _open(blob, self.doing, text)
+                _unpickle_failure(blob, self.doing, text)
                 break
-        return _open, (blob, self.doing, text)
+        return _unpickle_failure, (blob, self.doing, text)
 
 
-def _open(blob: bytes, doing: str, text: str) -> Failure:
+def _unpickle_failure(blob: bytes, doing: str, text: str) -> Failure:
     error = pickle.loads(blob)
     if isinstance(error, tuple):
         kind, args, state = error
@@ -63,16 +66,12 @@ def _open(blob: bytes, doing: str, text: str) -> Failure:
     return Failure(error, doing, text)
 
 
-class ReaderLost(RuntimeError):
+class ReaderLost(DescribedError, RuntimeError):
     """A process or thread that makes batches has died or hung. `cause` is as in `Trial.cause`."""
-
-    def __init__(self, message: str, cause: str | None = None) -> None:
-        super().__init__(message)
-        self.cause = cause
 
 
 def death_of(who: str, exit_code: int | None) -> ReaderLost:
-    """A negative code is a signal, as multiprocessing gives it."""
+    """The error for a process that has ended. A negative code is a signal."""
     if exit_code is None or exit_code >= 0:
         return ReaderLost(f"{who} exited unexpectedly with code {exit_code}", "exit")
     names = {int(known): known.name for known in signal.Signals}
@@ -81,7 +80,6 @@ def death_of(who: str, exit_code: int | None) -> ReaderLost:
 
 
 def describe_loss(error: BaseException) -> tuple[str, str | None]:
-    """One line, and the cause where that is known."""
-    if isinstance(error, ReaderLost):
-        return str(error), error.cause
-    return describe_error(error), None
+    """Describes the failure of a reader in one line, and gives its cause where that is known."""
+    text = str(error) if isinstance(error, ReaderLost) else describe_error(error)
+    return text, cause_of(error)

@@ -14,16 +14,16 @@ import torch
 
 from loadtune.system import torch_internals
 from loadtune.system.clock import perf_counter
+from loadtune.system.interrupts import ctrl_c_deferred
 from loadtune.system.process.children import run_child, signals_held
 from loadtune.system.process.descriptors import own_files
 from loadtune.system.process.failures import death_of
 from loadtune.system.process.inheritance import inherited_objects_kept
-from loadtune.system.process.interrupts import ctrl_c_deferred
 from loadtune.system.process.workers import NOTHING, POLL_SECONDS
 
 
 def can_isolate(method: str) -> bool:
-    """Private copies of open files need Linux's /proc."""
+    """Whether a fork can be cut off from its parent. Its own open files need Linux's /proc."""
     return method == "fork" and sys.platform == "linux"
 
 
@@ -49,7 +49,8 @@ class Child:
             theirs.close()
 
     def receive(self, seconds: float) -> Any:
-        """The child's next message, or NOTHING after `seconds`."""
+        """Returns the next message, or NOTHING after `seconds`. Raises ReaderLost if it has
+        died."""
         deadline = perf_counter() + seconds
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
@@ -65,6 +66,7 @@ class Child:
         raise death_of("the process reading it", self._process.exitcode)
 
     def close(self) -> None:
+        """Kills the child, and its process group if it has its own."""
         with ctrl_c_deferred():
             if self._process.pid is not None:
                 if self._own_group and sys.platform != "win32":
@@ -81,7 +83,7 @@ class Pipe(NamedTuple):
 
     connection: Connection
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Any:
@@ -104,7 +106,9 @@ def _run(work: Callable[[Pipe], None], end: Connection, own_group: bool) -> None
 
 
 def silence() -> None:
-    """What the dataset prints in a disposable child is not the user's output."""
-    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    """Discards what this process prints. A disposable child's output is not the user's."""
+    nowhere = open(os.devnull, "w")  # noqa: SIM115
+    sys.stdout = nowhere
+    sys.stderr = nowhere
     for descriptor in (1, 2):
-        os.dup2(sys.stdout.fileno(), descriptor)
+        os.dup2(nowhere.fileno(), descriptor)

@@ -40,13 +40,16 @@ def offer_stack() -> None:
 
 
 def mark_own_thread() -> None:
-    """Says that this thread of a child takes no part in reading."""
+    """Marks this thread of a child as one that takes no part in reading."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_THREAD_NAME, _OWN_THREAD.encode())
 
 
 def location(pid: int) -> str:
-    """Such as " at data.py:12, in load": the innermost line of the user's, if that can be had."""
+    """Where the child stands, such as " at data.py:12, in load", or "" if that cannot be had.
+
+    It prefers the innermost line of the user's own code.
+    """
     return _location_in(_FRAME.findall(_stack_of(pid)))
 
 
@@ -66,7 +69,7 @@ def descendants(pid: int) -> list[int]:
 
 
 class DeadlockWatch:
-    """Watches children while their parent waits for them."""
+    """Finds a deadlock in children while their parent waits for them."""
 
     def __init__(self, pids: Sequence[int]) -> None:
         self._pids = pids
@@ -75,7 +78,8 @@ class DeadlockWatch:
 
     def deadlocked(self) -> int | None:
         """A child whose threads all wait for each other with no time-out, if there is one."""
-        if (now := perf_counter()) - self._looked < _LOOK_SECONDS:
+        now = perf_counter()
+        if now - self._looked < _LOOK_SECONDS:
             return None
         self._looked = now
         earlier = self._locks
@@ -85,11 +89,12 @@ class DeadlockWatch:
 
 
 class IdleWatch:
-    """Watches children while their parent waits for them. Make one for each wait."""
+    """Tells for how long children have been idle. Make one for each wait."""
 
     def __init__(self, pids: Sequence[int]) -> None:
         self._pids = pids
-        self._looked = self._busy_at = perf_counter()
+        self._looked = perf_counter()
+        self._busy_at = self._looked
         self._cpu_seconds: float | None = None
 
     def idle_seconds(self) -> float:
@@ -106,14 +111,17 @@ class IdleWatch:
 
 
 def _location_in(frames: list[tuple[str, str, str]]) -> str:
-    own = [frame for frame in frames if is_users_file(frame[0])]
-    for path, line, function in own or [frame for frame in frames if not is_loadtune(frame[0])]:
-        return f" at {os.path.basename(path)}:{line}, in {function}"
-    return ""
+    candidates = [frame for frame in frames if is_users_file(frame[0])]
+    if not candidates:
+        candidates = [frame for frame in frames if not is_loadtune(frame[0])]
+    if not candidates:
+        return ""
+    path, line, function = candidates[0]
+    return f" at {os.path.basename(path)}:{line}, in {function}"
 
 
 def _cpu_seconds(pids: Sequence[int]) -> float:
-    """With the commands that they run."""
+    """The CPU time of these processes, and of the commands that they run."""
     total = 0.0
     for pid in pids:
         with suppress(psutil.Error):
@@ -154,6 +162,7 @@ def _stack_of(pid: int) -> str:
 
 
 def _dump(pid: int, link: Path) -> str:
+    """Signals the child to write its stack to the file at `link`, and reads that."""
     with link.open(errors="replace") as file:
         file.seek(0, os.SEEK_END)
         os.kill(pid, signal.SIGRTMAX)
@@ -161,7 +170,8 @@ def _dump(pid: int, link: Path) -> str:
         text = ""
         while perf_counter() < deadline:
             time.sleep(0.01)
-            if not (more := file.read()) and text:
+            more = file.read()
+            if text and not more:
                 break
             text += more
     # The frames from before the fork say nothing of the hang.

@@ -16,12 +16,13 @@ _thread = threading.local()
 
 @contextmanager
 def inherited_objects_kept() -> Iterator[None]:
-    """A child that this thread forks meanwhile never collects an object of its parent's."""
+    """Keeps a child that this thread forks in the block from collecting its parent's objects."""
     _install_hook()
-    # Off, since a child runs other libraries' fork hooks before ours, and they allocate.
     outer = getattr(_thread, "collects", None)
     collects = gc.isenabled()
+    # Whether the child is to turn its collector on again. None outside any such block.
     _thread.collects = collects or bool(outer)
+    # A child runs other libraries' fork hooks before ours, and they allocate.
     gc.disable()
     try:
         yield

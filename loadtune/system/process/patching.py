@@ -31,27 +31,29 @@ def patch(owner: Any, name: str, wrap: Callable[[Function], Function]) -> bool:
 
 
 def list_modules() -> None:
-    """Before a fork: spares each child the look at all modules that its first patch would take."""
+    """Lists the loaded modules before a fork, so that no child has to for its first patch."""
     _namespaces(len(sys.modules))
 
 
-def _package_of(owner: Any) -> str:
+def _package_of(owner: ModuleType | type) -> str:
     module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
     return str(module).partition(".")[0]
 
 
-def _belongs_to(package: str, function: Any) -> bool:
+def _belongs_to(package: str, function: object) -> bool:
     if isinstance(function, BuiltinFunctionType):
         return True
-    home = getattr(sys.modules.get(package), "__file__", None)
-    if not isinstance(function, FunctionType) or home is None:
+    package_file = getattr(sys.modules.get(package), "__file__", None)
+    if not isinstance(function, FunctionType) or package_file is None:
         return False
     # `functools.wraps` copies a function's module, but not the file of its code.
-    return function.__code__.co_filename.startswith(home.removesuffix(f"{os.sep}__init__.py"))
+    return function.__code__.co_filename.startswith(
+        package_file.removesuffix(f"{os.sep}__init__.py")
+    )
 
 
 def _rebind_imports(package: str, original: Function, replacement: Function) -> None:
-    """Reaches the names that `from library import function` has bound."""
+    """Also replaces the names that `from library import function` has bound."""
     users, by_package = _namespaces(len(sys.modules))
     for names in users:
         names.update({key: replacement for key, value in names.items() if value is original})
@@ -62,7 +64,10 @@ def _rebind_imports(package: str, original: Function, replacement: Function) -> 
 
 @functools.lru_cache(maxsize=1)
 def _namespaces(module_count: int) -> tuple[list[Names], dict[str, list[Names]]]:
-    """The globals of the user's modules, and those of libraries by package."""
+    """The globals of the user's modules, and those of libraries by package.
+
+    `module_count` is only the cache's key, so that an import makes it look again.
+    """
     users: list[Names] = []
     by_package: dict[str, list[Names]] = {}
     for name, module in list(sys.modules.items()):

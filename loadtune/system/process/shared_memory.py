@@ -40,8 +40,10 @@ def shared_mappings() -> list[SharedMapping]:
 
 
 def make_private(mapping: SharedMapping) -> None:
-    """In a child: its writes there then stay in it. Where the file can be had, pages are copied
-    only when they are written."""
+    """In a child: maps the memory again privately, so that its writes there stay in it.
+
+    Where the file can be had, pages are copied only when they are written.
+    """
     if (descriptor := descriptors.descriptor_of(mapping.inode)) is not None:
         _map_privately(mapping, descriptor)
     elif os.path.isfile(mapping.path):
@@ -55,14 +57,17 @@ def make_private(mapping: SharedMapping) -> None:
 
 
 def first_written(mappings: list[SharedMapping]) -> SharedMapping | None:
-    """Of files' mappings that have been made private, where a write copies its page."""
-    text = os.fsdecode(Path("/proc/self/smaps").read_bytes()) if mappings else ""
+    """The first of these mappings that was written to after `make_private`, if any was."""
+    if not mappings:
+        return None
+    text = os.fsdecode(Path("/proc/self/smaps").read_bytes())
+    # A write has copied its page, which then counts as anonymous.
     written = {int(start, 16) for start, size in _COPIED.findall(text) if int(size)}
     return next((mapping for mapping in mappings if mapping.start in written), None)
 
 
 def map_shared(descriptor: int, length: int) -> int:
-    """Returns the address. Unlike Python's own mapping, it holds no descriptor."""
+    """Maps a file, and returns the address. Unlike Python's own mapping, it holds no descriptor."""
     access = mmap.PROT_READ | mmap.PROT_WRITE
     address = _libc().mmap(None, length, access, mmap.MAP_SHARED, descriptor, 0)
     if address == _MAP_FAILED:
@@ -83,7 +88,14 @@ def discard(address: int, length: int) -> None:
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.mmap.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_long,
+    ]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc

@@ -6,15 +6,18 @@ import multiprocessing
 import os
 import sys
 import threading
+from multiprocessing.context import BaseContext
 from types import FrameType
-from typing import Any
 
 from loadtune.records.findings import Finding, finding
 from loadtune.system import torch_internals
 
 
-def start_method(context: Any) -> str:
-    """Unlike `get_start_method()`, this does not fix the default for the rest of the program."""
+def start_method(context: BaseContext | str | None) -> str:
+    """The start method that `context` stands for.
+
+    Unlike `get_start_method()`, this does not fix the default for the rest of the program.
+    """
     if isinstance(context, str):
         return context
     chosen = (context or multiprocessing).get_start_method(allow_none=True)
@@ -22,6 +25,7 @@ def start_method(context: Any) -> str:
 
 
 def why_no_children(method: str) -> Finding | None:
+    """The finding that rules out child processes under this start method, if there is one."""
     if multiprocessing.current_process().daemon:
         return finding("daemon-process", "This is a daemon process, which cannot start workers.")
     script = script_that_children_run()
@@ -34,7 +38,10 @@ def why_no_children(method: str) -> Finding | None:
 
 
 def script_that_children_run() -> str | None:
-    """None in a notebook, the REPL and `python -m package`, whose children import no script."""
+    """The path of the script that a spawned child imports.
+
+    None in a notebook, the REPL and `python -m package`, whose children import none.
+    """
     main = sys.modules["__main__"]
     name = getattr(getattr(main, "__spec__", None), "name", "")
     path = getattr(main, "__file__", None)
@@ -44,6 +51,7 @@ def script_that_children_run() -> str | None:
 
 
 def _inside_guard(script: str) -> bool:
+    """Whether the script is now at a line that a spawned child would skip."""
     try:
         tree = ast.parse("".join(linecache.getlines(script)))
     except (SyntaxError, ValueError):
@@ -55,6 +63,7 @@ def _inside_guard(script: str) -> bool:
 
 
 def _line_of_script() -> int | None:
+    """The line that the script's top level is running."""
     frame: FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
     line = None
     while frame is not None:
@@ -65,13 +74,17 @@ def _line_of_script() -> int | None:
 
 
 def _guarded_lines(tree: ast.Module) -> list[tuple[int, int]]:
+    """The first and last line of each block that a spawned child skips."""
     spans = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.If):
-            in_child = _value_in_child(node.test)
-            skipped = node.body if in_child is False else node.orelse if in_child else []
-            if skipped:
-                spans.append((skipped[0].lineno, skipped[-1].end_lineno or skipped[-1].lineno))
+        if not isinstance(node, ast.If):
+            continue
+        in_child = _value_in_child(node.test)
+        if in_child is None:
+            continue
+        skipped = node.orelse if in_child else node.body
+        if skipped:
+            spans.append((skipped[0].lineno, skipped[-1].end_lineno or skipped[-1].lineno))
     return spans
 
 

@@ -5,9 +5,11 @@ import math
 import mmap
 import multiprocessing
 import weakref
+from collections.abc import Callable
 from functools import partial
-from multiprocessing import connection
+from multiprocessing import connection, queues
 from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,15 +17,16 @@ import torch
 
 from loadtune.system import torch_internals
 from loadtune.system.clock import perf_counter
+from loadtune.system.interrupts import ctrl_c_deferred
 from loadtune.system.process import hangs
 from loadtune.system.process.children import run_child, signals_held
 from loadtune.system.process.failures import ReaderLost, death_of
 from loadtune.system.process.inheritance import inherited_objects_kept
-from loadtune.system.process.interrupts import ctrl_c_deferred
 
 # Rule of thumb: how soon a wait notices a deadline, and how far an exit code lags a broken pipe.
 POLL_SECONDS = 0.2
 _DYING_SECONDS = 0.1
+# What a wait gives when nothing has arrived in time.
 NOTHING = object()
 
 # Queues not yet collected. multiprocessing's helpers must outlive them.
@@ -35,7 +38,7 @@ class OutOfTime(Exception):
 
 
 class QuietLoader(torch.utils.data.DataLoader[Any]):
-    """torch's loader. More workers than cores is a measured choice, so its warning is not due."""
+    """torch's loader, without its warning about more workers than cores: those were measured."""
 
     def check_worker_number_rationality(self) -> None:
         pass
@@ -65,16 +68,16 @@ class SharedFlag:
 
 
 class _RecordingContext(BaseContext):
-    """Remembers what a loader starts, even if starting is cut short."""
+    """A multiprocessing context that remembers what a loader starts, even if that is cut short."""
 
     def __init__(self, inner: Any, is_hidden: bool) -> None:
         self._inner = inner
         self._is_hidden = is_hidden
         self.deadline = math.inf
-        self.processes: list[Any] = []
-        self.queues: list[Any] = []
+        self.processes: list[BaseProcess] = []
+        self.queues: list[queues.Queue[Any]] = []
 
-    def Process(self, target: Any, **kwargs: Any) -> Any:
+    def Process(self, target: Callable[..., None], **kwargs: Any) -> BaseProcess:
         if perf_counter() > self.deadline:
             raise OutOfTime
         target = partial(run_child, self._is_hidden, target)
@@ -82,32 +85,34 @@ class _RecordingContext(BaseContext):
         return self.processes[-1]
 
     def Queue(self, maxsize: int = 0) -> Any:
-        self.queues.append(self._inner.Queue(maxsize))
-        live_channels.add(self.queues[-1])
-        torch_internals.give_up_reading(self.queues[-1], partial(_any_died, self.processes))
-        return self.queues[-1]
+        queue = self._inner.Queue(maxsize)
+        self.queues.append(queue)
+        live_channels.add(queue)
+        torch_internals.give_up_reading(queue, partial(_any_died, self.processes))
+        return queue
 
     def Event(self) -> Any:
         return SharedFlag(self._inner.get_start_method())
 
 
-def _any_died(processes: list[Any]) -> bool:
+def _any_died(processes: list[BaseProcess]) -> bool:
     return any(process.exitcode for process in processes)
 
 
 def _generator_for_torch(seed: int) -> torch.Generator:
-    """torch's loader draws its workers' seed on the default device."""
+    """A generator on the default device, where torch's loader draws its workers' seed."""
     return torch.Generator(torch.get_default_device()).manual_seed(seed)
 
 
 def unchanged(item: Any) -> Any:
+    """A `collate_fn` that does nothing."""
     return item
 
 
 class Workers:
-    """A stock loader over `dataset`, with no batching of its own.
+    """The worker processes of a stock loader over `dataset`, which does no batching of its own.
 
-    Unless the user `asked` for them, its workers take no notice of the job's signals.
+    Unless the user `asked` for them, they take no notice of the job's signals.
     """
 
     def __init__(
@@ -139,7 +144,10 @@ class Workers:
         return [process.pid for process in self._context.processes if process.pid]
 
     def start_epoch(self, deadline: float = math.inf) -> None:
-        """Raises OutOfTime rather than start another worker after `deadline`."""
+        """Starts the workers, or resumes persistent ones.
+
+        Raises OutOfTime rather than start another worker after `deadline`.
+        """
         self._context.deadline = deadline
         torch_internals.share_temp_folder()
         if self._iterator is not None:
@@ -148,7 +156,8 @@ class Workers:
         starts_workers = self._iterator is None
         forks = self._method == "fork" and starts_workers
         held = signals_held() if forks and not self._asked else contextlib.nullcontext()
-        with ctrl_c_deferred() if self._method == "fork" else contextlib.nullcontext():
+        deferred = ctrl_c_deferred() if self._method == "fork" else contextlib.nullcontext()
+        with deferred:
             try:
                 with inherited_objects_kept(), held:
                     self._iterator = iter(self._loader)
@@ -160,11 +169,11 @@ class Workers:
             torch_internals.stop_workers_at_exit(self._iterator)
 
     def hand_out(self) -> None:
-        """For workers that were started before their sampler had anything to give."""
+        """Gives keys to workers that were started before their sampler had any."""
         torch_internals.fill_queues(self._iterator)
 
     def take(self, seconds: float) -> Any:
-        """The next item, or NOTHING after `seconds`. Raises StopIteration at the epoch's end."""
+        """Returns the next item, or NOTHING after `seconds`. Raises StopIteration at the end."""
         deadline = perf_counter() + seconds
         while True:
             torch_internals.set_timeout(self._iterator, max(1e-4, min(POLL_SECONDS, seconds)))
@@ -173,13 +182,12 @@ class Workers:
             except StopIteration:
                 raise
             except Exception as error:
-                timed_out = torch_internals.is_timeout(error)
-                pinning_died = timed_out and torch_internals.pinning_thread_died(self._iterator)
-                if pinning_died or not timed_out:
+                if not torch_internals.is_timeout(error):
                     self.raise_if_one_died()
-                    if pinning_died:
-                        raise ReaderLost("the thread that pins batches died", "pinning") from None
                     raise
+                if torch_internals.pinning_thread_died(self._iterator):
+                    self.raise_if_one_died()
+                    raise ReaderLost("the thread that pins batches died", "pinning") from None
             else:
                 self._deadlocks = None
                 return item
@@ -190,10 +198,14 @@ class Workers:
                 return NOTHING
 
     def arrived_next(self) -> list[Any]:
+        """The item that `take` would give at once, in a list; or an empty list."""
         return torch_internals.arrived_next(self._iterator)
 
     def raise_if_one_died(self) -> None:
-        """A dying worker first shows as a broken connection, or takes the pinning thread along."""
+        """Raises ReaderLost if a worker has died, or dies within a tenth of a second.
+
+        A dying worker first shows as a broken connection, or takes the pinning thread along.
+        """
         processes = self._context.processes
         ended = connection.wait([process.sentinel for process in processes], _DYING_SECONDS)
         dead = [process for process in processes if process.sentinel in ended]
@@ -204,12 +216,13 @@ class Workers:
             raise death_of("a DataLoader worker", dead[0].exitcode)
 
     def _raise_if_one_hangs(self) -> None:
-        self._deadlocks = self._deadlocks or hangs.DeadlockWatch(self.pids)
+        if self._deadlocks is None:
+            self._deadlocks = hangs.DeadlockWatch(self.pids)
         if pid := self._deadlocks.deadlocked():
             raise ReaderLost(f"a worker hangs{hangs.location(pid)}", "hang")
 
     def close(self, grace: float = 0.0) -> None:
-        """Workers get `grace` seconds in all to finish the batch in hand, and are then killed."""
+        """Ends the workers. They get `grace` seconds in all to finish the batch in hand."""
         iterator = self._iterator
         self._iterator = None
         self._loader = None

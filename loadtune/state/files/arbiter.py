@@ -43,9 +43,9 @@ class _Client:
         self.connection = connection
         self.pid = pid
         self.policy = policy
-        # Where it hears of the files that its C libraries read.
+        # The pipe on which it is told of the files that its C libraries read.
         self.reads = -1
-        # Of the files that were open for writing when it was forked.
+        # The inodes of the files that were open for writing when it was forked.
         self.inherited_inodes: set[int] = set()
 
     def objection(self, caller: int, kind: str, has_folder: bool, values: list[int]) -> str | None:
@@ -54,6 +54,7 @@ class _Client:
         if kind in ("write", "overwrite", "truncate"):
             return self._objection_to_descriptor(f"/proc/{caller}/fd/{values[0]}")
         if kind == "symlink":
+            # The text of the link is no path that it changes.
             del values[0]
         try:
             path = _take_path(caller, has_folder, values)
@@ -74,7 +75,8 @@ class _Client:
             return None if policy.allows_delete(path) else f"delete {path}"
         if kind == "rename":
             return policy.objection_to_rename(path, target)
-        path = target or path
+        if kind == "link":
+            path = target
         is_temporary = os.path.basename(path).startswith("torch-shm-dir-")
         return None if policy.allows_make(path, is_temporary) else f"make {path}"
 
@@ -99,7 +101,10 @@ class _Client:
 
 def _take_path(caller: int, has_folder: bool, values: list[int]) -> str:
     """Takes a path's arguments from the front of `values`, and returns it as an absolute path."""
-    folder = struct.unpack("i4x", struct.pack("Q", values.pop(0)))[0] if has_folder else None
+    folder = None
+    if has_folder:
+        # The descriptor is a signed 32-bit number, in a 64-bit register.
+        (folder,) = struct.unpack("i4x", struct.pack("Q", values.pop(0)))
     if not (address := values.pop(0)):
         # `futimens` names its file by the descriptor alone.
         return os.readlink(f"/proc/{caller}/fd/{folder}")
@@ -114,7 +119,7 @@ def _take_path(caller: int, has_folder: bool, values: list[int]) -> str:
     return os.path.join(os.readlink(f"/proc/{caller}/{base}"), path)
 
 
-class _Supervisor:
+class _Arbiter:
     """Serves the clients that connect to `server`, until its parent says so or ends."""
 
     def __init__(self, server: int, report: str) -> None:
@@ -163,7 +168,7 @@ class _Supervisor:
         self._poller.register(descriptor, select.POLLIN)
 
     def _read_messages(self, client: _Client) -> bool:
-        """Whether the connection is still open."""
+        """Handles the client's waiting messages. Returns whether it is still connected."""
         while True:
             try:
                 message, attached, _, _ = client.connection.recvmsg(2**16, _socket.CMSG_SPACE(8))
@@ -184,6 +189,7 @@ class _Supervisor:
                 return False
 
     def _answer(self, client: _Client, listener: int) -> None:
+        """Lets one held call go ahead, or else reports it and kills its caller."""
         request = bytearray(_REQUEST.size)
         try:
             fcntl.ioctl(listener, _RECEIVE, request)
@@ -205,8 +211,8 @@ class _Supervisor:
 
 def main() -> None:
     server, parent, report, deletes_made = sys.argv[1:]
-    supervisor = _Supervisor(int(server), report)
-    supervisor.serve(int(parent))
+    arbiter = _Arbiter(int(server), report)
+    arbiter.serve(int(parent))
     if deletes_made:
-        supervisor.policy.delete_made()
+        arbiter.policy.delete_made()
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Holding Ctrl-C back for a moment."""
+"""Defers Ctrl-C until a short piece of work is done."""
 
 import signal
 import threading
@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def ctrl_c_deferred() -> Iterator[None]:
-    """For short work that must not be cut: restoring state, or a fork, which can swallow it.
+    """Delivers a Ctrl-C only after the block.
 
-    Only the main thread is ever interrupted, so other threads need nothing.
+    It is for short work that must not be cut: restoring state, or a fork, which can swallow it.
+    Only the main thread is ever interrupted, so on others it does nothing.
     """
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
