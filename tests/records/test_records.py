@@ -10,11 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import loadtune
 from loadtune import Config, LoadtuneError, Result
 from loadtune.records import storage
 from loadtune.records.findings import Finding
 from loadtune.records.record import Pick, Trial
+from simulation.simulated_call import call
+from simulation.simulator import World
 from tests.conftest import FIXTURE
 from tests.helpers import codes, found, tensors, tune
 
@@ -163,13 +164,13 @@ def reuses(cached_text, tmp_path, monkeypatch):
     monkeypatch.setattr("loadtune.api.measure_costs", lambda probe: None)
     (tmp_path / "a.json").write_text(cached_text)
 
-    def call(data=None, **arguments):
+    def is_reused(data=None, **arguments):
         arguments.setdefault("model", torch.nn.Linear(8, 2))
         return "cache-reused" in codes(
             tune(data or tensors(4), cache=tmp_path / "a.json", **arguments)
         )
 
-    return call
+    return is_reused
 
 
 def test_the_same_work_is_reused(reuses):
@@ -221,7 +222,7 @@ def test_a_file_that_cannot_be_used_is_left_alone(tmp_path, text, mode):
     path = tmp_path / "a.json"
     path.write_text(text)
     path.chmod(mode)
-    result = loadtune.autotune(tensors(4), cache=path)
+    result, _ = call(World(cores=2, cpu=0.01, read=0.0, step=0.01, batches=20), cache=path)
     assert str(path) in found(result, "cache-unusable").message and result.speedup >= 1
     assert path.read_text() == text
 
