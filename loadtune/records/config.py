@@ -19,7 +19,7 @@ COMPILE_MODES = ("cudagraphs", "reduce-overhead")
 UNCHANGING = "sample_cache"
 
 
-class About(NamedTuple):
+class FieldTraits(NamedTuple):
     """The traits of a `Config` field that any layer may know. What it does is in `levers`."""
 
     # Its name in reports.
@@ -37,25 +37,27 @@ class About(NamedTuple):
 
 # Those that ask most of the user and the machine come first, which `footprint` relies on.
 ABOUT = {
-    "compile": About("compiled", "step", is_stock=True),
-    "compile_mode": About("CUDA graphs", "step", is_stock=True, allowed_by=("cuda_graphs",)),
-    "channels_last": About("channels last", "step", is_stock=True, allowed_by=("channels_last",)),
-    "sample_cache": About("cached", "making", allowed_by=(UNCHANGING,)),
-    "resident": About("resident", "reading", allowed_by=(UNCHANGING,), needs="CUDA device"),
-    "num_workers": About("worker", "reading", is_stock=True),
-    "threads": About("thread", "reading", allowed_by=("threads",)),
-    "prefetch_factor": About("prefetch", "queue", is_stock=True),
-    "persistent_workers": About(
+    "compile": FieldTraits("compiled", "step", is_stock=True),
+    "compile_mode": FieldTraits("CUDA graphs", "step", is_stock=True, allowed_by=("cuda_graphs",)),
+    "channels_last": FieldTraits(
+        "channels last", "step", is_stock=True, allowed_by=("channels_last",)
+    ),
+    "sample_cache": FieldTraits("cached", "making", allowed_by=(UNCHANGING,)),
+    "resident": FieldTraits("resident", "reading", allowed_by=(UNCHANGING,), needs="CUDA device"),
+    "num_workers": FieldTraits("worker", "reading", is_stock=True),
+    "threads": FieldTraits("thread", "reading", allowed_by=("threads",)),
+    "prefetch_factor": FieldTraits("prefetch", "queue", is_stock=True),
+    "persistent_workers": FieldTraits(
         "persistent", "queue", is_stock=True, allowed_by=("persistent_workers", UNCHANGING)
     ),
-    "pin_memory": About("pinned", "pinning", is_stock=True),
-    "device_prefetch": About("device prefetch", "device", needs="CUDA device"),
-    "finish_on_device": About("as bytes", "making", needs="device"),
-    "across_epochs": About("across epochs", "queue"),
-    "gather": About("gather", "reading"),
-    "decode_cache": About("decode cache", "making", in_workers=True),
-    "fast_kernels": About("fast kernels", "making", in_workers=True),
-    "reuse_buffers": About("reused buffers", "making", in_workers=True),
+    "pin_memory": FieldTraits("pinned", "pinning", is_stock=True),
+    "device_prefetch": FieldTraits("device prefetch", "device", needs="CUDA device"),
+    "finish_on_device": FieldTraits("as bytes", "making", needs="device"),
+    "across_epochs": FieldTraits("across epochs", "queue"),
+    "gather": FieldTraits("gather", "reading"),
+    "decode_cache": FieldTraits("decode cache", "making", in_workers=True),
+    "fast_kernels": FieldTraits("fast kernels", "making", in_workers=True),
+    "reuse_buffers": FieldTraits("reused buffers", "making", in_workers=True),
 }
 
 
@@ -115,10 +117,10 @@ class Config:
 
 
 _COUNTS = ("num_workers", "threads", "sample_cache", "decode_cache")
-IN_WORKERS = tuple(name for name, about in ABOUT.items() if about.in_workers)
+IN_WORKERS = tuple(name for name, traits in ABOUT.items() if traits.in_workers)
 _SWITCHES = [field.name for field in fields(Config) if field.default is False]
-_OURS_OFF = {name: getattr(Config, name) for name, about in ABOUT.items() if not about.is_stock}
-_MAKING = [name for name, about in ABOUT.items() if about.acts_on == "making"]
+_OURS_OFF = {name: getattr(Config, name) for name, traits in ABOUT.items() if not traits.is_stock}
+_MAKING = [name for name, traits in ABOUT.items() if traits.acts_on == "making"]
 # In a label, these are told by their numbers.
 _NUMBERED = ("num_workers", "threads", "prefetch_factor")
 
@@ -145,12 +147,14 @@ def is_stock(config: Config) -> bool:
 
 def settings_for(config: Config, *parts: Part) -> dict[str, Any]:
     """The fields that act on these parts of a job."""
-    return {name: getattr(config, name) for name, about in ABOUT.items() if about.acts_on in parts}
+    return {
+        name: getattr(config, name) for name, traits in ABOUT.items() if traits.acts_on in parts
+    }
 
 
 def needs_device(config: Config) -> bool:
     """Whether the loader must be told where batches go."""
-    return any(getattr(config, name) for name, about in ABOUT.items() if about.needs)
+    return any(getattr(config, name) for name, traits in ABOUT.items() if traits.needs)
 
 
 def without(config: Config, names: Iterable[str]) -> Config:

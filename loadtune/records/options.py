@@ -9,7 +9,7 @@ from loadtune.records.config import ABOUT, whole_number
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.finding_table import KINDS
 
-LEVERS = sorted({word for about in ABOUT.values() for word in about.allowed_by})
+LEVERS = sorted({word for traits in ABOUT.values() for word in traits.allowed_by})
 
 
 def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:

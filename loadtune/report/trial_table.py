@@ -18,7 +18,7 @@ _COLUMNS: dict[str, tuple[Callable[[float], str], str]] = {
 }
 
 
-class Row:
+class TrialRow:
     """The runs of one configuration.
 
     Where it has two or more confirming runs, only those count, as they do for the speed-up.
@@ -63,11 +63,11 @@ class Row:
         return statistics.median(known) if known else None
 
 
-def rows(record: Record) -> list[Row]:
+def rows(record: Record) -> list[TrialRow]:
     groups: dict[Config, list[Trial]] = {}
     for trial in record.trials:
         groups.setdefault(trial.config, []).append(trial)
-    table = [Row(record, trials) for trials in groups.values()]
+    table = [TrialRow(record, trials) for trials in groups.values()]
     # A count that was trained on says more than the samples that were read at it.
     trained = {row.config.num_workers for row in table if row.job and not row.predicted}
     table = [
@@ -108,7 +108,7 @@ def _cell(show: Callable[[float], str], value: float | None) -> str | None:
     return None if value is None else show(value)
 
 
-def _job_cell(row: Row) -> str | None:
+def _job_cell(row: TrialRow) -> str | None:
     if not row.job:
         return None
     return f"~{units.seconds(row.job)}" if row.predicted else units.seconds(row.job)

@@ -19,7 +19,7 @@ from loadtune.records.finding_table import Tag
 from loadtune.records.findings import Finding, has_tag
 from loadtune.records.projection import Step, with_gpu_time
 from loadtune.records.record import Pick, Record, Trial
-from loadtune.report.trial_table import Row, rows
+from loadtune.report.trial_table import TrialRow, rows
 
 _CHECK_VERDICTS = {
     True: "Safe: the samples that were read show no fault in {}.",
@@ -203,14 +203,14 @@ def _baseline_idle_clause(record: Record) -> str:
     return f"; with your settings, {units.percent(row.median('gpu_idle'))}{predicted}"
 
 
-def _gpu_row(record: Record, config: Config, job: float | None) -> Row | None:
+def _gpu_row(record: Record, config: Config, job: float | None) -> TrialRow | None:
     """The row of `config`. If that was not timed, one predicted from its `job` seconds."""
     row = next((row for row in rows(record) if row.config == config and row.job), None)
     if row is not None or job is None or record.costs is None:
         return row
     guess = Trial(config=config, phase="sample", job_seconds=job)
     step = Step.under(config, record.costs, record.compilation, record.layout)
-    return Row(record, [with_gpu_time(guess, record.work, record.costs, step)])
+    return TrialRow(record, [with_gpu_time(guess, record.work, record.costs, step)])
 
 
 def describe_job(record: Record) -> str:

@@ -18,7 +18,7 @@ from loadtune.report.charts import (
     share_axis,
 )
 from loadtune.report.run import wording
-from loadtune.report.run.verdict import Loader, gpu_time
+from loadtune.report.run.verdict import RankedLoader, gpu_time
 
 _WIDTH = 880
 _WAIT_STYLES = ("two", "four", "five", "six")
@@ -32,7 +32,7 @@ class _Column(NamedTuple):
     part: Slice
 
 
-def part_styles(loaders: Sequence[Loader]) -> list[str]:
+def part_styles(loaders: Sequence[RankedLoader]) -> list[str]:
     """The style for each of `wording.parts`."""
     return ["soft", *_WAIT_STYLES[: len(wording.named_waits(loaders))], "best", "faint"]
 
@@ -46,7 +46,7 @@ def gpu_parts(run: Run) -> list[tuple[str, str, float]]:
     return [(style, name, share) for (style, name, _), share in shares]
 
 
-def timeline(run: Run, loaders: Sequence[Loader]) -> Chart | None:
+def timeline(run: Run, loaders: Sequence[RankedLoader]) -> Chart | None:
     """The chart of the waits, the CPU load and the GPU's idle time over the run."""
     slices = [part for part in run.timeline if part.seconds]
     if not slices or not loaders:
@@ -82,7 +82,7 @@ def timeline(run: Run, loaders: Sequence[Loader]) -> Chart | None:
 
 
 def _stack_waits(
-    chart: Chart, columns: Sequence[_Column], y: Scale, loaders: Sequence[Loader]
+    chart: Chart, columns: Sequence[_Column], y: Scale, loaders: Sequence[RankedLoader]
 ) -> None:
     """Adds a bar to each column for each of the named waits, one on top of another."""
     stacked = [0.0] * len(columns)

@@ -8,7 +8,7 @@ from loadtune.records.run import Run, Saved
 from loadtune.report import text
 from loadtune.report.layout import WIDTH, Page
 from loadtune.report.run import wording
-from loadtune.report.run.verdict import Loader, ranked
+from loadtune.report.run.verdict import RankedLoader, ranked
 
 _INDENT = 3
 
@@ -46,7 +46,7 @@ def render_run(records: Sequence[Record], run: Run) -> str:
     return str(page)
 
 
-def _explain(page: Page, loader: Loader) -> None:
+def _explain(page: Page, loader: RankedLoader) -> None:
     page.say(wording.as_run(loader), _INDENT)
     page.say(wording.change(loader), _INDENT)
     if reason := wording.reason(loader):

@@ -20,7 +20,7 @@ _HOLDS_BACK = 0.1
 
 
 @dataclass(frozen=True)
-class Loader:
+class RankedLoader:
     """One loader in its run. `index` is into the run's loaders, and `gain` is predicted seconds."""
 
     index: int
@@ -54,7 +54,7 @@ class GpuTime(NamedTuple):
     launches: float | None
 
 
-def ranked(records: Sequence[Record], run: Run) -> list[Loader]:
+def ranked(records: Sequence[Record], run: Run) -> list[RankedLoader]:
     """The loaders in the order of the report: those with bugs, then by gain, then by wait."""
     looping = run.waiting_seconds + run.step_seconds
     loaders = []
@@ -65,7 +65,7 @@ def ranked(records: Sequence[Record], run: Run) -> list[Loader]:
             gain = 0.0
         is_slow = time.waiting_seconds > _WORTH_A_PARAGRAPH * looping
         matters = bool(gain or wording.errors(record) or has_moved(record) or is_slow)
-        loaders.append(Loader(index, name, record, time, gain, matters))
+        loaders.append(RankedLoader(index, name, record, time, gain, matters))
     return sorted(
         loaders,
         key=lambda each: (not wording.errors(each.record), -each.gain, -each.time.waiting_seconds),

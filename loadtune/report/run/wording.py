@@ -9,7 +9,7 @@ from loadtune.records.finding_table import Tag
 from loadtune.records.findings import Finding, has_tag
 from loadtune.records.run import Run
 from loadtune.report import wording
-from loadtune.report.run.verdict import Loader, gpu_time, has_moved, laggards
+from loadtune.report.run.verdict import RankedLoader, gpu_time, has_moved, laggards
 
 # More would bury the first few, which are the ones that count.
 _NAMED_WAITS = 3
@@ -20,7 +20,7 @@ _LEAST_WAIT_SECONDS = 0.001
 _LEAST_WAIT_SHARE = 0.1
 
 
-def headline(run: Run, loaders: Sequence[Loader]) -> str:
+def headline(run: Run, loaders: Sequence[RankedLoader]) -> str:
     """The report's first paragraph: how the script ended, its wait, and what is to be gained."""
     text = _ending(run)
     if not loaders:
@@ -59,7 +59,7 @@ def _ending(run: Run) -> str:
     }[run.ending]
 
 
-def named_waits(loaders: Sequence[Loader]) -> list[tuple[str, list[int]]]:
+def named_waits(loaders: Sequence[RankedLoader]) -> list[tuple[str, list[int]]]:
     """The longest waits by name, and the others together. Each with its loaders' indices."""
     longest = sorted(loaders, key=lambda loader: -loader.time.waiting_seconds)
     named = longest if len(longest) <= _NAMED_WAITS + 1 else longest[:_NAMED_WAITS]
@@ -70,7 +70,7 @@ def named_waits(loaders: Sequence[Loader]) -> list[tuple[str, list[int]]]:
     return waits
 
 
-def parts(run: Run, loaders: Sequence[Loader]) -> list[tuple[str, float, float]]:
+def parts(run: Run, loaders: Sequence[RankedLoader]) -> list[tuple[str, float, float]]:
     """Name, seconds and share of each part of the wall time."""
     waits = [
         (name, sum(run.loaders[index].waiting_seconds for index in indices))
@@ -81,12 +81,12 @@ def parts(run: Run, loaders: Sequence[Loader]) -> list[tuple[str, float, float]]
     return [(name, part, min(1.0, part / max(run.seconds, 1e-9))) for name, part in every]
 
 
-def remarks(run: Run, loaders: Sequence[Loader]) -> list[str]:
+def remarks(run: Run, loaders: Sequence[RankedLoader]) -> list[str]:
     """The paragraphs about the GPU and the other ranks."""
     return [*filter(None, [_gpu(run, loaders)]), *_ranks(run)]
 
 
-def _gpu(run: Run, loaders: Sequence[Loader]) -> str | None:
+def _gpu(run: Run, loaders: Sequence[RankedLoader]) -> str | None:
     if (shares := gpu_time(run)) is None:
         on_gpu = any(loader.record.work.on_cuda for loader in loaders)
         return f"GPU time: {units.NOT_MEASURED}." if on_gpu else None
@@ -125,7 +125,7 @@ def _ranks(run: Run) -> list[str]:
     return lines
 
 
-def title(loader: Loader) -> str:
+def title(loader: RankedLoader) -> str:
     start = f"DataLoader at {loader.name}"
     if wording.errors(loader.record):
         return f"{start}: not safe"
@@ -135,7 +135,7 @@ def title(loader: Loader) -> str:
     return start
 
 
-def as_run(loader: Loader) -> str:
+def as_run(loader: RankedLoader) -> str:
     """The loader's data and settings, and how long the script waited for it."""
     work = loader.record.work
     time = loader.time
@@ -149,7 +149,7 @@ def as_run(loader: Loader) -> str:
     return text
 
 
-def _passes(loader: Loader) -> str:
+def _passes(loader: RankedLoader) -> str:
     time = loader.time
     kinds = []
     if time.epochs:
@@ -160,7 +160,7 @@ def _passes(loader: Loader) -> str:
     return f"{batches}, in {' and '.join(kinds)}" if kinds else batches
 
 
-def change(loader: Loader) -> str:
+def change(loader: RankedLoader) -> str:
     """What to change in the script for this loader, or why there is nothing."""
     record = loader.record
     changes = loader.changes
@@ -183,7 +183,7 @@ def change(loader: Loader) -> str:
     return "Keep its settings."
 
 
-def reason(loader: Loader) -> str | None:
+def reason(loader: RankedLoader) -> str | None:
     """The measurements behind a gain."""
     record = loader.record
     costs = loader.record.costs
@@ -201,7 +201,7 @@ def reason(loader: Loader) -> str | None:
     return text
 
 
-def causes(loader: Loader) -> list[Finding]:
+def causes(loader: RankedLoader) -> list[Finding]:
     """The loader's bugs; or else what limits it, if no change of settings comes first."""
     record = loader.record
     if bugs := wording.errors(record):
@@ -211,7 +211,7 @@ def causes(loader: Loader) -> list[Finding]:
     return [diagnosis] if diagnosis is not None and runs_at_its_best else []
 
 
-def cautions(loader: Loader) -> list[Finding]:
+def cautions(loader: RankedLoader) -> list[Finding]:
     """The loader's warnings, and the notes that bear on its advice."""
     others = wording.other_findings(loader.record)
     return [
@@ -219,7 +219,7 @@ def cautions(loader: Loader) -> list[Finding]:
     ]
 
 
-def one_liners(loaders: Sequence[Loader]) -> list[str]:
+def one_liners(loaders: Sequence[RankedLoader]) -> list[str]:
     """A line for each loader that has no paragraph."""
     rest = [loader for loader in loaders if not loader.matters]
     lines = [
