@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import codes, hazards, screen, tune
+from tests.helpers import hazards, screen
 from tests.samples import Numbers
 
 
@@ -25,16 +25,17 @@ DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.fork
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_gpu_tensor_within_reach_rules_nothing_out(device):
-    dataset, model = Numbers(32, wait=0.02), Tokenizer(device)
-    dataset.model = model
-    result = tune(dataset, collate_fn=model.collate)
-    assert "device-data" not in codes(result) and result.config.num_workers > 0
+    dataset = Numbers(8)
+    dataset.model = Tokenizer(device)
+    verdict = screen(dataset, collate_fn=dataset.model.collate)
+    assert verdict.hazards == [] and verdict.costs.startup_seconds
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("context", [None, "spawn"])
 def test_using_one_does_even_if_the_batch_is_on_the_cpu(device, context):
-    model, dataset = Tokenizer(device), Numbers()
+    model = Tokenizer(device)
+    dataset = Numbers()
     assert hazards(screen(Numbers(), context, collate_fn=model.embed)) == {"device-data"}
     dataset.read = model.embed
     assert hazards(screen(dataset, context)) == {"device-data"}

@@ -20,8 +20,8 @@ from loadtune import Config
 from loadtune.cli.main import main
 from loadtune.report.html import render_fragment
 from loadtune.result import record_of
+from loadtune.system.process import fork
 from tests import samples
-from tests.conftest import python
 from tests.helpers import (
     WRITES,
     checked,
@@ -44,7 +44,8 @@ pytestmark = pytest.mark.fork
 class Transformed(Numbers):
     def __init__(self, transform, **arguments):
         super().__init__(**arguments)
-        self.data, self.transform = np.full((self.length, 3, 8, 8), 0.5, "float32"), transform
+        self.data = np.full((self.length, 3, 8, 8), 0.5, "float32")
+        self.transform = transform
 
     def read(self, index):
         return self.transform(self.data[index])
@@ -135,7 +136,8 @@ def test_the_printed_worker_init_fn_works_when_pasted(make):
 
 def test_a_name_that_is_not_code_is_never_printed_as_code():
     dataset = Reads(lambda index: 0)
-    vars(dataset)["x; import os #"] = generator = random.Random(0)
+    generator = random.Random(0)
+    vars(dataset)["x; import os #"] = generator
     dataset.read = partial(lambda draw, index: draw(), generator.random)
     (hazard,) = screen(dataset).hazards
     assert hazard.finding.code == "private-generator" and "import os" not in hazard.finding.advice
@@ -153,7 +155,8 @@ def test_a_generator_seeded_by_the_workers_id_is_never_restarted_sooner_than_the
         0,
         False,
     )
-    dataset.length, dataset.wait = 400, 0.004
+    dataset.length = 400
+    dataset.wait = 0.004
     loader = loadtune.DataLoader(dataset, 4, num_workers=2, worker_init_fn=seed_by_id, epochs=9)
     assert len(torch.cat(screened(loader)).unique()) == 400
     assert found(loader.result, "private-generator").severity == "warning"
@@ -200,7 +203,7 @@ def test_a_read_that_fails_once_is_blamed_on_nobody(where, tmp_path):
         return index
 
     if where == "in a trial":
-        result = tune(Reads(read, length=24, wait=0.01), num_workers=2, ignore=WRITES)
+        result = tune(Reads(read, length=8), num_workers=1, max_workers=1, ignore=WRITES)
         assert [f.code for f in result.findings if f.severity != "info"] == [] and result.speedup
     else:
         assert hazards(screen(Reads(read), num_workers=2, ignore=WRITES)) == set()
@@ -251,33 +254,33 @@ def test_limits_follow_the_sharing_strategy(monkeypatch):
     assert objection("file_system") is None
 
 
-@pytest.mark.fork
 def test_the_socket_of_torchs_file_system_sharing_is_not_the_datasets():
-    script = """
-import time, torch, loadtune
-torch.multiprocessing.set_sharing_strategy("file_system")
-kept = torch.ones(1).share_memory_()
-class Slow(list):
-    def __getitem__(self, index):
-        time.sleep(0.01)
-        return torch.full((4,), float(index))
-result = loadtune.autotune(Slow(range(64)), batch_size=4, epochs=2, budget=8)
-print([finding.code for finding in result.findings])
-"""
-    done = python("-c", script)
-    assert done.returncode == 0 and "shared-connection" not in done.stdout, done.stderr
+    def work(pipe):
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        # The socket stays open for as long as a shared tensor lives.
+        kept = torch.ones(1).share_memory_()
+        dataset = Reads(lambda index: torch.full((4,), float(index)), length=8)
+        result = tune(dataset, epochs=2, num_workers=1, max_workers=1)
+        del kept
+        pipe.send((codes(result), counts_tried(result)))
+
+    # In a child, since the strategy and its manager process would outlast the test.
+    with contextlib.closing(fork.Child(work)) as child:
+        seen, counts = child.receive(120)
+    assert "shared-connection" not in seen and 1 in counts
 
 
 def test_a_temporary_folder_that_is_too_long_is_named(monkeypatch, tmp_path):
-    (long := tmp_path / ("x" * 120)).mkdir()
+    long = tmp_path / ("x" * 120)
+    long.mkdir()
     monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(long))
     assert hazards(screen(Numbers())) == {"long-temp-folder"}
 
 
 def test_an_ignored_finding_rules_nothing_out_and_takes_one_line():
-    dataset = samples.PrivateGenerator(random.Random(0).random, length=16, wait=0.04)
-    result = tune(dataset, num_workers=1, ignore="private-generator")
-    assert max(counts_tried(result)) > 1 and found(result, "private-generator").severity == "info"
+    dataset = samples.PrivateGenerator(random.Random(0).random, length=8)
+    result = tune(dataset, num_workers=2, max_workers=2, ignore="private-generator")
+    assert 2 in counts_tried(result) and found(result, "private-generator").severity == "info"
     assert [line for line in str(result).splitlines() if "private-generator" in line] == [
         "Ignored, as you asked: private-generator."
     ]

@@ -33,13 +33,14 @@ def pooled():
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def short_timeouts(monkeypatch):
     monkeypatch.setattr("loadtune.pipeline.switching._LEAST_IDLE_SECONDS", 0.4)
     monkeypatch.setattr("loadtune.pipeline.switching._QUICK_SHARE", 1.0)
 
 
 def test_the_check_and_tuning_say_where_it_hangs(pooled):
-    check, result = checked(pooled), tune(pooled)
+    check = checked(pooled)
+    result = tune(pooled)
     assert check.safe is False and result.config.num_workers == 0
     for each in (check, result):
         assert "hangs at test_hangs.py" in found(each, "workers-fail").message
@@ -52,7 +53,7 @@ def test_the_loop_goes_on_without_workers_that_hang(pooled):
     assert "hangs at test_hangs.py" in found(loader.result, "fell-back").message
 
 
-def test_so_it_does_where_they_poll_for_ever(impatient):
+def test_so_it_does_where_they_poll_for_ever(short_timeouts):
     def read(index):
         while get_worker_info():
             threading.Event().wait(0.1)
@@ -64,7 +65,7 @@ def test_so_it_does_where_they_poll_for_ever(impatient):
     assert "test_hangs.py" in note.message and "fork" in note.advice
 
 
-def test_a_read_that_is_slow_everywhere_keeps_the_workers(impatient):
+def test_a_read_that_is_slow_everywhere_keeps_the_workers(short_timeouts):
     def read(index):
         time.sleep(1.3 if index == 9 else 0)
         return index, get_worker_info() is not None

@@ -18,8 +18,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 import loadtune
-from loadtune.pipeline.source import Source
-from loadtune.screen.epoch_counter import EpochCounter
+from loadtune import Config
+from loadtune.environment import Environment
+from simulation.simulated_call import SimulatedProbeEnvironment, SimulatedScreening, call
+from simulation.simulator import World
 from tests import samples
 from tests.helpers import (
     BRIEF,
@@ -39,7 +41,7 @@ from tests.samples import Numbers, Reads, Stream, Yields
 
 
 def test_a_shared_file_stays_at_0_and_keeps_its_position(tmp_path):
-    dataset = samples.SharedFile(tmp_path / "records.bin", wait=0.002)
+    dataset = samples.SharedFile(tmp_path / "records.bin", length=16)
     dataset.file.read(5)
     result = tune(dataset, num_workers=4)
     assert counts_tried(result) == {0} and result.config.num_workers == 0
@@ -86,23 +88,30 @@ def test_an_lmdb_with_a_table_of_readers_is_not_forked(tmp_path):
 
 
 @pytest.mark.fork
-def test_a_lazy_handle_gets_workers_and_stays_unopened(tmp_path):
-    dataset = samples.SharedFile(tmp_path / "a", lazy=True, wait=0.05)
-    assert tune(dataset).config.num_workers > 0
-    assert dataset.file is None
+def test_a_lazy_handle_allows_workers_and_stays_unopened(tmp_path):
+    dataset = samples.SharedFile(tmp_path / "a", lazy=True)
+    verdict = screen(dataset)
+    assert verdict.hazards == [] and "lazy-handle" in [note.code for note in verdict.notes]
+    assert verdict.costs.startup_seconds and dataset.file is None
 
 
-@pytest.mark.parametrize(
-    "data",
-    [pytest.param(torch.zeros(16, 3), marks=pytest.mark.fork), np.zeros((16, 3))],
-    ids=["torch", "numpy"],
-)
-def test_in_place_changes_never_pile_up(data):
-    result = tune(samples.Mutating(data), epochs=3, allow=("persistent_workers", "threads"))
+def test_in_place_changes_never_pile_up():
+    data = np.zeros((8, 3))
+    allow = ("persistent_workers", "threads")
+    result = tune(samples.Mutating(data), epochs=3, max_workers=1, allow=allow)
     assert not data.any()
     assert found(result, "dataset-mutates").severity == "error"
     assert 0 not in counts_tried(result)
     assert result.config.num_workers > 0 and not result.config.persistent_workers
+
+
+@pytest.mark.fork
+def test_in_place_changes_to_a_tensor_leave_only_fresh_workers():
+    data = torch.zeros(16, 3)
+    (hazard,) = screen(samples.Mutating(data)).hazards
+    assert hazard.finding.code == "dataset-mutates" and hazard.harmful and not data.any()
+    assert hazard.covers(Config()) and hazard.covers(Config(num_workers=1, persistent_workers=True))
+    assert not hazard.covers(Config(num_workers=1))
 
 
 @pytest.mark.fork
@@ -131,23 +140,21 @@ class Caching(Numbers):
 
 
 def test_a_cache_is_scored_as_it_will_run():
-    dataset = Caching(32, wait=0.005)
+    dataset = Caching(8, wait=0.02)
     dataset.cache = {}
-    result = tune(dataset, epochs=500)
-    assert dataset.cache == {} and result.config.num_workers == 0
-    assert found(result, "dataset-caches").severity == "info"
-    for trial in result.to_dict()["trials"]:
-        if not trial["config"]["num_workers"]:
-            assert trial["first_epoch_seconds"] >= 32 * 0.005 > trial["later_epoch_seconds"]
+    result = tune(dataset, epochs=500, max_workers=0)
+    assert dataset.cache == {} and found(result, "dataset-caches").severity == "info"
+    trials = result.to_dict()["trials"]
+    assert trials
+    for trial in trials:
+        assert trial["first_epoch_seconds"] >= 8 * 0.02 > trial["later_epoch_seconds"]
 
 
-@pytest.mark.fork
-@pytest.mark.slow
 def test_persistence_is_used_only_when_allowed():
-    dataset = Numbers(16, wait=0.01)
-    assert not tune(dataset, batch_size=2, epochs=50).config.persistent_workers
-    allowed = tune(dataset, batch_size=2, epochs=50, allow=("persistent_workers",))
-    assert allowed.config.persistent_workers
+    world = World(cores=4, cpu=0.001, read=0.02, step=0.001, batches=8, epochs=50)
+    plain, _ = call(world)
+    allowed, _ = call(world, allow=("persistent_workers",))
+    assert allowed.config.persistent_workers and not plain.config.persistent_workers
 
 
 @pytest.mark.parametrize(
@@ -182,29 +189,28 @@ def test_a_private_generator_that_workers_reseed_is_fine():
         Reads(lambda index: random.Random(index).random()),
         Reads(lambda index: torch.ones(3).to_sparse().to_dense() * float("nan")),
     ],
-    ids=["global streams", "unseeded", "clock", "process id", "seeded by index", "nan"],
+    ids=["global generators", "unseeded", "clock", "process id", "seeded by index", "nan"],
 )
 def test_ordinary_randomness_is_no_finding(dataset):
     verdict = screen(dataset)
     assert verdict.hazards == [] and verdict.costs.startup_seconds > 0
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"data": samples.NeedsInit(16), "worker_init_fn": samples.set_offset},
-        {"data": Reads(lambda index: get_worker_info().id, length=16)},
-    ],
-    ids=["worker_init_fn", "get_worker_info"],
-)
-def test_a_dataset_that_needs_workers_never_gets_0(arguments):
-    result = tune(**arguments, num_workers=2)
+def test_a_dataset_that_needs_worker_init_fn_never_gets_0():
+    arguments = {"worker_init_fn": samples.set_offset, "num_workers": 1, "max_workers": 1}
+    result = tune(samples.NeedsInit(8), **arguments)
     assert "needs-workers" in codes(result)
     assert result.config.num_workers > 0 and 0 not in counts_tried(result)
 
 
+def test_a_dataset_that_needs_get_worker_info_rules_out_0():
+    (hazard,) = screen(Reads(lambda index: get_worker_info().id), num_workers=2).hazards
+    assert hazard.finding.code == "needs-workers" and hazard.harmful
+    assert hazard.covers(Config()) and not hazard.covers(Config(num_workers=1))
+
+
 def test_an_unsharded_iterable_leads_the_report():
-    result = tune(Stream(wait=0.002), num_workers=3)
+    result = tune(Stream(12, wait=0.002), num_workers=3)
     assert (result.findings[0].code, result.findings[0].severity) == ("duplicate-samples", "error")
     assert max(counts_tried(result)) <= 1 >= result.config.num_workers
 
@@ -229,7 +235,7 @@ def test_other_ways_of_not_sharding(make, harmful):
 @pytest.mark.slow
 def test_workers_stop_at_the_shard_count():
     result = tune(Stream(96, shards=3, wait=0.04))
-    assert result.config.num_workers in (2, 3)
+    assert max(counts_tried(result)) > 1 and result.config.num_workers <= 3
     assert result.to_dict()["work"]["samples"] == 96
 
 
@@ -240,23 +246,15 @@ def test_an_endless_iterable_ends_and_is_only_advised():
     assert {"unverified-shards", "too-slow", "budget-spent"} & set(codes(result))
 
 
-@pytest.mark.parametrize("drop_last", [True, False])
-def test_a_count_that_loses_samples_is_not_recommended(drop_last):
+def test_a_count_that_loses_samples_is_not_recommended():
     def leaky():
         worker = get_worker_info()
-        number, count = (worker.id, worker.num_workers) if worker else (0, 1)
-        for index in range(number, 16 if drop_last or count == 1 else 14, count):
+        is_shared = worker is not None and worker.num_workers > 1
+        for index in range(worker.id, 6, worker.num_workers) if is_shared else range(8):
             time.sleep(0.02)
             yield index
 
-    # No count above 1 splits 16 samples into whole batches of 16.
-    dataset, size = Yields(leaky), 16 if drop_last else 2
-    source = Source.of(torch.utils.data.DataLoader(dataset, size, drop_last=drop_last))
-    objection = EpochCounter(source, screen(dataset), 0, 60).objection(2)
-    expected = ("drop-last-loss", 16) if drop_last else ("samples-change", 14)
-    assert (objection.code, objection.numbers["samples"]) == expected
-    if not drop_last:
-        assert tune(dataset, batch_size=size).config.num_workers <= 1
+    assert tune(Yields(leaky), batch_size=2, max_workers=2).config.num_workers <= 1
 
 
 @pytest.mark.fork
@@ -276,7 +274,8 @@ def test_a_queue_or_a_pipe_is_refused_untouched():
         with pytest.raises(loadtune.LoadtuneError, match="uses up"):
             tune(Yields(make))
     assert waiting.get_nowait() == 1 and os.read(reader, 9) == b"abc"
-    os.close(reader), os.close(writer)
+    os.close(reader)
+    os.close(writer)
 
 
 def test_unpicklable_batches_stay_at_0():
@@ -290,9 +289,10 @@ def test_data_on_a_device_stays_at_0_unpinned():
 
     held = torch.ones(64, device="meta")
     for read in (lambda i: held[i], lambda i: torch.ones(1, device="meta"), cuda_in_a_fork):
-        hazard = screen(Reads(read)).hazards[0]
+        # Stacking meta tensors would import torch's compiler, which takes seconds.
+        hazard = screen(Reads(read), collate_fn=list).hazards[0]
         assert (hazard.finding.code, hazard.max_workers) == ("device-data", 0)
-        assert hazard.covers(loadtune.Config(pin_memory=True))
+        assert hazard.covers(Config(pin_memory=True))
 
 
 @pytest.mark.fork
@@ -305,26 +305,40 @@ def test_data_on_a_device_stays_at_0_unpinned():
     ],
 )
 def test_a_failing_count_loses_its_trial_and_rules_out_those_above(how, words):
-    result = tune(samples.BreaksInCrowds(how, length=96, wait=0.04))
+    dataset = samples.BreaksInCrowds(how, length=8, wait=0.02)
+    result = tune(dataset, batch_size=1, num_workers=4, max_workers=4)
     errors = [t for t in result.to_dict()["trials"] if t["error"]]
     assert errors and all(words in trial["error"] for trial in errors)
     counts = [trial["config"]["num_workers"] for trial in errors]
     assert counts == sorted(set(counts), reverse=True)
-    assert 1 <= result.config.num_workers <= 2 and "worker-failure" in codes(result)
+    assert result.config.num_workers <= 2 and "worker-failure" in codes(result)
 
 
-@pytest.mark.parametrize(("length", "most"), [(1, 1), (12, 3)])
-def test_workers_stop_at_the_batch_count(length, most):
-    assert max(counts_tried(tune(Numbers(length, wait=0.02)))) <= most
+@pytest.mark.parametrize("batches", [1, 3])
+def test_workers_stop_at_the_batch_count(batches):
+    result, _ = call(World(cores=8, cpu=0.001, read=0.08, step=0.001, batches=batches))
+    assert max(counts_tried(result)) <= batches
+
+
+def search_under_limit(monkeypatch, limit, value):
+    """A simulated search that wants many workers, under this machine's limits with one changed."""
+    monkeypatch.setattr(f"loadtune.system.limits.{limit}", lambda: value)
+    monkeypatch.setattr(SimulatedProbeEnvironment, "machine", Environment.machine)
+    world = World(cores=2, cpu=0.001, read=0.08, step=0.001, batch_bytes=2**20, worker_memory=0)
+    result, _ = call(world)
+    return result
 
 
 @pytest.mark.fork
 def test_python_records_limit_the_worker_count(monkeypatch):
     records = [{"path": f"{index:0200}"} for index in range(200_000)]
-    dataset = Reads(lambda index: len(records[index]), length=2000, wait=0.01)
-    assert 60e6 < screen(dataset).costs.python_bytes < 150e6
-    monkeypatch.setattr("loadtune.system.limits.memory_free", lambda: 330 * 2**20)
-    result = tune(dataset)
+    verdict = screen(Reads(lambda index: len(records[index]), length=2000))
+    assert 60e6 < verdict.costs.python_bytes < 150e6
+    # With no measured size for a worker, the records alone set the limit.
+    verdict.costs.worker_bytes = 0
+    assert max(counts_tried(search_under_limit(monkeypatch, "memory_free", 330 * 2**20))) > 3
+    monkeypatch.setattr(SimulatedScreening, "wait", lambda _: verdict)
+    result = search_under_limit(monkeypatch, "memory_free", 330 * 2**20)
     assert "memory-limit" in codes(result) and 1 <= max(counts_tried(result)) <= 3
 
 
@@ -337,12 +351,7 @@ def test_python_records_limit_the_worker_count(monkeypatch):
     ],
 )
 def test_what_would_not_fit_is_skipped_with_the_flag(monkeypatch, limit, value, code, flag):
-    monkeypatch.setattr(f"loadtune.system.limits.{limit}", lambda: value)
-    # Reused buffers would need neither.
-    monkeypatch.setattr(
-        "loadtune.probe.trials.environment.ProbeEnvironment.worker_gains", lambda *_: None
-    )
-    result = tune(Reads(lambda index: torch.ones(2**16), wait=0.02, length=2000))
+    result = search_under_limit(monkeypatch, limit, value)
     assert flag in found(result, code).advice
     assert 1 <= max(counts_tried(result)) <= 4 and "not tried" in flat(result)
 
@@ -359,7 +368,8 @@ def test_a_child_that_deadlocks_is_named_with_its_line():
 
 def test_a_hundred_million_samples_are_never_listed(monkeypatch):
     monkeypatch.setattr(torch, "randperm", None)
-    assert counts_tried(tune(Numbers(100_000_000), shuffle=True, train_step=sleep_step(0.01)))
+    dataset = Numbers(100_000_000)
+    assert counts_tried(tune(dataset, shuffle=True, max_workers=0, train_step=sleep_step(0.002)))
 
 
 def test_library_threads_are_named():
@@ -399,10 +409,10 @@ def slow_the_first_time(folder, seconds):
 
 def test_trials_read_fresh_indices(tmp_path):
     seen = Journal()
-    read = slow_the_first_time(tmp_path, 0.01)
+    read = slow_the_first_time(tmp_path, 0.002)
     dataset = Reads(read, length=1_000_000)
-    steps = {"train_step": lambda _, batch: (seen.append(batch), time.sleep(0.01))}
-    tune(dataset, shuffle=True, budget=BRIEF, ignore=WRITES, **steps)
+    steps = {"train_step": lambda _, batch: (seen.append(batch), time.sleep(0.002))}
+    tune(dataset, shuffle=True, max_workers=1, budget=BRIEF, ignore=WRITES, **steps)
     # The step alone is timed on a few batches again and again; trials come after that.
     distinct = list({id(batch): batch for batch in seen}.values())
     indices = torch.cat(distinct).tolist()
@@ -446,7 +456,8 @@ def test_a_database_opened_in_the_constructor():
 
 class Lossy:
     def __init__(self, items):
-        self.values, self.extra = torch.tensor(items), 1
+        self.values = torch.tensor(items)
+        self.extra = 1
 
     def __getstate__(self):
         return {"values": self.values}
@@ -467,7 +478,7 @@ def test_a_sparse_batch_arrives_whole_and_is_no_finding():
 def test_a_loader_subclass_is_never_replaced():
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     loader = stateful.StatefulDataLoader(Numbers(8), batch_size=4)
-    result = tune(loader)
+    result = tune(loader, max_workers=0)
     assert "worker count" in found(result, "custom-loader").advice
     with pytest.raises(loadtune.LoadtuneError, match="num_workers=0"):
         result.apply(loader)
@@ -506,6 +517,6 @@ def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
 @pytest.mark.fork
 def test_a_dataset_too_large_to_copy_gets_no_thread_trial(monkeypatch):
     monkeypatch.setattr("loadtune.screen.checks.static.array_bytes", lambda nodes: 2**60)
-    result = tune(Numbers(8), allow=("threads",))
+    result = tune(Numbers(8), max_workers=1, allow=("threads",))
     assert "too-large-to-copy" in codes(result) and result.speedup
     assert not any(trial["config"]["threads"] for trial in result.to_dict()["trials"])

@@ -21,7 +21,8 @@ class Shards(Numbers):
 
     def __init__(self, folder):
         super().__init__(4096)
-        self.folder, self.files = folder, {}
+        self.folder = folder
+        self.files = {}
         for name in ("common", "rare"):
             (folder / name).write_bytes(bytes(range(256)) * 16)
 

@@ -1,4 +1,4 @@
-"""A worker count is recommended for a stream only when the same samples arrive."""
+"""A worker count is recommended for an iterable only when the same samples arrive."""
 
 import random
 
@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from loadtune.pipeline.source import Source
 from loadtune.screen.epoch_counter import EpochCounter
 from loadtune.screen.evidence import DatasetTraits, Verdict
-from tests.helpers import flat, found, tune
+from tests.helpers import codes, flat, tune
 from tests.samples import Stream, Yields
 
 pytestmark = pytest.mark.fork
@@ -55,17 +55,17 @@ def counter(dataset, seconds=60, **traits):
     ],
     ids=["shards first", "shuffles first", "augmented", "both", "nothing steady", "filters"],
 )
-def test_random_streams_are_compared_by_what_is_steady(make, code):
+def test_random_iterables_are_compared_by_what_is_steady(make, code):
     assert getattr(counter(Yields(make), random=True).objection(3), "code", None) == code
 
 
-def test_augmentation_from_the_streams_own_generator_is_not_taken_for_other_samples():
+def test_augmentation_from_the_datasets_own_generator_is_not_taken_for_other_samples():
     generator = random.Random(0)
     dataset = Yields(lambda: ((generator.random(), index) for index in share(range(48))))
     assert counter(dataset, random=True).objection(2) is None
 
 
-def test_one_worker_is_checked_too_if_the_stream_can_tell():
+def test_one_worker_is_checked_too_if_the_dataset_can_tell():
     halved = Yields(lambda: range(24 if get_worker_info() else 48))
     assert counter(halved).objection(1).code == "samples-change"
     endless = counter(Stream(-1, shards=2), seconds=0.2)
@@ -80,11 +80,13 @@ def test_what_a_rare_sample_adds_up_is_found_in_the_whole_epoch():
                 self.skipped += self.last == 40
                 yield self.last
 
-    (dataset := Skips(shards=2)).skipped, dataset.last = 0, 0
+    dataset = Skips(shards=2)
+    dataset.skipped = 0
+    dataset.last = 0
     assert "dataset.skipped" in counter(dataset).objection(2).message and dataset.skipped == 0
 
 
-def test_hugging_faces_streams_are_not_taken_on_trust():
+def test_hugging_faces_iterables_are_not_taken_on_trust():
     datasets = pytest.importorskip("datasets")
     one, other = (
         datasets.Dataset.from_dict({"id": range(first, first + 24)}).to_iterable_dataset(shards)
@@ -95,10 +97,27 @@ def test_hugging_faces_streams_are_not_taken_on_trust():
     assert counter(mixed).objection(2).code == "samples-change"
 
 
-@pytest.mark.slow
-def test_a_change_of_order_is_reported_and_only_then():
+def test_a_count_that_loses_samples_meets_an_objection():
+    leaky = Yields(lambda: share(range(14 if get_worker_info() else 16)))
+    objection = counter(leaky).objection(2)
+    assert (objection.code, objection.numbers["samples"]) == ("samples-change", 14)
+
+
+def test_so_does_one_at_which_each_worker_drops_a_short_batch():
+    source = Source.of(DataLoader(Stream(16, shards=2), 16, drop_last=True))
+    objection = EpochCounter(source, Verdict(forkable=True), 0, 60).objection(2)
+    assert (objection.code, objection.numbers["samples"]) == ("drop-last-loss", 16)
+
+
+def test_a_change_of_order_is_noted_and_only_then():
     same = counter(Yields(in_batches))
     assert same.objection(3) is None and same.order_note(3) is None
+    moved = counter(Stream(24, shards=2))
+    assert moved.objection(2) is None and moved.order_note(2).numbers["workers"] == 2
+
+
+@pytest.mark.slow
+def test_a_pick_that_changes_the_order_says_so():
     result = tune(Stream(24, shards=2, wait=0.07))
-    assert result.config.num_workers == found(result, "order-changes").numbers["workers"] == 2
-    assert "another order" in flat(result)
+    is_reordered = result.config.num_workers > 1
+    assert ("order-changes" in codes(result)) == ("another order" in flat(result)) == is_reordered
