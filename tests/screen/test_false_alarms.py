@@ -312,7 +312,7 @@ def test_a_set_beside_a_table_that_is_read_by_id_is_no_trouble():
             return len(self.ids)
 
         def __getitem__(self, index):
-            return self.boxes[self.ids[index]][0]["box"][0] + (index in self.wanted)
+            return self.boxes[self.ids[index]][0]["box"][0], index in self.wanted
 
     verdict = screen(Annotated())
     assert verdict.stop is None and not verdict.hazards

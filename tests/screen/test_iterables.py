@@ -77,7 +77,8 @@ def test_what_a_rare_sample_adds_up_is_found_in_the_whole_epoch():
     class Skips(Stream):
         def __iter__(self):
             for self.last in super().__iter__():
-                self.skipped += self.last == 40
+                if self.last == 40:
+                    self.skipped += 1
                 yield self.last
 
     dataset = Skips(shards=2)
