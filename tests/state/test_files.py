@@ -171,7 +171,7 @@ def test_a_command_is_followed_or_else_not_run(folder, run_on_copy):
 @needs_arbiter
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 @pytest.mark.parametrize("how", IN_C)
-def test_so_are_c_libraries_and_commands(how, context, folder):
+def test_c_libraries_and_commands_are_stopped_before_they_change_a_file(how, context, folder):
     before = contents(folder)
     verdict = screen(Reads(lambda index: IN_C[how](folder) or 0), context)
     assert verdict.stop.code == "writes-files" and str(folder) in verdict.stop.message
@@ -191,7 +191,8 @@ def test_a_file_that_is_open_already_is_guarded_unless_it_is_a_log(folder):
 @needs_arbiter
 @pytest.mark.fork
 def test_a_copy_that_is_ended_leaves_no_temporary_file(folder):
-    before, sandbox = contents(folder), Sandbox(Source.of(DataLoader(Numbers())), forks=True)
+    before = contents(folder)
+    sandbox = Sandbox(Source.of(DataLoader(Numbers())), forks=True)
     assert sandbox.run(lambda source: tempfile.mkdtemp(dir=folder)).startswith(str(folder))
     assert contents(folder) == before
 
@@ -199,7 +200,8 @@ def test_a_copy_that_is_ended_leaves_no_temporary_file(folder):
 @pytest.mark.fork
 def test_a_copy_changes_nothing_that_another_process_keeps():
     with multiprocessing.Manager() as manager:
-        notes, count = manager.dict(), multiprocessing.Value("i", 0)
+        notes = manager.dict()
+        count = multiprocessing.Value("i", 0)
 
         def counted(index):
             count.value += 1
@@ -221,7 +223,7 @@ class Unpacked(Numbers):
 @pytest.mark.parametrize("arguments", [{"allow": "threads"}, {"multiprocessing_context": "spawn"}])
 def test_no_copy_is_finalized_even_where_it_may_write(arguments, folder):
     dataset = Unpacked(folder / "inner")
-    tune(dataset, ignore=WRITES, budget=BRIEF, **arguments)
+    tune(dataset, ignore=WRITES, budget=BRIEF, max_workers=1, **arguments)
     assert (folder / "inner" / "file").exists()
 
 
@@ -246,7 +248,7 @@ def test_the_users_own_garbage_is_finalized_beside_a_copy(folder, no_collector):
     assert not (folder / "inner").exists()
 
 
-def test_nor_is_a_spawned_workers_copy(folder):
+def test_a_spawned_workers_copy_is_not_finalized(folder):
     dataset = Unpacked(folder / "inner")
     loader = twin(dataset, Config(num_workers=1), ignore=WRITES)
     loader._loadtune_context = "spawn"
@@ -279,7 +281,7 @@ def test_a_write_that_only_a_later_copy_meets_ends_the_tuning(where, folder):
             return iter(range(64))
 
     result = {
-        "a trial": lambda: tune(Reads(read, length=400, wait=0.01)),
+        "a trial": lambda: tune(Reads(read, length=400, wait=0.002), num_workers=3),
         "a whole epoch": lambda: tune(Yields(lambda: map(read, range(700)))),
         "the sampler": lambda: tune(Numbers(), sampler=Cursor()),
     }[where]()
@@ -289,8 +291,8 @@ def test_a_write_that_only_a_later_copy_meets_ends_the_tuning(where, folder):
 
 @pytest.mark.fork
 @pytest.mark.parametrize("own_workers", [0, 1])
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_a_rare_write_is_left_to_the_users_own_settings(is_stream, own_workers, folder):
+@pytest.mark.parametrize("is_iterable", [False, True])
+def test_a_rare_write_is_left_to_the_users_own_settings(is_iterable, own_workers, folder):
     def read(index):
         if index == 21:
             with open(folder / "kept", "a") as file:
@@ -302,7 +304,7 @@ def test_a_rare_write_is_left_to_the_users_own_settings(is_stream, own_workers, 
         info = get_worker_info()
         return map(read, range(info.id, 40, info.num_workers) if info else range(40))
 
-    dataset = Yields(share) if is_stream else Reads(read, length=40)
+    dataset = Yields(share) if is_iterable else Reads(read, length=40)
     result = result_for(dataset, Config(num_workers=2), Config(num_workers=own_workers))
     loader = result.apply(DataLoader(dataset, 4, num_workers=own_workers))
     assert sorted(torch.cat(list(loader)).tolist()) == list(range(40))

@@ -27,6 +27,7 @@ from loadtune.pipeline.source import Source
 from loadtune.state.digest import digest_of
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, learn_row_rules
+from loadtune.state.summary import checksum
 from loadtune.state.watch import StateWatch
 from loadtune.state.writes import StateMemo
 from tests import stateful
@@ -138,7 +139,8 @@ def test_a_transformers_vocabulary_is_compared_by_its_length():
 
 
 def test_what_a_handle_keeps_in_memory():
-    event, database = multiprocessing.Event(), sqlite3.connect(":memory:")
+    event = multiprocessing.Event()
+    database = sqlite3.connect(":memory:")
     watch = StateWatch(Graph({"event": event, "database": database}))
     event.set()
     database.executescript("create table t (a); insert into t values (1)")
@@ -173,7 +175,8 @@ def test_a_module_that_the_code_imports_as_it_runs(monkeypatch):
 
 
 class Splits(Numbers):
-    split, train_size = "train", 1
+    split = "train"
+    train_size = 1
 
     def read(self, index):
         return getattr(self, f"{self.split}_size") + ImageFile.MAXBLOCK
@@ -221,7 +224,9 @@ def test_handles_and_our_own_state_are_passed_over():
 
 
 ROWS = 40_000
-BIG, ORDER, TABLE = np.zeros((ROWS, 4)), np.arange(ROWS)[::-1].copy(), frame(ROWS)
+BIG = np.zeros((ROWS, 4))
+ORDER = np.arange(ROWS)[::-1].copy()
+TABLE = frame(ROWS)
 NAMES = [str(row) for row in range(ROWS)]
 LABELS = dict.fromkeys(NAMES, 0)
 
@@ -278,3 +283,17 @@ def test_a_value_that_holds_itself_has_a_digest():
     before = digest_of(record)
     record.label = 1
     assert digest_of(record) != before
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        ((3, "cat", b"a", 0.5, list(range(20))), 15850286696767476878),
+        ({"x": torch.arange(6.0), "y": np.arange(3, dtype="i4")}, 2302812525166531348),
+        (np.arange(2**21, dtype="i4"), 17685377418218311115),
+        (np.array([1, "a", None], object), 792951416843761416),
+    ],
+    ids=["plain", "arrays", "large array", "objects"],
+)
+def test_checksums_stay_as_saved_loader_states_have_them(sample, expected):
+    assert checksum(sample) == expected

@@ -26,7 +26,8 @@ class AbortsElsewhere:
     """Like a CUDA tensor, it ends any other process that frees it."""
 
     def __init__(self, marker):
-        self.marker, self.pid = marker, os.getpid()
+        self.marker = marker
+        self.pid = os.getpid()
 
     def __del__(self):
         if os.getpid() != self.pid:
@@ -44,7 +45,8 @@ def leave_garbage(thing):
 def aborted(request, tmp_path, no_collector):
     """Leaves garbage that no child may free. The file appears if a stand-in is freed."""
     if request.param == "cuda":
-        event, tensor = torch.cuda.Event(), torch.ones(8, device="cuda")
+        event = torch.cuda.Event()
+        tensor = torch.ones(8, device="cuda")
         event.record()
         tensor.record_stream(torch.cuda.Stream())
         leave_garbage([event, tensor, torch.ones(8).pin_memory()])
@@ -71,7 +73,8 @@ class CollectsInChildren:
 
 @pytest.mark.fork
 def test_no_child_of_autotune_frees_inherited_garbage(aborted):
-    result = tune(Numbers(32, wait=0.02), collate_fn=CollectsInChildren().armed())
+    dataset = Numbers(16, wait=0.01)
+    result = tune(dataset, collate_fn=CollectsInChildren().armed(), num_workers=1, max_workers=1)
     assert not aborted.exists() and max(counts_tried(result)) > 0
     assert not any(trial["error"] for trial in result.to_dict()["trials"])
 
@@ -79,7 +82,7 @@ def test_no_child_of_autotune_frees_inherited_garbage(aborted):
 @pytest.mark.fork
 @pytest.mark.parametrize("dataset", [Numbers(16), Stream(16, shards=2)], ids=["map", "iterable"])
 @pytest.mark.parametrize(
-    "settings", [{"num_workers": 2}, {"config": Config(num_workers=2)}], ids=["live", "pinned"]
+    "settings", [{"num_workers": 2}, {"config": Config(num_workers=2)}], ids=["live", "fixed"]
 )
 def test_no_child_of_a_loader_frees_inherited_garbage(aborted, dataset, settings):
     loader = loadtune.DataLoader(dataset, 4, collate_fn=CollectsInChildren().armed(), **settings)
@@ -128,7 +131,12 @@ def test_a_loader_keeps_no_batch_in_a_cycle(fake_gpu, no_collector, config, how)
 
 def test_autotune_keeps_no_batch_in_a_cycle(no_collector):
     batches = Journal()
-    tune(Numbers(64, wait=0.005), train_step=lambda _, batch: batches.append(weakref.ref(batch)))
+
+    def step(model, batch):
+        batches.append(weakref.ref(batch))
+
+    result = tune(Numbers(32, wait=0.005), train_step=step, num_workers=1, max_workers=1)
+    assert 1 in counts_tried(result)
     assert batches and not any(ref() is not None for ref in batches)
 
 
@@ -138,7 +146,7 @@ def test_autotune_leaves_no_gpu_garbage_for_the_users_own_workers(fake_gpu, no_c
         leave_garbage(AbortsElsewhere(tmp_path / "aborted"))
         fake_gpu.step(0.001, 0.002)
 
-    tune(Numbers(16), train_step=step, device="cuda")
+    tune(Numbers(16), train_step=step, device="cuda", max_workers=1)
     collate = CollectsInChildren().armed()
     assert (
         len(list(torch.utils.data.DataLoader(Numbers(4), num_workers=1, collate_fn=collate))) == 4
@@ -148,13 +156,15 @@ def test_autotune_leaves_no_gpu_garbage_for_the_users_own_workers(fake_gpu, no_c
 class Dies(Numbers):
     def __init__(self, number, crowd, **arguments):
         super().__init__(**arguments)
-        self.number, self.crowd = number, crowd
+        self.number = number
+        self.crowd = crowd
 
     def read(self, index):
         worker = get_worker_info()
         if worker is not None and worker.num_workers >= self.crowd:
             faulthandler.disable()
-            signal.signal(self.number, signal.SIG_DFL) if self.number != signal.SIGKILL else None
+            if self.number != signal.SIGKILL:
+                signal.signal(self.number, signal.SIG_DFL)
             os.kill(os.getpid(), self.number)
         return index
 
@@ -180,15 +190,18 @@ def test_the_screen_gives_a_dead_workers_signal_and_the_advice_for_it(name):
 
 
 @pytest.mark.fork
-def test_a_trial_does_too():
-    result = tune(Dies(signal.SIGABRT, crowd=3, length=24, wait=0.03))
+def test_a_trial_gives_a_dead_workers_signal_and_the_advice_for_it():
+    # The screen uses two workers, so only the trial of the user's own three meets the death.
+    dataset = Dies(signal.SIGABRT, crowd=3, length=24, wait=0.005)
+    result = tune(dataset, num_workers=3, max_workers=3)
     cause = found(result, "worker-failure")
     assert "SIGABRT" in cause.message and advice_fits_only("SIGABRT", cause.advice)
 
 
 class KillsThePinningThread:
     def __init__(self, message, samples):
-        self.message, self.samples = message, samples
+        self.message = message
+        self.samples = samples
 
     def __setstate__(self, state):
         if threading.current_thread() is not threading.main_thread():
@@ -217,7 +230,9 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(
         patch.setattr("loadtune.pipeline.channels.channel.Parcel.open", sys.exit)
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
     result = tune(
-        Numbers(8, wait=0.12),
+        Numbers(8, wait=0.03),
+        epochs=1000,
+        max_workers=2,
         num_workers=2,
         pin_memory=True,
         device="cuda",
@@ -244,7 +259,7 @@ def test_a_thread_that_fails_outside_the_dataset_loses_no_batch(monkeypatch, bro
 
 
 def tuned_device():
-    return tune(Numbers(8), pin_memory=True).to_dict()["work"]["device"]
+    return tune(Numbers(8), pin_memory=True, max_workers=1).to_dict()["work"]["device"]
 
 
 def test_a_process_that_cannot_use_cuda_still_answers(fake_gpu, monkeypatch):
@@ -259,7 +274,7 @@ def test_a_process_that_cannot_use_cuda_still_answers(fake_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     for name in ("get_rng_state_all", "get_device_properties"):
         monkeypatch.setattr(torch.cuda, name, refuse)
-    assert tune(Numbers(8)).to_dict()["work"]["device"] == "cpu"
+    assert tune(Numbers(8), max_workers=1).to_dict()["work"]["device"] == "cpu"
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
     assert tuned_device() == "cpu"

@@ -72,7 +72,7 @@ def test_usable_cores(monkeypatch, variables, allowed, quota, cores):
     assert machine.look_at_machine("fork").cores == cores
 
 
-def test_lending_the_streams_leaves_them_exactly_as_they_were():
+def test_lending_the_generators_leaves_them_exactly_as_they_were():
     def run(side):
         seed_all(0)
         draws = []

@@ -14,7 +14,8 @@ from tests.helpers import (
     small_model,
 )
 
-CUDA, SECOND_GPU = torch.device("cuda"), torch.device("cuda:1")
+CUDA = torch.device("cuda")
+SECOND_GPU = torch.device("cuda:1")
 
 
 def test_nvml_is_found_by_uuid_and_tells_who_holds_memory(fake_gpu, monkeypatch):

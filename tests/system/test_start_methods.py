@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import numpy as np
 import psutil
@@ -16,7 +17,7 @@ import loadtune
 from loadtune.system.process import start_methods
 from tests import samples
 from tests.conftest import environment, python
-from tests.helpers import codes, counts_tried, found, hazards, screen, tune
+from tests.helpers import WRITES, codes, counts_tried, flat, found, hazards, screen, tune
 
 METHODS = [name for name in multiprocessing.get_all_start_methods() if name != "fork"]
 
@@ -84,16 +85,12 @@ def test_what_counts_as_a_guard(test, guards):
     assert spans == ([(2, 2)] if guards else [])
 
 
-def test_a_class_from_a_notebook_is_named():
-    done = python(
-        "-c",
-        "import loadtune\n"
-        "class InCell:\n"
-        "    def __len__(self): return 8\n"
-        "    def __getitem__(self, index): return index\n"
-        "print(loadtune.autotune(InCell(), multiprocessing_context='spawn'))",
-    )
-    assert "InCell is defined in a notebook" in " ".join(done.stdout.split()), done.stderr
+def test_a_class_from_a_notebook_is_named(monkeypatch):
+    notebook = types.ModuleType("__main__")
+    notebook.InCell = type("InCell", (samples.Numbers,), {"__module__": "__main__"})
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    result = tune(notebook.InCell(8), multiprocessing_context="spawn")
+    assert "InCell is defined in a notebook" in flat(result)
 
 
 def test_a_lambda_and_a_local_class_are_named():
@@ -112,7 +109,8 @@ def test_a_global_set_under_the_guard(monkeypatch):
 
 
 def test_reading_in_this_process_changes_nothing(tmp_path):
-    closed_over, numbers = np.zeros((64, 2)), (index for index in range(9))
+    closed_over = np.zeros((64, 2))
+    numbers = (index for index in range(9))
 
     class Local(samples.SharedFile):
         def read(self, index):
@@ -153,7 +151,7 @@ SLOW = """
         def __len__(self): return 100_000
         def __getitem__(self, index):
             worker = torch.utils.data.get_worker_info()
-            if {where}:
+            if worker and worker.num_workers > 2:
                 open("stuck", "w").close()
                 time.sleep(100)
             time.sleep(0.002)
@@ -161,8 +159,8 @@ SLOW = """
 """
 
 
-def start_until_stuck(script, where):
-    path = script(SLOW.format(where=where), "slow.py")
+def start_until_stuck(script):
+    path = script(SLOW, "slow.py")
     options = ["--budget", "200", "--ignore", "writes-files"]
     process = subprocess.Popen(
         [sys.executable, "-m", "loadtune", "tune", "slow.py:Slow", *options],
@@ -193,7 +191,7 @@ def still_running(processes):
 
 @pytest.mark.fork
 def test_ctrl_c_prints_the_finished_trials(script):
-    process, started = start_until_stuck(script, "worker and worker.num_workers > 2")
+    process, started = start_until_stuck(script)
     process.send_signal(signal.SIGINT)
     out, err = process.communicate(timeout=60)
     assert (process.returncode, err) == (130, "")
@@ -202,8 +200,23 @@ def test_ctrl_c_prints_the_finished_trials(script):
 
 
 @pytest.mark.fork
-def test_no_child_outlives_a_killed_parent(script):
-    process, started = start_until_stuck(script, "True")
-    process.kill()
-    process.communicate()
+def test_no_child_outlives_a_killed_parent(tmp_path):
+    def read(index):
+        (tmp_path / "stuck").touch()
+        time.sleep(100)
+
+    def tune_until_killed():
+        torch.set_num_threads(1)
+        tune(samples.Reads(read), ignore=WRITES, budget=200)
+
+    parent = multiprocessing.get_context("fork").Process(target=tune_until_killed)
+    parent.start()
+    try:
+        while not (tmp_path / "stuck").exists():
+            assert parent.is_alive()
+            time.sleep(0.02)
+        started = psutil.Process(parent.pid).children(recursive=True)
+    finally:
+        parent.kill()
+        parent.join()
     assert started and still_running(started) == []

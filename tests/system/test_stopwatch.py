@@ -9,7 +9,9 @@ from loadtune.system import stopwatch
 
 class Clocks:
     def __init__(self, monkeypatch, tick=0.0):
-        self.wall = self.cpu = self.queued = 0.0
+        self.wall = 0.0
+        self.cpu = 0.0
+        self.queued = 0.0
 
         def cpu():
             return self.cpu - self.cpu % tick if tick else self.cpu
@@ -23,7 +25,8 @@ class Clocks:
     def read(self, cpu=0.0, queued=0.0, waiting=0.0):
         self.stopwatch.start()
         self.wall += cpu + queued + waiting
-        self.cpu, self.queued = self.cpu + cpu, self.queued + queued
+        self.cpu += cpu
+        self.queued += queued
         return self.stopwatch.stop()
 
 
@@ -44,7 +47,7 @@ def test_a_coarse_clock_is_found(monkeypatch):
 
 def test_queueing_for_a_core_is_not_waiting_even_among_brief_reads(monkeypatch):
     clocks = Clocks(monkeypatch)
-    costs = [clocks.read(0.0005, queued=0.004 * (number % 3 == 2)) for number in range(30)]
+    costs = [clocks.read(0.0005, queued=queued) for queued in [0.0, 0.0, 0.004] * 10]
     assert sum(cost.waiting for cost in costs) == pytest.approx(0)
     clocks.read(0.0005)
     assert clocks.read(0.001, queued=0.01, waiting=0.1).waiting == pytest.approx(0.1)

@@ -10,7 +10,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import loadtune
 from loadtune.records.findings import Finding, finding
 from loadtune.state.files import audit, seccomp
 from loadtune.state.files.policy import Stamp, WritePolicy, is_system_path, write_report
@@ -27,6 +26,7 @@ package.__path__ = [sys.argv.pop(1)]
 from loadtune.state.files.arbiter import main
 main()
 """
+_PACKAGE_FOLDER = str(Path(__file__).parents[2])
 # Room for the names of some thousands of files in one batch.
 _PIPE_BYTES = 2**20
 # Rule of thumb: for the arbiter to delete a copy's temporary files.
@@ -97,7 +97,7 @@ class FileGuard:
             server.bind(address.socket_name)
             server.listen(socket.SOMAXCONN)
             arguments = [
-                os.path.dirname(loadtune.__file__),
+                _PACKAGE_FOLDER,
                 str(server.fileno()),
                 str(self._pid),
                 address.report,
