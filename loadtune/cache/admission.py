@@ -40,9 +40,6 @@ class StopReason(Enum):
         return self.value
 
 
-CLOSED = StopReason.CLOSED
-
-
 class CacheState(NamedTuple):
     """The state of the loader, and of the store, that all decoders share."""
 

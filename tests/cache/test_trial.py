@@ -24,7 +24,7 @@ def all_slow(monkeypatch):
     monkeypatch.setattr(trial, "_READING_SECONDS", 0.0)
 
 
-def rehearsed(make, seconds=600.0, first=None):
+def run_trial(make, seconds=600.0, first=None):
     """The savings, and how many samples were read. `make` gives each task a new dataset."""
     reads = []
 
@@ -54,14 +54,14 @@ def line_of(function, text):
 
 
 def test_a_slow_sample_is_read_seven_times(all_slow):
-    savings, reads = rehearsed(lambda: Pictures(usual()))
+    savings, reads = run_trial(lambda: Pictures(usual()))
     assert savings.hit is not None and list(savings.lessons.cuts.values()) == [1]
     assert reads == 7
 
 
 @pytest.mark.parametrize(("seconds", "fits"), [(8.5, True), (7.5, False)])
 def test_samples_of_a_second_need_eight_seconds(all_slow, seconds, fits):
-    savings, reads = rehearsed(lambda: Pictures(usual()), seconds, Reading(seconds=[1.0]))
+    savings, reads = run_trial(lambda: Pictures(usual()), seconds, Reading(seconds=[1.0]))
     assert (savings.hit is not None) == bool(reads) == fits
     assert savings.cause == ("" if fits else "budget")
 
@@ -92,13 +92,13 @@ def with_a_count():
 
 @pytest.mark.parametrize("make", [with_a_note, with_a_count])
 def test_a_brief_trial_still_refuses_a_sample_that_depends_on_earlier_reads(all_slow, make):
-    savings = rehearsed(make)[0]
+    savings = run_trial(make)[0]
     assert savings.hit is None and savings.cause in ("history", "unsteady")
 
 
 def test_a_brief_trial_cuts_before_a_new_generator(all_slow):
     steps = [transforms.ToTensor(), lambda image: image + np.random.default_rng().random() // 2]
-    savings = rehearsed(lambda: Pictures(transforms.Compose(steps)))[0]
+    savings = run_trial(lambda: Pictures(transforms.Compose(steps)))[0]
     assert savings.hit is not None and list(savings.lessons.cuts.values()) == [1]
 
 
@@ -139,21 +139,21 @@ def hands_output_to_c(self, image, index):
     ],
 )
 def test_a_misfit_names_its_line(sample, cause, text):
-    savings = rehearsed(lambda: shaped(sample, usual()))[0]
+    savings = run_trial(lambda: shaped(sample, usual()))[0]
     assert (savings.hit, savings.cause, savings.place) == (None, cause, line_of(sample, text))
 
 
 def test_it_gives_up_after_two_samples(monkeypatch):
     monkeypatch.setattr(trial, "_READING_SECONDS", 60.0)
     monkeypatch.setattr(trial, "_SLOW_SECONDS", 60.0)
-    fitting = rehearsed(lambda: Pictures(usual()))[1]
-    # 15 plain reads; then two to study each of two samples, one that is cut short, and the line.
-    assert rehearsed(lambda: shaped(works_on_output, usual()))[1] == 21 < fitting
+    fitting = run_trial(lambda: Pictures(usual()))[1]
+    # 15 plain reads; then two to try each of two samples, one that is cut short, and the line.
+    assert run_trial(lambda: shaped(works_on_output, usual()))[1] == 21 < fitting
 
 
 def test_any_other_place_is_that_of_getitem_unless_it_is_a_librarys():
     place = line_of(Pictures.__getitem__, "def __getitem__")
-    assert rehearsed(with_a_count)[0].place == place
+    assert run_trial(with_a_count)[0].place == place
     assert place_of_reading(Subset(Pictures(usual()), [0])) == place
     assert place_of_reading(Subset(FakeData(), [0])) == ""
 

@@ -14,7 +14,7 @@ import loadtune
 from loadtune import Config
 from loadtune.cache.samples import trial
 from loadtune.cache.samples.codec import exact_digest, pack, unpack
-from loadtune.cache.transforms.chains import Chain
+from loadtune.cache.samples.transforms.chains import Chain
 from loadtune.state.draws import Draws
 from tests.pipelines import (
     CACHE,

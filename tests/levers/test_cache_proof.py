@@ -1,4 +1,4 @@
-"""The sample cache keeps only what it has proved."""
+"""The sample cache keeps only what it has verified."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from loadtune.cache.samples.proof import Route
+from loadtune.cache.samples.code_paths import CodePath
 from loadtune.state.draws import Draws
 from tests.pipelines import CACHE, Pictures, loader_for, store_of, usual
 from tests.samples import Numbers
@@ -111,14 +111,14 @@ def test_library_calls_that_workers_replace_are_no_new_branch():
     assert len(list(loader)) == 3 and store_of(loader).entries == 12
 
 
-def test_a_call_is_the_same_turn_whether_its_callee_is_in_c_or_not():
-    def turns(function):
-        route = Route()
-        with Draws([]).closely(route.on_call):
+def test_a_call_is_the_same_edge_whether_its_callee_is_in_c_or_not():
+    def edges(function):
+        path = CodePath()
+        with Draws([]).closely(path.on_call):
             calls_with_one(function)
-        return route.turns
+        return path.edges
 
-    assert turns(abs) == turns(np.isscalar)
+    assert edges(abs) == edges(np.isscalar)
 
 
 def calls_with_one(function):

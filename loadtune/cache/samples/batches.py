@@ -1,7 +1,7 @@
-"""The cache for a dataset that reads whole batches, with `__getitems__`.
+"""The sample cache for a dataset that reads whole batches, with `__getitems__`.
 
 There a sample may depend on its neighbours. So a batch with any miss is made by the user's own
-code, and a sample is kept only if reading it alone gives what that batch held.
+code, and a sample is stored only if reading it alone gives what that batch held.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,28 +11,35 @@ from typing import Any, NamedTuple
 from PIL import Image
 from torch.utils.data import Dataset
 
+from loadtune.cache.samples.code_paths import CodePath
 from loadtune.cache.samples.codec import Packed, exact_digest, pack
-from loadtune.cache.samples.entries import DRAWS_BY_COUNT, Entries
-from loadtune.cache.samples.proof import Route
-from loadtune.cache.samples.recording import DRAWS, Recording, contents, replay
+from loadtune.cache.samples.entries import SampleStore
+from loadtune.cache.samples.entry import contents, replay
+from loadtune.cache.samples.misfits import Misfit, MisfitCause, is_draw
+from loadtune.cache.samples.notices import MISFIT
+from loadtune.cache.samples.recording import Recording
+from loadtune.cache.samples.transforms.cuts import TransformCuts
 from loadtune.cache.store.memory import Store
-from loadtune.cache.transforms.cuts import TransformCuts
 from loadtune.pipeline.nested import flatten, is_array
 from loadtune.pipeline.source import Source
 
-NO_LIST = "__getitems__ does not return a list with one sample for each index"
-NEIGHBOURS = "a sample depends on the others in its batch"
+NO_LIST = Misfit(
+    "__getitems__ does not return a list with one sample for each index", MisfitCause.NO_LIST
+)
+NEIGHBOURS = Misfit("a sample depends on the others in its batch", MisfitCause.NEIGHBOURS)
+_DRAWS = Misfit("reading it draws random numbers", MisfitCause.BATCH_DRAWS)
 
 
 def is_batchwise(source: Source) -> bool:
+    """Whether torch would read this dataset with `__getitems__`."""
     return source.batched and not source.iterable and not source.reads_one_by_one
 
 
-class NoList(Exception):
+class NoListError(Exception):
     """`__getitems__` has given something that cannot be taken apart into samples."""
 
 
-class OneByOne(Dataset[Any]):
+class SingleSampleDataset(Dataset[Any]):
     """Reads each sample as a batch of one. The dataset's `__getitem__` might give another."""
 
     def __init__(self, dataset: Any) -> None:
@@ -41,43 +48,49 @@ class OneByOne(Dataset[Any]):
     def __getitem__(self, key: Any) -> Any:
         samples = self._dataset.__getitems__([key])
         if type(samples) is not list or len(samples) != 1:
-            raise NoList
+            raise NoListError
         return samples[0]
 
 
-def why_unlike(samples: Any, entries: Sequence[Packed | None]) -> str | None:
-    """Why a batch is not what its samples' entries hold. One with no entry may be anything."""
+def find_mismatch(samples: Any, entries: Sequence[Packed | None]) -> Misfit | None:
+    """Compares a batch with its samples' entries. A sample with no entry may be anything."""
     if type(samples) is not list or len(samples) != len(entries):
         return NO_LIST
-    pairs = zip(entries, samples, strict=True)
-    return None if all(_holds(entry, sample) for entry, sample in pairs if entry) else NEIGHBOURS
+    for entry, sample in zip(entries, samples, strict=True):
+        if entry is not None and not _holds(entry, sample):
+            return NEIGHBOURS
+    return None
 
 
 def _holds(entry: Packed, sample: Any) -> bool:
     try:
         # Comparing bytes is several times quicker, but equal values may pickle in other ways.
-        is_same = list(map(bytes, entry[1:])) == list(map(bytes, pack(sample)))
-        return is_same or exact_digest(contents(entry)[-1]) == exact_digest(sample)
+        if list(map(bytes, entry[1:])) == list(map(bytes, pack(sample))):
+            return True
+        *_, stored = contents(entry)
+        return exact_digest(stored) == exact_digest(sample)
     except Exception:
         return False
 
 
-def traits_of(samples: Sequence[Any], names: Sequence[Any]) -> set[Any]:
-    """What a dataset might react to in a batch: its size, a repeated index, and each type or
-    length in which its samples differ."""
+def traits_of(samples: Sequence[Any], names: Sequence[bytes]) -> set[object]:
+    """Describes what a dataset might react to in a batch.
+
+    That is its size, a repeated index, and each type or length in which its samples differ.
+    """
     first, *rest = (set(_measures(sample)) for sample in samples)
-    traits: set[Any] = {measure[:2] for other in rest for measure in first ^ other}
+    traits: set[object] = {measure[:2] for other in rest for measure in first ^ other}
     traits.add(("size", len(samples)))
     if len(set(names)) < len(names):
         traits.add("repeats")
     return traits
 
 
-def _measures(sample: Any) -> Iterator[tuple[str, Any, Any]]:
-    """For each part: its path, what is measured, and the answer."""
+def _measures(sample: Any) -> Iterator[tuple[str, str | int, object]]:
+    """Yields the type and the lengths of each part: its path, "type" or the axis, and the value."""
     for path, part in flatten(sample, None):
         lengths: Sequence[int] = ()
-        kind: Any = type(part)
+        kind: object = type(part)
         if isinstance(part, Image.Image):
             lengths = part.size
             kind = part.mode
@@ -91,95 +104,112 @@ def _measures(sample: Any) -> Iterator[tuple[str, Any, Any]]:
             yield path, axis, length
 
 
-class _Alone(NamedTuple):
-    """One sample as it was read alone. `entry` is None if it cannot be kept."""
+class _SingleRead(NamedTuple):
+    """One sample as it was read alone. `entry` is None if it cannot be cached."""
 
     entry: Packed | None
-    route: Route
-    has_drawn: bool = False
+    code_path: CodePath
 
 
 class CachedBatches:
-    """Stands in for the dataset. With `remakes` off, as in a trial, hits are trusted."""
+    """Wraps a dataset's `__getitems__`, and serves a batch from the cache if all of it is there.
 
-    def __init__(self, wiring: TransformCuts, store: Store | None, remakes: bool) -> None:
-        self._wiring = wiring
-        self._entries = Entries(store, wiring)
-        self._one_by_one = OneByOne(wiring.dataset)
-        self._remakes = remakes
-        # Those of the batches that this reader has compared with the dataset's own.
-        self._proved_traits: set[Any] = set()
+    If it `checks_hits`, it also compares such a batch with the dataset's own now and then.
+    """
+
+    def __init__(self, cuts: TransformCuts, store: Store | None, checks_hits: bool) -> None:
+        self._cuts = cuts
+        self._samples = SampleStore(store, cuts)
+        self._single = SingleSampleDataset(cuts.dataset)
+        self._checks_hits = checks_hits
+        # The traits of the batches that this reader has compared with the dataset's own.
+        self._verified_traits: set[object] = set()
         # Whether the last batch had no miss.
         self.is_warm = False
 
     def __getitems__(self, keys: Any) -> Any:
         self.is_warm = False
-        store = self._entries.open_store()
-        names = list(map(self._entries.name_of, keys)) if type(keys) is list else []
+        store = self._samples.open()
+        names = list(map(self._samples.name_of, keys)) if type(keys) is list else []
         if store is None or not names or not all(names):
-            return self._wiring.dataset.__getitems__(keys)
+            return self._cuts.dataset.__getitems__(keys)
         entries = list(map(store.get, names))
         if all(entries):
             self.is_warm = True
-            samples = self._trusted(entries, names)
-            return samples or self._compared(keys, names, entries, {})
-        missing = {name: key for name, key, e in zip(names, keys, entries, strict=True) if not e}
-        fresh = None if store.is_full else self._read_each(missing)
-        if fresh is None:
-            return self._wiring.dataset.__getitems__(keys)
-        entries = [entry or fresh[name].entry for name, entry in zip(names, entries, strict=True)]
-        return self._compared(keys, names, entries, fresh)
+            samples = self._replay(entries, names)
+            if samples is not None:
+                return samples
+            return self._read_and_compare(keys, names, entries, {})
+        if store.is_full:
+            return self._cuts.dataset.__getitems__(keys)
+        rows = zip(names, keys, entries, strict=True)
+        singles = self._read_singly({name: key for name, key, entry in rows if entry is None})
+        if singles is None:
+            return self._cuts.dataset.__getitems__(keys)
+        for index, name in enumerate(names):
+            if entries[index] is None:
+                entries[index] = singles[name].entry
+        return self._read_and_compare(keys, names, entries, singles)
 
-    def _trusted(self, entries: Sequence[Any], names: Sequence[bytes]) -> list[Any] | None:
-        """The kept samples, unless this batch has to be compared with the dataset's own."""
-        if self._remakes and self._entries.is_due():
+    def _replay(self, entries: Sequence[Any], names: Sequence[bytes]) -> list[Any] | None:
+        """The cached samples, or None if this batch has to be compared with the dataset's own."""
+        if self._checks_hits and self._samples.is_check_due():
             return None
         with suppress(Exception):
-            samples = [replay(self._wiring, entry)[0] for entry in entries]
-            if traits_of(samples, names) <= self._proved_traits:
+            samples = [replay(self._cuts, entry)[0] for entry in entries]
+            if traits_of(samples, names) <= self._verified_traits:
                 return samples
         return None
 
-    def _read_each(self, missing: dict[bytes, Any]) -> dict[bytes, _Alone] | None:
-        """None if any draws. This comes before the real read, whose memory it might write to."""
-        fresh = {}
-        with self._wiring.draws.taken_back():
-            for name, key in missing.items():
-                fresh[name] = self._read_alone(key)
-                if fresh[name].has_drawn:
-                    return None
-        return fresh
+    def _read_singly(self, keys: dict[bytes, Any]) -> dict[bytes, _SingleRead] | None:
+        """Reads each key alone, by its entry's name. None if any read may have drawn.
 
-    def _read_alone(self, key: Any) -> _Alone:
-        recording = Recording(self._wiring, keeps=True)
+        This comes before the real read, whose memory it might write to.
+        """
+        singles = {}
+        with self._cuts.draws.taken_back():
+            for name, key in keys.items():
+                single = self._read_single(key)
+                if single is None:
+                    return None
+                singles[name] = single
+        return singles
+
+    def _read_single(self, key: Any) -> _SingleRead | None:
+        recording = Recording(self._cuts, makes_entry=True)
         entry = None
         # The real read tells the user of any error.
         with suppress(Exception):
-            entry = recording.read(self._one_by_one, key)[1]
-        has_drawn = recording.why_not == DRAWS
-        if has_drawn and self._wiring.keeps_state:
-            self._entries.post(stop=DRAWS_BY_COUNT)
-        if self._wiring.found_generators():
-            return _Alone(None, recording.route, has_drawn=True)
-        return _Alone(entry, recording.route, has_drawn)
+            entry = recording.read(self._single, key)[1]
+        has_drawn = is_draw(recording.misfit)
+        if has_drawn:
+            self._samples.on_draw()
+        has_new_generators = self._cuts.find_new_generators()
+        if has_drawn or has_new_generators:
+            return None
+        return _SingleRead(entry, recording.code_path)
 
-    def _compared(
-        self, keys: Any, names: list[bytes], entries: Sequence[Any], fresh: dict[bytes, _Alone]
+    def _read_and_compare(
+        self,
+        keys: list[Any],
+        names: list[bytes],
+        entries: Sequence[Packed | None],
+        singles: dict[bytes, _SingleRead],
     ) -> Any:
-        """The dataset's own batch. `fresh` is kept, unless an entry differs from it."""
-        draws = self._wiring.draws
+        """Returns the dataset's own batch. It stores `singles`, unless an entry differs from it."""
+        draws = self._cuts.draws
         mark = draws.mark()
         with draws.closely():
-            samples = self._wiring.dataset.__getitems__(keys)
-        has_drawn = draws.mark() != mark
-        why = "reading it draws random numbers" if has_drawn else why_unlike(samples, entries)
-        if why is not None:
-            self._entries.post(stop=f"A batch was not the same as its samples read alone: {why}.")
+            samples = self._cuts.dataset.__getitems__(keys)
+        misfit = _DRAWS if draws.mark() != mark else find_mismatch(samples, entries)
+        if misfit is not None:
+            why = f"A batch was not the same as its samples read alone: {misfit.why}."
+            self._samples.stop(why, MISFIT)
             return samples
-        for name, alone in fresh.items():
-            if alone.entry is not None:
-                self._entries.keep_if_proved(name, alone.entry, alone.route)
+        for name, single in singles.items():
+            if single.entry is not None:
+                self._samples.put_if_verified(name, single.entry, single.code_path)
         if all(entries):
             with suppress(Exception):
-                self._proved_traits |= traits_of(samples, names)
+                self._verified_traits |= traits_of(samples, names)
         return samples

@@ -1,4 +1,4 @@
-"""A part of a sample as bytes. What comes back is a new copy, with the same types and strides."""
+"""Turns a part of a sample into bytes, and back into a copy with the same types and strides."""
 
 import hashlib
 import io
@@ -11,31 +11,39 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loadtune.cache.transforms.trace import is_token, seal_of
+from loadtune.cache.samples.transforms.placeholders import is_placeholder, slot_of
+from loadtune.cache.store.memory import Bytes
 from loadtune.pipeline.nested import PRIMITIVES, attributes, flatten, is_flat
 from loadtune.state.digest import digest_of
 
-Packed = list[Any]
+# A pickle, and then the large values that it refers to.
+Packed = list[Bytes]
 
+# By size in bytes: a type that NumPy has, to view any tensor as.
 _NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 # The rest have a palette, or lose bits on the way to bytes.
 _PLAIN_MODES = ("RGB", "RGBA", "L", "LA", "I", "F", "CMYK")
+# The path at which a MetaTensor holds the address of a transform.
 _ADDRESS = re.compile(r"_operations'.*\[(<TraceKeys.ID: 'id'>|'?id'?)\]$")
 # A tensor's meta may hold a tensor with a meta of its own. This ends one that holds itself.
 _DEEPEST_CARRIED = 2
 
 
 def _slot(number: int) -> Any:
-    """Only a name: `_Unpacker` answers it from its own list."""
+    """Marks a placeholder in a pickle. It is never called: the unpickler puts a value there."""
     raise AssertionError(number)
 
 
-class _Packer(pickle.Pickler):
+class _SamplePickler(pickle.Pickler):
     """Sets large values aside as parts of their own, so that they are copied only once on a hit."""
 
     def __init__(self, file: io.BytesIO) -> None:
-        parts, own = self.parts, self._own = list[Any](), list[Any]()
+        parts: Packed = []
+        own: list[pickle.PickleBuffer] = []
+        self.parts = parts
+        self._own = own
 
+        # A method here would make a cycle, which would keep the parts in memory.
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
             # Another library might make its object a view of the part.
             if not (own and buffer is own[-1]):
@@ -47,13 +55,18 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
-        if is_token(item):
-            return _slot, (seal_of(item).slot,)
+        if is_placeholder(item):
+            return _slot, (slot_of(item).number,)
         if kind is np.ndarray and not item.dtype.hasobject:
             layout = item.shape, item.strides, item.dtype, item.flags.writeable
-            return _array, (self._aside(_in_memory_order(item).tobytes()), *layout)
+            return _rebuild_array, (self._set_aside(_in_memory_order(item).tobytes()), *layout)
         if kind is Image.Image and item.mode in _PLAIN_MODES:
-            return _image, (self._aside(item.tobytes()), item.mode, item.size, item.info)
+            return _rebuild_image, (
+                self._set_aside(item.tobytes()),
+                item.mode,
+                item.size,
+                item.info,
+            )
         if issubclass(kind, torch.Tensor):
             return self._reduce_tensor(item)
         return NotImplemented
@@ -64,17 +77,17 @@ class _Packer(pickle.Pickler):
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             return NotImplemented
         if type(tensor) is not torch.Tensor or vars(tensor):
-            return _subclass, (tensor.as_subclass(torch.Tensor), type(tensor), vars(tensor))
-        values = self._aside(_in_memory_order(_as_array(tensor)).tobytes())
-        return _tensor, (values, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+            return _rebuild_subclass, (tensor.as_subclass(torch.Tensor), type(tensor), vars(tensor))
+        values = self._set_aside(_in_memory_order(_as_array(tensor)).tobytes())
+        return _rebuild_tensor, (values, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
-    def _aside(self, values: bytes) -> pickle.PickleBuffer:
+    def _set_aside(self, values: bytes) -> pickle.PickleBuffer:
         self._own.append(pickle.PickleBuffer(values))
         return self._own[-1]
 
 
-class _Unpacker(pickle.Unpickler):
-    """Puts values in place of the tokens that were packed."""
+class _SampleUnpickler(pickle.Unpickler):
+    """Puts values in place of the placeholders that were packed."""
 
     slots: Sequence[Any]
 
@@ -85,20 +98,21 @@ class _Unpacker(pickle.Unpickler):
 
 
 def pack(item: Any) -> Packed:
-    packer = _Packer(file := io.BytesIO())
-    packer.dump(item)
-    return [file.getvalue(), *packer.parts]
+    file = io.BytesIO()
+    pickler = _SamplePickler(file)
+    pickler.dump(item)
+    return [file.getvalue(), *pickler.parts]
 
 
-def unpack(parts: Iterator[Any], slots: Sequence[Any] = ()) -> Any:
-    """Takes from `parts` only those of one `pack`."""
-    unpacker = _Unpacker(io.BytesIO(next(parts)), buffers=parts)
-    unpacker.slots = slots
-    return unpacker.load()
+def unpack(parts: Iterator[Bytes], slots: Sequence[Any] = ()) -> Any:
+    """Rebuilds one item, and takes only its own from `parts`. `slots` fill its placeholders."""
+    unpickler = _SampleUnpickler(io.BytesIO(next(parts)), buffers=parts)
+    unpickler.slots = slots
+    return unpickler.load()
 
 
 def exact_digest(item: Any, *, has_addresses: bool = False) -> str:
-    """Of every type, stride and bit, and of what a tensor carries, such as MONAI's meta.
+    """Hashes every type, stride and bit, and what a tensor carries, such as MONAI's meta.
 
     MONAI notes the address of each transform that it applies. Those differ between processes, and
     count only with `has_addresses`.
@@ -127,51 +141,61 @@ def exact_digest(item: Any, *, has_addresses: bool = False) -> str:
     return digest.hexdigest()
 
 
-def _every_part(item: Any, root: str = "", depth: int = _DEEPEST_CARRIED) -> Iterator[Any]:
+def _every_part(
+    item: Any, root: str = "", depth: int = _DEEPEST_CARRIED
+) -> Iterator[tuple[str, Any]]:
     for path, part in flatten(item, None, root):
         yield path, part
         if depth and isinstance(part, torch.Tensor) and vars(part):
             yield from _every_part(vars(part), path, depth - 1)
 
 
-def _as_array(tensor: torch.Tensor) -> Any:
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
     """The same memory, in a type that NumPy has."""
     return tensor.view(_NUMBERS[tensor.element_size()]).numpy()
 
 
-def _in_memory_order(array: Any) -> Any:
+def _in_memory_order(array: np.ndarray) -> np.ndarray:
     if array.flags.c_contiguous:
         return array
     return array.transpose(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
 
 
-def _fill(array: Any, values: Any) -> None:
+def _fill(array: np.ndarray, values: Bytes) -> None:
     target = _in_memory_order(array)
     target[...] = np.frombuffer(values, array.dtype).reshape(target.shape)
 
 
-def _array(values: Any, shape: Any, strides: Any, dtype: Any, is_writeable: bool) -> Any:
+def _rebuild_array(
+    values: Bytes, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype, is_writeable: bool
+) -> np.ndarray:
     reaches = [max(0, length - 1) * step for length, step in zip(shape, strides, strict=True)]
     memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
-    array: Any = np.ndarray(shape, dtype, memory.data, -sum(r for r in reaches if r < 0), strides)
+    # With a negative stride, the first element is not at the start of the memory.
+    offset = -sum(reach for reach in reaches if reach < 0)
+    array: np.ndarray = np.ndarray(shape, dtype, memory.data, offset, strides)
     _fill(array, values)
     array.flags.writeable = is_writeable
     return array
 
 
-def _tensor(values: Any, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+def _rebuild_tensor(
+    values: Bytes, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     _fill(_as_array(tensor), values)
     return tensor
 
 
-def _subclass(tensor: torch.Tensor, kind: Any, own: dict[str, Any]) -> torch.Tensor:
+def _rebuild_subclass(
+    tensor: torch.Tensor, kind: type[torch.Tensor], own: dict[str, Any]
+) -> torch.Tensor:
     tensor = tensor.as_subclass(kind)
     vars(tensor).update(own)
     return tensor
 
 
-def _image(values: Any, mode: str, size: tuple[int, int], info: Any) -> Image.Image:
+def _rebuild_image(values: Bytes, mode: str, size: tuple[int, int], info: Any) -> Image.Image:
     image = Image.new(mode, size, None)
     image.frombytes(values)
     image.info = info

@@ -1,19 +1,21 @@
-"""The dataset and the fetcher that read through the cache, and leave images unfinished."""
+"""The dataset wrapper and the fetchers that read through the sample cache and lookup tables."""
 
 import os
 import threading
 from dataclasses import replace
 from typing import Any
 
-from loadtune.cache.samples.batches import CachedBatches, is_batchwise
-from loadtune.cache.samples.codec import Packed, exact_digest
-from loadtune.cache.samples.entries import DRAWS_BY_COUNT, Entries
-from loadtune.cache.samples.recording import DRAWS, Recording, contents, replay
+from loadtune.cache.samples.batches import CachedBatches
+from loadtune.cache.samples.codec import Packed
+from loadtune.cache.samples.entries import SampleStore
+from loadtune.cache.samples.entry import contradicts, replay
+from loadtune.cache.samples.misfits import Misfit, is_draw
+from loadtune.cache.samples.recording import Recording
+from loadtune.cache.samples.transforms.cuts import TransformCuts
+from loadtune.cache.samples.transforms.placeholders import OutputUsedError
+from loadtune.cache.samples.transforms.views import AttributePath, view_of
 from loadtune.cache.store.memory import Store
 from loadtune.cache.transforms import lookup_table
-from loadtune.cache.transforms.cuts import TransformCuts
-from loadtune.cache.transforms.trace import OutputUsed
-from loadtune.cache.transforms.views import Path, view_of
 from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import ReadError, Source
@@ -21,14 +23,17 @@ from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
 from loadtune.system.rng import may_borrow_rngs
 
-# Each attempt that fails makes one more transform opaque.
+# Each attempt that fails takes one more transform's cut or table away.
 _MOST_ATTEMPTS = 8
-# Rule of thumb: this many batches may fail by chance, before a transform stays opaque.
-_FORGIVEN = 3
+# Rule of thumb: this many batches may lose a cut or a table by chance, before the loss stays.
+_MOST_RESTORES = 3
 
 
 class CacheSetup:
-    """How a loader's readers make samples. With `remakes` off, as in a trial, hits are trusted."""
+    """What a loader's readers need to use the sample cache, lookup tables (`finishes`), or both.
+
+    With `remakes` on, some hits are compared with a real read. It is off in timed trials.
+    """
 
     def __init__(
         self, lessons: Lessons, store: Store | None, finishes: bool, remakes: bool = True
@@ -36,111 +41,132 @@ class CacheSetup:
         self.lessons = lessons
         self.store = store
         self.finishes = finishes
-        self.remakes = remakes
-        self._wiring: TransformCuts | None = None
-        self._process = os.getpid()
+        self.checks_hits = remakes
+        self._cuts: TransformCuts | None = None
+        self._pid = os.getpid()
 
-    def wiring(self, dataset: Any) -> TransformCuts:
-        """It outlives an epoch's reader, since tables take milliseconds to make."""
+    def cuts_for(self, dataset: Any) -> TransformCuts:
+        """This process's cuts. They outlive an epoch, since tables take milliseconds to make."""
         # In a forked worker, `worker_init_fn` may have given the dataset other generators.
-        is_inherited = self._process != os.getpid()
-        if self._wiring is None or self._wiring.dataset is not dataset or is_inherited:
-            self._process = os.getpid()
-            self._wiring = TransformCuts(dataset, self.lessons, self.finishes)
-        return self._wiring
-
-    def for_threads(self, source: Source) -> Source:
-        if is_batchwise(source):
-            return source
-        return replace(source, dataset=CachedDataset(source.dataset, self, is_alone=False))
+        is_inherited = self._pid != os.getpid()
+        if self._cuts is None or self._cuts.dataset is not dataset or is_inherited:
+            self._pid = os.getpid()
+            self._cuts = TransformCuts(dataset, self.lessons, self.finishes)
+        return self._cuts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheSetup, (self.lessons, self.store, self.finishes, self.remakes)
+        return CacheSetup, (self.lessons, self.store, self.finishes, self.checks_hits)
 
 
 class CachedDataset:
-    """Unless it `is_alone` with the random generators, it keeps only whole samples."""
+    """Wraps a map-style dataset, and serves its samples from the cache.
 
-    def __init__(self, dataset: Any, setup: CacheSetup, is_alone: bool) -> None:
-        self.wiring = setup.wiring(dataset)
-        self._entries = Entries(setup.store, self.wiring)
-        self._is_alone = is_alone
-        self.remakes = setup.remakes
-        # Not through `self`: a cycle would keep the cache's memory after its loader has gone.
-        self._now = now = threading.local()
+    Unless it `owns_rngs`, a draw may be another thread's, so only whole samples are cached.
+    """
 
-        def on_call(path: Path, transform: Any, args: Any, kwargs: Any) -> Any:
-            return now.recording.call(path, transform, args, kwargs)
+    def __init__(self, dataset: Any, setup: CacheSetup, *, owns_rngs: bool) -> None:
+        self.cuts = setup.cuts_for(dataset)
+        self._samples = SampleStore(setup.store, self.cuts)
+        self._owns_rngs = owns_rngs
+        self._checks_hits = setup.checks_hits
+        # The view must not refer to `self`: a cycle would keep the cache after its loader has gone.
+        current = threading.local()
+        self._current = current
 
-        self._view = view_of(dataset, on_call) if is_alone else dataset
-        # For each sample since this was last cleared, how many of its images are unfinished.
-        self.unfinished: set[int] = set()
-        self.why_not: str | None = None
+        def call_transform(
+            path: AttributePath, transform: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        ) -> Any:
+            return current.recording.call_transform(path, transform, args, kwargs)
+
+        self._view = view_of(dataset, call_transform) if owns_rngs else dataset
+        # Since `begin_batch`: the misses, and each count of Uint8Images that a sample has had.
         self.misses = 0
+        self.uint8_counts: set[int] = set()
+
+    def begin_batch(self, *, checks_hits: bool) -> None:
+        self._checks_hits = checks_hits
+        self.cuts.begin_batch()
+        self.misses = 0
+        self.uint8_counts.clear()
 
     def __getitem__(self, key: Any) -> Any:
-        store = self._entries.open_store()
-        name = store and self._entries.name_of(key)
-        entry = store.get(name) if store and name else None
-        self.misses += entry is None
+        store = self._samples.open()
+        name = b"" if store is None else self._samples.name_of(key)
         if store is None or not name:
-            return self._read(key, keeps=False)[0]
-        if entry is not None and not (self.remakes and self._entries.is_due()):
-            sample, unfinished = replay(self.wiring, entry)
-            self.unfinished.add(unfinished)
-            return sample
-        if entry is None and store.is_full:
-            return self._read(key, keeps=False)[0]
-        sample, fresh = self._read(key, keeps=True)
-        if entry is None and fresh is not None:
-            self._entries.keep_if_proved(name, fresh, self._now.recording.route)
-        elif entry is not None and self._differs(entry, fresh):
-            why = f": {self.why_not}" if fresh is None else ""
-            stop = f"Sample {key!r:.60} was not the same when it was made again{why}."
-            self._entries.post(stop=stop)
-        elif self.why_not == DRAWS and self.wiring.keeps_state and self._is_alone:
-            # That may be by a count of reads, which hits would not keep.
-            self._entries.post(stop=DRAWS_BY_COUNT)
+            self.misses += 1
+            return self._read_uncached(key)
+        entry = store.get(name)
+        if entry is None:
+            self.misses += 1
+            return self._read_uncached(key) if store.is_full else self._read_and_store(key, name)
+        if self._checks_hits and self._samples.is_check_due():
+            return self._read_and_check(key, entry)
+        sample, uint8_images = replay(self.cuts, entry)
+        self.uint8_counts.add(uint8_images)
         return sample
 
-    def _differs(self, entry: Packed, fresh: Packed | None) -> bool:
-        if fresh is None:
-            # Beside threads, the draw may have been another's.
-            return self._is_alone and self.why_not == DRAWS
-        if list(map(bytes, entry)) == list(map(bytes, fresh)):
-            return False
-        old = contents(entry)
-        new = contents(fresh)
-        # A reader that has given up a table keeps other things, and no less rightly.
-        same_work = [op[:1] for op in old[0]] == [op[:1] for op in new[0]]
-        return same_work and exact_digest(old[1:]) != exact_digest(new[1:])
+    def _read_uncached(self, key: Any) -> Any:
+        if self.cuts.table_starts:
+            return self._read(key, Recording(self.cuts, makes_entry=False))[0]
+        self.uint8_counts.add(0)
+        return self.cuts.dataset[key]
 
-    def _read(self, key: Any, keeps: bool) -> tuple[Any, Packed | None]:
-        if not (keeps or self.wiring.tails):
-            self.unfinished.add(0)
-            return self.wiring.dataset[key], None
-        recording = self._now.recording = Recording(self.wiring, keeps)
+    def _read_and_store(self, key: Any, name: bytes) -> Any:
+        sample, entry, recording = self._record(key)
+        if entry is not None:
+            self._samples.put_if_verified(name, entry, recording.code_path)
+        elif self._has_drawn(recording.misfit):
+            self._samples.on_draw()
+        return sample
+
+    def _read_and_check(self, key: Any, stored: Packed) -> Any:
+        """Reads a sample that is cached, and stops the cache if its entry is no longer right."""
+        sample, entry, recording = self._record(key)
+        changed = f"Sample {key!r:.60} was not the same when it was made again"
+        if entry is not None and contradicts(stored, entry):
+            self._samples.stop(f"{changed}.")
+        elif recording.misfit is not None and self._has_drawn(recording.misfit):
+            self._samples.stop(f"{changed}: {recording.misfit.why}.")
+        return sample
+
+    def _has_drawn(self, misfit: Misfit | None) -> bool:
+        return self._owns_rngs and is_draw(misfit)
+
+    def _record(self, key: Any) -> tuple[Any, Packed | None, Recording]:
+        recording = Recording(self.cuts, makes_entry=True)
+        sample, entry = self._read(key, recording)
+        if self.cuts.find_new_generators():
+            entry = None
+        return sample, entry, recording
+
+    def _read(self, key: Any, recording: Recording) -> tuple[Any, Packed | None]:
+        self._current.recording = recording
         sample, entry = recording.read(self._view, key)
-        self.why_not = recording.why_not
-        self.unfinished.add(recording.unfinished)
-        if recording.drew:
-            # Entries are named by the notice's version, so all that were cut too late are lost.
-            self._entries.post(cuts=recording.drew)
-        return sample, None if keeps and self.wiring.found_generators() else entry
+        self.uint8_counts.add(recording.uint8_images)
+        if recording.earlier_cuts:
+            self._samples.move_cuts(recording.earlier_cuts)
+        return sample, entry
 
 
 class CachedFetcher(Fetcher):
-    """Whatever goes wrong, the batch is made again from its seed, at last by the user's code."""
+    """Makes batches through a `CachedDataset`.
+
+    Whatever goes wrong, the batch is made again from its seed, at last by the user's own code.
+    """
 
     def __init__(self, setup: CacheSetup, source: Source, alone: bool) -> None:
         super().__init__(source, alone)
         self._setup = setup
         self._alone = alone
-        self._rewired: Source | None = None
-        self._forgiven = 0
+        # It is made in the process that reads, with the first batch.
+        self._cached_source: Source | None = None
+        self._restores = 0
+        # Whether the last batch had no miss.
+        self._is_warm = False
 
     def source_for_threads(self) -> Source:
-        return self._setup.for_threads(self.source)
+        dataset = CachedDataset(self.source.dataset, self._setup, owns_rngs=False)
+        return replace(self.source, dataset=dataset)
 
     def fetch(self, request: Request) -> FetchedBatch:
         self._is_warm = False
@@ -148,37 +174,36 @@ class CachedFetcher(Fetcher):
         return replace(fetched, is_warm=self._is_warm)
 
     def _batch(self, request: Request) -> Any:
-        if self._rewired is None:
-            is_alone = self._alone or may_borrow_rngs()
-            dataset = CachedDataset(self.source.dataset, self._setup, is_alone)
-            self._rewired = replace(self.source, dataset=dataset)
-        wiring = self._rewired.dataset.wiring
-        opaque = set(wiring.opaque)
-        tails = dict(wiring.tails)
+        if self._cached_source is None:
+            owns_rngs = self._alone or may_borrow_rngs()
+            dataset = CachedDataset(self.source.dataset, self._setup, owns_rngs=owns_rngs)
+            self._cached_source = replace(self.source, dataset=dataset)
+        cuts: TransformCuts = self._cached_source.dataset.cuts
+        uncuttable = set(cuts.uncuttable)
+        table_starts = dict(cuts.table_starts)
         try:
-            return self._attempts(self._rewired, request)
+            return self._attempt_batch(self._cached_source, request)
         finally:
+            has_lost = uncuttable != cuts.uncuttable or table_starts != cuts.table_starts
             # One odd sample, or one failed read, says little of the rest.
-            if (opaque, tails) != (wiring.opaque, wiring.tails) and self._forgiven < _FORGIVEN:
-                wiring.opaque = opaque
-                wiring.tails = tails
-                self._forgiven = self._forgiven + 1
+            if has_lost and self._restores < _MOST_RESTORES:
+                cuts.uncuttable = uncuttable
+                cuts.table_starts = table_starts
+                self._restores += 1
 
-    def _attempts(self, source: Source, request: Request) -> Any:
+    def _attempt_batch(self, source: Source, request: Request) -> Any:
+        dataset: CachedDataset = source.dataset
         for attempt in range(_MOST_ATTEMPTS):
             request.seed_rngs()
-            source.dataset.remakes = self._setup.remakes and not attempt
-            source.dataset.wiring.batch_begins()
-            source.dataset.unfinished.clear()
-            source.dataset.misses = 0
+            dataset.begin_batch(checks_hits=self._setup.checks_hits and attempt == 0)
             try:
                 samples = source.read(request.keys)
-                self._is_warm = not source.dataset.misses
-                is_mixed = len(source.dataset.unfinished) > 1
-                return source.collate(
-                    lookup_table.finished(samples) if is_mixed else samples, request.keys
-                )
-            except OutputUsed:
+                self._is_warm = dataset.misses == 0
+                # Bytes and floats cannot be collated together.
+                if len(dataset.uint8_counts) > 1:
+                    samples = lookup_table.apply_tables(samples)
+                return source.collate(samples, request.keys)
+            except OutputUsedError:
                 continue
             except ReadError:
                 break
@@ -186,7 +211,7 @@ class CachedFetcher(Fetcher):
 
 
 class BatchwiseFetcher(Fetcher):
-    """Reads through the cache from a dataset that has `__getitems__`."""
+    """Makes batches through `CachedBatches`, for a dataset that has `__getitems__`."""
 
     def __init__(self, setup: CacheSetup, source: Source, alone: bool) -> None:
         super().__init__(source, alone)
@@ -203,8 +228,8 @@ class BatchwiseFetcher(Fetcher):
         if not (self._alone or may_borrow_rngs()):
             return super()._batch(request)
         if self._batches is None:
-            wiring = self._setup.wiring(self.source.dataset)
-            self._batches = CachedBatches(wiring, self._setup.store, self._setup.remakes)
+            cuts = self._setup.cuts_for(self.source.dataset)
+            self._batches = CachedBatches(cuts, self._setup.store, self._setup.checks_hits)
         request.seed_rngs()
         samples = replace(self.source, dataset=self._batches).read(request.keys)
         return self.source.collate(samples, request.keys)

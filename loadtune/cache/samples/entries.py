@@ -1,71 +1,88 @@
-"""One reader's use of the store: the names of its entries, which it keeps, and which it checks."""
+"""One reader's access to the sample cache: naming entries, storing them, and checking hits."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
+from loadtune.cache.samples.code_paths import CodePath
 from loadtune.cache.samples.codec import Packed, exact_digest
-from loadtune.cache.samples.notices import NoticeBoard
-from loadtune.cache.samples.proof import Route, is_blank
-from loadtune.cache.samples.recording import contents
+from loadtune.cache.samples.entry import contents
+from loadtune.cache.samples.notices import MISFIT, NoticeBoard, earliest_cuts
+from loadtune.cache.samples.transforms.cuts import TransformCuts
 from loadtune.cache.store.memory import Store
-from loadtune.cache.transforms.cuts import TransformCuts
 
-# Hits 1, 2, 4 and so on are made again, and then one in this many: a fifth of a percent.
+# Hits 1, 2, 4 and so on are read again, and then one in this many: a fifth of a percent.
 REMAKE_EVERY = 512
-DRAWS_BY_COUNT = "The dataset draws random numbers only now and then."
+# Rule of thumb: a larger part with nothing but zeros stands in for an image that was not read.
+_LEAST_BLANK_BYTES = 64
 
 
-class Entries:
-    """It follows the notices of the other readers. With no `store`, nothing is ever kept."""
+class SampleStore:
+    """Wraps the shared `store` for one reader, and keeps its `cuts` in step with the others'.
 
-    def __init__(self, store: Store | None, wiring: TransformCuts) -> None:
+    With no `store`, nothing is ever cached.
+    """
+
+    def __init__(self, store: Store | None, cuts: TransformCuts) -> None:
         self._store = store
-        self._wiring = wiring
-        self._board = None if store is None else NoticeBoard(store)
+        self._cuts = cuts
+        self._status = None if store is None else NoticeBoard(store)
         self._version = 0
         self._is_stopped = False
-        self._has_remade = False
+        self._has_checked_hit = False
 
-    def open_store(self) -> Store | None:
-        """None once any reader has stopped the cache."""
-        if self._board is not None and self._board.version != self._version:
-            self._version, notice = self._board.read()
-            self._is_stopped = notice.stop is not None
-            for signature, cut in notice.cuts.items():
-                self._wiring.cuts[signature] = min(cut, self._wiring.cuts.get(signature, cut))
+    def open(self) -> Store | None:
+        """Catches up with the other readers. Returns the store, or None once it is stopped."""
+        if self._status is not None and self._status.version != self._version:
+            self._version, status = self._status.read()
+            self._is_stopped = status.stop is not None
+            self._cuts.positions = earliest_cuts(self._cuts.positions, status.cuts)
         return None if self._is_stopped else self._store
 
     def name_of(self, key: Any) -> bytes:
-        """Empty for a key that is not plainly the same each time."""
+        """The name of a sample's entry. Empty for a key that is not plainly the same each time."""
         if not _is_plain(key):
             return b""
         return f"{self._version} {key!r}".encode(errors="backslashreplace")
 
-    def keep_if_proved(self, name: bytes, entry: Packed, route: Route) -> None:
-        """An entry that was made by an untried route waits for a second read to give the same."""
-        if self._store is None or is_blank(entry):
+    def put_if_verified(self, name: bytes, entry: Packed, code_path: CodePath) -> None:
+        """Stores an entry. One from an untried code path waits for a second read to match it."""
+        if self._store is None or _is_blank(entry):
             return
-        if not route.is_among(self._wiring.proved_turns):
+        if not code_path.is_within(self._cuts.verified_edges):
             digest = exact_digest(contents(entry)).encode()
             if not self._store.has_seen(name + digest):
                 return
         self._store.put(name, entry)
 
-    def is_due(self) -> bool:
-        """Counts a hit, and says whether to check it. A new reader checks its first, since the
-        dataset that it has may be new too."""
-        if self._board is None:
+    def is_check_due(self) -> bool:
+        """Counts a hit, and says whether to compare it with a real read."""
+        if self._status is None:
             return False
-        hits = self._board.count_hit()
-        is_first = not self._has_remade
-        self._has_remade = True
-        return is_first or not hits % REMAKE_EVERY or not hits & (hits - 1)
+        hits = self._status.count_hit()
+        # A new reader checks its first hit, since the dataset that it has may be new too.
+        is_first = not self._has_checked_hit
+        self._has_checked_hit = True
+        return is_first or hits % REMAKE_EVERY == 0 or hits.bit_count() == 1
 
-    def post(self, stop: str | None = None, cuts: dict[str, int] | None = None) -> None:
-        if self._board is not None:
-            self._board.post(stop, cuts)
+    def move_cuts(self, cuts: dict[str, int]) -> None:
+        """Tells all readers. Names hold the status's version, so every older entry is lost."""
+        if self._status is not None:
+            self._status.post(cuts=cuts)
+
+    def stop(self, why: str, cause: str | None = None) -> None:
+        """Turns the cache off for all readers."""
+        if self._status is not None:
+            self._status.post(stop=why, cause=cause)
+
+    def on_draw(self) -> None:
+        """Stops the cache after a draw outside the transforms, if the dataset keeps state.
+
+        It may then draw by a count of its reads, which hits would not advance.
+        """
+        if self._cuts.keeps_state:
+            self.stop("The dataset draws random numbers only now and then.", MISFIT)
 
 
 def _is_plain(key: Any) -> bool:
@@ -74,3 +91,8 @@ def _is_plain(key: Any) -> bool:
     if type(key) is torch.Tensor:
         return key.ndim == 0 and not key.is_floating_point()
     return type(key) in (int, str, bytes) or isinstance(key, np.integer | np.str_)
+
+
+def _is_blank(entry: Packed) -> bool:
+    largest = max(entry, key=len)
+    return len(largest) >= _LEAST_BLANK_BYTES and not np.frombuffer(largest, np.uint8).any()

@@ -1,245 +1,177 @@
-"""Reads one sample through a view, and notes what can be kept and what must be done again.
+"""Reads one sample with the dataset's own code, and records the entry that a hit will need."""
 
-An entry is a row of packed values: the list of operations, the input of each, and the sample with
-a slot wherever it holds an operation's output.
-"""
-
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
-from loadtune.cache.samples.codec import Packed, pack, unpack
-from loadtune.cache.samples.proof import UNFOLLOWED, Route
+from loadtune.cache.samples.code_paths import UNFOLLOWED, CodePath
+from loadtune.cache.samples.codec import Packed
+from loadtune.cache.samples.entry import (
+    ADD_TABLE,
+    CALL,
+    RUN_STEPS,
+    EntryBuilder,
+    Operation,
+    is_singleton,
+)
+from loadtune.cache.samples.misfits import Misfit, MisfitCause
+from loadtune.cache.samples.tracing import OutputTracer
+from loadtune.cache.samples.transforms.chains import Chain
+from loadtune.cache.samples.transforms.cuts import TransformCuts
+from loadtune.cache.samples.transforms.views import AttributePath
 from loadtune.cache.transforms import lookup_table
-from loadtune.cache.transforms.chains import Chain
-from loadtune.cache.transforms.cuts import TransformCuts
 from loadtune.cache.transforms.lookup_table import Uint8Image
-from loadtune.cache.transforms.trace import OutputUsed, TracedOutput, TraceSlot, is_token, seal_of
-from loadtune.cache.transforms.views import Path, follow
-from loadtune.pipeline.nested import map_parts
-from loadtune.records.errors import describe_error
 
-DRAWS = "the dataset draws random numbers outside its transforms, or works on their output"
-FAILED = "the dataset catches an error, and gives something else in place of the sample"
-UNCOPIED = "a sample cannot be copied"
-
-
-class Operation(NamedTuple):
-    """What a hit does again, with the transform at `path`. `replay` knows each `name`."""
-
-    name: str
-    path: Path
-    detail: Any = None
+_DRAWS = Misfit(
+    "the dataset draws random numbers outside its transforms, or works on their output",
+    MisfitCause.DRAWS,
+)
+_CATCHES_ERROR = Misfit(
+    "the dataset catches an error, and gives something else in place of the sample",
+    MisfitCause.FALLBACK,
+)
+_LATE_CUT = Misfit("a step drew where none had before")
 
 
 class Recording:
-    """With `keeps`, it makes an entry; `why_not` says what spoilt that."""
+    """One read of one sample, through a view whose transforms are run by `call_transform`.
 
-    def __init__(self, wiring: TransformCuts, keeps: bool) -> None:
-        self._wiring = wiring
-        self._keeps = keeps
-        self.why_not: str | None = None
-        # The chains that drew before their cut, with the step that did.
-        self.drew: dict[str, int] = {}
-        self.unfinished = 0
-        self.route = Route()
-        self._mark = wiring.draws.mark() if keeps else None
-        self._operations: list[Operation] = []
-        self._inputs: Packed = []
-        self._seals: list[TraceSlot] = []
-        self._tokens: list[weakref.ref[TracedOutput]] = []
-        self._is_open = True
-        self._is_touched = False
+    Unless it `makes_entry`, it only replaces the transforms' last steps with lookup tables.
+    """
+
+    def __init__(self, cuts: TransformCuts, *, makes_entry: bool) -> None:
+        self._cuts = cuts
+        self._makes_entry = makes_entry
+        self._builder = EntryBuilder(makes_entry)
+        self._tracer = OutputTracer(cuts, self._builder)
+        # The generators, as the last draw that is accounted for has left them.
+        self._rng_mark = cuts.draws.mark() if makes_entry else None
+        self.code_path = CodePath()
+        # For each transform that drew before its cut, the step that did.
+        self.earlier_cuts: dict[str, int] = {}
+        self.uint8_images = 0
+
+    @property
+    def misfit(self) -> Misfit | None:
+        """Why the sample cannot be cached."""
+        return self._builder.misfit
 
     def read(self, view: Any, key: Any) -> tuple[Any, Packed | None]:
-        """Raises Touched if the sample has to be read again, now that more is known."""
+        """Returns the sample, and its entry if it can be cached.
+
+        Raises OutputUsedError if the sample has to be read again, with one cut or table less.
+        """
         try:
-            watched = self._wiring.draws.closely(self.route.on_call, UNFOLLOWED)
-            with watched if self._keeps else nullcontext():
+            watching = self._cuts.draws.closely(self.code_path.on_call, UNFOLLOWED)
+            with watching if self._makes_entry else nullcontext():
                 sample = view[key]
-            self._check_for_draws()
-            skeleton = self._packed(sample)
-            sample = self._filled(sample)
-            # One that is lost, or is still held, has gone where it could not be followed.
-            for seal, token in zip(self._seals, self._tokens, strict=True):
-                if not seal.is_used or token() is not None:
-                    self.touch(seal)
-            if self._is_touched:
-                raise OutputUsed
+            self._check_dataset_draws()
+            packed = self._builder.pack(sample)
+            sample = self._tracer.resolve(sample)[0]
+            self._tracer.check_all_found()
         except Exception:
-            # Code in C refuses a token without asking it anything.
-            for seal in self._seals[-1:]:
-                self.touch(seal)
+            self._tracer.blame_last()
             raise
         finally:
-            self._is_open = False
-            for seal in self._seals:
-                seal.value = lookup_table.finished(seal.value) if self._is_touched else seal.value
-            self._seals = []
-        if self.route.has_failure:
-            self.why_not = self.why_not or FAILED
-        if not self._keeps or self.why_not:
-            return sample, None
-        return sample, [*pack(list(map(tuple, self._operations))), *self._inputs, *skeleton]
+            self._tracer.close()
+        if self.code_path.has_caught_error and self.misfit is None:
+            self._builder.misfit = _CATCHES_ERROR
+        return sample, self._builder.build(packed)
 
-    def call(self, path: Path, transform: Any, args: Any, kwargs: Any) -> Any:
-        wiring = self._wiring
+    def call_transform(
+        self, path: AttributePath, transform: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Runs a transform for the view. An output that a hit makes anew is a placeholder."""
         takes_one = len(args) == 1 and not kwargs
-        chain = wiring.chain(path, transform, takes_one)
-        sealed = (args, kwargs)
-        if chain.signature in wiring.opaque or not self._is_open:
+        chain = self._cuts.chain(path, transform, takes_one=takes_one)
+        if chain.signature in self._cuts.uncuttable or not self._tracer.is_open:
             return transform(*args, **kwargs)
-        met: list[TraceSlot] = []
-        args, kwargs = self._filled(sealed, met)
-        for seal in (seal for seal in met if type(seal.value) is Uint8Image):
-            self.touch(seal)
-        self._check_for_draws()
-        count = len(chain.steps)
-        tail = wiring.tails.get(chain.signature)
-        cut = 0 if met or not self._keeps else wiring.cuts.get(chain.signature, count)
-        if not takes_one:
-            inputs = self._packed(sealed) if cut < count else []
-            if cut == count:
-                return self._watched(transform(*args, **kwargs), chain, 0)
-            value = self._unfollowed(transform, *args, **kwargs)
-            return self._sealed(value, chain, Operation("call", path), inputs)
-        value = args[0]
-        start = min(cut, count if tail is None else tail)
-        for place in range(start):
-            value = self._watched(chain.steps[place](value), chain, place)
-        if start == count:
-            return value
-        return self._redone(path, chain, value, start, sealed[0][0] if met else value)
+        (real_args, real_kwargs), traced = self._tracer.resolve((args, kwargs))
+        for slot in traced:
+            # No transform can be given an image that still waits for its table.
+            if type(slot.value) is Uint8Image:
+                self._tracer.on_use(slot)
+        self._check_dataset_draws()
+        # With an input that a hit makes anew, no step can be cached.
+        cut = 0 if traced else self._cut_in(chain)
+        if takes_one and traced:
+            return self._run_uncached(path, chain, real_args[0], 0, stored=args[0])
+        if takes_one:
+            return self._run_chain(path, chain, real_args[0], cut)
+        if cut > 0:
+            output = transform(*real_args, **real_kwargs)
+            self._check_step_draws(chain, 0)
+            return output
+        inputs = self._builder.pack((args, kwargs))
+        output = self._unfollowed(transform, *real_args, **real_kwargs)
+        return self._trace(output, chain, Operation(CALL, path), inputs)
 
-    def _redone(self, path: Path, chain: Chain, value: Any, start: int, kept: Any) -> Any:
-        wiring = self._wiring
-        is_tail = start == self._wiring.tails.get(chain.signature)
-        form = lookup_table.form_of(value) if is_tail and kept is value and self._keeps else None
-        if form is not None and wiring.table(chain, form) is not None:
-            operation = Operation("pixels", path, form)
-            kept = lookup_table.pixels_of(value, form)
-        else:
-            operation = Operation("steps", path, (start, chain.signature in wiring.tails))
-        inputs = self._packed(kept)
-        value = self._unfollowed(wiring.run, chain, value, start, True)
-        return self._sealed(value, chain, operation, inputs)
+    def _cut_in(self, chain: Chain) -> int:
+        if not self._makes_entry:
+            return 0
+        return self._cuts.positions.get(chain.signature, len(chain.steps))
+
+    def _run_chain(self, path: AttributePath, chain: Chain, value: Any, cut: int) -> Any:
+        """Runs the steps whose output is cached, and then any others."""
+        start = min(cut, self._cuts.table_starts.get(chain.signature, len(chain.steps)))
+        for index in range(start):
+            value = chain.steps[index](value)
+            self._check_step_draws(chain, index)
+        if start == len(chain.steps):
+            return value
+        return self._run_uncached(path, chain, value, start, stored=value)
+
+    def _run_uncached(
+        self, path: AttributePath, chain: Chain, value: Any, start: int, stored: Any
+    ) -> Any:
+        """Runs the steps from `start`, which a hit runs too.
+
+        `stored` is their input for the entry: `value`, or the same with its placeholders.
+        """
+        cuts = self._cuts
+        operation = Operation(RUN_STEPS, path, (start, chain.signature in cuts.table_starts))
+        is_table_next = start == cuts.table_starts.get(chain.signature)
+        if is_table_next and stored is value and self._makes_entry:
+            image_format = lookup_table.format_of(value)
+            if image_format is not None and cuts.table(chain, image_format) is not None:
+                operation = Operation(ADD_TABLE, path, image_format)
+                stored = lookup_table.pixels_of(value, image_format)
+        inputs = self._builder.pack(stored)
+        output = self._unfollowed(cuts.run, chain, value, start, uses_table=True)
+        return self._trace(output, chain, operation, inputs)
 
     def _unfollowed(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A hit does this work again, so its route says nothing of what is kept."""
-        self.route.is_followed = False
+        """Keeps `work` out of the code path. A hit does it again, so any branch in it is fine."""
+        self.code_path.is_following = False
         try:
             return work(*args, **kwargs)
         finally:
-            self.route.is_followed = True
+            self.code_path.is_following = True
 
-    def pick(self, seal: TraceSlot, key: Any) -> Any:
-        if (
-            not self._is_open
-            or type(seal.value) not in (dict, tuple)
-            or type(key) not in (int, str)
-        ):
-            return seal.opened()[key]
-        seal.is_used, operation = True, Operation("pick", (), (seal.slot, key, len(seal.value)))
-        token = self._token(seal.value[key], seal.signature, operation, self._packed(None))
-        # A member may be dropped, as in `image, _ = transform(image, mask)`.
-        self._seals[-1].is_used = True
-        if seal.value[key] is None:
-            self.touch(seal)
-        return token
+    def _trace(self, output: Any, chain: Chain, operation: Operation, inputs: Packed) -> Any:
+        """What the dataset gets for the output of an operation: as a rule, a placeholder."""
+        if self._makes_entry:
+            self._rng_mark = self._cuts.draws.mark()
+        if type(output) is Uint8Image:
+            self.uint8_images += 1
+        elif not self._makes_entry:
+            return output
+        if is_singleton(output):
+            self._builder.misfit = _DRAWS
+            return output
+        return self._tracer.placeholder_for(output, chain.signature, operation, inputs)
 
-    def unpack(self, seal: TraceSlot) -> Iterator[Any]:
-        if not self._is_open or type(seal.value) is not tuple:
-            return iter(seal.opened())
-        return iter([self.pick(seal, place) for place in range(len(seal.value))])
+    def _check_step_draws(self, chain: Chain, index: int) -> None:
+        if self._has_drawn():
+            self.earlier_cuts.setdefault(chain.signature, index)
+            self._builder.misfit = _LATE_CUT
 
-    def touch(self, seal: TraceSlot) -> None:
-        if self._is_open:
-            self._is_touched = True
-            if type(seal.value) is Uint8Image:
-                self._wiring.tails.pop(seal.signature, None)
-            else:
-                self._wiring.opaque.add(seal.signature)
-            raise OutputUsed
+    def _check_dataset_draws(self) -> None:
+        if self._makes_entry and self._has_drawn():
+            self._builder.misfit = _DRAWS
 
-    def _watched(self, value: Any, chain: Chain, place: int) -> Any:
-        if (mark := self._wiring.draws.mark()) != self._mark:
-            self.drew.setdefault(chain.signature, place)
-            self._mark = mark
-            self.why_not = "a step drew where none had before"
-        return value
-
-    def _check_for_draws(self) -> None:
-        if self._keeps and (mark := self._wiring.draws.mark()) != self._mark:
-            self._mark = mark
-            self.why_not = DRAWS
-
-    def _packed(self, item: Any) -> Packed:
-        try:
-            return pack(item) if self._keeps and not self.why_not else []
-        except Exception as error:
-            self.why_not = f"{UNCOPIED} ({describe_error(error)})"
-            return []
-
-    def _sealed(self, value: Any, chain: Chain, operation: Operation, inputs: Packed) -> Any:
-        self._mark = self._wiring.draws.mark() if self._keeps else None
-        is_unfinished = type(value) is Uint8Image
-        self.unfinished += is_unfinished
-        if not (self._keeps or is_unfinished):
-            return value
-        if value is None or type(value) is bool:
-            # `is None` would not show on a token.
-            self.why_not = DRAWS
-            return value
-        return self._token(value, chain.signature, operation, inputs)
-
-    def _token(
-        self, value: Any, signature: str, operation: Operation, inputs: Packed
-    ) -> TracedOutput:
-        self._seals.append(TraceSlot(self, value, len(self._seals), signature))
-        self._tokens.append(weakref.ref(token := TracedOutput(self._seals[-1])))
-        self._operations.append(operation)
-        self._inputs += inputs
-        return token
-
-    def _filled(self, item: Any, met: list[TraceSlot] | None = None) -> Any:
-        def value_of(token: TracedOutput) -> Any:
-            (seal := seal_of(token)).is_used = True
-            if met is not None:
-                met.append(seal)
-            return seal.value
-
-        return map_parts(item, is_token, value_of) if self._seals else item
-
-
-def replay(wiring: TransformCuts, entry: Packed) -> tuple[Any, int]:
-    """The sample, and how many of its images are unfinished. Raises where the dataset's own code
-    might have gone another way."""
-    parts = iter(entry)
-    slots = list[Any]()
-    for name, path, detail in unpack(parts):
-        value = unpack(parts, slots)
-        if name == "pick":
-            slot, key, length = detail
-            value = slots[slot][key] if len(slots[slot]) == length else None
-        elif name == "call":
-            value = follow(wiring.dataset, path)(*value[0], **value[1])
-        else:
-            chain = wiring.chain(path, follow(wiring.dataset, path), True)
-            if name == "steps":
-                value = wiring.run(chain, value, *detail)
-            else:
-                table = wiring.table(chain, detail) if chain.signature in wiring.tails else None
-                value = table and Uint8Image(value, *table)
-        if value is None or type(value) is bool:
-            raise LookupError("a transform gave something new")
-        slots.append(value)
-    return unpack(parts, slots), sum(type(value) is Uint8Image for value in slots)
-
-
-def contents(entry: Packed) -> list[Any]:
-    """What an entry holds, with numbers for its slots."""
-    parts = iter(entry)
-    operations = unpack(parts)
-    slots = range(len(operations))
-    return [operations, *(unpack(parts, slots) for _ in range(len(operations) + 1))]
+    def _has_drawn(self) -> bool:
+        """Whether anything has drawn a random number since this was last asked."""
+        before = self._rng_mark
+        self._rng_mark = self._cuts.draws.mark()
+        return self._rng_mark != before

@@ -98,7 +98,7 @@ class Store:
     def is_full(self) -> bool:
         return bool(self._words[_FULL])
 
-    def get(self, name: bytes) -> list[memoryview] | None:
+    def get(self, name: bytes) -> list[Bytes] | None:
         """The parts of an entry, as views of the store itself, which the caller must copy."""
         at = self._words[self._slot_for(name)]
         return self._parts(at)[1:] if at else None
@@ -166,9 +166,9 @@ class Store:
             slot = (slot + 1) % slots
         return first + slot
 
-    def _parts(self, at: int) -> list[memoryview]:
+    def _parts(self, at: int) -> list[Bytes]:
         word = at // _WORD
-        parts = []
+        parts: list[Bytes] = []
         count = self._words[word]
         at += (count + 1) * _WORD
         for length in self._words[word + 1 : word + 1 + count]:

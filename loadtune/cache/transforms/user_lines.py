@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from loadtune.cache.transforms.views import Path
+from loadtune.cache.samples.transforms.views import AttributePath
 from loadtune.pipeline.nested import attributes
 from loadtune.state.draws import Draws
 from loadtune.system.code_owners import is_users_file
@@ -25,27 +25,30 @@ _MOST_LINES = 20_000
 def place_of_reading(dataset: Any, method: str = "__getitem__") -> str:
     """Where the user's code for reading a sample begins. Empty if it is all a library's."""
     for function in _reading_functions(dataset, method):
-        code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+        if not callable(function):
+            continue
+        code = getattr(inspect.unwrap(function), "__code__", None)
         if code is not None and is_users_file(code.co_filename):
-            return _place(code.co_filename, code.co_firstlineno)
+            return _location(code.co_filename, code.co_firstlineno)
     return ""
 
 
-def place_of_error(error: BaseException | None) -> str:
+def location_of_error(error: BaseException | None) -> str:
     """The innermost line of the user's that the error, or one that led to it, passed through."""
     while error is not None:
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             if is_users_file(frame.f_code.co_filename):
-                return _place(frame.f_code.co_filename, line)
+                return _location(frame.f_code.co_filename, line)
         error = error.__context__
     return ""
 
 
 def _reading_functions(dataset: Any, method: str) -> Iterator[Any]:
-    """From the outermost dataset inwards."""
+    """Yields the functions that read a sample, from the outermost dataset inwards."""
     yield getattr(type(dataset), method, None)
     # Where a Hugging Face dataset holds the function that was given to `set_transform`.
-    if type(options := attributes(dataset).get("_format_kwargs")) is dict:
+    options = attributes(dataset).get("_format_kwargs")
+    if type(options) is dict:
         yield options.get("transform")
     if isinstance(dataset, Subset):
         yield from _reading_functions(dataset.dataset, method)
@@ -54,14 +57,14 @@ def _reading_functions(dataset: Any, method: str) -> Iterator[Any]:
             yield from _reading_functions(member, "__getitem__")
 
 
-def _place(file: str, line: int) -> str:
+def _location(file: str, line: int) -> str:
     text = linecache.getline(file, line).strip()[:_LONGEST_TEXT]
-    place = f"{file}:{line}: {text}" if text else f"{file}:{line}"
+    location = f"{file}:{line}: {text}" if text else f"{file}:{line}"
     # A terminal would obey a control character, and JSON cannot hold half a surrogate pair.
-    return "".join(char if char.isprintable() else "?" for char in place)
+    return "".join(char if char.isprintable() else "?" for char in location)
 
 
-class _Found(BaseException):
+class _DrawFoundError(BaseException):
     """Ends the read. The dataset's `except Exception` cannot swallow this."""
 
 
@@ -77,9 +80,9 @@ class DrawLocator:
         self._has_found = False
 
     def locate(self, read: Callable[[], Any]) -> str | None:
-        """The place of the draw. Empty if only a library's code ran, and None if none drew."""
+        """Returns the line that drew: empty if it is not known, None if none did."""
         outer = sys.gettrace()
-        with self._draws.closely(), suppress(_Found, Exception):
+        with self._draws.closely(), suppress(_DrawFoundError, Exception):
             sys.settrace(self._trace)
             try:
                 read()
@@ -88,9 +91,13 @@ class DrawLocator:
             self._check()
         if not self._has_found:
             return None
-        return _place(*self._line) if self._line and self._lines <= _MOST_LINES else ""
+        if self._line is None or self._lines > _MOST_LINES:
+            return ""
+        return _location(*self._line)
 
-    def call(self, path: Path, transform: Any, args: Any, kwargs: Any) -> Any:
+    def call_transform(
+        self, path: AttributePath, transform: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Runs a transform for a view of the dataset. Its draws do not count."""
         self._check()
         self._is_in_transform = True
@@ -100,9 +107,10 @@ class DrawLocator:
             self._is_in_transform = False
             self._mark = self._draws.mark()
 
-    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        is_followed = not (self._is_in_transform or self._has_found or self._lines > _MOST_LINES)
-        if not (is_followed and is_users_file(frame.f_code.co_filename)):
+    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._is_in_transform or self._has_found or self._lines > _MOST_LINES:
+            return None
+        if not is_users_file(frame.f_code.co_filename):
             return None
         self._check()
         self._lines += 1
@@ -114,7 +122,7 @@ class DrawLocator:
     def _check(self) -> None:
         if self._draws.mark() != self._mark:
             self._has_found = True
-            raise _Found
+            raise _DrawFoundError
 
 
 def _users_caller(frame: FrameType) -> FrameType | None:

@@ -1,8 +1,7 @@
-"""Decides whether what one read made may be kept.
+"""Records which way one read goes through the dataset's code.
 
-A fallback after a failed read, or a rare branch that draws, takes another route through the
-dataset's code than the samples that the cache was tried on. Such an entry is kept only once a
-second read has given the same.
+A fallback after a failed read, or a rare branch that draws, takes another path than the samples
+that the cache was tried on. Such a sample is cached only once a second read has given the same.
 """
 
 import sys
@@ -12,73 +11,67 @@ from collections.abc import Set
 from dis import opname
 from inspect import CO_GENERATOR
 from types import CodeType, FrameType
-from typing import Any
 
-import numpy as np
 from torch.utils.data import Dataset
 
-from loadtune.cache.samples.codec import Packed
 from loadtune.system.code_owners import is_users_file
 
 # Code raises and catches these to find its way. Any other is taken for a failure.
 _ROUTINE_ERRORS = (LookupError, AttributeError, TypeError, StopIteration, GeneratorExit)
 _ROUTINE_RAISERS = frozenset({"next", "__next__", "getattr", "__getattr__", "__getitem__", "index"})
 _RETURNS = frozenset(number for number, name in enumerate(opname) if "RETURN" in name)
-# Rule of thumb: a larger part with nothing but zeros stands in for an image that was not read.
-_LEAST_BLANK_BYTES = 64
 _MAKES_NAMED_TUPLE = namedtuple("Any", "").__new__.__code__.co_names
 _DATACLASS_METHODS = frozenset({"__init__", "__eq__", "__hash__", "__repr__"})
 
-# By id. Each holds its code, so that no other gets that id.
+# What `_sites_in` has found, by the code's id. The code is held, so that no other gets that id.
 _sites: dict[int, tuple[CodeType, list[int]]] = {}
-# The ids of those that are not followed. Most calls are between two of them, and need no look.
+# The ids of the code that is not followed. Most calls are within it, and need no look.
 UNFOLLOWED: set[int] = set()
 
 
-class Route:
-    """The turns that one read takes in the dataset's code: from each call or return to the next.
+class CodePath:
+    """A read's edges in the dataset's code, each from one call or return to the next.
 
-    Pass `on_call` and `UNFOLLOWED` to `Draws.closely`.
+    An edge is a hash of the two. Pass `on_call` and `UNFOLLOWED` to `Draws.closely`.
     """
 
     def __init__(self) -> None:
-        self.turns: set[int] = set()
-        # Whether the dataset's code has handled an error.
-        self.has_failure = False
+        self.edges: set[int] = set()
+        self.has_caught_error = False
         # Off during the steps that a hit does again.
-        self.is_followed = True
+        self.is_following = True
         self._outer_error = sys.exc_info()[1]
-        self._last = 0
+        self._last_site = 0
 
-    def is_among(self, proved: Set[int]) -> bool:
-        """It has no turns where another profiler kept it from hearing any."""
-        return bool(self.turns) and self.turns <= proved
+    def is_within(self, verified: Set[int]) -> bool:
+        """Whether all its edges are `verified`. It has none if another profiler hid them."""
+        return bool(self.edges) and self.edges <= verified
 
-    def on_call(self, frame: FrameType, event: str, callee: Any) -> None:
-        if not self.is_followed:
+    def on_call(self, frame: FrameType, event: str, callee: object) -> None:
+        if not self.is_following:
             return
         if event == "return" and _is_followed(frame.f_back) and _has_raised(frame):
             self._note_error(frame.f_code.co_name)
         caller = frame.f_back if event == "call" else frame
-        if caller is None or not (sites := _sites_in(caller.f_code)):
+        if caller is None:
+            return
+        sites = _sites_in(caller.f_code)
+        if not sites:
             return
         site = sites[caller.f_lasti // 2]
-        self.turns.add((self._last * 31 + site) & 0xFFFFFFFF)
-        self._last = site
+        self.edges.add((self._last_site * 31 + site) & 0xFFFFFFFF)
+        self._last_site = site
         if event == "c_exception":
             self._note_error(getattr(callee, "__name__", ""))
         error = sys.exc_info()[1]
-        if error is not None and error is not self._outer_error:
-            self.has_failure = self.has_failure or not isinstance(error, _ROUTINE_ERRORS)
+        is_new_error = error is not None and error is not self._outer_error
+        if is_new_error and not isinstance(error, _ROUTINE_ERRORS):
+            self.has_caught_error = True
 
     def _note_error(self, function: str) -> None:
-        """A handler that calls nothing never shows its error, so the call that raised counts."""
-        self.has_failure = self.has_failure or function not in _ROUTINE_RAISERS
-
-
-def is_blank(entry: Packed) -> bool:
-    largest = max(entry, key=len)
-    return len(largest) >= _LEAST_BLANK_BYTES and not np.frombuffer(largest, np.uint8).any()
+        """Notes that a call has raised. A handler that calls nothing never shows its error."""
+        if function not in _ROUTINE_RAISERS:
+            self.has_caught_error = True
 
 
 def _is_followed(frame: FrameType | None) -> bool:
@@ -86,36 +79,43 @@ def _is_followed(frame: FrameType | None) -> bool:
 
 
 def _has_raised(frame: FrameType) -> bool:
-    """For a frame that is being left."""
+    """Whether a frame that is being left is left by an error."""
     code = frame.f_code
     return not code.co_flags & CO_GENERATOR and code.co_code[frame.f_lasti] not in _RETURNS
 
 
 def _sites_in(code: CodeType) -> list[int]:
-    """A number for each instruction, the same in every process. Empty for code that is not
-    followed: a library's, but for datasets."""
+    """A number for each instruction, the same in every process.
+
+    It is empty for code that is not followed, which is all of a library's but its datasets.
+    """
     # Hashing a code object takes longer than all else that is done for a call.
     if (known := _sites.get(id(code))) is None:
-        known = _sites[id(code)] = code, _numbered(code) if _is_datasets(code) else []
-        if not known[1]:
+        sites = _number_sites(code) if _is_dataset_code(code) else []
+        known = code, sites
+        _sites[id(code)] = known
+        if not sites:
             UNFOLLOWED.add(id(code))
     return known[1]
 
 
-def _numbered(code: CodeType) -> list[int]:
-    """The instructions of one expression share a number. Which of them is running during a call
-    depends on whether the callee is in C, and a worker may have replaced that."""
+def _number_sites(code: CodeType) -> list[int]:
+    """Numbers the instructions, so that those of one expression share a number.
+
+    Which of them is running during a call depends on whether the callee is in C, and a worker may
+    have replaced that.
+    """
     start = zlib.crc32(f"{code.co_name} {code.co_firstlineno}".encode() + code.co_code)
-    sites = [start + place for place in range(len(code.co_code) // 2)]
-    firsts: dict[Any, int] = {}
+    sites = [start + index for index in range(len(code.co_code) // 2)]
+    firsts: dict[object, int] = {}
     # Python 3.10 has no positions, and one instruction for a call.
-    for place, position in enumerate(getattr(code, "co_positions", tuple)()):
+    for index, position in enumerate(getattr(code, "co_positions", tuple)()):
         if None not in position:
-            sites[place] = firsts.setdefault(position, sites[place])
+            sites[index] = firsts.setdefault(position, sites[index])
     return sites
 
 
-def _is_datasets(code: CodeType) -> bool:
+def _is_dataset_code(code: CodeType) -> bool:
     # Named tuples and dataclasses have generated code, with no file to tell whose it is.
     is_of_dataclass = code.co_filename == "<string>" and code.co_name in _DATACLASS_METHODS
     if is_of_dataclass or code.co_names == _MAKES_NAMED_TUPLE:

@@ -1,4 +1,4 @@
-"""A dataset as its own `__getitem__` sees it, but with a tap on each transform that it calls."""
+"""Proxies that intercept each transform that a dataset calls, and leave the dataset as it is."""
 
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
@@ -10,51 +10,55 @@ import wrapt
 from loadtune.system.code_owners import is_users_class
 
 # From the dataset to a transform: a name is an attribute, and a key is in a tuple of its own.
-Path = tuple[Any, ...]
-OnCall = Callable[[Path, Any, tuple[Any, ...], dict[str, Any]], Any]
+AttributePath = tuple[str | tuple[int | str], ...]
+OnCall = Callable[[AttributePath, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def follow(item: Any, path: Path) -> Any:
+def follow(item: Any, path: AttributePath) -> Any:
+    """The part of `item` at `path`."""
     for step in path:
         item = getattr(item, step) if isinstance(step, str) else item[step[0]]
     return item
 
 
 def view_of(dataset: Any, on_call: OnCall) -> Any:
-    """`on_call` runs each transform in the dataset's place. All writes reach the dataset."""
-    return _View(dataset, (), on_call) if _reads_in_python(dataset) else dataset
+    """A proxy for `dataset` whose transforms are run by `on_call`. All writes reach the dataset."""
+    return _DatasetProxy(dataset, (), on_call) if _reads_in_python(dataset) else dataset
 
 
 def _reads_in_python(item: Any) -> bool:
     return isinstance(getattr(type(item), "__getitem__", None), FunctionType)
 
 
-def _proxy_for(item: Any) -> Any:
+def _proxy_class(item: Any) -> "type[_Proxy] | None":
+    """The kind of proxy for `item`, or None if it cannot lead to a transform."""
     kind = type(item)
     if kind in (list, tuple, dict):
         first = next(iter(item.values() if kind is dict else item), None)
-        return None if type(first) in (list, tuple, dict) or not _proxy_for(first) else _Members
+        if type(first) in (list, tuple, dict) or _proxy_class(first) is None:
+            return None
+        return _ContainerProxy
     is_dataset = issubclass(kind, torch.utils.data.Dataset)
     if _reads_in_python(item) and (is_dataset or (is_users_class(kind) and not callable(item))):
-        return _View
-    return _Tap if callable(item) and not isinstance(item, type) else None
+        return _DatasetProxy
+    return _TransformProxy if callable(item) and not isinstance(item, type) else None
 
 
 class _Proxy(wrapt.ObjectProxy):
-    """Knows its own path, and makes the proxies for its parts."""
+    """Knows its own path, and makes the proxies for its parts. wrapt keeps `_self_` names here."""
 
-    def __init__(self, item: Any, path: Path, on_call: OnCall) -> None:
+    def __init__(self, item: Any, path: AttributePath, on_call: OnCall) -> None:
         super().__init__(item)
         self._self_path = path
         self._self_on_call = on_call
 
-    def _self_part(self, step: Any, item: Any) -> Any:
-        proxy = _proxy_for(item)
+    def _self_part(self, step: str | tuple[int | str], item: Any) -> Any:
+        proxy = _proxy_class(item)
         return item if proxy is None else proxy(item, (*self._self_path, step), self._self_on_call)
 
 
-class _View(_Proxy):
-    """A dataset. Its methods run on the view, so that what they call is tapped too."""
+class _DatasetProxy(_Proxy):
+    """A dataset. Its methods run on the view, so that what they call is intercepted too."""
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.__wrapped__, name)
@@ -67,7 +71,7 @@ class _View(_Proxy):
         return type(self.__wrapped__).__getitem__(self, key)
 
 
-class _Members(_Proxy):
+class _ContainerProxy(_Proxy):
     """A list or a dict of datasets or transforms."""
 
     def __getitem__(self, key: Any) -> Any:
@@ -76,11 +80,13 @@ class _Members(_Proxy):
 
     def __iter__(self) -> Iterator[Any]:
         members = self.__wrapped__
-        return iter(members) if type(members) is dict else (self[n] for n in range(len(members)))
+        if type(members) is dict:
+            return iter(members)
+        return (self[index] for index in range(len(members)))
 
 
-class _Tap(_Proxy):
-    """A transform."""
+class _TransformProxy(_Proxy):
+    """A transform, whose calls go to `on_call`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._self_on_call(self._self_path, self.__wrapped__, args, kwargs)

@@ -1,4 +1,4 @@
-"""Opens MONAI's `Compose`, which looks at the values that it passes on and so fails on stubs."""
+"""Flattens MONAI's `Compose`, which looks at the values that it passes on and so fails on stubs."""
 
 import copy
 import sys
@@ -17,7 +17,7 @@ class ComposedStep:
         return self.compose(value)
 
 
-def runs_in_turn(item: Any) -> bool:
+def is_sequential(item: Any) -> bool:
     """Whether it is a `Compose` that finishes each step before the next.
 
     `OneOf`, `RandomOrder` and `SomeOf` have a call of their own. A lazy one merges its steps.
@@ -29,24 +29,25 @@ def runs_in_turn(item: Any) -> bool:
 
 
 def steps_of(compose: Any, containers: list[Any]) -> list[ComposedStep]:
-    """Its steps, with those of any within it. Each that is opened is added to `containers`."""
+    """Flattens a `Compose` and any within it, and adds each to `containers`."""
     containers.append(compose)
-    steps = []
+    steps: list[ComposedStep] = []
     for step in compose.transforms:
-        is_opened = runs_in_turn(step) and _hands_over_whole(compose)
-        for part in steps_of(step, containers) if is_opened else [step]:
-            steps.append(ComposedStep(compose, part))
+        if is_sequential(step) and _passes_lists_whole(compose):
+            steps += [ComposedStep(compose, inner) for inner in steps_of(step, containers)]
+        else:
+            steps.append(ComposedStep(compose, step))
     return steps
 
 
-def _hands_over_whole(compose: Any) -> bool:
+def _passes_lists_whole(compose: Any) -> bool:
     """Whether a `Compose` within it is called once for a list or a tuple.
 
     Some versions call it for each member, and its steps would then draw in another order.
     """
     given = []
 
-    class Listener(sys.modules["monai.transforms.compose"].Compose):  # type: ignore[misc, name-defined]
+    class ComposeSpy(sys.modules["monai.transforms.compose"].Compose):  # type: ignore[misc, name-defined]
         """Notes what it is called with."""
 
         def __init__(self) -> None:
@@ -56,5 +57,5 @@ def _hands_over_whole(compose: Any) -> bool:
         def __call__(self, *args: Any, **_: Any) -> None:
             given.append(args)
 
-    ComposedStep(compose, Listener())((0, 1))
+    ComposedStep(compose, ComposeSpy())((0, 1))
     return given == [((0, 1),)]
