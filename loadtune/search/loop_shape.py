@@ -1,33 +1,36 @@
-"""How much of an epoch a loop really takes, from its last few."""
+"""Tracks how many batches of each epoch a loop really takes."""
 
 from collections import deque
 from collections.abc import Iterable
 
 # These are rules of thumb, which the simulated loop shapes check.
-_REMEMBERED = 4
-# A pass this much shorter than the longest is a glance, such as `next(iter(loader))`.
-_GLANCE = 4
+_REMEMBERED_PASSES = 4
+# A pass this many times shorter than an epoch is a peek, such as `next(iter(loader))`.
+_PEEK = 4
 # Lengths within this factor cost about the same for each batch.
 _ALIKE = 1.5
 
 
 class LoopShape:
-    """`length` is the epoch to tune for. It is the `whole` one until the loop shows otherwise."""
+    """The lengths of a loop's last few passes, and from them the `length` of epoch to tune for.
+
+    That is the loader's `whole` length until the loop shows otherwise.
+    """
 
     def __init__(
         self, whole: int | None, taken: Iterable[int] = (), length: int | None = None
     ) -> None:
         self._whole = whole
         self.length = length or whole
-        self.taken = deque(taken, _REMEMBERED)
+        self.taken = deque(taken, _REMEMBERED_PASSES)
 
     @property
     def glance(self) -> int:
-        """After so many batches, an epoch has outlasted the recent glances."""
+        """The batches in the longest recent peek. A pass that takes more is likely an epoch."""
         return max(filter(self.is_glance, self.taken), default=0)
 
     def is_glance(self, batches: int) -> bool:
-        return self.length is not None and batches * _GLANCE < self.length
+        return self.length is not None and batches * _PEEK < self.length
 
     def epoch_ended(self, batches: int) -> None:
         self.taken.append(max(1, batches))
@@ -39,5 +42,6 @@ class LoopShape:
             self.length = longest
 
     def epoch_reached(self, batches: int) -> None:
+        """Goes back to the whole length if the current pass has far outlasted the recent ones."""
         if self.length is not None and batches > _ALIKE * self.length:
             self.length = self._whole

@@ -1,4 +1,4 @@
-"""Advice for a loader that has run under one setting only. All others can only be predicted."""
+"""Advice for a loader that has run under one config only, so that all others are predicted."""
 
 import math
 from dataclasses import replace
@@ -42,17 +42,21 @@ class Reading(NamedTuple):
     crowding: float = 1.0
     # The part of `cpu` that was not the reading thread's own.
     helped: float = 0.0
+    # The times of the last few batches.
     recent: tuple[float, ...] = ()
 
     def on_one_thread(self, screened: "Reading | None") -> "Reading":
-        """As a worker would read. In the loop's process, torch's threads share the work and spin
-        when they have none, which passes for CPU time and hides waiting. The screen's do not."""
+        """These costs as a worker would have them, corrected by what the screen measured.
+
+        In the loop's process, torch's threads share the work and spin when they have none, which
+        passes for CPU time and hides waiting. The screen's do not.
+        """
         if self.helped < _HELPED * self.cpu:
             return self
         cpu = self.cpu * min(1.0, self.crowding)
         if screened is None:
             return self._replace(cpu=cpu)
-        # Its child put the samples, and then their batch, in new memory, as sending does.
+        # The screen put the samples, and then their batch, in new memory, as sending does.
         cpu = min(max(cpu, screened.cpu - 2 * screened.send), screened.cpu, self.cpu)
         hidden = min(screened.wait, self.wait + self.cpu)
         return self._replace(cpu=cpu, wait=max(self.wait, hidden), crowding=1.0)
@@ -68,12 +72,19 @@ class Passes(NamedTuple):
     whole_batches: int = 0
 
     def plus(self, batches: int, is_whole: bool) -> "Passes":
-        more = (1, batches, is_whole, batches * is_whole) if batches else (0, 0, 0, 0)
-        return Passes(*map(sum, zip(self, more, strict=True)))
+        """These passes and one more, which gave `batches`."""
+        if not batches:
+            return self
+        passes = self._replace(begun=self.begun + 1, batches=self.batches + batches)
+        if not is_whole:
+            return passes
+        return passes._replace(whole=self.whole + 1, whole_batches=self.whole_batches + batches)
 
     def as_work(self, work: Work, is_over: bool) -> Work:
-        """The job as it ran, unless the user gave its length. One that was cut short is taken to
-        go on to the end of its epoch."""
+        """`work` with the length that the job really had, unless the user gave one.
+
+        A job that was cut short is taken to go on to the end of its epoch.
+        """
         if self.whole:
             work = replace(work, epoch_batches=round(self.whole_batches / self.whole))
         if work.epochs or work.steps or not self.begun:
@@ -107,8 +118,9 @@ class Seen(NamedTuple):
     sending: float = 0.0
 
 
-class _WatchedModel(CostModel):
-    """Promises only the gain that its structure explains, and never more than the loop waited."""
+class _PassiveModel(CostModel):
+    """A cost model for one observed run. It predicts only the gain that its structure explains,
+    and never more than the loop waited."""
 
     def __init__(self, costs: Costs, space: Space, reading: Reading) -> None:
         super().__init__(costs, space)
@@ -121,55 +133,62 @@ class _WatchedModel(CostModel):
         if config == own:
             return took
         # With no workers, all of the waiting was reading.
-        explained = min(took, self._as_read(own)) if own.num_workers else took
-        gain = explained - self._as_read(config)
+        explained = min(took, self._job_seconds(own)) if own.num_workers else took
+        gain = explained - self._job_seconds(config)
         return max(took - gain, (trial.step_seconds or 0.0) * self.work.total_batches, 1e-9)
 
     def is_safe_bet(self, config: Config) -> bool:
-        """Whether it would be no slower if the storage proved to be full, or luck to be bad."""
+        """Whether `config` would be no slower if the storage proved to be full, or luck to be bad."""
         own = self._space.baseline
         if config.num_workers <= own.num_workers:
             # How well fewer would hide a few slow batches, only running them could tell.
-            is_needed = self._space.objection(own) is not None
-            return is_needed or config.num_workers == own.num_workers or not self.spread.slow_share
+            must_change = self._space.objection(own) is not None
+            return must_change or config.num_workers == own.num_workers or not self.spread.slow_share
         full = min(self.costs.batch_wait, self.trials[own][0].steady_seconds or 0.0)
-        usual = max(self.measured(own), self._as_read(own))
-        return self._as_read(config, full) < (1 + _NOISE) * usual
+        usual = max(self.measured(own), self._job_seconds(own))
+        return self._job_seconds(config, full) < (1 + _NOISE) * usual
 
-    def _as_read(self, config: Config, storage_pace: float = 0.0) -> float:
+    def _job_seconds(self, config: Config, storage_pace: float = 0.0) -> float:
+        """Whole-job seconds from the parts, with what the run showed of its reading."""
         # Among other programs, each reader gets a share of the cores, so fewer get less.
         is_fewer = config.num_workers < self._space.baseline.num_workers
         slowed = self._reading.crowding if is_fewer else 1.0
 
         def change(parts: BatchCosts) -> BatchCosts:
             first_use = self._reading.first_use * max(1.0, parts.readers / self.machine.cores)
-            paid = "startup" if parts.readers else "setup"
-            parts = parts._replace(**{paid: getattr(parts, paid) + first_use})
+            if parts.readers:
+                send = max(parts.send, self._reading.send)
+                parts = parts._replace(startup=parts.startup + first_use, send=send)
+            else:
+                parts = parts._replace(setup=parts.setup + first_use, send=0.0)
             luck = _UNLUCKY if parts.readers and self.spread.slow_share else 1.0
-            storage = max(parts.storage, storage_pace)
-            send = max(parts.send, self._reading.send) if parts.readers else 0.0
-            parts = parts._replace(storage=storage, send=send)
-            return parts._replace(cpu=parts.cpu * slowed * luck, wait=parts.wait * luck)
+            return parts._replace(
+                cpu=parts.cpu * slowed * luck,
+                wait=parts.wait * luck,
+                storage=max(parts.storage, storage_pace),
+            )
 
         return self.structural(config, change)
 
 
 def advisor_for(space: Space, seen: Seen, reading: Reading, is_whole: bool) -> Advisor:
-    """Its one trial is the whole run. `is_whole` says that the job was not projected."""
+    """An advisor whose one trial is the whole run. `is_whole` says that every epoch ran out."""
     pace = max(seen.waited + (seen.costs.step or 0.0), 1e-9)
     used = (reading.cpu + reading.send + (seen.costs.step_cpu or 0.0)) / pace
     others = seen.others if seen.others > _QUIET_CORES else 0.0
     are_full = used + others > _FULL * seen.all_cores
     if not seen.sees_queueing and (are_full or used > _FULL * space.machine.cores):
+        # On full cores, what looked like waiting for storage was queueing for a core.
         queued = reading.wait / max(reading.cpu, 1e-9)
         reading = reading._replace(wait=0.0, crowding=reading.crowding + queued)
     if others:
+        # More workers could use only the cores that other programs leave.
         left = max(round(seen.all_cores - others, 1), round(used, 1), 0.1)
         space = replace(space, machine=replace(space.machine, cores=min(space.machine.cores, left)))
     costs = replace(seen.costs, batch_cpu=reading.cpu, batch_wait=reading.wait)
     crowding = max(1.0, reading.crowding) if others else 1.0
-    as_others = reading._replace(crowding=crowding, send=_HANDLING * seen.sending)
-    model = _WatchedModel(costs, space, as_others)
+    with_other_counts = reading._replace(crowding=crowding, send=_HANDLING * seen.sending)
+    model = _PassiveModel(costs, space, with_other_counts)
     trial = replace(_trial(space, seen, reading), whole_epoch=is_whole)
     model.learn(replace(trial, cpu_load=min(1.0, used / seen.all_cores)))
     return Advisor(space, model)
@@ -197,28 +216,31 @@ def _trial(space: Space, seen: Seen, reading: Reading) -> Trial:
 
 
 def gamble(advisor: Advisor, config: Config) -> Finding | None:
-    """Settings that would beat `config` if the storage can take them, and lose if it cannot."""
-    bold = advised(advisor, gambles=True)
+    """A note on more workers that would beat `config`, but only if the storage can serve them."""
+    risky = advised(advisor, takes_risks=True)
     predict = advisor.model.predict
-    gain = predict(config) / predict(bold)
-    if bold.num_workers <= config.num_workers or gain < lead_needed(advisor.model, bold):
+    gain = predict(config) / predict(risky)
+    if risky.num_workers <= config.num_workers or gain < lead_needed(advisor.model, risky):
         return None
     message = (
-        f"Using {label(bold)} is predicted to be {gain:.2f} times as fast if the storage can serve "
+        f"Using {label(risky)} is predicted to be {gain:.2f} times as fast if the storage can serve "
         "them all, and slower if it is full."
     )
-    return finding("workers-might-help", message, gain=gain, workers=bold.num_workers)
+    return finding("workers-might-help", message, gain=gain, workers=risky.num_workers)
 
 
-def advised(advisor: Advisor, *, gambles: bool = False) -> Config:
-    """The user's settings, unless they are unsafe or others are predicted to be clearly faster."""
+def advised(advisor: Advisor, *, takes_risks: bool = False) -> Config:
+    """The config to advise: the user's, unless it is unsafe or another is clearly faster.
+
+    With `takes_risks`, it may be one that would lose if the storage proved to be full.
+    """
     space = advisor.space
     model = advisor.model
     start = space.safe_start()
-    assert isinstance(model, _WatchedModel)
-    # Watching tells nothing of pinning, so that stays as the user has it.
+    assert isinstance(model, _PassiveModel)
+    # A run tells nothing of pinning, so that stays as the user has it.
     alike = (config for config in advisor.untried() if config.pin_memory == start.pin_memory)
-    rivals = [start, *(config for config in alike if gambles or model.is_safe_bet(config))]
+    rivals = [start, *(config for config in alike if takes_risks or model.is_safe_bet(config))]
     best = near_best(rivals, model.predict, TIE)[0]
     if not advisor.usable(space.baseline):
         return best

@@ -1,4 +1,4 @@
-"""The account that keeps a live loader from being slower than the settings that it came with."""
+"""The account that keeps a live loader from being slower than the config that it came with."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ _SHARE = 0.02
 _SECONDS = 0.15
 # A predicted gain must be this many times what trying for it may cost. A rule of thumb.
 _RETURN_WANTED = 1.5
-# The loop may end at any moment, so no bet is for much longer than it has run.
+# The loop may end at any moment, so a bet costs at most this much more than the job so far.
 _FIRST_STAKE_SECONDS = 1.0
 
 
@@ -21,11 +21,12 @@ class RegretBudget:
     batches: int = 0
 
     def can_spare(self, cost: float) -> bool:
-        """For something that promises nothing."""
+        """Whether the budget covers `cost` seconds of optional work with no expected gain."""
         return self.lost + cost <= _SHARE * self.seconds
 
     def must_spare(self, cost: float) -> bool:
-        """For something that is owed to the user, as soon as the bound allows."""
+        """Whether the budget covers `cost` seconds of work that has to be done, such as the
+        screen. That may also use the bound's fixed allowance."""
         return self.can_spare(cost - _SECONDS)
 
     def fits_job(self, cost: float, job_seconds: float) -> bool:
@@ -33,6 +34,11 @@ class RegretBudget:
         return self.lost + cost <= _SHARE * job_seconds + _SECONDS
 
     def would_bet(self, cost: float, gain: float) -> bool:
-        """One bet may go past the bound. No other follows until that has been made good."""
+        """Whether to risk `cost` seconds for a predicted `gain`.
+
+        One bet may go past the bound. No other follows until the account is back within it.
+        """
         is_modest = cost <= _FIRST_STAKE_SECONDS + self.seconds
-        return is_modest and gain > _RETURN_WANTED * cost and self.must_spare(-self.won / 2)
+        # Half of what has been won may be staked again.
+        is_within_bound = self.must_spare(-self.won / 2)
+        return is_modest and gain > _RETURN_WANTED * cost and is_within_bound

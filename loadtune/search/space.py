@@ -17,15 +17,14 @@ from loadtune.records.config import (
     settings_for,
     without,
 )
-from loadtune.records.findings import Finding, Hazard, finding, with_advice_for
+from loadtune.records.finding_table import Tag
+from loadtune.records.findings import Finding, Hazard, finding, has_tag
 from loadtune.records.log import log
 from loadtune.records.record import Layout, Machine, Savings, Trial, Work, WorkerGains
 from loadtune.search.lever import SearchLever
 
 # The part of a limit that loadtune's own choices may fill: what they need is only estimated.
 HEADROOM = 0.95
-# With these findings, reading a sample has side effects, or depends on where it is done.
-_STATEFUL = ("dataset-mutates", "order-dependent", "shared-state", "keeps-state", "needs-workers")
 
 
 @dataclass(frozen=True)
@@ -192,7 +191,7 @@ class Space:
     def stateful_finding(self) -> Finding | None:
         """Why a sample may depend on when or where it is read."""
         causes = (hazard.finding for hazard in self.hazards if not hazard.samples_agree)
-        return next((cause for cause in causes if cause.code in _STATEFUL), None)
+        return next((cause for cause in causes if has_tag(cause, Tag.STATEFUL)), None)
 
     def _over_cap(self, count: int) -> Finding | None:
         most = self.work.max_workers
@@ -300,8 +299,6 @@ class Space:
             self.withdraw(*(name for name, on in settings_for(config, "making").items() if on))
         elif workers and not changes_step(config):
             message = f"{units.count(workers, 'worker')} failed: {trial.error.rstrip('.')}."
-            cause = with_advice_for(
-                trial.cause, finding("worker-failure", message, workers=workers)
-            )
+            cause = finding("worker-failure", message, cause=trial.cause, workers=workers)
             most = None if to_blame else workers - 1
             self.rule_out(Hazard(cause, max_workers=most, rules_out=to_blame))

@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
-# Optuna's 24 keep so close to the best count that they creep towards a cliff. On the simulator, 2
-# found more of those in time.
+# The sampler draws this many counts, and takes the most promising. Its default of 24 keeps so close
+# to the best count that it only creeps towards a cliff. On the simulator, 2 found more in time.
 _CANDIDATES = 2
 
 
 def suggest_count(seconds: dict[int, float], counts: Sequence[int]) -> int:
-    """One of `counts`, given the job's `seconds` at each count that was tried."""
+    """Chooses one of `counts` to try, given the job's `seconds` at each count that was tried."""
     # Imported here, since most searches never need it.
     import optuna
-    from optuna.distributions import IntDistribution
+    from optuna.distributions import BaseDistribution, IntDistribution
 
     # Seeded, so that every rank chooses the same.
     sampler = optuna.samplers.TPESampler(
@@ -25,12 +24,12 @@ def suggest_count(seconds: dict[int, float], counts: Sequence[int]) -> int:
     logger.addFilter(silence)
     study = optuna.create_study(sampler=sampler)
     logger.removeFilter(silence)
-    # It samples places in this list, so the counts that cannot win take up no room.
+    # It samples indices into this list, so the counts that cannot win take up no room.
     every = sorted({*counts, *seconds})
-    known: dict[str, Any] = {"place": IntDistribution(0, len(every))}
+    known: dict[str, BaseDistribution] = {"index": IntDistribution(0, len(every))}
     for count, value in seconds.items():
-        place = {"place": every.index(count)}
-        study.add_trial(optuna.create_trial(params=place, distributions=known, value=value))
+        params = {"index": every.index(count)}
+        study.add_trial(optuna.create_trial(params=params, distributions=known, value=value))
     wanted = IntDistribution(every.index(min(counts)), every.index(max(counts)))
-    asked = every[study.ask({"place": wanted}).params["place"]]
+    asked = every[study.ask({"index": wanted}).params["index"]]
     return min(counts, key=lambda count: abs(count - asked))

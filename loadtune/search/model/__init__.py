@@ -1,1 +1,1 @@
-"""Predicts a configuration's time from measured costs."""
+"""Predicts a config's time from measured costs."""

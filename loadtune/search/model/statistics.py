@@ -4,9 +4,11 @@ import math
 import statistics
 from collections.abc import Sequence
 
-# Settings this close to the best count as equal, and the lightest of them wins.
+# Configs this close to the best count as equal, and the lightest of them wins.
 TIE = 0.03
+# The same where there is no step, and only the delivery of batches is timed.
 DELIVERY_TIE = 0.10
+# Runs of one config that differ by more than this are noisy.
 NOISY = 0.10
 # How long a trial is timed at the least, and how long a reader takes over a part of a batch.
 SHORTEST_WINDOW_SECONDS = 0.25
@@ -17,6 +19,7 @@ WITH_STOPPING = 1.5
 KEPT_WINDOWS = 5
 # A gain of fewer standard errors than this is a tie.
 _CLEAR_ERRORS = 1.65
+# With this many runs side by side, they are also compared pair by pair.
 _LEAST_PAIRS = 3
 # Two runs can agree by luck, so no timing is trusted to better than this.
 _LEAST_ERROR = 0.005
@@ -31,6 +34,7 @@ def variation(values: Sequence[float]) -> float:
 
 
 def relative_error(values: Sequence[float]) -> float:
+    """The standard error of the mean, as a share of the mean."""
     return max(_LEAST_ERROR, variation(values) / math.sqrt(len(values)))
 
 
@@ -43,7 +47,7 @@ def ratio(slow: Sequence[float], fast: Sequence[float]) -> tuple[float, float | 
 
 
 def clearly_faster(slow: Sequence[float], fast: Sequence[float]) -> bool:
-    """Runs at the same place in the two lists were taken side by side."""
+    """Whether `fast` beats `slow` beyond noise. Runs at the same index were taken side by side."""
     value, error = ratio(slow, fast)
     if error is None:
         return math.log(value) > NOISY
