@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 from benchmarks.timing import ONE_RUN_WILL_DO, Workload, print_head, print_row, shown
 from loadtune import Config
@@ -16,11 +16,14 @@ from loadtune.report.run.verdict import ranked
 from simulation import simulated_watch, simulator
 
 _ROOT = Path(__file__).parent.parent
+_MACHINES = 200
 # The tests hold the advice to lower seeds.
-_MACHINES, _FIRST_SEED = 200, 9000
+_FIRST_SEED = 9000
 STARTS = (0, 8)
 # Eight spawned workers would take a minute to start for each run.
-_MOST_SPAWNED, _LONG_SECONDS = 2, 20.0
+_MOST_SPAWNED = 2
+# A run that is longer than this, and far behind the advice, is not repeated.
+_LONG_SECONDS = 20.0
 
 
 @contextlib.contextmanager
@@ -59,16 +62,20 @@ def simulated() -> None:
     for name, make in (("No GPU", simulator.random_world), ("GPU", simulator.random_gpu_world)):
         worlds = map(make, range(_FIRST_SEED, _FIRST_SEED + _MACHINES))
         outcomes = list(simulated_watch.outcomes(worlds))
-        ample = [each for each in outcomes if each[0].channels == 1000 or not each[0].read]
-        shares = (fmean(0.75 <= error <= 1.25 for *_, error in some) for some in (outcomes, ample))
-        worst = max(ratio for _, ratio, _ in outcomes)
-        print_row(name, len(outcomes), f"{worst:.2f}", *(f"{share:.0%}" for share in shares))
+        ample = [each for each in outcomes if each.has_ample_storage]
+        worst = max(each.after_over_before for each in outcomes)
+        print_row(name, len(outcomes), f"{worst:.2f}", _share_close(outcomes), _share_close(ample))
+
+
+def _share_close(outcomes: list[simulated_watch.AdviceOutcome]) -> str:
+    close = [each for each in outcomes if each.is_gain_within_a_quarter]
+    return f"{len(close) / len(outcomes):.0%}"
 
 
 def _row(name: str, epochs: int, own: Config, scratch: Path, repeats: int) -> None:
-    def seconds(config: Config, *watcher: str) -> float:
+    def seconds(config: Config, *wrapper: str) -> float:
         arguments = [name, str(scratch), str(epochs), json.dumps(loader_kwargs(config))]
-        command = [sys.executable, *watcher, "-m", "benchmarks.script", *arguments]
+        command = [sys.executable, *wrapper, "-m", "benchmarks.script", *arguments]
         done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, check=True)
         return float(done.stdout)
 
@@ -78,9 +85,14 @@ def _row(name: str, epochs: int, own: Config, scratch: Path, repeats: int) -> No
     if not loader.gain:
         print_row(name, own.num_workers, "keep", *[""] * 6)
         return
-    advised, before, after = loader.record.best.config, [], []
+    advised = loader.record.best.config
+    before = []
+    after = []
     for repeat in range(repeats):
-        for runs, config in ((before, own), (after, advised))[:: -1 if repeat % 2 else 1]:
+        turns = [(before, own), (after, advised)]
+        if repeat % 2:
+            turns.reverse()
+        for runs, config in turns:
             runs.append(seconds(config))
         if before[0] > max(_LONG_SECONDS, ONE_RUN_WILL_DO * after[0]):
             break

@@ -1,21 +1,22 @@
 """How good `autotune`'s pick is, and how long it takes."""
 
-import multiprocessing
+import contextlib
 import os
 from statistics import geometric_mean, median
 
 from lightning.fabric.utilities.data import suggested_max_num_workers
 
 from benchmarks import timing
+from benchmarks.advice import busy_process
 from benchmarks.timing import Workload, print_head, print_row, shown
-from loadtune import Config
+from loadtune import Config, Result
 from loadtune.records.config import label
 
 _REPEATS = 3
 
 
-def _pick(result: object) -> Config:
-    """What the stock loader can express, which is all that the grid has."""
+def _pick(result: Result) -> Config:
+    """The pick for the stock loader, since the grid has only stock configs."""
     return Config(**result.loader_kwargs)
 
 
@@ -29,7 +30,8 @@ def run(workloads: dict[str, Workload], best: dict[str, Config]) -> None:
     )
     ratios = []
     for name, work in workloads.items():
-        (result, tuning), (hurried, brief) = timing.tune(work), timing.tune(work, budget=5)
+        result, tuning = timing.tune(work)
+        hurried, brief = timing.tune(work, budget=5)
         rivals = [Config(num_workers=n) for n in (0, os.cpu_count(), suggested_max_num_workers(1))]
         columns = [*rivals, best[name], _pick(result)]
         loaders = {config: timing.stock(work, config) for config in (*columns, _pick(hurried))}
@@ -47,26 +49,14 @@ def run(workloads: dict[str, Workload], best: dict[str, Config]) -> None:
     print(f"\nPick ÷ best: geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.2f}.")
 
 
-def _spin() -> None:
-    while True:
-        pass
-
-
 def run_with_noise(name: str, work: Workload, best: Config) -> None:
-    """Ten calls, every other one beside a busy process. The picks are then timed in quiet."""
+    """Makes ten calls, every other one beside a busy process. The picks are then timed in quiet."""
     calls = []
-    for repeat in range(10):
-        busy = multiprocessing.Process(target=_spin, daemon=True)
-        if repeat % 2:
-            busy.start()
-        try:
+    for is_busy in [False, True] * 5:
+        with busy_process() if is_busy else contextlib.nullcontext():
             result, _ = timing.tune(work)
-        finally:
-            if repeat % 2:
-                busy.kill()
-                busy.join()
-        noisy = any(finding.code == "noisy" for finding in result.findings)
-        calls.append((_pick(result), bool(repeat % 2), noisy))
+        is_noisy = any(finding.code == "noisy" for finding in result.findings)
+        calls.append((_pick(result), is_busy, is_noisy))
     loaders = {config: timing.stock(work, config) for config in (best, *(c[0] for c in calls))}
     runs = timing.interleaved(work, loaders, work.epochs, _REPEATS)
     print_head(

@@ -10,20 +10,25 @@ import torch
 from benchmarks import timing
 from benchmarks.timing import Workload, print_head, print_row
 from loadtune import Config
-from loadtune.search import offline as tuning
+from loadtune.search import proposer
 from loadtune.system.machine import allowed_cores
 from simulation import simulator
 from simulation.simulated_call import call, worse_regret
 from simulation.simulated_trials import optuna_alone, random_search
 
-_MACHINES, _TRIALS, _REPEATS = 200, 12, 10
+_MACHINES = 200
+_TRIALS = 12
+_REPEATS = 10
 # The search may be fitted to lower seeds, such as those that the tests hold it to.
 _FIRST_SEED = 9000
 
 
-class Costly(torch.utils.data.Dataset):
+class TimedSamples(torch.utils.data.Dataset):
+    """Each sample sleeps for `wait` seconds, and then spins for `cpu`."""
+
     def __init__(self, cpu: float, wait: float) -> None:
-        self.cpu, self.wait = cpu, wait
+        self.cpu = cpu
+        self.wait = wait
 
     def __len__(self) -> int:
         return 40
@@ -57,9 +62,9 @@ def run() -> None:
     ):
         odd = {seed: make(seed) for seed in seeds}
         _whole_calls(name, odd, 30)
-        with mock.patch.object(tuning.Tuning, "_ask_optuna", return_value=None):
+        with mock.patch.object(proposer.Proposer, "where_model_is_wrong", return_value=None):
             _whole_calls(f"{name}, the cost model alone", odd, 30)
-        with mock.patch.object(tuning, "suggest_count", _any_of):
+        with mock.patch.object(proposer, "suggest_count", _any_of):
             _whole_calls(f"{name}, at random in place of TPE", odd, 30)
     for name, search in (("Optuna's TPE alone", optuna_alone), ("random search", random_search)):
         regrets = [simulator.regret(w, search(w, seed, _TRIALS)) for seed, w in plain.items()]
@@ -72,21 +77,33 @@ def _any_of(seconds: dict[int, float], counts: list[int]) -> int:
 
 
 def _hits_and_worst(regrets: list[float]) -> tuple[str, str]:
-    return f"{sum(r <= 1.05 for r in regrets) / len(regrets):.1%}", f"{max(regrets):.2f}"
+    hits = [regret for regret in regrets if regret <= 1.05]
+    return f"{len(hits) / len(regrets):.1%}", f"{max(regrets):.2f}"
 
 
 def _whole_calls(name: str, worlds: dict[int, simulator.World], budget: float) -> None:
-    regrets, roomy, seconds, light, trials = [], [], [], [], []
+    regrets = []
+    regrets_with_room = []
+    seconds = []
+    seconds_if_light = []
+    trials = []
     for seed, world in worlds.items():
         result, took = call(world, seed, budget=budget)
-        regrets.append(worse_regret(world, result))
+        regret = worse_regret(world, result)
+        regrets.append(regret)
+        if all(finding.code != "memory-limit" for finding in result.findings):
+            regrets_with_room.append(regret)
         seconds.append(took)
-        trials.append(sum(t["phase"] != "sample" for t in result.to_dict()["trials"]))
-        roomy += regrets[-1:] * all(f.code != "memory-limit" for f in result.findings)
-        light += [took] * (world.cpu + world.read <= 1)
+        if world.cpu + world.read <= 1:
+            seconds_if_light.append(took)
+        trials.append(len([t for t in result.to_dict()["trials"] if t["phase"] != "sample"]))
     print_row(
-        *(name, f"{budget} s", *_hits_and_worst(regrets), ", ".join(_hits_and_worst(roomy))),
-        *(f"{median(seconds):.1f}, {max(seconds):.1f}", f"{max(light):.1f}"),
+        name,
+        f"{budget} s",
+        *_hits_and_worst(regrets),
+        ", ".join(_hits_and_worst(regrets_with_room)),
+        f"{median(seconds):.1f}, {max(seconds):.1f}",
+        f"{max(seconds_if_light):.1f}",
         f"{fmean(trials):.2f}",
     )
 
@@ -112,7 +129,8 @@ def long_jobs() -> None:
     )
     for name, world in simulator.LONG_JOBS.items():
         calls = [call(world, seed, allow="sample_cache") for seed in range(_REPEATS)]
-        stock, tuning = simulator.best_kept_seconds(world), max(took for _, took in calls)
+        stock = simulator.best_kept_seconds(world)
+        tuning = max(took for _, took in calls)
         ours = max(simulator.job_seconds(world, result.config) for result, _ in calls)
         print_row(name, world.epochs, f"{stock:.1f}", f"{tuning:.1f}", f"{stock / ours:.2f}")
 
@@ -127,7 +145,7 @@ def _check_against_real_runs() -> None:
     empty = Workload([0] * 4, 1, sleep=0.0, arguments={"batch_size": 1})
     launch = timing.train(empty, timing.stock(empty, Config(num_workers=4)), 3) / 12
     for cpu, wait in ((0.03, 0.0), (0.002, 0.04), (0.015, 0.015)):
-        work = Workload(Costly(cpu, wait), 1, sleep=0.01, arguments={"batch_size": 1})
+        work = Workload(TimedSamples(cpu, wait), 1, sleep=0.01, arguments={"batch_size": 1})
         world = simulator.World(
             len(allowed_cores()), cpu, wait, step=0.01, batches=40, launch=launch
         )

@@ -15,11 +15,14 @@ _FACTORIES = ("empty", "zeros", "ones", "full", "arange", "rand", "randn", "rand
 _METADATA = {"__get__", "__set__", "__len__", "size", "dim", "stride", "numel", "data_ptr"}
 _METADATA |= {"untyped_storage", "element_size", "is_floating_point", "is_complex", "is_inference"}
 _METADATA |= {"_has_compatible_shallow_copy_type", "__hash__", "is_contiguous"}
+# These may take host tensors beside a device's.
 _MIXING = {"copy_", "__getitem__", "__setitem__"}
+# These make the host wait for the stream.
 _WAITING = {"item", "tolist", "__bool__", "__int__", "__float__", "equal"}
 
 
 def _mark(tensor, name):
+    """The "block" or the "pinned" block that a tensor's storage is marked with, or None."""
     with torch._C.DisableTorchFunction():
         is_dense = tensor.layout == torch.strided
         return getattr(tensor.untyped_storage(), name, None) if is_dense else None
@@ -29,15 +32,20 @@ class _Block:
     """A device allocation. Once it is freed, the stream that made it may get it again at once."""
 
     def __init__(self, memory, stream, size):
-        self.memory, self.stream, self.size = memory, stream, size
+        self.memory = memory
+        self.stream = stream
+        self.size = size
         self.ready_at = 0.0
         # A copy that is still to run: its source, and the storage that it fills.
         self.late_copy = None
-        self.read_until, self.recorded = {}, {stream}
+        # Until when each stream reads it, and those that `record_stream` was told of.
+        self.read_until = {}
+        self.recorded = {stream}
 
     def finish_copy(self):
         if self.late_copy is not None:
-            (source, storage), self.late_copy = self.late_copy, None
+            source, storage = self.late_copy
+            self.late_copy = None
             with torch._C.DisableTorchFunction():
                 storage().copy_(source.clone().untyped_storage())
 
@@ -46,10 +54,11 @@ class _Block:
 
 
 class _PinnedBlock:
-    """torch rounds it up to a power of two, and keeps it when it is freed."""
+    """A pinned allocation. torch rounds it up to a power of two, and keeps it once it is freed."""
 
     def __init__(self, memory, size):
-        self.memory, self.size = memory, 1 << max(0, size - 1).bit_length()
+        self.memory = memory
+        self.size = 1 << max(0, size - 1).bit_length()
         memory.claim_pinned(self.size)
 
     def __del__(self):
@@ -57,11 +66,12 @@ class _PinnedBlock:
 
 
 class DeviceTensor(torch.Tensor):
-    """Each operation on one is a kernel on the current stream, and gives more of them."""
+    """A tensor on a fake device. Each operation on it is a kernel on the current stream."""
 
     @classmethod
     def __torch_function__(cls, function, types, arguments=(), keywords=None):
-        name, keywords = function.__name__, keywords or {}
+        name = function.__name__
+        keywords = keywords or {}
         with torch._C.DisableTorchFunctionSubclass():
             if name in _METADATA:
                 return function(*arguments, **keywords)
@@ -77,12 +87,14 @@ class DeviceTensor(torch.Tensor):
 
 
 class _AnyGenerator(type(torch.Generator)):
+    """Lets real generators pass `isinstance` while `torch.Generator` is replaced."""
+
     def __instancecheck__(cls, item):
         return isinstance(item, torch._C.Generator)
 
 
 class _Generator(torch.Generator, metaclass=_AnyGenerator):
-    """One that says which device it is for."""
+    """A CPU generator that reports the device that it was made for."""
 
     def __new__(cls, device="cpu"):
         return super().__new__(cls)
@@ -90,18 +102,22 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
     def __init__(self, device="cpu"):
         self._device = torch.device(device)
 
-    device = property(lambda self: self._device)
+    @property
+    def device(self):
+        return self._device
 
 
 class Memory:
-    """`capacity` is what each device has free before anything is allocated."""
+    """The devices' allocator and the host's pinned one. Each device has `capacity` bytes."""
 
     def __init__(self, gpu):
         self.gpu = gpu
         self.capacity = 8 * 2**30
         self.has_asserted = False
-        self.cached_pinned, self._pinned_bytes = Counter(), 0
-        self._allocated, self._cached = Counter(), Counter()
+        self.cached_pinned = Counter()
+        self._pinned_bytes = 0
+        self._allocated = Counter()
+        self._cached = Counter()
         # For each stream: until when another stream reads a block that it may hand out again.
         self._unsafe_until = defaultdict(float)
         self._arriving = weakref.WeakSet()
@@ -136,13 +152,15 @@ class Memory:
         return {"allocated_bytes.current": self._pinned_bytes}
 
     def adopt(self, tensor, device):
-        """`tensor` as a device's. New storage is allocated on the current stream."""
+        """Marks `tensor` as a device's. New storage is allocated on the current stream."""
         if _mark(tensor, "block") is None:
             self.gpu.open_context(device)
-            stream, storage = self.gpu.current_stream(device), tensor.untyped_storage()
+            stream = self.gpu.current_stream(device)
+            storage = tensor.untyped_storage()
             is_safe = self._unsafe_until[stream] <= max(stream.free_at, self.gpu.now())
             assert is_safe, "memory was handed out again while another stream reads it"
-            storage.block = block = _Block(self, stream, storage.nbytes())
+            block = _Block(self, stream, storage.nbytes())
+            storage.block = block
             index = stream.device.index
             self._allocated[index] += block.size
             self._cached[index] = max(0, self._cached[index] - block.size)
@@ -161,6 +179,7 @@ class Memory:
             block.finish_copy()
 
     def launch(self, name, inputs, device):
+        """Checks the operation `name` as CUDA would, and waits if it needs a result."""
         stream = self.gpu.current_stream(device)
         if name == "numpy":
             raise TypeError("can't convert cuda device type tensor to numpy")
@@ -191,7 +210,8 @@ class Memory:
                 torch.Tensor.to, (tensor,), tensor, *arguments, **keywords
             )
         copy = keywords.pop("copy", False)
-        if arguments and torch.is_tensor(other := arguments[0]):
+        if arguments and torch.is_tensor(arguments[0]):
+            other = arguments[0]
             arguments = (other.device, other.dtype, *arguments[1:])
         device, dtype, non_blocking, layout = torch._C._nn._parse_to(*arguments, **keywords)
         if device is not None and device.type == "cuda":
@@ -208,7 +228,8 @@ class Memory:
             return self._copy_in(tensor, _REAL.to(tensor, copy=True, **options), device, is_queued)
 
     def _copy_in(self, source, copied, device, is_queued):
-        moved, stream = self.adopt(copied, device), self.gpu.current_stream(device)
+        moved = self.adopt(copied, device)
+        stream = self.gpu.current_stream(device)
         self.gpu.move(is_queued, getattr(source, "sent", 1.0), device)
         self.gpu.copies.append((stream, stream.free_at))
         if is_queued and not source.is_meta and source.dtype == copied.dtype:
@@ -271,8 +292,13 @@ class Memory:
         """Does what `with torch.device("cuda")` does."""
         device = torch.device("cuda", 0)
         fakes = {"Generator": _Generator, "get_default_device": lambda: device}
-        with mock.patch.multiple(torch, **fakes), mock.patch.object(self, "_default", device):
-            yield
+        before = self._default
+        self._default = device
+        try:
+            with mock.patch.multiple(torch, **fakes):
+                yield
+        finally:
+            self._default = before
 
 
 def _check_generator(device, generator):

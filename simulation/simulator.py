@@ -1,16 +1,17 @@
-"""A discrete-event model of workers, their queues, the step and a GPU. It shares no formula with
-the product: times come out of events on contended cores and a disk with a few channels."""
+"""A discrete-event model of workers, their queues, the step and a GPU.
 
-import heapq
+It shares no formula with the product: times come out of events on contended cores and a disk.
+"""
+
 import itertools
 import math
 import random
-from collections import deque
 from dataclasses import dataclass, replace
 from functools import cache
 
 from loadtune.records.config import Config
 from loadtune.system.stopwatch import Cost
+from simulation.engine import Engine
 from simulation.fake_gpu import FakeGpu
 from tests.outside import Outside
 
@@ -20,23 +21,27 @@ MIB = 2**20
 
 @dataclass(frozen=True)
 class World:
-    """Seconds are per batch."""
+    """A machine and a job to simulate. Seconds are per batch."""
 
     cores: int
+    # Making a batch: on a core, and on the disk.
     cpu: float
     read: float
     # On a GPU, the host's time to launch the step. `busy` is then the device's.
     step: float
     batches: int = 300
     epochs: int = 1
+    # How many reads the disk serves at once.
     channels: int = 1000
     step_on_cpu: bool = False
     send: float = 0.0005
     receive: float = 0.0005
+    # Starting one worker: the loop's share, and the worker's own.
     launch: float = 0.015
     boot: float = 0.005
     memory: int = 2**40
     worker_memory: int = 100 * MIB
+    # One batch in `slow_every` waits for `slow_seconds` more.
     slow_every: int = 0
     slow_seconds: float = 0.0
     batch_size: int = 32
@@ -66,82 +71,9 @@ class World:
     uncached: float | None = None
     tail: float = 0.0
 
-
-class Engine:
-    """Runs generators that yield ("sleep" | "cpu" | "disk", seconds) or ("until", key)."""
-
-    def __init__(self, cores, channels):
-        self.now = self.service = 0.0
-        self.cores, self.free_channels = cores, channels
-        self.timers, self.running, self.disk_queue = [], [], deque()
-        self.happened, self.waiters, self.ready = set(), {}, deque()
-        self.order = itertools.count()
-
-    def signal(self, key):
-        self.happened.add(key)
-        self.ready.extend(self.waiters.pop(key, ()))
-
-    def do(self, task):
-        """Runs everything until `task` has ended, and returns what it returned."""
-        done, answer = object(), []
-
-        def whole():
-            answer.append((yield from task))
-            self.signal(done)
-
-        self.ready.append(whole())
-        self.run(done)
-        return answer[0]
-
-    def run(self, until, seconds=math.inf):
-        """Whether `until` was signalled in time."""
-        limit = self.now + seconds
-        while True:
-            while self.ready:
-                self._advance(self.ready.popleft())
-            if until in self.happened:
-                return True
-            # Every running task gets an equal share of the cores.
-            rate = min(1.0, self.cores / max(1, len(self.running)))
-            by_cpu = (self.running[0][0] - self.service) / rate if self.running else math.inf
-            by_timer = self.timers[0][0] - self.now if self.timers else math.inf
-            passed = min(by_cpu, by_timer, limit - self.now)
-            assert passed < math.inf, "nothing is left that could end the wait"
-            self.now, self.service = self.now + passed, self.service + passed * rate
-            if passed == by_cpu:
-                self.ready.append(heapq.heappop(self.running)[2])
-            elif passed == by_timer:
-                _, _, task, held_disk = heapq.heappop(self.timers)
-                self.ready.append(task)
-                self.free_channels += held_disk
-                self._serve_disk()
-            else:
-                return False
-
-    def end_all_tasks(self):
-        self.free_channels += sum(timer[3] for timer in self.timers)
-        for tasks in (self.timers, self.running, self.disk_queue, self.waiters, self.ready):
-            tasks.clear()
-
-    def _serve_disk(self):
-        while self.free_channels and self.disk_queue:
-            seconds, task = self.disk_queue.popleft()
-            self.free_channels -= 1
-            heapq.heappush(self.timers, (self.now + seconds, next(self.order), task, True))
-
-    def _advance(self, task):
-        kind, value = next(task, (None, None))
-        if kind == "cpu":
-            heapq.heappush(self.running, (self.service + value, next(self.order), task))
-        elif kind == "sleep":
-            heapq.heappush(self.timers, (self.now + value, next(self.order), task, False))
-        elif kind == "disk":
-            self.disk_queue.append((value, task))
-            self._serve_disk()
-        elif kind == "until" and value in self.happened:
-            self.ready.append(task)
-        elif kind == "until":
-            self.waiters.setdefault(value, []).append(task)
+    @property
+    def start_method(self):
+        return "spawn" if self.boot > 0.5 else "fork"
 
 
 class Host(Outside):
@@ -151,10 +83,16 @@ class Host(Outside):
     """
 
     def __init__(self, world, seed=1, noise=0.0):
-        self.world, self.draw, self.noise = world, random.Random(seed), noise
+        self.world = world
+        self.draw = random.Random(seed)
+        self.noise = noise
         self.engine = Engine(world.cores, world.channels)
-        self.cpu_seconds, self.speed, self.made, self.workers = 0.0, 1.0, 0, 0
+        self.cpu_seconds = 0.0
         self.queued_seconds = 0.0
+        self.speed = 1.0
+        # Whole batches begun so far, and workers running now.
+        self.made = 0
+        self.workers = 0
         self.gpu = None
         if world.busy is not None:
             self.gpu = FakeGpu(world.copy, world.copy_pinned, self.now, self.work, self.sleep)
@@ -181,6 +119,7 @@ class Host(Outside):
         self.engine.run(None, seconds)
 
     def work(self, seconds):
+        """Uses this much CPU time, which takes longer if the cores are contended."""
         self.cpu_seconds += seconds
         if len(self.engine.running) < self.world.cores / 2:
             # It has a core to itself, or as good as; this is quicker to simulate.
@@ -189,6 +128,7 @@ class Host(Outside):
             self.engine.do(iter([("cpu", seconds)]))
 
     def slowdown(self, *, of_step):
+        """How many times slower the step, or else reading, is because of the world's cliff."""
         is_over = self.workers > self.world.cliff and of_step == self.world.cliff_slows_step
         return self.world.drop if is_over else 1.0
 
@@ -196,112 +136,169 @@ class Host(Outside):
         seconds = self.world.step * self.speed * self.slowdown(of_step=True)
         if self.gpu is not None:
             self.gpu.step(seconds, self.world.busy)
+        elif self.world.step_on_cpu:
+            self.work(seconds)
         else:
-            (self.work if self.world.step_on_cpu else self.sleep)(seconds)
+            self.sleep(seconds)
 
     def make(self, share=1.0, extra_cpu=0.0, gather=False, is_hit=False, as_bytes=False):
-        """A task that reads `share` of a batch, turning between the disk and the CPU."""
-        world, engine, began = self.world, self.engine, self.now()
-        if is_hit or as_bytes:
-            left = (world.uncached if is_hit else 1.0) - world.tail * as_bytes
-            world = replace(world, cpu=world.cpu * left, read=world.read * (not is_hit))
+        """A task that makes `share` of a batch, turning between the disk and the CPU.
+
+        It returns its `Cost`.
+        """
+        world = self.world
+        began = self.now()
+        batch_cpu, batch_read = self._batch_seconds(is_hit, as_bytes)
         size = share * self.speed * self.draw.uniform(0.9, 1.1) * (0.05 if gather else 1)
         size *= self.slowdown(of_step=False)
-        turns = 3 if world.read and (world.read + world.cpu) * share > 0.3 else 1
-        before, cpu, waiting = self.draw.random(), 0.0, 0.0
-        self.made += share == 1
-        if (
-            share == 1
-            and world.slow_every
-            and self.made % world.slow_every == world.slow_every // 2
-        ):
-            yield "sleep", world.slow_seconds
-            waiting += world.slow_seconds
-        for turn, part in enumerate([before, *[1] * (turns - 1), 1 - before]):
-            if world.read:
+        turns = 3 if batch_read and (batch_read + batch_cpu) * share > 0.3 else 1
+        # One turn's reading is split between the start and the end, or workers would keep in step.
+        first_part = self.draw.random()
+        cpu = 0.0
+        waiting = 0.0
+        if share == 1:
+            self.made += 1
+            if world.slow_every and self.made % world.slow_every == world.slow_every // 2:
+                yield "sleep", world.slow_seconds
+                waiting += world.slow_seconds
+        for turn, part in enumerate([first_part, *[1] * (turns - 1), 1 - first_part]):
+            if batch_read:
                 asked = self.now()
-                readers = 1 + world.channels - engine.free_channels + len(engine.disk_queue)
-                seeking = max(1.0, readers / world.knee) ** world.thrashing
-                yield "disk", world.read * size * seeking * part / turns
+                yield "disk", batch_read * size * self._disk_slowdown() * part / turns
                 waiting += self.now() - asked
             if turn < turns:
-                load = min(1.0, len(engine.running) / world.cores)
-                seconds = (world.cpu * size * (1 + (world.crowded - 1) * load) + extra_cpu) / turns
+                seconds = (batch_cpu * size * self._cpu_slowdown() + extra_cpu) / turns
                 yield "cpu", seconds
                 cpu += seconds
         return Cost(began, self.now() - began, cpu, waiting)
 
+    def _batch_seconds(self, is_hit, as_bytes):
+        """The CPU time and the disk time that the cache and `finish_on_device` leave."""
+        world = self.world
+        left = world.uncached if is_hit else 1.0
+        if as_bytes:
+            left -= world.tail
+        return world.cpu * left, 0.0 if is_hit else world.read
+
+    def _disk_slowdown(self):
+        world = self.world
+        readers = 1 + world.channels - self.engine.free_channels + len(self.engine.disk_queue)
+        return max(1.0, readers / world.knee) ** world.thrashing
+
+    def _cpu_slowdown(self):
+        load = min(1.0, len(self.engine.running) / self.world.cores)
+        return 1 + (self.world.crowded - 1) * load
+
+
+class _Epoch:
+    """One pass over a loader. It is part of the keys that its tasks wait for."""
+
+    def __init__(self):
+        # The cost of each batch that is made and not yet taken, by its index.
+        self.costs = {}
+        # The indices of batches in the order that they reached the pinning thread.
+        self.to_pin = []
+
 
 class Loader:
-    """torch's loader: orders go round the workers, and come back in order."""
+    """Simulates torch's loader: orders go round the workers, and batches come back in order.
+
+    `make(order)` gives the task that makes a batch.
+    """
 
     def __init__(self, host, config, make=None):
-        self.host, self.config, self.engine = host, config, host.engine
-        self.sent, self._cached = 0.25 if config.finish_on_device else 1.0, set()
+        self.host = host
+        self.config = config
+        # When the last worker had started.
+        self.up_at = 0.0
         self._make = make or self._whole_batch
-        self._started, self.up_at, self._epoch = False, 0.0, None
+        self._started = False
+        self._cached = set()
+        # The readers that have paid for their first use.
         self._set_up = set()
+        self._epoch = _Epoch()
+        self._orders = iter(())
+        self._asked = []
+        self._taken = 0
 
-    def _whole_batch(self, order):
-        config, send = self.config, self.host.world.send * self.sent * bool(self.config.num_workers)
-        keys = set(getattr(order, "keys", [order]) if config.sample_cache else ())
-        is_hit = bool(keys) and keys <= self._cached
-        cost = yield from self.host.make(1.0, send, config.gather, is_hit, config.finish_on_device)
-        self._cached |= keys
-        return cost
+    @property
+    def engine(self):
+        return self.host.engine
+
+    @property
+    def sent(self):
+        """The share of a batch's bytes that a worker sends."""
+        return 0.25 if self.config.finish_on_device else 1.0
 
     def begin(self, orders):
-        host, config = self.host, self.config
-        self._orders, self._asked, self._made, self._taken = iter(orders), [], {}, 0
-        self._epoch = epoch = object()
+        host = self.host
+        config = self.config
+        self._epoch = _Epoch()
+        self._orders = iter(orders)
+        self._asked = []
+        self._taken = 0
         host.workers = config.num_workers
         for number in range(config.num_workers):
             if not self._started:
                 host.work(host.world.launch)
-            self.engine.ready.append(self._worker(number, epoch, boots=not self._started))
+            self.engine.ready.append(self._worker(number, self._epoch, boots=not self._started))
         if config.num_workers and config.pin_memory:
-            self._to_pin = deque()
-            self.engine.ready.append(self._pinner(epoch))
+            self.engine.ready.append(self._pinner(self._epoch))
         self._started = True
         for _ in range(config.num_workers * (config.prefetch_factor or 0)):
             self._ask()
 
     def is_ready(self):
+        """Whether the next batch is pinned already, so that it could be copied ahead."""
         return self.config.pin_memory and (self._epoch, "made", self._taken) in self.engine.happened
 
     def take(self, seconds=math.inf):
         """The next order with its worker and cost; None after `seconds`."""
-        host, world, place = self.host, self.host.world, self._taken
         if not self.config.num_workers:
-            order = next(self._orders)
-            cost = self.engine.do(self._first_use_and_make(0, order))
-            host.cpu_seconds += cost.cpu
-            host.work(world.copy * self.sent * self.config.pin_memory)
-            return order, 0, cost
-        if place == len(self._asked):
+            return self._make_here()
+        index = self._taken
+        if index == len(self._asked):
             raise StopIteration
-        if not self.engine.run((self._epoch, "made", place), seconds):
+        if not self.engine.run((self._epoch, "made", index), seconds):
             return None
-        host.work(world.receive / (4 if self.config.pin_memory else 1))
+        self.host.work(self.host.world.receive / (4 if self.config.pin_memory else 1))
         self._taken += 1
         self._ask()
-        return self._asked[place], place % self.config.num_workers, self._made.pop(place)
+        return self._asked[index], index % self.config.num_workers, self._epoch.costs.pop(index)
 
     def give_up(self):
+        """Drops the batches in flight."""
         self.engine.end_all_tasks()
-        if self.config.num_workers and self._started:
-            del self._asked[self._taken :]
+        del self._asked[self._taken :]
 
     def close(self):
         self.give_up()
         if self._started:
-            self._started, self.host.workers = False, 0
+            self._started = False
+            self.host.workers = 0
             self.host.sleep(self.host.world.stop * self.config.num_workers)
+
+    def _make_here(self):
+        host = self.host
+        order = next(self._orders)
+        cost = self.engine.do(self._first_use_and_make(0, order))
+        host.cpu_seconds += cost.cpu
+        host.work(host.world.copy * self.sent if self.config.pin_memory else 0.0)
+        return order, 0, cost
 
     def _ask(self):
         for order in itertools.islice(self._orders, 1):
             self.engine.signal((self._epoch, "asked", len(self._asked)))
             self._asked.append(order)
+
+    def _whole_batch(self, order):
+        config = self.config
+        send = self.host.world.send * self.sent if config.num_workers else 0.0
+        keys = set(getattr(order, "keys", [order])) if config.sample_cache else set()
+        is_hit = bool(keys) and keys <= self._cached
+        cost = yield from self.host.make(1.0, send, config.gather, is_hit, config.finish_on_device)
+        self._cached |= keys
+        return cost
 
     def _first_use_and_make(self, number, order):
         if number not in self._set_up and self.host.world.first_use:
@@ -312,39 +309,51 @@ class Loader:
     def _worker(self, number, epoch, boots):
         if boots:
             yield "cpu", self.host.world.boot
-        for place in itertools.count(number, self.config.num_workers):
-            yield "until", (epoch, "asked", place)
-            if place == number and boots:
+        for index in itertools.count(number, self.config.num_workers):
+            yield "until", (epoch, "asked", index)
+            if index == number and boots:
                 self.up_at = max(self.up_at, self.host.now())
-            self._made[place] = yield from self._first_use_and_make(number, self._asked[place])
+            epoch.costs[index] = yield from self._first_use_and_make(number, self._asked[index])
             if self.config.pin_memory:
-                self.engine.signal((epoch, "sent", len(self._to_pin)))
-                self._to_pin.append(place)
+                self.engine.signal((epoch, "sent", len(epoch.to_pin)))
+                epoch.to_pin.append(index)
             else:
-                self.engine.signal((epoch, "made", place))
+                self.engine.signal((epoch, "made", index))
 
     def _pinner(self, epoch):
         for count in itertools.count():
             yield "until", (epoch, "sent", count)
             yield "cpu", self.host.world.copy * self.sent + self.host.world.receive
-            self.engine.signal((epoch, "made", self._to_pin[count]))
+            self.engine.signal((epoch, "made", epoch.to_pin[count]))
+
+
+def _train(loader, orders):
+    """Runs one epoch of a plain loop. Returns each batch's cost, and the seconds spent waiting."""
+    host = loader.host
+    config = loader.config
+    costs = []
+    waited = 0.0
+    loader.begin(orders)
+    for _ in orders:
+        asked = host.now()
+        is_copied_ahead = config.device_prefetch and loader.is_ready()
+        _, _, cost = loader.take()
+        costs.append(cost)
+        waited += host.now() - asked
+        if host.gpu is not None and not is_copied_ahead:
+            host.gpu.move(config.pin_memory, loader.sent)
+        host.step()
+    return costs, waited
 
 
 @cache
 def simulate_epoch(world, config):
-    """What a stopwatch would see in one epoch of a plain training loop."""
-    host, costs, waited = Host(world), [], 0.0
-    loader, gpu = Loader(host, config), host.gpu
-    loader.begin(range(world.batches))
-    for _ in range(world.batches):
-        asked, hidden = host.now(), config.device_prefetch and loader.is_ready()
-        costs.append(loader.take()[2])
-        waited += host.now() - asked
-        if gpu is not None and not hidden:
-            gpu.move(config.pin_memory)
-        host.step()
-    if gpu is not None:
-        gpu.synchronize()
+    """What a stopwatch would see in one epoch. "up" is the time to start and stop the workers."""
+    host = Host(world)
+    loader = Loader(host, config)
+    costs, waited = _train(loader, range(world.batches))
+    if host.gpu is not None:
+        host.gpu.synchronize()
     busy_until = host.now()
     loader.close()
     overhead = loader.up_at + host.now() - busy_until
@@ -352,17 +361,14 @@ def simulate_epoch(world, config):
 
 
 def simulate_job(world, config):
-    """Epoch by epoch, for settings under which one epoch depends on the last."""
-    host, epochs = Host(world), [range(world.batches)] * world.epochs
+    """The job's seconds, run epoch by epoch, for a config under which each depends on the last."""
+    host = Host(world)
     loader = Loader(host, config)
-    for orders in [list(itertools.chain(*epochs))] if config.across_epochs else epochs:
-        loader.begin(orders)
-        for _ in orders:
-            hidden = config.device_prefetch and loader.is_ready()
-            loader.take()
-            if host.gpu is not None and not hidden:
-                host.gpu.move(config.pin_memory, loader.sent)
-            host.step()
+    epochs = [range(world.batches)] * world.epochs
+    if config.across_epochs:
+        epochs = [list(itertools.chain(*epochs))]
+    for orders in epochs:
+        _train(loader, orders)
     if host.gpu is not None:
         host.gpu.synchronize()
     loader.close()
@@ -374,6 +380,7 @@ def fits(world, config):
 
 
 def job_seconds(world, config):
+    """The true time of the whole job, with no noise. Infinite if memory would run out."""
     if not fits(world, config):
         return math.inf
     if config.sample_cache or config.finish_on_device or config.across_epochs:
@@ -387,7 +394,8 @@ def job_seconds(world, config):
 
 
 def grid(world):
-    """Its own ladder of counts, so that a gap in the product's would show."""
+    """The stock configs to compare with. Its counts are its own, so that a gap in the product's
+    would show."""
     counts = {round(1.2**power) for power in range(31)} | {world.cores}
     counts |= {math.ceil(world.batches / rounds) for rounds in (1, 2, 3)}
     return [
@@ -401,7 +409,7 @@ def grid(world):
 
 @cache
 def best_kept_seconds(world):
-    """The best stock loader with persistent workers, pinned."""
+    """The job's time with the best stock loader that has persistent workers and pinning."""
     counts = (count for count in (2, 4, 8, 12, 16, 24, 32, 48) if count <= world.batches)
     kept = (Config(num_workers=n, persistent_workers=True, pin_memory=True) for n in counts)
     return min(job_seconds(world, config) for config in kept)
@@ -409,8 +417,11 @@ def best_kept_seconds(world):
 
 @cache
 def best_stock_seconds(world):
+    """The job's time with the best config on the grid. A lower bound spares most simulations."""
+
     def at_least(config):
-        count, device = config.num_workers, world.busy or 0.0
+        count = config.num_workers
+        device = world.busy or 0.0
         making = (world.cpu + world.read) / max(1, count)
         pace = max(world.step, device, making, world.cpu / world.cores, world.read / world.channels)
         return world.epochs * (count * (world.launch + world.stop) + 0.97 * world.batches * pace)
@@ -427,73 +438,80 @@ def regret(world, config):
     return job_seconds(world, config) / best_stock_seconds(world)
 
 
-def _between(draw, low, high):
+def _log_uniform(draw, low, high):
+    """A draw that is uniform on a log scale."""
     return math.exp(draw.uniform(math.log(low), math.log(high)))
 
 
 def random_world(seed):
-    """Batches of a fraction of a millisecond to several seconds; no GPU."""
+    """A machine with no GPU, and batches of a fraction of a millisecond to several seconds."""
     draw = random.Random(seed)
-    step, cores = _between(draw, 0.003, 0.2), draw.choice([2, 4, 8, 12, 16, 32, 64, 128])
+    step = _log_uniform(draw, 0.003, 0.2)
+    cores = draw.choice([2, 4, 8, 12, 16, 32, 64, 128])
     world = World(
         cores=cores,
         step=step,
-        cpu=step * _between(draw, 0.05, 40),
-        read=step * _between(draw, 0.02, 40) if draw.random() < 0.6 else 0.0,
-        batches=round(_between(draw, 20, 500)),
+        cpu=step * _log_uniform(draw, 0.05, 40),
+        read=step * _log_uniform(draw, 0.02, 40) if draw.random() < 0.6 else 0.0,
+        batches=round(_log_uniform(draw, 20, 500)),
         epochs=draw.choice([1, 3, 20]),
         channels=draw.choice([2, 4, 8, 16, 1000]),
         step_on_cpu=draw.random() < 0.3,
-        send=_between(draw, 0.0002, 0.004),
-        receive=_between(draw, 0.0002, 0.002),
-        launch=_between(draw, 0.005, 0.04),
+        send=_log_uniform(draw, 0.0002, 0.004),
+        receive=_log_uniform(draw, 0.0002, 0.002),
+        launch=_log_uniform(draw, 0.005, 0.04),
     )
     if draw.random() < 0.25:
-        world = replace(world, boot=_between(draw, 1, 4), worker_memory=300 * MIB)
+        world = replace(world, boot=_log_uniform(draw, 1, 4), worker_memory=300 * MIB)
     if draw.random() < 0.25:
-        world = replace(world, memory=round(world.worker_memory * _between(draw, 3, 40)))
+        world = replace(world, memory=round(world.worker_memory * _log_uniform(draw, 3, 40)))
     return world
 
 
 def random_gpu_world(seed, heaviest=5.0):
     """A GPU, many cores, and batches of 50 ms up to `heaviest` seconds."""
     draw = random.Random(-1 - seed)
-    making, waiting = _between(draw, 0.05, heaviest), draw.choice([0, 0, 0.1, 0.5, 0.85])
-    busy, size = _between(draw, 0.002, 0.15), round(making * _between(draw, 5, 80) * MIB)
+    making = _log_uniform(draw, 0.05, heaviest)
+    waiting = draw.choice([0, 0, 0.1, 0.5, 0.85])
+    busy = _log_uniform(draw, 0.002, 0.15)
+    size = round(making * _log_uniform(draw, 5, 80) * MIB)
     size = min(size, 160 * MIB)
     world = World(
         cores=draw.choice([8, 12, 16, 16, 32, 64]),
         cpu=making * (1 - waiting),
         read=making * waiting,
-        step=_between(draw, 0.003, 0.025),
+        step=_log_uniform(draw, 0.003, 0.025),
         busy=busy,
-        batches=round(_between(draw, 30, 400)),
+        batches=round(_log_uniform(draw, 30, 400)),
         epochs=draw.choice([1, 3, 20]),
         channels=draw.choice([4, 16, 1000, 1000]),
         batch_size=draw.choice([32, 64, 128, 256]),
         batch_bytes=size,
-        send=0.0005 + size / _between(draw, 1e9, 4e9),
+        send=0.0005 + size / _log_uniform(draw, 1e9, 4e9),
         copy=size / 7e9,
         copy_pinned=size / 5e10,
-        launch=_between(draw, 0.01, 0.03),
-        stop=_between(draw, 0.002, 0.01),
+        launch=_log_uniform(draw, 0.01, 0.03),
+        stop=_log_uniform(draw, 0.002, 0.01),
         first_use=draw.choice([0, 0, 0.05, 0.3]),
         crowded=draw.uniform(1.0, 1.4),
     )
     if draw.random() < 0.15:
-        world = replace(world, boot=_between(draw, 1, 3), worker_memory=300 * MIB)
+        world = replace(world, boot=_log_uniform(draw, 1, 3), worker_memory=300 * MIB)
     return world
 
 
 def _wants_many_workers(draw):
     """A machine, and the count that would be best there if it behaved as predicted."""
     cores = draw.choice([8, 12, 16, 32, 64])
-    step, wanted = _between(draw, 0.005, 0.04), round(_between(draw, 6, cores))
-    batches, epochs = round(_between(draw, 150, 500)), draw.choice([1, 3, 20])
+    step = _log_uniform(draw, 0.005, 0.04)
+    wanted = round(_log_uniform(draw, 6, cores))
+    batches = round(_log_uniform(draw, 150, 500))
+    epochs = draw.choice([1, 3, 20])
     return World(cores, step * wanted, 0.0, step, batches, epochs, launch=0.01), wanted
 
 
 def cliff_world(seed):
+    """A machine that slows severalfold past some count of workers."""
     draw = random.Random(f"cliff {seed}")
     world, wanted = _wants_many_workers(draw)
     waiting = draw.choice([0, 0, 0.5, 0.85])
@@ -502,12 +520,13 @@ def cliff_world(seed):
         cpu=world.cpu * (1 - waiting),
         read=world.cpu * waiting,
         cliff=max(2, round(wanted * draw.uniform(0.3, 0.95))),
-        drop=_between(draw, 2, 6),
+        drop=_log_uniform(draw, 2, 6),
         cliff_slows_step=draw.random() < 0.5,
     )
 
 
 def thrashing_world(seed):
+    """A machine whose storage gets less done as readers are added."""
     draw = random.Random(f"thrashing {seed}")
     world, wanted = _wants_many_workers(draw)
     waiting = draw.uniform(0.6, 0.95)

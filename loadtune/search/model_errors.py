@@ -87,7 +87,7 @@ class ModelErrors:
         return self._hopeful_counts(counts, best) or self._close_counts(counts, best)
 
     def _hopeful_counts(self, counts: range, best: float) -> list[int]:
-        """Untried counts that could win: those below the first that was slowed, if there are any."""
+        """Untried counts that could win. Any below the first that was slowed come first."""
         hopeful = [
             count
             for count in counts

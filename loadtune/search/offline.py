@@ -123,7 +123,10 @@ class Tuning:
             self._search(anything)
 
     def _first_refusal(self) -> tuple[Config, Finding] | None:
-        finalists = {self._chooser.leader(anything), *(pick.config for pick in self.picks() if pick)}
+        finalists = {
+            self._chooser.leader(anything),
+            *(pick.config for pick in self.picks() if pick),
+        }
         # Sorted, so that every rank vets them in the same order.
         for config in sorted(finalists, key=str):
             if cause := self._bench.vet(config):

@@ -138,12 +138,14 @@ class _PassiveModel(CostModel):
         return max(took - gain, (trial.step_seconds or 0.0) * self.work.total_batches, 1e-9)
 
     def is_safe_bet(self, config: Config) -> bool:
-        """Whether `config` would be no slower if the storage proved to be full, or luck to be bad."""
+        """Whether `config` would be no slower even with full storage, or with bad luck."""
         own = self._space.baseline
         if config.num_workers <= own.num_workers:
             # How well fewer would hide a few slow batches, only running them could tell.
             must_change = self._space.objection(own) is not None
-            return must_change or config.num_workers == own.num_workers or not self.spread.slow_share
+            return (
+                must_change or config.num_workers == own.num_workers or not self.spread.slow_share
+            )
         full = min(self.costs.batch_wait, self.trials[own][0].steady_seconds or 0.0)
         usual = max(self.measured(own), self._job_seconds(own))
         return self._job_seconds(config, full) < (1 + _NOISE) * usual
@@ -223,8 +225,8 @@ def gamble(advisor: Advisor, config: Config) -> Finding | None:
     if risky.num_workers <= config.num_workers or gain < lead_needed(advisor.model, risky):
         return None
     message = (
-        f"Using {label(risky)} is predicted to be {gain:.2f} times as fast if the storage can serve "
-        "them all, and slower if it is full."
+        f"Using {label(risky)} is predicted to be {gain:.2f} times as fast if the storage can "
+        "serve them all, and slower if it is full."
     )
     return finding("workers-might-help", message, gain=gain, workers=risky.num_workers)
 

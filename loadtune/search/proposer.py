@@ -129,7 +129,9 @@ class Proposer:
             is_outlier = len(runs) == 1 and expected < to_beat and runs[0] > _OUTLIER * expected
             disagree = len(runs) == 2 and min(runs) < to_beat
             if (is_outlier or disagree) and experiment.can_run([config], experiment.effort_limit):
-                return Proposal(config, "it should have won, and one wild run may be why it did not")
+                return Proposal(
+                    config, "it should have won, and one wild run may be why it did not"
+                )
         return None
 
     def _more_workers(self, ranking: list[Config]) -> Proposal | None:

@@ -110,7 +110,8 @@ def test_samples_find_full_storage_before_a_round_of_batches_could_end():
 
 def test_settings_that_differ_only_after_the_workers_share_them(monkeypatch):
     world = replace(MEASURED_JOBS["photos-18"], cpu=0.06, epochs=20, copy=0.02, copy_pinned=0.005)
-    pools, open_pool = [], simulated_call.SimulatedReader
+    pools = []
+    open_pool = simulated_call.SimulatedReader
     monkeypatch.setattr(
         simulated_call, "SimulatedReader", lambda *a: pools.append(a[1]) or open_pool(*a)
     )
@@ -135,7 +136,9 @@ def test_nothing_measured_faster_is_said_only_of_what_was_measured():
     alone, _ = call(STEP_BOUND, num_workers=8, noise=0.0)
     assert {trial.config for trial in trained(alone)} == {alone.baseline}
     assert "measured faster" not in flat(alone) and "nothing is predicted" in flat(alone)
-    compared, _ = call(World(8, 0.001, 0.0, 0.001, batches=8, epochs=50), noise=0.0)
+    # Workers are tried, and lose on a cliff that the model knows nothing of.
+    world = World(2, 0.02, 0.0, 0.01, cliff=0, drop=10)
+    compared, _ = call(world, noise=0.0)
     assert len({trial.config for trial in trained(compared)}) > 1
     assert "nothing measured faster" in flat(compared)
 
@@ -184,7 +187,8 @@ def test_a_gain_within_noise_is_a_tie():
 
 def test_the_speedup_comes_from_interleaved_confirm_runs_where_there_are_any():
     record = record_of(call(CPU_BOUND)[0])
-    pick, confirm = record.best, [t for t in record.trials if t.phase == "confirm"]
+    pick = record.best
+    confirm = [t for t in record.trials if t.phase == "confirm"]
     theirs, ours = (
         [t.job_seconds for t in confirm if t.config == c] for c in (Config(), pick.config)
     )
@@ -241,7 +245,8 @@ def test_running_out_of_gpu_memory_loses_that_trial_and_no_workers():
 
 @pytest.mark.parametrize("failing_step", [0, 3, 25, 40, 70])
 def test_the_call_survives_running_out_of_gpu_memory_at_any_step(failing_step):
-    steps, world = iter(range(10**6)), MEASURED_JOBS["tiles"]
+    steps = iter(range(10**6))
+    world = MEASURED_JOBS["tiles"]
     once = out_of_memory_when(lambda host: next(steps) == failing_step)
     result, _ = call(world, on_step=once, num_workers=6, pin_memory=True)
     assert worse_regret(world, result) < 1.1 and result.speedup is not None

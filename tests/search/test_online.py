@@ -18,7 +18,8 @@ def controller_for(world, *start):
 
 
 def fly(controller, world, config, windows, *, left=100_000):
-    draw, path = random.Random(0), []
+    draw = random.Random(0)
+    path = []
     for _ in range(windows):
         controller.observe(window := measure(world, config, draw, 0.01), step_cpu=0.0)
         controller.regret.seconds += window.seconds
@@ -40,7 +41,8 @@ def test_it_does_not_explore_what_the_job_cannot_repay():
 
 
 def test_it_stays_on_settings_that_are_already_best():
-    world, start = World(cores=8, cpu=0.02, read=0.0, step=0.05), Config(num_workers=1)
+    world = World(cores=8, cpu=0.02, read=0.0, step=0.05)
+    start = Config(num_workers=1)
     assert set(fly(controller_for(world, start), world, start, 30)) == {start}
 
 

@@ -8,14 +8,16 @@ from loadtune.search import passive
 from loadtune.search.explain import notes
 from loadtune.search.passive import Passes, Reading, Seen
 from simulation import simulated_watch, simulator
+from simulation.simulated_trials import space_for
 from simulation.simulator import World
 
 
 def advisor(workers, reading, waited, step=0.005, cores=2, batches=80, epochs=1, **seen):
-    world, own = World(cores, 0, 0, step, batches, epochs), Config(num_workers=workers)
+    world = World(cores, 0, 0, step, batches, epochs)
+    own = Config(num_workers=workers)
     costs = Costs(batch_cpu=0, batch_wait=0, step=step, step_cpu=0)
     seen = Seen(waited, 0.0003, costs, all_cores=cores, **seen)
-    return passive.advisor_for(simulated_watch.space_of(world, own), seen, reading, True)
+    return passive.advisor_for(space_for(world, own), seen, reading, True)
 
 
 def count(*arguments, **keywords):
@@ -43,7 +45,8 @@ def test_but_not_where_workers_hide_a_few_slow_batches():
 
 def test_torchs_spinning_threads_are_not_the_datasets_cost():
     screened = Reading(cpu=0.12, wait=0.83)
-    spinning, alone = Reading(cpu=1.9, wait=0, crowding=1.3, helped=0.9), Reading(cpu=1.9, wait=0)
+    spinning = Reading(cpu=1.9, wait=0, crowding=1.3, helped=0.9)
+    alone = Reading(cpu=1.9, wait=0)
     assert spinning.on_one_thread(screened)[:2] == (0.12, 0.83)
     assert alone.on_one_thread(screened) == alone
     assert count(0, spinning.on_one_thread(screened), waited=2.5, others=1) > 4
@@ -71,7 +74,8 @@ def test_what_each_new_worker_must_set_up_counts_against_them():
 
 def test_workers_that_would_lose_on_full_storage_are_only_mentioned():
     remote = {"reading": Reading(cpu=0.01, wait=0.8), "waited": 0.1, "startup": 0.3, "cores": 16}
-    short, long = advisor(8, batches=32, **remote), advisor(8, batches=5000, **remote)
+    short = advisor(8, batches=32, **remote)
+    long = advisor(8, batches=5000, **remote)
     assert passive.advised(short).num_workers < 12 and passive.advised(long).num_workers > 16
     assert passive.gamble(short, passive.advised(short)).numbers["workers"] > 12
 
@@ -114,6 +118,6 @@ def test_the_job_is_scored_as_it_ran(passes, length, is_over, expected):
 @pytest.mark.parametrize("make", [simulator.random_world, simulator.random_gpu_world])
 def test_advice_holds_on_simulated_machines(make):
     outcomes = list(simulated_watch.outcomes(map(make, range(40))))
-    assert len(outcomes) > 30 and max(ratio for _, ratio, _ in outcomes) < 1.1
-    ample = [error for world, _, error in outcomes if world.channels == 1000 or not world.read]
-    assert sum(0.75 <= error <= 1.25 for error in ample) > 0.85 * len(ample)
+    assert len(outcomes) > 30 and max(each.after_over_before for each in outcomes) < 1.1
+    ample = [each for each in outcomes if each.has_ample_storage]
+    assert sum(each.is_gain_within_a_quarter for each in ample) > 0.85 * len(ample)

@@ -8,7 +8,7 @@ import numpy as np
 import optuna
 import pytest
 
-from loadtune.search import offline
+from loadtune.search import offline, proposer
 from loadtune.search.study import suggest_count
 from simulation import simulator
 from simulation.simulated_call import call, worse_regret
@@ -27,7 +27,7 @@ def asked(monkeypatch):
         answers.append((suggest_count(seconds, counts), set(seconds)))
         return answers[-1][0]
 
-    monkeypatch.setattr(offline, "suggest_count", suggest)
+    monkeypatch.setattr(proposer, "suggest_count", suggest)
     return answers
 
 
@@ -63,7 +63,7 @@ def test_threads_on_cpu_work_are_not_chosen_without_a_trial(monkeypatch):
 def test_the_edge_of_a_cliff_is_found_by_optuna_and_not_without_it(asked, monkeypatch):
     assert call(CLIFF, noise=0.0)[0].config.num_workers == 9
     assert 9 in dict(asked) and min(asked[0][1]) > 9
-    monkeypatch.setattr(offline.Tuning, "_ask_optuna", lambda *_: None)
+    monkeypatch.setattr(proposer.Proposer, "where_model_is_wrong", lambda *_: None)
     assert worse_regret(CLIFF, call(CLIFF, noise=0.0)[0]) > 1.5
 
 
