@@ -136,9 +136,9 @@ def test_nothing_measured_faster_is_said_only_of_what_was_measured():
     alone, _ = call(STEP_BOUND, num_workers=8, noise=0.0)
     assert {trial.config for trial in trained(alone)} == {alone.baseline}
     assert "measured faster" not in flat(alone) and "nothing is predicted" in flat(alone)
-    # Workers are tried, and lose on a cliff that the model knows nothing of.
-    world = World(2, 0.02, 0.0, 0.01, cliff=0, drop=10)
-    compared, _ = call(world, noise=0.0)
+    # More workers are tried, and lose on a cliff that the model knows nothing of.
+    world = World(8, 0.04, 0.0, 0.01, cliff=2, drop=3)
+    compared, _ = call(world, num_workers=2, noise=0.0)
     assert len({trial.config for trial in trained(compared)}) > 1
     assert "nothing measured faster" in flat(compared)
 

@@ -46,6 +46,19 @@ def test_it_stays_on_settings_that_are_already_best():
     assert set(fly(controller_for(world, start), world, start, 30)) == {start}
 
 
+def test_a_close_loser_gets_a_second_window():
+    world = World(cores=2, cpu=0.04, read=0.0, step=0.01)
+    leader = Config(num_workers=2)
+    loser = Config(num_workers=3)
+    controller = controller_for(world, leader)
+    controller.regret.seconds = 1000.0
+    window = measure(world, leader, random.Random(0), 0.0)
+    unlucky = replace(window, config=loser, job_seconds=1.1 * window.job_seconds)
+    for each in (window, unlucky, window):
+        controller.observe(each, step_cpu=0.0)
+    assert loser in fly(controller, world, leader, 10)
+
+
 def test_it_looks_again_when_storage_slows_down_but_not_for_a_blip():
     fast = replace(SLOW_STORAGE, read=0.01)
     controller = controller_for(fast)

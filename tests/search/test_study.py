@@ -53,6 +53,14 @@ def test_allowing_more_levers_does_not_lose_the_edge_of_a_cliff(seed, changes, a
     assert simulator.best_kept_seconds(world) > gain * simulator.job_seconds(world, result.config)
 
 
+def test_more_workers_are_tried_while_the_loop_still_waits(caplog):
+    world = replace(simulator.thrashing_world(9007), batches=250)
+    with caplog.at_level(logging.DEBUG, "loadtune"):
+        result, _ = call(world, 9007)
+    assert any("the loop still waits" in line for line in caplog.messages)
+    assert simulator.regret(world, result.config) < 1.05
+
+
 def test_threads_on_cpu_work_are_not_chosen_without_a_trial(monkeypatch):
     monkeypatch.setattr(offline.Tuning, "run", lambda _: None)
     world = World(cores=16, cpu=0.2, read=0.0, step=0.01, batches=20, launch=0.1)
