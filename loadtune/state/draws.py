@@ -49,9 +49,10 @@ class Draws:
 
     def __init__(self, own: Sequence[Any]) -> None:
         self.own = own
-        # Counted within `closely`: new, unseeded generators and looks at the clock; and questions
-        # about which process or worker this is.
+        # Both are counted only within `closely`.
+        # How often code made an unseeded generator, or looked at the clock.
         self.entropy = 0
+        # How often it asked which process or worker this is.
         self.looks_at_process = 0
         # The last state of NumPy's generator that was seen to hold no spare normal draw.
         self._clean_numpy = b""

@@ -163,11 +163,9 @@ def _refill_buffer(buffer: Any, copies: list[np.ndarray]) -> None:
 
 
 def set_gradients_aside(snapshot: Snapshot, graph: Graph) -> int:
-    """Removes the tensors' gradients until `snapshot` is restored, so that steps add nothing to
-    them.
+    """Removes gradients until `snapshot` is restored, so that steps add nothing to them.
 
-    It passes over those that `snapshot` holds already, and returns the others' bytes on CUDA
-    devices.
+    It passes over tensors that `snapshot` holds already. Returns the others' bytes on a GPU.
     """
     on_gpu = {}
     for node in graph.nodes:

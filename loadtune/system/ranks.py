@@ -41,8 +41,7 @@ class Ranks:
 class DistributedRanks(Ranks):
     """Ranks that talk through the process group's store.
 
-    Unlike a collective, a wait there can be given up, and leaves the user's own collectives in
-    step.
+    Unlike a collective, a wait there can be given up, and leaves the user's collectives in step.
     """
 
     def __init__(self, timeout: float) -> None:

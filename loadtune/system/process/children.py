@@ -22,7 +22,7 @@ _ENDING = ("SIGTERM", "SIGALRM", "SIGVTALRM", "SIGPROF")
 
 
 def _named(names: Iterable[str]) -> set[int]:
-    """The numbers of those of these signals that this system has."""
+    """The signals' numbers, leaving out any that this system lacks."""
     return {getattr(signal, name) for name in names if hasattr(signal, name)}
 
 
