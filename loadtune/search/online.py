@@ -160,7 +160,7 @@ class Controller:
         if advisor is None or current not in advisor.model.trials:
             return None
         model = advisor.model
-        costs = MoveCosts(model, *progress)
+        costs = MoveCosts(model, progress.in_epoch, progress.in_job, progress.between_epochs)
         leader = Chooser(advisor).keep_or_beat(current)
         if self._tries < _MOST_TRIES:
             finder = TryFinder(advisor, costs, self.regret, leader, self._rough)

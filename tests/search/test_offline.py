@@ -137,7 +137,7 @@ def test_nothing_measured_faster_is_said_only_of_what_was_measured():
     assert {trial.config for trial in trained(alone)} == {alone.baseline}
     assert "measured faster" not in flat(alone) and "nothing is predicted" in flat(alone)
     # More workers are tried, and lose on a cliff that the model knows nothing of.
-    world = World(8, 0.04, 0.0, 0.01, cliff=2, drop=3)
+    world = World(3, 0.04, 0.0, 0.01, cliff=2, drop=2)
     compared, _ = call(world, num_workers=2, noise=0.0)
     assert len({trial.config for trial in trained(compared)}) > 1
     assert "nothing measured faster" in flat(compared)

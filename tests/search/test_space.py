@@ -10,7 +10,7 @@ from loadtune.records.record import Trial
 from simulation.simulated_trials import space_for
 from simulation.simulator import MIB, World
 
-WORLD = World(cores=8, cpu=0.1, read=0.0, step=0.01, memory=2000 * MIB)
+WORLD = World(cores=8, cpu=0.1, read=0.0, step=0.01, epochs=3, memory=2000 * MIB)
 HAZARD = stay_in_process(finding("shared-state", "The loop changes the dataset."))
 FAILURE = Trial(config=Config(num_workers=4), error="it died")
 
