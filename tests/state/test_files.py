@@ -25,7 +25,7 @@ from loadtune.pipeline.source import Source
 from loadtune.probe.arguments import read_data
 from loadtune.probe.check import check
 from loadtune.state.files import seccomp
-from loadtune.state.files.guard import WriteStopped
+from loadtune.state.files.guard import FileGuard, WriteStopped
 from loadtune.state.sandbox import Sandbox
 from tests.helpers import BRIEF, WRITES, codes, found, result_for, screen, tune, twin
 from tests.samples import Numbers, Reads, Yields
@@ -195,6 +195,15 @@ def test_a_copy_that_is_ended_leaves_no_temporary_file(folder):
     sandbox = Sandbox(Source.of(DataLoader(Numbers())), forks=True)
     assert sandbox.run(lambda source: tempfile.mkdtemp(dir=folder)).startswith(str(folder))
     assert contents(folder) == before
+
+
+@needs_arbiter
+def test_a_guard_closes_after_the_collector_has_closed_its_pipe():
+    guard = FileGuard(is_on=True, deletes_made=True)
+    arbiter = guard._arbiter
+    arbiter.stdin.close()
+    guard.close()
+    assert arbiter.returncode == 0
 
 
 @pytest.mark.fork

@@ -86,8 +86,7 @@ class FileGuard:
         if arbiter is not None:
             with ctrl_c_deferred(), arbiter:
                 if self._deletes_made:
-                    with suppress(subprocess.TimeoutExpired):
-                        arbiter.communicate(b"\n", _CLEANING_SECONDS)
+                    _wait_for_cleaning(arbiter)
                 arbiter.kill()
         with suppress(FileNotFoundError):
             os.remove(self.address.report)
@@ -112,6 +111,17 @@ class FileGuard:
                 # A signal to the whole job must not end it before the workers.
                 start_new_session=True,
             )
+
+
+def _wait_for_cleaning(arbiter: "subprocess.Popen[bytes]") -> None:
+    """Tells the arbiter to delete the children's temporary files and end, and waits for that."""
+    with suppress(subprocess.TimeoutExpired):
+        if arbiter.stdin is None or arbiter.stdin.closed:
+            # The garbage collector may close the pipe before a finalizer closes the guard. The
+            # arbiter takes that for the same order.
+            arbiter.wait(_CLEANING_SECONDS)
+        else:
+            arbiter.communicate(b"\n", _CLEANING_SECONDS)
 
 
 class EnteredGuard:
