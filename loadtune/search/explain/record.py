@@ -103,9 +103,9 @@ def build_record(
     )
 
 
-def with_finding(record: Record, item: Finding | None) -> Record:
-    """Adds a finding about a finished record itself, such as that it was reused or not saved."""
-    return replace(record, findings=in_order([*record.findings, item], record.work.ignore))
+def with_finding(record: Record, *findings: Finding | None) -> Record:
+    """Adds findings about what became of a finished record, such as that it was reused."""
+    return replace(record, findings=in_order([*record.findings, *findings], record.work.ignore))
 
 
 def _safe_start(space: Space) -> Recommendation:
