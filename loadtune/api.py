@@ -1,4 +1,4 @@
-"""`autotune`: the steps of the method, in order."""
+"""`autotune`: checks its arguments, and runs the probe where all that it changes is undone."""
 
 import os
 import traceback
@@ -11,21 +11,17 @@ import torch
 
 from loadtune.frameworks.apply import unpacked
 from loadtune.pipeline.source import describe_work
-from loadtune.probe import reuse as saved
+from loadtune.probe.all_ranks import AllRanks
 from loadtune.probe.arguments import Data, ProbeOptions, Workload, read_data
-from loadtune.probe.bench import search
-from loadtune.probe.budget import Budget
-from loadtune.probe.costs import measure_costs
-from loadtune.probe.faster_step import time_compile, time_layout
-from loadtune.probe.probe import Probe
-from loadtune.probe.progress import Progress
-from loadtune.probe.screening import screen
+from loadtune.probe.phases import Phases
+from loadtune.probe.probe import start_probe
+from loadtune.probe.progress import progress_line
 from loadtune.probe.step.restore import process_kept
-from loadtune.probe.step.threads import try_fewer_threads
+from loadtune.probe.step.runner import undone_steps
 from loadtune.probe.step.training import Training
+from loadtune.probe.trials.budget import Budget
 from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.findings import finding
 from loadtune.records.options import (
     allowed_levers,
     cache_limit,
@@ -36,8 +32,8 @@ from loadtune.records.options import (
     worker_limit,
 )
 from loadtune.records.record import Record, Work
+from loadtune.records.storage import PathLike
 from loadtune.result import Result
-from loadtune.search.explain.notes import in_order
 from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
@@ -144,21 +140,34 @@ def autotune_on(
         stack.enter_context(process_kept(training.device))
         data = read_data(workload.data, loader_arguments)
         work = _work_of(workload, options, data, training, ranks.size)
-        display = Progress(options.progress if ranks.rank == 0 else False)
-        stack.callback(display.close)
-        stack.enter_context(training.undone(guards_files=WRITES_FILES not in work.ignore))
-        nvml = stack.enter_context(open_nvml(training.device))
-        probe = Probe(data, work, training, budget, ranks, display, nvml, environment)
-        stack.callback(probe.close)
-        try:
-            record = _tune(probe, workload.try_compile, options.cache)
-        except KeyboardInterrupt as interrupt:
-            # The frames hold the workers' queues, which keep multiprocessing's helpers alive.
-            traceback.clear_frames(interrupt.__traceback__)
-            note = finding("interrupted", "Tuning was interrupted, and your settings stand.")
-            vars(interrupt)["_loadtune_result"] = Result(probe.record(note))
-            raise
+        progress = progress_line(options.progress if ranks.rank == 0 else False)
+        stack.callback(progress.close)
+        guards_files = WRITES_FILES not in work.ignore
+        steps = stack.enter_context(undone_steps(training, guards_files=guards_files))
+        probe = start_probe(
+            environment,
+            data,
+            work,
+            steps,
+            budget=budget,
+            ranks=AllRanks(ranks),
+            progress=progress,
+            nvml=stack.enter_context(open_nvml(training.device)),
+        )
+        record = _run_interruptibly(Phases(probe, workload.try_compile), options.cache)
         return Result(record, workload.users_dataset(data.source.dataset))
+
+
+def _run_interruptibly(phases: Phases, cache: PathLike | None) -> Record:
+    """Runs the phases. A KeyboardInterrupt leaves with the result so far, for the command line."""
+    try:
+        return phases.run(cache)
+    except KeyboardInterrupt as interrupt:
+        # The frames hold the workers' queues, which keep multiprocessing's helpers alive.
+        traceback.clear_frames(interrupt.__traceback__)
+        result = Result(phases.interrupted_record())
+        interrupt._loadtune_result = result  # type: ignore[attr-defined]
+        raise
 
 
 def _checked(workload: Workload, options: ProbeOptions) -> Workload:
@@ -214,21 +223,3 @@ def _device_released(environment: ProbeEnvironment, device: torch.device) -> Ite
         if devices.can_pin(device):
             # torch would keep all that the trials pinned locked for the rest of the job.
             torch_internals.empty_host_cache()
-
-
-def _tune(probe: Probe, try_compile: bool | None, cache: str | os.PathLike[str] | None) -> Record:
-    verdict = screen(probe)
-    cache = cache if probe.ranks.rank == 0 else None
-    key = saved.cache_key(probe.space, verdict, probe.training.signature(), try_compile)
-    reused = None if cache is None else saved.reuse(cache, key, probe.space)
-    if record := probe.ranks.exchange(reused)[0]:
-        return record
-    if model := measure_costs(probe):
-        time_layout(probe, model)
-        time_compile(probe, model, try_compile)
-        search(probe, model)
-        try_fewer_threads(probe)
-    record = replace(probe.explain(), key=key)
-    if cache is not None:
-        record = replace(record, findings=in_order([*record.findings, saved.store(cache, record)]))
-    return probe.ranks.exchange(record)[0]

@@ -12,11 +12,14 @@ T = TypeVar("T")
 
 
 class Result:
-    """Comes from `autotune`, `DataLoader.result` or `Result.load`. Print it for the report."""
+    """The recommended settings and their reasons. Print it for the report.
+
+    It comes from `autotune`, `DataLoader.result` or `Result.load`.
+    """
 
     __slots__ = ("_record", "_tuned")
 
-    def __init__(self, _record: Record, _dataset: Any = None, /) -> None:
+    def __init__(self, _record: Record, _dataset: object = None, /) -> None:
         self._record = _record
         # Not the dataset itself, which a result must neither keep alive nor pickle.
         self._tuned = None if _dataset is None else (os.getpid(), id(_dataset))
@@ -43,32 +46,36 @@ class Result:
 
     @property
     def trainer_kwargs(self) -> dict[str, Any]:
-        """The same, for `transformers.TrainingArguments`."""
+        """The settings of `loader_kwargs`, as `transformers.TrainingArguments` names them."""
         kwargs = {f"dataloader_{name}": value for name, value in self.loader_kwargs.items()}
         config = self._record.stock.config
         # The Trainer's own CUDA graphs would raise where it accumulates. Only `apply` sets them up.
-        compiles = config.compile and config.compile_mode is None
-        return kwargs | ({"torch_compile": True} if compiles else {})
+        if config.compile and config.compile_mode is None:
+            kwargs["torch_compile"] = True
+        return kwargs
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """Most serious first."""
+        """What loadtune noticed, most serious first."""
         return self._record.findings
 
     def apply(self, target: T, device: Any = None) -> T:
-        """A tuned twin of a loader; or a model, Trainer or prepared loader, changed in place.
+        """Returns a tuned twin of a loader. A model, Trainer or prepared loader changes in place.
 
         The twin delivers its batches on `device`. With none, they stay where they are made.
         """
+        # The only import that runs upwards: the loader is built on this class.
         from loadtune.frameworks.apply import apply
 
         return apply(self, target, device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the result as JSON."""
         storage.write_text(path, storage.to_json(self._record))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Result":
+        """Reads a result that `save` wrote."""
         return cls(storage.read_record(path))
 
     def to_dict(self) -> dict[str, Any]:
@@ -102,7 +109,11 @@ def record_of(result: Result) -> Record:
     return result._record
 
 
-def was_tuned_on(result: Result, dataset: Any) -> bool | None:
-    """None where the result has come from a file, or from another process."""
+def was_tuned_on(result: Result, dataset: object) -> bool | None:
+    """Whether `result` was measured on this very object. None if that is not known."""
+    # A result that an earlier version pickled has no such attribute.
     tuned = getattr(result, "_tuned", None)
-    return tuned[1] == id(dataset) if tuned and tuned[0] == os.getpid() else None
+    if tuned is None:
+        return None
+    pid, dataset_id = tuned
+    return dataset_id == id(dataset) if pid == os.getpid() else None

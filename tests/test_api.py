@@ -1,12 +1,16 @@
-"""The main job, with real workers. Picks are asserted only where the gap is several-fold."""
+"""`autotune` as a user calls it. Picks are made on a simulated machine, the rest on this one."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import loadtune
+from loadtune.result import record_of
+from simulation.simulated_call import call
+from simulation.simulator import World
 from tests.helpers import (
     assert_same,
     codes,
@@ -14,75 +18,70 @@ from tests.helpers import (
     flat,
     found,
     loss_of,
+    result_for,
     sleep_step,
     small_model,
     tensors,
     tune,
 )
 from tests.outside import Journal
+from tests.probe.helpers import tune_quickly
 from tests.samples import FailsAt, Numbers, Stream
 
 
-@pytest.fixture(scope="module")
-def digits_result():
-    from sklearn.datasets import load_digits
-
-    images, labels = load_digits(return_X_y=True)
-    dataset = torch.utils.data.TensorDataset(torch.tensor(images).float(), torch.tensor(labels))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-    result = tune(dataset, batch_size=64, shuffle=True, model=model, num_workers=8, epochs=5)
-    torch.set_num_threads(threads)
-    return result
+def test_small_tensors_get_no_workers_and_the_reason():
+    world = World(cores=8, cpu=0.0003, read=0.0, step=0.001, batches=29, epochs=5, plain=True)
+    result, _ = call(world, model=nn.Linear(64, 10), num_workers=8)
+    assert result.baseline.num_workers == 8
+    assert result.loader_kwargs["num_workers"] == 0
+    assert result.speedup > 1
+    assert "Workers cost more than they save here" in flat(result)
+    assert "compile-skipped" in codes(result)
 
 
 @pytest.mark.fork
-def test_small_tensors_get_no_workers_and_the_reason(digits_result):
-    assert digits_result.baseline.num_workers == 8
-    assert digits_result.loader_kwargs["num_workers"] == 0
-    assert digits_result.speedup > 1
-    assert "Workers cost more than they save here" in flat(digits_result)
-    assert "compile-skipped" in codes(digits_result)
-
-
-@pytest.mark.fork
-def test_every_trial_has_its_figures_and_none_for_a_missing_gpu(digits_result):
-    trials = digits_result.to_dict()["trials"]
+def test_every_trial_has_its_figures_and_none_for_a_missing_gpu(one_thread):
+    result = tune(tensors(256), shuffle=True, model=nn.Linear(8, 3), num_workers=2, max_workers=2)
+    trials = result.to_dict()["trials"]
     assert {trial["phase"] for trial in trials} <= {"search", "confirm"} and len(trials) > 1
     for trial in trials:
         for name in ("wait_seconds", "step_seconds", "cpu_load", "memory_bytes", "job_seconds"):
             assert trial[name] > 0
         assert trial["gpu_idle"] is trial["gpu_utilisation"] is trial["gpu_memory_bytes"] is None
         assert not trial["config"]["pin_memory"]
-    assert "GPU idle" not in str(digits_result)
+    assert "GPU idle" not in str(result)
 
 
-@pytest.mark.fork
-@pytest.mark.slow
 def test_waiting_storage_gets_many_workers():
-    result = tune(Numbers(4096, wait=0.008), batch_size=16)
+    world = World(cores=2, cpu=0.001, read=0.128, step=0.0, batches=256, batch_size=16)
+    result, _ = call(world, train_step=None)
     assert result.config.num_workers >= 4
     assert {"limit-storage", "limit-startup"} & set(codes(result))
     assert "delivery-only" in codes(result) and "batches arrive" in flat(result)
     assert 0 in counts_tried(result)
+
+
+def test_a_loader_takes_its_settings_from_a_result():
+    result = result_for(Numbers(64), loadtune.Config(num_workers=2), batch_size=16)
     loader = loadtune.DataLoader(Numbers(64), batch_size=16, config=result)
-    assert loader.num_workers == result.config.num_workers
+    assert loader.num_workers == 2
     assert torch.cat(list(loader)).tolist() == list(range(64))
 
 
 @pytest.mark.slow
-def test_threads_are_used_only_when_allowed():
-    dataset, step = Numbers(64, wait=0.01), sleep_step(0.001)
-    allowed = tune(dataset, batch_size=32, train_step=step, allow=("threads",))
-    assert allowed.config.threads > 1
-    assert "With torch's own loader" in flat(allowed)
-    assert not any(t["config"]["threads"] for t in tune(Numbers(8)).to_dict()["trials"])
+def test_threads_are_tried_only_when_allowed():
+    job = {"batch_size": 32, "train_step": sleep_step(0.001)}
+    allowed = record_of(tune(Numbers(64, wait=0.01), allow=("threads",), **job))
+    threaded = max(allowed.trials, key=lambda trial: trial.config.threads).config
+    assert threaded.threads > 1
+    picked = replace(allowed, best=replace(allowed.best, config=threaded))
+    assert "With torch's own loader" in flat(loadtune.Result(picked))
+    assert not any(t.config.threads for t in record_of(tune(Numbers(64, wait=0.01), **job)).trials)
 
 
 def test_a_loader_brings_its_own_arguments():
     loader = torch.utils.data.DataLoader(tensors(), batch_size=10, drop_last=True, num_workers=1)
-    result = tune(loader)
+    result = tune(loader, max_workers=1)
     assert result.baseline == loadtune.Config(num_workers=1)
     assert result.to_dict()["work"]["epoch_batches"] == 6
     twin = result.apply(loader)
@@ -91,7 +90,7 @@ def test_a_loader_brings_its_own_arguments():
 
 
 def test_the_assumed_batch_size_and_job_length_are_said():
-    result = loadtune.autotune(tensors())
+    result = loadtune.autotune(tensors(), max_workers=0)
     assert found(result, "assumed-batch-size").numbers == {"batch_size": 32}
     assert "One epoch was scored" in found(result, "job-length").message
 
@@ -106,30 +105,33 @@ def test_the_assumed_batch_size_and_job_length_are_said():
     ids=["tensor", "pair", "keywords"],
 )
 def test_usual_batches_train_without_a_step(dataset):
-    model, updates = nn.Linear(8, 2), Journal()
+    model = nn.Linear(8, 2)
+    updates = Journal()
     model.weight.register_hook(lambda gradient: updates.append(1))
-    tune(dataset, model=model)
+    tune_quickly(dataset, model=model)
     assert updates
 
 
 def test_unbatched_samples_reach_the_step_as_they_are():
     shapes = Journal()
-    tune([torch.ones(5)] * 6, batch_size=None, train_step=lambda _, x: shapes.append(x.shape))
+    tune_quickly(
+        [torch.ones(5)] * 6, batch_size=None, train_step=lambda _, x: shapes.append(x.shape)
+    )
     assert set(shapes) == {torch.Size([5])}
 
 
 def test_it_works_from_another_thread():
     results = []
-    thread = threading.Thread(target=lambda: results.append(tune(Numbers(16))))
+    thread = threading.Thread(target=lambda: results.append(tune(Numbers(16), max_workers=1)))
     thread.start()
     thread.join()
     assert results[0].to_dict()["trials"]
 
 
 def test_progress_is_silent_in_a_pipe_unless_asked(capfd):
-    loadtune.autotune(tensors(8))
+    loadtune.autotune(tensors(8), max_workers=0)
     assert capfd.readouterr() == ("", "")
-    loadtune.autotune(tensors(8), progress=True)
+    loadtune.autotune(tensors(8), max_workers=0, progress=True)
     out, err = capfd.readouterr()
     assert out == "" and "trial 1, 0 workers" in err
 
@@ -154,6 +156,7 @@ def test_progress_is_silent_in_a_pipe_unless_asked(capfd):
         ([1], {"epochs": 2, "steps": 2}, "not both"),
         ([1], {"allow": ("thread",)}, "allow takes"),
         ([1], {"num_worker": 2}, "Did you mean num_workers"),
+        ([1], {"optimiser": None}, "Did you mean optimizer"),
         ([1], {"device": "abacus"}, "not a device"),
         ([1], {"step": loss_of}, "need a model"),
         ([1], {"try_compile": True}, "needs a model"),

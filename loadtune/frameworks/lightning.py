@@ -10,9 +10,9 @@ import torch
 
 from loadtune.frameworks.plain import unknown_target_error
 from loadtune.probe.arguments import Workload
+from loadtune.probe.step.lightning import is_lightning_module
 from loadtune.probe.step.restore import keep_attributes
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.system.lightning import is_lightning_module
 from loadtune.system.snapshot import Snapshot
 
 

@@ -23,25 +23,6 @@ _CALIBRATION_CYCLES = 2_000_000
 _LONGEST_HOLD_SECONDS = 0.1
 
 
-class StepSpans:
-    """Keeps a `GpuSpan` for each step. They are read afterwards, so the loop never waits."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._spans: list[GpuSpan] = []
-
-    def __enter__(self) -> None:
-        self._open = GpuSpan(self._device)
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None:
-            self._open.end()
-            self._spans.append(self._open)
-
-    def mean_seconds(self, steps: slice) -> float:
-        return statistics.fmean(span.wait() for span in self._spans[steps])
-
-
 def busy_seconds(
     train: Callable[[Any], object], batches: Iterable[Any], seconds: float, device: torch.device
 ) -> float | None:

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from loadtune.pipeline.source import (
     settings_of,
 )
 from loadtune.probe.step.training import StepFunction
+from loadtune.probe.trials.errors import no_batch_error
 from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs, whole_number
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import Finding, finding
@@ -25,6 +26,8 @@ from loadtune.system.process.workers import QuietLoader
 # The commonest in tutorials.
 ASSUMED_BATCH_SIZE = 32
 _LOADER_KEYWORDS = set(inspect.signature(QuietLoader.__init__).parameters) - {"self", "dataset"}
+# The fields of a `Workload` that are not arguments of `autotune`.
+_SET_BY_FRAMEWORKS = {"before_step", "users_dataset"}
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,11 @@ class Data:
 
 
 def read_data(data: Any, keywords: dict[str, Any]) -> Data:
+    """Describes a dataset or a loader, given the keywords of DataLoader that came with it."""
     _check_keywords(keywords)
     settings = {name: keywords.pop(name) for name in STOCK_KEYWORDS if name in keywords}
     context = keywords.pop("multiprocessing_context", None)
-    methods = torch.multiprocessing.get_all_start_methods()
-    if not (context is None or context in methods or hasattr(context, "get_start_method")):
-        raise LoadtuneError(f"multiprocessing_context must be one of {methods}, not {context!r}.")
+    _check_context(context)
     notes: list[Finding] = []
     if isinstance(data, torch.utils.data.DataLoader):
         if keywords:
@@ -90,7 +92,8 @@ def read_data(data: Any, keywords: dict[str, Any]) -> Data:
             )
         loader = data
         settings = loader_kwargs(settings_of(data)) | settings
-        notes += filter(None, [custom_loader_finding(data)])
+        if note := custom_loader_finding(data):
+            notes.append(note)
     else:
         if "batch_size" not in keywords and keywords.get("batch_sampler") is None:
             keywords["batch_size"] = ASSUMED_BATCH_SIZE
@@ -105,24 +108,21 @@ def read_data(data: Any, keywords: dict[str, Any]) -> Data:
 
 
 def _check_keywords(keywords: dict[str, Any]) -> None:
-    for name in keywords.keys() - _LOADER_KEYWORDS:
-        known = [
-            *_LOADER_KEYWORDS,
-            "model",
-            "optimizer",
-            "epochs",
-            "steps",
-            "budget",
-            "try_compile",
-            "ignore",
-            "max_cache",
-            "max_workers",
-        ]
+    if unknown := keywords.keys() - _LOADER_KEYWORDS:
+        name = min(unknown)
+        own = (each.name for each in (*fields(Workload), *fields(ProbeOptions)))
+        known = {*_LOADER_KEYWORDS, *own} - _SET_BY_FRAMEWORKS
         close = difflib.get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise LoadtuneError(f"Neither autotune nor DataLoader takes {name}.{hint}")
     if keywords.get("batch_size") is not None:
         whole_number("batch_size", keywords["batch_size"], least=1)
+
+
+def _check_context(context: object) -> None:
+    methods = torch.multiprocessing.get_all_start_methods()
+    if not (context is None or context in methods or hasattr(context, "get_start_method")):
+        raise LoadtuneError(f"multiprocessing_context must be one of {methods}, not {context!r}.")
 
 
 def _build_loader(data: Any, keywords: dict[str, Any]) -> torch.utils.data.DataLoader[Any]:
@@ -157,12 +157,3 @@ def _check_has_samples(dataset: Any) -> None:
         raise LoadtuneError(f"len(dataset) raised {describe_error(error)}.") from error
     if samples == 0:
         raise LoadtuneError("The dataset is empty. Check its path and any filter.")
-
-
-def no_batch_error(source: Source) -> LoadtuneError:
-    if source.drop_last:
-        return LoadtuneError(
-            f"There are fewer samples than batch_size={source.batch_size}, so drop_last=True "
-            "leaves no batch. Lower batch_size or set drop_last=False."
-        )
-    return LoadtuneError("The dataset is empty: it gives no batch. Check its path and sampler.")

@@ -1,10 +1,10 @@
-"""The screen alone: are these settings safe for this data?"""
+"""`loadtune check`: runs the screen alone, and says whether the user's settings are safe."""
 
 import math
 import threading
 from collections import deque
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -12,78 +12,95 @@ from loadtune.pipeline.source import Source, describe_work
 from loadtune.probe.arguments import Data
 from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.findings import Finding, Hazard, finding
-from loadtune.records.record import Pick, Record
-from loadtune.records.version import __version__
+from loadtune.records.finding_table import Tag
+from loadtune.records.findings import Finding, finding, has_tag
+from loadtune.records.record import Record
 from loadtune.screen.checks.common import note_hang
 from loadtune.screen.epoch_counter import EpochCounter
 from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import KEYS_WANTED, TrialKeys
 from loadtune.screen.readings import check_readable
 from loadtune.screen.screening import Screening, ScreenOptions
-from loadtune.search.explain.notes import in_order
+from loadtune.search.explain.record import Totals, build_record
+from loadtune.search.space import Space
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import WRITES_FILES, Sandbox
 from loadtune.system.clock import perf_counter
 from loadtune.system.machine import look_at_machine
 from loadtune.system.process.failures import Failure
 
-# Of the budget, for reading a stream to its end with and without workers.
+# The share of the budget for reading an iterable dataset to its end, with and without workers.
 _COUNTING_SHARE = 0.2
 # Rule of thumb: if the screen's samples take this share of the budget, its copies were not slow.
 _QUICK_SHARE = 0.05
-# Tuning lets the user's own settings stand in spite of these. They still change the samples.
-_SPOILING = ("batch-changes", "private-generator")
-# These rule out only what tuning would try.
-_FOR_TRIALS = ("dataset-mutates", "needs-workers")
+
+
+@dataclass
+class _Assessment:
+    """Findings, sorted by what they say of the user's own settings."""
+
+    # These settings do harm.
+    faults: list[Finding] = field(default_factory=list)
+    # They could not be shown to be safe.
+    doubts: list[Finding] = field(default_factory=list)
+    # It concerns other settings, or does no harm.
+    notes: list[Finding] = field(default_factory=list)
+
+    def is_safe(self, ignore: tuple[str, ...]) -> bool | None:
+        """None where there is a doubt, but no fault."""
+        if any(item.code not in ignore for item in self.faults):
+            return False
+        if any(item.code not in ignore for item in self.doubts):
+            return None
+        return True
+
+    def findings(self) -> list[Finding]:
+        return [
+            *(replace(item, severity="error") for item in self.faults),
+            *(replace(item, severity="warning") for item in self.doubts),
+            *(replace(item, severity="info") for item in self.notes),
+        ]
 
 
 def check(data: Data, ignore: tuple[str, ...], budget: float) -> Record:
-    """Raises LoadtuneError where the data cannot be read at all."""
+    """Checks the settings of `data`. Raises LoadtuneError if it cannot be read at all."""
     began = perf_counter()
-    source, own = (data.source, data.baseline)
+    source = data.source
+    workers = data.baseline.num_workers
     try:
-        verdict = _screened(data, ignore, budget)
+        verdict = _screen(data, ignore, budget)
     except WriteStopped as stopped:
         verdict = Verdict(stop=stopped.finding)
-    faults, doubts = _weighed(verdict, own)
-    if source.iterable and own.num_workers > 1 and not _standing([*faults, *doubts], ignore):
-        seconds = _COUNTING_SHARE * budget
-        counter = EpochCounter(source, verdict, 0, seconds, began + budget, ignore)
-        _count_epochs(counter, own.num_workers, faults, doubts)
-        doubts += filter(None, [counter.stopped])
-    seen = [*(hazard.finding for hazard in verdict.hazards), *verdict.notes]
-    errors = [replace(item, severity="error") for item in faults]
-    unsure = [replace(item, severity="warning") for item in doubts]
-    return Record(
-        mode="check",
-        version=__version__,
-        work=describe_work(data.loader, source, ignore=ignore),
-        machine=look_at_machine(source.method),
-        baseline=own,
-        best=Pick(config=own),
-        stock=Pick(config=own),
-        findings=in_order([*errors, *unsure, *(replace(f, severity="info") for f in seen)], ignore),
-        safe=False if _standing(faults, ignore) else None if _standing(doubts, ignore) else True,
-        seconds=perf_counter() - began,
+    assessment = _assess(verdict, data.baseline)
+    if source.iterable and workers > 1 and assessment.is_safe(ignore):
+        counter = EpochCounter(source, verdict, 0, _COUNTING_SHARE * budget, began + budget, ignore)
+        _compare_epochs(counter, workers, assessment)
+    work = describe_work(data.loader, source, ignore=ignore)
+    # It has no levers, and no hazards: those are in the assessment, each with its own severity.
+    space = Space(work, look_at_machine(source.method), data.baseline, (), frozenset())
+    return build_record(
+        "check",
+        space,
+        assessment.findings(),
+        totals=Totals(perf_counter() - began),
+        safe=assessment.is_safe(ignore),
     )
 
 
-def _screened(data: Data, ignore: tuple[str, ...], budget: float) -> Verdict:
+def _screen(data: Data, ignore: tuple[str, ...], budget: float) -> Verdict:
     source = data.source
     deadline = perf_counter() + budget
     sandbox = Sandbox(source, forks=False, guards_files=WRITES_FILES not in ignore)
     keys = []
     if not source.iterable:
-        with closing(TrialKeys(data.loader, sandbox.guards_files)) as sampled:
-            keys = sampled.for_screen()
+        with closing(TrialKeys(data.loader, sandbox.guards_files)) as trial_keys:
+            keys = trial_keys.for_screen()
     verdict = Screening(source, keys, ScreenOptions(data.baseline, ignore), budget).wait()
     if verdict.refusal and not source.iterable:
         raise LoadtuneError(verdict.refusal)
     if verdict.unreadable and not verdict.stop:
         with sandbox.copy() as twin:
-            check_readable(twin, keys, deadline)
-            _check_start(twin)
+            _read_first_samples(twin, keys, deadline)
     if verdict.stalled_at and _is_quick_here(sandbox, keys, _QUICK_SHARE * budget):
         note_hang(f"reading hangs{verdict.stalled_at}", source, verdict)
     return verdict
@@ -95,8 +112,7 @@ def _is_quick_here(sandbox: Sandbox, keys: list[Any], seconds: float) -> bool:
 
     def read(source: Source) -> None:
         with suppress(BaseException):
-            check_readable(source, keys, math.inf)
-            _check_start(source)
+            _read_first_samples(source, keys, math.inf)
             has_read.set()
 
     with sandbox.copy() as twin:
@@ -104,54 +120,66 @@ def _is_quick_here(sandbox: Sandbox, keys: list[Any], seconds: float) -> bool:
         return has_read.wait(seconds)
 
 
-def _check_start(source: Source) -> None:
-    try:
-        deque(islice(source.dataset if source.iterable else (), KEYS_WANTED), 0)
-    except Exception as error:
-        raise Failure(error, "reading the stream").as_loadtune_error() from error
+def _read_first_samples(source: Source, keys: list[Any], deadline: float) -> None:
+    """Reads the screen's samples in this process. Raises LoadtuneError if that fails."""
+    check_readable(source, keys, deadline)
+    if source.iterable:
+        try:
+            deque(islice(source.dataset, KEYS_WANTED), maxlen=0)
+        except Exception as error:
+            raise Failure(error, "reading the stream").as_loadtune_error() from error
 
 
-def _standing(findings: list[Finding], ignore: tuple[str, ...]) -> bool:
-    return any(item.code not in ignore for item in findings)
-
-
-def _weighed(verdict: Verdict, own: Config) -> tuple[list[Finding], list[Finding]]:
-    """What is wrong under the user's settings, and what leaves them unproven."""
-
-    def is_fault(hazard: Hazard) -> bool:
-        return hazard.harmful or hazard.finding.code in _SPOILING or verdict.unreadable
-
-    met = [hazard for hazard in verdict.hazards if hazard.covers(own)]
-    faults = [hazard.finding for hazard in met if is_fault(hazard)]
-    faults += [note for note in verdict.notes if note.code in _SPOILING]
-    doubts = [h.finding for h in met if not is_fault(h) and h.finding.code not in _FOR_TRIALS]
-    doubts += filter(None, [verdict.stop])
+def _assess(verdict: Verdict, own: Config) -> _Assessment:
+    assessment = _Assessment()
+    for hazard in verdict.hazards:
+        item = hazard.finding
+        if not hazard.covers(own):
+            assessment.notes.append(item)
+        elif hazard.harmful or has_tag(item, Tag.SPOILS_SAMPLES) or verdict.unreadable:
+            assessment.faults.append(item)
+        elif has_tag(item, Tag.TRIALS_ONLY):
+            assessment.notes.append(item)
+        else:
+            assessment.doubts.append(item)
+    for item in verdict.notes:
+        if has_tag(item, Tag.SPOILS_SAMPLES):
+            assessment.faults.append(item)
+        else:
+            assessment.notes.append(item)
+    if verdict.stop is not None:
+        assessment.doubts.append(verdict.stop)
     if verdict.same_seed is not None:
-        (faults if own.num_workers > 1 else verdict.notes).append(verdict.same_seed)
+        if own.num_workers > 1:
+            assessment.faults.append(verdict.same_seed)
+        else:
+            assessment.notes.append(verdict.same_seed)
     if verdict.refusal:
-        cause, _, advice = verdict.refusal.rpartition(". ")
-        doubts.append(replace(finding("not-screened", f"{cause}."), advice=advice))
-    return faults, doubts
+        assessment.doubts.append(finding("not-screened", verdict.refusal, cause="refused"))
+    return assessment
 
 
-def _count_epochs(
-    counter: EpochCounter, workers: int, faults: list[Finding], doubts: list[Finding]
-) -> None:
-    """A stream can start well in each worker, and still lose samples by its end."""
+def _compare_epochs(counter: EpochCounter, workers: int, assessment: _Assessment) -> None:
+    """Compares a whole epoch of an iterable dataset with and without workers.
+
+    It can start well in each worker, and still lose samples by its end.
+    """
     objection = counter.objection(workers)
-    notes = counter.verdict.notes
     if objection is None:
-        notes += filter(None, [counter.order_note(workers)])
+        if note := counter.order_note(workers):
+            assessment.notes.append(note)
     elif objection.code == "samples-change" and counter.loses_or_repeats(workers):
-        faults.append(objection)
+        assessment.faults.append(objection)
     elif objection.code == "samples-change":
         message = (
             f"With {workers} workers, the stream gives samples that it does not give with none. "
             "That is right only if each worker packs or batches its own."
         )
-        doubts.append(replace(objection, message=message))
+        assessment.doubts.append(replace(objection, message=message))
     elif objection.code == "unverified-shards":
         message = "Only the start of the stream was compared between workers, not a whole epoch."
-        notes.append(replace(objection, message=message, advice="Raise --budget to compare one."))
+        assessment.notes.append(finding(objection.code, message, cause="check", workers=workers))
     else:
-        notes.append(objection)
+        assessment.notes.append(objection)
+    if counter.stopped is not None:
+        assessment.doubts.append(counter.stopped)

@@ -1,10 +1,10 @@
-"""The second step: making a batch, copying it and the step are each timed alone."""
+"""The second phase: making a batch, copying it and the step are each timed alone."""
 
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,19 +14,18 @@ from loadtune.measure.gpu_timing import busy_seconds
 from loadtune.pipeline.device import to_device
 from loadtune.pipeline.source import count_batches
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.probe import all_ranks
-from loadtune.probe.arguments import no_batch_error
 from loadtune.probe.probe import Probe
-from loadtune.probe.step.training import Training
+from loadtune.probe.step.runner import StepRunner
+from loadtune.probe.trials.errors import no_batch_error
+from loadtune.probe.trials.loader import TrialLoader
 from loadtune.probe.trials.readers import Fetching
 from loadtune.records.errors import LoadtuneError, describe_error
-from loadtune.records.findings import finding, stay_where_read
+from loadtune.records.findings import Finding, finding, stay_where_read
 from loadtune.records.log import log
 from loadtune.records.record import Costs
 from loadtune.screen.epoch_counter import EpochCounter
 from loadtune.screen.narrowing import note_batch
 from loadtune.search.model.cost_model import CostModel
-from loadtune.state.files.guard import WriteStopped
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import changed_by_loop
 from loadtune.state.summary import bytes_of
@@ -44,157 +43,182 @@ _READING_SECONDS = 0.1
 _WARM_UP_SECONDS = 0.05
 _STEPPING_SECONDS = 0.15
 _COPYING_SECONDS = 0.02
-# Of the budget: what the screen leaves.
+# The share of the budget for counting the epochs of an iterable dataset.
 _COUNTING_SHARE = 0.3
 
 
-def measure_costs(probe: Probe) -> CostModel | None:
-    """None if there is nothing to search, or no time for it."""
-    space = probe.space
-    runner = probe.runner
-    ranks = probe.ranks
-    costs = None
-    if runner.verdict.stop or not space.allowed():
-        return None
+class TimedBatches(NamedTuple):
+    """A few real batches, how they were read, and their costs on this rank."""
+
+    batches: list[Any]
+    fetching: Fetching
+    costs: Costs
+
+
+def measure_costs(probe: Probe, loader: TrialLoader) -> TimedBatches | None:
+    """Times a few batches on this rank. Returns None if it was stopped, or ran out of time."""
     probe.progress.show("timing a batch and the step, each alone")
-    try:
-        with suppress(OutOfTime):
-            costs = _costs_of_excerpts_or_batches(probe)
-    except WriteStopped as stopped:
-        runner.stopped = stopped.finding
-    if probe.data.source.iterable:
-        _count_epoch(probe)
-    space.work = max(ranks.exchange(space.work), key=lambda w: (w.batches, w.batch_bytes or 0))
-    space.batch_tensors = max(ranks.exchange(space.batch_tensors))
-    space.hazards = max(ranks.exchange(space.hazards), key=len)
-    all_ranks.same_levers(ranks, space)
-    costs = all_ranks.worst(ranks, costs, lambda c: c.batch_cpu + c.batch_wait + (c.step or 0.0))
-    if any(ranks.exchange(runner.stopped)):
+    with loader.stopping_at_a_write(), suppress(OutOfTime):
+        if loader.quickest_fetching() == Fetching.EXCERPTS:
+            # An excerpt repeats samples, which the collate_fn or the step may refuse.
+            with suppress(LoadtuneError):
+                return _time_batches(probe, loader, Fetching.EXCERPTS)
+        return _time_batches(probe, loader, Fetching.BATCHES)
+    return None
+
+
+def count_epoch(probe: Probe, loader: TrialLoader) -> EpochCounter:
+    """Learns an iterable dataset's length, if it has none. Returns the counter, for later use."""
+    space = probe.space
+    budget = probe.budget
+    config = loader.simplest if space.objection(space.baseline) else space.baseline
+    seconds = _COUNTING_SHARE * budget.seconds
+    counter = EpochCounter(
+        loader.source,
+        loader.verdict,
+        config.num_workers,
+        seconds,
+        budget.deadline,
+        space.work.ignore,
+    )
+    if space.work.epoch_batches is None:
+        probe.progress.show("counting the samples in an epoch")
+        if samples := counter.samples():
+            batches = count_batches(loader.source, samples) or None
+            space.set_work(replace(space.work, samples=samples, epoch_batches=batches))
+    return counter
+
+
+def joint_cost_model(
+    probe: Probe, own: TimedBatches | None, stopped: Finding | None
+) -> CostModel | None:
+    """A model of the slowest rank's costs. None if any rank was stopped, or ran out of time."""
+    ranks = probe.ranks
+    ranks.agree_on_space(probe.space)
+    costs = ranks.worst(None if own is None else own.costs, _seconds_for_a_batch)
+    if ranks.all_findings(stopped):
         return None
     if costs is None:
         budget = probe.budget.seconds
         message = f"A few samples and one step took longer than the budget of {budget:g} s."
-        probe.findings.append(finding("too-slow", message, budget=4 * budget))
+        probe.findings.append(finding("too-slow", message, cause="budget", budget=4 * budget))
         return None
     log.debug("Each timed alone: %s", costs)
-    return CostModel(costs, space)
+    return CostModel(costs, probe.space)
 
 
-def _costs_of_excerpts_or_batches(probe: Probe) -> Costs:
-    try:
-        return _costs(probe)
-    except LoadtuneError:
-        # The collate_fn or the step may have refused samples that repeat.
-        if probe.runner.fetching == Fetching.BATCHES:
-            raise
-        probe.runner.allows_excerpts = False
-    return _costs(probe)
+def _seconds_for_a_batch(costs: Costs) -> float:
+    return costs.batch_cpu + costs.batch_wait + (costs.step or 0.0)
 
 
-def _count_epoch(probe: Probe) -> None:
+def _time_batches(probe: Probe, loader: TrialLoader, fetching: Fetching) -> TimedBatches:
+    """Reads a few batches and trains on them. What that shows to be harmful is ruled out."""
     space = probe.space
-    source = probe.data.source
-    runner = probe.runner
-    budget = probe.budget
-    workers = (runner.simplest if space.objection(space.baseline) else space.baseline).num_workers
-    seconds = _COUNTING_SHARE * budget.seconds
-    probe.counter = EpochCounter(
-        source, runner.verdict, workers, seconds, budget.deadline, space.work.ignore
-    )
-    if space.work.epoch_batches is None:
-        probe.progress.show("counting the samples in an epoch")
-        if samples := probe.counter.samples():
-            batches = count_batches(source, samples) or None
-            space.work = replace(space.work, samples=samples, epoch_batches=batches)
-
-
-def _costs(probe: Probe) -> Costs:
-    space = probe.space
-    training = probe.training
-    ready = _read_a_few(probe)
-    probe.batches = [fetched.batch for fetched in ready]
-    note_batch(space, largest := max(probe.batches, key=bytes_of))
-    levers.check_batch(space, largest, training.device)
-    pins = any(config.pin_memory for config in space.allowed()) and devices.can_pin(training.device)
-    watch = None
-    if training.has_step and not space.is_harmful(space.baseline):
-        graph = Graph.of(probe.data.source, skipped=probe.runner.verdict.memo.scratch)
-        watch = StateWatch(graph, has_modes=False)
-    stream = torch.default_generator.get_state()
-    # Training holds one batch on the device, so several may be what does not fit.
-    for held in (probe.batches, probe.batches[:1]):
-        try:
-            figures = _time_step(held, training, probe.budget.deadline)
-            figures |= _time_copies(held[0], training, pins)
-            break
-        except RuntimeError as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            if held is not probe.batches:
-                raise LoadtuneError(
-                    f"One step does not fit in the device's memory ({describe_error(error)}). "
-                    "Lower the batch size, or free the memory that other work holds."
-                ) from error
-        training.free_memory()
-    if not torch.equal(stream, torch.default_generator.get_state()):
-        levers.note_step_draws(space)
-    if watch is not None and (changes := watch.changes()):
-        space.rule_out(stay_where_read(changed_by_loop(changes), space.baseline))
+    fetched = _read_a_few(loader, fetching)
+    batches = [each.batch for each in fetched]
+    largest = max(batches, key=bytes_of)
+    note_batch(space, largest)
+    levers.check_batch(space, largest, probe.steps.device)
     # The first batch also warms the caches and the allocator.
-    costs = [fetched.cost for fetched in (ready[1:] or ready)]
-    cpu = fmean(cost.cpu for cost in costs)
-    wait = fmean(cost.waiting for cost in costs)
-    startup = probe.runner.verdict.costs.startup_seconds
-    return Costs(batch_cpu=cpu, batch_wait=wait, startup=startup, **figures)
+    warm = fetched[1:] or fetched
+    costs = Costs(
+        batch_cpu=fmean(each.cost.cpu for each in warm),
+        batch_wait=fmean(each.cost.waiting for each in warm),
+        startup=loader.verdict.costs.startup_seconds,
+    )
+    watch = None
+    if space.work.has_step and not space.is_harmful(space.baseline):
+        graph = Graph.of(loader.source, skipped=loader.verdict.memo.scratch)
+        watch = StateWatch(graph, has_modes=False)
+    rng_state = torch.default_generator.get_state()
+    costs = _with_device_costs(costs, probe, batches)
+    if not torch.equal(rng_state, torch.default_generator.get_state()):
+        levers.note_step_draws(space)
+    changes = None if watch is None else watch.changes()
+    if changes:
+        space.rule_out(stay_where_read(changed_by_loop(changes), space.baseline))
+    return TimedBatches(batches, fetching, costs)
 
 
-def _read_a_few(probe: Probe) -> list[FetchedBatch]:
-    """A whole first batch pays for imports and set-up, so then there are at least two."""
-    runner = probe.runner
-    ready = list[FetchedBatch]()
-    with closing(runner.read(runner.items(_MOST_BATCHES), runner.fetching)) as batches:
+def _read_a_few(loader: TrialLoader, fetching: Fetching) -> list[FetchedBatch]:
+    # A whole first batch pays for imports and set-up, which an excerpt leaves out.
+    least = 1 if fetching == Fetching.EXCERPTS else 2
+    ready: list[FetchedBatch] = []
+    with closing(loader.read(loader.items(_MOST_BATCHES), fetching)) as batches:
         for fetched in batches:
             ready.append(fetched)
-            too_large = len(ready) * bytes_of(fetched.batch) > _MOST_BYTES
-            enough = too_large or sum(each.cost.seconds for each in ready) > _READING_SECONDS
-            is_warm = runner.fetching == Fetching.EXCERPTS or len(ready) > 1
-            if len(ready) == _MOST_BATCHES or (enough and is_warm):
+            is_large = len(ready) * bytes_of(fetched.batch) > _MOST_BYTES
+            is_long = sum(each.cost.seconds for each in ready) > _READING_SECONDS
+            if len(ready) == _MOST_BATCHES or (len(ready) >= least and (is_large or is_long)):
                 break
     if not ready:
-        raise no_batch_error(probe.data.source)
+        raise no_batch_error(loader.source)
     return ready
 
 
-def _time_step(batches: list[Any], training: Training, deadline: float) -> dict[str, Any]:
-    if not training.has_step:
-        return {}
-    device = training.device
-    moved = [to_device(batch, training.device) for batch in batches]
-    timed = partial(time_calls, training.train, moved, device)
-    with training.keeping_other_modules():
+def _with_device_costs(costs: Costs, probe: Probe, batches: list[Any]) -> Costs:
+    """Adds the times of the step, and of copying a batch to the device."""
+    steps = probe.steps
+    may_pin = any(config.pin_memory for config in probe.space.allowed())
+    pins = may_pin and devices.can_pin(steps.device)
+
+    def timed(held: list[Any]) -> Costs:
+        with_step = _with_step(costs, steps, held, probe.budget.deadline)
+        return _with_copies(with_step, held[0], steps.device, pins)
+
+    try:
+        return timed(batches)
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+    steps.free_memory()
+    try:
+        # Training holds one batch on the device, so several may be what did not fit.
+        return timed(batches[:1])
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        raise LoadtuneError(
+            f"One step does not fit in the device's memory ({describe_error(error)}). "
+            "Lower the batch size, or free the memory that other work holds."
+        ) from error
+
+
+def _with_step(costs: Costs, steps: StepRunner, batches: list[Any], deadline: float) -> Costs:
+    if not steps.training.has_step:
+        return costs
+    device = steps.device
+    moved = [to_device(batch, device) for batch in batches]
+    timed = partial(time_calls, steps.train, moved, device)
+    with steps.guard.keeping_called_modules():
         first = timed(0.0)
     if perf_counter() > deadline:
         raise OutOfTime
     step = timed(_WARM_UP_SECONDS)
     # A long step that took as long as the first needs no third timing.
-    settled = step.seconds > _STEPPING_SECONDS and first.seconds < 1.1 * step.seconds
-    if not settled and perf_counter() + step.seconds < deadline:
+    is_settled = step.seconds > _STEPPING_SECONDS and first.seconds < 1.1 * step.seconds
+    if not is_settled and perf_counter() + step.seconds < deadline:
         step = timed(_STEPPING_SECONDS)
     has_time = perf_counter() + 2 * step.seconds < deadline
-    busy = busy_seconds(training.train, moved, step.seconds, device) if has_time else None
+    busy = busy_seconds(steps.train, moved, step.seconds, device) if has_time else None
     launch = None if device.type == "cpu" else step.launch
-    return {"step": step.seconds, "step_cpu": step.cpu, "step_busy": busy, "step_launch": launch}
+    return replace(costs, step=step.seconds, step_cpu=step.cpu, step_busy=busy, step_launch=launch)
 
 
-def _time_copies(batch: Any, training: Training, pins: bool) -> dict[str, Any]:
-    device = training.device
-
-    def seconds_to_copy(batch: Any) -> float:
-        to_device(batch, device)
-        return time_calls(lambda b: to_device(b, device), [batch], device, _COPYING_SECONDS).seconds
-
-    figures = {} if device.type == "cpu" else {"copy": seconds_to_copy(batch)}
+def _with_copies(costs: Costs, batch: Any, device: torch.device, pins: bool) -> Costs:
+    if device.type != "cpu":
+        costs = replace(costs, copy=_seconds_to_copy(batch, device))
     if pins:
         with devices.selected(device):
-            figures["copy_pinned"] = seconds_to_copy(torch_internals.pin_batch(batch))
-    return figures
+            pinned = torch_internals.pin_batch(batch)
+            costs = replace(costs, copy_pinned=_seconds_to_copy(pinned, device))
+    return costs
+
+
+def _seconds_to_copy(batch: Any, device: torch.device) -> float:
+    def copy(batch: Any) -> None:
+        to_device(batch, device)
+
+    # The first copy allocates.
+    copy(batch)
+    return time_calls(copy, [batch], device, _COPYING_SECONDS).seconds

@@ -1,119 +1,69 @@
-"""One call of `autotune`: what its steps share, and the record that they come to."""
+"""What the phases of one call of `autotune` work with."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from loadtune import levers
-from loadtune.probe import all_ranks
+from loadtune.probe.all_ranks import AllRanks
 from loadtune.probe.arguments import Data
-from loadtune.probe.budget import Budget
-from loadtune.probe.progress import Progress
+from loadtune.probe.progress import ProgressLine
 from loadtune.probe.step.device_notes import device_notes
-from loadtune.probe.step.training import Training
+from loadtune.probe.step.runner import StepRunner
+from loadtune.probe.trials.budget import Budget
 from loadtune.probe.trials.environment import ProbeEnvironment
-from loadtune.probe.trials.runner import TrialRunner
 from loadtune.records.findings import Finding, finding
-from loadtune.records.record import Pick, Record, Work
-from loadtune.records.version import __version__
-from loadtune.screen.breakdown import scaled_to
-from loadtune.screen.epoch_counter import EpochCounter
-from loadtune.search.explain import notes
-from loadtune.search.model.sampled_jobs import trials_to_record
-from loadtune.search.offline import Tuning
+from loadtune.records.record import Work
+from loadtune.search.space import Space
 from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system.accelerator import devices
 from loadtune.system.accelerator.gpu import Nvml, look_at_gpu
-from loadtune.system.ranks import Ranks
 
 
-@dataclass
+@dataclass(frozen=True)
 class Probe:
-    """What the user gave, and what has been found so far."""
+    """The inputs of every phase. What one phase hands to the next, it returns."""
 
-    data: Data
-    work: Work
-    training: Training
-    budget: Budget
-    ranks: Ranks
-    progress: Progress
-    nvml: Nvml | None
     environment: ProbeEnvironment
-    # A few real batches, from when the costs are measured until the search begins.
-    batches: list[Any] = field(default_factory=list)
-    counter: EpochCounter | None = None
-    tuning: Tuning | None = None
+    data: Data
+    steps: StepRunner
+    budget: Budget
+    ranks: AllRanks
+    progress: ProgressLine
+    nvml: Nvml | None
+    # The settings to choose from. Phases rule some out, and offer others.
+    space: Space
+    # Phases add to these, and only the record reads them.
+    findings: list[Finding]
 
-    def __post_init__(self) -> None:
-        training = self.training
-        source = self.data.source
-        ranks = self.ranks
-        gpu = look_at_gpu(training.device, self.nvml, training.gpu_bytes)
-        machine = self.environment.machine(
-            source.method, local_ranks=ranks.local_ranks, core_sharers=ranks.core_sharers, gpu=gpu
-        )
-        self.findings: list[Finding | None] = [*self.data.notes, *device_notes(training, gpu)]
-        if not training.has_step:
-            message = "Only the delivery of batches was timed. Training gains at most that much."
-            self.findings.append(finding("delivery-only", message))
-        baseline = self.data.baseline
-        if baseline.pin_memory and not devices.can_pin(self.environment.accelerator()):
-            # torch ignores it here too.
-            baseline = replace(baseline, pin_memory=False)
-        job = levers.job_of(self.data.loader, source, training.device, training.device)
-        machine = all_ranks.tightest_machine(ranks, machine)
-        self.space = levers.space_for(job, self.work, machine, baseline)
-        all_ranks.same_levers(ranks, self.space)
-        guards_files = WRITES_FILES not in self.work.ignore
-        self.runner = TrialRunner(
-            self.data, training, self.budget, self.nvml, guards_files, self.environment
-        )
+    @property
+    def guards_files(self) -> bool:
+        return WRITES_FILES not in self.space.work.ignore
 
-    def close(self) -> None:
-        """Ends the readers, and lets go of batches: the search and this probe form a cycle."""
-        self.batches = []
-        self.runner.close()
-        if self.runner.keys is not None:
-            self.runner.keys.close()
 
-    def explain(self) -> Record:
-        self.close()
-        stopped = self.runner.stopped or (self.counter.stopped if self.counter else None)
-        if stopped := next(filter(None, self.ranks.exchange(stopped)), None):
-            self.tuning = None
-            return self.record(stopped)
-        if self.tuning is None:
-            return self.record()
-        best, stock, without_device = self.tuning.picks()
-        explained, skipped = notes.explain_search(self.tuning, best, self.budget.seconds)
-        self.findings += explained
-        if self.counter is not None:
-            own = [self.counter.order_note(pick.config.num_workers) for pick in (best, stock)]
-            self.findings += [note for each in self.ranks.exchange(own) for note in each]
-        picks: dict[str, Any] = {"best": best, "stock": stock, "without_device": without_device}
-        return replace(self.record(), skipped=tuple(skipped), **picks)
-
-    def record(self, *extra: Finding) -> Record:
-        """What is known so far, with the user's settings if they can stand."""
-        space = self.space
-        tuning = self.tuning
-        pick = Pick(config=self.space.safe_start())
-        costs = tuning.model.costs if tuning else None
-        return Record(
-            mode="probe",
-            version=__version__,
-            work=space.work,
-            machine=space.machine,
-            baseline=self.data.baseline,
-            best=pick,
-            stock=pick,
-            findings=notes.in_order(
-                [*notes.hazard_findings(space), *extra, *self.findings], self.work.ignore
-            ),
-            trials=tuple(trials_to_record(tuning)) if tuning else (),
-            costs=costs,
-            compilation=tuning.model.compilation if tuning else None,
-            layout=space.layout,
-            savings=space.savings,
-            stages=scaled_to(self.runner.verdict.costs.stages, costs, space.work),
-            seconds=self.budget.elapsed(),
-        )
+def start_probe(
+    environment: ProbeEnvironment,
+    data: Data,
+    work: Work,
+    steps: StepRunner,
+    *,
+    budget: Budget,
+    ranks: AllRanks,
+    progress: ProgressLine,
+    nvml: Nvml | None,
+) -> Probe:
+    """Looks at the machine, and lists the settings that fit the job on every rank."""
+    gpu = look_at_gpu(steps.device, nvml, steps.guard.gpu_bytes)
+    machine = environment.machine(
+        data.source.method, local_ranks=ranks.local_ranks, core_sharers=ranks.core_sharers, gpu=gpu
+    )
+    findings = [*data.notes, *device_notes(steps.training, gpu)]
+    if not work.has_step:
+        message = "Only the delivery of batches was timed. Training gains at most that much."
+        findings.append(finding("delivery-only", message))
+    baseline = data.baseline
+    if baseline.pin_memory and not devices.can_pin(environment.accelerator()):
+        # torch ignores it here too.
+        baseline = replace(baseline, pin_memory=False)
+    job = levers.job_of(data.loader, data.source, steps.device, steps.device)
+    space = levers.space_for(job, work, ranks.tightest_machine(machine), baseline)
+    ranks.agree_on_levers(space)
+    return Probe(environment, data, steps, budget, ranks, progress, nvml, space, findings)

@@ -7,51 +7,85 @@ from typing import Any
 from loadtune.records.log import log
 
 
-class Progress:
-    """`wanted` None shows it in a terminal or notebook only. It starts no thread."""
-
-    def __init__(self, wanted: bool | None) -> None:
-        # The log says more, and would tear this line.
-        wanted = False if wanted is None and log.isEnabledFor(logging.DEBUG) else wanted
-        self._in_notebook = wanted is not False and _in_notebook()
-        self._in_terminal = wanted is not False and sys.stderr is not None and sys.stderr.isatty()
-        self._plain = bool(wanted)
-        self._display: Any = None
+class ProgressLine:
+    """The line itself. This base class shows nothing."""
 
     def show(self, text: str) -> None:
-        text = f"loadtune: {text}"
-        if self._in_notebook:
-            self._show_in_notebook(text)
-        elif self._in_terminal:
-            self._show_in_terminal(text)
-        elif self._plain:
-            print(text, file=sys.stderr, flush=True)
+        self._write(f"loadtune: {text}")
 
     def close(self) -> None:
-        if self._display is not None:
-            self._show_in_notebook("") if self._in_notebook else self._display.stop()
-            self._display = None
+        """Erases the line, where that is possible."""
 
-    def _show_in_notebook(self, text: str) -> None:
-        content = {"text/plain": text}
-        if self._display is None:
+    def _write(self, line: str) -> None:
+        pass
+
+
+class _PrintedLine(ProgressLine):
+    """Prints each text on a new line, for a pipe or a log file."""
+
+    def _write(self, line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+
+
+class _NotebookLine(ProgressLine):
+    """Updates one output of a notebook's cell."""
+
+    def __init__(self) -> None:
+        # IPython's DisplayHandle.
+        self._handle: Any = None
+
+    def close(self) -> None:
+        if self._handle is not None:
+            self._write("")
+
+    def _write(self, line: str) -> None:
+        content = {"text/plain": line}
+        if self._handle is None:
             display = sys.modules["IPython.display"].display
-            self._display = display(content, raw=True, display_id=True)
+            self._handle = display(content, raw=True, display_id=True)
         else:
-            self._display.update(content, raw=True)
+            self._handle.update(content, raw=True)
 
-    def _show_in_terminal(self, text: str) -> None:
+
+class _TerminalLine(ProgressLine):
+    """Redraws one line of the terminal. It starts no thread, since the probe forks."""
+
+    def __init__(self) -> None:
         from rich.console import Console
         from rich.live import Live
+
+        self._live = Live(
+            console=Console(stderr=True),
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def _write(self, line: str) -> None:
         from rich.text import Text
 
-        if self._display is None:
-            off: Any = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)
-            self._display = Live(console=Console(stderr=True), transient=True, **off)
-            self._display.start()
-        self._display.update(Text(text), refresh=True)
+        # Only the first call starts it.
+        self._live.start()
+        self._live.update(Text(line), refresh=True)
+
+
+def progress_line(wanted: bool | None) -> ProgressLine:
+    """The line that suits where output goes. None shows one only in a terminal or notebook."""
+    # The log says more, and would tear the line.
+    if wanted is False or (wanted is None and log.isEnabledFor(logging.DEBUG)):
+        return ProgressLine()
+    if _in_notebook():
+        return _NotebookLine()
+    if sys.stderr is not None and sys.stderr.isatty():
+        return _TerminalLine()
+    return _PrintedLine() if wanted else ProgressLine()
 
 
 def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return "IPython.display" in sys.modules and hasattr(ipython and ipython.get_ipython(), "kernel")
+    if "IPython" not in sys.modules or "IPython.display" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")

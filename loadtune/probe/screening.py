@@ -1,103 +1,117 @@
-"""The first step: what the screen finds is ruled out, and it says how the data may be read."""
+"""The first phase: rules out what the screen finds harmful, and learns how to read the data."""
 
 import sys
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
 from loadtune import levers
-from loadtune.probe import all_ranks
 from loadtune.probe.probe import Probe
+from loadtune.probe.trials.loader import TrialLoader
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.findings import SPECIAL_ADVICE, Hazard
-from loadtune.records.record import WorkerGains
+from loadtune.records.findings import Finding, Hazard, with_cause
 from loadtune.screen.checks import static
+from loadtune.screen.checks.sampler import sampler_carries_over, sampler_writes
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.keys import TrialKeys
 from loadtune.screen.narrowing import note_verdict
 from loadtune.screen.readings import check_readable
 from loadtune.screen.screening import ScreenOptions
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
+from loadtune.state.sandbox import Sandbox
 
-# Of the budget. The rest is enough for a prediction, and no trial is safe without the screen.
-_SHARE = 0.8
+# Shares of the budget. No trial is safe without the screen, and the rest allows a prediction.
+_SCREEN_SHARE = 0.8
 _GAINS_SHARE = 0.05
 
 
-def screen(probe: Probe) -> Verdict:
+def screen(probe: Probe, stack: ExitStack) -> TrialLoader:
+    """Narrows the space, and returns the loader for trials, which works until `stack` closes."""
     probe.progress.show("checking that the dataset is safe with workers")
     space = probe.space
     source = probe.data.source
-    runner = probe.runner
-    cache_trial = levers.cache_trial_for(space, advises=True)
-    terms = ScreenOptions(space.baseline, space.work.ignore, cache_trial=cache_trial)
+    keys = None
+    if not source.iterable:
+        keys = stack.enter_context(closing(TrialKeys(probe.data.loader, probe.guards_files)))
+    screened_keys, own = _own_verdict(probe, keys)
+    verdict = probe.ranks.joint_verdict(own)
+    if verdict.refusal:
+        raise LoadtuneError(verdict.refusal)
+    _narrow_space(probe, verdict)
+    sandbox = Sandbox(source, verdict.forkable, probe.guards_files)
+    seconds = _GAINS_SHARE * probe.budget.seconds
+    own_gains = probe.environment.worker_gains(sandbox, verdict, screened_keys, seconds)
+    gains = probe.ranks.from_first(own_gains)
+    space.update_facts(gains=gains)
+    loader = TrialLoader(
+        probe.environment,
+        probe.budget,
+        probe.steps.device,
+        sandbox=sandbox,
+        keys=keys,
+        verdict=verdict,
+        gains=gains,
+    )
+    if verdict.unreadable and not verdict.stop:
+        # If the main process cannot read these either, that is the error to report.
+        with loader.stopping_at_a_write(), sandbox.copy() as twin:
+            check_readable(twin, screened_keys, probe.budget.deadline)
+    return loader
+
+
+def _own_verdict(probe: Probe, keys: TrialKeys | None) -> tuple[list[Any], Verdict]:
+    """Screens this rank's data. Returns the keys that were read, and the verdict."""
     try:
-        keys, verdict = _first_verdict(probe, terms)
+        screened_keys, verdict = _run_screen(probe, keys)
     except WriteStopped as stopped:
-        keys = []
+        # It came from the copy of the sampler.
+        screened_keys = []
         verdict = Verdict(stop=stopped.finding)
     if not verdict.stop:
         _check_room_for_copies(probe, verdict)
-    probe.findings.append(verdict.stop)
-    if verdict.stop and verdict.stop.code in terms.ignore:
-        verdict.stop = None
-    verdict = runner.verdict = all_ranks.joint_verdict(probe.ranks, verdict)
-    if verdict.refusal:
-        raise LoadtuneError(verdict.refusal)
-    verdict.hazards = list(map(_with_our_remedy, verdict.hazards))
-    note_verdict(space, verdict)
-    if verdict.savings is not None and not verdict.savings.fingerprint:
-        space.cache_sharers = 1
-    space.gains = runner.gains = _gains(probe, verdict, keys)
-    space.limit_to_shards(known_shards(source))
-    probe.findings += [*verdict.notes, verdict.stop]
-    if verdict.unreadable and not verdict.stop:
-        # If the main process cannot read these either, that is the error to report.
-        try:
-            with runner.sandbox.copy() as twin:
-                check_readable(twin, keys, probe.budget.deadline)
-        except WriteStopped as stopped:
-            runner.stopped = stopped.finding
-    return verdict
+    if verdict.stop:
+        probe.findings.append(verdict.stop)
+        if verdict.stop.code in probe.space.work.ignore:
+            verdict.stop = None
+    return screened_keys, verdict
 
 
-def _gains(probe: Probe, verdict: Verdict, keys: list[Any]) -> WorkerGains | None:
-    """None where workers are not to be tried with levers beneath the user's code."""
-    ranks = probe.ranks
-    seconds = _GAINS_SHARE * probe.budget.seconds
-    gains = probe.environment.worker_gains(probe.runner.sandbox, verdict, keys, seconds)
-    probe.space.decode_room = min(ranks.exchange(probe.space.decode_room))
-    return ranks.exchange(gains)[0]
-
-
-def _with_our_remedy(hazard: Hazard) -> Hazard:
-    """There is no code to paste, where loadtune's loader avoids the fault by itself."""
-    if not (hazard.is_stock_only and sys.platform == "linux"):
-        return hazard
-    return replace(hazard, finding=replace(hazard.finding, advice=SPECIAL_ADVICE["reseeded"]))
-
-
-def _first_verdict(probe: Probe, terms: ScreenOptions) -> tuple[list[Any], Verdict]:
-    """With the keys that were read. The sampler's copy may raise WriteStopped."""
+def _run_screen(probe: Probe, keys: TrialKeys | None) -> tuple[list[Any], Verdict]:
+    space = probe.space
     source = probe.data.source
-    sampled = probe.runner.keys
-    writes = (sampled.writes_to(source) or sampled.carries_over()) if sampled else None
-    keys = sampled.for_screen() if sampled else []
-    verdict = probe.environment.start_screen(
-        source, keys, terms, _SHARE * probe.budget.seconds
-    ).wait()
-    if writes is not None:
-        verdict.keep_where_read(writes, terms.baseline)
-    return keys, verdict
+    cache_trial = levers.cache_trial_for(space, advises=True)
+    options = ScreenOptions(space.baseline, space.work.ignore, cache_trial=cache_trial)
+    sampler_state = None
+    screened_keys = []
+    if keys is not None:
+        sampler_state = _sampler_state(probe)
+        screened_keys = keys.for_screen()
+    seconds = _SCREEN_SHARE * probe.budget.seconds
+    verdict = probe.environment.start_screen(source, screened_keys, options, seconds).wait()
+    if sampler_state is not None:
+        verdict.keep_where_read(sampler_state, space.baseline)
+    return screened_keys, verdict
+
+
+def _sampler_state(probe: Probe) -> Finding | None:
+    """Why the sampler must not be read ahead, if it writes to the dataset or keeps a position."""
+    data = probe.data
+    writes = sampler_writes(data.loader, data.source, probe.guards_files)
+    return writes or sampler_carries_over(data.loader, probe.guards_files)
 
 
 def _check_room_for_copies(probe: Probe, verdict: Verdict) -> None:
+    """Rules out the trials that would need a copy of the dataset, if memory has no room for one."""
     source = probe.data.source
-    has_threads = "threads" in probe.space.offered
     is_plain = plain_tensors(source) is not None
-    spawns = source.method != "fork"
-    needs_copy = spawns if is_plain else has_threads or not verdict.forkable
-    if not needs_copy or (cause := static.no_room_for_copy(source)) is None:
+    if is_plain:
+        needs_copy = source.method != "fork"
+    else:
+        needs_copy = "threads" in probe.space.offered or not verdict.forkable
+    cause = static.no_room_for_copy(source) if needs_copy else None
+    if cause is None:
         return
     if is_plain:
         verdict.hazards.append(Hazard(cause, max_workers=0, harmful=False))
@@ -105,3 +119,22 @@ def _check_room_for_copies(probe: Probe, verdict: Verdict) -> None:
         verdict.hazards.append(Hazard(cause, rules_out=("threads",), harmful=False))
     else:
         verdict.stop = cause
+
+
+def _narrow_space(probe: Probe, verdict: Verdict) -> None:
+    space = probe.space
+    verdict.hazards = list(map(_with_our_remedy, verdict.hazards))
+    note_verdict(space, verdict)
+    if verdict.savings is not None and not verdict.savings.fingerprint:
+        space.update_room(cache_sharers=1)
+    space.limit_to_shards(known_shards(probe.data.source))
+    probe.findings.extend(verdict.notes)
+    if verdict.stop:
+        probe.findings.append(verdict.stop)
+
+
+def _with_our_remedy(hazard: Hazard) -> Hazard:
+    """Advises loadtune's loader, in place of code to paste, where that avoids the fault."""
+    if hazard.is_stock_only and sys.platform == "linux":
+        return replace(hazard, finding=with_cause(hazard.finding, "stock-only"))
+    return hazard

@@ -19,6 +19,7 @@ from loadtune.system.accelerator import devices
 from tests.conftest import python
 from tests.gpu.test_batches import LONG_KERNEL
 from tests.helpers import BRIEF, flat, screen, tensors, tune
+from tests.probe.helpers import tune_quickly
 from tests.samples import Numbers
 
 
@@ -48,14 +49,14 @@ def test_an_allocator_that_keeps_no_statistics_ends_nothing(any_gpu, monkeypatch
     loader = loadtune.DataLoader(tensors(), 8)
     assert len([model(inputs.to("cuda")) for inputs, _ in loader]) == 8
     assert "own inspection" not in flat(loader.result)
-    result = tune(tensors(), model=model, try_compile=False, allow="sample_cache", budget=BRIEF)
+    result = tune_quickly(tensors(), model=model, allow="sample_cache")
     assert result.to_dict()["machine"]["gpu"]["leftover_bytes"] is None
 
 
 ON_THE_CPU = """
 list(loadtune.DataLoader(range(8), 2, device="cpu"))
 model = torch.nn.Identity()
-result = loadtune.autotune(range(8), model=model, train_step=max_of, device="cpu", budget=12)
+result = loadtune.autotune(range(8), model=model, train_step=max_of, device="cpu", max_workers=0)
 assert "model-on-cpu" in [finding.code for finding in result.findings]
 """
 
@@ -166,7 +167,7 @@ def test_tuning_leaves_no_memory_pinned(any_gpu):
     torch.ones(1).pin_memory()
     gc.collect()
     before = pinned_bytes()
-    result = tune(Blocks(32), device="cuda", budget=BRIEF)
+    result = tune(Blocks(32), device="cuda", max_workers=1, budget=BRIEF)
     assert result.to_dict()["costs"]["copy_pinned"] and pinned_bytes() <= before
 
 

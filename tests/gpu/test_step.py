@@ -18,6 +18,7 @@ from loadtune.system import torch_internals
 from loadtune.system.snapshot import Snapshot
 from tests.helpers import BRIEF, assert_same, loss_of, result_for, state_of, tensors, tune
 from tests.outside import Journal
+from tests.probe.helpers import tune_quickly
 
 
 def backward_with(hook):
@@ -35,7 +36,7 @@ def test_backward_runs_on_another_thread(any_gpu):
 def tune_with_hook(hook):
     model = nn.Linear(8, 3).to("cuda")
     model.weight.register_post_accumulate_grad_hook(lambda weight: hook())
-    return tune(tensors(), model=model, step=loss_of, try_compile=False, budget=BRIEF)
+    return tune_quickly(tensors(), model=model, step=loss_of)
 
 
 def test_an_unknown_optimizer_is_stopped_in_a_gradient_hook_too(any_gpu):

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from loadtune import Config
-from tests.helpers import counts_tried, tensors, tune
+from tests.helpers import counts_tried, tensors
 from tests.pipelines import loader_for
+from tests.probe.helpers import tune_quickly
 
 RESIDENT = Config(resident=True)
 
@@ -49,6 +50,6 @@ def test_tensors_that_do_not_fit_beside_the_step_stay_on_the_host(fake_gpu):
 @pytest.mark.usefixtures("any_gpu")
 @pytest.mark.parametrize("allow", [(), ("sample_cache",)])
 def test_autotune_tries_it_only_where_allowed(allow):
-    result = tune(tensors(4096), batch_size=512, device="cuda", epochs=50, allow=allow)
+    result = tune_quickly(tensors(4096), batch_size=512, device="cuda", epochs=50, allow=allow)
     tried = any(trial["config"]["resident"] for trial in result.to_dict()["trials"])
     assert tried == bool(allow) and 0 in counts_tried(result)

@@ -3,7 +3,6 @@
 import functools
 import multiprocessing
 import os
-import time
 from dataclasses import replace
 
 import pytest
@@ -15,7 +14,10 @@ from loadtune import Config
 from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.system import torch_internals
-from tests.helpers import assert_same, codes, flat, found, state_of, tensors, tune
+from simulation.simulated_call import call
+from simulation.simulator import World
+from tests.helpers import assert_same, codes, flat, found, state_of, tensors
+from tests.probe.helpers import tune_quickly
 
 
 class Net(nn.Module):
@@ -66,31 +68,28 @@ def test_the_real_compiler_is_timed_and_the_model_left_eager(capfd):
 
 
 def test_a_part_that_the_step_calls_is_compiled_and_the_real_run_reuses_it(backend):
-    def step(model, batch):
-        return model.encoder(batch[0]).sum()
-
-    @torch.compiler.disable
-    def slow_unless_compiled(module, inputs):
-        if not torch_internals.is_compiled(module):
-            time.sleep(0.02)
+    def step(host):
+        model.encoder(torch.ones(4, 8)).sum().backward()
+        if not torch_internals.is_compiled(model.encoder):
+            host.sleep(0.1)
 
     model = Net()
-    model.encoder.register_forward_pre_hook(slow_unless_compiled)
     keys = list(model.state_dict())
-    result = tune(tensors(16), model=model, step=step, epochs=100_000)
+    world = World(cores=4, cpu=0.001, read=0.0, step=0.05, epochs=100)
+    result, _ = call(world, on_step=step, model=model)
     assert record_of(result).compilation.modules == ("encoder",)
     assert result.config.compile and result.trainer_kwargs["torch_compile"]
     assert not torch_internals.is_compiled(model.encoder)
     graphs = torch_internals.compile_counts()[0]
     assert result.apply(model) is model and torch_internals.is_compiled(model.encoder)
-    step(model, tensors()[torch.arange(4)]).backward()
+    model.encoder(torch.ones(4, 8)).sum().backward()
     assert torch_internals.compile_counts()[0] == graphs and list(model.state_dict()) == keys
     with pytest.raises(loadtune.LoadtuneError, match="another model"):
         result.apply(nn.Linear(1, 1))
 
 
 def test_a_step_that_calls_no_module_compiles_nothing(backend):
-    result = tune(
+    result = tune_quickly(
         tensors(4), model=nn.Linear(8, 1), step=lambda m, b: m.forward(b[0]), try_compile=True
     )
     assert "Nothing was compiled" in found(result, "compile-nothing").message
@@ -104,8 +103,8 @@ def test_compiled_means_that_graphs_run(backend, make):
     model = make()
     for _ in range(2):
         # The second call reuses the graphs of the first, and makes none.
-        assert record_of(tune(tensors(4), model=model, try_compile=True)).compilation
-    result = tune(tensors(4), model=model, try_compile=True)
+        assert record_of(tune_quickly(tensors(4), model=model, try_compile=True)).compilation
+    result = tune_quickly(tensors(4), model=model, try_compile=True)
     record = record_of(result)
     loadtune.Result(replace(record, best=Pick(config=Config(compile=True)))).apply(model)
     runs.clear()
@@ -120,8 +119,8 @@ def test_graphs_of_another_model_do_not_count(backend):
         def forward(self, x):
             return self.run(x)
 
-    tune(tensors(4), model=Net(), try_compile=True)
-    result = tune(tensors(4), model=Untraced(), try_compile=True)
+    tune_quickly(tensors(4), model=Net(), try_compile=True)
+    result = tune_quickly(tensors(4), model=Untraced(), try_compile=True)
     assert "compile-nothing" in codes(result) and record_of(result).compilation is None
 
 
@@ -131,7 +130,7 @@ def test_a_failing_compiler_is_a_finding(backend):
 
     backend(missing)
     model = Net()
-    result = tune(tensors(4), model=model, try_compile=True)
+    result = tune_quickly(tensors(4), model=model, try_compile=True)
     assert "compile-failed" in codes(result) and not result.config.compile
     assert not torch_internals.is_compiled(model)
 
@@ -141,7 +140,7 @@ def test_a_wrong_output_is_never_recommended(backend, dropout):
     backend(lambda graph, inputs: lambda *args: [out + 1 for out in graph(*args)])
     model = Net()
     model.encoder.dropout.p = dropout
-    result = tune(tensors(4), model=model, try_compile=True, epochs=100_000)
+    result = tune_quickly(tensors(4), model=model, try_compile=True, epochs=100_000)
     assert "compile-differs" in codes(result)
     assert {trial.config.compile for trial in record_of(result).trials} == {False}
 
@@ -153,21 +152,23 @@ def test_graph_breaks_and_a_short_last_batch(backend):
             torch._dynamo.graph_break()
             return self.encoder(x)
 
-    result = tune(tensors(10), model=Breaking(), try_compile=True)
+    result = tune_quickly(tensors(10), model=Breaking(), try_compile=True)
     assert "compile-graph-breaks" in codes(result)
     assert "drop_last" in found(result, "compile-short-batch").advice
 
 
 def test_changing_shapes(backend):
     dataset = [torch.ones(length, 8) for length in range(2, 10)]
-    assert "compile-recompiles" in codes(tune(dataset, batch_size=1, model=Net(), try_compile=True))
+    assert "compile-recompiles" in codes(
+        tune_quickly(dataset, batch_size=1, model=Net(), try_compile=True)
+    )
 
 
 def test_the_users_own_compiled_model_is_left_alone(backend):
     model = Net()
     model.compile()
     call = torch_internals.compiled_call(model)
-    assert "already-compiled" in codes(tune(tensors(4), model=model, try_compile=True))
+    assert "already-compiled" in codes(tune_quickly(tensors(4), model=model, try_compile=True))
     assert torch_internals.compiled_call(model) is call
 
 
@@ -178,5 +179,5 @@ def test_ctrl_c_ends_a_compile(backend):
     backend(interrupted)
     model = Net()
     with pytest.raises(KeyboardInterrupt):
-        tune(tensors(4), model=model, try_compile=True)
+        tune_quickly(tensors(4), model=model, try_compile=True)
     assert not torch_internals.is_compiled(model)

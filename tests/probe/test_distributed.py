@@ -99,6 +99,7 @@ def test_ranks_tune_together(launch):
     assert (result["work"]["ranks"], result["machine"]["local_ranks"]) == (2, 2)
     assert result["machine"]["cores"] <= result["machine"]["host_cores"] / 2
     assert (folder / "0.json").exists() and not (folder / "1.json").exists()
+    assert "gradient-sync" in [finding["code"] for finding in result["findings"]]
     assert first["gradient"] == second["gradient"], "the model still exchanges gradients"
 
     assert "Rank 1 failed" in first["failure"]

@@ -1,6 +1,5 @@
-"""channels_last, CUDA graphs and the step's threads. A sleep makes each of them win or lose."""
+"""channels_last and CUDA graphs for real models, whose steps take simulated time."""
 
-import time
 from dataclasses import replace
 
 import pytest
@@ -14,7 +13,8 @@ from loadtune.probe.step.compare import compare_with_eager
 from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.system import torch_internals
-from simulation.fake_gpu import FakeGpu
+from simulation.simulated_call import call
+from simulation.simulator import World
 from tests.helpers import (
     assert_same,
     codes,
@@ -33,11 +33,27 @@ IMAGES = torch.utils.data.TensorDataset(torch.randn(16, 3, 8, 8), torch.arange(1
 class Convolves(nn.Module):
     def __init__(self, after=lambda x: x.flatten(1)):
         super().__init__()
-        self.convolution, self.linear, self.after = nn.Conv2d(3, 4, 3), nn.Linear(144, 4), after
+        self.convolution = nn.Conv2d(3, 4, 3)
+        self.linear = nn.Linear(144, 4)
+        self.after = after
 
     def forward(self, x):
-        time.sleep(0.03 if self.convolution.weight.is_contiguous() else 0.002)
         return self.linear(self.after(self.convolution(x)))
+
+
+def tune_convolutions(model, optimizer=None, **arguments):
+    """The step is real. Its simulated time is 4 times as long without `channels_last`."""
+
+    def step(host):
+        loss_of(model, IMAGES[:4]).backward()
+        if optimizer is not None:
+            optimizer.step()
+        if model.convolution.weight.is_contiguous():
+            host.sleep(3 * world.step)
+
+    world = World(cores=4, cpu=0.001, read=0.0, step=0.03, epochs=10)
+    job = {"model": model, "optimizer": optimizer, "try_compile": False}
+    return call(world, on_step=step, **job, **arguments)[0]
 
 
 def test_channels_last_is_chosen_where_allowed_and_the_model_is_left_as_it_was():
@@ -52,9 +68,8 @@ def test_channels_last_is_chosen_where_allowed_and_the_model_is_left_as_it_was()
         return [weight.data_ptr(), *(tensor.stride() for tensor in held)]
 
     before, places = state_of(model, optimizer), memory()
-    job = {"model": model, "step": loss_of, "optimizer": optimizer, "try_compile": False}
-    unasked = tune(IMAGES, epochs=1000, **job)
-    result = tune(IMAGES, epochs=1000, allow="channels_last", **job)
+    unasked = tune_convolutions(model, optimizer)
+    result = tune_convolutions(model, optimizer, allow="channels_last")
     assert_same(state_of(model, optimizer), before)
     assert memory() == places and record_of(result).layout.agrees
     assert (
@@ -67,14 +82,14 @@ def test_channels_last_is_chosen_where_allowed_and_the_model_is_left_as_it_was()
 
 def test_a_model_that_cannot_take_channels_last():
     model = Convolves(lambda x: x.view(len(x), -1))
-    result = tune(IMAGES, model=model, step=loss_of, allow="channels_last", try_compile=False)
+    result = tune_convolutions(model, allow="channels_last")
     assert "layout-failed" in codes(result) and not result.config.channels_last
     assert model.convolution.weight.is_contiguous()
 
 
 def test_a_model_whose_output_depends_on_strides_does_not_get_it():
     model = Convolves(lambda x: x.as_strided((len(x), 144), (144, 1)))
-    result = tune(IMAGES, model=model, step=loss_of, allow="channels_last", try_compile=False)
+    result = tune_convolutions(model, allow="channels_last")
     assert record_of(result).layout.agrees is False and not result.config.channels_last
 
 
@@ -103,22 +118,20 @@ def test_gradients_are_compared_alone_and_accumulated():
 
 
 @pytest.mark.parametrize("allow", [(), ("cuda_graphs",)])
-def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, allow):
-    asked, model = Journal(), small_model()
+def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, allow):
+    asked = Journal()
+    model = small_model()
 
-    def step(model, batch):
-        loss_of(model, batch).backward()
-        is_replayed = torch_internals.is_compiled(model) and asked[-1]
-        gpu.step(0.004 if is_replayed else 0.03, 0.002)
+    def step(host):
+        loss_of(model, tensors(4).tensors).backward()
+        if not torch_internals.is_compiled(model):
+            host.work(0.06)
 
+    # dynamo cannot trace beside a stand-in for CUDA.
+    monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
     monkeypatch.setattr("loadtune.probe.step.compile.has_graphs", lambda module: True)
-    monkeypatch.setattr("loadtune.probe.costs.busy_seconds", lambda *_: 0.002)
-    with FakeGpu().installed() as gpu, monkeypatch.context() as patch:
-        # dynamo cannot trace beside a stand-in for CUDA.
-        patch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
-        model.to("cuda")
-        job = {"model": model, "train_step": step, "device": "cuda", "try_compile": bool(allow)}
-        result = tune(tensors(), steps=5000, allow=allow, **job)
+    world = World(cores=4, cpu=0.001, read=0.0, step=0.02, busy=0.004, batches=2000)
+    result, _ = call(world, on_step=step, model=model, allow=allow, try_compile=bool(allow))
     if not allow:
         assert 'allow=("cuda_graphs",)' in found(result, "limit-launch").advice
         return
@@ -129,7 +142,6 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, one_thread, 
     record = record_of(result)
     assert mode_for(record.costs, replace(record.work, steps=10**6)) == "reduce-overhead"
     pick = Pick(config=Config(compile=True, compile_mode="reduce-overhead"))
-    monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
     loadtune.Result(replace(record, best=pick)).apply(model)
     assert asked[-1] == {"mode": "reduce-overhead"}
 

@@ -9,9 +9,12 @@ from torch import nn
 import loadtune
 from loadtune.result import record_of
 from simulation.fake_gpu import FakeGpu
+from simulation.simulated_call import call
+from simulation.simulator import World
 from tests.helpers import (
     assert_same,
     codes,
+    counts_tried,
     flat,
     loss_of,
     small_model,
@@ -27,15 +30,24 @@ from tests.samples import Numbers
 def test_a_whole_run_with_real_workers():
     with FakeGpu(copy=0.004, copy_pinned=0.0005).installed() as fake:
         result = tune(
-            Numbers(4000, wait=0.02), device="cuda", train_step=lambda *_: fake.step(0.03, 0.002)
+            Numbers(400, wait=0.01),
+            device="cuda",
+            train_step=lambda *_: fake.step(0.03, 0.002),
+            max_workers=1,
         )
     record = record_of(result)
     assert record.costs.copy >= 0.004 and record.costs.copy_pinned >= 0.0005
-    assert result.config.num_workers > 0
+    assert 1 in counts_tried(result)
     assert record.costs.step_busy == pytest.approx(0.002, rel=0.5)
     assert min(trial.gpu_idle for trial in record.trials) > 0.5
     assert min(trial.gpu_launch_wait for trial in record.trials) > 0
     assert "waiting for the host's launches" in flat(result)
+
+
+def test_slow_storage_beside_a_launch_bound_step_gets_workers():
+    world = World(cores=2, cpu=0.001, read=0.08, step=0.03, busy=0.002, copy=0.004)
+    result, _ = call(world)
+    assert result.config.num_workers > 0
 
 
 def test_a_step_that_never_fits_is_one_clear_error(fake_gpu):

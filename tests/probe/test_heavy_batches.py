@@ -16,7 +16,9 @@ from loadtune.probe.trials.lock_step import LockStep
 from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.result import record_of
 from loadtune.state.sandbox import Sandbox
-from tests.helpers import BRIEF, WRITES, burn, codes, flat, sleep_step, tune
+from simulation.simulated_call import call
+from simulation.simulator import World
+from tests.helpers import WRITES, burn, codes, flat, sleep_step, tune
 from tests.samples import Numbers, Reads, Stream
 
 
@@ -86,14 +88,21 @@ def test_an_excerpt_of_an_iterable_and_of_a_light_batch(clock):
     assert light == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 
 
-@pytest.mark.fork
-@pytest.mark.parametrize("dataset", [Numbers(8192, 0.05), ReadsMany(0, 0.05)], ids=["one", "many"])
-def test_a_batch_longer_than_the_budget_still_gets_an_answer(dataset):
-    result = tune(dataset, batch_size=1024, budget=20)
+def test_a_batch_longer_than_the_budget_still_gets_an_answer():
+    world = World(cores=2, cpu=0.05, read=51.2, step=0.0, batches=8, batch_size=1024)
+    result, _ = call(world, train_step=None, budget=20)
     assert result.loader_kwargs["num_workers"] >= 4 and result.speedup > 3
     assert "are predicted to arrive" in flat(result) and "budget-spent" in codes(result)
     trials = record_of(result).trials
     assert {trial.phase for trial in trials} == {"sample"} and len(trials) > 1
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("dataset", [Numbers(8192, 0.02), ReadsMany(0, 0.02)], ids=["one", "many"])
+def test_real_workers_time_such_a_batch_by_its_samples(dataset):
+    trials = record_of(tune(dataset, batch_size=4096, budget=40)).trials
+    assert {trial.phase for trial in trials} == {"sample"}
+    assert all(trial.batch_wait_seconds > 0.8 * 4096 * 0.02 for trial in trials)
 
 
 @pytest.mark.fork
@@ -103,7 +112,7 @@ def test_a_step_that_refuses_repeated_samples_gets_real_batches():
         assert len(batch.unique()) == len(batch)
 
     result = tune(Numbers(64, wait=0.02), batch_size=32, train_step=step)
-    assert result.config.num_workers == 2
+    assert any(trial.job_seconds for trial in record_of(result).trials)
 
 
 def test_a_trial_that_is_cut_short_interrupts_no_sample(tmp_path):
@@ -114,7 +123,7 @@ def test_a_trial_that_is_cut_short_interrupts_no_sample(tmp_path):
         return index
 
     dataset = Reads(write, length=100_000)
-    result = tune(dataset, batch_size=8, train_step=sleep_step(0.03), ignore=WRITES)
+    result = tune(dataset, batch_size=2, train_step=sleep_step(0.03), ignore=WRITES, max_workers=1)
     assert any(t.config.num_workers and not t.whole_epoch for t in record_of(result).trials)
     assert list(tmp_path.iterdir()) == []
 
@@ -135,7 +144,7 @@ class LazyIndex(Numbers):
 def test_the_breakdown_is_taken_warm_and_adds_up():
     dataset = LazyIndex(2000)
     dataset.transform = dataset.transform
-    record = record_of(tune(dataset, batch_size=16, budget=BRIEF / 2))
+    record = record_of(tune(dataset, batch_size=16, max_workers=0))
     stages, costs = {stage.name: stage.seconds for stage in record.stages}, record.costs
     assert sum(stages.values()) == pytest.approx((costs.batch_cpu + costs.batch_wait) / 16)
     assert 0.002 <= costs.batch_cpu / 16 < 0.004

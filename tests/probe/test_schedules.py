@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from tests.helpers import loss_of, small_model, tensors, tune
+from tests.helpers import loss_of, small_model, tensors
 from tests.outside import Journal
+from tests.probe.helpers import tune_quickly
 
 
 class Table:
@@ -52,9 +53,9 @@ def test_the_schedule_then_runs_as_if_untouched(name, listed):
             steps = {
                 "train_step": train_step,
                 "optimizer": optimizer,
-                "restore": [schedule] * listed,
+                "restore": [schedule] if listed else [],
             }
-            tune(tensors(8), model=model, **steps)
+            tune_quickly(tensors(8), model=model, **steps)
             assert len(seen) > 4 and max(seen) <= 0.1
         for _ in range(4):
             train_step(model, tensors(8).tensors)

@@ -25,6 +25,7 @@ from tests.helpers import (
     tune,
 )
 from tests.outside import Journal
+from tests.probe.helpers import tune_quickly
 from tests.samples import Augmented, Numbers
 
 
@@ -87,10 +88,10 @@ def test_model_and_process_come_back(ending):
     expected_draws, before = draw_all(), observe()
     seed_all(3)
     if ending is None:
-        tune(tensors(), model=model, step=step, optimizer=optimizer)
+        tune_quickly(tensors(), model=model, step=step, optimizer=optimizer)
     else:
         with pytest.raises(loadtune.LoadtuneError if ending is ValueError else ending):
-            tune(tensors(), model=model, step=step, optimizer=optimizer)
+            tune_quickly(tensors(), model=model, step=step, optimizer=optimizer)
     assert len(steps) >= 5
     assert draw_all() == expected_draws
     assert_same(observe(), before)
@@ -115,7 +116,9 @@ def test_mixed_precision_with_a_scheduler():
     train_step(model, tensors()[:8])
     parts = (model, optimizer, scheduler, scaler, average)
     before = state_of(*parts)
-    tune(tensors(), model=model, train_step=train_step, optimizer=optimizer, restore=parts[2:])
+    tune_quickly(
+        tensors(), model=model, train_step=train_step, optimizer=optimizer, restore=parts[2:]
+    )
     assert_same(state_of(*parts), before)
 
 
@@ -131,7 +134,7 @@ def test_a_gan_with_two_optimizers(listed):
 
     before = state_of(maker, critic, first, second)
     arguments = {"model": maker, "train_step": train_step, "optimizer": first}
-    tune(tensors(), restore=[critic, second] if listed else [], **arguments)
+    tune_quickly(tensors(), restore=[critic, second] if listed else [], **arguments)
     assert_same(state_of(maker, critic, first, second), before)
     assert all(parameter.grad is None for parameter in critic.parameters())
 
@@ -145,7 +148,7 @@ def test_tied_weights_and_weight_norm():
         tied, other, old_style, nn.utils.parametrizations.spectral_norm(nn.Linear(8, 3))
     )
     before, derived = state_of(model), old_style.weight
-    tune(tensors(), model=model)
+    tune_quickly(tensors(), model=model)
     assert_same(state_of(model), before)
     assert other.weight is tied.weight and old_style.weight is derived
 
@@ -161,7 +164,7 @@ def test_a_sampler_with_its_own_keys_and_state():
 
     sampler, seen = Rotating(), Journal()
     dataset = {f"key{i}": i for i in range(12)}
-    tune(dataset, sampler=sampler, train_step=lambda _, batch: seen.append(batch))
+    tune(dataset, sampler=sampler, max_workers=0, train_step=lambda _, batch: seen.append(batch))
     assert set(torch.cat(seen.entries).tolist()) == set(range(12))
     assert sampler.epoch == 0 and list(sampler) == list(Rotating())
 
@@ -194,8 +197,8 @@ def test_repeated_calls_hold_on_to_nothing():
                 thread.join(10)
         return threading.active_count(), psutil.Process().num_fds()
 
-    tune(Numbers(8))
+    tune(Numbers(8), num_workers=1, max_workers=1)
     threads, descriptors = resources()
     for _ in range(2):
-        tune(Numbers(8))
+        tune(Numbers(8), num_workers=1, max_workers=1)
     assert resources()[0] <= threads and resources()[1] <= descriptors

@@ -17,16 +17,15 @@ import torch
 
 import loadtune
 from tests.helpers import (
-    BRIEF,
     WRITES,
     assert_same,
     loss_of,
     small_model,
     state_of,
     tensors,
-    tune,
 )
 from tests.outside import Journal
+from tests.probe.helpers import tune_quickly
 
 STEPS = 0
 
@@ -42,7 +41,7 @@ def tune_with(extra, **arguments):
         return loss
 
     arguments.setdefault("model", small_model())
-    tune(tensors(), step=step, budget=BRIEF, **arguments)
+    tune_quickly(tensors(), step=step, **arguments)
     assert len(calls) > 0
 
 
@@ -93,7 +92,7 @@ def test_a_step_that_is_a_method_leaves_its_trainer_as_it_was():
 
     trainer = Trainer()
     before = state_of(trainer.model, trainer.optimizer)
-    tune(tensors(), model=trainer.model, train_step=trainer.train_step, budget=BRIEF)
+    tune_quickly(tensors(), model=trainer.model, train_step=trainer.train_step)
     assert (trainer.steps, trainer.history) == (0, {"loss": []})
     assert_same(state_of(trainer.model, trainer.optimizer), before)
 
@@ -179,5 +178,5 @@ def test_an_optimizer_that_no_walk_reaches_is_still_refused():
     model, hidden = small_model(), Journal()
     hidden.append(torch.optim.Adam(model.parameters()))
     with pytest.raises(loadtune.LoadtuneError, match=r"optimizer \(Adam\) that loadtune"):
-        tune(tensors(), model=model, train_step=lambda *_: hidden[0].step())
+        tune_quickly(tensors(), model=model, train_step=lambda *_: hidden[0].step())
     assert not hidden[0].state

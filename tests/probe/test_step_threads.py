@@ -1,43 +1,39 @@
-"""A step on the CPU beside workers, on a machine where only the count of threads matters."""
-
-from types import SimpleNamespace
+"""A step with several threads beside workers, on a simulated machine."""
 
 import pytest
 import torch
 
-from loadtune import Config
-from loadtune.probe.step import threads
-from loadtune.records.findings import finding
-from loadtune.records.record import Trial
-from loadtune.system.ranks import Ranks
+from simulation.simulated_call import call
+from simulation.simulator import World
+from tests.helpers import found
+from tests.outside import Journal
 
-WORKERS = Config(num_workers=3)
+WORLD = World(cores=4, cpu=0.24, read=0.0, step=0.02)
+
+
+@pytest.fixture
+def four_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize(
-    ("seconds", "advice"),
-    [(5.0, "Call torch.set_num_threads(1)"), (10.0, "torch.set_num_threads(1) does not help")],
+    ("fewer_help", "advice"), [(True, "Call {call}:"), (False, "{call} does not help")]
 )
-def test_a_thread_count_is_advised_only_if_its_trial_won(monkeypatch, seconds, advice):
-    counts = [4]
-    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
-    monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    monkeypatch.setattr(threads, "crowded_finding", lambda *_: finding("step-crowded", "Slow."))
+def test_a_thread_count_is_advised_only_if_its_trial_won(four_threads, fewer_help, advice):
+    counts = Journal()
 
-    def measure(configs, model):
-        assert counts[-1] == 1
-        return [Trial(config=configs[0], job_seconds=seconds, step_seconds=0.01)]
+    def on_step(host):
+        threads = torch.get_num_threads()
+        counts.append(threads)
+        host.cpu_seconds += threads * WORLD.step
+        if host.workers and (threads == 4 or not fewer_help):
+            host.sleep(5 * WORLD.step)
 
-    machine = SimpleNamespace(cores=4)
-    model = SimpleNamespace(machine=machine, predict=lambda _: 10.0, trial_seconds=lambda _: 1.0)
-    advisor, picks = SimpleNamespace(ranking=list), [SimpleNamespace(config=WORKERS)]
-    probe = SimpleNamespace(
-        tuning=SimpleNamespace(model=model, advisor=advisor, picks=lambda: picks),
-        ranks=Ranks(),
-        budget=SimpleNamespace(elapsed=float, usable=30),
-        progress=SimpleNamespace(show=len),
-        runner=SimpleNamespace(measure=measure),
-        findings=[],
-    )
-    threads.try_fewer_threads(probe)
-    assert probe.findings[0].advice.startswith(advice) and counts == [4, 1, 4]
+    result, _ = call(WORLD, noise=0.0, on_step=on_step, budget=60)
+    fewer = max(1, WORLD.cores - result.config.num_workers)
+    expected = advice.format(call=f"torch.set_num_threads({fewer})")
+    assert found(result, "step-crowded").advice.startswith(expected)
+    assert set(counts.entries) == {4, fewer} and torch.get_num_threads() == 4

@@ -37,16 +37,19 @@ def keep_attributes(snapshot: Snapshot, owner: object) -> None:
 
 
 def keep_state_dict(snapshot: Snapshot, item: Any) -> None:
-    """For state that only the object's own methods can reach."""
+    """Saves an item through its `state_dict`, for state that no walk can reach."""
     if not isinstance(item, torch.nn.Module | torch.optim.Optimizer):
         state = item.state_dict()
-        on_cpu = map_tensors(state, lambda p: p.detach().cpu() if torch.is_tensor(p) else p)
-        snapshot.on_restore(item.load_state_dict, copy.deepcopy(on_cpu))
+        snapshot.on_restore(item.load_state_dict, copy.deepcopy(map_tensors(state, _on_cpu)))
+
+
+def _on_cpu(part: object) -> object:
+    return part.detach().cpu() if isinstance(part, torch.Tensor) else part
 
 
 @contextmanager
 def process_kept(device: torch.device) -> Iterator[None]:
-    """Random generators and process-wide settings are the same afterwards, however it ends."""
+    """Puts the random generators and process-wide settings back, however the block ends."""
     snapshot = Snapshot()
     snapshot.on_restore(RngState().restore)
     _keep_device_rngs(snapshot, device)
@@ -91,10 +94,12 @@ def _keep_settings(snapshot: Snapshot) -> None:
 
 
 def _stop_new_helpers(before: list[Any]) -> None:
+    """Stops the fork server and resource tracker of multiprocessing, if trials started them."""
     new = [helper for helper in torch_internals.running_helpers() if helper not in before]
-    if new:
-        gc.collect()
-        # A helper that anything still depends on must stay.
-        if not live_channels and not multiprocessing.active_children():
-            for helper in new:
-                torch_internals.stop_helper(helper)
+    if not new:
+        return
+    gc.collect()
+    # A helper that anything still depends on must stay.
+    if not live_channels and not multiprocessing.active_children():
+        for helper in new:
+            torch_internals.stop_helper(helper)

@@ -1,4 +1,4 @@
-"""A probe takes more steps than a schedule of fixed length allows, so schedules are rewound."""
+"""Rewinds learning-rate schedules, since a probe may take more steps than one has."""
 
 import copy
 import gc
@@ -11,8 +11,9 @@ from loadtune.pipeline.nested import tensors_in
 
 
 def schedulers_of(optimizers: list[Any]) -> list[LRScheduler]:
-    """The user may not think to list them. Each leaves `initial_lr` in its optimizer."""
+    """Finds the schedulers of these optimizers, which the user may not think to list."""
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    # Every scheduler leaves this key in its optimizer, so most calls need no search of the heap.
     if not any("initial_lr" in group for group in groups):
         return []
     schedulers = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
@@ -20,19 +21,19 @@ def schedulers_of(optimizers: list[Any]) -> list[LRScheduler]:
 
 
 class Schedules:
-    """Of the objects that a step changes, those whose state is a few plain values."""
+    """The starting states of those items of `restore` that hold only a few plain values."""
 
     def __init__(self, items: list[Any]) -> None:
-        light = (i for i in items if not isinstance(i, torch.nn.Module | torch.optim.Optimizer))
-        states = ((item, item.state_dict()) for item in light)
-        self._states = [(i, copy.deepcopy(state)) for i, state in states if _is_light(state)]
-        schedulers = (item for item, _ in self._states if isinstance(item, LRScheduler))
-        groups = (group for each in schedulers for group in each.optimizer.param_groups)
-        self._rates = [(group, group["lr"]) for group in groups]
+        self._states: list[tuple[Any, Any]] = []
+        # Each scheduled parameter group, with its learning rate.
+        self._rates: list[tuple[dict[str, Any], object]] = []
         self._steps = 0
+        for item in items:
+            if not isinstance(item, torch.nn.Module | torch.optim.Optimizer):
+                self._save_if_small(item)
 
     def before_step(self) -> None:
-        """torch's own are rewound every time. A scaler, say, must be left to adapt."""
+        """Rewinds torch's own schedulers. Anything else, such as a scaler, is left to adapt."""
         self._steps += 1
         for item, state in self._states:
             if isinstance(item, LRScheduler):
@@ -43,13 +44,18 @@ class Schedules:
                 group["lr"] = rate
 
     def rewind(self) -> bool:
-        """After a step that raised. False if no schedule can have run out."""
-        has_run = self._steps > 1
+        """Rewinds every item after a step has raised. Returns whether one can have run out."""
+        may_have_run_out = self._steps > 1 and bool(self._states)
         self._steps = 0
-        for item, state in self._states if has_run else ():
-            item.load_state_dict(copy.deepcopy(state))
-        return has_run and bool(self._states)
+        if may_have_run_out:
+            for item, state in self._states:
+                item.load_state_dict(copy.deepcopy(state))
+        return may_have_run_out
 
-
-def _is_light(state: Any) -> bool:
-    return all(tensor.ndim <= 1 for tensor in tensors_in(state))
+    def _save_if_small(self, item: Any) -> None:
+        state = item.state_dict()
+        if any(tensor.ndim > 1 for tensor in tensors_in(state)):
+            return
+        self._states.append((item, copy.deepcopy(state)))
+        if isinstance(item, LRScheduler):
+            self._rates += [(group, group["lr"]) for group in item.optimizer.param_groups]

@@ -12,7 +12,7 @@ _MOST_RESERVE_SECONDS = 1.5
 
 
 class Budget:
-    """Runs from when it is made. Trials must end by `deadline`, after `usable` seconds."""
+    """Counts from when it is made. Trials may take `usable` seconds, and must end by `deadline`."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -25,6 +25,7 @@ class Budget:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Time in this block does not count, and has no deadline."""
         stopped = perf_counter()
         self.deadline = math.inf
         try:
