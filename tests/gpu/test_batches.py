@@ -215,7 +215,7 @@ def test_blocks_that_torch_has_cached_leave_room_for_resident_tensors(any_gpu, m
 
 
 def test_bytes_are_looked_up_on_the_device(any_gpu, monkeypatch):
-    monkeypatch.setattr(lookup_table, "_on_host", None)
+    monkeypatch.setattr(lookup_table, "_look_up_with_numpy", None)
     lookup_table._table_on.cache_clear()
     values = (torch.arange(256) / 255).numpy().tobytes()
     pixels = torch.arange(32, dtype=torch.uint8).view(2, 1, 4, 4)

@@ -13,6 +13,7 @@ from loadtune.probe.step.compare import compare_with_eager
 from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.system import torch_internals
+from loadtune.system.model.compiled_modules import compile_options
 from simulation.simulated_call import call
 from simulation.simulator import World
 from tests.helpers import (
@@ -127,8 +128,12 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, allow):
         if not torch_internals.is_compiled(model):
             host.work(0.06)
 
-    # dynamo cannot trace beside a stand-in for CUDA.
-    monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
+    def noted_options(mode):
+        asked.append(compile_options(mode))
+        return asked[-1]
+
+    # The stand-in for CUDA has its own torch.compile, which makes no graph that dynamo knows of.
+    monkeypatch.setattr("loadtune.system.model.compiled_modules.compile_options", noted_options)
     monkeypatch.setattr("loadtune.probe.step.compile.has_graphs", lambda module: True)
     world = World(cores=4, cpu=0.001, read=0.0, step=0.02, busy=0.004, batches=2000)
     result, _ = call(world, on_step=step, model=model, allow=allow, try_compile=bool(allow))
@@ -142,8 +147,10 @@ def test_a_launch_bound_step_gets_graphs_where_allowed(monkeypatch, allow):
     record = record_of(result)
     assert mode_for(record.costs, replace(record.work, steps=10**6)) == "reduce-overhead"
     pick = Pick(config=Config(compile=True, compile_mode="reduce-overhead"))
+    given = []
+    monkeypatch.setattr(torch, "compile", lambda call, **options: given.append(options) or call)
     loadtune.Result(replace(record, best=pick)).apply(model)
-    assert asked[-1] == {"mode": "reduce-overhead"}
+    assert given == [{"mode": "reduce-overhead"}]
 
 
 @pytest.mark.gpu
