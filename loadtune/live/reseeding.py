@@ -5,7 +5,7 @@ a pass that finds a generator as an earlier pass found it takes that pass's seed
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from loadtune.live.dataset_memo import last_seedings, memo_of
 from loadtune.pipeline.fetch.map_style import DRAWN
@@ -22,53 +22,69 @@ _MOST_REMEMBERED = 1024
 _MOST_SENT = 12
 
 
-def remember(dataset: Any, seedings: Iterable[Seeding]) -> None:
-    """Takes those of a loaded state. One that a generator is in right now proves nothing, unless
-    it has been seen twice: any script that seeds once at its start comes to it again."""
-    history = _History(dataset)
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def restore_seedings(dataset: Any, seedings: Iterable[Seeding]) -> None:
+    """Adds the seedings of a loaded state to the dataset's history.
+
+    One that a generator is in right now is left out, unless it has been seen twice. Any script
+    that seeds once at its start comes to that state again, so it proves nothing.
+    """
+    history = _SeedingHistory(dataset)
     now = twisters.fingerprints()
     for seeding in seedings:
         if seeding["is_repeated"] or seeding["fingerprint"] != now[seeding["generator"]]:
             history.add(seeding)
 
 
-def _keep(table: dict[Any, Any], name: Any, value: Any) -> None:
-    """As the newest entry, in place of the oldest if the table is full."""
-    table.pop(name, None)
-    table[name] = value
+def _put_newest(table: dict[K, V], key: K, value: V) -> None:
+    """Stores a value as the newest entry, and drops the oldest if the table is full."""
+    table.pop(key, None)
+    table[key] = value
     if len(table) > _MOST_REMEMBERED:
         del table[next(iter(table))]
 
 
-class _History:
-    """How earlier passes over a dataset began; and the last one over any dataset like it, which
-    the pass that makes this then becomes."""
+def _key_of(seeding: Seeding) -> tuple[int, int, bool]:
+    return seeding["generator"], seeding["fingerprint"], seeding["in_worker"]
+
+
+class _SeedingHistory:
+    """The states of the global generators that earlier passes began with, as a new pass sees them.
+
+    It covers all passes over this dataset. A loop may make its dataset anew for each pass, so it
+    also covers the last pass over any dataset of the same class and length.
+    """
 
     def __init__(self, dataset: Any) -> None:
-        self._own = memo_of(dataset).seedings
-        kind = type(dataset).__qualname__, length_of(dataset)
-        self.earlier = [*self._own.values(), *last_seedings.pop(kind, ())]
+        self._of_dataset = memo_of(dataset).seedings
+        kind = (type(dataset).__qualname__, length_of(dataset))
+        self.earlier = [*self._of_dataset.values(), *last_seedings.pop(kind, ())]
+        # Those of the new pass, which is now the last over this kind of dataset.
         self.latest: list[Seeding] = []
-        _keep(last_seedings, kind, self.latest)
+        _put_newest(last_seedings, kind, self.latest)
 
     def add(self, seeding: Seeding) -> None:
-        name = seeding["generator"], seeding["fingerprint"], seeding["in_worker"]
-        _keep(self._own, name, seeding)
+        _put_newest(self._of_dataset, _key_of(seeding), seeding)
         self.latest.append(seeding)
 
-    def find(self, generator: int, fingerprint: int, in_worker: bool) -> Seeding | None:
-        wanted = generator, fingerprint, in_worker
+    def find(self, generator: int, fingerprint: int, *, in_worker: bool) -> Seeding | None:
+        """Looks for an earlier pass that found the generator in this state."""
+        wanted = (generator, fingerprint, in_worker)
         for seeding in self.earlier:
-            if (seeding["generator"], seeding["fingerprint"], seeding["in_worker"]) == wanted:
+            if _key_of(seeding) == wanted:
                 return {**seeding, "is_repeated": True}
         return None
 
 
 class PassSeeding:
-    """One pass's share of that history. It is made just before the pass's first batch.
+    """Finds the earlier passes that a new one repeats, and records the new one for later passes.
 
-    Where the user has workers, torch reads from what `worker_init_fn` leaves, and only the
-    sampler draws from the loop's generators. A pass that `is_resumed` did not begin from them.
+    It is made just before the pass's first batch. Where the user has workers, torch reads from
+    what `worker_init_fn` leaves, and only the sampler draws from the loop's generators. A pass
+    that `is_resumed` did not begin from them.
     """
 
     def __init__(
@@ -81,58 +97,78 @@ class PassSeeding:
         has_own_workers: bool,
         is_resumed: bool,
     ) -> None:
-        self._history = _History(dataset)
+        self._history = _SeedingHistory(dataset)
         self.is_resumed = is_resumed
         self._seed = seed
         self._number = number
         self._reads_in_loop = not has_own_workers
         # With no `generator`, each `iter()` moves torch's.
-        self._moving = set() if has_generator else {TORCH}
+        self._moved_by_iter = set() if has_generator else {TORCH}
         self._is_first_batch = True
         self._seen_in_worker: set[int] = set()
-        is_seen = may_borrow_rngs() and not is_resumed
-        # The generators that are not in the history yet, as this pass found them.
-        self._found = dict(enumerate(twisters.fingerprints())) if is_seen else {}
-        matches = (self._history.find(*each, False) for each in self._found.items())
-        self._matches = [match for match in matches if match is not None]
+        # The fingerprints that this pass found the loop's generators with, until they are recorded.
+        self._unrecorded: dict[int, int] = {}
+        if may_borrow_rngs() and not is_resumed:
+            self._unrecorded = dict(enumerate(twisters.fingerprints()))
+        # The earlier passes that found one of those generators in the same state.
+        self._matches: list[Seeding] = []
+        for generator, fingerprint in self._unrecorded.items():
+            if match := self._history.find(generator, fingerprint, in_worker=False):
+                self._matches.append(match)
 
     @property
     def seedings(self) -> list[Seeding]:
+        """What has been recorded of this pass, for a saved state."""
         return self._history.latest
 
     def salts(self) -> list[int]:
-        """For each generator, the number of the pass whose branch of it the sampler is to get."""
+        """Gives, for each generator, the number of the pass whose branch of it the sampler gets."""
         numbers = {match["generator"]: match["number"] for match in self._matches}
-        return [numbers.get(place, self._number) for place in range(len(GENERATOR_NAMES))]
+        return [numbers.get(generator, self._number) for generator in range(len(GENERATOR_NAMES))]
 
     def repeats(self) -> tuple[Repeat, ...]:
+        """Gives the seeds of earlier passes that this pass's batches are to use again.
+
+        How workers are seeded is not known yet, so they get each candidate with its fingerprint.
+        """
         if self._reads_in_loop:
             others = (match for match in self._matches if match["seed"] != self._seed)
             return tuple(Repeat(match["generator"], match["seed"]) for match in others)
-        sent = [seeding for seeding in self._history.earlier if seeding["in_worker"]][-_MOST_SENT:]
-        return tuple(Repeat(s["generator"], s["seed"], s["fingerprint"]) for s in sent)
+        of_workers = [seeding for seeding in self._history.earlier if seeding["in_worker"]]
+        return tuple(
+            Repeat(seeding["generator"], seeding["seed"], seeding["fingerprint"])
+            for seeding in of_workers[-_MOST_SENT:]
+        )
 
     def delivered(self, fetched: FetchedBatch) -> None:
+        """Records what a batch's notes show of the generators that reading uses."""
         for generator, fingerprint in fetched.notes.get(WORKER_SEEDED, {}).items():
             if generator not in self._seen_in_worker:
                 self._seen_in_worker.add(generator)
-                self._add(generator, fingerprint, in_worker=True)
-        drawn = self._found.keys() & fetched.notes.get(DRAWN, ()) if self._reads_in_loop else set()
-        if self._found and (drawn or self._is_first_batch) and may_borrow_rngs():
-            self._note_loops_generators(drawn)
+                self._record(generator, fingerprint, in_worker=True)
+        drawn: set[int] = set()
+        if self._reads_in_loop:
+            drawn = self._unrecorded.keys() & fetched.notes.get(DRAWN, ())
+        if self._unrecorded and (drawn or self._is_first_batch) and may_borrow_rngs():
+            self._record_loop_generators(drawn)
         self._is_first_batch = False
 
-    def _note_loops_generators(self, drawn: set[int]) -> None:
-        """Only a state that the generator has left since can show that it was seeded again."""
+    def _record_loop_generators(self, drawn: set[int]) -> None:
+        """Records how the pass found each generator that has moved since, or that reading uses.
+
+        Only a state that the generator has left can show later that it was seeded again. Reading
+        draws from a borrowed generator, so a real one that has not moved is stamped.
+        """
         now = twisters.fingerprints()
-        for generator, found in list(self._found.items()):
-            has_moved = now[generator] != found or generator in self._moving
+        for generator, found in list(self._unrecorded.items()):
+            has_moved = now[generator] != found or generator in self._moved_by_iter
             if generator in drawn and not has_moved:
                 twisters.stamp(generator)
             if generator in drawn or has_moved:
-                self._add(generator, self._found.pop(generator), in_worker=False)
+                del self._unrecorded[generator]
+                self._record(generator, found, in_worker=False)
 
-    def _add(self, generator: int, fingerprint: int, *, in_worker: bool) -> None:
+    def _record(self, generator: int, fingerprint: int, *, in_worker: bool) -> None:
         own: Seeding = {
             "generator": generator,
             "fingerprint": fingerprint,
@@ -141,4 +177,5 @@ class PassSeeding:
             "number": self._number,
             "is_repeated": False,
         }
-        self._history.add(self._history.find(generator, fingerprint, in_worker) or own)
+        earlier = self._history.find(generator, fingerprint, in_worker=in_worker)
+        self._history.add(earlier or own)

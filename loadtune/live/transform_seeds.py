@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -22,68 +22,73 @@ _LONGEST_CHOSEN_SEED = 2**44
 
 
 @dataclass
-class _Passes:
+class _TransformHistory:
     """The passes that one transform has had, in whichever datasets and loaders."""
 
     count: int = 0
     # The seed of the first pass that found the generators in each state.
     first_seeds: dict[int, int] = field(default_factory=dict)
-    last_generators: list[Any] = field(default_factory=list)
+    last_generators: list[object] = field(default_factory=list)
 
 
 # By the id of a dataset's outermost transform, which may not be hashable.
-_passes: dict[int, _Passes] = {}
+_histories: dict[int, _TransformHistory] = {}
 
 
 def seed_of_pass(source: Source, epoch_seed: int, generator: torch.Generator | None) -> int | None:
-    """The seed for the dataset's transforms in a new pass, or None if they hold no generator.
+    """Derives the seed of the dataset's transforms for a new pass, if they hold any generator.
 
     `epoch_seed` came from the loader's `generator`. No generator is moved.
     """
     found = generators_with_owners(source)
     if not found:
         return None
-    passes = _passes_of(found[0][1])
+    _, outermost = found[0]
+    history = _history_of(outermost)
     seeded = [each for each, owner in found if not has_no_seed(owner)]
     state = derive_seed(*map(generator_digest, seeded))
-    # Both libraries make new generators when they are given a seed.
-    was_seeded_again = seeded and not set(map(id, seeded)) & set(map(id, passes.last_generators))
-    passes.last_generators = seeded
-    passes.count += 1
-    if was_seeded_again and state in passes.first_seeds:
-        return passes.first_seeds[state]
+    # Albumentations and MONAI both make new generators when they are given a seed.
+    are_all_new = set(map(id, seeded)).isdisjoint(map(id, history.last_generators))
+    history.last_generators = seeded
+    history.count += 1
+    if seeded and are_all_new and state in history.first_seeds:
+        return history.first_seeds[state]
     is_torch_seeded = (generator or torch.default_generator).initial_seed() < _LONGEST_CHOSEN_SEED
     if seeded and not is_torch_seeded:
         # Then the transforms' own seed alone is to make the run repeatable.
-        epoch_seed = seed_of_epoch(passes.count)
+        epoch_seed = seed_of_epoch(history.count)
     seed = derive_seed(state, epoch_seed)
-    passes.first_seeds.setdefault(state, seed)
+    history.first_seeds.setdefault(state, seed)
     return seed
 
 
-def _passes_of(transform: Any) -> _Passes:
-    if id(transform) not in _passes:
-        weakref.finalize(transform, _passes.pop, id(transform)).atexit = False
-        _passes[id(transform)] = _Passes()
-    return _passes[id(transform)]
+def _history_of(transform: object) -> _TransformHistory:
+    key = id(transform)
+    if key not in _histories:
+        finalizer = weakref.finalize(transform, _histories.pop, key)
+        finalizer.atexit = False
+        _histories[key] = _TransformHistory()
+    return _histories[key]
 
 
 class TransformSeeding(Hook):
-    """Adds the generators to each request, but for those that `worker_init_fn` has seeded.
+    """Adds the transforms' generators to each request, so that they are seeded for its batch.
 
-    Generators that were equal stay equal, as for one pipeline for images and one for masks.
+    Those that `worker_init_fn` has seeded are left out. Generators that were equal get the same
+    salt and so stay equal, as for one pipeline for images and one for masks.
     """
 
     def __init__(self) -> None:
-        # In a worker: the generators before `worker_init_fn`, each with its digest.
-        self._inherited: list[tuple[Any, int]] | None = None
-        self._salted: tuple[tuple[Any, int], ...] | None = None
+        # Set only in a worker: each generator with its digest from before `worker_init_fn`.
+        self._inherited: list[tuple[object, int]] | None = None
+        self._salted: tuple[tuple[object, int], ...] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
+        # A worker must find the generators in its own copy of the dataset.
         return TransformSeeding, ()
 
     def on_worker_start(self, source: Source) -> None:
-        self._inherited = [(each, generator_digest(each)) for each in transform_generators(source)]
+        self._inherited = _generators_with_digests(source)
         self._salted = None
 
     def around_fetch(self, source: Source, request: Request, fetch: Callable[[Request], T]) -> T:
@@ -94,16 +99,24 @@ class TransformSeeding(Hook):
         request = request._replace(generators=self._salted)
         if self._inherited is not None:
             return fetch(request)
-        users_own = GeneratorStates([each for each, _ in self._salted], has_globals=False)
+        # In the loop's process they are the user's own, and must be left as they were.
+        before = GeneratorStates([each for each, _ in self._salted], has_globals=False)
         try:
             return fetch(request)
         finally:
-            users_own.restore()
+            before.restore()
 
-    def _salted_generators(self, source: Source) -> tuple[tuple[Any, int], ...]:
+    def _salted_generators(self, source: Source) -> tuple[tuple[object, int], ...]:
         found = self._inherited
         if found is None:
-            found = [(each, generator_digest(each)) for each in transform_generators(source)]
+            found = _generators_with_digests(source)
         digests = [digest for _, digest in found]
-        untouched = (pair for pair in found if generator_digest(pair[0]) == pair[1])
-        return tuple((generator, digests.index(digest)) for generator, digest in untouched)
+        return tuple(
+            (generator, digests.index(digest))
+            for generator, digest in found
+            if generator_digest(generator) == digest
+        )
+
+
+def _generators_with_digests(source: Source) -> list[tuple[object, int]]:
+    return [(each, generator_digest(each)) for each in transform_generators(source)]

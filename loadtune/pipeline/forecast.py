@@ -2,13 +2,14 @@
 
 import copy
 import itertools
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch.utils import data
 
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.samplers import SamplerEpoch, inner_sampler, is_plain
+from loadtune.pipeline.samplers import inner_sampler, is_plain
 from loadtune.records.log import log
 from loadtune.system.launchers import own_rank
 from loadtune.system.rng import derive_seed
@@ -19,93 +20,134 @@ _MOST_MISSES = 3
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
-    """The draw that torch's loader makes at each `iter()`."""
+    """Makes the draw that torch's loader makes at each `iter()`."""
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 def copy_of(generator: torch.Generator | None) -> torch.Generator:
-    """None stands for the global one."""
+    """Copies a generator. None stands for torch's global one."""
     real = generator or torch.default_generator
     return torch.Generator(real.device).set_state(real.get_state())
 
 
 def seed_of_epoch(drawn: int) -> int:
+    """Derives this rank's seed for an epoch's batches from the result of `draw_seed`."""
     return derive_seed(drawn, own_rank()) >> 1
 
 
-def can_guess(index_sampler: Any, generator: torch.Generator | None) -> bool:
+def can_guess(index_sampler: object, generator: torch.Generator | None) -> bool:
+    """Whether a `Forecast` can tell the next epoch's order from this sampler and generator."""
     generators = (generator, getattr(inner_sampler(index_sampler), "generator", None))
     return is_plain(index_sampler) and all(g is None or g.device.type == "cpu" for g in generators)
 
 
+class OpenPass(Protocol):
+    """The pass over the sampler that is under way."""
+
+    # Whether the sampler will shuffle once more as it runs out.
+    owes_a_shuffle: bool
+
+
+@dataclass(frozen=True)
+class _CurrentEpoch:
+    index_sampler: Any
+    generator: torch.Generator | None
+    sampler_pass: OpenPass
+
+    @property
+    def sampler(self) -> Any:
+        return inner_sampler(self.index_sampler)
+
+
 class Forecast:
-    """Of one loader. It learns what the loop does between epochs. None follows `last_epoch`."""
+    """Guesses one loader's next epoch, by what the loop did between its earlier ones.
+
+    It makes no guess in epoch number `last_epoch`, counted from 1.
+    """
+
+    # Set by `epoch_begins`.
+    _current: _CurrentEpoch
 
     def __init__(self, last_epoch: int | None) -> None:
+        self.hits = 0
+        self.misses = 0
+        # Set once the loop is seen to draw in its steps. A guess must then await the epoch's end.
+        self.is_late = False
         self._last_epoch = last_epoch
         self._epochs = 0
-        self.hits = self.misses = 0
-        # Set once the loop is seen to draw in its steps: only the epoch's end can then tell.
-        self.is_late = False
+        # How many seeds other loaders draw from the same generator between two epochs.
         self._other_seeds = 0
-        self._set_epoch_step = 1
-        self._set_epoch = None
+        # The sampler's `epoch`, and how far the loop's `set_epoch` last moved it.
+        self._sampler_epoch: object = None
+        self._sampler_epoch_step = 1
+        # A copy of the loader's generator, as the last guess found it.
         self._guessed_from: torch.Generator | None = None
 
     def epoch_begins(
-        self, index_sampler: Any, generator: torch.Generator | None, order: SamplerEpoch, seed: int
+        self,
+        index_sampler: object,
+        generator: torch.Generator | None,
+        sampler_pass: OpenPass,
+        seed: int,
     ) -> None:
-        self._index_sampler = index_sampler
-        self._generator = generator
-        self._order = order
+        """Learns from a new epoch, whose `seed` was drawn from `generator`."""
+        self._current = _CurrentEpoch(index_sampler, generator, sampler_pass)
         self._epochs += 1
-        before = self._set_epoch
-        self._set_epoch = getattr(self._sampler, "epoch", None)
-        if isinstance(before, int) and isinstance(self._set_epoch, int):
-            self._set_epoch_step = self._set_epoch - before
-        if (source := self._guessed_from) is not None:
-            seeds = [draw_seed(source) for _ in range(_MOST_OTHER_SEEDS + 1)]
-            self._other_seeds = seeds.index(seed) if seed in seeds else self._other_seeds
+        before = self._sampler_epoch
+        self._sampler_epoch = getattr(self._current.sampler, "epoch", None)
+        if isinstance(before, int) and isinstance(self._sampler_epoch, int):
+            self._sampler_epoch_step = self._sampler_epoch - before
+        if self._guessed_from is not None:
+            seeds = [draw_seed(self._guessed_from) for _ in range(_MOST_OTHER_SEEDS + 1)]
+            if seed in seeds:
+                self._other_seeds = seeds.index(seed)
         self._guessed_from = None
 
     def note(self, is_hit: bool) -> None:
-        self.hits = self.hits + is_hit
-        self.misses = self.misses + (not is_hit)
-        if not is_hit:
+        """Counts a guess as right or wrong."""
+        if is_hit:
+            self.hits += 1
+        else:
+            self.misses += 1
             log.debug("The batches made ahead for epoch %d were dropped", self._epochs)
 
     def stream(self) -> bytes:
-        """The state of the global generator, if the next epoch depends on that."""
-        is_global = self._generator is None or getattr(self._sampler, "generator", True) is None
-        return torch.default_generator.get_state().numpy().tobytes() if is_global else b""
+        """Reads the state of torch's global generator, if the next epoch depends on that."""
+        sampler = self._current.sampler
+        sampler_uses_it = hasattr(sampler, "generator") and sampler.generator is None
+        if self._current.generator is None or sampler_uses_it:
+            return torch.default_generator.get_state().numpy().tobytes()
+        return b""
 
     def guess(self, count: int) -> list[Request]:
+        """Guesses the next epoch's first `count` requests. No real generator is moved."""
         if self._epochs == self._last_epoch or self.misses >= max(_MOST_MISSES, self.hits):
             return []
-        clones: dict[int, torch.Generator] = {}
+        current = self._current
+        copies: dict[int, torch.Generator] = {}
 
-        def clone(generator: torch.Generator | None) -> torch.Generator:
+        def copied(generator: torch.Generator | None) -> torch.Generator:
+            """Gives one copy for each generator, which the loader and its sampler may share."""
             real = generator or torch.default_generator
-            return clones.setdefault(id(real), copy_of(real))
+            return copies.setdefault(id(real), copy_of(real))
 
-        sampler = copy.copy(self._sampler)
-        source = clone(self._generator)
-        if self._order.owes_a_shuffle:
-            torch.randperm(len(sampler), generator=clone(sampler.generator))
-        self._guessed_from = copy_of(source)
-        seed = [draw_seed(source) for _ in range(self._other_seeds + 1)][-1]
+        sampler = copy.copy(current.sampler)
+        if current.sampler_pass.owes_a_shuffle:
+            torch.randperm(len(sampler), generator=copied(sampler.generator))
+        generator = copied(current.generator)
+        self._guessed_from = copy_of(generator)
+        for _ in range(self._other_seeds):
+            draw_seed(generator)
+        seed = seed_of_epoch(draw_seed(generator))
         if type(sampler) is data.DistributedSampler:
-            sampler.epoch += self._set_epoch_step
+            sampler.epoch += self._sampler_epoch_step
         elif type(sampler) is data.RandomSampler and sampler.generator is None:
-            sampler.generator = torch.Generator().manual_seed(draw_seed(clone(None)))
+            sampler.generator = torch.Generator().manual_seed(draw_seed(copied(None)))
         elif hasattr(sampler, "generator"):
-            sampler.generator = clone(sampler.generator)
-        if (batches := self._index_sampler) is not self._sampler:
-            sampler = data.BatchSampler(sampler, batches.batch_size, batches.drop_last)
+            sampler.generator = copied(sampler.generator)
+        index_sampler = current.index_sampler
+        if index_sampler is not current.sampler:
+            sampler = data.BatchSampler(sampler, index_sampler.batch_size, index_sampler.drop_last)
         items = enumerate(itertools.islice(sampler, count))
-        return [Request(number, keys, seed_of_epoch(seed)) for number, keys in items]
-
-    @property
-    def _sampler(self) -> Any:
-        return inner_sampler(self._index_sampler)
+        return [Request(number, keys, seed) for number, keys in items]

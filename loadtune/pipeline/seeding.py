@@ -1,9 +1,11 @@
-"""Makes the seeds that `worker_init_fn` gives count, as they do under torch's loader."""
+"""Honours the seeds that a `worker_init_fn` sets, as torch's loader does.
+
+A global generator is known here by its index in `GENERATOR_NAMES`.
+"""
 
 import multiprocessing
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from loadtune.pipeline.keys import Request
 from loadtune.records.findings import Finding, finding
@@ -12,15 +14,15 @@ from loadtune.system.clock import perf_counter
 from loadtune.system.rng import GENERATOR_NAMES, RngState
 
 SAME_SEED = "same-seed"
-# A note: the fingerprints, in worker 0, of the generators that `worker_init_fn` seeded.
+# Names a batch's note: the fingerprints, in worker 0, of the generators that were seeded there.
 WORKER_SEEDED = "worker-seeded"
 # Rule of thumb: a worker whose set-up takes longer than this is not waited for.
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 _POLL_SECONDS = 0.001
 
 
-def same_seed_finding(places: Iterable[int]) -> Finding:
-    names = " and ".join(GENERATOR_NAMES[place] for place in sorted(places))
+def same_seed_finding(generators: Iterable[int]) -> Finding:
+    names = " and ".join(GENERATOR_NAMES[generator] for generator in sorted(generators))
     message = (
         f"worker_init_fn gives {names} the same seed in every worker, so they all draw the same "
         "numbers, in every epoch."
@@ -28,39 +30,68 @@ def same_seed_finding(places: Iterable[int]) -> Finding:
     return finding(SAME_SEED, message)
 
 
+class _FingerprintTable:
+    """Shared memory in which each worker writes a fingerprint of each global generator."""
+
+    # A row holds a flag, which is set last, and then the fingerprints.
+    _ROW_LENGTH = 1 + len(GENERATOR_NAMES)
+
+    def __init__(self, workers: int) -> None:
+        self._cells = multiprocessing.RawArray("q", workers * self._ROW_LENGTH)
+
+    def write(self, worker: int, fingerprints: Iterable[int]) -> None:
+        flag = worker * self._ROW_LENGTH
+        self._cells[flag + 1 : flag + self._ROW_LENGTH] = list(fingerprints)
+        self._cells[flag] = 1
+
+    def read(self, worker: int, generators: set[int]) -> dict[int, int]:
+        """Waits for a worker's fingerprints of `generators`. Gives none if it is too slow."""
+        if not generators:
+            return {}
+        flag = worker * self._ROW_LENGTH
+        deadline = perf_counter() + _TIMEOUT_SECONDS
+        while not self._cells[flag]:
+            if perf_counter() >= deadline:
+                return {}
+            time.sleep(_POLL_SECONDS)
+        return {generator: self._cells[flag + 1 + generator] for generator in generators}
+
+
 class WorkerSeeds:
     """Lets each worker see the global generators as `worker_init_fn` left them in the others.
 
-    With `keeps_same_seed`, a generator that two workers then share is not seeded for each batch.
+    With `keeps_same_seed`, a generator that it seeds alike in two workers is not seeded again for
+    each batch.
     """
 
     def __init__(self, workers: int, keeps_same_seed: bool) -> None:
-        # For each worker: whether it has written, and then a digest for each generator.
-        self._table = multiprocessing.RawArray("q", workers * (1 + len(GENERATOR_NAMES)))
+        self._table = _FingerprintTable(workers)
         self._keeps_same_seed = keeps_same_seed and workers > 1
         self._worker = 0
-        self._start: RngState | None = None
+        self._after_init: RngState | None = None
+        # The generators that `worker_init_fn` seeded; and those of them with another worker's seed.
         self._seeded: set[int] = set()
-        self._shared: set[int] = set()
+        self._seeded_alike: set[int] = set()
         self._first_request: Request | None = None
-        # Worker 0's digests of the generators that were seeded.
+        # Those of worker 0, for the generators that were seeded.
         self._fingerprints: dict[int, int] = {}
-        self._has_told = False
+        self._has_sent_fingerprints = False
 
     def publish(self, worker: int, before: RngState) -> None:
-        """`before` holds the generators as they were before `worker_init_fn`."""
+        """Shows the other workers what `worker_init_fn` did to the generators, given `before`."""
         self._worker = worker
-        self._start = RngState()
-        self._seeded = self._start.moved_since(before)
-        first = self._row(worker)
-        self._table[first + 1 : self._row(worker + 1)] = self._start.digests()
-        self._table[first] = 1
+        self._after_init = RngState()
+        self._seeded = self._after_init.moved_since(before)
+        self._table.write(worker, self._after_init.digests())
 
     def applied_to(self, request: Request) -> Request:
-        """`request`, with the repeats that hold. A persistent worker is seeded only once."""
+        """Returns `request` with only those `repeats` that hold for these workers' seeds.
+
+        A persistent worker is seeded only once, so this applies only to its first epoch.
+        """
         if self._first_request is None:
             self._first_request = request
-            self._settle()
+            self._compare_with_others()
         if not request.repeats or request.seed != self._first_request.seed:
             return request
         repeats = (
@@ -70,32 +101,25 @@ class WorkerSeeds:
         )
         return request._replace(repeats=tuple(repeats))
 
-    def take_notes(self) -> dict[str, Any]:
-        """After a batch: what the loop's process has not been told yet."""
-        notes: dict[str, Any] = {} if self._has_told else {WORKER_SEEDED: self._fingerprints}
-        self._has_told = True
-        if self._shared and self._start is not None:
-            drawn_from = self._shared & RngState().moved_since(self._start)
+    def take_notes(self) -> dict[str, object]:
+        """Gives the notes to send with a batch: what the loop's process has not been told yet."""
+        notes: dict[str, object] = {}
+        if not self._has_sent_fingerprints:
+            self._has_sent_fingerprints = True
+            notes[WORKER_SEEDED] = self._fingerprints
+        if self._seeded_alike and self._after_init is not None:
+            drawn_from = self._seeded_alike & RngState().moved_since(self._after_init)
             if drawn_from:
-                self._shared = set()
+                self._seeded_alike = set()
                 notes[SAME_SEED] = same_seed_finding(drawn_from)
         return notes
 
-    def _settle(self) -> None:
-        self._fingerprints = self._digests_of(0)
-        if self._keeps_same_seed:
-            theirs = self._fingerprints if self._worker else self._digests_of(1)
-            ours = self._digests_of(self._worker)
-            self._shared = {place for place in ours if ours[place] == theirs.get(place)}
-            rng.leave_alone(self._shared)
-
-    def _digests_of(self, worker: int) -> dict[int, int]:
-        """Of the generators that were seeded here. None, if that worker is too slow to start."""
-        first = self._row(worker)
-        deadline = perf_counter() + _PATIENCE_SECONDS
-        while self._seeded and not self._table[first] and perf_counter() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return {p: self._table[first + 1 + p] for p in self._seeded if self._table[first]}
-
-    def _row(self, worker: int) -> int:
-        return worker * (1 + len(GENERATOR_NAMES))
+    def _compare_with_others(self) -> None:
+        self._fingerprints = self._table.read(0, self._seeded)
+        if not self._keeps_same_seed:
+            return
+        # Worker 0 compares itself with worker 1, and each other worker with worker 0.
+        theirs = self._table.read(1, self._seeded) if self._worker == 0 else self._fingerprints
+        ours = self._table.read(self._worker, self._seeded)
+        self._seeded_alike = {each for each in ours if ours[each] == theirs.get(each)}
+        rng.leave_alone(self._seeded_alike)

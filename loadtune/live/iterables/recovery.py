@@ -1,9 +1,10 @@
-"""Finds the samples of a stream that the loop has not had from workers, to read them in process.
+"""Finds the samples of an iterable that the loop has not had from workers, to read them in process.
 
 A copy reads the epoch as it would come now, and as it came before the loop changed anything. The
-two show by what a sample can be recognised: a part such as its id, its place, or all of it.
+two show by what a sample can be recognised: a part such as its id, its position, or all of it.
 """
 
+import itertools
 import math
 import warnings
 from collections import Counter
@@ -31,16 +32,20 @@ _SEED = 0
 
 
 def samples_left(source: Source, had: Count, terms: GuardTerms) -> SamplesLeft:
-    """Raises LoadtuneError where no sample could be given without the risk of a repeat."""
+    """Chooses how to read the rest of the epoch, given the samples that the loop has `had`.
+
+    Raises LoadtuneError where no sample could be given without the risk of a repeat.
+    """
     changes = terms.loop_changes
     terms.loop_changes = []
     if not had.samples:
         return OnePass
-    now = _epoch(source, terms, [])
+    now = _read_epoch(source, terms, undone=[])
     if now is None and not changes:
         # `autotune` has seen that a second reading gives the same samples.
         return partial(_without_equal, had)
-    if now is None or (left := _recognised(source, had, now, terms, changes)) is None:
+    left = None if now is None else _choose_filter(source, had, now, terms, changes)
+    if left is None:
         raise LoadtuneError(
             "The workers that loadtune added to this stream have failed or gone stale, and on a "
             "second reading its samples cannot be recognised, so the epoch cannot go on without "
@@ -49,37 +54,46 @@ def samples_left(source: Source, had: Count, terms: GuardTerms) -> SamplesLeft:
     return left
 
 
-def _recognised(
+def _choose_filter(
     source: Source, had: Count, now: Count, terms: GuardTerms, changes: list[Cell]
 ) -> SamplesLeft | None:
+    """Finds a way to recognise the samples that were had: by an id, by value or by position."""
     can_undo = fork.can_isolate(source.method) and all(cell.write for cell in changes)
-    before = _epoch(source, terms, changes) if changes and can_undo else None
-    if paths := [path for path in now.columns if _identifies(path, had, before, now)]:
-        return partial(_without_known, had, paths)
-    if not Counter(had.column(WHOLE).tolist()) - Counter(now.column(WHOLE).tolist()):
+    before = _read_epoch(source, terms, undone=changes) if changes and can_undo else None
+    id_paths = [path for path in now.columns if _is_an_id(path, had, before, now)]
+    if id_paths:
+        return partial(_without_ids, had, id_paths)
+    if _whole_digests(had) <= _whole_digests(now):
         return partial(_without_equal, had)
     if before is None or before.samples != now.samples:
         return None
-    places = _places_of(had, before)
-    again = _epoch(source, terms, changes)
-    if places is None or again is None:
+    positions = _positions_of(had, before)
+    again = _read_epoch(source, terms, undone=changes)
+    if positions is None or again is None:
         return None
-    keeps_order = np.array_equal(before.column(WHOLE), again.column(WHOLE))
-    return partial(_without_places, places) if keeps_order else None
+    if not np.array_equal(before.column(WHOLE), again.column(WHOLE)):
+        return None
+    return partial(_without_positions, positions)
 
 
-def _epoch(source: Source, terms: GuardTerms, undone: list[Cell]) -> Count | None:
+def _whole_digests(count: Count) -> Counter[int]:
+    return Counter(count.column(WHOLE).tolist())
+
+
+def _read_epoch(source: Source, terms: GuardTerms, undone: list[Cell]) -> Count | None:
+    """Digests a whole epoch on a copy, with the `undone` changes taken back. None if it cannot."""
+
     def read(copy: Source) -> Count:
         for cell in undone:
             cell.undo()
-        return CountPlan(math.inf, _SEED)(copy)[0]
+        return CountPlan(math.inf, _SEED).read(copy)
 
     count = terms.on_copy(source, read, _EPOCH_SECONDS)
     return count if count is not None and count.ended else None
 
 
-def _identifies(path: str, had: Count, before: Count | None, now: Count) -> bool:
-    """Whether each sample has its own value in that part, which the loop's change has left."""
+def _is_an_id(path: str, had: Count, before: Count | None, now: Count) -> bool:
+    """Whether each sample has its own value in that part, which the loop has not changed."""
     own = set(had.column(path).tolist())
     present = set(now.column(path).tolist())
     if len(own) < had.samples or len(present) < now.samples:
@@ -92,19 +106,19 @@ def _identifies(path: str, had: Count, before: Count | None, now: Count) -> bool
     return is_unique and own <= earlier and (earlier <= present or present <= earlier)
 
 
-def _places_of(had: Count, epoch: Count) -> set[int] | None:
-    """None unless `epoch` has all of them."""
-    left = Counter(had.column(WHOLE).tolist())
-    places = set()
-    for place, digest in enumerate(epoch.column(WHOLE).tolist()):
-        if left[digest]:
-            left[digest] -= 1
-            places.add(place)
-    return places if len(places) == had.samples else None
+def _positions_of(had: Count, epoch: Count) -> set[int] | None:
+    """Finds where in `epoch` the samples that were had come. None unless it has all of them."""
+    unmatched = _whole_digests(had)
+    positions = set()
+    for position, digest in enumerate(epoch.column(WHOLE).tolist()):
+        if unmatched[digest]:
+            unmatched[digest] -= 1
+            positions.add(position)
+    return positions if len(positions) == had.samples else None
 
 
-def _without_known(had: Count, paths: list[str], dataset: Any) -> Iterator[Any]:
-    """Any one part will do, since the loop may yet change another."""
+def _without_ids(had: Count, paths: list[str], dataset: Any) -> Iterator[Any]:
+    """Skips each sample with a known id in any of `paths`, since the loop may yet change some."""
     known = {path: set(had.column(path).tolist()) for path in paths}
     for sample in dataset:
         parts = digests(sample)
@@ -114,13 +128,15 @@ def _without_known(had: Count, paths: list[str], dataset: Any) -> Iterator[Any]:
 
 
 def _without_equal(had: Count, dataset: Any) -> Iterator[Any]:
-    left = Counter(had.column(WHOLE).tolist())
+    """Skips one equal sample for each that was had."""
+    unmatched = _whole_digests(had)
     for sample in dataset:
-        if left[digest := whole_digest(digests(sample))]:
-            left[digest] -= 1
+        digest = whole_digest(digests(sample))
+        if unmatched[digest]:
+            unmatched[digest] -= 1
         else:
             yield sample
-    if repeated := left.total():
+    if repeated := unmatched.total():
         warnings.warn(
             f"loadtune: this stream's samples were not the same on a second reading, so "
             f"{repeated:,} of them may have come twice in this epoch.",
@@ -128,17 +144,18 @@ def _without_equal(had: Count, dataset: Any) -> Iterator[Any]:
         )
 
 
-def _without_places(places: set[int], dataset: Any) -> Iterator[Any]:
-    """The stream draws what it drew in the copy, so that it has the same order."""
+def _without_positions(positions: set[int], dataset: Any) -> Iterator[Any]:
+    """Skips samples by position. The dataset draws as it did in the copy, to have that order."""
     with rng_kept():
         seed_rngs(derive_seed(_SEED))
         samples = enumerate(OnePass(dataset))
-        state = RngState()
+        rng_state = RngState()
+    wanted = (sample for position, sample in samples if position not in positions)
     while True:
         with rng_kept():
-            state.restore()
-            taken = next((each for each in samples if each[0] not in places), None)
-            state = RngState()
-        if taken is None:
+            rng_state.restore()
+            taken = list(itertools.islice(wanted, 1))
+            rng_state = RngState()
+        if not taken:
             return
-        yield taken[1]
+        yield taken[0]

@@ -1,4 +1,4 @@
-"""What an epoch's iterator tells of its progress."""
+"""The base class for an epoch's progress, which its iterator updates."""
 
 from loadtune.pipeline.stage import FetchedBatch
 
@@ -13,12 +13,14 @@ class EpochProgress:
 
     @property
     def epochs(self) -> dict[str, int]:
-        """What `set_epoch` had set for it."""
+        """What `set_epoch` had set for this epoch, in each of `OrderSources.layers`."""
         return {}
 
     def delivered(self, fetched: FetchedBatch) -> None:
+        """Notes that the loop has been given a batch."""
         self.batches += 1
 
     def end(self, complete: bool) -> None:
+        """Notes that the iterator has run out, if `complete`, or else has been dropped."""
         self.is_open = False
         self.is_complete = complete

@@ -1,4 +1,4 @@
-"""All that decides a loader's order of samples, as it stands at one moment."""
+"""Reads and restores all that decides a loader's order: generators, epochs and samplers' states."""
 
 import base64
 import copy
@@ -12,36 +12,43 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.samplers import is_plain, layers_of
+from loadtune.pipeline.source import sampler_length
 from loadtune.records.loader_state import SavedMoment
 from loadtune.state.summary import checksum
 from loadtune.system import torch_internals
 from loadtune.system.snapshot import generator_state, is_generator, set_generator_state
 
 
-class _Global(NamedTuple):
+class _GlobalGenerator(NamedTuple):
     """How a global generator's state is read and written."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
+# By the names that they are saved under.
 GLOBALS = {
-    "torch": _Global(torch.get_rng_state, torch.set_rng_state),
-    "python": _Global(random.getstate, random.setstate),
-    "numpy": _Global(partial(np.random.get_state, legacy=False), np.random.set_state),
+    "torch": _GlobalGenerator(torch.get_rng_state, torch.set_rng_state),
+    "python": _GlobalGenerator(random.getstate, random.setstate),
+    "numpy": _GlobalGenerator(partial(np.random.get_state, legacy=False), np.random.set_state),
 }
-# What samplers that give each rank its own share call that rank.
+# A sampler that gives each rank its own share has one of these attributes.
 _RANK_NAMES = ("rank", "process_index", "num_replicas", "world_size")
 
 
 @dataclass(frozen=True)
 class SamplerState:
-    """Taken in every epoch, so it is turned into text only when it is saved."""
+    """A snapshot of a loader's `OrderSources`.
+
+    Each epoch takes some, so the generators are turned into text only when one is saved.
+    """
 
     generators: dict[str, Any]
+    # By the layer's depth: its `epoch` attribute, and the result of its own `state_dict`.
     epochs: dict[str, int]
     states: dict[str, Any]
 
@@ -62,95 +69,130 @@ class SamplerState:
 class OrderSources:
     """A loader's samplers, or its iterable dataset; and the generators that they draw from."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         self.sampler = torch_internals.index_sampler(loader)
         self.generator = loader.generator
-        is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
-        layers = [loader.dataset] if is_stream else layers_of(self.sampler)
-        self.layers = {str(depth): layer for depth, layer in enumerate(layers)}
-        own = {} if is_stream else self.layers
-        self._stateful = {depth: layer for depth, layer in own.items() if has_state(layer)}
-        self._globals = ["torch"] if not is_stream and is_plain(self.sampler) else list(GLOBALS)
+        # By their depth, as text: the index sampler and those that it wraps, or the dataset.
+        self.layers: dict[str, Any]
+        self._stateful: dict[str, Any] = {}
+        self._globals = list(GLOBALS)
+        self._length: int | None = None
+        if isinstance(loader.dataset, IterableDataset):
+            self.layers = {"0": loader.dataset}
+            return
+        self.layers = {str(depth): layer for depth, layer in enumerate(layers_of(self.sampler))}
+        self._stateful = {depth: layer for depth, layer in self.layers.items() if has_state(layer)}
+        if is_plain(self.sampler):
+            self._globals = ["torch"]
 
     @property
-    def has_states(self) -> bool:
+    def has_own_states(self) -> bool:
+        """Whether any sampler has its own `state_dict`."""
         return bool(self._stateful)
 
     @property
     def know_their_rank(self) -> bool:
-        return any(hasattr(layer, n) for layer in self.layers.values() for n in _RANK_NAMES)
+        return any(hasattr(layer, name) for layer in self.layers.values() for name in _RANK_NAMES)
+
+    def length(self) -> int | None:
+        """Counts the index sampler's items, if it has a length. That can be slow, so it is kept."""
+        if not self._length:
+            self._length = sampler_length(self.sampler)
+        return self._length
 
     def seeds(self) -> str:
-        own = (g for _, g in self._generators() if isinstance(g, torch.Generator))
-        return repr([g.initial_seed() for g in (torch.default_generator, *own)])
+        """Describes what torch's generators were seeded with, to compare with another rank's."""
+        own = (each for _, each in self._generators() if isinstance(each, torch.Generator))
+        return repr([each.initial_seed() for each in (torch.default_generator, *own)])
 
     def epochs(self) -> dict[str, int]:
+        """Reads the `epoch` of each layer that has one."""
         found = ((depth, getattr(layer, "epoch", None)) for depth, layer in self.layers.items())
         return {depth: int(epoch) for depth, epoch in found if isinstance(epoch, int | np.integer)}
 
-    def states(self) -> dict[str, Any]:
-        """A sampler may have none to give yet. torch's loader never asks, so that is no error."""
+    def own_states(self) -> dict[str, Any]:
+        """Calls the `state_dict` of each sampler that has one."""
         states = {}
         for depth, layer in self._stateful.items():
+            # A sampler may have none to give yet. torch's loader never asks, so that is no error.
             with suppress(Exception):
                 states[depth] = copy.deepcopy(layer.state_dict())
         return states
 
     def moment(self, *, with_globals: bool = False) -> SamplerState:
+        """Takes a snapshot, `with_globals` also of the global generators that the order may use."""
         generators = {name: generator_state(each) for name, each in self._generators()}
-        generators |= {name: GLOBALS[name].get() for name in self._globals if with_globals}
-        return SamplerState(generators, self.epochs(), self.states())
+        if with_globals:
+            generators |= {name: GLOBALS[name].get() for name in self._globals}
+        return SamplerState(generators, self.epochs(), self.own_states())
 
-    def restore(self, moment: SamplerState, *, rewinds: bool = False) -> None:
-        """Unless it `rewinds`, a sampler that is in its state is left alone: loading one may also
-        set where its next pass begins."""
-        held = {} if rewinds or not moment.states else self.states()
-        for depth, state in moment.states.items():
-            if depth in self._stateful and (
-                rewinds or checksum(held.get(depth)) != checksum(state)
-            ):
-                self._stateful[depth].load_state_dict(copy.deepcopy(state))
-        self.set_epochs(moment.epochs)
-        own = dict(self._generators())
-        for name, state in moment.generators.items():
-            if name in GLOBALS:
-                GLOBALS[name].set(state)
-            elif name in own:
-                set_generator_state(own[name], state)
+    def restore(self, snapshot: SamplerState, *, rewinds: bool = False) -> None:
+        """Puts a snapshot back.
+
+        Unless it `rewinds`, a sampler that is in its saved state already is left alone, since
+        loading a state may also set where its next pass begins.
+        """
+        current = self.own_states() if snapshot.states and not rewinds else {}
+        for depth, saved in snapshot.states.items():
+            if depth not in self._stateful:
+                continue
+            if rewinds or checksum(current.get(depth)) != checksum(saved):
+                self._stateful[depth].load_state_dict(copy.deepcopy(saved))
+        self.set_epochs(snapshot.epochs)
+        set_generators(snapshot.generators, dict(self._generators()))
 
     def set_epochs(self, epochs: dict[str, int]) -> None:
         for depth, layer in self.layers.items():
-            if (now := self.epochs().get(depth)) is not None and now != epochs.get(depth, now):
-                getattr(layer, "set_epoch", partial(setattr, layer, "epoch"))(epochs[depth])
+            # Read anew each time, since a layer may pass `set_epoch` on to the next.
+            current = self.epochs().get(depth)
+            if current is None or current == epochs.get(depth, current):
+                continue
+            if hasattr(layer, "set_epoch"):
+                layer.set_epoch(epochs[depth])
+            else:
+                layer.epoch = epochs[depth]
 
-    def are_past(self, moment: SamplerState) -> bool:
-        """Whether the loop has gone on to a later epoch, with `set_epoch`."""
-        return any(now > moment.epochs.get(depth, now) for depth, now in self.epochs().items())
+    def are_past(self, snapshot: SamplerState) -> bool:
+        """Whether the loop has gone on to a later epoch than the snapshot's, with `set_epoch`."""
+        return any(now > snapshot.epochs.get(depth, now) for depth, now in self.epochs().items())
 
     def _generators(self) -> Iterator[tuple[str, Any]]:
         if self.generator is not None:
             yield "loader", self.generator
         for depth, layer in self.layers.items():
-            yield from ((depth + name, each) for name, each in named_generators(layer).items())
+            for name, generator in named_generators(layer).items():
+                yield depth + name, generator
 
 
-def named_generators(item: Any) -> dict[str, Any]:
-    """By their attributes' names, each after a dot."""
+def named_generators(item: object) -> dict[str, Any]:
+    """Finds the generators among an object's attributes, by names such as ".rng"."""
     return {f".{name}": value for name, value in attributes(item).items() if is_generator(value)}
 
 
-def has_state(item: Any) -> bool:
-    """Asked of the class, since a wrapper that forwards every name may forward these wrongly."""
+def set_generators(states: dict[str, Any], own: dict[str, Any]) -> None:
+    """Gives each state to the generator of its name: a global one, or one of `own`."""
+    for name, rng_state in states.items():
+        if name in GLOBALS:
+            GLOBALS[name].set(rng_state)
+        elif name in own:
+            set_generator_state(own[name], rng_state)
+
+
+def has_state(item: object) -> bool:
+    """Whether it has its own `state_dict` and `load_state_dict`."""
+    # The class is asked, since a wrapper that forwards every name may forward these wrongly.
     return hasattr(type(item), "state_dict") and hasattr(type(item), "load_state_dict")
 
 
-def to_text(state: Any) -> str:
+def to_text(state: object) -> str:
+    """Encodes a generator's state: torch's in base64, and NumPy's and Python's in JSON."""
     if isinstance(state, torch.Tensor):
         return base64.b64encode(state.numpy().tobytes()).decode()
     return json.dumps(state, default=lambda array: array.tolist(), separators=(",", ":"))
 
 
 def from_text(text: str) -> Any:
+    """Decodes the result of `to_text`. NumPy's state is a dict, and Python's a tuple."""
     if text.startswith("{"):
         return json.loads(text)
     if text.startswith("["):

@@ -1,4 +1,4 @@
-"""Keeps a stream's draws from the global generators repeatable, whatever the loop draws."""
+"""Keeps an iterable's draws from the global generators repeatable, whatever the loop draws."""
 
 import random
 from collections.abc import Iterable
@@ -13,92 +13,106 @@ from loadtune.system.rng import branch_rngs, may_borrow_rngs, rng_kept
 from loadtune.system.snapshot import is_same_state
 from loadtune.system.twisters import numpy_bytes
 
-# Counted among a pass's batches, this is the call of `iter`.
+# Stands for the call of `iter`, in place of a batch's number.
 OPENING = -1
 
 
 class StreamDraws:
-    """Goes round the making of each batch, whose number is set in `batch`.
+    """Logs what an iterable dataset draws. Set `batch`, and make that batch inside `with`.
 
-    The stream draws from the real generators, as under torch's loader, until the loop draws from
-    one of the same between two batches. From then on the stream has a branch of that one. So a
+    The dataset draws from the real generators, as under torch's loader, until the loop draws from
+    one of the same between two batches. From then on the dataset has a branch of that one. So a
     pass can be read again from at most two states of each generator, which are kept in `log`.
     """
 
     def __init__(self) -> None:
         self.batch = OPENING
         self.log: list[SavedDraw] = []
-        # The generators that the stream has drawn from, as it left them.
-        self._left: dict[str, Any] = {}
+        # The real generators, as the batch that is being made found them.
+        self._before: dict[str, Any] = {}
+        # The generators that the dataset has drawn from, as it left them.
+        self._after: dict[str, Any] = {}
         self._branched: set[str] = set()
-        self._has_resumed = False
-        self._numpy: tuple[bytes, Any] = b"", None
+        self._has_just_resumed = False
+        self._numpy_bytes = b""
+        self._numpy_state: Any = None
 
     def __enter__(self) -> None:
         self._before = self._read()
-        for name, left in self._left.items():
-            is_shared = name not in self._branched and not is_same_state(self._before[name], left)
-            if is_shared and may_borrow_rngs():
-                # After resuming, the generator may only not have been restored.
-                self._left[name] = left if self._has_resumed else _branch_of(name, left)
-                self._branched.add(name)
-                self._note(name, self._left[name])
+        for name, rng_state in self._after.items():
+            if self._loop_has_drawn(name, rng_state) and may_borrow_rngs():
+                self._start_branch(name)
             if name in self._branched:
-                GLOBALS[name].set(self._left[name])
-        self._has_resumed = False
+                GLOBALS[name].set(self._after[name])
+        self._has_just_resumed = False
 
     def __exit__(self, *_: object) -> None:
-        for name, state in self._read().items():
+        for name, rng_state in self._read().items():
             if name in self._branched:
-                self._left[name] = state
+                self._after[name] = rng_state
                 GLOBALS[name].set(self._before[name])
-            elif not is_same_state(state, self._before[name]):
-                if name not in self._left:
-                    self._note(name, self._before[name])
-                self._left[name] = state
+            elif not is_same_state(rng_state, self._before[name]):
+                if name not in self._after:
+                    self._add_to_log(name, self._before[name])
+                self._after[name] = rng_state
 
     def saved(self) -> dict[str, str]:
-        return {name: to_text(state) for name, state in self._left.items()}
+        """Encodes the generators that the dataset has drawn from, as it left them."""
+        return {name: to_text(rng_state) for name, rng_state in self._after.items()}
 
     def carry_on(self, log: list[SavedDraw], batches: int, is_alone: bool) -> None:
-        """The real generators have been used to read `batches` again. Unless the stream
-        `is_alone` with them, they are about to be put back."""
+        """Takes over a saved `log`, once the real generators have read its `batches` again.
+
+        Unless the dataset `is_alone` with them, as in a worker, they are about to be put back.
+        """
         now = self._read()
         self.log = list(log)
-        self._left = {draw["generator"]: now[draw["generator"]] for draw in log}
+        self._after = {draw["generator"]: now[draw["generator"]] for draw in log}
         self._branched = {draw["generator"] for draw in log if draw["is_branch"] and not is_alone}
         # Before the second batch, nothing shows whether the loop draws.
-        self._has_resumed = batches > 1
+        self._has_just_resumed = batches > 1
 
-    def _note(self, name: str, state: Any) -> None:
-        is_branch = name in self._branched
-        self.log.append(
-            {
-                "batch": self.batch,
-                "generator": name,
-                "state": to_text(state),
-                "is_branch": is_branch,
-            }
-        )
+    def _loop_has_drawn(self, name: str, left_as: object) -> bool:
+        return name not in self._branched and not is_same_state(self._before[name], left_as)
+
+    def _start_branch(self, name: str) -> None:
+        # After resuming, the generator may differ only because nobody restored it. The dataset
+        # then goes on from the state that it left.
+        if not self._has_just_resumed:
+            self._after[name] = _branch_of(name, self._after[name])
+        self._branched.add(name)
+        self._add_to_log(name, self._after[name])
+
+    def _add_to_log(self, name: str, rng_state: object) -> None:
+        draw: SavedDraw = {
+            "batch": self.batch,
+            "generator": name,
+            "state": to_text(rng_state),
+            "is_branch": name in self._branched,
+        }
+        self.log.append(draw)
 
     def _read(self) -> dict[str, Any]:
-        # NumPy is slow to give its state, and most streams leave it as it is. A spare normal number
-        # can be drawn with no change to the bytes.
-        if (raw := numpy_bytes()) != self._numpy[0] or self._numpy[1]["has_gauss"]:
-            self._numpy = raw, np.random.get_state(legacy=False)
+        # NumPy is slow to give its state, and most datasets leave it as it is. A spare normal
+        # number can be drawn with no change to the bytes.
+        raw = numpy_bytes()
+        if raw != self._numpy_bytes or self._numpy_state["has_gauss"]:
+            self._numpy_bytes = raw
+            self._numpy_state = np.random.get_state(legacy=False)
         torch_state = torch.default_generator.get_state()
-        return {"torch": torch_state, "python": random.getstate(), "numpy": self._numpy[1]}
+        return {"torch": torch_state, "python": random.getstate(), "numpy": self._numpy_state}
 
 
 def replay_draws(log: Iterable[SavedDraw], batch: int) -> None:
-    """Sets the real generators as the stream had them for that batch."""
+    """Sets the real generators as the dataset had them for that batch."""
     for draw in log:
         if draw["batch"] == batch:
             GLOBALS[draw["generator"]].set(from_text(draw["state"]))
 
 
-def _branch_of(name: str, state: Any) -> Any:
+def _branch_of(name: str, rng_state: object) -> object:
+    """Derives a new state of a global generator from the given one."""
     with rng_kept():
-        GLOBALS[name].set(state)
+        GLOBALS[name].set(rng_state)
         branch_rngs([0] * len(GLOBALS)).restore()
         return GLOBALS[name].get()

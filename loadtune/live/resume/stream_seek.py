@@ -1,6 +1,6 @@
 """Brings one reader's pass over an iterable dataset to where it was saved.
 
-A stream's own state may leave something out, such as a shuffle buffer, or its `__iter__` may undo
+A dataset's own state may leave something out, such as a shuffle buffer, or its `__iter__` may undo
 it. So it is the state from before a batch that was saved, and it is trusted only if it gives that
 batch again. Otherwise the pass is read again from its start.
 """
@@ -11,7 +11,12 @@ from typing import Any
 
 import torch
 
-from loadtune.live.resume.sampler_state import GLOBALS, from_text, has_state, named_generators
+from loadtune.live.resume.sampler_state import (
+    from_text,
+    has_state,
+    named_generators,
+    set_generators,
+)
 from loadtune.live.resume.stream_draws import OPENING, replay_draws
 from loadtune.live.resume.stream_pass import (
     StreamPass,
@@ -21,11 +26,13 @@ from loadtune.live.resume.stream_pass import (
 )
 from loadtune.records.loader_state import SavedCheck, SavedWorker
 from loadtune.state.summary import checksum, digests
-from loadtune.system.snapshot import set_generator_state
 
 
 class Seeker:
-    """It uses the real global generators, which the loop's own process must put back."""
+    """Moves a new pass to its saved position, by the dataset's own state or by reading again.
+
+    It uses the real global generators, which the loop's own process must put back.
+    """
 
     def __init__(self, reading: StreamPass, saved: SavedWorker) -> None:
         self._reading = reading
@@ -35,38 +42,42 @@ class Seeker:
         self._noisy: set[str] = set()
 
     def seek(self) -> None:
-        reading = self._reading
         saved = self._saved
-        check = self._saved["check"]
-        unloaded = opening_state(self._dataset)
+        check = saved["check"]
+        initial_state = opening_state(self._dataset)
         if check is None and saved["state"] is not None:
             self._open_at_state(None)
-        elif check is None or not saved["at"] or not self._state_holds(check):
-            self._read_again(unloaded)
+        elif check is None or not saved["at"] or not self._try_saved_state(check):
+            self._read_again(initial_state)
         self._skip_to(saved["batches"])
         is_worker = torch.utils.data.get_worker_info() is not None
-        reading.draws.carry_on(saved["draws"], saved["batches"], is_alone=is_worker)
+        self._reading.draws.carry_on(saved["draws"], saved["batches"], is_alone=is_worker)
 
-    def _state_holds(self, check: SavedCheck) -> bool:
+    def _try_saved_state(self, check: SavedCheck) -> bool:
+        """Loads the saved state, and returns whether that gives the saved batch next."""
         with suppress(Exception):
             self._open_at_state(check)
             first = self._next_digests()
             if first == check["digests"]:
                 return True
+            # A second reading shows which parts are noise, and so cannot be compared.
             self._open_at_state(check)
             second = self._next_digests()
             self._noisy = {path for path in first if first[path] != second.get(path)}
             return self._is_saved_batch(second, check)
         return False
 
-    def _read_again(self, unloaded: Any) -> None:
-        """From the state that the pass began with. That may have been left over from an earlier
-        pass and meant nothing, so failing that, from the one that this copy came with."""
+    def _read_again(self, initial_state: Any) -> None:
+        """Reads the pass from its start, and marks it astray unless that gives the saved batch.
+
+        It first tries the state that the pass began with. That may have been left over from an
+        earlier pass and meant nothing, so it then tries the one that this copy came with.
+        """
         start = self._saved["start"]
         check = self._saved["check"]
         states = [start["state"] if start else None]
-        if unloaded is not None and checksum(unloaded) != checksum(states[0]):
-            states.append(unloaded)
+        if initial_state is not None and checksum(initial_state) != checksum(states[0]):
+            states.append(initial_state)
         for state in states:
             self._open_at_start(state)
             if check is None:
@@ -105,7 +116,10 @@ class Seeker:
         self._reading.may_be_spent = state is not None
 
     def _drop_iterator(self, batches: int) -> None:
-        """A generator that is dropped may still change the state, so that comes before loading."""
+        """Drops the pass's iterator, and sets its count of batches.
+
+        This comes before loading a state, which a generator may still change as it is dropped.
+        """
         self._reading.iterator = iter(())
         self._reading.batches = batches
         self._reading.has_ended = False
@@ -114,16 +128,15 @@ class Seeker:
         if state is not None and has_state(item):
             item.load_state_dict(copy.deepcopy(state))
 
-    def _set_generators(self, states: dict[str, str]) -> None:
-        own = named_generators(self._dataset)
-        for name, text in states.items():
-            if name in GLOBALS:
-                GLOBALS[name].set(from_text(text))
-            elif name in own:
-                set_generator_state(own[name], from_text(text))
+    def _set_generators(self, texts: dict[str, str]) -> None:
+        states = {name: from_text(text) for name, text in texts.items()}
+        set_generators(states, named_generators(self._dataset))
 
     def _next_digests(self) -> dict[str, int]:
-        made = [] if self._reading.has_ended else self._read_batch()
+        """Reads the next batch, and digests its parts. With no batch left, it gives none."""
+        if self._reading.has_ended:
+            return {}
+        made = self._read_batch()
         return digests(made[0]) if made else {}
 
     def _skip_to(self, batches: int) -> None:

@@ -1,4 +1,4 @@
-"""Takes an object's own state as often as that costs next to nothing."""
+"""Limits the time spent on calling a sampler's or a dataset's own `state_dict`."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,23 +14,26 @@ T = TypeVar("T")
 
 
 class SnapshotThrottle:
-    """A state may hold a whole shuffle buffer. Where one is left out, resuming replays the gap.
+    """Takes snapshots only as often as a small budget allows, since one may copy a shuffle buffer.
 
-    One that `holds_up_loop` has no allowance for each batch, since a batch may take less.
+    Where one is left out, resuming replays the gap. A throttle that `holds_up_loop` has no
+    allowance for each batch, since a whole batch may take less.
     """
 
     def __init__(self, *, holds_up_loop: bool = False) -> None:
-        self._each = 0.0 if holds_up_loop else _EACH_SECONDS
+        self._allowance = 0.0 if holds_up_loop else _EACH_SECONDS
         self._began = perf_counter()
         self._credit = _FIRST_SECONDS
 
-    def take(self, state: Callable[[], T], *, surely: bool = False) -> T | None:
-        self._credit += 0.0 if surely else self._each
-        if not surely and self._credit + _SHARE * (perf_counter() - self._began) < 0:
-            return None
+    def take(self, snapshot: Callable[[], T], *, surely: bool = False) -> T | None:
+        """Calls `snapshot` if the budget allows, or `surely`. None if not, or if it raises."""
+        if not surely:
+            self._credit += self._allowance
+            if self._credit + _SHARE * (perf_counter() - self._began) < 0:
+                return None
         began = thread_time()
         try:
-            return state()
+            return snapshot()
         except Exception:
             # torch's loader never asks for it, so the job must not fail of that.
             return None

@@ -7,12 +7,12 @@ import threading
 import time
 import uuid
 import weakref
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from loadtune.pipeline.channels.buffers import Buffer, BufferPool, WorkerBuffer
+from loadtune.pipeline.channels.buffers import Buffer, BufferPool, FileHandle, Lease, WorkerBuffer
 from loadtune.pipeline.channels.channel import (
     Channel,
     Packer,
@@ -30,34 +30,46 @@ LEAST_BYTES = 32 * 2**10
 _MOST_LEASES = 4096
 # Beyond the batches that a worker has queued: the loop's last few, and sizes that come and go.
 _SPARE_BATCHES = 6
-# All workers together keep at most this share of the free memory in their heaps, and each the cap.
+# The workers' heaps keep at most a sixteenth of the free memory together, and 1 GiB each.
 _HEAP_SHARE = 16
 _MOST_HEAP_BYTES = 2**30
 # A worker that has had nothing to do for this long is not what the loop waits for.
 _IDLE_SECONDS = 2.0
 
+# A buffer's number in its worker, with a handle on its file if it is sent for the first time.
+_SentBuffer = tuple[int, FileHandle | None]
+_ArrayOrder = Literal["C", "F"]
+
+# In the loop's process: the channels by name, and the leases that are alive by their ids.
 _channels: "weakref.WeakValueDictionary[str, BufferChannel]" = weakref.WeakValueDictionary()
-_leases: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_leases: "weakref.WeakValueDictionary[int, Lease]" = weakref.WeakValueDictionary()
 
 
 class BufferChannel(Channel):
-    """For one set of workers. The loop's process keeps their buffers mapped while this lives."""
+    """Sends the batches of one set of workers in buffers that they fill again and again.
+
+    The loop's process keeps those buffers mapped while this lives.
+    """
+
+    # Made in each worker.
+    _pool: BufferPool
 
     def __init__(self, workers: int, prefetch_factor: int) -> None:
         super().__init__()
         self._name = uuid.uuid4().hex
-        self._timeouts = prefetch_factor + _SPARE_BATCHES
+        self._idle_batches = prefetch_factor + _SPARE_BATCHES
         self._heap_bytes = min(_MOST_HEAP_BYTES, limits.memory_free() // _HEAP_SHARE // workers)
         self._can_pass_buffers = True
         # By the worker's process id, and then by number.
         self._mapped: dict[int, dict[int, Buffer]] = {}
         _channels[self._name] = self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_mapped": {}}
+    def __getstate__(self) -> dict[str, object]:
+        # The mappings belong to the loop's process.
+        return {**self.__dict__, "_mapped": {}}
 
     def on_worker_start(self) -> None:
-        self._pool = BufferPool(self._timeouts)
+        self._pool = BufferPool(self._idle_batches)
         torch_internals.collate_into(self._new_storage)
         allocator.keep_freed_memory(self._heap_bytes)
         threading.Thread(target=self._free_memory_when_idle, daemon=True).start()
@@ -73,20 +85,22 @@ class BufferChannel(Channel):
             # A descriptor passes through a socket, which torch does not need for arrays.
             self._can_pass_buffers = False
             return super().send(batch)
-        return Parcel(_receive, (self._name, os.getpid(), sent, self._pool.end_batch(), blob))
+        in_use = self._pool.end_batch()
+        return Parcel(_receive, (self._name, os.getpid(), sent, in_use, blob))
 
-    def leases(self, worker: int, sent: list[tuple[int, Any]], in_use: list[int]) -> list[Any]:
-        """In the loop's process: the memory of each buffer that `worker` has `sent`."""
-        mapped = self._mapped.get(worker, {})
+    def receive(self, pid: int, sent: list[_SentBuffer], in_use: list[int]) -> list[Lease]:
+        """Leases the buffers that a worker has `sent`, and drops those no longer `in_use`."""
+        mapped = self._mapped.get(pid, {})
         for number, handle in sent:
             if handle is not None:
-                mapped[number] = _mapped(handle)
-        self._mapped[worker] = {number: mapped[number] for number in in_use if number in mapped}
+                mapped[number] = _map_buffer(handle)
+        self._mapped[pid] = {number: mapped[number] for number in in_use if number in mapped}
         leases = [mapped[number].lease(mapped[number].give_back) for number, _ in sent]
         _leases.update({id(lease): lease for lease in leases})
         return leases
 
     def _new_storage(self, size: int) -> torch.UntypedStorage | None:
+        """Allocates for `default_collate`, so that it writes straight into a buffer."""
         if size < LEAST_BYTES:
             return torch.UntypedStorage(size, device="cpu")
         try:
@@ -95,26 +109,32 @@ class BufferChannel(Channel):
             return None
 
     def _free_memory_when_idle(self) -> None:
-        """Between epochs the memory may be needed, as by another loader's workers."""
+        """Frees the worker's spare memory in each pause, as another loader's may need it."""
         hangs.mark_own_thread()
-        seen = freed_at = 0
+        batches_before = 0
+        batches_when_freed = 0
         while True:
             time.sleep(_IDLE_SECONDS)
-            if self._pool.batches == seen != freed_at:
+            is_idle = self._pool.batches == batches_before
+            if is_idle and batches_before != batches_when_freed:
                 self._pool.empty_free_buffers()
                 allocator.return_freed_memory()
-                freed_at = seen
-            seen = self._pool.batches
+                batches_when_freed = batches_before
+            batches_before = self._pool.batches
 
 
 class _BufferPacker(Packer):
-    """Pickles as torch does, down to each storage. So views, strides and subclasses all hold."""
+    """Pickles a batch with its large storages and arrays left in buffers.
+
+    Above the storages it pickles as torch does, so views, strides and subclasses all hold.
+    """
 
     def __init__(self, pool: BufferPool) -> None:
         # Each with the lease that keeps it from being taken again before it is sent.
-        self.buffers: list[tuple[WorkerBuffer, Any]] = []
+        self.buffers: list[tuple[WorkerBuffer, object]] = []
         self._pool = pool
         self._left_to_torch: set[int] = set()
+        # A local, since a callback that held `self` would keep the leases alive in a cycle.
         markers: list[pickle.PickleBuffer] = []
         self._markers = markers
         super().__init__(is_in_band=lambda marker: marker not in markers)
@@ -144,7 +164,7 @@ class _BufferPacker(Packer):
         if address in self._left_to_torch:
             return NotImplemented
         if size < LEAST_BYTES:
-            return _storage_of, (ctypes.string_at(address, size),)
+            return _copied_storage, (ctypes.string_at(address, size), size)
         return _received_storage, (self._marker_for(address, size, storage), size)
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
@@ -152,18 +172,23 @@ class _BufferPacker(Packer):
         if array.nbytes < LEAST_BYTES or not is_plain:
             # As under the queue's own protocol, which gives a writable array.
             return array.__reduce__()
-        order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+        order: _ArrayOrder = "F" if is_fortran else "C"
         lease = self._pool.take(array.nbytes)
         np.copyto(np.ndarray(array.shape, array.dtype, lease, order=order), array)
         marker = self._marker_for(ctypes.addressof(lease), array.nbytes, lease)
         return _received_array, (marker, array.shape, array.dtype, order)
 
-    def _marker_for(self, address: int, size: int, owner: Any) -> pickle.PickleBuffer:
-        """What stands in the pickle for this memory, which is copied unless it is in a buffer."""
+    def _marker_for(self, address: int, size: int, owner: object) -> pickle.PickleBuffer:
+        """Copies memory into a buffer unless it is in one, and returns its stand-in in the pickle.
+
+        The stand-in goes out of band. On unpickling, a lease on the buffer takes its place.
+        """
         if self._pool.buffer_at(address) is None:
-            owner = self._pool.take(size)
-            ctypes.memmove(owner, address, size)
-            address = ctypes.addressof(owner)
+            lease = self._pool.take(size)
+            ctypes.memmove(lease, address, size)
+            address = ctypes.addressof(lease)
+            owner = lease
         buffer = self._pool.buffer_at(address)
         assert buffer is not None
         self.buffers.append((buffer, owner))
@@ -171,11 +196,13 @@ class _BufferPacker(Packer):
         return self._markers[-1]
 
 
-def _receive(name: str, worker: int, sent: Any, in_use: list[int], blob: bytes) -> Received:
-    return unpack(blob, _channels[name].leases(worker, sent, in_use))
+def _receive(
+    name: str, pid: int, sent: list[_SentBuffer], in_use: list[int], blob: bytes
+) -> Received:
+    return unpack(blob, _channels[name].receive(pid, sent, in_use))
 
 
-def _mapped(handle: Any) -> Buffer:
+def _map_buffer(handle: FileHandle) -> Buffer:
     descriptor = handle.detach()
     try:
         return Buffer(descriptor)
@@ -183,20 +210,24 @@ def _mapped(handle: Any) -> Buffer:
         os.close(descriptor)
 
 
-def _storage_in(lease: Any, size: int) -> torch.UntypedStorage:
+def _storage_in(lease: Lease, size: int) -> torch.UntypedStorage:
     return torch.frombuffer(lease, dtype=torch.uint8, count=size).untyped_storage()
 
 
-def _storage_of(values: Any, size: int | None = None) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(len(values) if size is None else size, device="cpu")
-    ctypes.memmove(storage.data_ptr(), values, storage.nbytes())
+def _copied_storage(values: bytes | Lease, size: int) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(size, device="cpu")
+    ctypes.memmove(storage.data_ptr(), values, size)
     return storage
 
 
-def _received_storage(lease: Any, size: int) -> torch.UntypedStorage:
-    return _storage_of(lease, size) if len(_leases) > _MOST_LEASES else _storage_in(lease, size)
+def _received_storage(lease: Lease, size: int) -> torch.UntypedStorage:
+    if len(_leases) > _MOST_LEASES:
+        return _copied_storage(lease, size)
+    return _storage_in(lease, size)
 
 
-def _received_array(lease: Any, shape: tuple[int, ...], dtype: Any, order: Any) -> Any:
-    array: Any = np.ndarray(shape, dtype, lease, order=order)
+def _received_array(
+    lease: Lease, shape: tuple[int, ...], dtype: np.dtype[Any], order: _ArrayOrder
+) -> np.ndarray[Any, Any]:
+    array = np.ndarray(shape, dtype, lease, order=order)
     return array.copy(order) if len(_leases) > _MOST_LEASES else array

@@ -17,6 +17,12 @@ from typing import Any
 
 from loadtune.system.process import shared_memory
 
+# A ctypes array over a buffer's memory.
+Lease = ctypes.Array[ctypes.c_char]
+# What `DupFd` returns. Another process calls its `detach` to get the file descriptor.
+FileHandle = Any
+
+# Changes at each fork, so that a lease can tell whether one came in its lifetime.
 _forks = 0
 
 
@@ -26,20 +32,25 @@ class Buffer:
     def __init__(self, descriptor: int) -> None:
         length = os.fstat(descriptor).st_size
         start = shared_memory.map_shared(descriptor, length)
-        weakref.finalize(self, shared_memory.unmap, start, length).atexit = False
+        finalizer = weakref.finalize(self, shared_memory.unmap, start, length)
+        finalizer.atexit = False
         self.address = start + mmap.PAGESIZE
         self.capacity = length - mmap.PAGESIZE
         self._returned = ctypes.c_int64.from_address(start)
 
-    def lease(self, on_end: Callable[[], None]) -> Any:
-        """The memory. If a child is forked meanwhile, it may hold the lease for ever."""
+    def lease(self, on_end: Callable[[], None]) -> Lease:
+        """Lends out the memory, and calls `on_end` when the last reference to it dies.
+
+        It is never called if a child is forked meanwhile, since the child may use the memory.
+        """
         _watch_forks()
         memory = (ctypes.c_char * self.capacity).from_address(self.address)
-        weakref.finalize(memory, _end_lease, on_end, _forks).atexit = False
+        finalizer = weakref.finalize(memory, _end_lease, on_end, _forks)
+        finalizer.atexit = False
         return memory
 
     def give_back(self) -> None:
-        """In the loop's process: one batch that was sent in it is no longer in use."""
+        """Tells the worker that the loop is done with one batch that was sent in this buffer."""
         self._returned.value += 1
 
 
@@ -64,7 +75,7 @@ class WorkerBuffer(Buffer):
     def end_lease(self) -> None:
         self.is_leased = False
 
-    def send(self) -> Any:
+    def send(self) -> FileHandle | None:
         """Counts one more use by the loop. The first time, it returns a handle on the file."""
         handle = None if self._sent else DupFd(self._descriptor)
         self._close()
@@ -73,24 +84,29 @@ class WorkerBuffer(Buffer):
 
 
 class BufferPool:
-    """A worker's buffers. It forgets one that has not been used for `timeouts` batches, since the
-    loop keeps it or batches are now of another size."""
+    """A worker's buffers.
 
-    def __init__(self, timeouts: int) -> None:
+    It forgets one that has not been used for `idle_batches`, since either the loop keeps it or
+    batches are now of another size.
+    """
+
+    def __init__(self, idle_batches: int) -> None:
         self.batches = 0
-        self._timeouts = timeouts
+        self._idle_batches = idle_batches
         self._buffers: list[WorkerBuffer] = []
         self._by_address = weakref.WeakValueDictionary[int, WorkerBuffer]()
         self._numbers = itertools.count()
         # The queue's own thread sends a batch while the next one is collated.
         self._lock = threading.Lock()
 
-    def take(self, size: int) -> Any:
-        """A lease on at least `size` bytes. Pages that are never written take no memory."""
+    def take(self, size: int) -> Lease:
+        """Leases a free buffer of at least `size` bytes, or a new one."""
+        # The next power of two. Pages that are never written take no memory.
         capacity = 1 << (size - 1).bit_length()
         with self._lock:
             free = (each for each in self._buffers if each.capacity == capacity and each.is_free)
-            if (buffer := next(free, None)) is None:
+            buffer = next(free, None)
+            if buffer is None:
                 buffer = WorkerBuffer(next(self._numbers), capacity)
                 self._buffers.append(buffer)
                 self._by_address[buffer.address] = buffer
@@ -102,14 +118,15 @@ class BufferPool:
         return self._by_address.get(address)
 
     def end_batch(self) -> list[int]:
-        """Returns the numbers of the buffers that may still be sent."""
+        """Forgets idle buffers, and returns the numbers of those that may still be sent."""
         with self._lock:
             self.batches += 1
-            oldest = self.batches - self._timeouts
+            oldest = self.batches - self._idle_batches
             self._buffers = [each for each in self._buffers if each.last_batch >= oldest]
             return [each.number for each in self._by_address.values()]
 
     def empty_free_buffers(self) -> None:
+        """Returns their pages to the system. The buffers can still be used."""
         with self._lock:
             for buffer in self._buffers:
                 if buffer.is_free:

@@ -1,4 +1,4 @@
-"""How a batch crosses from a worker to the loop's process."""
+"""The default channel: a batch is pickled as torch pickles it, and copied out of shared memory."""
 
 import contextlib
 import ctypes
@@ -38,31 +38,33 @@ class Parcel(NamedTuple):
     arguments: tuple[Any, ...]
 
     def open(self) -> Received:
-        """In the loop's process, and only once."""
+        """Unpacks the batch. Call it only once, in the loop's process."""
         return self.receive(*self.arguments)
 
 
 class Channel:
-    """Sends as torch does, but for tensors of up to `piped_bytes`, which skip shared memory."""
+    """Sends batches from a worker as torch does, but tensors of up to `piped_bytes` by the pipe."""
 
     def __init__(self, piped_bytes: int = 0) -> None:
         self._piped_bytes = piped_bytes
 
     def on_worker_start(self) -> None:
-        """Before the user's `worker_init_fn`."""
+        """Prepares a worker for sending. It runs before the user's `worker_init_fn`."""
 
     def send(self, batch: Any) -> Parcel:
-        return Parcel(unpack, (Packer(self._piped_bytes).pack(batch),))
+        blob = Packer(self._piped_bytes).pack(batch)
+        return Parcel(unpack, (blob,))
 
 
 class Packer(ForkingPickler):
-    """Pickles one batch. It notes the tensors, and sends no more of a view than the view.
+    """Pickles one batch, and then the list of its tensors that will hold a descriptor.
 
-    With `is_in_band`, that says which of pickle's buffers go into the pickle itself.
+    A small view is sent without the tensor that it is cut from. `is_in_band` is pickle's
+    `buffer_callback`: it says which buffers go into the pickle itself.
     """
 
     def __init__(
-        self, piped_bytes: int = 0, is_in_band: Callable[[Any], bool] | None = None
+        self, piped_bytes: int = 0, is_in_band: Callable[[pickle.PickleBuffer], bool] | None = None
     ) -> None:
         self._file = io.BytesIO()
         protocol = None if is_in_band is None else 5
@@ -76,40 +78,50 @@ class Packer(ForkingPickler):
         return self._file.getvalue()
 
     def reducer_override(self, item: Any) -> Any:
-        if type(item) is torch.Tensor and item.is_cpu:
-            if (small := trimmed(item)) is not item:
-                return unchanged, (small,)
-            if _fits_a_pipe(item, self._piped_bytes):
-                values = item.view(-1).view(torch.uint8).numpy().tobytes()
-                return _from_bytes, (values, tuple(item.shape), item.stride(), item.dtype)
-            if self.holds_descriptor(item):
-                self._tensors.append(item)
+        if type(item) is not torch.Tensor or not item.is_cpu:
+            return NotImplemented
+        small = trimmed(item)
+        if small is not item:
+            return unchanged, (small,)
+        if _fits_a_pipe(item, self._piped_bytes):
+            values = item.view(-1).view(torch.uint8).numpy().tobytes()
+            return _from_bytes, (values, tuple(item.shape), item.stride(), item.dtype)
+        if self.holds_descriptor(item):
+            self._tensors.append(item)
         return NotImplemented
 
     def holds_descriptor(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor will arrive in torch's shared memory, with a file descriptor."""
         return True
 
 
-def _fits_a_pipe(tensor: torch.Tensor, most: int) -> bool:
-    if not (_is_plain_bytes(tensor) and 0 < tensor.nbytes <= most and not vars(tensor)):
+def _fits_a_pipe(tensor: torch.Tensor, most_bytes: int) -> bool:
+    if not _is_plain_bytes(tensor) or not 0 < tensor.nbytes <= most_bytes:
         return False
-    return tensor.untyped_storage().nbytes() == tensor.nbytes
+    has_attributes = bool(vars(tensor))
+    return not has_attributes and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 def _is_plain_bytes(tensor: torch.Tensor) -> bool:
+    """Whether a copy of its bytes, in order, is a faithful copy of the tensor."""
     is_odd = tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
     return _is_dense(tensor) and not is_odd and tensor.is_contiguous()
 
 
-def _from_bytes(values: bytes, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+def _from_bytes(
+    values: bytes, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     tensor.view(-1).view(torch.uint8).numpy().data[:] = values
     return tensor
 
 
 def unpack(blob: bytes, buffers: Sequence[Any] = ()) -> Received:
-    unpacker = pickle.Unpickler(io.BytesIO(blob), buffers=buffers)
-    return Received(unpacker.load(), list(map(weakref.ref, unpacker.load())))
+    """Reads what `Packer.pack` wrote. `buffers` stand for those that it left out of band."""
+    unpickler = pickle.Unpickler(io.BytesIO(blob), buffers=buffers)
+    batch = unpickler.load()
+    tensors = unpickler.load()
+    return Received(batch, list(map(weakref.ref, tensors)))
 
 
 def is_small_view(part: Any) -> bool:
@@ -120,35 +132,40 @@ def is_small_view(part: Any) -> bool:
 
 
 def trimmed(part: Any) -> Any:
+    """Copies a small view out of its tensor. Anything else is returned as it is."""
     return part.clone() if is_small_view(part) and not part.requires_grad else part
 
 
 def unshare(tensors: Sequence["weakref.ref[torch.Tensor]"]) -> None:
-    """A worker's tensor holds a descriptor and shared memory for as long as the loop keeps it.
+    """Copies a batch's tensors out of shared memory, where each holds a descriptor while it lives.
 
-    Small ones are copied out at once. Large ones are, once the loop is seen to keep them.
+    Small ones are copied at once. Large ones are, once the loop is seen to keep its batches.
     """
     _still_shared[:] = [held for held in _still_shared if not all(s.expired() for s in held)]
     has_room = len(_still_shared) < _MOST_BATCHES_SHARED
-    large = []
-    for tensor in (alive for ref in tensors if (alive := ref()) is not None):
+    left_shared = []
+    for reference in tensors:
+        tensor = reference()
+        if tensor is None:
+            continue
         if has_room and _is_dense(tensor) and tensor.nbytes > SMALL_BYTES:
-            large.append(StorageWeakRef(tensor.untyped_storage()))
+            left_shared.append(StorageWeakRef(tensor.untyped_storage()))
         else:
             # Some layouts cannot be given other memory.
             with contextlib.suppress(RuntimeError):
-                tensor.data = _copied(tensor.data)
-    _still_shared.extend([large] if large else [])
+                tensor.data = _copy_on_one_thread(tensor.data)
+    if left_shared:
+        _still_shared.append(left_shared)
 
 
-def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    """On one thread. `clone` would wait for a team of them, on cores that workers have filled."""
+def _copy_on_one_thread(tensor: torch.Tensor) -> torch.Tensor:
     if not _is_plain_bytes(tensor):
         return tensor.clone()
+    # `clone` would wait for a team of threads, on cores that workers have filled.
     copy = torch.empty_like(tensor)
     ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
     return copy
 
 
-def _is_dense(part: Any) -> bool:
+def _is_dense(part: object) -> bool:
     return isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested
