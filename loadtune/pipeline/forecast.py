@@ -42,7 +42,7 @@ def can_guess(index_sampler: object, generator: torch.Generator | None) -> bool:
     return is_plain(index_sampler) and all(g is None or g.device.type == "cpu" for g in generators)
 
 
-class OpenPass(Protocol):
+class RunningPass(Protocol):
     """The pass over the sampler that is under way."""
 
     # Whether the sampler will shuffle once more as it runs out.
@@ -53,7 +53,7 @@ class OpenPass(Protocol):
 class _CurrentEpoch:
     index_sampler: Any
     generator: torch.Generator | None
-    sampler_pass: OpenPass
+    sampler_pass: RunningPass
 
     @property
     def sampler(self) -> Any:
@@ -88,7 +88,7 @@ class Forecast:
         self,
         index_sampler: object,
         generator: torch.Generator | None,
-        sampler_pass: OpenPass,
+        sampler_pass: RunningPass,
         seed: int,
     ) -> None:
         """Learns from a new epoch, whose `seed` was drawn from `generator`."""

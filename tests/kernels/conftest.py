@@ -47,7 +47,12 @@ def assert_same_tensor(ours, theirs):
 
 
 def noise_tensor(size, is_interleaved):
-    return tensors.both_layouts(tensors.noise(*size, 3))[not is_interleaved]
+    return in_layout(tensors.noise(*size, 3), is_interleaved)
+
+
+def in_layout(pixels, is_interleaved):
+    interleaved, planar = tensors.both_layouts(pixels)
+    return interleaved if is_interleaved else planar
 
 
 @pytest.fixture

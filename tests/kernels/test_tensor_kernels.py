@@ -12,7 +12,7 @@ from loadtune.kernels.torchvision.hue import Hue
 from loadtune.kernels.torchvision.normalize import Normalize, NormalizeV2
 from loadtune.kernels.torchvision.to_dtype import ToDtype
 from loadtune.kernels.torchvision.to_tensor import ToTensor
-from tests.kernels.conftest import assert_same_tensor, both, noise_tensor, ready
+from tests.kernels.conftest import assert_same_tensor, both, in_layout, noise_tensor, ready
 
 # As in a worker.
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -68,7 +68,7 @@ def test_every_color(kind, factor, is_interleaved):
     for start in range(0, 2**24, 2**18):
         colors = torch.arange(start, start + 2**18, dtype=torch.int32).view(torch.uint8)
         pixels = colors.view(512, 512, 4)[..., :3].contiguous()
-        assert_same_tensor(*both(kind, tensors.both_layouts(pixels)[not is_interleaved], factor))
+        assert_same_tensor(*both(kind, in_layout(pixels, is_interleaved), factor))
 
 
 @given(

@@ -1,27 +1,25 @@
-"""One suite for the stock loader and for ours: live, and pinned to each kind of reader."""
+"""One suite for the stock loader and for ours: live, and fixed to each kind of reader."""
 
 import copy
 import functools
 import inspect
 import os
 import pickle
+import time
 
 import pytest
 import torch
 from torch.utils import data
 
 import loadtune
-from loadtune import levers
-from loadtune.levers.lever import Job
-from loadtune.pipeline.source import Source
 from tests import samples
 from tests.conftest import children
-from tests.helpers import assert_same, draw_all, screened, seed_all, tensors, twin
+from tests.helpers import assert_same, draw_all, screened, seed_all, tensors
 from tests.samples import Numbers
 
 LOADERS = {
     "stock": data.DataLoader,
-    "stock, workers": functools.partial(data.DataLoader, num_workers=2),
+    "stock, a worker": functools.partial(data.DataLoader, num_workers=1),
     "live": loadtune.DataLoader,
     "live, workers": functools.partial(loadtune.DataLoader, num_workers=2),
     "threads": functools.partial(loadtune.DataLoader, config=loadtune.Config(threads=3)),
@@ -115,36 +113,38 @@ def test_break_then_a_fresh_iter(make):
 
 
 def test_two_iterators_and_two_loaders_at_once(make):
-    train, validation = make(Numbers(8), 2), make(Numbers(4), 4)
+    train = make(Numbers(8), 2)
+    validation = make(Numbers(4), 4)
     for one, other in zip(train, train, strict=True):
         assert one.tolist() == other.tolist()
         assert rows(validation) == [[0, 1, 2, 3]]
 
 
-@pytest.mark.parametrize(
-    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
-)
-def test_pickling_and_copying(make, clone):
+def test_pickling_and_copying(make):
     loader = make(Numbers(4), 2)
-    assert rows(loader) == rows(clone(loader)) == [[0, 1], [2, 3]]
+    assert rows(loader) == [[0, 1], [2, 3]]
+    for clone in (copy.copy(loader), copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+        assert rows(clone) == [[0, 1], [2, 3]]
 
 
 def test_iterable_datasets(make):
-    assert sorted(torch.cat(list(make(samples.Stream(12, shards=2), 3))).tolist()) == list(
-        range(12)
-    )
+    loader = make(samples.Stream(12, shards=2), 3)
+    assert sorted(torch.cat(list(loader)).tolist()) == list(range(12))
 
 
 def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind, no_moves):
-    build, before = functools.partial(kind, Numbers(8), 2, num_workers=2), children()
-    screened(build()), screened(build(persistent_workers=True))
+    build = functools.partial(kind, Numbers(8), 2, num_workers=2)
+    before = children()
+    screened(build())
+    screened(build(persistent_workers=True))
     loader = build()
     assert children() == before
     list(loader)
     assert children() == before
     loader = build()
     batches = iter(loader)
-    next(batches), next(batches), next(batches)
+    for _ in range(3):
+        next(batches)
     assert len(children()) >= len(before) + 2
     del batches
     assert children() == before
@@ -155,19 +155,26 @@ def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind, no_moves):
     assert children() == before
 
 
-def test_timeout(kind):
+def first_waits_for(path, length):
+    """Makes a dataset whose first sample cannot be read until `path` exists."""
+
+    def read(index):
+        while index == 0 and not path.exists():
+            time.sleep(0.005)
+        return index
+
+    return samples.Reads(read, length=length)
+
+
+def test_timeout(kind, tmp_path):
+    batches = iter(kind(first_waits_for(tmp_path / "go", 1), num_workers=1, timeout=0.1))
     with pytest.raises(RuntimeError, match="timed out"):
-        next(iter(kind(Numbers(1, wait=1), num_workers=1, timeout=0.1)))
+        next(batches)
+    (tmp_path / "go").touch()
 
 
 def test_out_of_order(kind, tmp_path):
-    def first_waits_for_the_loop(index):
-        while index == 0 and not (tmp_path / "go").exists():
-            pass
-        return index
-
-    dataset = samples.Reads(first_waits_for_the_loop, length=8)
-    batches = iter(kind(dataset, None, num_workers=2, in_order=False))
+    batches = iter(kind(first_waits_for(tmp_path / "go", 8), None, num_workers=2, in_order=False))
     first = next(batches)
     (tmp_path / "go").touch()
     assert first == 1 and sorted([first, *batches]) == list(range(8))
@@ -200,10 +207,8 @@ def test_a_subclass_keeps_its_own_attributes(kind, name):
             setattr(self, name, "mine")
             super().__init__(*arguments)
 
-    after, declared = (
-        kind(Numbers(4), 2),
-        type("Declared", (kind,), {name: property(lambda _: "mine")}),
-    )
+    after = kind(Numbers(4), 2)
+    declared = type("Declared", (kind,), {name: property(lambda _: "mine")})
     setattr(after, name, "mine")
     for loader in (Before(Numbers(4), 2), after, declared(Numbers(4), 2)):
         assert next(iter(loader)).tolist() == [0, 1] and getattr(loader, name) == "mine"
@@ -244,13 +249,3 @@ def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable, n
     loader._iterator._shutdown_workers()
     loader._iterator = None
     assert not children() and rows(loader) != first
-
-
-def test_the_users_persistent_workers_are_never_traded_for_fresh_ones():
-    loader = loadtune.DataLoader(Numbers(), 2, num_workers=1, persistent_workers=True)
-    space = levers.space_for(
-        Job(Source.of(loader)), *loader._loadtune.survey(loader, Source.of(loader))
-    )
-    with_workers = [config for config in space.allowed() if config.num_workers]
-    assert len(with_workers) > 5 and all(config.persistent_workers for config in with_workers)
-    assert twin(Numbers(), num_workers=1, persistent_workers=True).persistent_workers

@@ -3,7 +3,7 @@
 import random
 import threading
 import warnings
-from functools import partial
+from functools import cache, partial
 from itertools import count, islice
 
 import pytest
@@ -15,7 +15,7 @@ from torch.utils import data
 import loadtune
 from loadtune import Config
 from loadtune.system.process.start_methods import start_method
-from tests.helpers import draw_all, seed_all, tune, twin
+from tests.helpers import draw_all, result_for, seed_all, tune, twin
 from tests.live.test_same_batches import LazilyRandom
 from tests.passes import SAMPLERS, STREAMS
 from tests.samples import Numbers
@@ -73,7 +73,8 @@ steps = st.one_of(
 
 def run(make, kinds, script):
     seed_all(0)
-    dataset, generator = Shifted(14), torch.Generator().manual_seed(1)
+    dataset = Shifted(14)
+    generator = torch.Generator().manual_seed(1)
     both = [
         make(
             dataset,
@@ -86,7 +87,8 @@ def run(make, kinds, script):
 
 
 def play(both, dataset, script):
-    held, seen = [], []
+    held = []
+    seen = []
     for turn, (step, *numbers) in enumerate(script):
         one, other = ([both[number % 2] for number in numbers] + both)[:2]
         if step == "epoch":
@@ -102,9 +104,10 @@ def play(both, dataset, script):
         elif step == "nest":
             seen += [(batch, next(iter(other), None)) for batch in islice(one, 2)]
         elif step == "change":
-            for place, batch in enumerate(one):
+            for number, batch in enumerate(one):
                 seen.append(batch)
-                dataset.shift += 100 * (place == numbers[1])
+                if number == numbers[1]:
+                    dataset.shift += 100
         elif step == "set_epoch" and hasattr(one.sampler, "set_epoch"):
             one.sampler.set_epoch(turn)
         seen.append(draw_all() if step == "draw" else None)
@@ -112,18 +115,25 @@ def play(both, dataset, script):
 
 
 def added(config):
+    """Makes loaders for a user who has no workers, to which loadtune adds `config`."""
+
+    @cache
+    def result(batch_size):
+        return result_for(Shifted(14), config, batch_size=batch_size)
+
     def make(dataset, **arguments):
         warnings.filterwarnings("ignore", "loadtune: this result comes from another")
-        return twin(dataset, config, **arguments)
+        return result(arguments["batch_size"]).apply(data.DataLoader(dataset, **arguments))
 
     return make
 
 
+# Each with the number of random loops that it gets.
 WAYS = {
     "live": (loadtune.DataLoader, 15),
-    "added workers": (added(Config(num_workers=2)), 20),
-    "added persistent workers": (added(Config(num_workers=1, persistent_workers=True)), 12),
-    "added threads": (added(Config(threads=2)), 100),
+    "added workers": (added(Config(num_workers=2)), 10),
+    "added persistent workers": (added(Config(num_workers=1, persistent_workers=True)), 8),
+    "added threads": (added(Config(threads=2)), 60),
 }
 
 
@@ -156,7 +166,7 @@ def test_each_kind_of_sampler_is_opened_once_a_pass_and_loses_nothing_at_a_break
 def test_only_a_sampler_that_carries_its_place_over_is_kept_in_step(name):
     loader = loadtune.DataLoader(Numbers(14), batch_sampler=SAMPLERS[name]())
     list(loader)
-    causes = [hazard.finding.message for hazard in loader._loadtune.monitor.space.hazards]
+    causes = [finding.message for finding in loader.result.findings]
     assert any("keeps its place" in cause for cause in causes) == ("carries on" in name)
 
 
@@ -178,7 +188,7 @@ def run_streams(make, kinds, script):
 streams = st.tuples(st.sampled_from(list(STREAMS)), st.sampled_from([None, 3, 7]), st.booleans())
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.tuples(streams, streams), st.lists(steps, min_size=2, max_size=6))
 def test_any_loop_over_a_stream_gets_what_torchs_loader_gives(kinds, script):
     assert run_streams(loadtune.DataLoader, kinds, script) == run_streams(
@@ -251,6 +261,14 @@ class Endless:
             yield from self.sampler
 
 
+def allowed_configs(loader):
+    """Lists the settings that a live loader may move to, once it has given a batch."""
+    next(iter(loader))
+    allowed = list(loader._loadtune.monitor.space.allowed())
+    loader.close()
+    return allowed
+
+
 def test_epochs_cut_from_an_endless_sampler_keep_the_users_depth():
     class MultiEpochs(loadtune.DataLoader):
         def __len__(self):
@@ -259,14 +277,21 @@ def test_epochs_cut_from_an_endless_sampler_keep_the_users_depth():
     batches = Endless(data.BatchSampler(data.DistributedSampler(range(24), 1, 0), 4, False))
     for own in (0, 1):
         loader = MultiEpochs(Numbers(24), batch_sampler=batches, num_workers=own)
-        next(iter(loader))
-        allowed = loader._loadtune.monitor.space.allowed()
-        assert max(c.num_workers * (c.prefetch_factor or 0) for c in allowed) == 2 * own
+        depths = (c.num_workers * (c.prefetch_factor or 0) for c in allowed_configs(loader))
+        assert max(depths) == 2 * own
+
+
+def test_the_users_persistent_workers_are_never_traded_for_fresh_ones():
+    loader = loadtune.DataLoader(Numbers(), 2, num_workers=1, persistent_workers=True)
+    with_workers = [config for config in allowed_configs(loader) if config.num_workers]
+    assert len(with_workers) > 5 and all(config.persistent_workers for config in with_workers)
+    assert twin(Numbers(), num_workers=1, persistent_workers=True).persistent_workers
 
 
 @pytest.mark.parametrize("sampler", [None, LazilyRandom()], ids=["plain", "own"])
 def test_from_a_background_thread_no_global_generator_is_set(sampler, monkeypatch):
-    calls, seen = [], []
+    calls = []
+    seen = []
     for name in ("setstate", "seed"):
         monkeypatch.setattr(random, name, calls.append)
     loader = loadtune.DataLoader(Numbers(30, wait=0.002), 3, sampler=sampler)

@@ -9,6 +9,7 @@ from torch.utils import data
 
 import loadtune
 from loadtune import Config
+from loadtune.live import dataset_memo
 from loadtune.system import twisters
 from loadtune.system.rng import seed_rngs
 from tests.helpers import draw_all, hazards, screen, seed_all, twin
@@ -35,7 +36,9 @@ def with_generator():
 
 def seeded_passes(make, seeder, seeds, is_new):
     seed_all(9)
-    dataset, arguments, passes = Augmented(), with_generator(), []
+    dataset = Augmented()
+    arguments = with_generator()
+    passes = []
     loader = make(dataset, batch_size=4, **arguments)
     for seed in seeds:
         if seed is not None:
@@ -71,7 +74,10 @@ def test_it_counts_in_added_workers_too(config):
 
 
 def test_it_counts_for_a_dataset_that_is_made_anew():
-    passes = [(np.random.seed(0), noise(loadtune.DataLoader(Augmented(), 4)))[1] for _ in range(3)]
+    passes = []
+    for _ in range(3):
+        np.random.seed(0)
+        passes.append(noise(loadtune.DataLoader(Augmented(), 4)))
     assert likeness(passes) == [[0, 1, 2], [0, 0, 0], [0, 1, 2]]
 
 
@@ -83,7 +89,8 @@ def test_it_does_not_reach_the_users_own_workers():
 
 
 def test_a_sampler_that_draws_as_it_goes_gives_the_same_order_again():
-    loader, orders = loadtune.DataLoader(Numbers(22), 4, sampler=Shuffles()), []
+    loader = loadtune.DataLoader(Numbers(22), 4, sampler=Shuffles())
+    orders = []
     for seed in (0, 0, 1, 0):
         random.seed(seed)
         np.random.seed(seed)
@@ -112,7 +119,8 @@ def test_a_worker_init_fn_counts(workers, persistent):
 
 @pytest.mark.fork
 def test_it_counts_whatever_the_count_of_workers_then_is():
-    dataset, passes = Augmented(), []
+    dataset = Augmented()
+    passes = []
     for count in (2, 1, 3):
         config = Config(num_workers=count)
         passes.append(
@@ -133,6 +141,13 @@ def test_workers_with_fixed_seeds_are_neither_dropped_nor_kept(function):
         assert any(each.covers(config) for each in verdict.hazards) == (function is fixed_seeds)
 
 
+def restarted_loader():
+    """Makes a loader as a new process would, in a script that seeds once at its start."""
+    dataset_memo.forget_all()
+    seed_all(1)
+    return loadtune.DataLoader(Augmented(), 4, config=Config(), **with_generator())
+
+
 @pytest.mark.parametrize("had", [1, 4, 6])
 def test_it_counts_across_a_resume(had):
     def train(loader, start):
@@ -140,28 +155,24 @@ def test_it_counts_across_a_resume(had):
             np.random.seed(0)
             yield from (batch.tolist() for batch in loader)
 
-    def make():
-        loadtune.live.dataset_memo.forget_all()
-        seed_all(1)
-        return loadtune.DataLoader(Augmented(), 4, config=Config(), **with_generator())
-
-    training = train(first := make(), 0)
+    first = restarted_loader()
+    training = train(first, 0)
     for _ in range(had):
         next(training)
-    state, rest = stored(first.state_dict()), list(training)
-    (second := make()).load_state_dict(state)
+    state = stored(first.state_dict())
+    rest = list(training)
+    second = restarted_loader()
+    second.load_state_dict(state)
     assert list(train(second, had // 3)) == rest
 
 
 def test_a_script_that_seeds_once_is_not_given_its_first_epochs_noise_after_resuming():
-    def make():
-        loadtune.live.dataset_memo.forget_all()
-        seed_all(1)
-        return loadtune.DataLoader(Augmented(), 4, config=Config(), **with_generator())
-
-    list(first := make())
-    state, expected = stored(first.state_dict()), noise(first)
-    (second := make()).load_state_dict(state)
+    first = restarted_loader()
+    list(first)
+    state = stored(first.state_dict())
+    expected = noise(first)
+    second = restarted_loader()
+    second.load_state_dict(state)
     assert noise(second) == expected
 
 

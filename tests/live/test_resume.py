@@ -1,5 +1,6 @@
 """A map-style epoch is saved, and carried on in a loader that is made anew."""
 
+import functools
 import io
 import itertools
 import json
@@ -18,6 +19,8 @@ from torch.utils import data
 import loadtune
 from loadtune import Config, LoadtuneError
 from loadtune.system.rng import RngState
+from simulation import simulated_job
+from simulation.simulator import World
 from tests.conftest import FIXTURE, python
 from tests.helpers import seed_all
 from tests.samples import Augmented, Numbers, Reads
@@ -52,23 +55,30 @@ class KnowsItsPlace:
     """As torchdata's samplers do. Nothing but its state tells its order."""
 
     def __init__(self):
-        self.passes, self.given, self.start, self.work = 0, 0, 0, 0
+        self.passes = 0
+        self.given = 0
+        self.start = 0
+        self.work = 0
 
     def __len__(self):
         return SAMPLES
 
     def __iter__(self):
-        self.given, self.start = self.start, 0
+        self.given = self.start
+        self.start = 0
         for index in random.Random(self.passes).sample(range(SAMPLES), SAMPLES)[self.given :]:
-            self.given, self.work = self.given + 1, self.work + 1
+            self.given = self.given + 1
+            self.work = self.work + 1
             yield index
-        self.passes, self.given = self.passes + 1, 0
+        self.passes = self.passes + 1
+        self.given = 0
 
     def state_dict(self):
         return {"passes": self.passes, "given": self.given}
 
     def load_state_dict(self, state):
-        self.passes, self.start = state["passes"], state["given"]
+        self.passes = state["passes"]
+        self.start = state["given"]
         self.given = self.start
 
 
@@ -110,7 +120,8 @@ def joined(batches):
 
 def stored(state):
     """As a checkpoint holds it, and as torch.load allows by default."""
-    torch.save(state, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(state, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
@@ -127,7 +138,9 @@ def train(loader, start=0, epochs=3):
 def job_with_restarts(order, workers, stops):
     """The job is killed `stops[i]` events into run i, just after a checkpoint."""
     seed_all(0)
-    events, epoch, checkpoint = [], 0, None
+    events = []
+    epoch = 0
+    checkpoint = None
     for run, stop in enumerate([*stops, None]):
         loader = loader_for(order, workers[run % len(workers)])
         if checkpoint is not None:
@@ -136,15 +149,18 @@ def job_with_restarts(order, workers, stops):
             checkpoint[1].restore()
         training = train(loader, epoch)
         for reached, event in itertools.islice(training, stop):
-            epoch, is_last = (
-                reached,
-                event is not None and len(events) % per_epoch(order) == (per_epoch(order) - 1),
-            )
-            events += [event] if event else []
-            epoch += is_last
+            epoch = reached
+            if event is not None:
+                events.append(event)
+                epoch = len(events) // per_epoch(order)
         checkpoint = stored(loader.state_dict()), RngState()
         training.close()
     return events
+
+
+@functools.cache
+def whole_job(order):
+    return job_with_restarts(order, [0], [])
 
 
 def per_epoch(order):
@@ -153,7 +169,7 @@ def per_epoch(order):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_job_that_is_resumed_anywhere_has_the_same_batches_and_draws(order):
-    whole = job_with_restarts(order, [0], [])
+    whole = whole_job(order)
     assert len(whole) == 3 * per_epoch(order)
     for stop in range(2 * per_epoch(order) + 3):
         assert job_with_restarts(order, [0], [stop]) == whole, stop
@@ -162,12 +178,12 @@ def test_a_job_that_is_resumed_anywhere_has_the_same_batches_and_draws(order):
 @settings(max_examples=60)
 @given(st.sampled_from(list(ORDERS)), st.lists(st.integers(0, 7), max_size=5))
 def test_a_resumed_loader_can_be_saved_again(order, stops):
-    assert job_with_restarts(order, [0], stops) == job_with_restarts(order, [0], [])
+    assert job_with_restarts(order, [0], stops) == whole_job(order)
 
 
 @pytest.mark.parametrize("order", ["shuffled", "with a generator", "own generator", "own place"])
 def test_the_worker_count_may_change_at_each_resume(order):
-    assert job_with_restarts(order, [2, 0, 1], [2, 7, 3]) == job_with_restarts(order, [0], [])
+    assert job_with_restarts(order, [2, 0, 1, 0], [2, 7, 3]) == whole_job(order)
 
 
 def saved_after(batches, loader):
@@ -210,14 +226,21 @@ def test_under_threads_the_remaining_samples_are_the_same():
     assert rest_of(loader_for(**threads), state) == rest
 
 
-def test_batches_that_come_out_of_order_are_neither_lost_nor_repeated():
+def test_batches_that_come_out_of_order_are_neither_lost_nor_repeated(tmp_path):
     def read(index):
-        time.sleep(0.5 if index == 0 else 0)
+        while index == 0 and not (tmp_path / "saved").exists():
+            time.sleep(0.005)
         return index
 
     arguments = {"dataset": Reads(read, length=SAMPLES), "in_order": False}
-    state, seen, _ = saved_after(2, loader_for("in order", 2, **arguments))
+    loader = loader_for("in order", 2, **arguments)
+    batches = iter(loader)
+    seen = [next(batches).tolist() for _ in range(2)]
+    state = stored(loader.state_dict())
+    (tmp_path / "saved").touch()
+    loader.close()
     rest = rest_of(loader_for("in order", 0, **arguments), state)
+    assert rest[0] == [0, 1, 2, 3]
     assert sorted(joined(seen + rest)) == list(range(SAMPLES))
 
 
@@ -239,7 +262,8 @@ def test_an_iterator_that_is_dropped_unused_does_not_use_up_the_state():
 
 
 def test_nor_does_it_change_the_epoch_after_one_that_was_saved_at_its_end():
-    state, _, _ = saved_after(6, whole := loader_for("with a generator"))
+    whole = loader_for("with a generator")
+    state, _, _ = saved_after(6, whole)
     loader = loader_for("with a generator")
     loader.load_state_dict(state)
     iter(loader)
@@ -294,10 +318,12 @@ def with_epochs(kind):
 @pytest.mark.parametrize("epoch", [0, 2])
 @pytest.mark.parametrize("kind", ["distributed", Unsized])
 def test_a_loop_that_comes_back_to_a_finished_epoch_gets_none_of_it(kind, epoch, saves):
-    (first := with_epochs(kind)).sampler.set_epoch(epoch)
+    first = with_epochs(kind)
+    first.sampler.set_epoch(epoch)
     state, _, _ = saved_after(6, first)
     for _ in range(saves):
-        (loader := with_epochs(kind)).load_state_dict(state)
+        loader = with_epochs(kind)
+        loader.load_state_dict(state)
         state = stored(loader.state_dict())
     loader.sampler.set_epoch(epoch)
     assert list(loader) == [] and "set_epoch" not in vars(loader.sampler)
@@ -311,13 +337,16 @@ def test_a_loop_that_never_sets_the_epoch_gets_the_next(kind):
     first = with_epochs(kind)
     list(first)
     state, _, _ = saved_after(6, first)
-    assert rest_of(loader := with_epochs(kind), state) == [batch.tolist() for batch in first]
+    loader = with_epochs(kind)
+    assert rest_of(loader, state) == [batch.tolist() for batch in first]
     assert "set_epoch" not in vars(loader.sampler)
 
 
 def test_an_epoch_that_is_set_after_iter_is_given_whole():
-    (first := with_epochs("distributed")).sampler.set_epoch(2)
-    (loader := with_epochs("distributed")).load_state_dict(saved_after(6, first)[0])
+    first = with_epochs("distributed")
+    first.sampler.set_epoch(2)
+    loader = with_epochs("distributed")
+    loader.load_state_dict(saved_after(6, first)[0])
     batches = iter(loader)
     loader.sampler.set_epoch(3)
     assert torch.cat(list(batches)).tolist() == list(loader.sampler)
@@ -337,7 +366,8 @@ class Curriculum(Numbers):
 
 
 def test_a_datasets_own_state_is_used():
-    (dataset := Curriculum(SAMPLES)).level = 100
+    dataset = Curriculum(SAMPLES)
+    dataset.level = 100
     state, _, rest = saved_after(2, loader_for(dataset=dataset))
     assert rest_of(loader_for(workers=1, dataset=Curriculum(SAMPLES)), state) == rest
 
@@ -412,7 +442,8 @@ def test_saving_never_raises():
 
 def test_saving_and_loading_draw_nothing():
     seed_all(0)
-    batches = iter(loader := loader_for("own shuffle"))
+    loader = loader_for("own shuffle")
+    batches = iter(loader)
     next(batches)
     before = pickle.dumps((torch.get_rng_state().tolist(), random.getstate()))
     resumed = loader_for("own shuffle")
@@ -435,26 +466,30 @@ def test_keys_that_are_text_resume_in_another_process(script, tmp_path):
     assert (done.stdout.splitlines()[0], done.stderr) == ("[2, 3]", "")
 
 
-@pytest.mark.fork
+def tuned_from(state):
+    """Runs a simulated job that waits for its data. Gives its first move, and its last state."""
+    states = []
+
+    def loop(job):
+        loader = job.loader()
+        loader.load_state_dict(state)
+        for batch in itertools.islice(loader, 200):
+            job.step(batch)
+        states.append(stored(loader.state_dict()))
+
+    world = World(cores=8, cpu=0.05, read=0.0, step=0.01, batches=2000)
+    _, first_move, *_ = simulated_job.run(world, loop).result.to_dict()["choices"]
+    return first_move, states[0]
+
+
 def test_the_state_keeps_what_tuning_has_learnt_for_the_same_kind_of_machine():
-    def make():
-        return loadtune.DataLoader(Numbers(4000, wait=0.004), 4)
-
-    def workers_after(loader, most):
-        for count, _ in enumerate(loader):
-            if loader.result.config.num_workers or count == most:
-                return loader.result
-
-    first = make()
-    assert workers_after(first, 900).config.num_workers
-    state, second = stored(first.state_dict()), make()
-    first.close()
-    second.load_state_dict(state)
-    assert "earlier loader" in workers_after(second, 900).to_dict()["choices"][1]["reason"]
-    second.close()
-    learnt, third = json.loads(state["tuning"]), make()
-    third.load_state_dict(state | {"tuning": json.dumps(learnt | {"setting": "another machine"})})
-    assert "earlier loader" not in workers_after(third, 900).to_dict()["choices"][1]["reason"]
+    move, state = tuned_from({})
+    assert move["config"]["num_workers"] and "earlier loader" not in move["reason"]
+    move, _ = tuned_from(state)
+    assert "earlier loader" in move["reason"]
+    elsewhere = json.loads(state["tuning"]) | {"setting": "another machine"}
+    move, _ = tuned_from(state | {"tuning": json.dumps(elsewhere)})
+    assert "earlier loader" not in move["reason"]
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -1,4 +1,4 @@
-"""A stream in added workers goes on exactly when they fail or go stale."""
+"""An iterable dataset in added workers goes on exactly when they fail or go stale."""
 
 import os
 import random
@@ -15,11 +15,13 @@ pytestmark = pytest.mark.fork
 
 
 class Scaled(IterableDataset):
-    def __init__(self, shape, wait=0.0):
-        self.shape, self.scale, self.wait = shape, 1, wait
+    def __init__(self, shape, length=48, wait=0.0):
+        self.shape = shape
+        self.scale = 1
+        self.indices = Stream(length, shards=2, wait=wait)
 
     def __iter__(self):
-        for index in Stream(48, shards=2, wait=self.wait):
+        for index in self.indices:
             yield self.shape(index, self.scale)
 
 
@@ -38,15 +40,17 @@ def test_after_a_change_it_goes_on_by_the_samples_ids():
         def __iter__(self):
             return ({"id": index, "scale": self.scale} for index in Stream(48, shards=2))
 
-    dataset, seen = WithIds(None), []
+    dataset = WithIds(None)
+    seen = []
     for step, batch in enumerate(twin(dataset)):
         seen += zip(batch["id"].tolist(), batch["scale"].tolist(), strict=True)
-        dataset.scale = 1 + (step >= 2)
+        if step == 2:
+            dataset.scale = 2
     assert sorted(index for index, _ in seen) == list(range(48))
     assert [scale for _, scale in seen] == [1] * 12 + [2] * 36
 
 
-def test_or_by_their_places():
+def test_after_a_change_samples_with_no_id_are_known_by_their_positions():
     dataset = Scaled(lambda index, scale: torch.tensor([index + 1, 1]) * scale)
     before, after = samples_of(twin(dataset), lambda: setattr(dataset, "scale", 100))
     assert {scale for _, scale in before} == {1} and {scale for _, scale in after} == {100}
@@ -63,7 +67,7 @@ def test_equal_samples_are_counted_when_workers_keep_dying():
 
 
 def test_a_stream_that_could_not_be_recovered_gets_none():
-    dataset = Scaled(lambda index, _: (index, random.random()), wait=0.02)
-    result = tune(dataset, epochs=50)
+    dataset = Scaled(lambda index, _: (index, random.random()), length=12, wait=0.02)
+    result = tune(dataset, batch_size=1, epochs=200, max_workers=2)
     assert result.config.num_workers == 0
     assert "not the same on a second reading" in found(result, "unrecoverable-stream").message

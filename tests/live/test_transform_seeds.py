@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -98,18 +99,25 @@ def test_new_loaders_and_subsets_draw_anew(kind):
 
 @KINDS
 def test_added_workers_stay_and_give_the_batches_of_none(kind):
+    def with_worker(samples):
+        info = torch.utils.data.get_worker_info()
+        return torch.utils.data.default_collate(samples), info.id if info else None
+
     def run(make):
         torch.manual_seed(0)
-        return draws(loader := make(kind(1))), loader
+        loader = make(kind(1), collate_fn=with_worker)
+        batches, workers = zip(*loader, *loader, strict=True)
+        return draws(batches, 1), set(workers)
 
-    added, loader = run(twin)
-    assert added == run(lambda dataset: at(0, dataset))[0]
-    assert loader._loadtune.pinned.config.num_workers == 2
+    added, workers = run(twin)
+    assert workers == {0, 1}
+    assert run(partial(at, 0)) == (added, {None})
 
 
 @KINDS
 def test_seeding_before_each_pass_repeats_it(kind):
-    loader, passes = at(0, kind()), []
+    loader = at(0, kind())
+    passes = []
     for seed in (5, 6, 5):
         loader.dataset.reseed(seed)
         passes.append(draws(loader, 1))
@@ -126,7 +134,8 @@ def test_the_users_generators_are_left_as_they_were(kind):
 
 class Paired(Albumented):
     def __init__(self):
-        self.image, self.mask = Albumented(3), Albumented(3)
+        self.image = Albumented(3)
+        self.mask = Albumented(3)
 
     def __getitem__(self, index):
         return self.image[index], self.mask[index]

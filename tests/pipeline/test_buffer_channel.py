@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -120,16 +121,17 @@ def as_array(samples):
 
 
 def mapped_buffers():
-    maps = psutil.Process().memory_maps(grouped=False)
-    return sum("loadtune-batch" in each.path for each in maps)
+    return Path("/proc/self/maps").read_text().count("loadtune-batch")
 
 
 @pytest.mark.parametrize("collate_fn", [None, torch.stack, as_array])
 def test_a_loop_that_lets_go_gets_the_same_few_buffers(collate_fn):
-    before, counts = mapped_buffers(), []
+    before = mapped_buffers()
+    counts = []
     for index, batch in enumerate(reusing(collate_fn=collate_fn)):
         assert (batch == index).all()
-        counts.append(mapped_buffers() - before if index % 10 == 9 else 1)
+        if index % 10 == 9:
+            counts.append(mapped_buffers() - before)
     del batch
     assert min(counts) >= 1 and max(counts) <= 10
     assert mapped_buffers() == before
@@ -208,8 +210,7 @@ def test_arrays_arrive_where_no_descriptor_can_be_passed(monkeypatch):
 
 def test_no_batch_lies_in_dev_shm():
     for _ in reusing():
-        maps = psutil.Process().memory_maps(grouped=False)
-        assert not any(each.path.startswith("/dev/shm/torch_") for each in maps)
+        assert "/dev/shm/torch_" not in Path("/proc/self/maps").read_text()
         break
 
 

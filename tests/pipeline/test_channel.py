@@ -26,4 +26,4 @@ def test_only_small_plain_tensors_are_piped(tensor, is_piped):
     tensor = tensor.clone()
     (arrived, again), shared = Channel(PIPED_BYTES).send([tensor, tensor]).open()
     assert described(arrived) == described(tensor) and again is arrived
-    assert len(shared) == (not is_piped)
+    assert len(shared) == (0 if is_piped else 1)

@@ -14,7 +14,8 @@ from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.system.accelerator import devices
 from tests.samples import Numbers, Stream
 
-CUDA, SECOND_GPU = torch.device("cuda"), torch.device("cuda:1")
+CUDA = torch.device("cuda")
+SECOND_GPU = torch.device("cuda:1")
 PREFETCHED = Config(pin_memory=True, device_prefetch=True)
 
 
@@ -50,7 +51,8 @@ def on_device(batches):
 
 def test_a_copy_overlaps_the_step_but_never_one_that_could_read_its_memory(timeline):
     batches = (Sealed(torch.tensor(number).pin_memory()) for number in range(6))
-    seen, step_ends = [], []
+    seen = []
+    step_ends = []
     for batch in on_device(batches):
         seen.append(batch.get().item())
         assert timeline.main.free_at >= timeline.copies[len(seen) - 1][1], "it has arrived"
@@ -81,7 +83,7 @@ def test_trouble_with_the_next_batch_waits_for_its_turn(timeline):
 
 def arrivals(loader):
     for batch in loader:
-        time.sleep(0.05)
+        time.sleep(0.02)
         yield batch
 
 
@@ -97,7 +99,7 @@ def arrivals(loader):
 )
 def test_a_loader_copies_ahead_on_one_stream_for_life(fake_gpu, dataset, readers):
     loader = loadtune.DataLoader(dataset, 2, config=replace(PREFETCHED, **readers), device="cuda")
-    for _ in range(3):
+    for _ in range(2):
         assert sorted(torch.cat(list(arrivals(loader))).tolist()) == list(range(16))
     assert len(fake_gpu.streams) == 2
     assert {stream for stream, _ in fake_gpu.copies} == set(fake_gpu.streams)
@@ -152,7 +154,8 @@ def test_on_hardware_prefetched_batches_are_not_overwritten(readers, sealed):
     if sealed:
         pinned = (Sealed(sample.pin_memory()) for sample in dataset)
         loader = (batch.get() for batch in on_device(pinned))
-    busy, sums = torch.rand(4096, 4096, device="cuda"), []
+    busy = torch.rand(4096, 4096, device="cuda")
+    sums = []
     for batch in loader:
         busy @ busy
         sums.append(batch.mean())

@@ -60,7 +60,8 @@ def test_a_subclass_keeps_what_it_carries_whatever_its_constructor_takes(base):
         def __init__(self, weight, name):
             if base is not tuple:
                 super().__init__({0: torch.ones(1)} if base is dict else [torch.ones(1)])
-            self.weight, self.name = weight, name
+            self.weight = weight
+            self.name = name
 
     moved = map_tensors(Batch(torch.ones(1), "a"), lambda tensor: tensor + 1)
     assert (type(moved), moved[0], moved.weight, moved.name) == (Batch, 2, 2, "a")

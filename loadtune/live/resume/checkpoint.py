@@ -18,7 +18,7 @@ from loadtune.live.resume.compatibility import (
     describe_data,
 )
 from loadtune.live.resume.ending import ReturnDetector, ending_of
-from loadtune.live.resume.history import EpochCounter, EpochHistory
+from loadtune.live.resume.history import EpochHistory, EpochNumbering
 from loadtune.live.resume.map_style import MapEpoch
 from loadtune.live.resume.progress import EpochProgress
 from loadtune.live.resume.sampler_state import OrderSources, SamplerState, has_state
@@ -58,7 +58,7 @@ class Checkpointer:
         self.learnt: TuningState | None = None
         self._return_detector: ReturnDetector | None = None
         self._history = EpochHistory()
-        self._counter = EpochCounter()
+        self._numbering = EpochNumbering()
         self._seedings: list[Seeding] = []
         self._memo = _SaveMemo()
 
@@ -108,7 +108,7 @@ class Checkpointer:
 
     def open(self, epoch: MapEpoch) -> None:
         """Opens `epoch` as a new one."""
-        self._counter.open(epoch)
+        self._numbering.open(epoch)
 
     def resume(self, epoch: MapEpoch) -> None:
         """Opens `epoch` as the rest of the loaded one, or as a new one if that is over."""
@@ -127,17 +127,17 @@ class Checkpointer:
         seeding = progress.seeding if isinstance(progress, MapEpoch) else None
         if seeding is not None and not seeding.is_resumed:
             self._seedings = seeding.seedings
-        if self._return_detector is not None:
-            ending = self._return_detector.saved()
-        else:
+        if self._return_detector is None:
             ending = ending_of(progress, trainer)
+        else:
+            ending = self._return_detector.saved()
         return {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "data": self._memo.data(loader, source, order_sources, progress),
             "rank": own_rank(),
             "seeds": order_sources.seeds(),
-            "epochs": self._counter.count,
+            "epochs": self._numbering.count,
             "runs_out": self._history.runs_out,
             "now": now.saved(),
             "dataset": _dataset_state(source, progress),
@@ -179,13 +179,13 @@ class Checkpointer:
         self.forget_ending()
         # Lightning stops at `len()`, which a state from its first epoch cannot show.
         self._history = EpochHistory(state["runs_out"] and not lightning.calling_trainer())
-        self._counter = EpochCounter(state["epochs"])
+        self._numbering = EpochNumbering(state["epochs"])
         self.order = copy.deepcopy(state["order"])
         self.stream = copy.deepcopy(state["stream"])
         _load_dataset(loader.dataset, state["dataset"])
         if not self._restore_samplers(order_sources, SamplerState.load(state["now"])):
             self.order = None
-            self._counter.is_just_loaded = True
+            self._numbering.is_just_loaded = True
         self._seedings = state["seedings"]
         restore_seedings(loader.dataset, self._seedings)
         if state["ending"] is not None:

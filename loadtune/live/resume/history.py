@@ -45,7 +45,7 @@ class EpochHistory:
         return self._ran_out
 
 
-class EpochCounter:
+class EpochNumbering:
     """Numbers a loader's map-style epochs, and opens each.
 
     A framework may ask for an iterator as it resumes, and drop it for another. So the first epoch

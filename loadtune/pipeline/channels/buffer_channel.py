@@ -175,7 +175,7 @@ class _BufferPacker(Packer):
         is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
         order: _ArrayOrder = "F" if is_fortran else "C"
         lease = self._pool.take(array.nbytes)
-        np.copyto(np.ndarray(array.shape, array.dtype, lease, order=order), array)
+        np.copyto(_array_in(lease, array.shape, array.dtype, order), array)
         marker = self._marker_for(ctypes.addressof(lease), array.nbytes, lease)
         return _received_array, (marker, array.shape, array.dtype, order)
 
@@ -214,6 +214,13 @@ def _storage_in(lease: Lease, size: int) -> torch.UntypedStorage:
     return torch.frombuffer(lease, dtype=torch.uint8, count=size).untyped_storage()
 
 
+def _array_in(
+    lease: Lease, shape: tuple[int, ...], dtype: np.dtype[Any], order: _ArrayOrder
+) -> np.ndarray[Any, Any]:
+    # NumPy's type stubs do not count a ctypes array as a buffer.
+    return np.ndarray(shape, dtype, lease, order=order)  # type: ignore[arg-type]
+
+
 def _copied_storage(values: bytes | Lease, size: int) -> torch.UntypedStorage:
     storage = torch.UntypedStorage(size, device="cpu")
     ctypes.memmove(storage.data_ptr(), values, size)
@@ -229,5 +236,5 @@ def _received_storage(lease: Lease, size: int) -> torch.UntypedStorage:
 def _received_array(
     lease: Lease, shape: tuple[int, ...], dtype: np.dtype[Any], order: _ArrayOrder
 ) -> np.ndarray[Any, Any]:
-    array = np.ndarray(shape, dtype, lease, order=order)
+    array = _array_in(lease, shape, dtype, order)
     return array.copy(order) if len(_leases) > _MOST_LEASES else array
