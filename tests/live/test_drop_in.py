@@ -167,10 +167,13 @@ def first_waits_for(path, length):
 
 
 def test_timeout(kind, tmp_path):
-    batches = iter(kind(first_waits_for(tmp_path / "go", 1), num_workers=1, timeout=0.1))
+    loader = kind(first_waits_for(tmp_path / "go", 1), num_workers=1, timeout=0.1)
+    batches = iter(loader)
     with pytest.raises(RuntimeError, match="timed out"):
         next(batches)
     (tmp_path / "go").touch()
+    if kind is loadtune.DataLoader:
+        loader.close()
 
 
 def test_out_of_order(kind, tmp_path):
