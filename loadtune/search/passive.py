@@ -89,13 +89,14 @@ class Passes(NamedTuple):
             work = replace(work, epoch_batches=round(self.whole_batches / self.whole))
         if work.epochs or work.steps or not self.begun:
             return work
-        unfinished = 0 if is_over or self.begun == self.whole else 1
-        ended = self.begun - unfinished
-        rest = self.batches - self.whole_batches
+        is_cut_short = not is_over and self.begun > self.whole
+        ended = self.begun - 1 if is_cut_short else self.begun
         if ended == self.whole and work.epoch_batches:
             return replace(work, epochs=self.begun)
         if self.whole_batches >= _MOSTLY * self.batches and work.epoch_batches:
+            rest = self.batches - self.whole_batches
             return replace(work, epochs=self.whole + round(rest / work.epoch_batches))
+        # The loop leaves its passes early, so their mean length is its epoch.
         if self.begun > 1:
             work = replace(work, epoch_batches=math.ceil(self.batches / self.begun))
         return replace(work, steps=self.batches)
@@ -104,6 +105,7 @@ class Passes(NamedTuple):
 class Seen(NamedTuple):
     """A loader's whole run. Seconds are for one batch, but `startup` is for one start."""
 
+    # The loop's time inside the loader, and the part of it spent in receiving a batch.
     waited: float
     receive: float
     # As `Costs` has them: the step's figures, and what the screen's two workers took to start.

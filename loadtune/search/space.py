@@ -84,50 +84,9 @@ class Space:
     hazards: tuple[Hazard, ...] = ()
     # The findings that the user has overruled, by code.
     ignored: Mapping[str, Finding] = field(default_factory=dict)
-    # The fields of `room` and `facts`, for callers that still use them directly.
-    room_for: int | None = None
-    claimed_bytes: int = 0
-    cache_sharers: int = 1
-    decode_room: int = 0
-    tensors_hold_descriptors: bool = True
-    misfits: Mapping[str, str] = field(default_factory=dict)
-    batch_tensors: int = 1
-    dataset_bytes: int = 0
-    measured_worker_bytes: int = 0
-    savings: Savings | None = None
-    gains: WorkerGains | None = None
-    workers_are_faster: bool = False
-    layout: Layout | None = None
-    compiled_with: Mapping[str, Any] = field(default_factory=dict)
+    room: Room = Room()
+    facts: JobFacts = field(default_factory=JobFacts)
     _candidates: dict[Config, Finding | None] | None = field(default=None, init=False, repr=False)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self) or vars(self)[name] != value:
-            vars(self).update({"_candidates": None, name: value})
-
-    @property
-    def room(self) -> Room:
-        return Room(
-            self.room_for,
-            self.claimed_bytes,
-            self.cache_sharers,
-            self.decode_room,
-            self.tensors_hold_descriptors,
-        )
-
-    @property
-    def facts(self) -> JobFacts:
-        return JobFacts(
-            self.misfits,
-            self.batch_tensors,
-            self.dataset_bytes,
-            self.measured_worker_bytes,
-            self.savings,
-            self.gains,
-            self.workers_are_faster,
-            self.layout,
-            self.compiled_with,
-        )
 
     # Questions.
 
@@ -197,7 +156,7 @@ class Space:
         most = self.work.max_workers
         if most is not None and count > most:
             return finding("worker-cap", f"max_workers is {most}.", most=most)
-        most = self.room_for
+        most = self.room.most_readers
         if most is not None and count > max(most, readers(self.baseline)):
             message = f"More than {most} would take cores from another rank or loader."
             return finding("worker-cap", message, most=most)
@@ -211,7 +170,7 @@ class Space:
         return replace(self, offered=self.offered | opened)
 
     def with_savings(self, savings: Savings | None) -> "Space":
-        return replace(self, savings=savings)
+        return replace(self, facts=replace(self.facts, savings=savings))
 
     # Changes. A live loader repeats some in every window, so those keep the cache if they can.
 
@@ -225,14 +184,15 @@ class Space:
 
     def update_room(self, **changes: Any) -> None:
         room = replace(self.room, **changes)
-        older = {"most_readers": "room_for", "decode_bytes": "decode_room"}
-        for name, value in vars(room).items():
-            setattr(self, older.get(name, name), value)
+        if room != self.room:
+            self.room = room
+            self._candidates = None
 
     def update_facts(self, **changes: Any) -> None:
         facts = replace(self.facts, **changes)
-        for name, value in vars(facts).items():
-            setattr(self, "measured_worker_bytes" if name == "worker_bytes" else name, value)
+        if facts != self.facts:
+            self.facts = facts
+            self._candidates = None
 
     def offer(self, *fields: str) -> None:
         self.offered = self.offered.union(fields)

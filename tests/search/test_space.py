@@ -1,9 +1,12 @@
 """A space caches its candidates, so every change to it must show in them."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import loadtune
 from loadtune import Config
 from loadtune.records.findings import finding, stay_in_process
 from loadtune.records.record import Trial
@@ -58,3 +61,10 @@ def test_a_change_that_changes_nothing_keeps_the_cache():
     space.update_room(most_readers=None)
     space.withdraw("threads")
     assert space.candidates() is before
+
+
+def test_no_module_assigns_to_a_space_behind_its_cache():
+    assignment = re.compile(r"(?<![a-z])space\.\w+ [-+|&]?= ")
+    assert assignment.search("self._space.offered -= names")
+    sources = Path(loadtune.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if assignment.search(path.read_text("utf-8"))] == []

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loadtune.records.config import Config, changes_step, is_rewired, kind_of, readers, sort_of
 from loadtune.records.projection import (
@@ -75,18 +75,6 @@ class CostModel:
         # For each tried config, the log of its measured time over its structural one.
         self._errors: dict[Config, float] = {}
         self._memo = _Memo()
-
-    @property
-    def memo(self) -> dict[Any, Any]:
-        return self._memo.effects
-
-    @property
-    def tail(self) -> tuple[float, float]:
-        return self.spread.slow_share, self.spread.slow_seconds
-
-    @property
-    def uneven(self) -> bool:
-        return self.spread.is_uneven
 
     @property
     def savings(self) -> Savings:
