@@ -102,9 +102,12 @@ def random_dataset(seed):
 
 def random_config(seed):
     draw = random.Random(f"config {seed}")
-    workers, levers = draw.choice([0, 0, 0, 2]), draw.choice(["cache", "bytes", "cache bytes"])
+    workers = draw.choice([0, 0, 0, 2])
+    levers = draw.choice(["cache", "bytes", "cache bytes"])
     config = Config(num_workers=workers, persistent_workers=draw.random() < 0.7)
-    size = draw.choice([64 * MIB, 64 * MIB, 20_000]) * ("cache" in levers)
+    size = draw.choice([64 * MIB, 64 * MIB, 20_000])
+    if "cache" not in levers:
+        size = 0
     config = replace(config, sample_cache=size, finish_on_device="bytes" in levers)
     return replace(config, across_epochs=config.persistent_workers)
 
@@ -121,8 +124,11 @@ def test_random_pipelines_give_the_same_batches(first):
             loader = assert_same_batches(lambda seed=seed: random_dataset(seed), config)
         ours = [str(each.message) for each in caught if "loadtune" in str(each.message)]
         assert len(ours) <= 1 and all("is passed over" in text for text in ours), (seed, ours)
-        used["cache"] += bool(store_of(loader) and store_of(loader).entries)
-        used["bytes"] += config.finish_on_device and savings_of(loader).tail is not None
-        used["across"] += loader._loadtune.forecast.hits > 0
+        if store_of(loader) and store_of(loader).entries:
+            used["cache"] += 1
+        if config.finish_on_device and savings_of(loader).tail is not None:
+            used["bytes"] += 1
+        if loader._loadtune.forecast.hits > 0:
+            used["across"] += 1
     # A lever that was always passed over would prove nothing.
     assert used["cache"] >= 8 and used["bytes"] >= 5 and used["across"] >= 1, used

@@ -17,7 +17,8 @@ def kept(store, name):
 
 @given(st.lists(st.tuples(st.binary(max_size=2), st.lists(st.binary(max_size=900), min_size=1))))
 def test_it_gives_back_the_first_of_each_name_until_it_is_full(entries):
-    store, expected = Store.create(20_000, 8), {}
+    store = Store.create(20_000, 8)
+    expected = {}
     for name, parts in entries:
         store.put(name, parts)
         if not store.is_full:
@@ -61,16 +62,18 @@ def test_a_killed_writer_leaves_no_entry_and_no_lock(die):
 
 @pytest.mark.fork
 def test_writers_side_by_side_spoil_nothing():
-    store, names = Store.create(2**22, 2000), [str(n).encode() for n in range(500)]
+    store = Store.create(2**22, 2000)
+    names = [str(n).encode() for n in range(500)]
 
     def write():
         for name in names:
             store.put(name, [name * 100])
 
     children = [multiprocessing.Process(target=write) for _ in range(3)]
-    for action in ("start", "join"):
-        for child in children:
-            getattr(child, action)()
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
     assert [kept(store, name) for name in names] == [[name * 100] for name in names]
 
 
@@ -92,7 +95,8 @@ def test_more_cuts_than_the_header_holds_stop_the_cache():
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs /proc")
 def test_its_memory_goes_with_its_last_holder():
     store = Store.create(0, 1)
-    address, other = store.address, Store.attach(store.address)
+    address = store.address
+    other = Store.attach(address)
     other.put(b"a", [b"b"])
     assert kept(store, b"a") == [b"b"]
     del store
@@ -104,7 +108,9 @@ class RunsWhenCopied(bytes):
 
     def __new__(cls, store, meanwhile):
         part = super().__new__(cls, b"late")
-        part.store, part.used, part.meanwhile = store, store.used, [meanwhile]
+        part.store = store
+        part.used = store.used
+        part.meanwhile = [meanwhile]
         return part
 
     def __len__(self):
@@ -124,7 +130,8 @@ def test_a_writer_that_is_overtaken_does_not_crowd_the_index():
         for number in range(1000):
             store.put(b"%d" % number, [b"x"])
 
-    alone, overtaken = Store.create(2**20, 4), Store.create(2**20, 4)
+    alone = Store.create(2**20, 4)
+    overtaken = Store.create(2**20, 4)
     fill(alone)
     overtaken.put(b"a", [RunsWhenCopied(overtaken, lambda: fill(overtaken))])
     assert overtaken.is_full and overtaken.entries == alone.entries

@@ -11,9 +11,11 @@ from torchvision import transforms
 from torchvision.datasets import FakeData
 
 from loadtune.cache.samples import trial
+from loadtune.cache.samples.misfits import MisfitCause
 from loadtune.cache.samples.trial import CacheTrial
 from loadtune.cache.transforms.user_lines import place_of_reading
 from loadtune.pipeline.source import Source
+from loadtune.records.findings import finding
 from loadtune.screen.readings import Reading
 from tests.pipelines import Pictures, shaped, usual
 
@@ -59,11 +61,26 @@ def test_a_slow_sample_is_read_seven_times(all_slow):
     assert reads == 7
 
 
+@pytest.mark.parametrize("has_float_image", [False, True])
+def test_tables_are_tried_only_on_float_images(has_float_image):
+    def run(task):
+        return task(Source.of(DataLoader(Pictures(usual()), 4)))
+
+    first = Reading(seconds=[1e-3], has_float_image=has_float_image)
+    savings = CacheTrial(caches=False, finishes=True)(run, [0, 1], first, 600.0)
+    assert (savings is not None and savings.tail is not None) == has_float_image
+
+
 @pytest.mark.parametrize(("seconds", "fits"), [(8.5, True), (7.5, False)])
 def test_samples_of_a_second_need_eight_seconds(all_slow, seconds, fits):
     savings, reads = run_trial(lambda: Pictures(usual()), seconds, Reading(seconds=[1.0]))
     assert (savings.hit is not None) == bool(reads) == fits
     assert savings.cause == ("" if fits else "budget")
+
+
+def test_each_cause_has_advice_of_its_own():
+    advice = {finding("not-cached", "", cause=cause.value or None).advice for cause in MisfitCause}
+    assert len(advice) == len(MisfitCause)
 
 
 class Notes:

@@ -28,7 +28,9 @@ class Batches:
     """`read` makes a batch from its keys."""
 
     def __init__(self, read=rows, length=128, log=None):
-        self.read, self.length, self.log = read, length, log
+        self.read = read
+        self.length = length
+        self.log = log
 
     def __len__(self):
         return self.length
@@ -96,7 +98,7 @@ def test_the_trial_refuses_samples_that_depend_on_their_batch(read, why):
 
 
 def scaled_by_an_outlier(keys):
-    return [row(key) / max(1 + (other == 101) for other in keys) for key in keys]
+    return [row(key) / (2 if 101 in keys else 1) for key in keys]
 
 
 def draws_for_late_batches(keys):
@@ -109,7 +111,7 @@ def draws_for_late_batches(keys):
     ("read", "why"),
     [
         (scaled_by_an_outlier, "others in its batch"),
-        (padded(lambda key: 2 + (key == 101)), "others in its batch"),
+        (padded(lambda key: 3 if key == 101 else 2), "others in its batch"),
         (lambda keys: rows([key for key in keys if key != 101]), "does not return a list"),
         (draws_for_late_batches, "draws random numbers"),
     ],
@@ -119,11 +121,15 @@ def test_what_the_trial_missed_is_caught_on_the_first_real_batch(read, why):
     assert_stops(lambda: Batches(read), why, **IN_ORDER)
 
 
+longer_when_late = padded(lambda key: 3 if key >= LATE else 2)
+
+
 class Scripted:
     """A batch sampler. Its first epoch is in order; its last ends with the batch `odd`."""
 
     def __init__(self, odd):
-        self.odd, self.epoch = odd, 0
+        self.odd = odd
+        self.epoch = 0
 
     def __len__(self):
         return 32
@@ -136,16 +142,16 @@ class Scripted:
 @pytest.mark.parametrize(
     ("read", "odd"),
     [
-        (padded(lambda key: 2 + (key >= LATE)), [0, 1, 2, 100]),
+        (longer_when_late, [0, 1, 2, 100]),
         (
             lambda keys: [
                 (each, "x" * (key % 3))
-                for key, each in zip(keys, padded(lambda key: 2 + (key >= LATE))(keys), strict=True)
+                for key, each in zip(keys, longer_when_late(keys), strict=True)
             ],
             [0, 1, 2, 100],
         ),
         (lambda keys: [row(key) / keys.count(key) for key in keys], [0, 0, 1, 2]),
-        (lambda keys: [row(key) * (len(keys) != 3) for key in keys], [0, 1, 2]),
+        (lambda keys: [row(key) * (0 if len(keys) == 3 else 1) for key in keys], [0, 1, 2]),
     ],
     ids=["lengths", "lengths beside ragged text", "a repeated index", "a short batch"],
 )

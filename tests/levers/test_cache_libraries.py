@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import Subset
 from torchvision import transforms
 
-import loadtune
 from loadtune import Config
 from loadtune.cache.samples import trial
 from loadtune.cache.samples.codec import exact_digest, pack, unpack
 from loadtune.cache.samples.transforms.chains import Chain
 from loadtune.state.draws import Draws
+from tests.cache.live import assert_same_once_screened, live_loader
 from tests.pipelines import (
     CACHE,
     assert_same_batches,
@@ -43,11 +43,14 @@ def to_tensors(rows):
     return {"x": list(map(STEPS, rows["image"])), "label": rows["label"]}
 
 
+def hits_of(loader):
+    return store_of(loader).header[:8].cast("Q")[0]
+
+
 def assert_hits(loader):
     """In one more epoch, the dataset's own code is run for two batches at most."""
-    hits = store_of(loader).header[:8].cast("Q")
-    before = hits[0]
-    assert len(list(loader)) - 2 <= hits[0] - before
+    before = hits_of(loader)
+    assert len(list(loader)) - 2 <= hits_of(loader) - before
 
 
 @pytest.mark.parametrize(
@@ -111,13 +114,11 @@ def slowly_to_tensors(rows):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_live_loader_turns_it_on_for_hugging_face(images):
     data = images.with_transform(slowly_to_tensors)
-    loader = loadtune.DataLoader(data, 4, True, allow="sample_cache")
+    loader = live_loader(data)
     plain = loader_for(images.with_transform(to_tensors), Config())
-    deadline, seed = time.monotonic() + 90, 0
-    while not (seed and store_of(loader) and store_of(loader).header[:8].cast("Q")[0] > 12):
-        assert time.monotonic() < deadline, loader.result
-        seed += 1
-        assert epochs_of(loader, 1, seed=seed) == epochs_of(plain, 1, seed=seed)
+    assert_same_once_screened(loader, plain)
+    assert epochs_of(loader, 1) == epochs_of(plain, 1)
+    assert hits_of(loader) > 12
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +128,8 @@ def monai():
 
 @pytest.fixture(scope="module")
 def scans(tmp_path_factory):
-    nibabel, folder = pytest.importorskip("nibabel"), tmp_path_factory.mktemp("scans")
+    nibabel = pytest.importorskip("nibabel")
+    folder = tmp_path_factory.mktemp("scans")
     for number in range(4):
         volume = np.random.default_rng(number).normal(0, 100, (20, 18, 12)).astype(np.int16)
         affine = np.diag([1.2, 1.2, 2.5 + number / 8, 1])

@@ -1,7 +1,7 @@
 """The cache's one bound, and what is left when a process is killed."""
 
-import gc
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -26,7 +26,6 @@ from tests.pipelines import (
 
 @pytest.fixture
 def free(monkeypatch):
-    gc.collect()
     monkeypatch.setattr(budget, "_charged", type(budget._charged)())
     return lambda size: monkeypatch.setattr(limits, "memory_free", lambda: size)
 
@@ -38,14 +37,15 @@ def started(config=CACHE, **arguments):
 
 
 def test_when_full_it_keeps_what_it_has():
-    loader = assert_same_batches(lambda: Pictures(usual(), 64), CACHE, max_cache=32_000)
+    loader = assert_same_batches(lambda: Pictures(usual(), 48), CACHE, 2, max_cache=32_000)
     store = store_of(loader)
     assert store.is_full and store.used <= store.size == 32_000 and 10 < store.entries < 40
 
 
 def test_all_loaders_together_take_half_of_what_is_free(free):
     free(200 * MIB)
-    first, second = started(), started()
+    first = started()
+    second = started()
     assert store_of(first).size == 64 * MIB
     assert store_of(second).size == pytest.approx(36 * MIB, rel=0.01)
     del first
@@ -72,23 +72,25 @@ def test_a_bad_max_cache_is_named(value):
         loadtune.DataLoader([1], max_cache=value)
 
 
-KILLED = """
-import os, signal
-from dataclasses import replace
-from tests.pipelines import CACHE, Pictures, loader_for, store_of, usual
-
-loader = loader_for(Pictures(usual()), replace(CACHE, num_workers=2, persistent_workers=True))
-list(loader)
-print(store_of(loader).entries, store_of(loader).address.split(" ", 1)[1], flush=True)
-os.kill(os.getpid(), signal.SIGKILL)
-"""
+def fill_and_die(pipe):
+    loader = loader_for(Pictures(usual()), replace(CACHE, num_workers=2, persistent_workers=True))
+    list(loader)
+    store = store_of(loader)
+    pipe.send((store.entries, store.address.split(" ", 1)[1]))
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.fork
 def test_a_killed_job_leaves_no_file():
-    done = python("-c", KILLED)
-    entries, name = done.stdout.strip().split(" ", 1)
-    assert done.returncode == -signal.SIGKILL and entries == "12"
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    job = multiprocessing.Process(target=fill_and_die, args=(theirs,))
+    job.start()
+    theirs.close()
+    entries, name = ours.recv()
+    with pytest.raises(EOFError):
+        ours.recv()
+    job.join()
+    assert job.exitcode == -signal.SIGKILL and entries == 12
     # No folder lists it, so it goes with the last process, which has closed the pipe by now.
     assert name.startswith("/memfd:") and name.endswith("(deleted)")
 

@@ -23,7 +23,8 @@ class Flaky(Numbers):
 
     def __init__(self, folder, how):
         super().__init__(128)
-        self.path, self.how = folder / "late", how
+        self.path = folder / "late"
+        self.how = how
 
     def read(self, index):
         return torch.full((32,), float(self.how(self) if index == RARE else index + 1))
@@ -85,7 +86,9 @@ def test_a_rare_draw_from_a_new_generator_is_not_frozen(draw, tmp_path):
 
 def test_a_rare_branch_is_kept_once_it_has_given_the_same_twice(tmp_path):
     loader = cached(Flaky(tmp_path, lambda _: 5))
-    assert [(epoch_of(loader), store_of(loader).entries)[1] for _ in range(2)] == [127, 128]
+    for entries in (127, 128):
+        epoch_of(loader)
+        assert store_of(loader).entries == entries
 
 
 class FilledWithScale(Numbers):

@@ -27,12 +27,14 @@ pytestmark = pytest.mark.filterwarnings("error:loadtune")
 @pytest.fixture
 def arrived(monkeypatch):
     """The type of each batch's pixels, as they reached the loop's process."""
-    seen, real = [], lookup_table.Uint8Image.to
-    monkeypatch.setattr(
-        lookup_table.Uint8Image,
-        "to",
-        lambda self, to: seen.append(self.pixels.dtype) or real(self, to),
-    )
+    seen = []
+    real = lookup_table.Uint8Image.to
+
+    def to(image, device):
+        seen.append(image.pixels.dtype)
+        return real(image, device)
+
+    monkeypatch.setattr(lookup_table.Uint8Image, "to", to)
     return seen
 
 

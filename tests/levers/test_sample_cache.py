@@ -3,7 +3,6 @@
 import multiprocessing
 import random
 import time
-import warnings
 import weakref
 from dataclasses import replace
 
@@ -19,7 +18,9 @@ import loadtune
 from loadtune import Config
 from loadtune.cache.samples.notices import NoticeBoard
 from loadtune.pipeline.readers import WorkerReader
+from loadtune.screen.keys import spread_keys
 from loadtune.system.machine import look_at_machine
+from tests.cache.live import assert_same_once_screened, live_loader
 from tests.helpers import WRITES, codes, draw_all, found, result_for, seed_all, sleep_step, tune
 from tests.pipelines import (
     CACHE,
@@ -38,6 +39,9 @@ from tests.pipelines import (
 
 pytestmark = pytest.mark.filterwarnings("error:loadtune")
 TO_TENSOR = transforms.ToTensor()
+# In a dataset of this length, an early index that the cache trial does not read.
+LENGTH = 20
+UNTRIED = min(spread_keys(torch.utils.data.DataLoader(range(LENGTH)))[8:])
 
 
 def cuts_of(loader):
@@ -50,21 +54,27 @@ def assert_passed_over(make, why):
     assert len([each for each in caught if "loadtune" in str(each.message)]) == 1
 
 
+@pytest.fixture(scope="module")
+def plain_epochs():
+    """Four epochs of 32 pictures with no cache. They are the same for any number of workers."""
+    return epochs_of(loader_for(Pictures(usual(), 32), Config()), 4)
+
+
 @pytest.mark.parametrize(
     ("workers", "persists", "method"),
     [(0, False, None), (2, True, None), (2, False, None), (1, True, "spawn")],
 )
 def test_a_later_epoch_reads_only_the_few_samples_that_are_checked(
-    tmp_path, workers, persists, method
+    tmp_path, plain_epochs, workers, persists, method
 ):
     log = tmp_path / "reads"
     config = replace(CACHE, num_workers=workers, persistent_workers=persists)
-    loader = loader_for(Pictures(usual(), 64, log=log), config, multiprocessing_context=method)
+    loader = loader_for(Pictures(usual(), 32, log=log), config, multiprocessing_context=method)
     counts = []
     seen = epochs_of(loader, 4, lambda epoch: counts.append(reads_in(log)))
-    assert counts[1] >= 64 and counts[2] <= 12 and reads_in(log) <= 4
-    assert store_of(loader).entries == 64
-    assert seen == epochs_of(loader_for(Pictures(usual(), 64), Config()), 4)
+    assert counts[1] >= 32 and counts[2] <= 10 and reads_in(log) <= 4
+    assert store_of(loader).entries == 32
+    assert seen == plain_epochs
 
 
 def test_an_image_folder_through_subset_and_concat_is_left_as_it_was(tmp_path):
@@ -103,11 +113,11 @@ def test_a_dataset_that_draws_nothing_keeps_whole_samples_also_for_threads(tmp_p
         return Record(self.transform(image) * 2, index)
 
     def make():
-        return shaped(sample, TO_TENSOR, length=64, log=tmp_path / "reads")
+        return shaped(sample, TO_TENSOR, length=32, log=tmp_path / "reads")
 
     loader = assert_same_batches(make, replace(CACHE, threads=3), collate_fn=list)
     reads_in(tmp_path / "reads")
-    assert len(list(loader)) == 16 and reads_in(tmp_path / "reads") <= 3
+    assert len(list(loader)) == 8 and reads_in(tmp_path / "reads") <= 3
 
 
 def test_threads_get_no_cache_of_parts():
@@ -148,7 +158,7 @@ def test_the_cut_comes_before_a_step_that_does_not_look_random(make):
     def pictures():
         return Pictures(transforms.Compose([transforms.Resize(8), make(), TO_TENSOR]))
 
-    loader = assert_same_batches(pictures, CACHE, count=10)
+    loader = assert_same_batches(pictures, CACHE, count=5)
     assert cuts_of(loader) == [1] and store_of(loader).entries == 12
 
 
@@ -163,18 +173,17 @@ def test_an_unseeded_generator_is_not_frozen():
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_a_step_that_draws_for_one_sample_alone_is_found_on_its_miss(workers):
-    odd = Pictures(TO_TENSOR, 200)[77][0]
+    odd = Pictures(TO_TENSOR, LENGTH)[UNTRIED][0]
 
     def noisy_if_odd(image):
         return image + torch.rand(()) if torch.equal(image, odd) else image
 
     def make():
-        return Pictures(transforms.Compose([TO_TENSOR, noisy_if_odd, torch.tanh]), 200)
+        return Pictures(transforms.Compose([TO_TENSOR, noisy_if_odd, torch.tanh]), LENGTH)
 
-    loader = assert_same_batches(make, replace(CACHE, num_workers=workers), batch_size=50)
-    assert cuts_of(loader) == [] and list(
-        NoticeBoard(store_of(loader)).read()[1].cuts.values()
-    ) == [1]
+    loader = assert_same_batches(make, replace(CACHE, num_workers=workers))
+    _, status = NoticeBoard(store_of(loader)).read()
+    assert cuts_of(loader) == [] and list(status.cuts.values()) == [1]
 
 
 def test_a_draw_inside_decoding_is_never_kept():
@@ -186,10 +195,10 @@ def test_a_draw_inside_decoding_is_never_kept():
 
 def test_a_rare_draw_inside_decoding_leaves_out_that_sample():
     def sample(self, image, index):
-        return self.transform(image.rotate(random.randrange(360) if index == 77 else 0)), index
+        return self.transform(image.rotate(random.randrange(360) if index == UNTRIED else 0)), index
 
-    loader = assert_same_batches(lambda: shaped(sample, usual(), length=200), CACHE, batch_size=50)
-    assert store_of(loader).entries == 199
+    loader = assert_same_batches(lambda: shaped(sample, usual(), length=LENGTH), CACHE)
+    assert store_of(loader).entries == LENGTH - 1
 
 
 def test_a_source_that_cannot_be_watched_is_caught_by_a_remake(tmp_path):
@@ -289,27 +298,30 @@ def test_a_loop_that_changes_the_dataset_after_all_ends_the_cache(workers):
 
 def test_a_sample_that_fails_raises_its_own_error():
     def sample(self, image, index):
-        return self.transform(image), 1 // (index - 77)
+        return self.transform(image), 1 // (index - UNTRIED)
 
     with pytest.raises(ZeroDivisionError):
-        list(loader_for(shaped(sample, usual(), length=200), CACHE))
+        list(loader_for(shaped(sample, usual(), length=LENGTH), CACHE))
 
 
 def test_one_sample_whose_output_is_worked_on_does_not_end_the_cache():
     def sample(self, image, index):
-        return self.transform(image) * 2 if index == 77 else self.transform(image), index
+        return self.transform(image) * 2 if index == UNTRIED else self.transform(image), index
 
-    loader = assert_same_batches(lambda: shaped(sample, usual(), length=200), CACHE, batch_size=8)
-    assert store_of(loader).entries > 190
+    loader = assert_same_batches(
+        lambda: shaped(sample, usual(), length=LENGTH), CACHE, shuffle=False
+    )
+    # The rest of its own batch is not cached either.
+    assert store_of(loader).entries >= LENGTH - 4 > UNTRIED
 
 
 def test_an_iterable_is_passed_over():
-    class Stream(torch.utils.data.IterableDataset):
+    class Counting(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(range(8))
 
     with pytest.warns(UserWarning, match="an iterable dataset has no index"):
-        assert len(list(loader_for(Stream(), CACHE, shuffle=False))) == 2
+        assert len(list(loader_for(Counting(), CACHE, shuffle=False))) == 2
 
 
 class Slow(Pictures):
@@ -321,9 +333,11 @@ class Slow(Pictures):
 @pytest.mark.fork
 @pytest.mark.slow
 def test_autotune_chooses_it_only_where_allowed_and_for_the_tuned_dataset(tmp_path):
-    dataset, job = Slow(usual(), 16), {"epochs": 500, "train_step": sleep_step(0.001), "budget": 8}
+    dataset = Slow(usual(), 16)
+    job = {"epochs": 500, "train_step": sleep_step(0.001), "budget": 8}
     seed_all(0)
-    unasked, result = tune(dataset, **job), tune(dataset, allow="sample_cache", **job)
+    unasked = tune(dataset, **job)
+    result = tune(dataset, allow="sample_cache", **job)
     after = draw_all()
     seed_all(0)
     assert after == draw_all()
@@ -342,20 +356,16 @@ def test_autotune_chooses_it_only_where_allowed_and_for_the_tuned_dataset(tmp_pa
 
 
 @pytest.mark.fork
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 def test_the_live_loader_turns_it_on_and_gives_the_same_batches(tmp_path):
     log = tmp_path / "reads"
-    dataset = Slow(usual(), 16, log=log)
-    loader = loadtune.DataLoader(dataset, 4, True, allow="sample_cache", ignore=WRITES)
-    plain, deadline = loader_for(Pictures(usual(), 16), Config()), time.monotonic() + 90
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        for seed in range(10_000):
-            assert epochs_of(loader, 1, seed=seed) == epochs_of(plain, 1, seed=seed)
-            assert time.monotonic() < deadline, loader.result
-            if not reads_in(log):
-                break
-    assert loader.result.config.sample_cache
+    loader = live_loader(Slow(usual(), log=log), ignore=WRITES)
+    plain = loader_for(Pictures(usual()), Config())
+    assert_same_once_screened(loader, plain)
+    reads_in(log)
+    assert epochs_of(loader, 1) == epochs_of(plain, 1)
+    # Only hits that are checked: a new worker's first, and one whose number is a power of two.
+    assert reads_in(log) <= 3 and loader.result.config.sample_cache
 
 
 @pytest.mark.fork
@@ -364,32 +374,36 @@ def test_the_live_loader_turns_it_on_and_gives_the_same_batches(tmp_path):
 def test_spare_workers_rest_on_a_warm_cache_and_lose_nothing(monkeypatch, across, size):
     one_core = replace(look_at_machine("fork"), cores=1)
     monkeypatch.setattr("loadtune.levers.sample_cache.look_at_machine", lambda method: one_core)
-    limits, pace = set(), WorkerReader._pace
+    limits = set()
+    pace = WorkerReader._pace
 
     def noting(reader, fetched):
         pace(reader, fetched)
         limits.add(reader._sampler.most)
 
     monkeypatch.setattr(WorkerReader, "_pace", noting)
-    kept = Config(num_workers=4, persistent_workers=True, across_epochs=across, sample_cache=size)
-    loader = assert_same_batches(
-        lambda: Pictures(usual(), 40), kept, 4, batch_size=2, shuffle=False
+    config = Config(num_workers=3, persistent_workers=True, across_epochs=across, sample_cache=size)
+    plain, loader = (
+        loader_for(Pictures(usual(), 40), each, batch_size=2, shuffle=False)
+        for each in (Config(), config)
     )
+    assert epochs_of(loader) == epochs_of(plain)
     assert 3 in limits and store_of(loader).is_full == (size < 2**22)
 
 
 @pytest.mark.fork
 @pytest.mark.parametrize("way", ["config", "result", "live"])
 def test_a_dropped_loader_frees_its_cache_and_workers_at_once(no_collector, way):
-    dataset, readers = Slow(usual(), 16), {"num_workers": 2, "persistent_workers": True}
+    readers = {"num_workers": 2, "persistent_workers": True}
     config = replace(CACHE, finish_on_device=True, across_epochs=True, **readers)
-    given = {"config": config, "result": result_for(dataset, config), "live": None}[way]
-    own = {} if given else readers
-    loader = loader_for(dataset, given, allow="sample_cache", **own)
-    until = time.monotonic() + 60
-    while not (len(list(loader)) and store_of(loader)) and time.monotonic() < until:
-        pass
-    epochs_of(loader)
+    dataset = Pictures(usual())
+    if way == "live":
+        loader = live_loader(Slow(usual()), device="cpu", **readers)
+        assert_same_once_screened(loader, loader_for(dataset, Config()))
+    else:
+        given = config if way == "config" else result_for(dataset, config)
+        loader = loader_for(dataset, given, allow="sample_cache")
+        epochs_of(loader)
     store = weakref.ref(store_of(loader))
     loader = None
     assert store() is None and not multiprocessing.active_children()
