@@ -45,7 +45,7 @@ from loadtune.system.launchers import own_rank
 
 
 class Checkpointer:
-    """Saves and loads one loader's state, and opens each map-style epoch in the light of that."""
+    """Saves and loads one loader's state, and opens each map-style epoch: anew, or as saved."""
 
     def __init__(self) -> None:
         # What the samplers' `epoch` was when the loader was made.

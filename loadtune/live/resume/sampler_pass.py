@@ -116,7 +116,7 @@ class _SeededShufflePass(SamplerPass):
                 self._short_batch = count // size
         super().__init__(order_sources, salts, first, itertools.islice(items, skipped, None))
         self.owes_a_shuffle = True
-        # Its other draw is made for the first item, so there is never one to take back.
+        # Its one other draw comes with the first item, so there is never a draw to take back.
         self._history = None
 
     def delivered(self, number: int) -> None:
