@@ -123,7 +123,7 @@ class Advisor:
 
         Time falls and then rises with the count, so such a config cannot win.
         """
-        family = [tried for tried in ranking if _family_of(tried) == _family_of(config)]
+        family = [tried for tried in ranking if family_of(tried) == family_of(config)]
         if not family:
             return False
         best = family[0]
@@ -133,7 +133,7 @@ class Advisor:
 
 
 @lru_cache(maxsize=4096)
-def _family_of(config: Config) -> tuple[object, ...]:
+def family_of(config: Config) -> tuple[object, ...]:
     """A key that is the same for configs that differ only in their count of readers."""
     rest = settings_for(config, "queue", "pinning", "device", "step").values()
     return kind_of(config), *rest, *map(bool, settings_for(config, "making").values())

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from loadtune.records.config import Config, batches_in_flight, readers
-from loadtune.search.advisor import Advisor
+from loadtune.search.advisor import Advisor, family_of
+from loadtune.search.model.cost_model import FULL_CORES
 from loadtune.search.model.statistics import TIE
 from loadtune.search.moves import MoveCosts
 from loadtune.search.regret import RegretBudget
@@ -15,8 +16,11 @@ _ROUGH = 1.4
 # A loser this close to the leader on its only window gets another, once the leader has this many.
 _CLOSE_LOSER = 1.15
 _SETTLED_WINDOWS = 3
-# What pinning is taken to gain, where the model predicts less.
-_PINNING_GAIN = 0.05
+# What a try is taken to gain, where the model cannot see the gain.
+_UNPREDICTED_GAIN = 0.05
+# A loop that waits this share of its time gets a try with this many times the readers.
+_STILL_WAITING = 0.08
+_MORE_READERS = 1.4
 # Costs that were measured in workers flatter other readers, which lack the levers beneath them. On
 # the benchmark's datasets that decode, those levers make a sample about this many times as cheap.
 _LOST_WITH_WORKERS = 2.0
@@ -49,7 +53,7 @@ class TryFinder:
         config = self._advisor.worth_trying(lambda each: self._may_follow(current, each))
         if config is not None or current != self._leader or current in self._rough:
             return config
-        return self._leader_with_pinning() or next(self._retries(own_pace), None)
+        return next(self._unpredicted_gains(), None) or next(self._retries(own_pace), None)
 
     def _may_follow(self, current: Config, config: Config) -> bool:
         """Whether `config` is a rival to consider while `current` runs."""
@@ -97,14 +101,36 @@ class TryFinder:
         has_lost = any(each.pin_memory for each in ranking) and not ranking[0].pin_memory
         return pinned if self._advisor.usable(pinned) and not has_lost else config
 
-    def _leader_with_pinning(self) -> Config | None:
-        """Tries pinning where the user's own workers lead, and the model predicts no gain."""
+    def _unpredicted_gains(self) -> Iterator[Config]:
+        """Variants of the leader that may gain, although the model predicts no gain."""
         pinned = self._with_pinning(self._leader)
-        if not self._advisor.is_open(pinned):
+        variants = [pinned] if self._advisor.is_open(pinned) else []
+        if more := self._leader_with_more_readers():
+            variants.append(more)
+        hoped = self._model.measured(self._leader) * (1 - _UNPREDICTED_GAIN)
+        for config in variants:
+            if self._is_affordable(config, min(self._model.predict(config), hoped)):
+                yield config
+
+    def _leader_with_more_readers(self) -> Config | None:
+        """The leader with more readers, if the loop still waits for CPU work while cores are free.
+
+        The model can miss this gain, as in a loop that waits for the GPU after every step. Where
+        reading mostly waits, the try is not made: more readers can make storage thrash.
+        """
+        model = self._model
+        leader = self._leader
+        last = model.trials[leader][-1]
+        cpu = last.batch_cpu_seconds or 0.0
+        is_starved = (last.wait_share or 0.0) > _STILL_WAITING and not last.whole_epoch
+        has_cores = cpu < FULL_CORES * model.machine.cores * (last.steady_seconds or 0.0)
+        if not is_starved or not has_cores or (last.batch_wait_seconds or 0.0) > cpu:
             return None
-        hoped = self._model.measured(self._leader) * (1 - _PINNING_GAIN)
-        job_seconds = min(self._model.predict(pinned), hoped)
-        return pinned if self._is_affordable(pinned, job_seconds) else None
+        alike = (c for c in self._space.allowed() if family_of(c) == family_of(leader))
+        larger = [c for c in alike if readers(c) >= _MORE_READERS * readers(leader) > 0]
+        if any(config in model.trials for config in larger):
+            return None
+        return min(larger, key=readers, default=None)
 
     def _retries(self, own_pace: float) -> Iterator[Config]:
         """Configs that may have lost unfairly. Without a retry, the loader would keep a slower one

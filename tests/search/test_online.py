@@ -2,11 +2,12 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 from loadtune import Config
 from loadtune.search.online import Controller, Progress
 from loadtune.search.regret import RegretBudget
-from simulation import simulator
+from simulation import loops, simulated_job, simulator
 from simulation.simulated_trials import measure, space_for
 from simulation.simulator import World
 
@@ -57,6 +58,12 @@ def test_a_close_loser_gets_a_second_window():
     for each in (window, unlucky, window):
         controller.observe(each, step_cpu=0.0)
     assert loser in fly(controller, world, leader, 10)
+
+
+def test_it_adds_no_readers_on_a_guess_where_storage_may_thrash():
+    world = replace(simulator.thrashing_world(9002), batches=250, epochs=4)
+    job = simulated_job.run(world, partial(loops.epochs, steps=1000))
+    assert job.seconds < 1.5 * simulator.best_stock_seconds(world)
 
 
 def test_it_looks_again_when_storage_slows_down_but_not_for_a_blip():
