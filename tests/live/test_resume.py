@@ -67,10 +67,10 @@ class KnowsItsPlace:
         self.given = self.start
         self.start = 0
         for index in random.Random(self.passes).sample(range(SAMPLES), SAMPLES)[self.given :]:
-            self.given = self.given + 1
-            self.work = self.work + 1
+            self.given += 1
+            self.work += 1
             yield index
-        self.passes = self.passes + 1
+        self.passes += 1
         self.given = 0
 
     def state_dict(self):

@@ -39,7 +39,7 @@ class Bookmarked(torch.utils.data.IterableDataset):
                 with open(self.log, "a") as file:
                     file.write(f"{number}\n")
             yield number + 100 * self.passes
-        self.passes = self.passes + 1
+        self.passes += 1
         self.given = 0
 
     def state_dict(self):
@@ -103,7 +103,7 @@ def test_each_worker_resumes_through_its_own_state(make, persistent):
     stock = torch.utils.data.DataLoader(make(), 3, **arguments)
     whole = [batch.tolist() for _ in range(2) for batch in stock]
     del stock
-    # An epoch has 8 batches, and one worker runs out after 6. The ninth event is the epoch's end.
+    # An epoch has 8 batches, and its end is the ninth event. An uneven shard runs out after 6.
     for stops in ([1, 2, 3, 2], [9], [7, 0, 3, 1]):
         assert two_epochs(lambda: loader_for(make(), 2, persistent), stops) == whole, stops
 
