@@ -1,1 +1,1 @@
-"""Runs trials on the real data and step, and puts everything back."""
+"""Runs trials on the real data and step, and puts everything back. Start at `phases.py`."""

@@ -8,7 +8,7 @@ from loadtune.records.log import log
 
 
 class ProgressLine:
-    """The line itself. This base class shows nothing."""
+    """Shows one text at a time. This base class shows nothing, for a call that is to be silent."""
 
     def show(self, text: str) -> None:
         self._write(f"loadtune: {text}")

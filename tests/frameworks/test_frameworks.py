@@ -52,7 +52,8 @@ def test_a_prepared_loaders_state_counts_only_what_the_loop_has_had(had, statefu
     import accelerate
 
     settings = accelerate.DataLoaderConfiguration(use_stateful_dataloader=stateful)
-    accelerator, dataset = accelerate.Accelerator(cpu=True, dataloader_config=settings), Numbers(22)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings)
+    dataset = Numbers(22)
 
     def make():
         prepared = accelerator.prepare(torch.utils.data.DataLoader(dataset, 4))
@@ -79,7 +80,8 @@ def test_accelerate_drops_a_live_loader_and_we_say_so(accelerator):
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.drop = nn.EmbeddingBag(100, 2), nn.Dropout(0.2)
+        self.embed = nn.EmbeddingBag(100, 2)
+        self.drop = nn.Dropout(0.2)
 
     def forward(self, input_ids, labels):
         return {"loss": nn.functional.cross_entropy(self.drop(self.embed(input_ids)), labels)}
@@ -122,7 +124,8 @@ def test_they_are_left_out_before_a_collator_that_would_refuse_them():
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0}, "[PAD]"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
-    collator, rows = transformers.DataCollatorWithPadding(tokenizer), reviews()
+    collator = transformers.DataCollatorWithPadding(tokenizer)
+    rows = reviews()
     result = tune(rows, collate_fn=collator, model=bert(), try_compile=False, budget=BRIEF)
     assert result.to_dict()["costs"]["step"] > 0 and "text" in rows.column_names
 
@@ -161,10 +164,8 @@ def outcome(trainer, checkpoint=None):
 def test_autotune_finds_a_trainers_job_and_training_is_as_it_would_have_been(
     tmp_path, arguments, length
 ):
-    expected, trainer = (
-        outcome(trainer_for(tmp_path, **arguments)),
-        trainer_for(tmp_path, **arguments),
-    )
+    expected = outcome(trainer_for(tmp_path, **arguments))
+    trainer = trainer_for(tmp_path, **arguments)
     before = copy.copy(vars(trainer))
     report = loadtune.autotune(trainer, try_compile=False, budget=BRIEF, progress=False).to_dict()
     work = report["work"]
@@ -179,7 +180,8 @@ def test_a_trainer_runs_our_loader_also_when_it_resumes(tmp_path, monkeypatch):
     saving = {"save_strategy": "steps", "save_steps": 3}
     expected = outcome(trainer_for(tmp_path, **saving))
     resumed = outcome(trainer_for(tmp_path), str(tmp_path / "checkpoint-3"))
-    started, start = [], loadtune.DataLoader._loadtune_iterator
+    started = []
+    start = loadtune.DataLoader._loadtune_iterator
     monkeypatch.setattr(
         loadtune.DataLoader,
         "_loadtune_iterator",
@@ -251,7 +253,8 @@ def lightning_parts(make_loader=torch.utils.data.DataLoader):
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layer, self.seen = nn.Linear(8, 3), []
+            self.layer = nn.Linear(8, 3)
+            self.seen = []
 
         def training_step(self, batch, index):
             self.seen.append(batch["x"][:, 0].tolist())
@@ -277,7 +280,8 @@ def fit(data, model, folder, checkpoint=None, **limits):
 
 
 def test_autotune_takes_a_data_module_and_the_fit_is_as_it_would_have_been(tmp_path):
-    expected, (data, model) = fit(*lightning_parts(), tmp_path / "a"), lightning_parts()
+    expected = fit(*lightning_parts(), tmp_path / "a")
+    (data, model) = lightning_parts()
     result = loadtune.autotune(data, model=model, try_compile=False, budget=BRIEF, progress=False)
     assert result.to_dict()["work"]["samples"] == 48 and result.to_dict()["costs"]["step"] > 0
     assert (data.splits, data.trainer) == ({}, None)
@@ -330,7 +334,8 @@ def test_lightning_loses_no_batch_that_it_holds_back_or_cuts_off(tmp_path, kind,
     def make(*_, **__):
         streams = {"stream": Stream(48), "own state": Bookmarked()}
         dataset = streams.get(kind.removesuffix(" in workers"), Numbers(48))
-        sampler, workers = Unsized() if kind == "unsized" else None, 2 * ("workers" in kind)
+        sampler = Unsized() if kind == "unsized" else None
+        workers = 2 if "workers" in kind else 0
         config = Config(num_workers=workers)
         return loadtune.DataLoader(dataset, 4, sampler=sampler, collate_fn=as_rows, config=config)
 
@@ -358,7 +363,8 @@ def test_a_loader_that_has_run_out_beside_another_resumes_as_it_stood(tmp_path, 
 
     def train(folder, checkpoint=None):
         module = Module()
-        module.weight, module.seen = nn.Parameter(torch.zeros(1)), []
+        module.weight = nn.Parameter(torch.zeros(1))
+        module.seen = []
         saver = lightning.pytorch.callbacks.ModelCheckpoint(
             folder, "{step}", every_n_train_steps=1, save_top_k=-1
         )
@@ -381,7 +387,9 @@ def test_a_loader_that_a_module_keeps_for_itself_is_not_counted_as_the_trainers(
         list(own)
         states.append(own.state_dict())
 
-    (data, model), own, states = lightning_parts(), make_own(), []
+    (data, model) = lightning_parts()
+    own = make_own()
+    states = []
     model.on_save_checkpoint = save
     fit(data, model, tmp_path)
     (resumed := make_own()).load_state_dict(states[0])

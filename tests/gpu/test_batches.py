@@ -53,7 +53,8 @@ class OwnPinning:
 @pytest.mark.fork
 @pytest.mark.parametrize("arguments", [{}, {"device": "cuda", "collate_fn": OwnPinning}])
 def test_a_loop_that_did_not_ask_for_pinning_may_write_to_a_batch_it_has_sent(any_gpu, arguments):
-    loader, sums = loadtune.DataLoader(Numbers(64, wait=0.01), 4, **arguments), []
+    loader = loadtune.DataLoader(Numbers(64, wait=0.01), 4, **arguments)
+    sums = []
 
     def step(batch):
         numbers = getattr(batch, "numbers", batch)
@@ -126,7 +127,8 @@ def test_a_collate_fn_may_refill_one_pinned_buffer(any_gpu, dataset, pin_memory)
 def test_a_script_that_gets_our_stream_from_the_pool_cannot_reuse_a_batch(any_gpu, wrap):
     size = 2**18
     batches = (wrap(torch.full((size,), float(number)).pin_memory()) for number in range(4))
-    streams, means = [torch.cuda.Stream() for _ in range(POOLED_STREAMS)], []
+    streams = [torch.cuda.Stream() for _ in range(POOLED_STREAMS)]
+    means = []
     for stream in streams:
         with torch.cuda.stream(stream):
             torch.full((size,), -1.0, device="cuda").mean()

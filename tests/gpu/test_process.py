@@ -24,7 +24,8 @@ from tests.samples import Numbers
 
 
 def test_a_step_may_end_on_another_stream_than_it_began_on(any_gpu):
-    timeline, other = StepTimeline(), torch.cuda.Stream()
+    timeline = StepTimeline()
+    other = torch.cuda.Stream()
     timeline.device = torch.device("cuda", 0)
     torch.cuda._sleep(4 * LONG_KERNEL)
     timeline.step_begins()

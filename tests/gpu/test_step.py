@@ -40,7 +40,8 @@ def tune_with_hook(hook):
 
 
 def test_an_unknown_optimizer_is_stopped_in_a_gradient_hook_too(any_gpu):
-    hidden, weight = Journal(), nn.Parameter(torch.ones(2))
+    hidden = Journal()
+    weight = nn.Parameter(torch.ones(2))
     weight.grad = torch.ones(2)
     hidden.append(torch.optim.SGD([weight], 0.1))
     with pytest.raises(loadtune.LoadtuneError, match="uses an optimizer"):
@@ -63,7 +64,8 @@ def test_a_gradient_hook_cannot_fill_a_queue(any_gpu):
 
 
 def test_what_a_gradient_hook_gathers_is_put_back(any_gpu):
-    norms, calls = [], Journal()
+    norms = []
+    calls = Journal()
     tune_with_hook(lambda: norms.append(calls.append(None)))
     assert len(calls) > 0 and norms == []
 
@@ -79,7 +81,8 @@ def test_a_collective_in_backward_stays_on_this_rank(any_gpu, monkeypatch):
             self.reached = True
 
     monkeypatch.setattr(torch.distributed, "ProcessGroup", Group, raising=False)
-    snapshot, group = Snapshot(), Group()
+    snapshot = Snapshot()
+    group = Group()
     no_collectives.keep_to_this_rank([], snapshot)
     backward_with(lambda: group.allreduce([torch.ones(1)]))
     snapshot.restore()

@@ -9,7 +9,8 @@ from loadtune import Config
 from loadtune.levers.pin_memory import PinMemory
 from tests.samples import Numbers
 
-CUDA, SECOND_GPU = torch.device("cuda"), torch.device("cuda:1")
+CUDA = torch.device("cuda")
+SECOND_GPU = torch.device("cuda:1")
 
 
 def test_pinning_happens_on_the_loaders_own_gpu(fake_gpu):

@@ -23,7 +23,8 @@ from tests.probe.helpers import tune_quickly
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder, self.unused = Block(), Block()
+        self.encoder = Block()
+        self.unused = Block()
 
     def forward(self, x):
         return self.encoder(x)
@@ -32,7 +33,8 @@ class Net(nn.Module):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear, self.dropout = nn.Linear(8, 3), nn.Dropout(0.0)
+        self.linear = nn.Linear(8, 3)
+        self.dropout = nn.Dropout(0.0)
 
     def forward(self, x):
         return self.dropout(self.linear(x)).sin()
@@ -52,7 +54,8 @@ def backend(monkeypatch):
 @pytest.mark.slow
 def test_the_real_compiler_is_timed_and_the_model_left_eager(capfd):
     model = Net()
-    before, environment = state_of(model), dict(os.environ)
+    before = state_of(model)
+    environment = dict(os.environ)
     result = loadtune.autotune(
         tensors(16), batch_size=8, model=model, try_compile=True, progress=True
     )

@@ -95,7 +95,8 @@ def test_ranks_tune_together(launch):
     folder, (first, second) = launch
     result = first["uneven"]
     assert result == second["uneven"]
-    assert result["best"]["config"]["num_workers"] > 1, "the slow rank decides"
+    waits = [trial["batch_wait_seconds"] for trial in result["trials"] if not trial["error"]]
+    assert waits and min(result["costs"]["batch_wait"], *waits) > 0.05, "the slow rank decides"
     assert (result["work"]["ranks"], result["machine"]["local_ranks"]) == (2, 2)
     assert result["machine"]["cores"] <= result["machine"]["host_cores"] / 2
     assert (folder / "0.json").exists() and not (folder / "1.json").exists()

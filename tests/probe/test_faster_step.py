@@ -68,7 +68,8 @@ def test_channels_last_is_chosen_where_allowed_and_the_model_is_left_as_it_was()
         held = (weight, weight.grad, optimizer.state[weight]["exp_avg"])
         return [weight.data_ptr(), *(tensor.stride() for tensor in held)]
 
-    before, places = state_of(model, optimizer), memory()
+    before = state_of(model, optimizer)
+    places = memory()
     unasked = tune_convolutions(model, optimizer)
     result = tune_convolutions(model, optimizer, allow="channels_last")
     assert_same(state_of(model, optimizer), before)

@@ -62,7 +62,8 @@ def test_a_step_that_never_fits_is_one_clear_error(fake_gpu):
 def test_on_hardware_the_figures_are_measured_and_state_is_kept():
     model = small_model().cuda()
     optimizer = torch.optim.Adam(model.parameters())
-    before, streams = state_of(model, optimizer), torch.cuda.get_rng_state()
+    before = state_of(model, optimizer)
+    streams = torch.cuda.get_rng_state()
     result = tune(tensors(4096), model=model, step=loss_of, optimizer=optimizer)
     assert_same(state_of(model, optimizer), before)
     assert torch.equal(torch.cuda.get_rng_state(), streams)

@@ -46,7 +46,9 @@ class SlowFirstRead(Numbers):
 
 class ReadsMany(Numbers):
     def __init__(self, per_call, per_key):
-        self.length, self.per_call, self.per_key = 8192, per_call, per_key
+        self.length = 8192
+        self.per_call = per_call
+        self.per_key = per_key
 
     def __getitems__(self, keys):
         time.sleep(self.per_call + self.per_key * len(keys))
@@ -145,7 +147,8 @@ def test_the_breakdown_is_taken_warm_and_adds_up():
     dataset = LazyIndex(2000)
     dataset.transform = dataset.transform
     record = record_of(tune(dataset, batch_size=16, max_workers=0))
-    stages, costs = {stage.name: stage.seconds for stage in record.stages}, record.costs
+    stages = {stage.name: stage.seconds for stage in record.stages}
+    costs = record.costs
     assert sum(stages.values()) == pytest.approx((costs.batch_cpu + costs.batch_wait) / 16)
     assert 0.002 <= costs.batch_cpu / 16 < 0.004
     assert stages["transform"] > 2 * stages["decoding and other dataset code"]
@@ -163,7 +166,8 @@ def wait_beside_a_spinning_thread(index):
 @pytest.mark.fork
 def test_a_thread_that_spins_hides_no_wait_for_storage():
     source = source_of(Reads(wait_beside_a_spinning_thread), 4)
-    plan, sandbox = Plan(source, Config()), Sandbox(source, forks=True)
+    plan = Plan(source, Config())
+    sandbox = Sandbox(source, forks=True)
     with closing(LockStep(plan, sandbox, is_timed=True)) as reader:
         reader.begin(iter([Request(0, [0, 1, 2, 3], 0)]))
         cost = reader.take(60).cost

@@ -11,7 +11,8 @@ from tests.probe.helpers import tune_quickly
 
 class Table:
     def __init__(self, optimizer):
-        self.optimizer, self.rates = optimizer, [0.1, 0.05, 0.02, 0.01]
+        self.optimizer = optimizer
+        self.rates = [0.1, 0.05, 0.02, 0.01]
 
     def step(self):
         self.optimizer.param_groups[0]["lr"] = self.rates.pop(0)
@@ -40,7 +41,8 @@ def test_the_schedule_then_runs_as_if_untouched(name, listed):
     def rates(tuned):
         model = small_model()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-        schedule, seen = SCHEDULES[name](optimizer), Journal()
+        schedule = SCHEDULES[name](optimizer)
+        seen = Journal()
 
         def train_step(model, batch):
             loss_of(model, batch).backward()

@@ -39,7 +39,8 @@ def train(model, optimizer, loader):
 def test_training_afterwards_is_bit_identical():
     def run(tuned):
         seed_all(0)
-        model, generator = small_model(), torch.Generator().manual_seed(1)
+        model = small_model()
+        generator = torch.Generator().manual_seed(1)
         optimizer = torch.optim.Adam(model.parameters())
         rows = list(tensors())
         loader = torch.utils.data.DataLoader(rows, 8, shuffle=True, generator=generator)
@@ -55,7 +56,8 @@ def test_training_afterwards_is_bit_identical():
 
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
 def test_model_and_process_come_back(ending):
-    model, steps = small_model().eval(), Journal()
+    model = small_model().eval()
+    steps = Journal()
     model[2].train()
     model.register_buffer("seen", torch.zeros(1), persistent=False)
     model.history = []
@@ -85,7 +87,8 @@ def test_model_and_process_come_back(ending):
         )
 
     seed_all(3)
-    expected_draws, before = draw_all(), observe()
+    expected_draws = draw_all()
+    before = observe()
     seed_all(3)
     if ending is None:
         tune_quickly(tensors(), model=model, step=step, optimizer=optimizer)
@@ -124,7 +127,8 @@ def test_mixed_precision_with_a_scheduler():
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_a_gan_with_two_optimizers(listed):
-    maker, critic = nn.Linear(2, 8), small_model()
+    maker = nn.Linear(2, 8)
+    critic = small_model()
     first, second = (torch.optim.Adam(part.parameters()) for part in (maker, critic))
 
     def train_step(_, batch):
@@ -141,13 +145,15 @@ def test_a_gan_with_two_optimizers(listed):
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
 def test_tied_weights_and_weight_norm():
-    tied, other = nn.Linear(8, 8), nn.Linear(8, 8)
+    tied = nn.Linear(8, 8)
+    other = nn.Linear(8, 8)
     other.weight = tied.weight
     old_style = nn.utils.weight_norm(nn.Linear(8, 8))
     model = nn.Sequential(
         tied, other, old_style, nn.utils.parametrizations.spectral_norm(nn.Linear(8, 3))
     )
-    before, derived = state_of(model), old_style.weight
+    before = state_of(model)
+    derived = old_style.weight
     tune_quickly(tensors(), model=model)
     assert_same(state_of(model), before)
     assert other.weight is tied.weight and old_style.weight is derived
@@ -156,13 +162,15 @@ def test_tied_weights_and_weight_norm():
 def test_a_sampler_with_its_own_keys_and_state():
     class Rotating:
         def __init__(self):
-            self.epoch, self.generator = 0, torch.Generator().manual_seed(0)
+            self.epoch = 0
+            self.generator = torch.Generator().manual_seed(0)
 
         def __iter__(self):
             self.epoch += 1
             return (f"key{i}" for i in torch.randperm(12, generator=self.generator).tolist())
 
-    sampler, seen = Rotating(), Journal()
+    sampler = Rotating()
+    seen = Journal()
     dataset = {f"key{i}": i for i in range(12)}
     tune(dataset, sampler=sampler, max_workers=0, train_step=lambda _, batch: seen.append(batch))
     assert set(torch.cat(seen.entries).tolist()) == set(range(12))
@@ -201,4 +209,5 @@ def test_repeated_calls_hold_on_to_nothing():
     threads, descriptors = resources()
     for _ in range(2):
         tune(Numbers(8), num_workers=1, max_workers=1)
-    assert resources()[0] <= threads and resources()[1] <= descriptors
+    threads_after, descriptors_after = resources()
+    assert threads_after <= threads and descriptors_after <= descriptors

@@ -50,8 +50,11 @@ def test_all_that_it_changes_comes_back():
     average = torch.optim.swa_utils.AveragedModel(model)
     shadow = {name: value.clone() for name, value in model.state_dict().items()}
     meter = SimpleNamespace(total=0.0, recent=collections.deque([1.0], 3), bins=np.zeros(4))
-    losses, count, frame = [0.5], itertools.count(7), pd.DataFrame({"loss": [0.5]})
-    generator, local_steps = torch.Generator().manual_seed(0), 0
+    losses = [0.5]
+    count = itertools.count(7)
+    frame = pd.DataFrame({"loss": [0.5]})
+    generator = torch.Generator().manual_seed(0)
+    local_steps = 0
 
     def extra(loss):
         global STEPS
@@ -80,7 +83,9 @@ def test_all_that_it_changes_comes_back():
 def test_a_step_that_is_a_method_leaves_its_trainer_as_it_was():
     class Trainer:
         def __init__(self):
-            self.model, self.steps, self.history = small_model(), 0, {"loss": []}
+            self.model = small_model()
+            self.steps = 0
+            self.history = {"loss": []}
             self.optimizer = torch.optim.Adam(self.model.parameters())
 
         def train_step(self, model, batch):
@@ -98,7 +103,8 @@ def test_a_step_that_is_a_method_leaves_its_trainer_as_it_was():
 
 
 def test_an_iterator_or_a_queue_is_refused_before_it_is_used():
-    unlabelled, results = (index for index in range(9)), queue.Queue()
+    unlabelled = (index for index in range(9))
+    results = queue.Queue()
     with pytest.raises(loadtune.LoadtuneError, match="use up items of the iterator unlabelled"):
         tune_with(lambda _: next(unlabelled))
     with pytest.raises(loadtune.LoadtuneError, match="change results"):
@@ -175,7 +181,8 @@ def test_unless_the_user_says_so(tmp_path):
 
 
 def test_an_optimizer_that_no_walk_reaches_is_still_refused():
-    model, hidden = small_model(), Journal()
+    model = small_model()
+    hidden = Journal()
     hidden.append(torch.optim.Adam(model.parameters()))
     with pytest.raises(loadtune.LoadtuneError, match=r"optimizer \(Adam\) that loadtune"):
         tune_quickly(tensors(), model=model, train_step=lambda *_: hidden[0].step())
