@@ -15,7 +15,7 @@ from loadtune.cache.samples import trial
 from loadtune.cache.samples.codec import exact_digest, pack, unpack
 from loadtune.cache.samples.transforms.chains import Chain
 from loadtune.state.draws import Draws
-from tests.cache.live import assert_same_once_screened, live_loader
+from tests.cache.sample_loaders import assert_same_once_screened, live_loader
 from tests.pipelines import (
     CACHE,
     assert_same_batches,

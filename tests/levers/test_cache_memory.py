@@ -12,6 +12,7 @@ import pytest
 import loadtune
 from loadtune.cache.store import budget
 from loadtune.system import limits
+from tests.cache.sample_loaders import short_trials  # noqa: F401
 from tests.conftest import TORCHRUN, python
 from tests.pipelines import (
     CACHE,

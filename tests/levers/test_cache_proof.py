@@ -12,6 +12,7 @@ import torch
 
 from loadtune.cache.samples.code_paths import CodePath
 from loadtune.state.draws import Draws
+from tests.cache.sample_loaders import short_trials  # noqa: F401
 from tests.pipelines import CACHE, Pictures, loader_for, store_of, usual
 from tests.samples import Numbers
 

@@ -20,7 +20,11 @@ from loadtune.cache.samples.notices import NoticeBoard
 from loadtune.pipeline.readers import WorkerReader
 from loadtune.screen.keys import spread_keys
 from loadtune.system.machine import look_at_machine
-from tests.cache.live import assert_same_once_screened, live_loader
+from tests.cache.sample_loaders import (
+    assert_same_once_screened,
+    live_loader,
+    short_trials,  # noqa: F401
+)
 from tests.helpers import WRITES, codes, draw_all, found, result_for, seed_all, sleep_step, tune
 from tests.pipelines import (
     CACHE,
@@ -50,7 +54,7 @@ def cuts_of(loader):
 
 def assert_passed_over(make, why):
     with pytest.warns(UserWarning, match=f"sample_cache is passed over.*{why}") as caught:
-        assert store_of(assert_same_batches(make, CACHE)) is None
+        assert store_of(assert_same_batches(make, CACHE, 2)) is None
     assert len([each for each in caught if "loadtune" in str(each.message)]) == 1
 
 

@@ -32,7 +32,7 @@ UNFOLLOWED: set[int] = set()
 class CodePath:
     """A read's edges in the dataset's code, each from one call or return to the next.
 
-    An edge is a hash of the two. Pass `on_call` and `UNFOLLOWED` to `Draws.closely`.
+    An edge is a hash of the two. `Draws` passes each call to `on_call`, but for `UNFOLLOWED` code.
     """
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ def _is_followed(frame: FrameType | None) -> bool:
 
 
 def _has_raised(frame: FrameType) -> bool:
-    """Whether a frame that is being left is left by an error."""
+    """Whether a frame that is ending does so with an error, and not with a return."""
     code = frame.f_code
     return not code.co_flags & CO_GENERATOR and code.co_code[frame.f_lasti] not in _RETURNS
 

@@ -61,12 +61,8 @@ class _SamplePickler(pickle.Pickler):
             layout = item.shape, item.strides, item.dtype, item.flags.writeable
             return _rebuild_array, (self._set_aside(_in_memory_order(item).tobytes()), *layout)
         if kind is Image.Image and item.mode in _PLAIN_MODES:
-            return _rebuild_image, (
-                self._set_aside(item.tobytes()),
-                item.mode,
-                item.size,
-                item.info,
-            )
+            values = self._set_aside(item.tobytes())
+            return _rebuild_image, (values, item.mode, item.size, item.info)
         if issubclass(kind, torch.Tensor):
             return self._reduce_tensor(item)
         return NotImplemented

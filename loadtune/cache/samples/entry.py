@@ -103,7 +103,7 @@ def _apply_transform(
 
 
 def is_singleton(value: object) -> bool:
-    """Whether code may test for `value` with `is`, which a placeholder cannot notice."""
+    """Whether code may test for `value` with `is`, which a placeholder cannot detect."""
     return value is None or type(value) is bool
 
 

@@ -25,6 +25,7 @@ _TOP, _ENTRIES, _FULL, _SLOTS, _MARKS = range(5)
 _WORD = 8
 _HEADER_AT = 64
 _INDEX_AT = 4096
+# Rules of thumb: an index this sparse has short runs, and it takes at most an eighth of the store.
 _SLOTS_PER_ENTRY = 4
 _MOST_INDEX_SHARE = 8
 LEAST_BYTES = 4 * _INDEX_AT

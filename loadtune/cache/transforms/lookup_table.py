@@ -15,7 +15,7 @@ _LEVELS = 256
 # By size in bytes: the integer type in which floats are compared and copied.
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_CHANNELS = 4
-# Beyond this, making the table would take more probes than it saves.
+# Below this, making the table would take more probes than it saves.
 _LEAST_PIXELS = 16
 # Rule of thumb: in pixels, a plane that is worth looking up by itself, to stay in the CPU's cache.
 _LARGE_PLANE = 4096
@@ -196,7 +196,6 @@ def _image_from(pixels: np.ndarray, image_format: ImageFormat) -> Any:
         return torch.from_numpy(pixels.copy()).as_subclass(image_format.kind)
     array = pixels.transpose(1, 2, 0).copy()
     if image_format.kind is Image.Image:
-        return Image.frombytes(
-            image_format.mode, (image_format.shape[2], image_format.shape[1]), array.tobytes()
-        )
+        _, height, width = image_format.shape
+        return Image.frombytes(image_format.mode, (width, height), array.tobytes())
     return array if image_format.mode == "3" else array[..., 0]

@@ -45,7 +45,10 @@ def _proxy_class(item: Any) -> "type[_Proxy] | None":
 
 
 class _Proxy(wrapt.ObjectProxy):
-    """Knows its own path, and makes the proxies for its parts. wrapt keeps `_self_` names here."""
+    """Knows its own path, and makes the proxies for its parts.
+
+    wrapt passes every attribute on to the item, but for those whose names start with `_self_`.
+    """
 
     def __init__(self, item: Any, path: AttributePath, on_call: OnCall) -> None:
         super().__init__(item)

@@ -1,8 +1,17 @@
-"""Brings a live loader to turn the sample cache on, in a fixed number of epochs."""
+"""Helps tests to get a loader that uses the sample cache, soon and on any machine."""
+
+import pytest
 
 import loadtune
+from loadtune.cache.samples import trial
 from tests.helpers import screened, seed_all
 from tests.pipelines import described, epochs_of
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    """In a module that imports this, a cache trial reads two samples, as it does of slow ones."""
+    monkeypatch.setattr(trial, "_READING_SECONDS", 0.0)
 
 
 def live_loader(dataset, **arguments):
