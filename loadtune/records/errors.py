@@ -5,6 +5,8 @@ import errno
 # Causes that are told from an exception, where it is caught.
 NO_DESCRIPTORS = "descriptors"
 LONG_SOCKET_PATH = "socket-path"
+# The thread that pins batches ran out of them: pinning is ruled out, but the limit is the cure.
+NO_DESCRIPTORS_TO_PIN = "pinning-descriptors"
 
 # torch and multiprocessing pass on the system's words without its error number. The second is what
 # multiprocessing says when a tensor's descriptor finds no room to arrive.
@@ -46,11 +48,6 @@ def describe_error(error: BaseException) -> str:
     if cause_of(error) == NO_DESCRIPTORS:
         return f"{text.rstrip('.')} (out of file descriptors: see ulimit -n)"
     return text
-
-
-def lacks_descriptors(text: str) -> bool:
-    words = ("Too many open files", "received 0 items of ancdata", "out of file descriptors")
-    return any(each in text for each in words)
 
 
 def printable(text: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from loadtune.records.errors import LONG_SOCKET_PATH, NO_DESCRIPTORS
+from loadtune.records.errors import LONG_SOCKET_PATH, NO_DESCRIPTORS, NO_DESCRIPTORS_TO_PIN
 
 Severity = Literal["error", "warning", "info"]
 
@@ -72,7 +72,7 @@ _SIGNALLED = "Something outside loadtune sent that signal, such as a scheduler o
 
 # Faster settings exist, and `remedy` is the advice of the finding that keeps them out.
 _BLOCKED = {"blocked": "{remedy}"}
-_NO_DESCRIPTORS = {NO_DESCRIPTORS: _RAISE_ULIMIT}
+_NO_DESCRIPTORS = {NO_DESCRIPTORS: _RAISE_ULIMIT, NO_DESCRIPTORS_TO_PIN: _RAISE_ULIMIT}
 # By the values of `Trial.cause`. Any other is the name of a signal.
 _LOST_READER = {
     **_NO_DESCRIPTORS,

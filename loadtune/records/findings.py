@@ -1,16 +1,10 @@
 """Findings, which take their advice from `finding_table`, and the hazards that they stand for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from loadtune.records.config import Config, batches_in_flight, is_stock, label
-from loadtune.records.errors import (
-    NO_DESCRIPTORS,
-    DescribedError,
-    cause_of,
-    describe_error,
-    lacks_descriptors,
-)
+from loadtune.records.errors import NO_DESCRIPTORS, DescribedError, cause_of, describe_error
 from loadtune.records.finding_table import KINDS, Severity, Tag
 
 
@@ -28,10 +22,7 @@ class Finding:
         return f"[{self.code}] {self.message} {self.advice}"
 
 
-ADVICE = {code: kind.advice for code, kind in KINDS.items()}
 SPECIAL_ADVICE = {
-    "fixed-seed": KINDS["needs-workers"].by_cause["fixed-seed"],
-    "reseeded": KINDS["private-generator"].by_cause["stock-only"],
     "set-persistent": KINDS["persistent-would-help"].by_cause["stock-loader"],
 }
 
@@ -51,7 +42,7 @@ def finding(
     it, which says what taking it would gain.
     """
     kind = KINDS[code]
-    if lacks_descriptors(message):
+    if "out of file descriptors" in message:
         cause = NO_DESCRIPTORS
     advice = kind.advice_for(cause).format(**numbers, **(fill or {}))
     return Finding(
@@ -77,10 +68,8 @@ def fell_back(config: Config, reason: str, cause: str | None = None) -> Finding:
     return finding("fell-back", message, cause=cause)
 
 
-def own_fault(error: BaseException | str) -> Finding:
+def own_fault(error: BaseException) -> Finding:
     """The finding for an exception in loadtune's own code."""
-    if isinstance(error, str):
-        error = DescribedError(error)
     text = str(error) if isinstance(error, DescribedError) else describe_error(error)
     message = f"loadtune's own inspection raised {text.rstrip('.')}, so your settings stand."
     cause = NO_DESCRIPTORS if cause_of(error) == NO_DESCRIPTORS else "own-fault"
@@ -104,14 +93,6 @@ def advice_and_code(item: Finding) -> tuple[str, str]:
     """Splits the `advice` field into its line of advice and the code to paste, which may be ""."""
     advice, _, code = item.advice.partition("\n")
     return advice, code
-
-
-def with_code(item: Finding, advice: str, code: str) -> Finding:
-    return replace(item, advice=f"{advice}\n{code}")
-
-
-def with_advice_for(cause: str | None, item: Finding) -> Finding:
-    return item if cause is None else with_cause(item, cause)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tests.helpers import codes, found, tensors, tune
 
 RECORD = storage.read_record(FIXTURE)
 TEXT = FIXTURE.read_text()
+SMALL_JOB = World(cores=2, cpu=0.01, read=0.0, step=0.01, batches=20)
 
 amounts = st.none() | st.floats(1e-9, 1e9)
 switches = {
@@ -161,7 +162,7 @@ def cached_text(tmp_path_factory):
 @pytest.fixture
 def reuses(cached_text, tmp_path, monkeypatch):
     """Whether a call would reuse the file. Measuring again is cut short."""
-    monkeypatch.setattr("loadtune.api.measure_costs", lambda probe: None)
+    monkeypatch.setattr("loadtune.probe.phases.measure_costs", lambda *_: None)
     (tmp_path / "a.json").write_text(cached_text)
 
     def is_reused(data=None, **arguments):
@@ -208,9 +209,17 @@ def test_another_machine_is_measured_again(reuses, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch, "__version__", "9.9")
         assert not reuses()
-    assert not reuses()
+    assert reuses()
     monkeypatch.setattr("loadtune.system.limits.cpu_quota", lambda: 0.5)
     assert not reuses()
+
+
+def test_a_result_for_another_machine_is_replaced(tmp_path):
+    def is_reused(cores):
+        result, _ = call(replace(SMALL_JOB, cores=cores), cache=tmp_path / "a.json")
+        return "cache-reused" in codes(result)
+
+    assert [is_reused(cores) for cores in (2, 4, 4, 2)] == [False, False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +231,7 @@ def test_a_file_that_cannot_be_used_is_left_alone(tmp_path, text, mode):
     path = tmp_path / "a.json"
     path.write_text(text)
     path.chmod(mode)
-    result, _ = call(World(cores=2, cpu=0.01, read=0.0, step=0.01, batches=20), cache=path)
+    result, _ = call(SMALL_JOB, cache=path)
     assert str(path) in found(result, "cache-unusable").message and result.speedup >= 1
     assert path.read_text() == text
 
