@@ -2,39 +2,29 @@
 clock, the readers and the screen's child are stand-ins, so each of the loop's stalls is counted."""
 
 import contextlib
-import heapq
-from collections import deque
 from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 import loadtune
-import loadtune.live.tuning.tuner
 from loadtune import Config
 from loadtune.live import dataset_memo
+from loadtune.live.environment import LiveEnvironment
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import batches_in_flight, loader_kwargs
+from loadtune.records.findings import finding
 from loadtune.records.record import Machine
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.evidence import DatasetCosts, Verdict
+from loadtune.system.clock import running_on
 from loadtune.system.process.workers import NOTHING
 from simulation import simulator
 from simulation.simulated_call import screen_seconds
 
 _PARTS = 8
-
-
-def end_tasks(engine, tasks):
-    engine.free_channels += sum(timer[3] for timer in engine.timers if timer[2] in tasks)
-    for queue in (engine.timers, engine.running):
-        queue[:] = [entry for entry in queue if entry[2] not in tasks]
-        heapq.heapify(queue)
-    engine.disk_queue = deque(entry for entry in engine.disk_queue if entry[1] not in tasks)
-    engine.ready = deque(task for task in engine.ready if task not in tasks)
-    engine._serve_disk()
-    for task in tasks:
-        task.close()
 
 
 class Pool(simulator.Loader):
@@ -61,12 +51,12 @@ class Pool(simulator.Loader):
             self._ask()
 
     def give_up(self):
-        end_tasks(self.engine, self._tasks)
+        self.engine.end_tasks(self._tasks)
 
-    def close(self, halts=False):
+    def close(self, cancels=False):
         world, self._is_closing = self.host.world, True
         sample = (world.cpu + world.read) / world.batch_size
-        until = self.host.now() + (sample if halts else 5.0)
+        until = self.host.now() + (sample if cancels else 5.0)
         while self._in_hand and self.host.now() < until:
             self.host.sleep(sample)
         super().close()
@@ -76,8 +66,8 @@ class SimulatedReader(Reader):
     def __init__(self, host, plan):
         self.host, self.plan, self.pool = host, plan, Pool(host, plan.config)
 
-    def begin(self, feed):
-        self.pool.begin(feed)
+    def begin(self, requests):
+        self.pool.begin(requests)
 
     def hand_out(self):
         self.pool.hand_out()
@@ -91,7 +81,7 @@ class SimulatedReader(Reader):
         )
 
     def close(self, grace=0.0):
-        self.pool.close(halts=not self.plan.is_asked_for)
+        self.pool.close(cancels=not self.plan.is_asked_for)
 
 
 def batch_for(host, config):
@@ -111,7 +101,7 @@ class SimulatedScreen:
         parts = [("cpu", seconds - waiting), ("sleep", waiting)]
         host.screens += 1
         host.work(world.launch)
-        if world.boot > 0.5:
+        if world.start_method == "spawn":
             host.engine.do(iter(parts))
             parts = []
         self._task = self._run([*parts, ("cpu", world.boot), ("sleep", 1e9 * hangs)])
@@ -125,9 +115,11 @@ class SimulatedScreen:
         world = self.host.world
         if self.host.engine.run(self._end, seconds):
             startup = 3 * world.launch + world.boot
-            return Verdict(startup_seconds=startup, worker_bytes=world.worker_memory)
+            return Verdict(
+                costs=DatasetCosts(startup_seconds=startup, worker_bytes=world.worker_memory)
+            )
         if self.host.now() > self._deadline:
-            return Verdict(stop=loadtune.records.findings.finding("too-slow", "It hung."))
+            return Verdict(stop=finding("too-slow", "It hung."))
         return None
 
     def wait(self):
@@ -136,7 +128,7 @@ class SimulatedScreen:
         return verdict
 
     def close(self):
-        end_tasks(self.host.engine, {self._task})
+        self.host.engine.end_tasks({self._task})
 
 
 class Samples:
@@ -170,31 +162,73 @@ class StockLoader:
             pool.close()
 
 
-class Job:
-    """What a loop needs: `loader()` makes one, and `step(batch)` trains."""
+class SimulatedEnvironment(LiveEnvironment):
+    """A world's machine, which `ranks` share. If it `hangs`, no screen ever answers."""
 
-    def __init__(self, world, config, is_live, seed, noise, **arguments):
-        self.world, self.config, self.is_live, self.arguments = world, config, is_live, arguments
-        self.host = simulator.Host(world, seed, noise)
-        self.host.screens, self.host.queued_seconds = 0, 0.0
-        self.dataset, self._drifted, self.made = Samples(self.host), 0.0, []
-        self.batches, self.busy, self.idle = world.batches, self.host.work, self.host.sleep
+    def __init__(self, host, ranks, hangs):
+        self.host = host
+        self.ranks = ranks
+        self.hangs = hangs
+
+    def machine(self, start_method, **_):
+        world = self.host.world
+        return Machine(
+            cores=world.cores / self.ranks,
+            host_cores=world.cores,
+            local_ranks=self.ranks,
+            start_method=start_method,
+            memory_free_bytes=world.memory // self.ranks,
+        )
+
+    def start_screen(self, source, keys, options, seconds):
+        return SimulatedScreen(self.host, self.hangs)
+
+    def plan(self, source, device, config, resources):
+        if not config.num_workers:
+            return Plan(source, config)
+        return Plan(source, config, reader=lambda plan, seed: SimulatedReader(self.host, plan))
+
+    def describe_work(self, loader, source, **rest):
+        work = super().describe_work(loader, source, **rest)
+        return replace(work, batch_size=self.host.world.batch_size)
+
+    def handles_held(self, source):
+        return None
+
+    def check_batch(self, space, batch, device):
+        """Its batches hold no data, so no lever can spoil them."""
+
+
+class Job:
+    """What a loop needs: `loader()` makes one, and `step(batch)` trains.
+
+    With no `environment`, its loaders are torch's.
+    """
+
+    def __init__(self, host, config, environment, arguments):
+        self.host = host
+        self.dataset = Samples(host)
+        self.batches = host.world.batches
+        self.busy = host.work
+        self.idle = host.sleep
+        self.last_loader = None
+        self._config = config
+        self._environment = environment
+        self._arguments = arguments
+        self._drifted = 0.0
 
     def loader(self):
-        if not self.is_live:
-            return StockLoader(self.host, self.config)
-        settings = loader_kwargs(self.config) | self.arguments
-        context = "spawn" if self.world.boot > 0.5 else "fork"
-        loader = loadtune.DataLoader(
+        if self._environment is None:
+            return StockLoader(self.host, self._config)
+        self.last_loader = self._loader_class(
             self.dataset,
             _PARTS,
             collate_fn=lambda samples: batch_for(self.host, Config()),
             ignore="shared-state",
-            multiprocessing_context=context,
-            **settings,
+            multiprocessing_context=self.host.world.start_method,
+            **loader_kwargs(self._config) | self._arguments,
         )
-        self.made[:] = [loader]
-        return loader
+        return self.last_loader
 
     def step(self, batch):
         host = self.host
@@ -205,59 +239,46 @@ class Job:
             host.gpu.move(batch.pinned)
         host.step()
 
+    @cached_property
+    def _loader_class(self):
+        class SimulatedLoader(loadtune.DataLoader):
+            _loadtune_environment = self._environment
 
-def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, **arguments):
-    """The job, with the `seconds` that it took and its last loader's `result`."""
+        return SimulatedLoader
+
+
+class Outcome(NamedTuple):
+    """What a job took, and its last live loader's result."""
+
+    seconds: float
+    result: loadtune.Result | None
+    host: simulator.Host
+
+
+def run(world, loop, config=None, *, live=True, seed=0, noise=0.0, hangs=False, ranks=1, **rest):
+    """Runs `loop(job)`, with loaders that start from `config` and take the `rest` as keywords."""
     dataset_memo.forget_all()
-    ranks = arguments.pop("ranks", 1)
-    job = Job(world, config or Config(), live, seed, noise, **arguments)
-    host, method = job.host, "spawn" if world.boot > 0.5 else "fork"
-    machine = Machine(
-        cores=world.cores / ranks,
-        host_cores=world.cores,
-        local_ranks=ranks,
-        start_method=method,
-        memory_free_bytes=world.memory // ranks,
-    )
-
-    def plan_for(source, device, config, resources=None):
-        plan = Plan(source, config)
-        workers = replace(plan, reader=lambda plan, seed: SimulatedReader(host, plan))
-        return workers if config.num_workers else plan
-
-    def work_of(loader, source, **rest):
-        return replace(describe(loader, source, **rest), batch_size=world.batch_size)
-
-    at_once = loadtune.live.tuning.tuner.LiveTuner._screen_at_once
-    describe = loadtune.pipeline.source.describe_work
-    stand_ins = {
-        "time.perf_counter": host.now,
-        "time.process_time": lambda: host.cpu_seconds,
-        "time.thread_time": lambda: host.cpu_seconds,
-        "loadtune.system.stopwatch.queued_time": lambda: host.queued_seconds,
-        "torch.cuda.is_initialized": lambda: False,
-        "loadtune.levers.plan_for": plan_for,
-        "loadtune.live.monitors.background_screen.handles_held": lambda source: None,
-        "loadtune.live.tuning.tuner.LiveTuner._screen_at_once": lambda tuner, keys, seconds: (
-            at_once(tuner, keys * (world.batch_size // _PARTS), seconds * _PARTS / world.batch_size)
-        ),
-        "loadtune.levers.check_batch": lambda *_: None,
-        "loadtune.live.monitors.background_screen.Screening": lambda *_: SimulatedScreen(
-            host, hangs
-        ),
-        "loadtune.live.runtime.look_at_machine": lambda *_, **__: machine,
-        "loadtune.live.runtime.describe_work": work_of,
-        "loadtune.system.limits.descriptors_free": lambda: None,
-    }
-    with contextlib.ExitStack() as stack:
-        for name, stand_in in stand_ins.items():
-            stack.enter_context(mock.patch(name, stand_in))
-        if host.gpu is not None:
-            stack.enter_context(host.gpu.installed())
-            job.weights = torch.ones(1, device="cuda")
+    host = simulator.Host(world, seed, noise)
+    host.screens = 0
+    environment = SimulatedEnvironment(host, ranks, hangs) if live else None
+    job = Job(host, config or Config(), environment, rest)
+    with running_on(host), _on_worlds_gpu(host):
         loop(job)
         if host.gpu is not None:
             host.gpu.synchronize()
-        job.seconds, job.result = host.now(), job.made[0].result if live else None
-        job.made.clear()
-    return job
+        outcome = Outcome(host.now(), job.last_loader.result if live else None, host)
+        job.last_loader = None
+    return outcome
+
+
+@contextlib.contextmanager
+def _on_worlds_gpu(host):
+    """Has torch see the world's GPU in use, or none, whatever this machine has."""
+    if host.gpu is None:
+        with mock.patch.object(torch.cuda, "is_initialized", return_value=False):
+            yield
+        return
+    with host.gpu.installed():
+        weights = torch.ones(1, device="cuda")
+        yield
+        del weights

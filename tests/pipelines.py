@@ -127,8 +127,7 @@ def assert_same_batches(make, config, count=3, **arguments):
 
 
 def store_of(loader):
-    epochs = loader._loadtune
-    return store_in(epochs.monitor.added.resources if epochs.monitor else epochs.resources)
+    return store_in(loader._loadtune.resources)
 
 
 def savings_of(loader):

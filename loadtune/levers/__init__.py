@@ -54,10 +54,12 @@ def job_of(
 
 
 def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space:
-    """With the levers that fit the job. The user's own settings need no `allow`."""
+    """The space of the levers that fit the job. The user's own settings need no `allow`."""
     fitting = frozenset(lever.field for lever in LEVERS if lever.fits(job))
     unfit = [lever for lever in LEVERS if lever.field not in fitting]
-    locked = frozenset(n for n in fitting if not (is_allowed(n, work.allow) or vars(baseline)[n]))
+    locked = frozenset(
+        n for n in fitting if not (is_allowed(n, work.allow) or getattr(baseline, n))
+    )
     log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
     space.update_facts(misfits={lever.field: why for lever in unfit if (why := lever.why_not(job))})
@@ -69,7 +71,7 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
 
 
 def cache_trial_for(space: Space, *, advises: bool) -> CacheTrial | None:
-    """For the levers that are offered; if it `advises`, also for those that are not allowed."""
+    """The cache trial for the levers on offer; if it `advises`, also for those not allowed."""
     work = space.work
     is_offered = SampleCache.field in space.offered
     has_epochs = work.epoch_count > 1 or not (work.epochs or work.steps)
@@ -80,7 +82,7 @@ def cache_trial_for(space: Space, *, advises: bool) -> CacheTrial | None:
 
 def cache_trial_of(config: Config, job: Job) -> CacheTrial | None:
     caches, finishes = (
-        bool(vars(config)[lever.field]) and lever.fits(job)
+        bool(getattr(config, lever.field)) and lever.fits(job)
         for lever in (SampleCache(), FinishOnDevice())
     )
     return CacheTrial(caches, finishes) if caches or finishes else None
@@ -88,7 +90,7 @@ def cache_trial_of(config: Config, job: Job) -> CacheTrial | None:
 
 def misfits(config: Config, job: Job, savings: Savings) -> dict[str, str]:
     """The levers in `config` that must be passed over, each with the reason."""
-    on = (lever for lever in LEVERS if vars(config)[lever.field])
+    on = (lever for lever in LEVERS if getattr(config, lever.field))
     whys = {each.field: each.why_not(job) or each.why_not_with(config, savings) for each in on}
     return {name: why for name, why in whys.items() if why}
 
@@ -100,7 +102,7 @@ def check_batch(space: Space, batch: Any, device: torch.device | None) -> None:
 
 
 def note_step_draws(space: Space) -> None:
-    """After a step that draws on the CPU, the next epoch's seed is unknown until this one ends."""
+    """Withdraws reading across epochs: a step that draws on the CPU hides the next one's seed."""
     space.withdraw(AcrossEpochs.field)
 
 
@@ -112,5 +114,6 @@ def plan_for(
 ) -> Plan:
     plan = Plan(source, config, device, resources=resources or LoaderResources())
     for lever in LEVERS:
-        plan = lever.install(plan) if getattr(config, lever.field) else plan
+        if getattr(config, lever.field):
+            plan = lever.install(plan)
     return plan

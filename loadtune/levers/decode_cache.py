@@ -2,24 +2,23 @@
 
 import math
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from loadtune.cache.admission import StopReason
 from loadtune.cache.decoding import DecodeCache, default_size
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
+from loadtune.pipeline.hooks import Fetch
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source, length_of
+from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records import units
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import WorkerGains
 from loadtune.system.clock import perf_counter
 
-T = TypeVar("T")
 _MIB = 2**20
 # A size that stays the same from run to run, as the free memory does not, lets a result be reused.
 _SIGNIFICANT_BITS = 3
@@ -28,7 +27,7 @@ _MOST_DECODING = 0.9
 
 
 class DecodeCaching(WorkerLever):
-    """It fills during the first epoch. Its key is the content, so any dataset may use it."""
+    """Remembers what decoders return. Its key is the content, so any dataset may use it."""
 
     field = "decode_cache"
     needs_epochs = True
@@ -37,8 +36,7 @@ class DecodeCaching(WorkerLever):
         return None if sys.platform == "linux" else "it needs Linux"
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
-        """The sample cache already keeps whatever was decoded."""
-        return gains.decoded_bytes > 0 and not config.sample_cache
+        return gains.decoded_bytes > 0 and not self.is_replaced_in(config)
 
     def start_value(self, space: Space) -> int:
         work = space.work
@@ -49,19 +47,33 @@ class DecodeCaching(WorkerLever):
         return size if size >= _MIB else 0
 
     def install(self, plan: Plan) -> Plan:
-        cache = plan.resources.kept(DecodeCache, partial(_open_cache, plan))
-        return plan if cache is None else plan.with_hook(_Decoders(cache))
+        cache = plan.resources.get_or_make(self.field, partial(_open_cache, plan))
+        return plan if cache is None else plan.with_fetch_hooks(_Decoders(cache))
 
     def was_used(self, resources: LoaderResources, space: Space) -> bool:
-        cache = resources.get(DecodeCache)
-        usage = cache and cache.usage()
-        return usage is not None and bool(usage.hits or usage.admitted_bytes)
+        cache = cache_in(resources)
+        return cache is not None and bool(cache.usage().hits or cache.usage().admitted_bytes)
+
+    def cached_bytes(self, resources: LoaderResources) -> int:
+        cache = cache_in(resources)
+        return 0 if cache is None else cache.usage().admitted_bytes
+
+    def stop_filling(self, resources: LoaderResources) -> None:
+        if cache := cache_in(resources):
+            cache.close_admission()
+
+    def is_replaced_in(self, config: Config) -> bool:
+        # The sample cache already keeps whatever was decoded.
+        return config.sample_cache > 0
 
     def usage(self, resources: LoaderResources) -> Finding | None:
-        cache = resources.get(DecodeCache)
-        if cache is None or not (usage := cache.usage()).hits + usage.misses:
+        cache = cache_in(resources)
+        if cache is None:
             return None
+        usage = cache.usage()
         calls = usage.hits + usage.misses
+        if not calls:
+            return None
         message = (
             f"{usage.hits:,} of {units.count(calls, 'decoder call')} came from the decode cache, "
             f"which holds {units.size(cache.used)}."
@@ -71,9 +83,11 @@ class DecodeCaching(WorkerLever):
         return finding("decode-cache", message, hits=usage.hits, calls=calls, bytes=cache.used)
 
     def discount(self, savings: Savings, resources: LoaderResources, model: CostModel) -> Savings:
-        cache = resources.get(DecodeCache)
-        usage = cache and cache.usage()
-        if usage is None or usage.stopped or not usage.batches:
+        cache = cache_in(resources)
+        if cache is None:
+            return savings
+        usage = cache.usage()
+        if usage.stopped or not usage.batches:
             return savings
         if usage.admitted_bytes * model.work.batches / usage.batches > cache.policy.size:
             return savings
@@ -98,6 +112,10 @@ class DecodeCaching(WorkerLever):
         )
 
 
+def cache_in(resources: LoaderResources) -> DecodeCache | None:
+    return resources.get(DecodeCaching.field)
+
+
 class _Decoders(LibraryPatches):
     """Sends a worker's decoder calls through `cache`."""
 
@@ -107,7 +125,7 @@ class _Decoders(LibraryPatches):
     def patch(self) -> None:
         self._cache.install()
 
-    def around_fetch(self, source: Source, request: Request, fetch: Callable[[Request], T]) -> T:
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
         began = perf_counter()
         fetched = super().around_fetch(source, request, fetch)
         self._cache.batch_made(perf_counter() - began)

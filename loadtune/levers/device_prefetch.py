@@ -1,8 +1,6 @@
 """`device_prefetch`: the next batch is copied to a CUDA device while the step runs."""
 
-from dataclasses import replace
-
-from loadtune.levers.lever import BatchCosts, CostModel, Job, Lever, Plan, Space
+from loadtune.levers.lever import BatchCosts, CostModel, Job, Lever, Space
 from loadtune.records.config import Config, readers
 from loadtune.system.accelerator import devices
 
@@ -16,9 +14,6 @@ class DevicePrefetch(Lever):
 
     def fits(self, job: Job) -> bool:
         return devices.has_streams(job.delivers_to)
-
-    def install(self, plan: Plan) -> Plan:
-        return replace(plan, looks_ahead=True)
 
     def values(self, base: Config, space: Space) -> list[bool]:
         # With no reader beside the loop, the next batch is never there to be copied early.

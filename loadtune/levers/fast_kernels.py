@@ -18,7 +18,7 @@ _TAIL_SHARE = 0.25
 
 
 class FastKernels(WorkerLever):
-    """A worker compiles them only once the library's own calls have cost it as much."""
+    """Patches in kernels. A worker compiles one once the library's own call has cost as much."""
 
     field = "fast_kernels"
 
@@ -28,7 +28,7 @@ class FastKernels(WorkerLever):
     def install(self, plan: Plan) -> Plan:
         resources = plan.resources
         # A flag for each kernel, which a worker sets once it has had a use for it.
-        wanted = resources.kept(
+        wanted = resources.get_or_make(
             self.field, partial(multiprocessing.RawArray, "B", len(kernels.NAMES))
         )
         names = _names(wanted) | set(resources.gains.kernels if resources.gains else ())
@@ -36,7 +36,7 @@ class FastKernels(WorkerLever):
             # Workers inherit them, and so do not compile again in each epoch.
             kernels.prepare(names)
             patching.list_modules()
-        return plan.with_hook(_Kernels(wanted, names))
+        return plan.with_fetch_hooks(_Kernels(wanted, names))
 
     def was_used(self, resources: LoaderResources, space: Space) -> bool:
         wanted = resources.get(self.field)

@@ -3,11 +3,16 @@
 from torch.utils.data import default_collate
 
 from loadtune.cache.samples.batches import is_batchwise
+from loadtune.levers.in_samples import (
+    SampleLever,
+    collating_seconds,
+    for_a_batch,
+    with_cached_fetcher,
+)
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
-from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
 
 
-class FinishOnDevice(RewiringLever):
+class FinishOnDevice(SampleLever):
     """Readers do less, and a quarter as much is collated, sent, pinned and copied."""
 
     field = "finish_on_device"
@@ -32,16 +37,22 @@ class FinishOnDevice(RewiringLever):
         return [True] if self.builds_on(base, space) else []
 
     def install(self, plan: Plan) -> Plan:
-        # A loader's collate_fn can be replaced between epochs.
-        fits = self.fits(Job(plan.source, None, plan.device))
-        return rewired(plan, None, finishes=True) if fits else plan
+        return with_cached_fetcher(plan, None, finishes=True) if finishes_images(plan) else plan
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         savings = model.savings
         share = savings.byte_share
-        on_host = model.work.device == "cpu"
         saved = for_a_batch(savings.tail or 0.0, savings, model)
         saved = min(0.9 * parts.cpu, saved + (1 - share) * collating_seconds(model))
-        finishing = on_host * savings.finishing * (model.work.batch_size or 1)
+        finishing = 0.0
+        if model.work.device == "cpu":
+            finishing = savings.finishing * (model.work.batch_size or 1)
         parts = parts._replace(cpu=parts.cpu - saved, saved=saved, sent=share)
         return parts._replace(send=parts.send * share, copy=parts.copy * share + finishing)
+
+
+def finishes_images(plan: Plan) -> bool:
+    """Whether the lever is on and still fits. A `collate_fn` can be replaced between epochs."""
+    return plan.config.finish_on_device and FinishOnDevice().fits(
+        Job(plan.source, None, plan.device)
+    )

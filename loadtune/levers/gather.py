@@ -15,7 +15,7 @@ _SHARE = 0.15
 
 
 class Gather(Lever):
-    """It needs no core, so it can gain even beside a step that takes them all."""
+    """Indexes whole batches. It needs no core, so it gains even beside a step that takes all."""
 
     field = "gather"
     helps_step_bound = True
@@ -36,5 +36,5 @@ class Gather(Lever):
     def last_word(self, config: Config, model: CostModel) -> Finding:
         cpu = model.parts(config).cpu
         message = f"A batch is one indexing operation, which takes {units.seconds(cpu)}."
-        item = finding("limit-cpu", message, cpu=cpu, cores=model.machine.cores, gain=1.0)
-        return replace(item, advice="The loader has nothing left to gain.")
+        cores = model.machine.cores
+        return finding("limit-cpu", message, cause="nothing-left", cpu=cpu, cores=cores, gain=1.0)

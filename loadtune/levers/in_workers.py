@@ -1,26 +1,25 @@
 """What the levers have in common that work beneath the user's code, in workers."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from loadtune.levers.lever import Config, CostModel, Lever, Savings, Space
 from loadtune.levers.sample_cache import keeps_all_work
-from loadtune.pipeline.hooks import Hook
+from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import DEFAULT_PREFETCH, in_workers, without
 from loadtune.records.findings import Finding
-from loadtune.records.record import Pick, Record, WorkerGains
-from loadtune.search.explain.notes import in_order
+from loadtune.records.record import WorkerGains
 
-T = TypeVar("T")
+# A cache that has grown by more than this has changed what an epoch costs.
+_GROWTH = 1.1
 
 
 class WorkerLever(Lever):
-    """It needs no `allow`. Those that apply to a job are tried together, or not at all."""
+    """A lever that needs no `allow`. Those that apply are tried together, or not at all."""
 
     distance = 0.3
     # Whether it saves work that a loader with no workers would have too.
@@ -43,8 +42,15 @@ class WorkerLever(Lever):
         return None
 
     def discount(self, savings: Savings, resources: LoaderResources, model: CostModel) -> Savings:
-        """`savings` were measured without this lever. Takes out what it saves by itself."""
+        """Takes what this lever saves out of `savings`, which were measured without it."""
         return savings
+
+    def stop_filling(self, resources: LoaderResources) -> None:
+        """Has its cache, if it has one, take no more."""
+
+    def is_replaced_in(self, config: Config) -> bool:
+        """Whether another lever of `config` leaves this one nothing to do."""
+        return False
 
     def values(self, base: Config, space: Space) -> list[int]:
         is_usual = base.num_workers and base.prefetch_factor == DEFAULT_PREFETCH
@@ -57,7 +63,8 @@ class WorkerLever(Lever):
         if self.saves_making and not base.sample_cache and keeps_all_work(space):
             # Doing the work faster in every epoch is no rival to doing it once.
             return []
-        return [value] if (value := self.start_value(space)) else []
+        value = self.start_value(space)
+        return [value] if value else []
 
     def may_be_as_in(self, config: Config, space: Space) -> bool:
         is_left_out = in_workers(config) and not getattr(config, self.field)
@@ -68,7 +75,7 @@ class WorkerLever(Lever):
 
 
 def put_beneath(space: Space) -> None:
-    """For a live loader, which has these levers on from its first batch and never tries them."""
+    """Turns the worker levers on beneath all of a live loader's workers, untried."""
     levers = [lever for lever in _worker_levers(space) if lever.field in space.offered]
     values = {lever.field: lever.start_value(space) for lever in levers}
     space.set_beneath({name: value for name, value in values.items() if value})
@@ -76,64 +83,71 @@ def put_beneath(space: Space) -> None:
 
 
 class LeverUsage:
-    """What the levers beneath a live loader's workers have done. It outlasts what they hold."""
+    """What a live loader's levers have done and cached. It outlasts what they hold."""
 
     def __init__(self, resources: LoaderResources, space: Space) -> None:
-        self._holdings = resources
+        self._resources = resources
         self._space = space
         self._used: set[str] = set()
         self._findings: dict[str, Finding] = {}
+        self._cached_bytes = 0
 
     def update(self) -> None:
         for lever in _worker_levers(self._space):
-            if lever.was_used(self._holdings, self._space):
+            if lever.was_used(self._resources, self._space):
                 self._used.add(lever.field)
-                if lever.saves_making:
+                if lever.saves_making and not self._space.facts.workers_are_faster:
                     self._space.update_facts(workers_are_faster=True)
-            if (note := lever.usage(self._holdings)) is not None:
+            if note := lever.usage(self._resources):
                 self._findings[lever.field] = note
+
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def with_used_levers(self, config: Config) -> Config:
+        """`config`, with those of the worker levers that have had anything to do."""
+        return without(self._space.as_run(config), self._space.beneath.keys() - self._used)
+
+    def has_cache_grown(self) -> bool:
+        """Whether the caches have grown enough since they last did to change an epoch's cost."""
+        levers = (lever for lever in self._space.levers if isinstance(lever, Lever))
+        cached = sum(lever.cached_bytes(self._resources) for lever in levers)
+        has_grown = cached > _GROWTH * self._cached_bytes
+        self._cached_bytes = cached if has_grown else min(cached, self._cached_bytes)
+        return has_grown
+
+    def stop_filling(self) -> None:
+        """Has the caches take no more, since no later epoch would read it."""
+        for lever in _worker_levers(self._space):
+            lever.stop_filling(self._resources)
+
+    def drop_replaced(self, config: Config) -> bool:
+        """Frees the caches that `config` has no use for. Returns whether there are any such."""
+        levers = [lever for lever in _worker_levers(self._space) if lever.is_replaced_in(config)]
+        for lever in levers:
+            self._resources.drop(lever.field)
+            self._findings.pop(lever.field, None)
+        return bool(levers)
 
     def discounted(self, model: CostModel) -> CostModel:
         """A model of later epochs, in which other levers gain only what these leave to gain."""
         space = self._space
-        before = self._space.facts.savings
+        before = space.facts.savings
         if before is None or not before.plain:
             return model
         savings = before
         for lever in _worker_levers(space):
             if lever.field in space.beneath:
-                savings = lever.discount(savings, self._holdings, model)
+                savings = lever.discount(savings, self._resources, model)
         costs = replace(model.costs, batch_cpu=model.costs.batch_cpu * savings.plain / before.plain)
         return model if savings == before else CostModel(costs, space.with_savings(savings))
-
-    def forget_findings(self) -> None:
-        self._findings.clear()
-
-    def told_in(self, record: Record) -> Record:
-        """`record`, with those of the levers that have had anything to do."""
-        self.update()
-        findings = in_order([*record.findings, *self._findings.values()], record.work.ignore)
-        record = replace(record, findings=findings)
-        best = record.best
-        if (config := self._with_levers(best.config)) == best.config:
-            return record
-        best = replace(best, config=config)
-        if record.best.config == record.baseline:
-            # The user's own workers were never timed without them.
-            best = Pick(config=config, job_seconds=best.job_seconds)
-        trials = (replace(each, config=self._with_levers(each.config)) for each in record.trials)
-        return replace(record, best=best, trials=tuple(trials))
-
-    def _with_levers(self, config: Config) -> Config:
-        as_run = self._space.as_run(config)
-        return without(as_run, self._space.beneath.keys() - self._used)
 
 
 def _worker_levers(space: Space) -> list[WorkerLever]:
     return [lever for lever in space.levers if isinstance(lever, WorkerLever)]
 
 
-class LibraryPatches(Hook):
+class LibraryPatches(FetchHook):
     """Calls `patch` as a worker starts, and again whenever the dataset has imported more."""
 
     _modules = 0
@@ -144,7 +158,7 @@ class LibraryPatches(Hook):
     def on_worker_start(self, source: Source) -> None:
         self._patch_new_modules()
 
-    def around_fetch(self, source: Source, request: Request, fetch: Callable[[Request], T]) -> T:
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
         self._patch_new_modules()
         return fetch(request)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import Hazard
@@ -34,7 +35,7 @@ class Lever(SearchLever):
     """The base of every lever. `records.config.ABOUT` holds its words, and its need of `allow`."""
 
     # Whether a live loader turns it on by prediction, beneath whatever it is trying.
-    is_standing = False
+    is_base = False
 
     def fits(self, job: Job) -> bool:
         return self.why_not(job) is None
@@ -44,7 +45,7 @@ class Lever(SearchLever):
         return None
 
     def why_not_with(self, config: Config, savings: Savings) -> str | None:
-        """The same, given the other settings and a rehearsal."""
+        """Why it does not fit, given the other settings and the cache trial."""
         return None
 
     def hazard(self, batch: Any, device: torch.device | None) -> Hazard | None:
@@ -52,4 +53,9 @@ class Lever(SearchLever):
         return None
 
     def install(self, plan: Plan) -> Plan:
+        """Returns `plan`, with this lever's reader, fetcher, channel or hooks."""
         return plan
+
+    def cached_bytes(self, resources: LoaderResources) -> int:
+        """What it has cached for the loader with these `resources`."""
+        return 0

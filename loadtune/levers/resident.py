@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan, Savings, Space
+from loadtune.pipeline.events import CacheStopped
 from loadtune.pipeline.fetch.rows import RowFetcher
 from loadtune.pipeline.source import Source
 from loadtune.records import units
@@ -26,7 +27,7 @@ _SHARE = 0.1
 
 
 class Resident(Lever):
-    """Only the row numbers cross to the device."""
+    """Keeps the dataset on the device, so that only the row numbers cross to it."""
 
     field = "resident"
     failures = ("gpu-memory",)
@@ -50,7 +51,7 @@ class Resident(Lever):
     def install(self, plan: Plan) -> Plan:
         if plan.device is None or plain_tensors(plan.source) is None:
             return plan
-        copies = plan.resources.kept(self.field, partial(_Copies, plan))
+        copies = plan.resources.get_or_make(self.field, partial(_Copies, plan))
         return replace(plan, fetcher=partial(_ResidentFetcher, copies), pins=False)
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
@@ -62,15 +63,15 @@ class Resident(Lever):
     def last_word(self, config: Config, model: CostModel) -> Finding:
         cpu = model.parts(config).cpu
         message = f"The tensors are on the device, and a batch takes {units.seconds(cpu)} to index."
-        item = finding("limit-cpu", message, cpu=cpu, cores=model.machine.cores, gain=1.0)
-        return replace(item, advice="The loader has nothing left to gain.")
+        cores = model.machine.cores
+        return finding("limit-cpu", message, cause="nothing-left", cpu=cpu, cores=cores, gain=1.0)
 
 
 _NO_ROOM = "the tensors would take over half of the device's free memory"
 
 
 def _has_room(tensors: Sequence[torch.Tensor], device: torch.device, reusable: int) -> bool:
-    """The driver counts the blocks that torch has cached as used. `reusable` bytes are not."""
+    """Whether `tensors` fit. The driver counts `reusable` bytes as used, though they are free."""
     free = torch.cuda.mem_get_info(device)[0] + reusable
     return sum(tensor.nbytes for tensor in tensors) <= _MOST_OF_FREE * free
 
@@ -81,9 +82,9 @@ class _Copies:
     def __init__(self, plan: Plan) -> None:
         assert plan.device is not None
         self.device = plan.device
-        self._on_lapse = plan.resources.on_lapse
+        self._events = plan.resources.events
         self._copies: list[torch.Tensor] = []
-        self._of: list[tuple[int, int]] = []
+        self._versions: list[tuple[int, int]] = []
         self._originals: Sequence[torch.Tensor] = ()
         self._steps_left = 0 if plan.resources.is_trial else _STEPS_TO_PEAK
         self._has_failed = False
@@ -93,20 +94,22 @@ class _Copies:
             self.of(plain_tensors(plan.source) or ())
 
     def of(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Empty while batches are to be made on the host."""
+        """The copies of `tensors`, or none while batches are to be made on the host."""
         now = [(id(tensor), torch_internals.tensor_version(tensor)) for tensor in tensors]
         if self._steps_left:
             self._steps_left -= 1
-        elif now != self._of and not self._has_failed:
+        elif now != self._versions and not self._has_failed:
             replaced = sum(copy.nbytes for copy in self._copies)
             self._copies = []
-            self._of = now
+            self._versions = now
             self._originals = tensors
             if _has_room(tensors, self.device, replaced):
                 self._copies = [tensor.to(self.device) for tensor in tensors]
             else:
                 self._has_failed = True
-                self._on_lapse(finding("cache-stopped", f"Beside the step, {_NO_ROOM}."))
+                message = f"Beside the step, {_NO_ROOM}."
+                stop = finding("cache-stopped", message, cause="no-device-room")
+                self._events.append(CacheStopped(stop))
         return self._copies
 
 

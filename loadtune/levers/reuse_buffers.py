@@ -15,7 +15,7 @@ _SHARE = 0.35
 
 
 class ReuseBuffers(WorkerLever):
-    """No page of a batch is faulted in, zeroed and unmapped again, and no descriptor is passed."""
+    """Reuses shared memory, so that no page is faulted in again and no descriptor is passed."""
 
     field = "reuse_buffers"
     saves_making = False
@@ -24,7 +24,7 @@ class ReuseBuffers(WorkerLever):
         return None if hasattr(os, "memfd_create") else "it needs Linux"
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
-        """Also where only loadtune's loader may have workers, which this then marks as its own."""
+        # Where only loadtune's loader may have workers, this lever marks the settings as its own.
         is_needed = any(hazard.is_stock_only for hazard in space.hazards)
         return is_needed or _has_large_batches(space)
 

@@ -1,21 +1,27 @@
 """`sample_cache`: what is the same every epoch is made once, and kept where all readers see it."""
 
 import math
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from loadtune.cache.samples.entries import REMAKE_EVERY
 from loadtune.cache.samples.notices import NoticeBoard
 from loadtune.cache.store import budget
 from loadtune.cache.store.memory import Store
+from loadtune.levers.finish_on_device import finishes_images
+from loadtune.levers.in_samples import (
+    SampleLever,
+    collating_seconds,
+    for_a_batch,
+    with_cached_fetcher,
+)
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Plan, Savings, Space
-from loadtune.levers.rewired import RewiringLever, collating_seconds, for_a_batch, rewired
 from loadtune.levers.workers import memory_needed
+from loadtune.pipeline.events import CacheStopped
+from loadtune.pipeline.hooks import Action, ReaderHook
 from loadtune.pipeline.keys import RequestQueue
-from loadtune.pipeline.readers import MakeReader, ReaderWrapper
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import length_of
+from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records import units
 from loadtune.records.findings import finding
 from loadtune.records.log import log
@@ -36,13 +42,13 @@ _SPARE_BYTES = 8 * _MIB
 # Where the dataset has no length, the index is sized for this many.
 _ASSUMED_ENTRIES = 2**20
 # Batches for each core that keep it busy, as torch's own prefetch_factor does.
-_CROWD = 2
+_BATCHES_FOR_EACH_CORE = 2
 # Rule of thumb: over this many, the dearer first epoch of whole samples is repaid.
 _MANY_EPOCHS = 5
 
 
-class SampleCache(RewiringLever):
-    """It fills during the first epoch, and when full keeps what it has."""
+class SampleCache(SampleLever):
+    """Keeps samples in memory. It fills during the first epoch, and when full keeps what it has."""
 
     field = "sample_cache"
     distance = 2.0
@@ -77,16 +83,21 @@ class SampleCache(RewiringLever):
         return [size] if size > 2 * savings.kept_bytes else []
 
     def install(self, plan: Plan) -> Plan:
-        cache = plan.resources.kept(self.field, partial(_Cache, plan))
+        cache = plan.resources.get_or_make(self.field, partial(_Cache, plan))
         if cache.store is None:
             return plan
-        plan = rewired(plan, cache.store, plan.finishes)
+        plan = with_cached_fetcher(plan, cache.store, finishes_images(plan))
         savings = plan.resources.savings or Savings()
-        if plan.config.num_workers > _CROWD * cache.cores and savings.hit_wait < (savings.hit or 0):
-            plan = replace(plan, warm_depth=_CROWD * cache.cores + 1)
+        enough = _BATCHES_FOR_EACH_CORE * cache.cores
+        if plan.config.num_workers > enough and savings.hit_wait < (savings.hit or 0):
+            plan = plan.with_reader_hooks(WarmCacheThrottle(enough + 1))
         if plan.resources.is_trial:
             return plan
-        return replace(plan, reader=partial(_CacheInvalidator, cache, plan.reader))
+        return plan.with_reader_hooks(_CacheInvalidator(cache, plan.config))
+
+    def cached_bytes(self, resources: LoaderResources) -> int:
+        store = store_in(resources)
+        return store.used if store is not None and store.entries else 0
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         savings = model.savings
@@ -127,7 +138,7 @@ def bytes_for_all(work: Work, savings: Savings) -> int:
 
 
 def share_of_hits(config: Config, model: CostModel) -> float:
-    """Over the later epochs. An epoch that draws only some of the samples fills it slowly."""
+    """The cache's share of later epochs. An epoch that draws only some samples fills it slowly."""
     work = model.work
     later = max(1, model.work.epoch_count - 1)
     drawn = min(1.0, work.batches * (work.batch_size or 1) * model.cache_sharers / _samples(work))
@@ -143,11 +154,11 @@ def _samples(work: Work) -> int:
 
 def store_in(resources: LoaderResources) -> Store | None:
     cache = resources.get(SampleCache.field)
-    return cache and cache.store
+    return None if cache is None else cache.store
 
 
 class _Cache:
-    """A loader's store, and a watch on the word that its dataset does not change."""
+    """A loader's store, and a watch on the dataset that the user has promised not to change."""
 
     def __init__(self, plan: Plan) -> None:
         source = plan.source
@@ -158,7 +169,7 @@ class _Cache:
         size = config.sample_cache
         entries = entries or _ASSUMED_ENTRIES
         self._dataset = source.dataset
-        self._on_lapse = resources.on_lapse
+        self._events = resources.events
         self.cores = math.ceil(look_at_machine(source.method).cores)
         self._watch: StateWatch | None = None
         self._scratch = set[str]()
@@ -175,7 +186,7 @@ class _Cache:
         name = f"{type(source.dataset).__name__} {entries} {savings.fingerprint}"
         self.store = budget.claim(size, entries, reserved, name if is_shared else None)
         if self.store is None:
-            self._on_lapse(finding("cache-stopped", "There is no room for the sample cache."))
+            self._report_stop("There is no room for the sample cache.", "no-room")
         else:
             log.debug("The sample cache holds at most %s", units.size(self.store.size))
 
@@ -189,42 +200,75 @@ class _Cache:
         elif changes := self._watch.changes(paced=paced):
             path = shortest_path(changes)
             NoticeBoard(self.store).post(stop=f"The loop has changed {path}, which reading uses.")
-        self.look()
+        self.read_notice()
 
     def note_own_writes(self) -> None:
-        """What has changed since the last check is reading's doing, such as a handle it opened."""
+        """Takes what has changed since the last check for reading's doing, such as a new handle."""
         changes = [] if self._watch is None else self._watch.changes(paced=True)
         self._scratch.update(cell.path.removesuffix(ANY_KEY) for cell in changes)
 
-    def look(self) -> None:
+    def read_notice(self) -> None:
+        """Stops the cache if a reader, here or in another process, has said that it must."""
         board = None if self.store is None else NoticeBoard(self.store)
         if board is not None and board.version != self._version:
             self._version, notice = board.read()
             if notice.stop is not None:
-                self.store = self._watch = None
-                self._on_lapse(finding("cache-stopped", notice.stop))
+                self.store = None
+                self._watch = None
+                self._report_stop(notice.stop, notice.cause)
+
+    def _report_stop(self, message: str, cause: str | None) -> None:
+        self._events.append(CacheStopped(finding("cache-stopped", message, cause=cause)))
 
 
-class _CacheInvalidator(ReaderWrapper):
-    """Has the cache look at the dataset before each epoch and batch, on the loop's side."""
+class _CacheInvalidator(ReaderHook):
+    """Has the cache look for changes to the dataset before each epoch and batch."""
 
-    def __init__(self, cache: _Cache, make: MakeReader, plan: Plan, seed: Any) -> None:
+    def __init__(self, cache: _Cache, config: Config) -> None:
         self._cache = cache
-        self._has_workers = plan.config.num_workers > 0
-        self._has_threads = plan.config.threads > 0
-        self.inner = make(plan, seed)
+        self._config = config
 
-    def begin(self, feed: RequestQueue) -> None:
+    def on_epoch_start(self, requests: RequestQueue) -> Action:
         self._cache.check_dataset(paced=False)
-        super().begin(feed)
+        return Action.CONTINUE
 
-    def take(self, seconds: float) -> Any:
+    def before_batch(self) -> None:
         # Threads read between two batches too, so their writes cannot be told from the loop's.
-        if not self._has_threads:
+        if not self._config.threads:
             self._cache.check_dataset(paced=True)
-        try:
-            return self.inner.take(seconds)
-        finally:
-            if not self._has_workers:
-                self._cache.note_own_writes()
-            self._cache.look()
+
+    def on_batch(self, fetched: FetchedBatch, requests: RequestQueue) -> Action:
+        self._after_reading()
+        return Action.CONTINUE
+
+    def on_error(self) -> None:
+        self._after_reading()
+
+    def _after_reading(self) -> None:
+        if not self._config.num_workers:
+            self._cache.note_own_writes()
+        self._cache.read_notice()
+
+
+class WarmCacheThrottle(ReaderHook):
+    """Keeps at most `depth` batches in flight while all of them come from the cache.
+
+    Workers that were there to wait for storage would otherwise take the cores from the loop.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self._warm_in_a_row = 0
+
+    def on_epoch_start(self, requests: RequestQueue) -> Action:
+        requests.limit = self._limit()
+        return Action.CONTINUE
+
+    def on_batch(self, fetched: FetchedBatch, requests: RequestQueue) -> Action:
+        self._warm_in_a_row = self._warm_in_a_row + 1 if fetched.is_warm else 0
+        before = requests.limit
+        requests.limit = self._limit()
+        return Action.HAND_OUT if requests.limit > before else Action.CONTINUE
+
+    def _limit(self) -> float:
+        return self._depth if self._warm_in_a_row >= self._depth else math.inf

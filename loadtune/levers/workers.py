@@ -2,15 +2,19 @@
 
 import math
 from bisect import bisect
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from loadtune.levers.lever import BatchCosts, CostModel, Lever, Space
-from loadtune.pipeline.readers import Plan, WorkerReader
+from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.worker_reader import WorkerReader
 from loadtune.records import units
 from loadtune.records.config import Config, batches_in_flight, sends_as_torch
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Machine, Trial
 from loadtune.search.model.observations import near, shards_in
+from loadtune.system import limits
 
 # Steps of a quarter or less, from 4 up.
 _COUNTS = (*range(1, 8), *range(8, 20, 2), *range(20, 40, 4), *range(40, 64, 8))
@@ -23,14 +27,36 @@ _FORKED_BYTES = 20 * 2**20
 _SPAWNED_BYTES = 300 * 2**20
 _HANDOVER_SECONDS = 0.0004
 _SENT_BYTES_PER_SECOND = 2e9
-# The pipes of a worker and its queue; and room for the script's own files.
-_DESCRIPTORS_PER_WORKER = 5
-_SPARE_DESCRIPTORS = 16
+# Of the free file descriptors, beside workers that the user did not ask for.
 _SCRIPTS_SHARE = 0.5
 
 
+class _Need(NamedTuple):
+    """How much of one resource some workers need, and how much is free."""
+
+    code: str
+    unit: str
+    needed: int
+    free: int | None
+    show: Callable[[int], str] = units.size
+    # What must stay free for the script.
+    kept: float = 0.0
+
+    def exceeds(self, headroom: float) -> bool:
+        return self.free is not None and self.needed + self.kept > headroom * self.free
+
+    def as_finding(self, workers: int) -> Finding:
+        free = self.free or 0
+        message = (
+            f"{units.count(workers, 'worker')} would need about {self.show(self.needed)} "
+            f"{self.unit}, and {self.show(free)} are free"
+        )
+        message += ", of which the script keeps half." if self.kept else "."
+        return finding(self.code, message, workers=workers, needed=self.needed, free=free)
+
+
 class Workers(Lever):
-    """Gains by reading beside the step, on other cores. Pays to start, and to send each batch."""
+    """Reads beside the step, on other cores. It pays to start, and to send each batch."""
 
     field = "num_workers"
     predicts_from = ("num_workers", "pin_memory")
@@ -52,37 +78,36 @@ class Workers(Lever):
 
     def objection(self, config: Config, space: Space, headroom: float) -> Finding | None:
         machine = space.machine
-        workers = config.num_workers
         batch = space.work.batch_bytes or 0
         # The loop holds one batch while it takes the next.
         in_flight = min(batches_in_flight(config) + 2, space.work.batches + 1)
-        own = max(
-            _least_bytes(machine.start_method) + space.facts.dataset_bytes, space.facts.worker_bytes
-        )
+        own = _least_bytes(machine.start_method) + space.facts.dataset_bytes
+        own = max(own, space.facts.worker_bytes)
         memory = memory_needed(config, machine.start_method, batch, own, in_flight)
-        descriptors = workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
         tensors = space.facts.batch_tensors if sends_as_torch(space.as_run(config)) else 0
-        descriptors += in_flight * tensors * space.room.tensors_hold_descriptors
         shared = in_flight * batch if tensors else 0
-        for code, name, needed, free in (
-            ("shm-limit", "of shared memory", shared, machine.shm_free_bytes),
-            ("memory-limit", "of memory", memory, machine.memory_free_bytes),
-            ("descriptor-limit", "file descriptors", descriptors, machine.descriptors_free),
-        ):
-            # The script may open more files later, and has the first claim.
-            is_added = code == "descriptor-limit" and workers > space.baseline.num_workers
-            kept = max(0.0, _SCRIPTS_SHARE * (free or 0) - _SPARE_DESCRIPTORS) * is_added
-            if (
-                free is not None
-                and needed + kept > headroom * free
-                and code not in space.work.ignore
-            ):
-                show = str if code == "descriptor-limit" else units.size
-                message = (
-                    f"{units.count(workers, 'worker')} would need about {show(needed)} {name}, "
-                    f"and {show(free)} are free{', of which the script keeps half' * bool(kept)}."
-                )
-                return finding(code, message, workers=workers, needed=needed, free=free)
+        held = in_flight * tensors if space.room.tensors_hold_descriptors else 0
+        descriptors = limits.descriptors_needed(config.num_workers, held)
+        # The script may open more files later, and has the first claim.
+        kept = 0.0
+        if config.num_workers > space.baseline.num_workers:
+            scripts = _SCRIPTS_SHARE * (machine.descriptors_free or 0)
+            kept = max(0.0, scripts - limits.SPARE_DESCRIPTORS)
+        needs = (
+            _Need("shm-limit", "of shared memory", shared, machine.shm_free_bytes),
+            _Need("memory-limit", "of memory", memory, machine.memory_free_bytes),
+            _Need(
+                "descriptor-limit",
+                "file descriptors",
+                descriptors,
+                machine.descriptors_free,
+                str,
+                kept,
+            ),
+        )
+        for need in needs:
+            if need.exceeds(headroom) and need.code not in space.work.ignore:
+                return need.as_finding(config.num_workers)
         return None
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
@@ -130,7 +155,7 @@ class Workers(Lever):
 def memory_needed(
     config: Config, method: str, batch: int, own: int = 0, in_flight: int | None = None
 ) -> int:
-    """For batches of `batch` bytes, where each worker holds `own` bytes beside them."""
+    """The memory that workers take, for batches of `batch` bytes and `own` bytes in each."""
     in_flight = batches_in_flight(config) + 2 if in_flight is None else in_flight
     each = max(own, _least_bytes(method)) + batch
     # torch rounds each pinned block up to a power of two.
@@ -143,7 +168,8 @@ def _least_bytes(method: str) -> int:
 
 
 def _startup_units(workers: int, machine: Machine) -> float:
-    """Forks happen one after another. Spawned workers import side by side, a core each."""
+    """How the time to start workers grows with their count."""
+    # Forks happen one after another. Spawned workers import side by side, a core each.
     if machine.start_method == "fork":
         return 1.0 + workers
     return max(1.0, workers / machine.cores) + 0.01 * workers

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from loadtune.live import fitting
-from loadtune.live.pinned import Fallback
-from loadtune.live.runtime import LoaderRuntime, Options
+from loadtune.live.environment import LiveEnvironment
+from loadtune.live.options import Fallback, Options
+from loadtune.live.runtime import LoaderRuntime
 from loadtune.pipeline.source import Source
 from loadtune.records.config import ABOUT, Config, loader_kwargs
 from loadtune.records.errors import LoadtuneError
@@ -25,7 +26,7 @@ from loadtune.records.options import (
 from loadtune.records.record import Record
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
-from loadtune.search.explain.notes import in_order
+from loadtune.search.explain.record import with_finding
 from loadtune.system.accelerator import devices
 from loadtune.system.machine import look_at_machine
 from loadtune.system.torch_internals import OwnIterator
@@ -33,21 +34,18 @@ from loadtune.system.torch_internals import OwnIterator
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Report:
+class _ResultAttribute:
     """`loader.result`. Unlike a property, it gives way to a subclass's attribute of that name."""
 
-    def __get__(self, loader: Any, kind: type | None = None) -> Result:
+    def __get__(self, loader: "DataLoader[Any] | None", kind: type | None = None) -> Result:
         """The report so far."""
         if loader is None:
             return self  # type: ignore[return-value]
         given = loader._loadtune_result
-        epochs = loader._loadtune
         if given is None:
-            return Result(epochs.record(loader))
-        if not (epochs.pinned and epochs.pinned.notes):
-            return given
-        findings = in_order([*given.findings, *epochs.pinned.notes])
-        return Result(replace(record_of(given), findings=findings))
+            return Result(loader._loadtune.record(loader))
+        notes = loader._loadtune.notes()
+        return Result(with_finding(record_of(given), *notes)) if notes else given
 
 
 class DataLoader(OwnIterator[T_co]):
@@ -66,7 +64,9 @@ class DataLoader(OwnIterator[T_co]):
         max_workers: the most workers or threads that loadtune may choose.
     """
 
-    result = _Report()
+    result = _ResultAttribute()
+    # A simulator's subclass has its own.
+    _loadtune_environment = LiveEnvironment()
 
     def __init__(
         self,
@@ -102,17 +102,22 @@ class DataLoader(OwnIterator[T_co]):
         allow = allowed_levers(allow)
         ignore = ignored_codes(ignore)
         delivers_to = target or fitting.implied_device(given)
-        pinned = None if given is None else fitting.for_device(given, delivers_to)
+        fixed = None if given is None else fitting.for_device(given, delivers_to)
         result = given if isinstance(given, Result) else None
         max_workers = worker_limit(max_workers)
-        if result is not None and pinned is not None:
-            pinned = fitting.for_dataset(pinned, result, dataset, allow)
-            pinned = fitting.capped(pinned, result, dataset, max_workers)
+        if result is not None and fixed is not None:
+            fixed = fitting.for_dataset(fixed, result, dataset, allow)
+            fixed = fitting.capped(fixed, result, dataset, max_workers)
             if persistent_workers and not errors(record_of(result)):
-                pinned = replace(pinned, persistent_workers=True)
-        settings: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
-        settings |= {"pin_memory": pin_memory, "persistent_workers": persistent_workers}
-        settings = settings if pinned is None else loader_kwargs(pinned)
+                fixed = replace(fixed, persistent_workers=True)
+        settings: dict[str, Any] = {
+            "num_workers": num_workers,
+            "prefetch_factor": prefetch_factor,
+            "pin_memory": pin_memory,
+            "persistent_workers": persistent_workers,
+        }
+        if fixed is not None:
+            settings = loader_kwargs(fixed)
         has_workers = settings["num_workers"] != 0
         super().__init__(
             dataset,
@@ -140,15 +145,11 @@ class DataLoader(OwnIterator[T_co]):
             # A subclass's own come first. Nothing here reads them back.
             if not hasattr(type(self), name) and name not in vars(self):
                 setattr(self, name, value)
-        options = Options(pinned, allow, delivers_to, epochs, steps, ignore, max_cache, max_workers)
+        options = Options(fixed, allow, delivers_to, epochs, steps, ignore, max_cache, max_workers)
         if result is not None:
-            record = record_of(result)
-            ignore = (*ignore, *record.work.ignore)
-            options = replace(options, fallback=Fallback.of(record), ignore=ignore)
-            options = replace(options, savings=fitting.known_savings(result, dataset))
-            options = replace(options, epochs=epochs or (None if steps else record.work.epochs))
+            options = _with_result(options, result, dataset)
         self._loadtune_context = None if has_workers else multiprocessing_context
-        self._loadtune = LoaderRuntime(options)
+        self._loadtune = LoaderRuntime(options, self._loadtune_environment)
         self._loadtune_result = result
         self._loadtune.loader_made(self)
         if result is not None:
@@ -173,14 +174,15 @@ class DataLoader(OwnIterator[T_co]):
         return self._loadtune.start(self)
 
     def check_worker_number_rationality(self) -> None:
-        """The worker count is measured here, so torch's warning about it is not due."""
+        """Gives no warning about the worker count, since that is measured here."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, with no workers and no timings."""
         return super().__getstate__() | {"_loadtune": self._loadtune.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _loadtune=LoaderRuntime(state["_loadtune"]))
+        vars(self).update(state)
+        self._loadtune = LoaderRuntime(state["_loadtune"], self._loadtune_environment)
 
     @property
     def worker_init_fn(self) -> Any:
@@ -195,7 +197,7 @@ class DataLoader(OwnIterator[T_co]):
         vars(self)["worker_init_fn"] = value
 
 
-def _load(config: Any) -> Result | Config | None:
+def _load(config: object) -> Result | Config | None:
     if config is None or isinstance(config, Result | Config):
         return config
     if isinstance(config, str | os.PathLike):
@@ -203,6 +205,19 @@ def _load(config: Any) -> Result | Config | None:
     raise LoadtuneError(
         f"config takes a Result, a Config or the path of a saved result, not a "
         f"{type(config).__name__}. For settings of your own, pass loadtune.Config(num_workers=...)."
+    )
+
+
+def _with_result(options: Options, result: Result, dataset: Any) -> Options:
+    """Adds to the user's options what their result knows."""
+    record = record_of(result)
+    has_length = options.epochs or options.steps
+    return replace(
+        options,
+        fallback=Fallback.of(record),
+        ignore=(*options.ignore, *record.work.ignore),
+        savings=fitting.known_savings(result, dataset),
+        epochs=options.epochs if has_length else record.work.epochs,
     )
 
 
@@ -227,12 +242,13 @@ def _warn_if_foreign(record: Record, source: Source) -> None:
 
 
 def _warn_of_accelerate(options: Options) -> None:
-    if options.pinned is None:
-        lost = "live tuning does not run. Start the script with `loadtune run --tune`"
-    elif ours := [a.word for n, a in ABOUT.items() if vars(options.pinned)[n] and not a.is_stock]:
+    lost = "live tuning does not run. Start the script with `loadtune run --tune`"
+    if options.fixed is not None:
+        on = [about for name, about in ABOUT.items() if getattr(options.fixed, name)]
+        ours = [about.word for about in on if not about.is_stock]
+        if not ours:
+            return
         lost = f"these are lost: {', '.join(ours)}. Call result.apply on the loader that it returns"
-    else:
-        return
     warnings.warn(
         f"loadtune: Accelerate replaces this loader with its own, so {lost}.", stacklevel=3
     )

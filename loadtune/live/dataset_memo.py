@@ -13,12 +13,12 @@ from loadtune.records.loader_state import Seeding
 
 @dataclass
 class DatasetMemo:
-    """It holds no process or dataset: those end with the last loader that has them."""
+    """What is known of one dataset. It holds no process, and not the dataset itself."""
 
     verdicts: dict[Hashable, Any] = field(default_factory=dict)
     tunings: dict[Hashable, Any] = field(default_factory=dict)
     seedings: dict[Hashable, Seeding] = field(default_factory=dict)
-    # A job that makes a loader for each epoch would otherwise lose it in between.
+    # The decode cache's store. A job that makes a loader for each epoch would otherwise lose it.
     decoded: DiskStore | None = None
     screens: weakref.WeakValueDictionary[Hashable, Any] = field(
         default_factory=weakref.WeakValueDictionary
@@ -27,8 +27,8 @@ class DatasetMemo:
 
 # By id, since a dataset may not be hashable.
 _known: dict[int, DatasetMemo] = {}
-# For each class of dataset whose last screen outlived its loader: how old the next loader must be.
-least_age: "weakref.WeakKeyDictionary[type, float]" = weakref.WeakKeyDictionary()
+# For each class of dataset whose last screen outlived its loader: how long the next loader waits.
+screen_delays: "weakref.WeakKeyDictionary[type, float]" = weakref.WeakKeyDictionary()
 # For each name and length of dataset: how the last pass over one began.
 last_seedings: dict[Hashable, list[Seeding]] = {}
 
@@ -36,7 +36,7 @@ last_seedings: dict[Hashable, list[Seeding]] = {}
 def forget_all() -> None:
     last_seedings.clear()
     _known.clear()
-    least_age.clear()
+    screen_delays.clear()
 
 
 def memo_of(dataset: Any) -> DatasetMemo:
@@ -50,7 +50,7 @@ def memo_of(dataset: Any) -> DatasetMemo:
 
 
 def way_of_reading(source: Source) -> Hashable:
-    """The same for a function that is defined anew, or an object that is made anew."""
+    """Names how batches are made. A function or object that is made anew keeps its name."""
 
     def kind_of(function: Any) -> Any:
         function = getattr(function, "func", function)

@@ -1,4 +1,4 @@
-"""Which of a pinned loader's settings can be run: on its device, and on its dataset."""
+"""Which of a loader's fixed settings can be run: on its device, and on its dataset."""
 
 import warnings
 import weakref
@@ -7,43 +7,54 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from loadtune import levers
 from loadtune.levers.lever import Job
-from loadtune.live.pinned import Fallback, on_trust
-from loadtune.pipeline.source import length_of
+from loadtune.live.environment import LiveEnvironment
+from loadtune.live.options import Fallback, Options, levers_on_trust
+from loadtune.live.planner import Planner
+from loadtune.live.supervisor import Supervisor
+from loadtune.pipeline.resources import LoaderResources
+from loadtune.pipeline.source import Source, length_of
 from loadtune.records.config import ABOUT, UNCHANGING, Config, label, needs_device, readers, without
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Pick, Record, Savings
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of, was_tuned_on
+from loadtune.screen.copies import run_on_copies
 from loadtune.screen.keys import TrialKeys
-from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import WRITES_FILES
 from loadtune.system.accelerator import devices
-from loadtune.system.rng import may_borrow_rngs
 
-# Rule of thumb: a rehearsal that takes longer has hung.
-_REHEARSAL_SECONDS = 60.0
+# Rule of thumb: a cache trial that takes longer has hung.
+_TRIAL_SECONDS = 60.0
 
 
 def for_device(given: Result | Config, device: torch.device | None) -> Config:
-    """The settings to run. Those that need another device are never dropped in silence."""
+    """The settings that can run on `device`. It warns of any that need another."""
     config = given.config if isinstance(given, Result) else given
-    has = ["", *["device"] * (device is not None), *["CUDA device"] * devices.has_streams(device)]
-    lacking = [
-        name for name, about in ABOUT.items() if vars(config)[name] and about.needs not in has
-    ]
+    needs_met = [""]
+    if device is not None:
+        needs_met.append("device")
+    if devices.has_streams(device):
+        needs_met.append("CUDA device")
+    on = [name for name in ABOUT if getattr(config, name)]
+    lacking = [name for name in on if ABOUT[name].needs not in needs_met]
     if not lacking:
         return config
     pick = record_of(given).without_device if isinstance(given, Result) else None
     pick = pick or Pick(config=without(config, lacking))
-    gain = f", {pick.speedup:.2f} times as fast as your settings" if pick.speedup else ""
-    needs = min(ABOUT[name].needs for name in lacking)
+    verb = "needs" if len(lacking) == 1 else "need"
+    needed = min(ABOUT[name].needs for name in lacking)
+    outcome = label(pick.config)
+    if pick.predicted:
+        outcome += " (predicted)"
+    if pick.speedup:
+        outcome += f", {pick.speedup:.2f} times as fast as your settings"
     warnings.warn(
-        f"loadtune: {' and '.join(lacking)} need{'s' * (not lacking[1:])} a {needs}, so this "
-        f"loader runs {label(pick.config)}{' (predicted)' if pick.predicted else ''}{gain}. "
+        f"loadtune: {' and '.join(lacking)} {verb} a {needed}, so this loader runs {outcome}. "
         'Pass device="cuda" for all of the settings.',
         stacklevel=3,
     )
@@ -51,21 +62,22 @@ def for_device(given: Result | Config, device: torch.device | None) -> Config:
 
 
 def implied_device(given: Result | Config | None) -> torch.device | None:
-    """A result from the CPU finishes its batches there, which moves nothing."""
+    """The CPU, for a result that was tuned there and whose settings need a device."""
     if not isinstance(given, Result) or record_of(given).work.device != "cpu":
         return None
     return devices.CPU if needs_device(given.config) else None
 
 
 def for_dataset(config: Config, result: Result, dataset: Any, allow: tuple[str, ...]) -> Config:
-    """What was checked of the tuned dataset, or promised of it, holds for no other."""
+    """The settings that can run on `dataset`. What holds for the tuned one holds for no other."""
     record = record_of(result)
-    trusted = [] if UNCHANGING in allow else on_trust(config, record)
+    trusted = [] if UNCHANGING in allow else levers_on_trust(config, record)
     if trusted and not _is_tuned_one(result, dataset):
         config = Fallback.of(record).plain
+        verb = "stays" if len(trusted) == 1 else "stay"
         warnings.warn(
             f"loadtune: this result was tuned on another dataset, so {' and '.join(trusted)} "
-            f"stay{'s' * (not trusted[1:])} off and this loader runs {label(config)}. If this "
+            f"{verb} off and this loader runs {label(config)}. If this "
             f'one does not change either, give its loadtune.DataLoader allow="{UNCHANGING}".',
             stacklevel=3,
         )
@@ -73,12 +85,12 @@ def for_dataset(config: Config, result: Result, dataset: Any, allow: tuple[str, 
 
 
 def capped(config: Config, result: Result, dataset: Any, most: int | None) -> Config:
-    """A count that the user came with was not loadtune's choice, and stands."""
+    """`config` with at most `most` readers. A count that the user came with stands."""
     own = result.baseline
     if most is None or readers(config) <= most or config.num_workers == own.num_workers > 0:
         return config
     if not most or isinstance(dataset, torch.utils.data.IterableDataset):
-        # A stream was checked at no other count.
+        # It was checked at no other count.
         return own if readers(own) <= most or not errors(record_of(result)) else Config()
     if config.num_workers:
         return replace(config, num_workers=most)
@@ -93,13 +105,13 @@ def _is_tuned_one(result: Result, dataset: Any) -> bool:
 
 
 def known_savings(result: Result, dataset: Any) -> Savings | None:
-    """Only this very dataset needs no rehearsal of its own."""
+    """What the result's cache trial found, if that was on this very dataset."""
     is_same = was_tuned_on(result, dataset) and _is_tuned_one(result, dataset)
     return record_of(result).savings if is_same else None
 
 
 def _verified(config: Config, record: Record, dataset: Any) -> Config:
-    """A stream's samples depend on the worker count, which holds only where it was checked."""
+    """`config`, without any workers that were not checked on this iterable dataset."""
     work = record.work
     own = record.baseline.num_workers
     if not isinstance(dataset, torch.utils.data.IterableDataset) or config.num_workers <= own:
@@ -115,28 +127,60 @@ def _verified(config: Config, record: Record, dataset: Any) -> Config:
     return replace(config, num_workers=own)
 
 
-def rehearse(loader: Any, job: Job, config: Config, ignore: tuple[str, ...]) -> Savings:
-    if (cache_trial := levers.cache_trial_of(config, job)) is None:
+def supervise_fixed(
+    loader: DataLoader[Any],
+    options: Options,
+    environment: LiveEnvironment,
+    resources: LoaderResources,
+) -> Supervisor:
+    """Makes the supervisor for a loader's fixed settings, less the levers that do not fit."""
+    assert options.fixed is not None
+    source = Source.of(loader)
+    fallback = options.fallback
+    job = levers.job_of(loader, source, options.device, options.device)
+    savings = resources.savings or _try_cache(loader, job, options.fixed, options.ignore)
+    resources.savings = savings
+    resources.is_sharded = job.is_sharded
+    config = _without_misfits(options.fixed, job, savings, fallback)
+    if fallback is None or not _moves_reading(config, fallback.asked, source):
+        return Supervisor(config, config, Planner(environment, options, config, resources))
+    planner = Planner(environment, options, fallback.asked, resources)
+    is_safe = fallback.asked != fallback.unsafe
+    supervisor = Supervisor(config, fallback.asked if is_safe else config, planner)
+    supervisor.history.slowest = fallback.batch_seconds
+    return supervisor
+
+
+def _moves_reading(config: Config, asked: Config, source: Source) -> bool:
+    """Whether samples may be read elsewhere, or less often, than under the user's settings."""
+    drops_workers = asked.num_workers > 0 and not source.iterable
+    return bool(readers(config) or config.sample_cache or drops_workers)
+
+
+def _try_cache(
+    loader: DataLoader[Any], job: Job, config: Config, ignore: tuple[str, ...]
+) -> Savings:
+    """Runs the cache trial that `config` needs, on copies of the dataset."""
+    trial = levers.cache_trial_of(config, job)
+    if trial is None:
         return Savings()
-    terms = ScreenOptions(
-        Config(), ignore, reads_here=may_borrow_rngs(), cache_trial=cache_trial, only_rehearses=True
-    )
     try:
         # The keys are in a cycle, which would keep a dropped loader's workers and cache.
-        weak: Any = weakref.proxy(loader)
-        with closing(TrialKeys(weak, WRITES_FILES not in ignore)) as sampled:
+        with closing(TrialKeys(weakref.proxy(loader), WRITES_FILES not in ignore)) as sampled:
             keys = sampled.for_screen()
-        verdict = Screening(job.source, keys, terms, _REHEARSAL_SECONDS).wait()
-        why = (
-            verdict.refusal
-            or (verdict.stop and verdict.stop.message)
-            or "its reading cannot be isolated"
+        savings = run_on_copies(
+            lambda run: trial(run, keys, None, _TRIAL_SECONDS),
+            job.source,
+            keys,
+            ignore,
+            _TRIAL_SECONDS,
         )
     except LoadtuneError as error:
         return _untried(str(error))
     except WriteStopped as stopped:
         return _untried(stopped.finding.message)
-    return verdict.savings or _untried(why)
+    assert savings is not None
+    return savings
 
 
 def _untried(why: str) -> Savings:
@@ -144,9 +188,12 @@ def _untried(why: str) -> Savings:
     return Savings(why_not_kept=why, why_not_finished=why)
 
 
-def fitted(config: Config, job: Job, savings: Savings, fallback: Fallback | None) -> Config:
+def _without_misfits(
+    config: Config, job: Job, savings: Savings, fallback: Fallback | None
+) -> Config:
     """`config` without the levers that do not fit, of which it warns once."""
-    if not (misfits := levers.misfits(config, job, savings)):
+    misfits = levers.misfits(config, job, savings)
+    if not misfits:
         return config
     config = without(config, misfits)
     if fallback is not None and any(ABOUT[name].allowed_by for name in misfits):

@@ -1,22 +1,20 @@
 """Seeds the generators of a dataset's transforms for each batch, wherever that is made."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 
 from loadtune.pipeline.forecast import seed_of_epoch
-from loadtune.pipeline.hooks import Hook
+from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
 from loadtune.state.draws import GeneratorStates
 from loadtune.state.transforms import generators_with_owners, has_no_seed, transform_generators
 from loadtune.system.rng import derive_seed
 from loadtune.system.snapshot import generator_digest
 
-T = TypeVar("T")
 # torch's own first seed is random and far longer than any that people choose.
 _LONGEST_CHOSEN_SEED = 2**44
 
@@ -71,7 +69,7 @@ def _history_of(transform: object) -> _TransformHistory:
     return _histories[key]
 
 
-class TransformSeeding(Hook):
+class TransformSeeding(FetchHook):
     """Adds the transforms' generators to each request, so that they are seeded for its batch.
 
     Those that `worker_init_fn` has seeded are left out. Generators that were equal get the same
@@ -91,7 +89,7 @@ class TransformSeeding(Hook):
         self._inherited = _generators_with_digests(source)
         self._salted = None
 
-    def around_fetch(self, source: Source, request: Request, fetch: Callable[[Request], T]) -> T:
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
         if request.transform_seed is None or request.seed is None:
             return fetch(request)
         if self._salted is None:

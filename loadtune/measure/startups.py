@@ -1,13 +1,13 @@
 """What starting and stopping readers costs a running job."""
 
+from loadtune.pipeline.events import ReaderStarted
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config
 from loadtune.search.model.statistics import WITH_STOPPING
-from loadtune.system.clock import perf_counter
 
 
 class Startups:
-    """Fills in `seconds`. Workers are all running once each has begun its first batch."""
+    """Fills in `seconds` for each config: the time until every worker has begun its first batch."""
 
     def __init__(self, seconds: dict[Config, float]) -> None:
         self._seconds = seconds
@@ -16,13 +16,13 @@ class Startups:
         self._began = 0.0
         self._unheard = 0
 
-    def reader_started(self, config: Config, name: Config, began: float, batches: int) -> None:
-        """Its time is kept under `name`."""
-        self._config = config
+    def reader_started(self, event: ReaderStarted, name: Config, batches: int) -> None:
+        """Starts to time a reader, whose figure is kept under `name`."""
+        self._config = event.config
         self._name = name
-        self._began = began
-        self._unheard = min(config.num_workers, batches)
-        self._seconds[name] = (perf_counter() - began) * WITH_STOPPING
+        self._began = event.began
+        self._unheard = min(event.config.num_workers, batches)
+        self._seconds[name] = event.seconds * WITH_STOPPING
 
     def batch_arrived(self, fetched: FetchedBatch) -> None:
         # An earlier batch is from earlier workers with the same settings.

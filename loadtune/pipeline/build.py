@@ -1,36 +1,33 @@
-"""Chains the stages. Trials, pinned loaders, live loaders and watched ones all come from here."""
+"""Chains the stages, for a trial and for a loader alike."""
 
 from collections.abc import Callable
 
 from loadtune.pipeline.device import CopyStream, ToDevice
 from loadtune.pipeline.keys import Keys
 from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.session import PersistentReader
 from loadtune.pipeline.stage import Stage
-from loadtune.pipeline.switching import Switch, SwitchingTransport
-from loadtune.pipeline.transport import PersistentReader, Timeouts, Transport
+from loadtune.pipeline.transport import Timeouts, Transport
+
+# Puts a meter round a stage.
+AddMeter = Callable[[Stage], Stage]
 
 
 def build(
     keys: Keys,
-    plan: Plan | Switch,
-    timeouts: Timeouts | None = None,
+    plan: Plan,
+    timeouts: Timeouts,
     kept: PersistentReader | None = None,
-    meter: Callable[[Stage], Stage] | None = None,
+    meter: AddMeter | None = None,
     stream: CopyStream | None = None,
 ) -> Stage:
-    """One epoch, with its readers started."""
-    stage: Stage
-    terms = timeouts or Timeouts(), kept or PersistentReader()
-    if isinstance(plan, Switch):
-        stage = SwitchingTransport(keys, plan, *terms)
-    else:
-        (stage := Transport(keys, plan, *terms)).start()
-    return stages_after(stage, meter, stream)
+    """One epoch under one plan, with its reader started."""
+    transport = Transport(keys, plan, timeouts, kept or PersistentReader())
+    transport.start()
+    return stages_after(transport, meter, stream)
 
 
-def stages_after(
-    transport: Stage, meter: Callable[[Stage], Stage] | None, stream: CopyStream | None
-) -> Stage:
-    """`meter` goes round the transport. With a `stream`, batches move to its device."""
+def stages_after(transport: Stage, meter: AddMeter | None, stream: CopyStream | None) -> Stage:
+    """Adds the stages that follow a transport: the meter, and then the copy to the device."""
     stage = transport if meter is None else meter(transport)
     return stage if stream is None else ToDevice(stage, stream)

@@ -17,12 +17,13 @@ _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Copies from pinned memory are only queued, so their source must not change meanwhile."""
+    """Moves a batch. A copy from pinned memory is only queued, so its source must not change."""
 
     def move(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
             # Some classes move themselves in place.
-            return item if (moved := item.to(device)) is None else moved
+            moved = item.to(device)
+            return item if moved is None else moved
         if device.type == "mps" and item.dtype in _ON_MPS:
             item = item.to(_ON_MPS[item.dtype])
         return item.to(device, non_blocking=devices.can_pin(device))
@@ -63,13 +64,14 @@ class _NewTensors(TorchFunctionMode):
 class EarlyCopy(NamedTuple):
     """A batch's copy on the side stream: the event that ends it, and the tensors that it made."""
 
-    done: Any
+    done: torch.cuda.Event
     tensors: list[weakref.ref[torch.Tensor]]
 
-    def hand_over(self, stream: Any) -> None:
-        """Lets `stream` use the batch. torch's streams come from a small pool, so the script may
-        allocate on ours too, and must not be given memory that a queued step still reads."""
+    def hand_over(self, stream: torch.cuda.Stream) -> None:
+        """Lets `stream` use the batch."""
         stream.wait_event(self.done)
+        # torch's streams come from a small pool, so the script may allocate on ours too. It must
+        # not be given memory that a queued step still reads.
         for reference in self.tensors:
             if (tensor := reference()) is not None:
                 tensor.record_stream(stream)
@@ -80,7 +82,7 @@ class CopyStream:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream: Any = None
+        self._stream: torch.cuda.Stream | None = None
 
     def start_copy(self, batch: Any) -> tuple[Any, EarlyCopy]:
         """The batch on the device, which may be used once its copy has been handed over."""
@@ -95,7 +97,7 @@ class CopyStream:
 
 
 class ToDevice(Stage):
-    """Moves each batch. Where the plan looks ahead, it starts on the next if that has arrived."""
+    """Moves each batch. With `device_prefetch`, it starts on the next if that has arrived."""
 
     def __init__(self, upstream: Stage, stream: CopyStream) -> None:
         self.upstream = upstream
@@ -115,7 +117,7 @@ class ToDevice(Stage):
             fetched.batch = to_device(_safe_to_copy(fetched, self._device), self._device)
         else:
             copy.hand_over(torch.cuda.current_stream(self._device))
-        if fetched.looks_ahead and self._has_streams and self.upstream.is_ready():
+        if fetched.config.device_prefetch and self._has_streams and self.upstream.is_ready():
             self._ahead = self._fetch()
         return fetched
 

@@ -1,16 +1,15 @@
 """The first stage: the keys of each batch, which any reader can fetch with the same result."""
 
 import itertools
+import math
+import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from loadtune.records.errors import describe_error
 from loadtune.system.rng import derive_seed, seed_rngs
 from loadtune.system.snapshot import seed_generator
-
-if TYPE_CHECKING:
-    from loadtune.pipeline.forecast import Forecast
-
 
 # Among a sampler's items: the next one must wait until the loop has had those before it.
 NOT_YET = object()
@@ -50,8 +49,20 @@ class Request(NamedTuple):
             seed_generator(generator, derive_seed(self.transform_seed, self.number, salt))
 
 
+class NextEpochGuess(Protocol):
+    """What a reader needs of a `Forecast`, to start on the next epoch early."""
+
+    is_late: bool
+
+    def stream(self) -> bytes: ...
+
+    def guess(self, count: int) -> list[Request]: ...
+
+    def note(self, is_hit: bool) -> None: ...
+
+
 class Keys:
-    """Numbers a sampler's items. While it `is_held` it gives none."""
+    """Numbers a sampler's items, and makes a request of each. While it `is_held` it gives none."""
 
     def __init__(self, items: Iterable[Any], seed: int | None = None) -> None:
         self.seed = seed
@@ -63,7 +74,7 @@ class Keys:
         # Held back, so that the loop meets it after the same batch whatever the prefetch depth.
         self.sampler_error: Exception | None = None
         # Set where the next epoch's requests can be guessed.
-        self.forecast: Forecast | None = None
+        self.forecast: NextEpochGuess | None = None
 
     def release(self, items: Iterable[Any], numbers: Iterator[int]) -> None:
         self._items = iter(items)
@@ -71,7 +82,7 @@ class Keys:
         self.is_held = False
 
     def reader_seed(self) -> int:
-        """Another for each, or a reader that starts in mid-epoch would replay earlier draws."""
+        """A new seed for each reader, so that one that starts in mid-epoch repeats no draws."""
         self._readers += 1
         seed = self.seed or 0
         return seed if self._readers == 1 else derive_seed(seed, "reader", self._readers) >> 1
@@ -83,8 +94,10 @@ class Keys:
         return self._waiting.popleft() if self._waiting else self._draw()
 
     def peek(self) -> Request | None:
-        if not (self._waiting or self.is_held) and (request := self._draw()) is not None:
-            self._waiting.append(request)
+        if not self._waiting and not self.is_held:
+            request = self._draw()
+            if request is not None:
+                self._waiting.append(request)
         return self._waiting[0] if self._waiting else None
 
     def put_back(self, requests: Iterable[Request]) -> None:
@@ -105,40 +118,72 @@ class Keys:
 
 
 class RequestQueue:
-    """The requests that one reader takes. It ends early when it is cut."""
+    """One reader's share of an epoch's requests. It ends early when it is cut.
 
-    def __init__(self, keys: Keys) -> None:
+    One that is `for_workers` ends at a request that cannot be pickled, which torch's queue would
+    drop, leaving the loop to wait for ever.
+    """
+
+    def __init__(self, keys: Keys, *, for_workers: bool = False) -> None:
         self.keys = keys
         self.is_cut = False
+        # Those that the reader has taken, and not yet delivered.
         self.outstanding: dict[int, Request] = {}
-        # Its own, still to be handed to the reader.
+        # Those that are the reader's, and that it has still to take.
         self.reserved: deque[Request] = deque()
-
-    def cut(self, after: int = 0) -> None:
-        """It gives `after` more requests, and the rest go to whichever feed asks next."""
-        if not self.is_cut:
-            self.reserved += filter(None, (self.keys.take() for _ in range(after)))
-        self.is_cut = True
-
-    def give_back(self) -> None:
-        self.keys.put_back([*self.outstanding.values(), *self.reserved])
-        self.outstanding = {}
-        self.reserved = deque()
+        # The reader is refused more while this many are outstanding.
+        self.limit = math.inf
+        self.send_error: str | None = None
+        self._for_workers = for_workers
 
     @property
     def owes(self) -> bool:
         return bool(self.outstanding or self.reserved)
 
+    def cut(self, after: int = 0) -> None:
+        """Gives `after` more requests, and leaves the rest to the next queue."""
+        if not self.is_cut:
+            self.reserved += filter(None, (self.keys.take() for _ in range(after)))
+        self.is_cut = True
+
+    def retry(self) -> None:
+        """Gives the outstanding requests once more."""
+        self.reserved.extendleft(reversed(self.outstanding.values()))
+        self.outstanding = {}
+
+    def give_back(self) -> None:
+        """Leaves all that it owes to the next queue."""
+        self.keys.put_back([*self.outstanding.values(), *self.reserved])
+        self.outstanding = {}
+        self.reserved = deque()
+
+    def take(self) -> Request | None:
+        """The next request, whatever the limit."""
+        if self.reserved:
+            request: Request | None = self.reserved.popleft()
+        else:
+            request = None if self.is_cut else self.keys.take()
+        if request is None:
+            self.is_cut = True
+        else:
+            self.outstanding[request.number] = request
+        return request
+
     def __iter__(self) -> "RequestQueue":
         return self
 
     def __next__(self) -> Request:
-        if self.keys.is_held:
+        if self.keys.is_held or len(self.outstanding) >= self.limit:
             raise StopIteration
-        request = None if self.is_cut else self.keys.take()
-        request = self.reserved.popleft() if self.reserved else request
-        if request is None:
-            self.is_cut = True
+        request = self.take()
+        if request is None or (self._for_workers and not self._can_send(request)):
             raise StopIteration
-        self.outstanding[request.number] = request
         return request
+
+    def _can_send(self, request: Request) -> bool:
+        try:
+            pickle.dumps(request.keys)
+        except Exception as error:
+            self.send_error = describe_error(error)
+            return False
+        return True

@@ -1,10 +1,10 @@
 """What a loader's levers keep from one epoch to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from loadtune.records.findings import Finding
+from loadtune.pipeline.events import EventQueue
 from loadtune.records.record import Savings, WorkerGains
 
 T = TypeVar("T")
@@ -12,28 +12,28 @@ T = TypeVar("T")
 
 @dataclass
 class LoaderResources:
-    """Of one loader, or of one trial. All of it is freed with this object."""
+    """The caches and buffers of one loader or one trial, which are freed with this object."""
 
+    # What the cache trial found.
     savings: Savings | None = None
     is_trial: bool = False
     max_cache: int | None = None
     # Whether ranks take turns at the same samples.
     is_sharded: bool = False
-    # Hears why a lever has had to stop.
-    on_lapse: Callable[[Finding], None] = lambda cause: None
-    # What a probe has measured of the levers in workers.
+    # What a probe has measured of the worker levers.
     gains: WorkerGains | None = None
-    _held: dict[Any, Any] = field(default_factory=dict)
+    events: EventQueue = field(default_factory=EventQueue)
+    _held: dict[Hashable, Any] = field(default_factory=dict)
 
-    def kept(self, name: Any, make: Callable[[], T]) -> T:
+    def get_or_make(self, name: Hashable, make: Callable[[], T]) -> T:
         if name not in self._held:
             self._held[name] = make()
         return self._held[name]
 
-    def get(self, name: Any) -> Any:
+    def get(self, name: Hashable) -> Any:
         return self._held.get(name)
 
-    def drop(self, name: Any) -> None:
+    def drop(self, name: Hashable) -> None:
         self._held.pop(name, None)
 
     def clear(self) -> None:

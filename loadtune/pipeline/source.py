@@ -1,11 +1,11 @@
 """A dataset, with the loader arguments that say how its batches are made."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from itertools import cycle, islice, takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
@@ -17,9 +17,10 @@ from loadtune.records.record import Work
 from loadtune.system import torch_internals
 from loadtune.system.process.failures import Failure
 from loadtune.system.process.start_methods import start_method
-from loadtune.system.process.workers import QuietLoader, SharedFlag
+from loadtune.system.process.workers import QuietLoader
 from loadtune.system.rng import may_borrow_rngs, rng_kept
 
+T = TypeVar("T")
 # No job comes to the end of this many batches.
 _ENDLESS = 2**40
 
@@ -36,6 +37,9 @@ class Source:
     drop_last: bool
     in_order: bool
     method: str
+    # Set by a reader that may give up a batch. Reading then stops between two samples: killed in
+    # one, a worker could leave a file half written.
+    is_cancelled: Callable[[], bool] | None = None
 
     @classmethod
     def of(cls, loader: DataLoader[Any], context: Any = None) -> "Source":
@@ -66,7 +70,13 @@ class Source:
 
     def is_wanted(self) -> bool:
         """False once the batch in hand has been given up."""
-        return True
+        return self.is_cancelled is None or not self.is_cancelled()
+
+    def while_wanted(self, items: Iterable[T]) -> Iterable[T]:
+        """Gives `items` until the batch in hand is given up."""
+        if self.is_cancelled is None:
+            return items
+        return takewhile(lambda _: self.is_wanted(), items)
 
     def enter_worker(self, worker: int) -> None:
         torch_internals.set_worker_dataset(self.dataset)
@@ -77,19 +87,23 @@ class Source:
         """The samples for one item of the sampler. Raises ReadError."""
         if self.batched and not self.reads_one_by_one:
             try:
-                return self.dataset.__getitems__(keys)
+                return self.dataset.__getitems__(keys) if self.is_wanted() else None
             except Exception as error:
                 raise ReadError(Failure(error, f"reading indices {_brief(keys)}")) from None
         samples = []
-        for key in keys if self.batched else [keys]:
+        for key in self.while_wanted(keys if self.batched else [keys]):
             try:
                 samples.append(self.dataset[key])
             except Exception as error:
                 raise ReadError(Failure(error, f"reading index {_brief(key)}")) from None
-        return samples if self.batched else samples[0]
+        if self.batched:
+            return samples
+        return samples[0] if samples else None
 
     def collate(self, samples: Any, keys: Any) -> Any:
-        """Raises ReadError."""
+        """Makes a batch of `samples`, or None if it has been given up. Raises ReadError."""
+        if not self.is_wanted():
+            return None
         try:
             return self.collate_fn(samples)
         except Exception as error:
@@ -100,7 +114,7 @@ class Source:
 
     def plain(self) -> "Source":
         """The same, but never giving up a batch."""
-        return Source(*(getattr(self, each.name) for each in fields(Source)))
+        return replace(self, is_cancelled=None)
 
     def item_for(self, key: Any) -> Any:
         """What the sampler would give for a batch of this one sample."""
@@ -118,32 +132,13 @@ class Source:
         return reads[0]
 
     def collate_some(self, samples: Any) -> Any:
-        """A collate_fn may insist on a whole batch, which repeats of these samples then make."""
+        """Collates part of a batch. If `collate_fn` insists on a whole one, samples repeat."""
         try:
             return self.collate(samples, [])
         except ReadError:
             if not (self.batch_size and isinstance(samples, list)):
                 raise
             return self.collate(list(map(copy.copy, islice(cycle(samples), self.batch_size))), [])
-
-
-@dataclass(frozen=True)
-class Halting(Source):
-    """Gives up between two samples while `halted` is set. Killed in one, a worker could leave a
-    file half written."""
-
-    halted: SharedFlag | None = None
-
-    def is_wanted(self) -> bool:
-        return self.halted is None or not self.halted.is_set()
-
-    def read(self, keys: Any) -> Any:
-        if self.reads_one_by_one:
-            return super().read(takewhile(lambda _: self.is_wanted(), keys))
-        return super().read(keys) if self.is_wanted() else None
-
-    def collate(self, samples: Any, keys: Any) -> Any:
-        return super().collate(samples, keys) if self.is_wanted() else None
 
 
 class ReadError(Exception):
@@ -159,7 +154,7 @@ def failure_of(error: BaseException, doing: str) -> Failure:
 
 
 def context_of(loader: DataLoader[Any]) -> Any:
-    """Ours keeps its start method at 0 workers, where torch's attribute cannot hold one."""
+    """The loader's start method. Ours keeps one at 0 workers, where torch's cannot."""
     return loader.multiprocessing_context or getattr(loader, "_loadtune_context", None)
 
 
@@ -177,8 +172,8 @@ def arguments_of(loader: DataLoader[Any]) -> dict[str, Any]:
     if loader.batch_size is None and loader.batch_sampler is not None:
         return arguments | {"batch_sampler": loader.batch_sampler}
     arguments |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    return arguments if is_stream else arguments | {"sampler": loader.sampler}
+    is_iterable = isinstance(loader.dataset, IterableDataset)
+    return arguments if is_iterable else arguments | {"sampler": loader.sampler}
 
 
 def plain_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -200,9 +195,10 @@ def length_of(item: Any) -> int | None:
 
 
 def sampler_length(sampler: Any) -> int | None:
-    """torch's loader never asks, so it must not matter if `len` raises, or shuffles to find out."""
+    """The sampler's length, or None. torch never asks, so `len` may raise, or shuffle."""
     with suppress(Exception), rng_kept() if may_borrow_rngs() else nullcontext():
-        return length if (length := len(sampler)) < _ENDLESS else None
+        length = len(sampler)
+        return length if length < _ENDLESS else None
     return None
 
 
@@ -227,7 +223,7 @@ def epoch_length(loader: DataLoader[Any], source: Source) -> int | None:
 
 def count_batches(source: Source, samples: int) -> int:
     whole, rest = divmod(samples, source.batch_size or 1)
-    return whole + (rest > 0 and not source.drop_last)
+    return whole + 1 if rest and not source.drop_last else whole
 
 
 def _brief(keys: Any) -> str:

@@ -1,8 +1,11 @@
 """What passes from one stage to the next, and what every stage can do."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from loadtune.pipeline.channels.channel import Channel, Parcel
 from loadtune.records.config import Config
@@ -13,6 +16,8 @@ from loadtune.system.torch_internals import pin_batch
 
 _NO_WORKERS = Config()
 _AS_TORCH = Channel()
+NO_COST = Cost(0.0, 0.0, 0.0, 0.0)
+# What a failure was doing, if it came as a batch was unpickled.
 RECEIVING = "receiving a batch from a worker"
 
 
@@ -27,8 +32,8 @@ class FetchedBatch:
     worker: int = 0
     # Whatever else its fetchers have to tell the loop's process, each under its own name.
     notes: dict[str, Any] = field(default_factory=dict)
-    # Weak references to those that came through shared memory.
-    tensors: Sequence[Any] = ()
+    # Its tensors that came through shared memory.
+    tensors: Sequence["weakref.ref[torch.Tensor]"] = ()
     # How it leaves a worker.
     channel: Channel = _AS_TORCH
     # Whether all of it came from a cache.
@@ -38,14 +43,13 @@ class FetchedBatch:
     # The transport adds these on arrival.
     keys: Any = None
     config: Config = _NO_WORKERS
-    looks_ahead: bool = False
 
     def pin_memory(self) -> "FetchedBatch":
         with other_captures_ignored():
             return replace(self, batch=pin_batch(self.batch))
 
     def take_error(self) -> BaseException:
-        """Kept here, the exception would form a cycle, and keep the workers alive."""
+        """Removes the failure and returns its exception, which would form a cycle if kept here."""
         failure = self.failure
         self.failure = None
         assert failure is not None

@@ -1,14 +1,14 @@
 """The stage that brings batches from where they are fetched to the loop's thread."""
 
 import math
-import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from loadtune.pipeline.hooks import Action
 from loadtune.pipeline.keys import Keys, RequestQueue
-from loadtune.pipeline.readers import Plan, Reader
-from loadtune.pipeline.stage import FetchedBatch, Stage
+from loadtune.pipeline.readers import Plan, Seed
+from loadtune.pipeline.session import GRACE_SECONDS, PersistentReader, ReaderSession
+from loadtune.pipeline.stage import NO_COST, FetchedBatch, Stage
 from loadtune.records.config import Config
 from loadtune.system import torch_internals
 from loadtune.system.clock import perf_counter
@@ -17,157 +17,172 @@ from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import NOTHING, POLL_SECONDS, OutOfTime
 from loadtune.system.stopwatch import Stopwatch
 
-# As long as the stock loader gives one worker to stop.
-GRACE_SECONDS = 5.0
 # The cause of a loss that may be a hang, or only cold storage.
 STALL = "stall"
 
 
 class Timeouts(NamedTuple):
-    """How long a batch may take, how much longer each worker's first, and when all must end.
-
-    Workers that use no CPU are waited for only `idle_seconds`.
-    """
+    """How long the loop waits for a batch."""
 
     seconds: float = math.inf
+    # How much longer each worker's first batch may take.
     starting: float = 0.0
+    # The time at which all waiting ends.
     deadline: float = math.inf
+    # How long it waits for workers that use no CPU.
     idle_seconds: float = math.inf
 
 
-class PersistentReader(torch_internals.PersistentSlot):
-    """Holds a loader's persistent workers between epochs."""
-
-    def __init__(self) -> None:
-        self._held: dict[Config, Reader] = {}
-        # torch's own iterator, for an iterable dataset. It ends its workers when it is dropped.
-        self.stock: list[Any] = []
-        self._pid = os.getpid()
-
-    def take(self, config: Config) -> Reader | None:
-        reader = self._held.pop(config, None)
-        self.clear()
-        return reader
-
-    def put(self, config: Config, reader: Reader) -> None:
-        self.clear()
-        self._held[config] = reader
-
-    def clear(self) -> None:
-        self.stock.clear()
-        if self._held and self._pid == os.getpid():
-            self._held.popitem()[1].close(GRACE_SECONDS)
-
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # By then multiprocessing has ended the workers, and modules may be gone.
-        if not is_exiting():
-            self.clear()
-
-
 class Transport(Stage):
-    """Delivers what one reader fetches."""
+    """Delivers what one reader fetches in one epoch, and calls that reader's hooks.
 
-    def __init__(self, keys: Keys, plan: Plan, timeouts: Timeouts, kept: PersistentReader) -> None:
+    New workers are seeded from `keys`, unless a `seed` is given.
+    """
+
+    def __init__(
+        self,
+        keys: Keys,
+        plan: Plan,
+        timeouts: Timeouts,
+        kept: PersistentReader,
+        seed: Seed | None = None,
+    ) -> None:
         self.plan = plan
         self.timeouts = timeouts
-        self.feed = RequestQueue(keys)
+        self.requests = RequestQueue(keys, for_workers=plan.config.num_workers > 0)
         self._kept = kept
-        self.on_start: Callable[[Config, float], None] = lambda config, began: None
-        self._reader: Reader | None = None
+        self._seed = seed
+        self._session: ReaderSession | None = None
         self._delivered = 0
         self._is_closed = False
-        self._began_held = False
+        self._keys_were_held = False
 
-    def start(self) -> None:
-        """After an error, it can be started again."""
-        began = perf_counter()
-        plan = self.plan
-        keys = self.feed.keys
+    @property
+    def needs_start(self) -> bool:
+        return self._session is None and not self._is_closed
+
+    def start(self) -> bool:
+        """Begins the epoch, and returns whether that took a new reader. It can be retried."""
+        keys = self.requests.keys
         kept = self._kept.take(self.plan.config)
-        self._reader = kept or plan.reader(plan, keys.reader_seed())
-        self._began_held = keys.is_held
+        session = kept or ReaderSession(self.plan, self._seed or keys.reader_seed())
+        self._session = session
+        self._keys_were_held = keys.is_held
         try:
-            self._reader.begin(self.feed)
+            session.start_epoch(self.requests)
         except BaseException:
             self.abandon(0.0)
-            self.feed = RequestQueue(keys)
+            self.requests = RequestQueue(keys, for_workers=self.plan.config.num_workers > 0)
             self._is_closed = False
             raise
-        if kept is None:
-            self.on_start(plan.config, began)
+        return kept is None
 
     def __next__(self) -> FetchedBatch:
-        if self._reader is None and not self._is_closed:
+        if self.needs_start:
             self.start()
-        if self._reader is None:
+        session = self._session
+        if session is None:
             raise StopIteration
-        if self._began_held:
-            self._began_held = False
-            self._reader.hand_out()
-        plan = self.plan
-        limit, starting, deadline, idle_seconds = self.timeouts
-        limit += starting if self._delivered < plan.config.num_workers else 0.0
-        now = perf_counter()
-        until = min(now + limit, deadline)
-        idle = hangs.IdleWatch(self._reader.pids)
-        while (fetched := self._reader.take(max(0.0, min(POLL_SECONDS, until - now)))) is NOTHING:
-            if (now := perf_counter()) > deadline:
-                raise OutOfTime
-            if now > until:
-                message = f"DataLoader timed out after {limit:.4g} seconds, in which no batch came"
-                raise ReaderLost(message + self._location(", and a worker stood"), "hang")
-            if idle_seconds < math.inf and idle.idle_seconds() > idle_seconds:
-                raise ReaderLost(f"a worker hangs{self._location('')}", STALL)
-        request = self.feed.outstanding.pop(fetched.number, None)
+        if self._keys_were_held:
+            self._keys_were_held = False
+            session.release_keys(self.requests)
+        fetched = self._take_through_hooks(session) if session.hooks else self._take(session)
+        request = self.requests.outstanding.pop(fetched.number, None)
         fetched.keys = None if request is None else request.keys
-        fetched.config = plan.config
-        fetched.looks_ahead = plan.looks_ahead
+        fetched.config = self.plan.config
         self._delivered += 1
+        session.has_delivered = True
         return fetched
 
-    def _location(self, opening: str) -> str:
-        """The user's own workers cannot be asked."""
-        location = hangs.waiting_location(self._reader.pids) if self._reader else ""
-        return location and opening + location
-
     def is_ready(self) -> bool:
-        return self._reader is not None and self._reader.is_ready()
+        reader = None if self._session is None else self._session.reader
+        return reader is not None and reader.is_ready()
 
     def is_stale(self) -> bool:
-        return self._reader is not None and self._reader.is_stale()
+        return self._session is not None and any(hook.is_stale() for hook in self._session.hooks)
 
     def close(self) -> None:
-        if self._reader is not None and self.plan.keeps_reader and self._reader.end_epoch():
-            self._kept.put(self.plan.config, self._reader)
-            self._reader = None
+        session = self._session
+        if session is not None and self.plan.keeps_reader and session.end_epoch(self.requests):
+            self._kept.put(self.plan.config, session)
+            self._session = None
         self.abandon(GRACE_SECONDS)
 
     def abandon(self, grace: float) -> None:
         """Ends the reader, and gives back the requests that it had not delivered."""
-        reader = self._reader
-        self._reader = None
+        session = self._session
+        self._session = None
         self._is_closed = True
-        self.feed.give_back()
-        if reader is not None:
-            reader.close(grace)
+        self.requests.give_back()
+        if session is not None:
+            session.close(grace)
+
+    def _take_through_hooks(self, session: ReaderSession) -> FetchedBatch:
+        while True:
+            for hook in session.hooks:
+                hook.before_batch()
+            try:
+                fetched = self._take(session)
+            except StopIteration:
+                raise
+            except Exception:
+                for hook in session.hooks:
+                    hook.on_error()
+                raise
+            action = max(hook.on_batch(fetched, self.requests) for hook in session.hooks)
+            if action is Action.RESTART:
+                self.requests.retry()
+            session.act([action], self.requests)
+            if action is not Action.RESTART:
+                return fetched
+
+    def _take(self, session: ReaderSession) -> FetchedBatch:
+        """Waits for the reader's next batch, within the timeouts."""
+        reader = session.reader
+        assert reader is not None
+        timeouts = self.timeouts
+        limit = timeouts.seconds
+        if self._delivered < self.plan.config.num_workers:
+            limit += timeouts.starting
+        now = perf_counter()
+        until = min(now + limit, timeouts.deadline)
+        idle = hangs.IdleWatch(reader.pids)
+        while True:
+            if self.requests.send_error is not None:
+                raise ReaderLost(f"a worker cannot be sent its keys: {self.requests.send_error}")
+            fetched = reader.take(max(0.0, min(POLL_SECONDS, until - now)))
+            if fetched is not NOTHING:
+                return fetched
+            now = perf_counter()
+            if now > timeouts.deadline:
+                raise OutOfTime
+            if now > until:
+                message = f"DataLoader timed out after {limit:.4g} seconds, in which no batch came"
+                # The user's own workers cannot be asked where they stand.
+                if location := hangs.waiting_location(reader.pids):
+                    message += f", and a worker stood{location}"
+                raise ReaderLost(message, "hang")
+            if timeouts.idle_seconds < math.inf and idle.idle_seconds() > timeouts.idle_seconds:
+                raise ReaderLost(f"a worker hangs{hangs.waiting_location(reader.pids)}", STALL)
 
 
 class StockTransport(Stage):
-    """torch's own iterator, unchanged: for iterable datasets, and loaders that are only watched."""
+    """Runs torch's own iterator: for an iterable dataset, or a loader that is only watched."""
 
-    def __init__(self, iterator: Iterator[Any], plan: Plan) -> None:
+    def __init__(self, iterator: Iterator[Any], config: Config) -> None:
         self._iterator = iterator
-        self._plan = plan
-        self._drawn = 0
+        self._config = config
+        self._delivered = 0
         # While a tokenizer's threads work, the loop's own waits, but not for storage.
         self._stopwatch = Stopwatch(alone=True)
 
     def __next__(self) -> FetchedBatch:
         self._stopwatch.start()
-        fetched = FetchedBatch(self._drawn, next(self._iterator), self._stopwatch.stop())
-        fetched.config = self._plan.config
-        fetched.looks_ahead = self._plan.looks_ahead
-        self._drawn += 1
+        fetched = self._take()
+        fetched.cost = self._stopwatch.stop()
+        fetched.number = self._delivered
+        fetched.config = self._config
+        self._delivered += 1
         return fetched
 
     def is_ready(self) -> bool:
@@ -177,4 +192,7 @@ class StockTransport(Stage):
         return False
 
     def close(self) -> None:
-        """torch ends its own workers, once nothing holds their iterator."""
+        """Does nothing: torch ends its own workers, once nothing holds their iterator."""
+
+    def _take(self) -> FetchedBatch:
+        return FetchedBatch(0, next(self._iterator), NO_COST)

@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from loadtune.records.findings import own_fault
+from loadtune.records.findings import Finding, own_fault
 from loadtune.records.log import log
 from loadtune.records.record import Record
 from loadtune.records.run import Ending, LoaderTime, Run, Saved
@@ -13,6 +13,10 @@ from loadtune.run.call_site import Origin
 from loadtune.run.wall_clock import Account, WallClock
 from loadtune.search.passive import Passes
 from loadtune.system.clock import perf_counter, process_time
+
+if TYPE_CHECKING:
+    from loadtune.live.monitors.monitor import Monitor
+    from loadtune.search.space import Space
 
 # One line may make a loader for each fold, shard or client. Past this many sizes, they are one.
 _MOST_SIZES = 4
@@ -40,10 +44,11 @@ class Site:
 
     origin: Origin
     account: Account
-    # With the settings and the data alone.
-    bare: Record
+    # The loader's work, machine and settings.
+    space: "Space"
     maker: Literal["torch", "trainer", "loadtune"]
-    monitor: Any = None
+    monitor: "Monitor | None" = None
+    notes: tuple[Finding, ...] = ()
     batches: int = 0
     in_thread: bool = False
     closed: Passes = field(default_factory=Passes)
@@ -51,7 +56,7 @@ class Site:
 
     def begin_pass(self) -> Pass:
         self.in_thread |= threading.get_ident() != threading.main_thread().ident
-        self.open.add(begun := Pass(self.bare.work.epoch_batches))
+        self.open.add(begun := Pass(self.space.work.epoch_batches))
         return begun
 
     def end_pass(self, ended: Pass) -> None:
@@ -75,21 +80,20 @@ class Site:
         )
 
     def record(self, spent: LoaderTime, is_over: bool) -> Record:
-        record = self.bare
+        from loadtune.live.monitors.report import Report, ScriptFacts
+        from loadtune.search.explain.record import Totals
+
+        waited = spent.waiting_seconds
+        totals = Totals(waited + spent.step_seconds, waited, self.batches)
+        script = ScriptFacts(self.origin.lines[0], totals, self.notes, is_over)
+        report = Report.untimed(self.space.baseline)
         if self.monitor is not None:
             try:
-                self.monitor.is_over = is_over
-                record = self.monitor.record()
+                return self.monitor.record(script)
             except Exception as error:
                 log.debug("The report on a loader failed", exc_info=True)
-                record = replace(record, findings=(own_fault(error),))
-        return replace(
-            record,
-            work=replace(record.work, origin=self.origin.lines[0]),
-            seconds=spent.waiting_seconds + spent.step_seconds,
-            waited_seconds=spent.waiting_seconds,
-            delivered_batches=self.batches,
-        )
+                report.findings.append(own_fault(error))
+        return report.record("watch", self.space, self.space.work, script)
 
 
 class Sites:
@@ -118,14 +122,13 @@ class Sites:
         """The script comes out of a loader. Returns the time now."""
         now = self.clock.leaves(site.account, with_batch=with_batch)
         if site.monitor is not None:
-            self.clock.excuse(site.account, site.monitor.own_seconds)
-            site.monitor.own_seconds = 0.0
+            self.clock.excuse(site.account, site.monitor.take_own_seconds())
         return now
 
     def wait_for_screens(self) -> None:
         for site in self._sites:
             if site.monitor is not None:
-                site.monitor.attempt(site.monitor.wait_for_screen)
+                site.monitor.wait_for_screen()
 
     def run_so_far(self, ending: Ending) -> Run:
         """With every site, for `with_records` to choose from."""
@@ -140,7 +143,7 @@ class Sites:
             rest_seconds=totals.rest,
             loaders=tuple(site.time(accounts[site.account]) for site in sites),
             timeline=tuple(self.timeline.slices()) if self.timeline else (),
-            cores=sites[0].bare.machine.cores if sites else None,
+            cores=sites[0].space.machine.cores if sites else None,
         )
 
     def with_records(self, run: Run) -> Saved:

@@ -5,7 +5,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import wrapt
@@ -111,7 +110,9 @@ class LoaderPatch:
         return _Counted(batches, self, site, site.begin_pass())
 
     def _site_of(self, loader: Any, source: Any, settings: Any, is_ours: bool) -> Site:
-        from loadtune.live.runtime import LoaderRuntime, Options
+        from loadtune.live.environment import LiveEnvironment
+        from loadtune.live.options import Options
+        from loadtune.live.watching import untimed_space
         from loadtune.pipeline.source import length_of
 
         origin = self._origins.get(id(loader), (COPIED,))[0]
@@ -119,30 +120,34 @@ class LoaderPatch:
         kind = origin, type(source.dataset), sampler, source.batch_size, settings
 
         def make(account: Any) -> Site:
-            bare = replace(LoaderRuntime(Options(**self._job)).record(loader), mode="watch")
+            space = untimed_space(loader, Options(**self._job), LiveEnvironment())
             if is_ours:
-                return Site(origin, account, bare, "loadtune")
-            return Site(origin, account, bare, "trainer" if origin.by_trainer else "torch")
+                return Site(origin, account, space, "loadtune")
+            return Site(origin, account, space, "trainer" if origin.by_trainer else "torch")
 
         return self.sites.site_for(
             kind, None if source.iterable else length_of(source.dataset), make
         )
 
     def _watched(self, loader: Any, start: Callable[[], Any], site: Site) -> Iterator[Any]:
-        from loadtune.live.runtime import LoaderRuntime, Options
+        from loadtune.live.monitors.passive import PassiveMonitor
+        from loadtune.live.options import Options
+        from loadtune.live.runtime import LoaderRuntime
+        from loadtune.live.watching import start_watching, watch_epoch
         from loadtune.pipeline.source import custom_loader_finding
 
-        epochs = LoaderRuntime(Options(**self._job))
+        options = Options(**self._job)
         custom = custom_loader_finding(loader)
-        if self._tune and epochs.is_live and not custom:
-            epochs = self._epochs.setdefault(id(loader), epochs)
-            batches = epochs.start(loader)
-        else:
-            epochs.monitor = site.monitor
-            batches = epochs.watch(loader, start)
-        site.monitor = epochs.monitor
-        site.monitor.notes = [custom] if custom else site.monitor.notes
-        return batches
+        if self._tune and options.is_live and not custom:
+            runtime = self._epochs.setdefault(id(loader), LoaderRuntime(options))
+            batches = runtime.start(loader)
+            site.monitor = runtime.monitor
+            return batches
+        if not isinstance(site.monitor, PassiveMonitor):
+            site.monitor = start_watching(loader, options)
+        if custom:
+            site.notes = (custom,)
+        return watch_epoch(site.monitor, loader, start)
 
     def enters(self, step: float | None, at_turn: bool = False) -> None:
         timeline = self.sites.timeline

@@ -14,6 +14,7 @@ from torchvision import transforms
 import loadtune
 from loadtune import Config, kernels
 from loadtune.cache import decoding
+from loadtune.levers.decode_cache import cache_in
 from loadtune.records.config import IN_WORKERS, in_workers
 from loadtune.result import record_of
 from tests.helpers import assert_same, codes, flat, found, result_for, screened, sleep_step, tune
@@ -73,7 +74,7 @@ def run(dataset, config, epochs=2, **arguments):
     arguments |= {"collate_fn": with_kernel_calls, "worker_init_fn": use_kernels}
     loader = loadtune.DataLoader(dataset, 2, shuffle=True, config=config, **arguments)
     batches, calls = zip(*(item for _ in range(epochs) for item in loader), strict=True)
-    cache = loader._loadtune.resources.get(decoding.DecodeCache)
+    cache = cache_in(loader._loadtune.resources)
     return list(batches), max(calls), cache.usage().hits if cache else 0
 
 
@@ -223,8 +224,8 @@ def test_added_workers_are_served_under_their_guards():
     dataset = photos()
     loader = result_for(dataset, ALL).apply(torch.utils.data.DataLoader(dataset, 4))
     epochs_of(loader, 2)
-    assert loader._loadtune.resources.get(decoding.DecodeCache).usage().hits == 8
-    assert loader._loadtune.pinned.config == ALL
+    assert cache_in(loader._loadtune.resources).usage().hits == 8
+    assert loader._loadtune.supervisor.settings().config == ALL
 
 
 @pytest.mark.slow

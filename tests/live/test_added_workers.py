@@ -155,7 +155,7 @@ def test_they_give_way_when_the_script_needs_their_descriptors(monkeypatch):
         monkeypatch.setattr("loadtune.system.limits.descriptors_free", lambda: 10)
         return multiprocessing.active_children()
 
-    monkeypatch.setattr("loadtune.live.guards.isolation._COUNTING_SHARE", 1e9)
+    monkeypatch.setattr("loadtune.live.guards.descriptors._COUNTING_SHARE", 1e9)
     batches = iter(loader := twin(Numbers()))
     assert with_event(islice(batches, 12), run_low) == list(range(48))
     assert not multiprocessing.active_children() and "descriptor-limit" in codes(loader.result)

@@ -31,10 +31,10 @@ def test_apply_delivers_what_was_measured_and_drops_nothing_in_silence(fake_gpu)
         warnings.filterwarnings("error", "loadtune: device prefetch")
         twin = result.apply(loader, device="cuda")
         assert result.apply(twin).device == CUDA
-    assert twin._loadtune.options.pinned == best and len(list(twin)) == len(fake_gpu.copies) == 2
+    assert twin._loadtune.options.fixed == best and len(list(twin)) == len(fake_gpu.copies) == 2
     with pytest.warns(UserWarning, match=r"runs 3 threads, 1\.50 times as fast.*device="):
         twin = result.apply(loader)
-    assert twin._loadtune.options.pinned == plain and len(list(twin)) == len(fake_gpu.copies) == 2
+    assert twin._loadtune.options.fixed == plain and len(list(twin)) == len(fake_gpu.copies) == 2
     with pytest.warns(UserWarning, match="needs a CUDA device"):
         loadtune.DataLoader(Numbers(), config=best)
     with pytest.raises(loadtune.LoadtuneError, match=r"model\.to"):

@@ -172,8 +172,6 @@ def test_timeout(kind, tmp_path):
     with pytest.raises(RuntimeError, match="timed out"):
         next(batches)
     (tmp_path / "go").touch()
-    if kind is loadtune.DataLoader:
-        loader.close()
 
 
 def test_out_of_order(kind, tmp_path):

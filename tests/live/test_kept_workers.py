@@ -131,7 +131,7 @@ def test_none_is_kept_after_a_break():
 
 def test_they_end_when_no_epoch_follows_and_the_loader_goes_on(monkeypatch):
     loader, workers = keeping(Numbers())
-    monkeypatch.setattr(kept.Restarts, "idle_seconds", 0.05)
+    monkeypatch.setattr(kept.RestartPolicy, "idle_seconds", 0.05)
     assert workers_of(loader)[1] == workers
     deadline = time.monotonic() + 60
     while children():

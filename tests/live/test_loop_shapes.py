@@ -264,7 +264,7 @@ class Endless:
 def allowed_configs(loader):
     """Lists the settings that a live loader may move to, once it has given a batch."""
     next(iter(loader))
-    allowed = list(loader._loadtune.monitor.space.allowed())
+    allowed = list(loader._loadtune.monitor.job.space.allowed())
     loader.close()
     return allowed
 

@@ -17,7 +17,7 @@ from loadtune.pipeline.source import Source
 def test_few_steps_are_watched_however_early_the_loop_breaks(lengths, watched, is_ready):
     source = Source.of(torch.utils.data.DataLoader(list(range(9))))
     history = hazards.StateHistory(source, Config(), is_watched=True)
-    with mock.patch.object(hazards, "Watch", wraps=hazards.Watch) as watch:
+    with mock.patch.object(hazards, "StateWatch", wraps=hazards.StateWatch) as watch:
         for length in lengths:
             history.epoch_begins(Config())
             history.step_begins()

@@ -1,8 +1,8 @@
 """Whatever the loader chooses, and whenever, the training is the same."""
 
+import os
 import random
-import time
-from functools import partial
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -14,45 +14,56 @@ from torch.utils import data
 
 import loadtune
 from loadtune import Config, levers
-from loadtune.live.runtime import LoaderRuntime
-from loadtune.measure.meter import Meter
-from loadtune.pipeline.switching import Switch
+from loadtune.live import runtime
+from loadtune.pipeline.events import EventQueue, ReaderFailed
+from loadtune.pipeline.switching import ReaderHistory, Settings, SwitchingTransport
 from loadtune.system.process.start_methods import start_method
 from tests import samples
 from tests.helpers import assert_same, draw_all, seed_all
 
 
 class Scripted:
-    """Stands in for the tuner: it changes the settings before the batches that `switches` names."""
-
-    length = None
+    """Stands in for the supervisor: it changes the settings before the batches in `switches`."""
 
     def __init__(self, switches):
-        self.switches, self.asked, self.used, self.blamed = switches, 0, set(), []
-        self.config = Config()
+        self.switches, self.asked, self.used = switches, 0, set()
+        self.events, self.history = EventQueue(), ReaderHistory()
+        self._settings = Settings(Config(), Config())
 
-    def start_epoch(self, loader, source):
-        plan_for = partial(levers.plan_for, source, None)
-        self.switch = Switch(self.config, Config(), plan_for, lambda *_: None, self.blame)
-        self.meter = Meter(time.perf_counter, lambda fetched, _: self.used.add(fetched.config))
-        return self.switch, self
+    @property
+    def blamed(self):
+        return [(each.config, each.reason) for each in self.events if type(each) is ReaderFailed]
 
-    def before_batch(self):
-        self.config = self.switch.config = self.switches.get(self.asked, self.switch.config)
-        self.asked += 1
+    def settings(self):
+        return self._settings
 
-    def after_batch(self):
-        pass
+    def plan(self, config):
+        return levers.plan_for(self.source, None, config)
 
-    def end(self, complete):
-        self.config = self.switch.config
+    def stop_other_reads(self, since):
+        return False
 
-    def blame(self, config, reason, cause):
-        self.blamed.append((config, reason))
+    def transport(self, keys, control, *rest):
+        script, self.source = self, control.plan(Config()).source
+
+        class Steered(SwitchingTransport):
+            def __next__(self):
+                if script.asked in script.switches:
+                    script._settings = Settings(script.switches[script.asked], Config())
+                script.asked += 1
+                fetched = super().__next__()
+                script.used.add(fetched.config)
+                return fetched
+
+        return Steered(keys, self, *rest)
 
 
+@contextmanager
 def steered(script):
-    return mock.patch.object(LoaderRuntime, "_plan", script.start_epoch)
+    """Loaders follow `script`, and do not tune."""
+    off = mock.patch.dict(os.environ, LOADTUNE_OFF="1")
+    with off, mock.patch.object(runtime, "SwitchingTransport", script.transport):
+        yield
 
 
 class LazilyRandom(data.Sampler):
@@ -134,7 +145,7 @@ def test_augmentation_differs_between_epochs_samples_and_ranks():
 @pytest.mark.parametrize("how", ["raise", "die", "unpicklable", "hang"])
 def test_a_setting_that_fails_is_dropped_and_no_batch_is_lost(how, monkeypatch):
     if how == "hang":
-        monkeypatch.setattr("loadtune.pipeline.switching._LEAST_PATIENCE_SECONDS", 1.0)
+        monkeypatch.setattr("loadtune.pipeline.switching._LEAST_TIMEOUT_SECONDS", 1.0)
     script = Scripted({2: Config(num_workers=3)})
     with steered(script):
         assert list(loadtune.DataLoader(samples.BreaksInCrowds(how, length=20), None)) == list(

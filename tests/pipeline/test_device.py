@@ -36,7 +36,7 @@ class AlwaysReady(Stage):
         self.batches = enumerate(batches)
 
     def __next__(self):
-        return FetchedBatch(*next(self.batches), cost=None, looks_ahead=True)
+        return FetchedBatch(*next(self.batches), cost=None, config=Config(device_prefetch=True))
 
     def is_ready(self):
         return True

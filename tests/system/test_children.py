@@ -245,12 +245,12 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(
     assert said in cause.message and advised in cause.advice
 
 
-@pytest.mark.parametrize("broken", ["_use_one_core", "_ThreadReader._finish"])
+@pytest.mark.parametrize("broken", ["_use_one_core", "ThreadReader._finish"])
 def test_a_thread_that_fails_outside_the_dataset_loses_no_batch(monkeypatch, broken):
     def fail(*_):
         raise MemoryError("none left")
 
-    monkeypatch.setattr(f"loadtune.levers.threads.{broken}", fail)
+    monkeypatch.setattr(f"loadtune.pipeline.thread_reader.{broken}", fail)
     loader = twin(Numbers(12), Config(threads=2))
     assert torch.cat(list(loader)).tolist() == list(range(12))
     assert "no batch came" not in found(loader.result, "fell-back").message

@@ -1,11 +1,10 @@
-"""Reading in the loop's process, for a user who had it in workers, where its writes were lost."""
+"""Guards reading in the loop's process, for a user whose workers would have lost its writes."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
 from loadtune.live.guards.terms import GuardTerms, HazardMet
-from loadtune.pipeline.fetch.map_style import Fetcher
+from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import attributes, every_part
 from loadtune.pipeline.source import Source
@@ -26,41 +25,35 @@ from loadtune.system.stopwatch import Cost
 _ATTEMPTS = 3
 
 
-class DroppedWorkersGuard(Fetcher):
+class DroppedWorkersGuard(FetchHook):
     """Undoes any write to the user's dataset that is not harmless, and fails that batch.
 
     It reads under `modes`, which the user's workers would have had.
     """
 
-    def __init__(
-        self,
-        terms: GuardTerms,
-        modes: Modes,
-        make: Callable[[Source, bool], Fetcher],
-        source: Source,
-        alone: bool,
-    ) -> None:
-        self.source = source
-        self._terms = terms
+    def __init__(self, context: GuardTerms, modes: Modes) -> None:
+        self._context = context
         self._modes = modes
-        self._inner = make(source, alone)
         self._watch: ReadingWatch | None = None
 
-    def fetch(self, request: Request) -> FetchedBatch:
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
         with nullcontext() if Modes.now() == self._modes else self._modes.entered():
-            outcome = self._guarded(request)
+            outcome = self._fetch_unless_it_writes(source, request, fetch)
         if isinstance(outcome, FetchedBatch):
             return outcome
         note = finding("keeps-state", outcome.message)
-        self._terms.on_harm(Hazard(note, min_workers=1, harmful=False))
+        self._context.report(Hazard(note, min_workers=1, harmful=False))
         failure = Failure(HazardMet(note.message), "watching the dataset")
         return FetchedBatch(request.number, None, Cost(perf_counter(), 0, 0, 0), failure)
 
-    def _guarded(self, request: Request) -> FetchedBatch | Finding:
+    def _fetch_unless_it_writes(
+        self, source: Source, request: Request, fetch: Fetch
+    ) -> FetchedBatch | Finding:
+        """Returns the batch, or why it must be made in a worker."""
         for _ in range(_ATTEMPTS):
             began = thread_time()
             if self._watch is None or self._watch.watch.changes():
-                self._watch = self._look(request)
+                self._watch = self._start_watch(source, request)
                 began = thread_time()
             watch = self._watch
             if cause := blind_spot(watch.watch):
@@ -68,25 +61,28 @@ class DroppedWorkersGuard(Fetcher):
             watch.before(request)
             records = _snapshot_of(watch.records_of(request))
             seconds = thread_time() - began
-            fetched = self._inner.fetch(request)
+            fetched = fetch(request)
             cells = [cell for cell in watch.changes() if not watch.is_set_up(cell)]
             if not cells:
-                return self._terms.weigh_look(watch.watch, seconds, fetched.cost.seconds) or fetched
+                return (
+                    self._context.weigh_look(watch.watch, seconds, fetched.cost.seconds) or fetched
+                )
             self._undo(cells, records)
-            task = partial(judge_batch, request, self._terms.memo)
-            judgement = self._terms.on_copy(self.source, task)
-            if judgement is None or judgement.cause or judgement.memo == self._terms.memo:
+            task = partial(judge_batch, request, self._context.memo)
+            judgement = self._context.on_copy(source, task)
+            if judgement is None or judgement.cause or judgement.memo == self._context.memo:
                 break
-            self._terms.memo.update(judgement.memo)
+            self._context.memo.update(judgement.memo)
             self._watch = None
         message = f"Reading changes {shortest_path(cells)}, which lasts only as long as a worker."
         return finding("keeps-state", message)
 
-    def _look(self, request: Request) -> ReadingWatch:
-        memo = self._terms.memo
-        if self._terms.needs_row_rules(self.source, Graph.of(self.source, skipped=memo.harmless)):
-            self._terms.learn_row_rules(self.source, request.keys)
-        watch = ReadingWatch(self.source, memo)
+    def _start_watch(self, source: Source, request: Request) -> ReadingWatch:
+        """Starts to watch the dataset, and saves what a write could not be undone without."""
+        memo = self._context.memo
+        if self._context.needs_row_rules(source, Graph.of(source, skipped=memo.harmless)):
+            self._context.learn_row_rules(source, request.keys)
+        watch = ReadingWatch(source, memo)
         whole = [s for s in watch.watch.graph.stores if s.place.path not in (memo.row_rules or ())]
         deep = [
             store.item for store in whole if isinstance(store, ContainerStore) and store.is_deep

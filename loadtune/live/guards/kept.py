@@ -2,20 +2,16 @@
 
 import os
 import sys
-import threading
-from collections.abc import Callable, Set
+from collections.abc import Set
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 from loadtune.levers.workers import memory_needed
-from loadtune.live.guards.terms import GuardTerms
-from loadtune.pipeline.hooks import Hook
+from loadtune.pipeline.hooks import Action, Fetch, FetchHook, ReaderHook
 from loadtune.pipeline.keys import Request, RequestQueue
-from loadtune.pipeline.readers import MakeReader, Plan, Reader, ReaderWrapper
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.pipeline.transport import GRACE_SECONDS
 from loadtune.records.config import Config
 from loadtune.records.log import log
 from loadtune.screen.evidence import Verdict
@@ -25,10 +21,10 @@ from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot
 from loadtune.state.transforms import transform_generators
 from loadtune.state.watch import StateWatch
+from loadtune.state.writes import StateMemo
 from loadtune.system import limits
 from loadtune.system.clock import perf_counter
 from loadtune.system.code_owners import package_of
-from loadtune.system.process.workers import NOTHING
 from loadtune.system.stopwatch import Cost
 
 _STALE = "stale"
@@ -48,12 +44,12 @@ _SETTINGS = (bool, int, float, str, type(None), FunctionType)
 
 
 @dataclass
-class Restarts:
+class RestartPolicy:
     """Decides, for one loader, whether its workers are to outlast an epoch."""
 
     space: Space
     last_epoch: int | None
-    # Set for good once kept workers have proved stale, or could not be compared.
+    # Whether restarts are needed. Set for good once kept workers have proved stale.
     is_needed: bool = False
     epochs: int = 0
     _began: float = field(default_factory=perf_counter)
@@ -78,7 +74,10 @@ class Restarts:
         return 2 * self._pause_seconds + _SPARE_SECONDS
 
     def can_be_spared(self, source: Source, config: Config, verdict: Verdict | None) -> bool:
-        """Never after the first epoch, since a loop that makes only one expects them gone."""
+        """Whether the workers for `config` may be kept when this epoch ends.
+
+        Never after the first epoch, since a loop that makes only one expects them gone.
+        """
         if not config.num_workers or config.persistent_workers:
             return False
         if self.is_needed or self.epochs < 2 or verdict is None or source.worker_init_fn:
@@ -96,93 +95,54 @@ class Restarts:
         return needed < _IDLE_MEMORY_SHARE * limits.memory_free()
 
 
-class KeptWorkers(ReaderWrapper):
-    """Starts new workers after all if the loop has changed what reading uses, if reading has left
-    something in a worker, or if the next epoch does not begin soon.
+class WorkerKeeper(ReaderHook):
+    """Keeps workers for the next epoch, or has new ones started after all.
 
-    Unless it `compares`, the inner reader already holds each batch to the loop's own state.
+    That is if the loop has changed what reading uses, if reading has left something in a worker, or
+    if the next epoch does not begin soon.
     """
 
     def __init__(
-        self,
-        restarts: Restarts,
-        terms: GuardTerms,
-        compares: bool,
-        make: MakeReader,
-        plan: Plan,
-        seed: Any,
+        self, policy: RestartPolicy, source: Source, memo: StateMemo, fallback: Config
     ) -> None:
-        self._restarts = restarts
-        self._scratch = frozenset(terms.memo.scratch)
-        self._compares = compares
-        self._make = make
-        self._plan = plan.with_hook(_LeftoverCheck(self._scratch)) if compares else plan
-        self._timer: threading.Timer | None = None
-        self._open(seed)
+        self._policy = policy
+        self._source = source
+        self._scratch = frozenset(memo.scratch)
+        # For a user with no workers, another guard holds each batch to the loop's own state.
+        self._compares = fallback.num_workers > 0
+        self._start_state: _StartState | None = None
 
-    def begin(self, feed: RequestQueue) -> None:
-        self._feed = feed
-        if self._timer is not None:
-            self._stop_timer()
-            if self._is_closed or self._has_changed():
-                self._reopen()
-        super().begin(feed)
+    def on_epoch_start(self, requests: RequestQueue) -> Action:
+        change = None if self._start_state is None else self._start_state.first_change()
+        if change is None:
+            return Action.CONTINUE
+        log.debug("Starting new workers: the loop has changed %s", change)
+        return Action.RESTART
 
-    def take(self, seconds: float) -> Any:
-        fetched = self.inner.take(seconds)
-        if fetched is NOTHING or _STALE not in fetched.notes:
-            return fetched
+    def on_reader_start(self) -> list[FetchHook]:
+        if not self._compares:
+            return []
+        if not self._policy.is_needed:
+            self._start_state = _StartState.of(self._source, self._scratch)
+            self._policy.is_needed = self._start_state is None
+        return [_LeftoverCheck(self._scratch)]
+
+    def on_batch(self, fetched: FetchedBatch, requests: RequestQueue) -> Action:
+        if _STALE not in fetched.notes:
+            return Action.CONTINUE
         log.debug("Starting new workers: reading has changed %s", fetched.notes[_STALE])
-        self._restarts.is_needed = True
-        self._feed.give_back()
-        self._feed.is_cut = False
-        self._reopen()
-        super().begin(self._feed)
-        return NOTHING
+        self._policy.is_needed = True
+        return Action.RESTART
 
-    def end_epoch(self) -> bool:
-        restarts = self._restarts
-        is_complete = self._feed.is_cut and not self._feed.owes
-        if restarts.is_needed or restarts.epochs == restarts.last_epoch or not is_complete:
-            return False
-        self._timer = threading.Timer(restarts.idle_seconds, self._close_inner, [GRACE_SECONDS])
-        self._timer.daemon = True
-        self._timer.start()
-        return True
+    def on_epoch_end(self, requests: RequestQueue) -> float:
+        policy = self._policy
+        is_complete = requests.is_cut and not requests.owes
+        if policy.is_needed or policy.epochs == policy.last_epoch or not is_complete:
+            return 0.0
+        return policy.idle_seconds
 
-    def close(self, grace: float = 0.0) -> None:
-        self._stop_timer()
-        self._close_inner(grace)
-
-    def _open(self, seed: Any) -> None:
+    def on_reader_close(self) -> None:
         self._start_state = None
-        if self._compares and not self._restarts.is_needed:
-            self._start_state = _StartState.of(self._plan.source, self._scratch)
-            self._restarts.is_needed = self._start_state is None
-        self.inner: Reader = self._make(self._plan, seed)
-        self._is_closed = False
-
-    def _reopen(self) -> None:
-        self._close_inner(GRACE_SECONDS)
-        self._open(self._feed.keys.reader_seed())
-
-    def _has_changed(self) -> bool:
-        change = self._start_state and self._start_state.first_change()
-        if change:
-            log.debug("Starting new workers: the loop has changed %s", change)
-        return bool(change)
-
-    def _stop_timer(self) -> None:
-        timer = self._timer
-        self._timer = None
-        if timer is not None and timer is not threading.current_thread():
-            timer.cancel()
-            timer.join()
-
-    def _close_inner(self, grace: float) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            self.inner.close(grace)
 
 
 class _StartState:
@@ -225,7 +185,7 @@ def _settings_of(packages: Set[str]) -> list[tuple[dict[str, Any], str, Any]]:
     ]
 
 
-class _LeftoverCheck(Hook):
+class _LeftoverCheck(FetchHook):
     """In a worker: refuses a later epoch's batches if reading has changed any state."""
 
     def __init__(self, scratch: Set[str]) -> None:
@@ -234,9 +194,7 @@ class _LeftoverCheck(Hook):
         self._last: Request | None = None
         self._leftover: str | None = None
 
-    def around_fetch(
-        self, source: Source, request: Request, fetch: Callable[[Request], Any]
-    ) -> Any:
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
         last = self._last
         self._last = request
         if self._watch is None:

@@ -1,11 +1,11 @@
 """The worker's half of the guard on shared state: it tells what each batch was made from."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from loadtune.pipeline.fetch.map_style import Fetcher
+from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
@@ -28,6 +28,8 @@ from loadtune.system.clock import perf_counter
 NOTE = "state"
 # Of the loop's time: what making samples again may take, unless nothing else can see some state.
 _REMAKING_SHARE = 0.0025
+# A spawned worker stays in its parent's modes, such as autocast, until it ends.
+_worker_modes = ExitStack()
 
 
 class StateNote(NamedTuple):
@@ -55,58 +57,50 @@ class ParentState(NamedTuple):
         return cls(Modes.now(), _left_behind(graph))
 
 
-class StateCheck(Fetcher):
-    """In a worker, it vouches for no batch whose making left something for the loop to read.
+class WorkerStateCheck(FetchHook):
+    """In a worker, notes what each batch was made from, and whether making it left any state.
 
     `remakers` is the count of workers that share the loop's time for remakes; with 0, none is made.
     """
 
-    def __init__(
-        self,
-        make: Callable[[Source, bool], Fetcher],
-        memo: StateMemo,
-        parent: ParentState | None,
-        remakers: int,
-        source: Source,
-        alone: bool,
-    ) -> None:
-        self.source = source.plain()
-        self._inner = make(source, alone)
+    def __init__(self, memo: StateMemo, parent: ParentState | None, remakers: int) -> None:
         self._memo = memo
         self._parent = parent
         self._remakers = remakers
+        # Why this worker's batches must not be used.
         self._cause: Finding | None = None
+        self._is_first = True
 
-    def enter_worker(self, worker: int) -> None:
-        graph = Graph.of(self.source, skipped=self._memo.scratch, shallow=self._memo.caches)
+    def on_worker_start(self, source: Source) -> None:
+        graph = Graph.of(source, skipped=self._memo.scratch, shallow=self._memo.caches)
         unshare_memory(graph)
-        if self._parent is not None:
-            self._for_good = ExitStack()
-            self._for_good.enter_context(self._parent.modes.entered())
-            self._cause = _first_unlike(_left_behind(graph), self._parent.values)
-        self._inner.enter_worker(worker)
-        self._watch = ReadingWatch(self.source, self._memo)
-        self._inputs = InputRecorder(entered_guard())
         self._logs = graph.logs
+        if self._parent is not None:
+            _worker_modes.enter_context(self._parent.modes.entered())
+            self._cause = _first_unlike(_left_behind(graph), self._parent.values)
+
+    def after_worker_init(self, source: Source) -> None:
+        self._watch = ReadingWatch(source.plain(), self._memo)
+        self._inputs = InputRecorder(entered_guard())
         self._sent_memo = deepcopy(self._memo)
         self._remade_at = perf_counter()
         self._remake_seconds: float | None = None
-        self._is_first = True
 
-    def fetch(self, request: Request) -> FetchedBatch:
-        rows = {} if self.source.iterable else self._watch.before(request)
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
+        rows = {} if source.iterable else self._watch.before(request)
         self._inputs.start()
         try:
-            fetched = self._inner.fetch(request)
+            fetched = fetch(request)
         finally:
             flush(self._logs)
         inputs = self._inputs.stop()
         sample = None
-        if self.source.iterable:
+        if source.iterable:
             self._cause = self._cause or self._watch.after_stream_batch(self._is_first)
         elif fetched.failure is None and self._cause is None:
             self._cause = self._watch.after(request, fetched.batch)
-            sample = self._remade(request, fetched) if self._cause is None else None
+            if self._cause is None:
+                sample = self._remake_if_due(source, request, fetched)
         self._is_first = False
         fetched.notes[NOTE] = StateNote(self._cause, self._new_memo(), rows, inputs, sample)
         return fetched
@@ -117,17 +111,20 @@ class StateCheck(Fetcher):
         self._sent_memo = deepcopy(self._memo)
         return self._sent_memo
 
-    def _remade(self, request: Request, fetched: FetchedBatch) -> Summary | None:
+    def _remake_if_due(
+        self, source: Source, request: Request, fetched: FetchedBatch
+    ) -> Summary | None:
+        """Makes the batch's first sample again, for the loop's process to compare with its own."""
         opaque = self._watch.watch.graph.opaque
         if self._remake_seconds is None:
-            self._remake_seconds = fetched.cost.seconds / len(self.source.one_by_one(request.keys))
+            self._remake_seconds = fetched.cost.seconds / len(source.one_by_one(request.keys))
         began = perf_counter()
         is_due = (began - self._remade_at) * _REMAKING_SHARE > self._remake_seconds * self._remakers
         if not self._remakers or not (opaque or is_due):
             return None
         # Reading in the loop's process would leave a cache or a handle there.
         is_traceless = not self._memo.reused
-        sample = remake(self.source, request, self._watch.draws) if is_traceless else None
+        sample = remake(source.plain(), request, self._watch.draws) if is_traceless else None
         if sample is None and opaque:
             self._cause = not_comparable(opaque[0], "keeps its state where it cannot be compared")
         self._remade_at = perf_counter()
@@ -135,8 +132,8 @@ class StateCheck(Fetcher):
         return sample
 
 
-def flush(logs: list[Any]) -> None:
-    """A fork would write what is in their buffers a second time, and never write its own."""
+def flush(logs: Iterable[Any]) -> None:
+    """Flushes open logs. A fork would write their buffers a second time, and never its own."""
     for log in logs:
         with suppress(OSError, ValueError):
             log.flush()

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from loadtune.pipeline.events import EventQueue
 from loadtune.pipeline.source import Source
+from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, Hazard
 from loadtune.screen.checks.static import no_room_for_copy
@@ -37,11 +39,12 @@ class HazardMet(Exception):
 
 @dataclass
 class GuardTerms:
-    """`on_harm` hears why the user's own settings must come back."""
+    """What one loader's guards know, and the queue on which they report hazards."""
 
-    on_harm: Callable[[Hazard], None]
+    events: EventQueue
     ignore: tuple[str, ...]
-    own_workers: int
+    # The user's own settings.
+    asked: Config
     memo: StateMemo = field(default_factory=StateMemo)
     # Set once state has changed between `iter()` and the first batch, so workers then wait.
     starts_late: bool = False
@@ -57,10 +60,13 @@ class GuardTerms:
     def guards_files(self) -> bool:
         return WRITES_FILES not in self.ignore
 
+    def report(self, hazard: Hazard) -> None:
+        self.events.append(hazard)
+
     def on_copy(
         self, source: Source, task: Callable[[Source], T], seconds: float = _COPY_SECONDS
     ) -> T | None:
-        """None if no copy could answer."""
+        """Runs `task` on a throwaway copy of the dataset. Returns None if no copy could answer."""
         forks = fork.can_isolate(source.method)
         if not forks and (not may_borrow_rngs() or no_room_for_copy(source)):
             return None
@@ -76,13 +82,13 @@ class GuardTerms:
         return bool(StateWatch(graph, compares_large=False).large)
 
     def learn_row_rules(self, source: Source, keys: Any) -> None:
-        """From one batch's keys, unless the screen has done so."""
+        """Learns which rows of large stores a sample reads, from one batch's keys."""
         first, *rest = source.one_by_one(keys)
         items = [first, *reversed(rest)][:_LEARNING_SAMPLES]
         self.memo.row_rules = self.on_copy(source, partial(learn_row_rules, items, self.memo)) or {}
 
     def weigh_look(self, watch: StateWatch, seconds: float, batch_seconds: float) -> Finding | None:
-        """Set once comparing has taken too long for several batches in a row."""
+        """Returns a finding once comparing state has taken too long for several batches running."""
         cause = too_slow_to_compare(watch, seconds, batch_seconds)
         self._slow_looks = self._slow_looks + 1 if cause else 0
         return cause if self._slow_looks >= _SLOW_LOOKS else None

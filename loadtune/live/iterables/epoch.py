@@ -1,129 +1,160 @@
 """Starts an iterable dataset's epoch. Its samples depend on the worker count, which stays."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import Any
 
-from loadtune.live.added import job_plan
-from loadtune.live.iterables.added_workers import AddedStream
-from loadtune.live.monitors.monitor import TimedEpoch
-from loadtune.live.monitors.passive import PassiveMonitor
-from loadtune.live.pinned import Pinned
+from torch.utils.data import DataLoader
+
+from loadtune import levers
+from loadtune.levers import in_workers
+from loadtune.levers.lever import Job
+from loadtune.live.environment import LiveEnvironment
+from loadtune.live.iterables.added_workers import AddedWorkersTransport
+from loadtune.live.iterator import EpochIterator, EpochIterators
+from loadtune.live.monitors.background_screen import BackgroundScreen
+from loadtune.live.monitors.job import JobState
+from loadtune.live.monitors.monitor import EpochTimer
+from loadtune.live.monitors.passive import PassiveMonitor, advice_space
+from loadtune.live.options import Options
+from loadtune.live.resume.checkpoint import Checkpointer
 from loadtune.live.resume.sampler_state import OrderSources, SamplerState
 from loadtune.live.resume.stream_marks import MarkedTransport, StreamPlace
 from loadtune.live.resume.stream_start import Started, resume_stream, start_stream, warn_of_resuming
+from loadtune.live.supervisor import Supervisor
 from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.source import Source, settings_of
-from loadtune.pipeline.transport import PersistentReader, StockTransport, Timeouts
+from loadtune.pipeline.resources import LoaderResources
+from loadtune.pipeline.session import PersistentReader
+from loadtune.pipeline.source import Source
+from loadtune.pipeline.transport import StockTransport, Timeouts
+from loadtune.records.config import Config
 from loadtune.records.loader_state import SavedStream
+from loadtune.screen.screening import ScreenOptions
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
 from loadtune.system.process.inheritance import inherited_objects_kept
 
-if TYPE_CHECKING:
-    from loadtune.live.runtime import LoaderRuntime
-
 
 @dataclass
-class StreamEpoch:
-    """torch's own iterator runs the user's workers."""
+class IterableEpoch:
+    """Starts one epoch. torch's own iterator runs the user's workers, and ours any added ones."""
 
-    epochs: "LoaderRuntime"
-    loader: Any
+    loader: DataLoader[Any]
     source: Source
-    timeouts: Timeouts
-    kept: PersistentReader
+    options: Options
+    supervisor: Supervisor
+    monitor: PassiveMonitor | None
+    checkpointer: Checkpointer
+    iterators: EpochIterators
 
     def start(self) -> Iterator[Any]:
-        """Carries on with a loaded epoch, if any of that is left."""
-        checkpointer = self.epochs.checkpointer
-        options = self.epochs.options
-        loader = self.loader
-        saved = checkpointer.stream
-        checkpointer.stream = None
-        is_back = checkpointer.is_back(OrderSources(loader))
-        with inherited_objects_kept(), devices.selected(options.device):
+        """Carries on with a loaded epoch if any of that is left, and otherwise starts a new one."""
+        order_sources = OrderSources(self.loader)
+        saved = self.checkpointer.stream
+        self.checkpointer.stream = None
+        is_back = self.checkpointer.is_back(order_sources)
+        with inherited_objects_kept(), devices.selected(self.options.device):
             if saved is None or saved["is_over"]:
-                return self._afresh(saved)
-            if not OrderSources(loader).are_past(SamplerState.load(saved["opened"])):
-                plan = self._plan()
-                most = options.max_workers
-                started = resume_stream(
-                    loader, plan, self.kept.stock, saved, most, checkpointer.throttle
-                )
-                rest = self._iterator(started, None)
-                if first := list(itertools.islice(rest, 1)):
-                    warn_of_resuming(saved, started, loader)
-                    return itertools.chain(first, rest)
+                return self._start_afresh(saved)
+            if not order_sources.are_past(SamplerState.load(saved["opened"])):
+                if rest := self._resume(saved):
+                    return rest
                 if is_back:
                     return iter(())
-            return self._afresh(None)
+            return self._start_afresh(None)
 
-    def _afresh(self, ended: SavedStream | None) -> Iterator[Any]:
-        epochs = self.epochs
-        held = self.kept.stock
-        if (pinned := epochs.pinned) is not None:
-            if pinned.config.num_workers > pinned.asked.num_workers:
-                return self._with_added_workers(pinned)
-            if self.loader.num_workers != pinned.config.num_workers:
-                self._set_workers(pinned.config.num_workers)
-        watcher = self._watcher() if epochs.is_live else None
-        timed = TimedEpoch(watcher, self.source) if watcher else None
-        earlier = epochs.checkpointer.place if held else None
-        with watcher.starting(self.loader) if watcher else nullcontext():
-            started = start_stream(
-                self.loader, self._plan(), held, ended, epochs.checkpointer.throttle
-            )
+    @property
+    def _kept(self) -> PersistentReader:
+        return torch_internals.persistent_slot(self.loader, PersistentReader)
+
+    def _resume(self, saved: SavedStream) -> Iterator[Any] | None:
+        """The batches that were still to come. None if there were none."""
+        plan = self._plan()
+        most = self.options.max_workers
+        throttle = self.checkpointer.throttle
+        started = resume_stream(self.loader, plan, self._kept.stock, saved, most, throttle)
+        rest = self._iterator(started, plan.config, None)
+        first = list(islice(rest, 1))
+        if not first:
+            return None
+        warn_of_resuming(saved, started, self.loader)
+        return itertools.chain(first, rest)
+
+    def _start_afresh(self, ended: SavedStream | None) -> Iterator[Any]:
+        """`ended` is the saved end of the epoch before."""
+        loader = self.loader
+        monitor = self.monitor
+        if monitor is not None:
+            monitor.poll_screen()
+        workers = self.supervisor.settings().config.num_workers
+        if workers > self.supervisor.planner.context.asked.num_workers:
+            return self._start_added_workers(workers)
+        if workers != loader.num_workers:
+            self._kept.clear()
+            loader.num_workers = workers
+            loader.timeout = loader.timeout if workers else 0
+        timer = None if monitor is None else EpochTimer(monitor, self.source)
+        held = self._kept.stock
+        earlier = self.checkpointer.place if held else None
+        plan = self._plan()
+        with monitor.costs.starting(loader, self.source.method) if monitor else nullcontext():
+            started = start_stream(loader, plan, held, ended, self.checkpointer.throttle)
         if isinstance(earlier, StreamPlace):
             started.place.follow(earlier)
-        return self._iterator(started, timed)
-
-    def _with_added_workers(self, pinned: Pinned) -> Iterator[Any]:
-        order_sources = OrderSources(self.loader)
-        dataset = self.source.dataset
-        opened = order_sources.moment(with_globals=True)
-        workers = pinned.config.num_workers
-        place = StreamPlace(opened, workers, dataset, has_marks=True)
-        self.kept.stock.clear()
-        stream = AddedStream(pinned, self.source, self.loader.generator, self.timeouts, self.kept)
-        return self.epochs.around(stream, order_sources.sampler, None, place)
-
-    def _watcher(self) -> PassiveMonitor:
-        epochs = self.epochs
-        source = self.source
-        if not isinstance(watcher := epochs.monitor, PassiveMonitor):
-            # With no workers, it is read as the stock loader would, and nothing can go wrong.
-            survey = epochs.survey(self.loader, source)
-            screens = self.loader.num_workers > 0
-            watcher = epochs.monitor = PassiveMonitor("live", source, survey, screens)
-            watcher.use_worker_levers(epochs.resources)
-        watcher.look_in()
-        if watcher.most_workers is not None:
-            self._set_workers(watcher.most_workers)
-            watcher.most_workers = None
-        return watcher
-
-    def _iterator(self, started: Started, timed: TimedEpoch | None) -> Iterator[Any]:
-        epochs = self.epochs
-        stock, place, is_marked = started
-        plan = self._plan()
-        stage = MarkedTransport(stock, plan, place) if is_marked else StockTransport(stock, plan)
-        iterator = epochs.around(stage, stock, timed, place)
-        if timed and isinstance(watcher := timed.monitor, PassiveMonitor):
-            watcher.epoch_started(timed, plan.config, torch_internals.worker_pids(stock))
+        iterator = self._iterator(started, plan.config, timer)
+        if monitor is not None and timer is not None:
+            monitor.epoch_started(timer, plan.config, torch_internals.worker_pids(started.iterator))
         return iterator
 
-    def _plan(self) -> Plan:
-        epochs = self.epochs
-        config = epochs.pinned.config if epochs.pinned else epochs.fitted
-        config = config or settings_of(self.loader)
-        as_run = epochs.monitor.space.as_run(config) if epochs.monitor else config
-        plan = job_plan(self.source, epochs.options.device, as_run, epochs.resources)
-        return replace(plan, config=config)
+    def _start_added_workers(self, workers: int) -> Iterator[Any]:
+        loader = self.loader
+        order_sources = OrderSources(loader)
+        opened = order_sources.moment(with_globals=True)
+        progress = StreamPlace(opened, workers, self.source.dataset, has_marks=True)
+        self._kept.stock.clear()
+        timeouts = Timeouts(loader.timeout or math.inf)
+        transport = AddedWorkersTransport(
+            self.supervisor, self.source, loader.generator, timeouts, self._kept
+        )
+        begin = self.checkpointer.forget_ending
+        return self.iterators.make(transport, order_sources.sampler, None, progress, begin)
 
-    def _set_workers(self, count: int) -> None:
-        self.kept.clear()
-        self.loader.num_workers = count
-        self.loader.timeout = self.loader.timeout if count else 0
+    def _iterator(
+        self, started: Started, config: Config, timer: EpochTimer | None
+    ) -> EpochIterator:
+        stock, progress, is_marked = started
+        transport = StockTransport(stock, config)
+        if is_marked:
+            transport = MarkedTransport(stock, config, progress)
+        begin = self.checkpointer.forget_ending
+        return self.iterators.make(transport, stock, timer, progress, begin)
+
+    def _plan(self) -> Plan:
+        return self.supervisor.plan(self.source, self.supervisor.settings().config)
+
+
+def monitor_iterable(
+    loader: DataLoader[Any],
+    options: Options,
+    environment: LiveEnvironment,
+    resources: LoaderResources,
+) -> PassiveMonitor:
+    """Makes the monitor for a live loader over an iterable dataset, and turns on worker levers."""
+    source = Source.of(loader)
+    survey = options.survey(loader, source, environment)
+    work, machine, baseline = survey
+    if not (work.epochs or work.steps):
+        # A cache needs a second epoch to be of use.
+        work = replace(work, epochs=2)
+    with_levers = levers.space_for(Job(source), work, machine, baseline)
+    in_workers.put_beneath(with_levers)
+    space = advice_space(source, survey)
+    space.set_beneath(with_levers.beneath)
+    screen_options = ScreenOptions(baseline, options.ignore, judges_stock=False)
+    job = JobState(source, space, BackgroundScreen(environment, screen_options, ()), resources)
+    # With no workers, it is read as the stock loader would, and nothing can go wrong.
+    return PassiveMonitor("live", job, screens=baseline.num_workers > 0)

@@ -2,293 +2,260 @@
 
 import math
 import statistics
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
 
 from loadtune import levers
-from loadtune.levers import in_workers
-from loadtune.levers.lever import Job
-from loadtune.live.monitors.monitor import Mode, Monitor, Survey, TimedEpoch, warn_of
+from loadtune.live.monitors.job import JobState
+from loadtune.live.monitors.monitor import EpochTimer, Monitor
+from loadtune.live.monitors.report import NO_SCRIPT, Report, ScriptFacts
+from loadtune.live.monitors.stock_costs import StockCosts
+from loadtune.live.options import Survey
+from loadtune.live.warning import warn_of
 from loadtune.measure import usage
-from loadtune.measure.meter import Timing
-from loadtune.measure.worker_timings import WorkerTimings
-from loadtune.pipeline.resources import LoaderResources
+from loadtune.measure.meter import Meter, Timing
+from loadtune.measure.passes import OpenPass, PassCounter
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.records.config import Config, is_allowed
-from loadtune.records.findings import SPECIAL_ADVICE, Finding, finding
-from loadtune.records.record import Costs, Record, Trial, Work
+from loadtune.records.config import ABOUT, Config, is_allowed
+from loadtune.records.findings import Finding, finding, with_cause
+from loadtune.records.record import Costs, Mode, Record, Trial, Work
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.evidence import Verdict
+from loadtune.screen.narrowing import note_verdict
 from loadtune.search import passive
 from loadtune.search.advisor import Advisor
 from loadtune.search.explain import notes
 from loadtune.search.model.statistics import KEPT_WINDOWS
 from loadtune.search.space import Space
 from loadtune.system import limits
-from loadtune.system.clock import perf_counter
-from loadtune.system.machine import allowed_cores, seconds_per_shared_byte
-from loadtune.system.stopwatch import sees_queueing
+from loadtune.system.machine import seconds_per_shared_byte
 
-# Resuming persistent workers takes less than this, and starting any takes more.
-_RESUMING_SECONDS = 0.002
 # Rules of thumb: the screen keeps one or two cores busy, mostly for about a second.
 _FEW_CORES = 4
 _HOLD_SECONDS = 0.4
 _LONGEST_HOLD_SECONDS = 3.0
-# A mean below this share of the first epoch's has had later epochs that were far cheaper.
-_WARMED = 0.7
-# One loader's workers are not "other programs" to another loader of the same job.
-_watchers: "weakref.WeakSet[PassiveMonitor]" = weakref.WeakSet()
 
 
 class PassiveMonitor(Monitor):
-    """Advises on the workers and their queue. With `screens` off, it starts no process at all."""
+    """Advises on the workers and their queue, for a loader whose settings it cannot try.
 
-    def __init__(
-        self, mode: Mode, source: Source, survey: Survey, screens: bool, keys: Sequence[Any] = ()
-    ) -> None:
-        work, machine, baseline = survey
-        offered = {"num_workers", "prefetch_factor", *(k for k, on in vars(baseline).items() if on)}
-        keeping = {"persistent_workers"} - offered
-        locked = frozenset(name for name in keeping if not is_allowed(name, work.allow))
-        space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered | keeping) - locked)
-        space.set_locked(locked)
-        space.update_room(tensors_hold_descriptors=limits.tensors_hold_descriptors())
-        space.limit_to_shards(known_shards(source))
-        super().__init__(mode, source, space, keys)
-        # Set where the user's count was found to spoil the samples.
-        self.most_workers: int | None = None
-        # Set once the loop is known to want no more.
-        self.is_over = False
-        self.tally = WorkerTimings(baseline.num_workers)
-        self.pids = list[int]()
+    Its mode is "watch" for a loader of torch's, and "live" for ours over an iterable dataset.
+    With `screens` off, it starts no process at all.
+    """
+
+    def __init__(self, mode: Mode, job: JobState, screens: bool) -> None:
+        super().__init__(job)
+        self.costs = StockCosts(job.space.baseline.num_workers)
+        self._mode = mode
         self._screens = screens
-        self._config = baseline
+        # What the newest epoch runs.
+        self._running = job.space.baseline
         # They give the step, without pauses and on the device's clock.
         self._trials: deque[Trial] = deque(maxlen=KEPT_WINDOWS)
         # The best there is, until a whole window has been timed.
         self._rough: Trial | None = None
-        self._passes = passive.Passes()
-        self._open = dict[int, int]()
-        self._starts = 0
-        self._starting = 0.0
-        self._receiving = 0.0
-        # When the workers that have not been timed yet were asked for, and how long that took.
-        self._launch: tuple[float, float] | None = None
-        self._asked = 0.0
-        self._first_epoch: passive.Reading | None = None
-        _watchers.add(self)
-        self._others = usage.Others(_workers_cpu)
-
-    def use_worker_levers(self, resources: LoaderResources) -> None:
-        """For a stream in loadtune's own loader, whose `resources` then show what they did."""
-        own = self.space
-        work = own.work if own.work.epochs or own.work.steps else replace(own.work, epochs=2)
-        space = levers.space_for(Job(self.source), work, own.machine, own.baseline)
-        in_workers.put_beneath(space)
-        own.set_beneath(space.beneath)
-        self.lever_usage = in_workers.LeverUsage(resources, own)
-
-    def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
-        began = perf_counter()
-        super().attempt(work, *arguments)
-        self.own_seconds += perf_counter() - began
+        self._passes = PassCounter(job.space.work.epoch_batches)
+        self._open_passes: dict[int, OpenPass] = {}
 
     def screen_first(self) -> None:
-        """Before the loop's own reading has opened a handle that workers would each open anew.
+        """Starts the screen before the loop's own reading has opened any handle.
 
         With few cores the loop waits for it: beside the job it would cost as much, and every figure
         would be that of the two together.
         """
+        job = self.job
         if self._screens:
-            self.screen_if_spared(None)
-        if not self.screen.is_running or self.space.machine.cores > _FEW_CORES:
-            return
-        age = 0.0
-        cpu = usage.tree_cpu_seconds()
-        while self.screen.is_running and age < _LONGEST_HOLD_SECONDS:
-            age += _HOLD_SECONDS
-            self.hear(self.screen.wait(self.source, age))
-            before = cpu
-            cpu = usage.tree_cpu_seconds()
-            if cpu - before < _HOLD_SECONDS / 4:
-                # It waits for storage, and is in nobody's way.
-                break
+            job.screen_if_affordable(None)
+        if job.screen.is_running and job.space.machine.cores <= _FEW_CORES:
+            self._wait_while_screen_works()
+        self.apply_new_verdict()
 
-    @contextmanager
-    def starting(self, loader: Any) -> Iterator[None]:
-        """Goes round the making of torch's iterator."""
-        self._count_start()
-        self._asked, is_own = perf_counter(), self._is_own(loader.num_workers)
-        timed = loader.num_workers and is_own
-        with self.tally.in_workers_of(loader, self.source.method) if timed else nullcontext():
-            yield
-
-    def epoch_started(self, epoch: TimedEpoch, config: Config, pids: list[int]) -> None:
-        if pids and pids != self.pids and epoch.meter.opening > _RESUMING_SECONDS:
-            self._launch = self._asked, epoch.meter.opening
-        self._config = config
-        self.pids = pids
-        self._open[epoch.number] = 0
-        self.windows.epoch_started(config)
-
-    def batch_arrived(self, epoch: int, fetched: FetchedBatch, timing: Timing) -> None:
-        super().batch_arrived(epoch, fetched, timing)
-        self.seconds += timing.wait
-        self._receiving += timing.receive
-        self._open[epoch] += 1
-        if not self.space.baseline.num_workers:
-            self.tally.add(fetched.cost)
-
-    def step_ended(self, epoch: TimedEpoch, timing: Timing) -> None:
-        self.seconds += timing.step
-        self._trials += filter(None, [self.windows.add(timing)])
-        self.hear(self.screen.poll(self.source))
-        if self._screens and self.screen.busy and not self.screen.is_running:
-            self.screen_if_spared(timing.wait * max(1, self._config.num_workers))
+    def epoch_started(self, timer: EpochTimer, config: Config, pids: list[int]) -> None:
+        self._running = config
+        self._open_passes[timer.number] = self._passes.begin()
+        self.costs.epoch_started(pids, timer.meter.opening)
+        self.job.windows.epoch_started(config)
 
     def first_batch_wanted(self) -> None:
-        if self._screens and self._config.num_workers:
-            self.screen_if_spared(None)
+        if self._screens and self._running.num_workers:
+            self.job.screen_if_affordable(None)
+            self.apply_new_verdict()
 
-    def epoch_ended(self, epoch: TimedEpoch, complete: bool) -> None:
-        count = self._open.pop(epoch.number)
-        work = self.space.work
-        self._passes = self._passes.plus(count, complete or count == work.epoch_batches)
-        if complete and count and work.epoch_batches is None:
-            self.windows.work = replace(work, epoch_batches=count)
-            self.space.set_work(self.windows.work)
-        if complete:
-            self._first_epoch = self._first_epoch or self.tally.reading()
-            stopping = epoch.meter.closing
-            self.waited = self.waited + stopping
-            self.seconds = self.seconds + stopping
-            self._starting += stopping if self._launch else 0.0
-        self._count_start()
+    def batch_arrived(self, epoch: int, fetched: FetchedBatch, timing: Timing) -> None:
+        self.job.count_batch(fetched, timing)
+        self.job.totals.seconds += timing.wait
+        self._open_passes[epoch].batches += 1
+        self.costs.batch_arrived(fetched, timing)
+
+    def step_ended(self, epoch: int, timing: Timing) -> None:
+        job = self.job
+        job.totals.seconds += timing.step
+        self._keep(job.windows.add(timing))
+        job.screen.poll(job.source)
+        if self._screens and job.screen.is_pending and not job.screen.is_running:
+            job.screen_if_affordable(timing.wait * max(1, self._running.num_workers))
+        self.apply_new_verdict()
+
+    def epoch_ended(self, epoch: int, meter: Meter, is_complete: bool) -> None:
+        job = self.job
+        ended = self._open_passes.pop(epoch)
+        self._passes.end(ended, is_complete)
+        if is_complete:
+            self._learn_length(ended.batches)
+            job.totals.waited += meter.closing
+            job.totals.seconds += meter.closing
+        self.costs.epoch_ended(is_complete, meter.closing)
         if not self._trials:
-            self._rough = self.windows.so_far() or self._rough
-        last = self.windows.epoch_ended(self._config, epoch.meter, complete)
-        self._trials += filter(None, [last])
-        self.hear(self.screen.poll(self.source))
-        if self.mode == "watch" and not (self._open or self.screen.is_running):
+            self._rough = job.windows.so_far() or self._rough
+        self._keep(job.windows.epoch_ended(self._running, meter, is_complete))
+        job.screen.poll(job.source)
+        self.apply_new_verdict()
+        if self._mode == "watch" and not self._open_passes and not job.screen.is_running:
             # The script may drop this dataset to make room for the next. Each epoch brings its own.
-            self.source = replace(self.source, dataset=(), collate_fn=list, worker_init_fn=None)
+            job.source = replace(job.source, dataset=(), collate_fn=list, worker_init_fn=None)
 
-    def apply_verdict(self, verdict: Verdict) -> None:
-        super().apply_verdict(verdict)
-        for hazard in self.space.hazards if self.mode == "live" else ():
-            if hazard.harmful and hazard.covers(self._config) and hazard.max_workers is not None:
-                counts = (hazard.max_workers, self.most_workers)
-                most = self.most_workers = min(count for count in counts if count is not None)
-                outcome = f"Batches so far are affected; the next epoch uses num_workers={most}."
-                warn_of(hazard.finding, outcome)
+    def apply_new_verdict(self) -> None:
+        verdict = self.job.screen.take_new_verdict()
+        if verdict is not None:
+            note_verdict(self.job.space, verdict)
+            if self._mode == "live":
+                self._report_harmful_workers()
 
-    def record(self) -> Record:
-        verdict = self.screen.verdict
-        passes = self._all_passes()
-        space = replace(self.space, work=passes.as_work(self.space.work, self.is_over))
+    def take_own_seconds(self) -> float:
+        seconds = self.job.totals.own_seconds
+        self.job.totals.own_seconds = 0.0
+        return seconds
+
+    def record(self, script: ScriptFacts = NO_SCRIPT) -> Record:
+        job = self.job
+        verdict = job.screen.verdict
+        passes = self._passes.so_far()
+        space = replace(job.space, work=passes.as_work(job.space.work, script.is_over))
         advisor = self._advisor(space, passes)
         config = space.safe_start()
         gamble = None
         is_stopped = verdict is not None and bool(verdict.stop or verdict.refusal)
-        if advisor is not None and not is_stopped and not self._lives_on_its_cache(passes):
+        is_one_pass = script.is_over and passes.begun == 1
+        if advisor is not None and not is_stopped and not self._relies_on_cache(is_one_pass):
             config = passive.advised(advisor)
             gamble = passive.gamble(advisor, config)
-        record = self.record_for(config, advisor, space.work)
-        findings = [*record.findings, self._caution(config), gamble]
+        report = Report.of(job, config, advisor, space.work)
+        report.findings += [self._caution(config), gamble]
         if advisor is not None:
-            best = replace(record.best, job_seconds=advisor.model.predict(config))
-            record = replace(record, best=best, stock=best)
-            advice = SPECIAL_ADVICE["set-persistent"]
-            findings += [replace(hint, advice=advice) for hint in notes.hints(advisor, config)]
-            findings.append(notes.noise_finding(record.trials))
-        record = replace(record, findings=notes.in_order(findings, space.work.ignore))
-        return self.lever_usage.told_in(record)
+            _add_prediction(report, advisor, config)
+        report.add_worker_levers(job.lever_usage, space.baseline)
+        return report.record(self._mode, space, space.work, script)
+
+    def _keep(self, trial: Trial | None) -> None:
+        if trial is not None:
+            self._trials.append(trial)
+
+    def _wait_while_screen_works(self) -> None:
+        job = self.job
+        age = 0.0
+        cpu = usage.tree_cpu_seconds()
+        while job.screen.is_running and age < _LONGEST_HOLD_SECONDS:
+            age += _HOLD_SECONDS
+            job.screen.wait(job.source, age)
+            before = cpu
+            cpu = usage.tree_cpu_seconds()
+            if cpu - before < _HOLD_SECONDS / 4:
+                # It waits for storage, and is in nobody's way.
+                return
+
+    def _learn_length(self, batches: int) -> None:
+        """Takes a whole epoch's count for the length of a dataset that has none."""
+        job = self.job
+        if batches and job.space.work.epoch_batches is None:
+            work = replace(job.space.work, epoch_batches=batches)
+            job.space.set_work(work)
+            job.windows.work = work
+            self._passes.epoch_batches = batches
+
+    def _report_harmful_workers(self) -> None:
+        """Has the supervisor lower a count of workers that spoils the samples, and warns."""
+        most = self._running.num_workers
+        for hazard in self.job.space.hazards:
+            if hazard.harmful and hazard.covers(self._running) and hazard.max_workers is not None:
+                most = min(most, hazard.max_workers)
+                self.job.events.append(hazard)
+                outcome = f"Batches so far are affected; the next epoch uses num_workers={most}."
+                warn_of(hazard.finding, outcome)
 
     def _caution(self, config: Config) -> Finding | None:
-        if config.num_workers == self.space.baseline.num_workers:
+        """The finding for an advised count of workers that has not been shown to be safe."""
+        space = self.job.space
+        if config.num_workers == space.baseline.num_workers:
             return None
-        if self.screen.verdict is None:
+        if self.job.screen.verdict is None:
             return finding("not-screened", "The dataset was not checked with workers.")
         message = "An iterable dataset can give other samples at another worker count."
-        return finding("unverified-shards", message) if self.space.work.iterable else None
+        return finding("unverified-shards", message) if space.work.iterable else None
 
-    def _lives_on_its_cache(self, passes: passive.Passes) -> bool:
+    def _relies_on_cache(self, is_one_pass: bool) -> bool:
         """Whether other workers would have to read again what the dataset has kept."""
-        own = self.space.baseline
-        verdict = self.screen.verdict
-        if (own.num_workers and not own.persistent_workers) or self.space.objection(own):
+        space = self.job.space
+        own = space.baseline
+        verdict = self.job.screen.verdict
+        if (own.num_workers and not own.persistent_workers) or space.objection(own):
             return False
-        if verdict is not None:
-            return verdict.traits.caches and not (self.is_over and passes.begun == 1)
-        cold = self._first_epoch
-        mean = self.tally.reading()
-        return bool(cold and mean and mean.cpu + mean.wait < _WARMED * (cold.cpu + cold.wait))
-
-    def _is_own(self, workers: int) -> bool:
-        return workers == self.space.baseline.num_workers
-
-    def _all_passes(self) -> passive.Passes:
-        passes = self._passes
-        for count in list(self._open.values()):
-            passes = passes.plus(count, count == self.space.work.epoch_batches)
-        return passes
-
-    def _last_start(self) -> float:
-        """Until the last worker began its first batch. A spawned one imports everything first."""
-        asked, opening = self._launch or (0.0, 0.0)
-        return max(opening, self.tally.last_start - asked) if opening else 0.0
-
-    def _count_start(self) -> None:
-        self._starts += self._launch is not None
-        self._starting = self._starting + self._last_start()
-        self._launch = None
+        if verdict is None:
+            return self.costs.has_warmed()
+        return verdict.traits.caches and not is_one_pass
 
     def _advisor(self, space: Space, passes: passive.Passes) -> Advisor | None:
-        trials = list(self._trials) or list(filter(None, [self.windows.so_far() or self._rough]))
-        if (reading := self.tally.reading()) is None or not trials:
+        """None until enough has been timed under the user's own settings."""
+        job = self.job
+        trials = list(self._trials)
+        if not trials:
+            trials = list(filter(None, [job.windows.so_far() or self._rough]))
+        reading = self.costs.timings.reading()
+        if reading is None or not trials or self._running.num_workers != space.baseline.num_workers:
             return None
-        if not self._is_own(self._config.num_workers):
-            # The loader has left settings that spoiled its samples, and is timed no further.
-            return None
-        starts = self._starts + (self._launch is not None)
-        starting = min(self.waited, self._starting + self._last_start())
-        verdict = self.screen.verdict or Verdict()
-        seen = passive.Seen(
-            waited=(self.waited - starting) / self.batches,
-            receive=self._receiving / self.batches,
-            costs=Costs(
-                batch_cpu=reading.cpu,
-                batch_wait=reading.wait,
-                step=statistics.median(trial.step_seconds or 0.0 for trial in trials),
-                startup=verdict.costs.startup_seconds,
-                **self.windows.of_step,
-            ),
-            startup=starting / starts if starts else None,
-            others=self._others.cores(),
-            all_cores=len(allowed_cores()),
-            sees_queueing=sees_queueing(),
+        verdict = job.screen.verdict or Verdict()
+        costs = Costs(
+            batch_cpu=reading.cpu,
+            batch_wait=reading.wait,
+            step=statistics.median(trial.step_seconds or 0.0 for trial in trials),
+            startup=verdict.costs.startup_seconds,
+            **job.windows.of_step,
         )
+        seen = self.costs.seen(job.totals, costs)
         if not space.baseline.num_workers:
             seen = seen._replace(sending=(space.work.batch_bytes or 0) * seconds_per_shared_byte())
-            reading = reading.on_one_thread(_screened(verdict, self.space.work, seen.sending))
+            reading = reading.on_one_thread(_screens_reading(verdict, job.space.work, seen.sending))
         return passive.advisor_for(space, seen, reading, passes.whole == passes.begun)
 
 
-def _screened(verdict: Verdict, work: Work, sending: float) -> passive.Reading | None:
-    """A batch, from the screen's samples. An epoch's last one may be short."""
+def advice_space(source: Source, survey: Survey) -> Space:
+    """The settings that can be advised with no trial: workers, their queue and their keeping."""
+    work, machine, baseline = survey
+    offered = {"num_workers", "prefetch_factor"}
+    offered.update(name for name in ABOUT if getattr(baseline, name))
+    locked = set()
+    if baseline.persistent_workers or is_allowed("persistent_workers", work.allow):
+        offered.add("persistent_workers")
+    else:
+        locked.add("persistent_workers")
+    space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered), frozenset(locked))
+    space.update_room(tensors_hold_descriptors=limits.tensors_hold_descriptors())
+    space.limit_to_shards(known_shards(source))
+    return space
+
+
+def _add_prediction(report: Report, advisor: Advisor, config: Config) -> None:
+    best = replace(report.recommendation.best, job_seconds=advisor.model.predict(config))
+    report.recommendation = report.recommendation._replace(best=best, stock=best)
+    report.findings += [with_cause(hint, "stock-loader") for hint in notes.hints(advisor, config)]
+    report.findings.append(notes.noise_finding(report.measurements.trials))
+
+
+def _screens_reading(verdict: Verdict, work: Work, sending: float) -> passive.Reading | None:
+    """A batch's cost, from the screen's samples."""
     if not verdict.costs.stages:
         return None
+    # An epoch's last batch may be short.
     size = min(work.batch_size or 1, (work.samples or math.inf) / (work.epoch_batches or 1))
     wait, *working = (stage.seconds * size for stage in verdict.costs.stages)
     return passive.Reading(sum(working), wait, sending)
-
-
-def _workers_cpu() -> tuple[list[int], float]:
-    every = list(_watchers)
-    return [pid for w in every for pid in w.pids], sum(w.tally.workers_cpu for w in every)

@@ -13,18 +13,18 @@ _FORKING_SECONDS = 0.03
 
 
 def seconds(sample_seconds: float) -> float:
-    """About how long it takes. It has a few passes, each over 4 to 34 samples."""
+    """About how long a screen takes. It has a few passes, each over 4 to 34 samples."""
     if sample_seconds > SLOW_SAMPLE_SECONDS:
         return _SLOW_READS * sample_seconds
     return _PASSES * min(34 * sample_seconds, max(4 * sample_seconds, 2 * READING_SECONDS))
 
 
 def crowds(controller: Controller, running: Config) -> bool:
-    """Whether it and the job slow each other."""
+    """Whether a screen and the job slow each other."""
     if (advisor := controller.advisor) is None:
         return True
     model = advisor.model
-    parts = advisor.model.parts(running)
+    parts = model.parts(running)
     used = (parts.cpu + parts.step_cpu) / model.shape(running).steady
     return model.step_fills_cores or used + 1 > controller.space.machine.cores
 
@@ -32,15 +32,18 @@ def crowds(controller: Controller, running: Config) -> bool:
 def weigh(
     controller: Controller, running: Config, batches_left: int, levers_wait: bool
 ) -> tuple[Config, bool]:
-    """The settings that it would clear the way for, and whether they are worth it."""
+    """The settings that a screen would clear the way for, and whether they are worth it."""
     if (advisor := controller.advisor) is None:
         return controller.space.baseline, False
     space = controller.space
     costs = advisor.model.costs
     making = costs.batch_cpu + costs.batch_wait
     holds_up = not fork.can_isolate(space.machine.start_method) or crowds(controller, running)
-    cost = _FORKING_SECONDS + seconds(making / (space.work.batch_size or 1)) * holds_up
+    cost = _FORKING_SECONDS
+    if holds_up:
+        cost += seconds(making / (space.work.batch_size or 1))
     best, gain = controller.promise(batches_left)
-    # What the standing levers would save, only the screen can tell.
-    gain = max(gain, making * batches_left / 2 * levers_wait)
+    if levers_wait:
+        # What the base levers would save, only the screen can tell.
+        gain = max(gain, making * batches_left / 2)
     return best, controller.regret.would_bet(cost, gain)

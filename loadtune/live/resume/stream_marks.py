@@ -14,35 +14,37 @@ import torch
 from loadtune.live.resume.progress import EpochProgress
 from loadtune.live.resume.sampler_state import SamplerState, has_state
 from loadtune.live.resume.stream_pass import (
+    MARK,
     Mark,
-    Marked,
     StreamPass,
     forget_loaded_state,
+    marked,
     opening_state,
+    worker_id,
 )
 from loadtune.live.resume.stream_seek import Seeker
 from loadtune.live.resume.throttle import SnapshotThrottle
-from loadtune.pipeline.hooks import fetch_through
+from loadtune.pipeline.channels.channel import Channel
+from loadtune.pipeline.hooks import Fetch, start_worker, with_hooks
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers import Plan
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import StockTransport
+from loadtune.records.config import Config
 from loadtune.records.loader_state import SavedStream, SavedWorker, unread_worker
 from loadtune.system import lightning
 
-MARK = "mark"
 
-
-class MarkedStream(torch.utils.data.IterableDataset[Marked]):
-    """What torch's loader iterates in place of a stream. Its first pass carries on from `saved`.
+class MarkedStream(torch.utils.data.IterableDataset[FetchedBatch]):
+    """What torch's loader iterates in place of the dataset. Its first pass carries on from `saved`.
 
     `throttle` is for passes in the loop's own process.
     """
 
     def __init__(self, plan: Plan, saved: SavedStream | None, throttle: SnapshotThrottle) -> None:
         self.source = plan.source
-        self._hooks = plan.hooks
-        self._channel = plan.channel() if plan.channel else None
+        self._hooks = plan.fetch_hooks
+        self._channel = plan.channel() if plan.channel else Channel()
         self._saved = saved
         self._throttle = throttle
         self._may_be_spent = False
@@ -50,44 +52,43 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
 
     def enter_worker(self, worker: int) -> None:
         self._is_in_own_worker = True
-        if self._channel is not None:
-            self._channel.on_worker_start()
-        for hook in self._hooks:
-            hook.on_worker_start(self.source)
-        self.source.enter_worker(worker)
+        self._channel.on_worker_start()
+        start_worker(self._hooks, self.source, partial(self.source.enter_worker, worker))
 
-    def __iter__(self) -> Iterator[Marked]:
+    def __iter__(self) -> Iterator[FetchedBatch]:
         items = self._open()
         if not self._is_in_own_worker:
             return items
-        return map(partial(self._fetch, items), itertools.count())
+        fetch = with_hooks(self._hooks, self.source, lambda _: next(items))
+        return map(partial(self._fetch, fetch), itertools.count())
 
-    def _fetch(self, items: Iterator[Marked], number: int) -> Marked:
-        request = Request(number, None)
-        marked = fetch_through(self._hooks, self.source, request, lambda _: next(items))
-        marked.channel = self._channel
-        return marked
+    def _fetch(self, fetch: Fetch, number: int) -> FetchedBatch:
+        fetched = fetch(Request(number, None))
+        fetched.channel = self._channel
+        return fetched
 
-    def _open(self) -> Iterator[Marked]:
+    def _open(self) -> Iterator[FetchedBatch]:
         saved = self._saved
         self._saved = None
         is_worker = torch.utils.data.get_worker_info() is not None
-        reading = StreamPass(self.source, SnapshotThrottle() if is_worker else self._throttle)
-        worker = reading.worker
+        throttle = SnapshotThrottle() if is_worker else self._throttle
+        fetcher = StreamPass(self.source, is_worker, throttle)
+        worker = worker_id()
         own = saved["marks"][worker] if saved and saved["marks"] else unread_worker()
         # torch begins with worker 0, whoever's turn it was.
-        passed_turn = [Marked(None, Mark(worker))] if saved and worker < saved["turn"] else []
+        passed_turn = [marked(None, Mark(worker))] if saved and worker < saved["turn"] else []
         if own["has_ended"]:
             self._load_final_state(own["state"])
             if saved and worker not in saved["waiting"]:
                 return iter(passed_turn)
         if own["batches"] and not own["has_ended"]:
-            Seeker(reading, own).seek()
+            Seeker(fetcher, own).seek()
         else:
-            reading.open()
-            reading.may_be_spent = self._may_be_spent
+            fetcher.open()
+            fetcher.may_be_spent = self._may_be_spent
             self._may_be_spent = False
-        return itertools.chain(passed_turn, reading) if passed_turn else reading
+        # Unlike a generator, this goes on after the dataset has raised, as torch's loader does.
+        return itertools.chain(passed_turn, iter(fetcher.next_marked, None))
 
     def _load_final_state(self, state: Any) -> None:
         dataset = self.source.dataset
@@ -98,30 +99,31 @@ class MarkedStream(torch.utils.data.IterableDataset[Marked]):
 
 
 class MarkedTransport(StockTransport):
-    """Unwraps the batches. Each one's mark goes in its notes."""
+    """Runs torch's iterator over a `MarkedStream`, and notes the marks that have no batch."""
 
-    def __init__(self, iterator: Iterator[Marked], plan: Plan, place: "StreamPlace") -> None:
-        super().__init__(iterator, plan)
-        self._place = place
+    def __init__(
+        self, iterator: Iterator[FetchedBatch], config: Config, progress: "StreamPlace"
+    ) -> None:
+        super().__init__(iterator, config)
+        self._progress = progress
 
-    def __next__(self) -> FetchedBatch:
-        while not (fetched := super().__next__()).batch.mark.has_batch:
-            self._place.take_note(fetched.batch.mark)
-            self._drawn -= 1
-        fetched.notes[MARK] = fetched.batch.mark
-        fetched.batch = fetched.batch.batch
+    def _take(self) -> FetchedBatch:
+        fetched: FetchedBatch = next(self._iterator)
+        while not fetched.notes[MARK].has_batch:
+            self._progress.take_note(fetched.notes[MARK])
+            fetched = next(self._iterator)
         return fetched
 
 
-class _Reader(NamedTuple):
+class _ReaderState(NamedTuple):
     """A `SavedWorker` whose later `changes` stay pickled until it is saved."""
 
     fields: SavedWorker
     changes: Mapping[str, bytes] = MappingProxyType({})
 
-    def after(self, mark: Mark) -> "_Reader":
+    def after(self, mark: Mark) -> "_ReaderState":
         fields: SavedWorker = {**self.fields, "batches": mark.batches, "has_ended": mark.has_ended}
-        return _Reader(fields, {**self.changes, **dict(mark.changes)})
+        return _ReaderState(fields, {**self.changes, **dict(mark.changes)})
 
     def saved(self) -> SavedWorker:
         changes: Any = {name: pickle.loads(value) for name, value in self.changes.items()}
@@ -138,11 +140,12 @@ class StreamPlace(EpochProgress):
         self._dataset = dataset
         self._has_marks = has_marks
         self._turn = 0
-        self._readers = [_Reader(unread_worker())] * max(1, workers)
+        self._readers = [_ReaderState(unread_worker())] * max(1, workers)
         # The readers that have not begun, and whose marks are from the end of the epoch before.
         self._waiting: set[int] = set()
-        if has_marks and not workers and (state := opening_state(dataset)) is not None:
-            self._readers = [_Reader({**unread_worker(), "state": state, "has_ended": True})]
+        state = opening_state(dataset) if has_marks and not workers else None
+        if state is not None:
+            self._readers = [_ReaderState({**unread_worker(), "state": state, "has_ended": True})]
             self._waiting = {0}
         # Only Lightning holds a batch back, and so may ask for the place before the last one.
         self._is_read_ahead = lightning.calling_trainer() is not None
@@ -157,12 +160,13 @@ class StreamPlace(EpochProgress):
         self._turn = saved["turn"]
         self._waiting = set(saved["waiting"])
         if saved["marks"]:
-            self._readers = list(map(_Reader, saved["marks"]))
+            self._readers = list(map(_ReaderState, saved["marks"]))
 
     def follow(self, earlier: "StreamPlace") -> None:
         """Persistent workers begin an epoch with the state that they ended the last with."""
         if earlier.is_complete and earlier.workers == self.workers:
-            self._readers, self._waiting = list(earlier._readers), set(range(self.workers))
+            self._readers = list(earlier._readers)
+            self._waiting = set(range(self.workers))
 
     def take_note(self, mark: Mark) -> None:
         if mark.is_astray:
@@ -179,11 +183,13 @@ class StreamPlace(EpochProgress):
     def delivered(self, fetched: FetchedBatch) -> None:
         if self._is_read_ahead:
             self._before_last = None
-            before = self._before_last = copy.copy(self)
+            before = copy.copy(self)
             before._readers = list(self._readers)
             before._waiting = set(self._waiting)
+            self._before_last = before
         self.batches += 1
-        self._has_marks &= MARK in fetched.notes
+        if MARK not in fetched.notes:
+            self._has_marks = False
         if self._has_marks:
             self.take_note(fetched.notes[MARK])
             self._turn = (fetched.notes[MARK].worker + 1) % len(self._readers)

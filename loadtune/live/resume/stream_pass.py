@@ -1,11 +1,9 @@
 """One reader's pass over an iterable dataset: its batches, each with what resuming needs."""
 
 import copy
-import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +11,20 @@ import torch
 from loadtune.live.resume.sampler_state import has_state, named_generators, to_text
 from loadtune.live.resume.stream_draws import StreamDraws
 from loadtune.live.resume.throttle import SnapshotThrottle
-from loadtune.pipeline.channels.channel import Channel, Parcel
+from loadtune.pipeline.fetch.iterable import IterableFetcher
+from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import NO_COST, FetchedBatch
 from loadtune.state.summary import digests
-from loadtune.system import frameworks, torch_internals
-from loadtune.system.accelerator.capture import other_captures_ignored
+from loadtune.system import frameworks
 from loadtune.system.snapshot import generator_state
+
+# The name of the note that holds a batch's `Mark`.
+MARK = "mark"
 
 
 class Mark(NamedTuple):
-    """One reader's news. `changes` holds the fields of its `SavedWorker` that are new, pickled."""
+    """How far one reader has come. `changes` holds its `SavedWorker`'s new fields, pickled."""
 
     worker: int
     batches: int = 0
@@ -33,119 +35,105 @@ class Mark(NamedTuple):
     is_astray: bool = False
 
 
-@dataclass
-class Marked:
-    """A batch, as it passes through torch's loader."""
+class _MarkWriter:
+    """Gathers the fields of one reader's `SavedWorker` that have changed since its last mark."""
 
-    batch: Any
-    mark: Mark
-    # How it leaves a worker. With None, as torch sends it.
-    channel: Channel | None = None
+    def __init__(self, throttle: SnapshotThrottle) -> None:
+        self.throttle = throttle
+        self._changes: dict[str, bytes] = {}
+        self._draws_told = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.channel is None:
-            return Marked, (self.batch, self.mark)
-        return _opened, (self.channel.send(self.batch), self.mark)
+    def add(self, fields: dict[str, bytes]) -> None:
+        self._changes |= fields
 
-    def pin_memory(self) -> "Marked":
-        with other_captures_ignored():
-            return replace(self, batch=torch_internals.pin_batch(self.batch))
+    def add_surely(self, take: Callable[[], dict[str, bytes]]) -> bool:
+        """Adds what `take` returns, whatever that costs. Returns False if it raised."""
+        fields = self.throttle.take(take, surely=True)
+        self.add(fields or {})
+        return fields is not None
+
+    def take_changes(self, draws: StreamDraws) -> tuple[tuple[str, bytes], ...]:
+        if len(draws.log) > self._draws_told:
+            self._draws_told = len(draws.log)
+            self.add(_pickled(draws=draws.log))
+        changes = tuple(self._changes.items())
+        self._changes = {}
+        return changes
 
 
-def _opened(parcel: Parcel, mark: Mark) -> Marked:
-    return Marked(parcel.open().batch, mark)
+class StreamPass(IterableFetcher):
+    """Fetches an iterable dataset's batches, each with a `Mark` in its notes.
 
+    The last item of a pass may hold a mark and no batch.
+    """
 
-class StreamPass(Iterator[Marked]):
-    """Batches a stream as torch does, once it has been opened. Its last item may hold no batch."""
-
-    iterator: Iterator[Any]
-
-    def __init__(self, source: Source, throttle: SnapshotThrottle) -> None:
-        info = torch.utils.data.get_worker_info()
-        self.worker = info.id if info else 0
-        self.source = source
+    def __init__(self, source: Source, alone: bool, throttle: SnapshotThrottle) -> None:
+        super().__init__(source, alone)
         self.draws = StreamDraws()
-        self.batches = 0
-        self.has_ended = False
+        # Set if a resumed pass could not be brought to where it was saved.
         self.is_astray = False
         # Whether a state has been loaded that may be that of a finished pass.
         self.may_be_spent = False
         # Whether a state has been loaded that no sample has been read from yet.
         self.is_loaded = False
-        self.on_sample: Callable[[Any], None] | None = None
-        self._throttle = throttle
-        self._changes: dict[str, bytes] = {}
-        self._draws_told = 0
+        self._marks = _MarkWriter(throttle)
 
-    def open(self, samples: Iterator[Any] | None = None) -> None:
-        """Starts at the beginning of the dataset, or of `samples`, and forgets the pass before."""
-        self._changes |= _pickled(state=None, at=0, check=None, start=None, draws=[])
-        self._changes |= self._throttle.take(self._start, surely=True) or {}
+    def open(self) -> None:
+        self.draws = StreamDraws()
+        self._marks = _MarkWriter(self._marks.throttle)
+        self._marks.add(_pickled(state=None, at=0, check=None, start=None, draws=[]))
+        self._marks.add_surely(self._start_fields)
         with self.draws:
-            self.iterator = iter(self.source.dataset if samples is None else samples)
+            super().open()
 
-    def __next__(self) -> Marked:
+    def fetch(self, request: Request) -> FetchedBatch:
+        self.stopwatch.start()
+        if not request.number:
+            self.open()
+        fetched = self.next_marked()
+        fetched.number = request.number
+        fetched.cost = self.stopwatch.stop()
+        return fetched
+
+    def next_marked(self) -> FetchedBatch:
+        """The next item of a pass that is open. Raises StopIteration after the last."""
         if self.has_ended:
             raise StopIteration
         dataset = self.source.dataset
+        marks = self._marks
         is_stateful = has_state(dataset) or has_state(self.iterator)
-        place = self._throttle.take(self._place) if is_stateful else None
+        position = marks.throttle.take(self._position) if is_stateful else None
         self.draws.batch = self.batches
         with self.draws:
             made = self.read_batch()
         if self.has_ended:
-            final = self._throttle.take(lambda: _pickled(state=state_of(dataset)), surely=True)
-            self._changes |= final or _pickled(state=None)
-        elif place is not None:
-            self._changes |= (
-                self._throttle.take(lambda: _checked(*place, made[0]), surely=True) or {}
-            )
-        if len(self.draws.log) > self._draws_told:
-            self._draws_told = len(self.draws.log)
-            self._changes |= _pickled(draws=self.draws.log)
-        changes = tuple(self._changes.items())
-        self._changes = {}
-        mark = Mark(self.worker, self.batches, changes, bool(made), self.has_ended, self.is_astray)
+            if not marks.add_surely(lambda: _pickled(state=state_of(dataset))):
+                marks.add(_pickled(state=None))
+        elif position is not None:
+            marks.add_surely(lambda: _checked(*position, made[0]))
+        changes = marks.take_changes(self.draws)
+        mark = Mark(worker_id(), self.batches, changes, bool(made), self.has_ended, self.is_astray)
         self.is_astray = False
-        return Marked(made[0] if made else None, mark)
-
-    def read_batch(self) -> list[Any]:
-        """The next batch in a list, or an empty list."""
-        source = self.source
-        size = self.source.batch_size or 1
-        self.batches += 1
-        taken = self._take(size)
-        if self.is_loaded:
-            self.is_loaded = False
-            forget_loaded_state(source.dataset)
-        if self.may_be_spent and not taken:
-            # This pass has only used up that state.
-            self.iterator = iter(source.dataset)
-            taken = self._take(size)
-        self.may_be_spent = False
-        self.has_ended = len(taken) < size
-        if not taken or (self.has_ended and source.drop_last):
-            return []
-        return [source.collate_fn(taken if source.batched else taken[0])]
+        return marked(made[0] if made else None, mark)
 
     def _take(self, count: int) -> list[Any]:
-        # `islice` would call `iter` again, which rewinds a stream that is its own iterator.
-        coming = map(next, itertools.repeat(self.iterator, count))
-        if self.on_sample is None:
-            return list(coming)
-        taken = []
-        for sample in coming:
-            self.on_sample(sample)
-            taken.append(sample)
-        return taken
+        samples = super()._take(count)
+        if self.is_loaded:
+            self.is_loaded = False
+            forget_loaded_state(self.source.dataset)
+        if self.may_be_spent and not samples:
+            # This pass has only used up that state.
+            self.iterator = iter(self.source.dataset)
+            samples = super()._take(count)
+        self.may_be_spent = False
+        return samples
 
-    def _start(self) -> dict[str, bytes]:
+    def _start_fields(self) -> dict[str, bytes]:
         state = opening_state(self.source.dataset)
         return _pickled(start={"state": state, "generators": self._own_generators()})
 
-    def _place(self) -> tuple[dict[str, bytes], dict[str, Any]]:
-        """The fields for the place before a batch, and its check but for the batch's digests."""
+    def _position(self) -> tuple[dict[str, bytes], dict[str, Any]]:
+        """The fields for the position before a batch, and its check but for the batch's digests."""
         if not self.batches:
             # Until a generator has run, its dataset's state may be the last pass's.
             return _pickled(state=None, at=0), {"iterator": None, "generators": {}}
@@ -162,12 +150,22 @@ class StreamPass(Iterator[Marked]):
         return {name: to_text(generator_state(generator)) for name, generator in found}
 
 
+def marked(batch: Any, mark: Mark) -> FetchedBatch:
+    return FetchedBatch(0, batch, NO_COST, notes={MARK: mark})
+
+
+def worker_id() -> int:
+    """This worker's id, or 0 in the loop's process."""
+    info = torch.utils.data.get_worker_info()
+    return 0 if info is None else info.id
+
+
 def _pickled(**fields: Any) -> dict[str, bytes]:
     return {name: pickle.dumps(value) for name, value in fields.items()}
 
 
-def _checked(place: dict[str, bytes], check: dict[str, Any], batch: Any) -> dict[str, bytes]:
-    return place | _pickled(check=check | {"digests": digests(batch)})
+def _checked(fields: dict[str, bytes], check: dict[str, Any], batch: Any) -> dict[str, bytes]:
+    return fields | _pickled(check=check | {"digests": digests(batch)})
 
 
 def state_of(item: Any) -> Any:
@@ -187,6 +185,6 @@ def opening_state(dataset: Any) -> Any:
 
 
 def forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would begin every later pass there too."""
+    """Has a Hugging Face dataset forget a loaded state, at which it would begin every pass."""
     if frameworks.is_from(dataset, "datasets"):
         dataset.load_state_dict({})

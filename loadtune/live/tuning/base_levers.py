@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from loadtune import levers
+from loadtune.live.monitors.report import Report
 from loadtune.records.config import ABOUT, Config, is_rewired, is_stock, stock_part, without
-from loadtune.records.record import Costs, Pick, Record, Savings
+from loadtune.records.record import Costs, Pick, Savings
 from loadtune.search.advisor import near_best
-from loadtune.search.explain.notes import cache_finding, in_order
+from loadtune.search.explain.notes import cache_finding
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import TIE
 from loadtune.search.space import Space
@@ -19,11 +20,12 @@ from loadtune.search.space import Space
 _WORTH_TURNING_ON = 0.08
 # A user who allows a cache expects at least this many epochs after the first.
 _LEAST_EPOCHS_LEFT = 2
-_FIELDS = frozenset(lever.field for lever in levers.LEVERS if lever.is_standing)
+_LEVERS = [lever for lever in levers.LEVERS if lever.is_base]
+_FIELDS = frozenset(lever.field for lever in _LEVERS)
 
 
 class BaseLevers:
-    """Takes these levers out of `space`, which is then the controller's."""
+    """Chooses the base levers and adds them to settings. It takes them out of `space`."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -32,7 +34,8 @@ class BaseLevers:
         self._on: dict[str, Any] = {}
         # Of the user's own code, as they were before any of these was on.
         self._costs: Costs | None = None
-        self._dressed: dict[Config, Config] = {}
+        self._with_base: dict[Config, Config] = {}
+        self._without_base: dict[Config, Config] = {}
 
     @property
     def is_due(self) -> bool:
@@ -53,62 +56,74 @@ class BaseLevers:
         return savings.miss - savings.plain > saved > 0
 
     def choose(self, costs: Costs, model: CostModel) -> Config | None:
-        """The best settings to go with them, if any is now on. `costs` are as measured."""
+        """Turns on those that pay by `model`, and returns the best settings to go with them.
+
+        Returns None if none pays. `costs` are as they were measured.
+        """
         self._costs = costs
         space = self._whole_space().with_savings(
             model.savings if self._space.facts.savings else None
         )
         best = near_best(space.allowed(), model.structural, _WORTH_TURNING_ON)
         fastest = next(iter(near_best(best, model.structural, TIE / 2)), Config())
-        needed = {n for n in _FIELDS if best and all(vars(config)[n] for config in best)}
+        needed = {n for n in _FIELDS if best and all(getattr(config, n) for config in best)}
         # Making batches ahead costs nothing more, where the readers have to start again anyway.
         free = (name for name in self._offered if needed and ABOUT[name].acts_on != "making")
-        self._on = {n: vars(fastest)[n] for n in needed} | dict.fromkeys(free, True)
-        self._dressed = {}
-        return self.bare(fastest) if needed else None
+        self._on = {n: getattr(fastest, n) for n in needed} | dict.fromkeys(free, True)
+        self._with_base = {}
+        return self.without_base(fastest) if needed else None
 
     def look_again(self) -> None:
-        """After a new hazard."""
-        self._dressed = {}
+        """Forgets which of them go with which settings, after a new hazard."""
+        self._with_base = {}
 
     def drop(self) -> None:
+        """Turns them off for good."""
         self._on = {}
         self._offered = frozenset()
-        self._dressed = {}
+        self._with_base = {}
 
-    def dressed(self, config: Config) -> Config:
-        if config not in self._dressed:
-            dressed = config
+    def with_base(self, config: Config) -> Config:
+        """`config`, with each of the levers that is on and goes with it."""
+        if config not in self._with_base:
             space = self._space
-            for lever in (lever for lever in levers.LEVERS if lever.field in self._on):
-                trying = replace(dressed, **{lever.field: self._on[lever.field]})
-                why_not = lever.why_not_with(trying, space.facts.savings or Savings())
-                dressed = dressed if why_not or lever.objection(trying, space, 1.0) else trying
-            self._dressed[config] = dressed
-        return self._dressed[config]
+            whole = config
+            for lever in _LEVERS:
+                if lever.field in self._on:
+                    trying = replace(whole, **{lever.field: self._on[lever.field]})
+                    why_not = lever.why_not_with(trying, space.facts.savings or Savings())
+                    if not why_not and not lever.objection(trying, space, 1.0):
+                        whole = trying
+            self._with_base[config] = whole
+        return self._with_base[config]
 
-    def bare(self, config: Config) -> Config:
-        return without(config, _FIELDS) if self._costs is not None else config
+    def without_base(self, config: Config) -> Config:
+        if self._costs is None:
+            return config
+        if config not in self._without_base:
+            self._without_base[config] = without(config, _FIELDS)
+        return self._without_base[config]
 
-    def told_in(self, record: Record) -> Record:
-        """The controller has seen only the costs with these levers on."""
+    def add_to(self, report: Report) -> None:
+        """Names them in a report. The controller has seen only the costs with them on."""
         space = self._whole_space()
-        config = self.dressed(record.best.config)
+        best = report.recommendation.best
+        config = self.with_base(best.config)
         model = None if self._costs is None else CostModel(self._costs, space)
-        hits = model.parts(config).hits if model else None
-        findings = in_order([*record.findings, cache_finding(space, hits)], space.work.ignore)
-        trials = tuple(replace(t, config=self.dressed(t.config)) for t in record.trials)
-        record = replace(record, findings=findings, trials=trials)
+        report.findings.append(cache_finding(space, model.parts(config).hits if model else None))
+        report.relabel_trials(self.with_base)
         if model is None or not is_rewired(config):
-            return replace(record, best=replace(record.best, config=config))
-        plain = [c for c in self._space.allowed() if is_stock(c)]
+            report.set_best(replace(best, config=config))
+            return
+        plain = filter(is_stock, self._space.allowed())
         stock = next(iter(near_best(plain, model.structural, TIE)), stock_part(config))
 
         def pick(chosen: Config) -> Pick:
             gain = model.structural(space.baseline) / model.structural(chosen)
-            return Pick(config=chosen, speedup=record.best.speedup and gain, predicted=True)
+            return Pick(config=chosen, speedup=gain if best.speedup else None, predicted=True)
 
-        return replace(record, best=pick(config), stock=pick(stock), costs=self._costs)
+        report.recommendation = report.recommendation._replace(best=pick(config), stock=pick(stock))
+        report.measurements = report.measurements._replace(costs=self._costs)
 
     def _whole_space(self) -> Space:
         return replace(self._space, offered=self._space.offered | self._offered)

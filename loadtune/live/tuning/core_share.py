@@ -16,7 +16,7 @@ class _Use(NamedTuple):
 
 
 class CoreShare:
-    """Loaders that the loop reads in turn split the cores by need. One alone has them all."""
+    """One loader's share of the cores. Loaders that the loop reads in turn split them by need."""
 
     _all: ClassVar["weakref.WeakSet[CoreShare]"] = weakref.WeakSet()
     # How many batches all of them have delivered.
@@ -35,9 +35,11 @@ class CoreShare:
         return CoreShare._batches - self._last_batch
 
     def batch_arrived(self, cpu: float) -> None:
-        self._turns = self._turns + (self.others_since > 0)
-        self._cpu = self._cpu + cpu
-        self._last_batch = CoreShare._batches = CoreShare._batches + 1
+        if self.others_since:
+            self._turns += 1
+        self._cpu += cpu
+        CoreShare._batches += 1
+        self._last_batch = CoreShare._batches
 
     def cores(self, total: float) -> float:
         """This loader's part of `total`, by what each has done since it last asked."""
@@ -56,5 +58,5 @@ class CoreShare:
 
 
 def most_readers(cores: float, cpu: float, wait: float) -> int:
-    """As many as fill `cores`. Any more could gain only by taking cores from another."""
+    """The readers that fill `cores`. Any more could gain only by taking cores from another."""
     return math.ceil(cores * (cpu + wait) / max(cpu, 1e-9) - 0.25) or 1

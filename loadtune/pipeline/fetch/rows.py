@@ -15,7 +15,7 @@ from loadtune.system.accelerator import devices
 class RowFetcher(Fetcher):
     """Makes the batch that `default_collate` would."""
 
-    draws = False
+    runs_user_code = False
 
     def take_rows(self, tensors: Sequence[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
         places = {tensor.device for tensor in tensors}

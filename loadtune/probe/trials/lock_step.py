@@ -5,13 +5,14 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from loadtune.pipeline.channels.channel import trimmed
-from loadtune.pipeline.keys import RequestQueue
+from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import map_tensors
 from loadtune.pipeline.readers import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch
@@ -47,8 +48,8 @@ class LockStep(Reader):
     def clock(self) -> float:
         return perf_counter() - self._off_clock
 
-    def begin(self, feed: RequestQueue) -> None:
-        self._feed = feed
+    def begin(self, requests: Iterator[Request]) -> None:
+        self._requests = requests
         self._ready.clear()
 
     def take(self, seconds: float) -> Any:
@@ -73,7 +74,8 @@ class LockStep(Reader):
         devices.synchronize(self._device)
         began = perf_counter()
         if not self._asked:
-            if not (requests := list(itertools.islice(self._feed, self._chunk))):
+            requests = list(itertools.islice(self._requests, self._chunk))
+            if not requests:
                 raise StopIteration
             self._child.pipe.send(requests)
             self._asked = True

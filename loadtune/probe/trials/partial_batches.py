@@ -51,7 +51,8 @@ class ExcerptFetcher(Fetcher):
     estimates = True
 
     def __init__(self, source: Source, alone: bool, *, collates: bool) -> None:
-        super().__init__(source, alone)
+        # An excerpt is short, and is never given up.
+        super().__init__(source.plain(), alone)
         self._collates = collates
 
     def fetch(self, request: Request) -> FetchedBatch:
@@ -73,7 +74,7 @@ class ExcerptFetcher(Fetcher):
             return FetchedBatch(number, None, stopwatch.stop(), failure)
 
     def _read_in_chunks(self, keys: list[Any]) -> tuple[Any, Cost]:
-        """A dataset that reads many keys at once may cost by the call, or by the sample."""
+        """Reads ever larger chunks, to tell a cost for each call from a cost for each sample."""
         self._timed(keys[:1])
         one = self._timed(keys[1:2] or keys)[1]
         count = 4
@@ -93,7 +94,7 @@ class ExcerptFetcher(Fetcher):
 
 
 def _repeated(samples: list[Any], size: int) -> list[Any]:
-    """Copies, since a collate_fn may take a sample apart."""
+    """Fills a batch with copies of `samples`, since a collate_fn may take a sample apart."""
     return [*samples, *map(copy.copy, islice(cycle(samples), max(0, size - len(samples))))]
 
 

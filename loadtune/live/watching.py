@@ -1,0 +1,60 @@
+"""Monitors a loader that must run exactly as it is, for `loadtune run`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from loadtune import levers
+from loadtune.levers.lever import Job
+from loadtune.live.environment import LiveEnvironment
+from loadtune.live.iterator import EpochIterator
+from loadtune.live.monitors.background_screen import BackgroundScreen
+from loadtune.live.monitors.job import JobState
+from loadtune.live.monitors.monitor import EpochTimer
+from loadtune.live.monitors.passive import PassiveMonitor, advice_space
+from loadtune.live.options import Options
+from loadtune.live.resume.progress import EpochProgress
+from loadtune.pipeline.resources import LoaderResources
+from loadtune.pipeline.source import Source, settings_of
+from loadtune.pipeline.transport import StockTransport
+from loadtune.screen.keys import spread_keys
+from loadtune.screen.screening import ScreenOptions
+from loadtune.search.space import Space
+from loadtune.system import torch_internals
+from loadtune.system.process import fork
+
+
+def start_watching(loader: DataLoader[Any], options: Options) -> PassiveMonitor:
+    """Makes the monitor for `loader`, and for any like it that the same line makes later."""
+    environment = LiveEnvironment()
+    source = Source.of(loader)
+    keys = spread_keys(loader)
+    space = advice_space(source, options.survey(loader, source, environment))
+    screen = BackgroundScreen(environment, ScreenOptions(space.baseline, options.ignore), keys)
+    job = JobState(source, space, screen, LoaderResources())
+    # A spawned screen would import the script again, and repeat whatever that prints.
+    screens = fork.can_isolate(source.method) and (source.iterable or bool(keys))
+    monitor = PassiveMonitor("watch", job, screens)
+    job.attempt(monitor.screen_first)
+    return monitor
+
+
+def watch_epoch(
+    monitor: PassiveMonitor, loader: DataLoader[Any], stock_iter: Callable[[], Iterator[Any]]
+) -> EpochIterator:
+    """Starts torch's own iterator with `stock_iter`, and times it."""
+    source = Source.of(loader)
+    config = settings_of(loader)
+    timer = EpochTimer(monitor, source)
+    with monitor.costs.starting(loader, source.method):
+        stock = stock_iter()
+    stage = timer.meter.around(StockTransport(stock, config))
+    monitor.epoch_started(timer, config, torch_internals.worker_pids(stock))
+    return EpochIterator(stage, stock, timer, EpochProgress())
+
+
+def untimed_space(loader: DataLoader[Any], options: Options, environment: LiveEnvironment) -> Space:
+    """The loader's work, machine and settings, for the record of one that nothing has timed."""
+    source = Source.of(loader)
+    return levers.space_for(Job(source), *options.survey(loader, source, environment))
