@@ -7,6 +7,7 @@ import torch
 
 import loadtune
 from loadtune import Config, LoadtuneError
+from loadtune.environment import Environment
 from tests.conftest import children
 from tests.helpers import BRIEF, codes, counts_tried, result_for, seed_all, tune
 from tests.samples import Augmented, Numbers, Reads, Stream
@@ -62,11 +63,9 @@ def test_close_ends_every_process_and_the_loader_can_be_used_again(dataset, pers
 
 @pytest.mark.fork
 def test_a_new_loader_over_the_same_dataset_is_not_screened_again(monkeypatch):
-    from loadtune.live.monitors import background_screen
-
-    begun, screening = [], background_screen.Screening
+    begun, start = [], Environment.start_screen
     monkeypatch.setattr(
-        background_screen, "Screening", lambda *terms: begun.append(1) or screening(*terms)
+        Environment, "start_screen", lambda *given: begun.append(1) or start(*given)
     )
     dataset = Reads(lambda index: index, wait=0.002)
     for _ in range(6):

@@ -25,10 +25,10 @@ from tests.helpers import assert_same, draw_all, seed_all
 class Scripted:
     """Stands in for the supervisor: it changes the settings before the batches in `switches`."""
 
-    def __init__(self, switches):
+    def __init__(self, switches, first=None):
         self.switches, self.asked, self.used = switches, 0, set()
         self.events, self.history = EventQueue(), ReaderHistory()
-        self._settings = Settings(Config(), Config())
+        self._settings = Settings(first or Config(), Config())
 
     @property
     def blamed(self):

@@ -263,7 +263,6 @@ def test_a_sampler_that_the_loop_feeds_goes_back_to_being_read_on_demand():
 @pytest.mark.fork
 def test_workers_started_in_mid_epoch_get_other_seeds():
     dataset = Reads(lambda index: torch.utils.data.get_worker_info().seed)
-    script = Scripted({8: Config(num_workers=2), 24: Config(num_workers=1)})
-    script.config = Config(num_workers=1)
+    script = Scripted({8: Config(num_workers=2), 24: Config(num_workers=1)}, Config(num_workers=1))
     with steered(script):
         assert len(set(loadtune.DataLoader(dataset, None))) == 4

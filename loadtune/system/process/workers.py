@@ -127,6 +127,9 @@ class Workers:
         self._method = method
         self._asked = asked
         self._context = _RecordingContext(multiprocessing.get_context(method), not asked)
+        # A pool in a cycle is closed by the collector, which must not end its queues first: the
+        # workers would never hear that they are to stop.
+        weakref.finalize(self, unchanged, self._context.queues).atexit = False
         self._iterator: Any = None
         self._deadlocks: hangs.DeadlockWatch | None = None
         self._loader: Any = QuietLoader(
@@ -244,4 +247,4 @@ class Workers:
                     queue.cancel_join_thread()
                     queue.close()
                 self._context.processes = []
-                self._context.queues = []
+                self._context.queues.clear()
