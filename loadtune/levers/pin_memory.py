@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan
+from loadtune.records.errors import NO_DESCRIPTORS_TO_PIN
 from loadtune.records.findings import Hazard, finding
 from loadtune.state.summary import differing, summarise
 from loadtune.system import torch_internals
@@ -17,7 +18,7 @@ class PinMemory(Lever):
 
     field = "pin_memory"
     distance = 0.5
-    failures = ("pinning",)
+    failures = ("pinning", NO_DESCRIPTORS_TO_PIN)
 
     def fits(self, job: Job) -> bool:
         return devices.can_pin(job.trains_on)

@@ -11,6 +11,7 @@ from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers import Plan, Reader, Seed
 from loadtune.pipeline.seeding import WorkerSeeds
 from loadtune.pipeline.stage import RECEIVING
+from loadtune.records.errors import NO_DESCRIPTORS, NO_DESCRIPTORS_TO_PIN, cause_of
 from loadtune.system.accelerator import devices
 from loadtune.system.process.failures import ReaderLost
 from loadtune.system.process.workers import NOTHING, SharedFlag, Workers
@@ -77,7 +78,9 @@ class WorkerReader(Reader):
             self._workers.raise_if_one_died()
             if self._plan.pins:
                 message = f"on the thread that pins batches, {fetched.failure}"
-                raise ReaderLost(message, "pinning") from fetched.take_error()
+                lacks_descriptors = cause_of(fetched.failure.error) == NO_DESCRIPTORS
+                cause = NO_DESCRIPTORS_TO_PIN if lacks_descriptors else "pinning"
+                raise ReaderLost(message, cause) from fetched.take_error()
         unshare(() if self._plan.is_asked_for else fetched.tensors)
         return fetched
 

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 import loadtune
 from loadtune import Config
 from loadtune.cache.samples.notices import NoticeBoard
-from loadtune.pipeline.readers import WorkerReader
+from loadtune.levers.sample_cache import WarmCacheThrottle
 from loadtune.screen.keys import spread_keys
 from loadtune.system.machine import look_at_machine
 from tests.cache.sample_loaders import (
@@ -379,13 +379,14 @@ def test_spare_workers_rest_on_a_warm_cache_and_lose_nothing(monkeypatch, across
     one_core = replace(look_at_machine("fork"), cores=1)
     monkeypatch.setattr("loadtune.levers.sample_cache.look_at_machine", lambda method: one_core)
     limits = set()
-    pace = WorkerReader._pace
+    on_batch = WarmCacheThrottle.on_batch
 
-    def noting(reader, fetched):
-        pace(reader, fetched)
-        limits.add(reader._sampler.most)
+    def noting(throttle, fetched, requests):
+        action = on_batch(throttle, fetched, requests)
+        limits.add(requests.limit)
+        return action
 
-    monkeypatch.setattr(WorkerReader, "_pace", noting)
+    monkeypatch.setattr(WarmCacheThrottle, "on_batch", noting)
     config = Config(num_workers=3, persistent_workers=True, across_epochs=across, sample_cache=size)
     plain, loader = (
         loader_for(Pictures(usual(), 40), each, batch_size=2, shuffle=False)
