@@ -22,11 +22,6 @@ class Finding:
         return f"[{self.code}] {self.message} {self.advice}"
 
 
-SPECIAL_ADVICE = {
-    "set-persistent": KINDS["persistent-would-help"].by_cause["stock-loader"],
-}
-
-
 def finding(
     code: str,
     message: str,
@@ -42,8 +37,6 @@ def finding(
     it, which says what taking it would gain.
     """
     kind = KINDS[code]
-    if "out of file descriptors" in message:
-        cause = NO_DESCRIPTORS
     advice = kind.advice_for(cause).format(**numbers, **(fill or {}))
     return Finding(
         code=code,

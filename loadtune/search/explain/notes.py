@@ -1,12 +1,12 @@
 """The findings that follow from a search: the diagnosis, and the notes beside it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from loadtune.records.config import UNCHANGING, Config, label
-from loadtune.records.finding_table import KINDS, Tag
-from loadtune.records.findings import Finding, advice_and_code, finding, has_tag
+from loadtune.records.finding_table import KINDS
+from loadtune.records.findings import Finding, advice_and_code, finding
 from loadtune.records.projection import epoch_seconds
 from loadtune.records.record import Costs, Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
@@ -230,25 +230,3 @@ def _budget_finding(advisor: Advisor, wanted: Config, best: Pick, budget: float)
     if best.config == baseline and not model.trials:
         return finding("too-slow", message, cause="budget", budget=needed)
     return finding("budget-spent", message, budget=needed)
-
-
-def in_order(findings: Iterable[Finding | None], ignore: Sequence[str] = ()) -> tuple[Finding, ...]:
-    """One finding for each code: errors, then the diagnosis, then warnings, then the rest.
-
-    Those in `ignore` become notes. Of several with one code, the first of the gravest is kept.
-    """
-    weighed = [
-        replace(item, severity="info") if item.code in ignore else item
-        for item in findings
-        if item is not None
-    ]
-    by_code: dict[str, Finding] = {}
-    for item in sorted(weighed, key=_rank):
-        by_code.setdefault(item.code, item)
-    return tuple(by_code.values())
-
-
-def _rank(item: Finding) -> int:
-    if has_tag(item, Tag.LIMIT):
-        return 1
-    return {"error": 0, "warning": 2, "info": 3}[item.severity]

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from loadtune.records.config import Config, stock_part
-from loadtune.records.findings import Finding
+from loadtune.records.finding_table import Tag
+from loadtune.records.findings import Finding, has_tag
 from loadtune.records.record import (
     Choice,
     Compilation,
@@ -21,7 +22,7 @@ from loadtune.records.record import (
     Work,
 )
 from loadtune.records.version import __version__
-from loadtune.search.explain.notes import hazard_findings, in_order
+from loadtune.search.explain.notes import hazard_findings
 from loadtune.search.space import Space
 
 
@@ -87,7 +88,7 @@ def build_record(
         stock=recommendation.stock,
         without_device=recommendation.without_device,
         skipped=tuple(recommendation.skipped),
-        findings=in_order([*hazard_findings(space), *findings], work.ignore),
+        findings=_in_order([*hazard_findings(space), *findings], work.ignore),
         trials=tuple(measurements.trials),
         costs=measurements.costs,
         stages=tuple(measurements.stages),
@@ -105,9 +106,31 @@ def build_record(
 
 def with_finding(record: Record, *findings: Finding | None) -> Record:
     """Adds findings about what became of a finished record, such as that it was reused."""
-    return replace(record, findings=in_order([*record.findings, *findings], record.work.ignore))
+    return replace(record, findings=_in_order([*record.findings, *findings], record.work.ignore))
 
 
 def _safe_start(space: Space) -> Recommendation:
     config = space.safe_start()
     return Recommendation(Pick(config=config), Pick(config=stock_part(config)))
+
+
+def _in_order(findings: Iterable[Finding | None], ignore: Sequence[str]) -> tuple[Finding, ...]:
+    """One finding for each code: errors, then the diagnosis, then warnings, then the rest.
+
+    Those in `ignore` become notes. Of several with one code, the first of the gravest is kept.
+    """
+    weighed = [
+        replace(item, severity="info") if item.code in ignore else item
+        for item in findings
+        if item is not None
+    ]
+    by_code: dict[str, Finding] = {}
+    for item in sorted(weighed, key=_rank):
+        by_code.setdefault(item.code, item)
+    return tuple(by_code.values())
+
+
+def _rank(item: Finding) -> int:
+    if has_tag(item, Tag.LIMIT):
+        return 1
+    return {"error": 0, "warning": 2, "info": 3}[item.severity]

@@ -4,9 +4,6 @@ from loadtune.records.config import UNCHANGING
 from loadtune.records.findings import Finding, finding
 from loadtune.search.space import Space
 
-NO_INDEX = "an iterable dataset has no index"
-IN_MEMORY = "the samples are tensors in memory already"
-
 
 def located(why: str, place: str) -> str:
     """A reason, with the line of the user's code if there is one."""
