@@ -73,9 +73,6 @@ class CountPlan:
     most: int | None = None
     looks_at_writes: bool = False
 
-    def __call__(self, source: Source) -> tuple[Count, None]:
-        return self.read(source), None
-
     def read(self, source: Source) -> Count:
         """Reads an epoch; and a second, if that is needed to judge what the first one wrote."""
         deadline = perf_counter() + self.seconds

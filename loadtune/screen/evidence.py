@@ -2,7 +2,6 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
 
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
@@ -46,27 +45,6 @@ class DatasetCosts:
     worker_bytes: int = 0
 
 
-class _InPart:
-    """A field of `Verdict` that is kept in one of its parts."""
-
-    def __init__(self, part: str) -> None:
-        self._part = part
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, verdict: object, owner: type) -> object:
-        return self if verdict is None else getattr(getattr(verdict, self._part), self._name)
-
-    def __set__(self, verdict: object, value: object) -> None:
-        if value is not self:
-            setattr(getattr(verdict, self._part), self._name, value)
-
-
-def _in(part: str) -> Any:
-    return _InPart(part)
-
-
 @dataclass
 class Verdict:
     """The screen's result: the settings that it rules out, and what it has learnt about reading."""
@@ -91,19 +69,6 @@ class Verdict:
     savings: Savings | None = None
     traits: DatasetTraits = field(default_factory=DatasetTraits)
     costs: DatasetCosts = field(default_factory=DatasetCosts)
-    caches: bool = _in("traits")
-    storage_warms: bool = _in("traits")
-    opens_handle: bool = _in("traits")
-    random: bool = _in("traits")
-    knows_worker: bool = _in("traits")
-    replays_draws: bool = _in("traits")
-    has_transform_generators: bool = _in("traits")
-    outline: str = _in("traits")
-    sample_seconds: float | None = _in("costs")
-    startup_seconds: float | None = _in("costs")
-    stages: tuple[SamplePart, ...] = _in("costs")
-    python_bytes: int = _in("costs")
-    worker_bytes: int = _in("costs")
 
     def rule_out_workers(self, found: Finding, *, harmful: bool = True) -> None:
         """Rules out threads as well."""

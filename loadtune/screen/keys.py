@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
-from loadtune.pipeline.source import Source, length_of
+from loadtune.pipeline.source import length_of
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.findings import Finding
-from loadtune.screen.checks.sampler import sampler_carries_over, sampler_writes
 from loadtune.screen.reading.sampler_copy import SamplerCopy
 from loadtune.system.rng import rng_kept, seed_rngs
 
@@ -90,12 +88,6 @@ class TrialKeys:
 
     def close(self) -> None:
         self._cleanup.close()
-
-    def writes_to(self, source: Source) -> Finding | None:
-        return sampler_writes(self._loader, source, self._guards_files)
-
-    def carries_over(self) -> Finding | None:
-        return sampler_carries_over(self._loader, self._guards_files)
 
     def take(self, count: int) -> Iterator[Any]:
         """The next `count` items: lists of keys, or single keys for a loader with no batching."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
-from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Hazard, finding, own_fault
 from loadtune.records.log import log
 from loadtune.records.record import Savings
@@ -53,7 +52,6 @@ class ScreenOptions(NamedTuple):
     # Called after the checks, so that it too runs in the background. It takes a way to run tasks
     # on copies, the keys, the first reading and the seconds left.
     cache_trial: Callable[[Run, Sequence[Any], Reading | None, float], Savings | None] | None = None
-    only_rehearses: bool = False
     # Whether the user's workers are torch's own, in which transforms' generators are not seeded.
     judges_stock: bool = True
 
@@ -76,26 +74,8 @@ class Screening:
         self._evidence: Evidence | None = None
         self._child: ForkedCopy | None = None
         self._workers: TwoWorkers | None = None
-        if options.only_rehearses:
-            self._try_cache(keys)
-            return
         with self._errors_as_verdict():
             self._begin(keys)
-
-    def _try_cache(self, keys: Sequence[Any]) -> None:
-        trial = self._options.cache_trial
-        assert trial is not None
-        seconds = self._seconds
-        try:
-            self._verdict.savings = copies.run_on_copies(
-                lambda run: trial(run, keys, None, seconds),
-                self._source,
-                keys,
-                self._options.ignore,
-                seconds,
-            )
-        except LoadtuneError as error:
-            self._verdict.refusal = str(error)
 
     def poll(self, seconds: float = 0.0) -> Verdict | None:
         """Returns the verdict, or None if it needs more than `seconds` more."""

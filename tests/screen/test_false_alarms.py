@@ -227,7 +227,7 @@ def test_an_error_in_the_inspection_is_owned(name, monkeypatch):
 
 
 def test_an_error_in_timing_never_reaches_the_loop(monkeypatch):
-    monkeypatch.setattr("loadtune.live.monitors.monitor.note_batch", None)
+    monkeypatch.setattr("loadtune.live.monitors.job.note_batch", None)
     loader = loadtune.DataLoader(Numbers(), 4)
     assert len(list(loader)) == len(list(loader)) == 16 and "not-screened" in codes(loader.result)
 
@@ -248,7 +248,7 @@ def test_limits_follow_the_sharing_strategy(monkeypatch):
         monkeypatch.setattr(torch.multiprocessing, "get_sharing_strategy", lambda: strategy)
         loader = loadtune.DataLoader(Reads(lambda index: [torch.ones(1)] * 64), 4)
         next(iter(loader))
-        return loader._loadtune.monitor.space.objection(Config(num_workers=4))
+        return loader._loadtune.monitor.job.space.objection(Config(num_workers=4))
 
     assert objection("file_descriptor").code == "descriptor-limit"
     assert objection("file_system") is None
