@@ -58,7 +58,7 @@ class JobWindows:
         """Adds a batch, and returns a trial if that completes the window."""
         config = timing.config
         running = self._live.window.config
-        # Comparing every field would cost each batch more than all the rest of this.
+        # It is nearly always the same object, which spares comparing every field.
         if config is not running and config != running:
             self.restart(config)
         kind = self.sync_detector.classify(timing)

@@ -73,7 +73,7 @@ class StepTimeline:
         self._read_finished()
         if len(self._finished) < 2:
             return 0.0
-        # The latest may be this very step, which must not vouch for itself.
+        # Not the latest, which may be this very step with a pause in it.
         return (self._steps_ahead + 1) * self._finished[-2].seconds
 
     def epoch_ended(self) -> None:

@@ -1,22 +1,16 @@
-"""What `loadtune run` knows of a script's loaders, and of its time."""
+"""Keeps all of a script's loaders, and sums up its run. Until it has one, this imports no torch."""
 
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from loadtune.records.findings import Finding, own_fault
-from loadtune.records.log import log
-from loadtune.records.record import Record
-from loadtune.records.run import Ending, LoaderTime, Run, Saved
-from loadtune.run.call_site import Origin
-from loadtune.run.wall_clock import Account, WallClock
-from loadtune.search.passive import Passes
+from loadtune.records.run import Ending, Run, Saved, Slice
+from loadtune.run.loader_group import LoaderGroup
+from loadtune.run.wall_clock import TimeAccount, WallClock
 from loadtune.system.clock import perf_counter, process_time
 
 if TYPE_CHECKING:
-    from loadtune.live.monitors.monitor import Monitor
-    from loadtune.search.space import Space
+    from loadtune.run.timeline import Timeline
 
 # One line may make a loader for each fold, shard or client. Past this many sizes, they are one.
 _MOST_SIZES = 4
@@ -24,146 +18,82 @@ _MOST_SIZES = 4
 _HELD_UP_SECONDS = 0.5
 
 
-@dataclass(eq=False)
-class Pass:
-    """One `iter(loader)`."""
-
-    length: int | None
-    batches: int = 0
-    has_ended: bool = False
-
-    @property
-    def is_whole(self) -> bool:
-        """Some loops stop at `len()`, and never ask for the end."""
-        return self.has_ended or self.batches == self.length
-
-
-@dataclass(eq=False)
-class Site:
-    """One loader, or the like loaders that one line makes anew each epoch."""
-
-    origin: Origin
-    account: Account
-    # The loader's work, machine and settings.
-    space: "Space"
-    maker: Literal["torch", "trainer", "loadtune"]
-    monitor: "Monitor | None" = None
-    notes: tuple[Finding, ...] = ()
-    batches: int = 0
-    in_thread: bool = False
-    closed: Passes = field(default_factory=Passes)
-    open: set[Pass] = field(default_factory=set)
-
-    def begin_pass(self) -> Pass:
-        self.in_thread |= threading.get_ident() != threading.main_thread().ident
-        self.open.add(begun := Pass(self.space.work.epoch_batches))
-        return begun
-
-    def end_pass(self, ended: Pass) -> None:
-        if ended in self.open:
-            self.open.discard(ended)
-            self.closed = self.closed.plus(ended.batches, ended.is_whole)
-
-    def time(self, account: Account) -> LoaderTime:
-        passes = self.closed
-        for each in list(self.open):
-            passes = passes.plus(each.batches, each.is_whole)
-        return LoaderTime(
-            waiting_seconds=account.waiting,
-            step_seconds=account.stepping,
-            batches=self.batches,
-            epochs=passes.whole,
-            passes=passes.begun,
-            called_from=next(iter(self.origin.lines[1:]), None),
-            maker=self.maker,
-            in_thread=self.in_thread,
-        )
-
-    def record(self, spent: LoaderTime, is_over: bool) -> Record:
-        from loadtune.live.monitors.report import Report, ScriptFacts
-        from loadtune.search.explain.record import Totals
-
-        waited = spent.waiting_seconds
-        totals = Totals(waited + spent.step_seconds, waited, self.batches)
-        script = ScriptFacts(self.origin.lines[0], totals, self.notes, is_over)
-        report = Report.untimed(self.space.baseline)
-        if self.monitor is not None:
-            try:
-                return self.monitor.record(script)
-            except Exception as error:
-                log.debug("The report on a loader failed", exc_info=True)
-                report.findings.append(own_fault(error))
-        return report.record("watch", self.space, self.space.work, script)
-
-
-class Sites:
-    """It imports no torch until the script has made a loader."""
+class ScriptLoaders:
+    """Holds a script's loaders in groups, with the clock and the timeline that they share."""
 
     def __init__(self, script: str) -> None:
         self.clock = WallClock(perf_counter)
-        self._cpu = process_time()
+        self._cpu_at_start = process_time()
         self._script = script
-        self._sites = list[Site]()
-        self._by_kind: dict[object, dict[int | None, Site]] = {}
-        self.timeline: Any = None
+        self._groups = list[LoaderGroup]()
+        self._by_kind: dict[object, dict[int | None, LoaderGroup]] = {}
+        self._timeline: Timeline | None = None
 
-    def site_for(self, kind: object, size: int | None, make: Callable[[Account], Site]) -> Site:
-        if self.timeline is None:
+    def timeline(self) -> "Timeline":
+        """Returns the timeline. The first call makes it, which imports torch."""
+        if self._timeline is None:
             from loadtune.run.timeline import Timeline
 
-            self.timeline = Timeline(self.clock, self._cpu)
-        sizes = self._by_kind.setdefault(kind, {})
-        if size not in sizes and len(sizes) < _MOST_SIZES:
-            sizes[size] = make(self.clock.open_account())
-            self._sites.append(sizes[size])
-        return sizes.get(size) or next(reversed(sizes.values()))
+            self._timeline = Timeline(self.clock, self._cpu_at_start)
+        return self._timeline
 
-    def leave(self, site: Site, *, with_batch: bool = False) -> float:
-        """The script comes out of a loader. Returns the time now."""
-        now = self.clock.leaves(site.account, with_batch=with_batch)
-        if site.monitor is not None:
-            self.clock.excuse(site.account, site.monitor.take_own_seconds())
-        return now
+    def group_for(
+        self, kind: object, size: int | None, make: Callable[[TimeAccount], LoaderGroup]
+    ) -> LoaderGroup:
+        """Returns the group for loaders of this kind and dataset size. `make` makes a new one."""
+        by_size = self._by_kind.setdefault(kind, {})
+        if size in by_size:
+            return by_size[size]
+        if len(by_size) >= _MOST_SIZES:
+            return next(reversed(by_size.values()))
+        group = make(self.clock.open_account())
+        by_size[size] = group
+        self._groups.append(group)
+        return group
 
     def wait_for_screens(self) -> None:
-        for site in self._sites:
-            if site.monitor is not None:
-                site.monitor.wait_for_screen()
+        for group in self._groups:
+            if group.monitor is not None:
+                group.monitor.wait_for_screen()
 
     def run_so_far(self, ending: Ending) -> Run:
-        """With every site, for `with_records` to choose from."""
+        """Returns the run's times, for every group. `with_records` leaves some of those out."""
         totals = self.clock.totals()
+        # Another thread may add a group meanwhile.
         accounts = dict(zip(self.clock.accounts, totals.accounts, strict=False))
-        sites = [site for site in self._sites if site.account in accounts]
+        groups = [group for group in self._groups if group.account in accounts]
         return Run(
             script=self._script,
             ending=ending,
             seconds=totals.seconds,
             startup_seconds=totals.startup,
             rest_seconds=totals.rest,
-            loaders=tuple(site.time(accounts[site.account]) for site in sites),
-            timeline=tuple(self.timeline.slices()) if self.timeline else (),
-            cores=sites[0].space.machine.cores if sites else None,
+            loaders=tuple(group.loader_time(accounts[group.account]) for group in groups),
+            timeline=tuple(self._timeline.slices()) if self._timeline else (),
+            cores=groups[0].space.machine.cores if groups else None,
         )
 
     def with_records(self, run: Run) -> Saved:
+        """Adds each group's record to `run`. A group that was hardly used counts as the rest."""
         is_over = run.ending == "exited" and not (run.exit_code or run.signal)
-        kept = [
-            at
-            for at, spent in enumerate(run.loaders)
-            if spent.batches or spent.waiting_seconds > _HELD_UP_SECONDS
-        ]
-        idle = sum(t.waiting_seconds for at, t in enumerate(run.loaders) if at not in kept)
-        timeline = (
-            replace(part, waiting=tuple(sum(part.waiting[at : at + 1], 0.0) for at in kept))
-            for part in run.timeline
+        kept = []
+        unused_seconds = 0.0
+        for index, spent in enumerate(run.loaders):
+            if spent.batches or spent.waiting_seconds > _HELD_UP_SECONDS:
+                kept.append(index)
+            else:
+                unused_seconds += spent.waiting_seconds
+        records = [self._groups[index].record(run.loaders[index], is_over) for index in kept]
+        run = replace(
+            run,
+            rest_seconds=run.rest_seconds + unused_seconds,
+            loaders=tuple(run.loaders[index] for index in kept),
+            timeline=tuple(_with_only(part, kept) for part in run.timeline),
         )
-        return Saved(
-            [self._sites[at].record(run.loaders[at], is_over) for at in kept],
-            replace(
-                run,
-                rest_seconds=run.rest_seconds + idle,
-                loaders=tuple(run.loaders[at] for at in kept),
-                timeline=tuple(timeline),
-            ),
-        )
+        return Saved(records, run)
+
+
+def _with_only(part: Slice, indices: list[int]) -> Slice:
+    """Keeps the waiting of these loaders. One that was made after the slice has none in it."""
+    waiting = (part.waiting[index] if index < len(part.waiting) else 0.0 for index in indices)
+    return replace(part, waiting=tuple(waiting))

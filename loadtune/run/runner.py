@@ -4,14 +4,14 @@ import contextlib
 import os
 import signal
 import sys
-from dataclasses import asdict
 from typing import NamedTuple
 
 from loadtune.records.run import Ending
 from loadtune.report.outputs import Outputs, own_stream
-from loadtune.run.loaders import Sites
+from loadtune.run.loaders import ScriptLoaders
+from loadtune.run.loop_timer import LoopTimer, MaxBatchesExit
 from loadtune.run.options import RunOptions
-from loadtune.run.patch import Enough, LoaderPatch
+from loadtune.run.patch import LoaderPatch
 from loadtune.run.ranks import RankExchange
 from loadtune.run.script import Script, print_traceback
 from loadtune.run.signals import SignalHandler, exit_code_for
@@ -30,7 +30,7 @@ def run_and_report(
 ) -> RunOutcome:
     """Runs the script in this process, which stays patched until it ends."""
     own_pid = os.getpid()
-    loaders = Sites(script.name)
+    loaders = ScriptLoaders(script.name)
     writer = SnapshotWriter(loaders, outputs, ranks, own_stream(2))
     signals = SignalHandler(on_end=writer.report_abrupt_end, on_signal=writer.snapshot)
 
@@ -41,7 +41,8 @@ def run_and_report(
 
     # At once, or a job that is killed early would seem to have an earlier job's report.
     writer.snapshot()
-    LoaderPatch(loaders, on_batch=snapshot_if_due, **asdict(options)).install()
+    timer = LoopTimer(loaders, options.max_batches, on_batch=snapshot_if_due)
+    LoaderPatch(loaders, timer, options).install()
     with outputs.standard_output_kept_clear():
         signals.install()
         ending, exit_code = _execute(script)
@@ -64,7 +65,7 @@ def _execute(script: Script) -> tuple[Ending, int]:
     """Runs the script, and returns how it ended and its exit code."""
     try:
         return "exited", script.execute()
-    except Enough:
+    except MaxBatchesExit:
         return "stopped", 0
     except KeyboardInterrupt as interrupt:
         print_traceback(interrupt)

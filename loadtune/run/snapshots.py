@@ -11,7 +11,7 @@ from loadtune.records.log import log
 from loadtune.records.run import Ending, RankTime, Run, Saved
 from loadtune.report.outputs import Outputs, complain
 from loadtune.report.run.verdict import best_change
-from loadtune.run.loaders import Sites
+from loadtune.run.loaders import ScriptLoaders
 from loadtune.run.ranks import RankExchange
 from loadtune.system.clock import perf_counter
 
@@ -32,7 +32,7 @@ class SnapshotWriter:
     """
 
     def __init__(
-        self, loaders: Sites, outputs: Outputs, ranks: RankExchange, stderr: TextIO
+        self, loaders: ScriptLoaders, outputs: Outputs, ranks: RankExchange, stderr: TextIO
     ) -> None:
         self._loaders = loaders
         self._outputs = outputs

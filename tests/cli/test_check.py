@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 import loadtune
 from loadtune.cli.main import main
+from loadtune.system.process.fork import can_isolate
+from loadtune.system.process.start_methods import start_method
 from tests.helpers import flat
 
 
@@ -144,8 +146,6 @@ def check(arguments):
         ("Sharded --num-workers 3", 0, "Safe"),
         ("ShuffledFirst", 1, "some twice, some never"),
         ("TwoShares --num-workers 4", 1, "200 an epoch, against 100"),
-        ("Packed", 3, "Could not tell"),
-        pytest.param("Packed", 3, "packs or batches its own", marks=pytest.mark.fork),
         ("Queued", 3, "which reading uses up"),
         pytest.param("Endless --budget 10", 0, "Only the start", marks=pytest.mark.fork),
         pytest.param("Hung --budget 0.5", 3, "[too-slow]", marks=pytest.mark.fork),
@@ -161,6 +161,14 @@ def test_the_exit_code(arguments, code, words, capsys):
     assert check(arguments) == code
     printed = capsys.readouterr()
     assert words in flat(printed.err if code == 2 else printed.out)
+
+
+def test_an_iterable_that_packs_its_samples_cannot_be_judged(capsys):
+    assert check("Packed") == 3
+    report = flat(capsys.readouterr().out)
+    assert "Could not tell" in report
+    if can_isolate(start_method(None)):
+        assert "packs or batches its own" in report
 
 
 def test_the_answer_is_saved_and_shown_again(tmp_path, capfd):

@@ -19,20 +19,23 @@ class Script:
     def __init__(self):
         self.now = 100.0
         self.clock = WallClock(lambda: self.now)
-        self.train, self.val = self.clock.open_account(), self.clock.open_account()
+        self.train = self.clock.open_account()
+        self.val = self.clock.open_account()
 
     def work(self, seconds):
         self.now += seconds
 
     def batches(self, loader, count, wait, *, ends=True):
-        self.clock.begins_pass(loader)
-        self.clock.leaves(loader)
-        for number in range(count + ends):
-            self.clock.asks(loader)
-            self.work(wait * (number < count))
-            self.clock.leaves(loader, with_batch=number < count)
-            if number < count:
-                yield
+        self.clock.enter_iter(loader)
+        self.clock.leave(loader)
+        for _ in range(count):
+            self.clock.enter_next(loader)
+            self.work(wait)
+            self.clock.leave(loader, with_batch=True)
+            yield
+        if ends:
+            self.clock.enter_next(loader)
+            self.clock.leave(loader)
 
     def parts(self):
         totals = self.clock.totals()
@@ -56,7 +59,7 @@ def test_training_and_validation(ends):
     assert script.parts() == (7, 6, 4, 2.4, 12)
 
 
-def test_what_follows_a_look_at_one_batch_is_start_up():
+def test_what_follows_a_peek_at_one_batch_is_start_up():
     script = Script()
     next(script.batches(script.train, 10, 1))
     script.work(20)
@@ -83,7 +86,7 @@ def test_zipped_loaders_share_one_step():
 
 def test_a_loader_inside_another_and_a_wait_that_has_not_ended():
     script = Script()
-    script.clock.asks(script.train)
+    script.clock.enter_next(script.train)
     script.work(1)
     list(script.batches(script.val, 2, 3))
     script.work(4)
@@ -103,7 +106,8 @@ def test_the_parts_always_add_up(loop):
 def test_a_long_run_keeps_few_slices_and_all_their_time():
     slices = []
     for number in range(1000):
-        part = Slice(seconds=1 + number % 3, waiting=(0.5,) * (1 + (number > 9)), cpu=1.0)
+        waiting = (0.5,) if number < 10 else (0.5, 0.5)
+        part = Slice(seconds=1 + number % 3, waiting=waiting, cpu=1.0)
         slices = slicing.thinned([*slices, part])
     assert len(slices) == 240 and sum(part.seconds for part in slices) == 1999
     assert sum(sum(part.waiting) for part in slices) == 995

@@ -1,0 +1,74 @@
+"""Keeps the figures and the monitor behind one loader of the report."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from loadtune.measure.passes import OpenPass, PassCounter
+from loadtune.records.findings import Finding, own_fault
+from loadtune.records.log import log
+from loadtune.records.record import Record
+from loadtune.records.run import LoaderTime
+from loadtune.run.call_site import CallSite
+from loadtune.run.wall_clock import TimeAccount
+
+if TYPE_CHECKING:
+    from loadtune.live.monitors.monitor import Monitor
+    from loadtune.search.space import Space
+
+
+@dataclass(eq=False)
+class LoaderGroup:
+    """One loader, or the like loaders that one line makes anew each epoch."""
+
+    call_site: CallSite
+    account: TimeAccount
+    # The loader's work, machine and settings.
+    space: "Space"
+    maker: Literal["torch", "trainer", "loadtune"]
+    monitor: "Monitor | None" = None
+    notes: tuple[Finding, ...] = ()
+    batches: int = 0
+    in_thread: bool = False
+    passes: PassCounter = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.passes = PassCounter(self.space.work.epoch_batches)
+
+    def begin_pass(self) -> OpenPass:
+        if threading.get_ident() != threading.main_thread().ident:
+            self.in_thread = True
+        return self.passes.begin()
+
+    def loader_time(self, account: TimeAccount) -> LoaderTime:
+        """Returns its part of the run, given an up-to-date copy of its account."""
+        passes = self.passes.so_far()
+        lines = self.call_site.lines
+        return LoaderTime(
+            waiting_seconds=account.waiting,
+            step_seconds=account.stepping,
+            batches=self.batches,
+            epochs=passes.whole,
+            passes=passes.begun,
+            called_from=lines[1] if len(lines) > 1 else None,
+            maker=self.maker,
+            in_thread=self.in_thread,
+        )
+
+    def record(self, spent: LoaderTime, is_over: bool) -> Record:
+        """Returns its record, with the wall clock's times. `is_over` if the job ran to its end."""
+        # Not at the top, since the script must be the first to import torch.
+        from loadtune.live.monitors.report import Report, ScriptFacts
+        from loadtune.search.explain.record import Totals
+
+        waited = spent.waiting_seconds
+        totals = Totals(waited + spent.step_seconds, waited, self.batches)
+        script = ScriptFacts(self.call_site.lines[0], totals, self.notes, is_over)
+        report = Report.untimed(self.space.baseline)
+        if self.monitor is not None:
+            try:
+                return self.monitor.record(script)
+            except Exception as error:
+                log.debug("The report on a loader failed", exc_info=True)
+                report.findings.append(own_fault(error))
+        return report.record("watch", self.space, self.space.work, script)
