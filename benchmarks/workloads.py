@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, TensorDataset, get_worker_info
 
 from benchmarks.timing import Workload
+from loadtune.cli.demo.photographs import write_crops
 from loadtune.cli.images import ImageFiles, training_transform
-from loadtune.cli.photographs import write_crops
 
 
 class Waiting(Dataset):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from loadtune.frameworks.apply import unpacked
+from loadtune.frameworks.dispatch import unpacked
 from loadtune.pipeline.source import describe_work
 from loadtune.probe.all_ranks import AllRanks
 from loadtune.probe.arguments import Data, ProbeOptions, Workload, read_data

@@ -65,7 +65,7 @@ class Result:
         The twin delivers its batches on `device`. With none, they stay where they are made.
         """
         # The only import that runs upwards: the loader is built on this class.
-        from loadtune.frameworks.apply import apply
+        from loadtune.frameworks.dispatch import apply
 
         return apply(self, target, device)
 

@@ -12,13 +12,13 @@ import torch
 
 import loadtune
 from loadtune.api import autotune_on
-from loadtune.pipeline.readers import Reader
+from loadtune.pipeline.readers.reader import Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.probe.arguments import ProbeOptions, Workload
 from loadtune.probe.trials.environment import ProbeEnvironment
-from loadtune.probe.trials.readers import Fetching
+from loadtune.probe.trials.readers import FetchMode
 from loadtune.records.record import Machine, SamplePart, Savings
-from loadtune.screen.evidence import DatasetCosts, Verdict
+from loadtune.screen.checks.verdict import DatasetCosts, Verdict
 from loadtune.search.model.statistics import EXCERPT_SECONDS
 from loadtune.system.clock import running_on
 from loadtune.system.process.failures import death_of
@@ -35,12 +35,12 @@ _SCREEN_PASSES = 7
 class SimulatedReader(Reader):
     """A trial's workers, or its loop's own reading."""
 
-    def __init__(self, host, config, fetching, deadline):
+    def __init__(self, host, config, fetch_mode, deadline):
         self.host = host
         self.config = config
-        self.fetching = fetching
+        self.fetch_mode = fetch_mode
         self.deadline = deadline
-        make = None if fetching == Fetching.BATCHES else self._excerpt
+        make = None if fetch_mode == FetchMode.BATCHES else self._excerpt
         self.loader = simulator.Loader(host, config, make)
         self.is_ready = self.loader.is_ready
         self.pids = []
@@ -61,7 +61,7 @@ class SimulatedReader(Reader):
         world = self.host.world
         if not simulator.fits(world, self.config):
             raise death_of("a DataLoader worker", -9)
-        whole = self.fetching == Fetching.BATCHES and not self.config.gather
+        whole = self.fetch_mode == FetchMode.BATCHES and not self.config.gather
         if whole and not self.config.num_workers and world.cpu + world.read > 0.02:
             # It would give up between two samples.
             left = self.deadline - self.host.now()
@@ -80,7 +80,7 @@ class SimulatedReader(Reader):
         batch.sent = self.loader.sent
         return FetchedBatch(request.number, batch, cost, None, worker)
 
-    def halt(self):
+    def cancel(self):
         self.loader.give_up()
 
     def close(self, grace=0.0):
@@ -169,8 +169,8 @@ class SimulatedProbeEnvironment(ProbeEnvironment):
     def start_screen(self, source, keys, options, seconds):
         return SimulatedScreening(self._host, seconds)
 
-    def open_reader(self, plan, fetching, sandbox, deadline, interruptible):
-        return contextlib.closing(SimulatedReader(self._host, plan.config, fetching, deadline))
+    def open_reader(self, plan, fetch_mode, sandbox, deadline, interruptible):
+        return contextlib.closing(SimulatedReader(self._host, plan.config, fetch_mode, deadline))
 
     def worker_gains(self, sandbox, verdict, keys, seconds):
         """The simulator has no levers beneath the dataset."""

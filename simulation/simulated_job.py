@@ -13,12 +13,12 @@ import loadtune
 from loadtune import Config
 from loadtune.live import dataset_memo
 from loadtune.live.environment import LiveEnvironment
-from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.readers.reader import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import batches_in_flight, loader_kwargs
 from loadtune.records.findings import finding
 from loadtune.records.record import Machine
-from loadtune.screen.evidence import DatasetCosts, Verdict
+from loadtune.screen.checks.verdict import DatasetCosts, Verdict
 from loadtune.system.clock import running_on
 from loadtune.system.process.workers import NOTHING
 from simulation import simulator

@@ -52,7 +52,7 @@ def advice(world, workers):
     summary = _summary(world, epoch, workers)
     reading = _reading(epoch["costs"], workers)
     advisor = passive.advisor_for(space_for(world, own), summary, reading, True)
-    config = passive.advised(advisor)
+    config = passive.advised_config(advisor)
     return config, advisor.model.predict(own) - advisor.model.predict(config)
 
 
@@ -79,7 +79,7 @@ def _summary(world, epoch, workers):
         # As the screen's two workers show it.
         startup=2 * world.launch + world.boot,
     )
-    return passive.Seen(
+    return passive.RunSummary(
         waited=max(0.0, (epoch["seconds"] - starting) / world.batches - step),
         receive=world.receive,
         costs=costs,

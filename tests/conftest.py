@@ -16,7 +16,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from loadtune.cache import decoding
+from loadtune.cache.decode import decoding
 from loadtune.live import dataset_memo
 from loadtune.search.online import Controller
 from loadtune.system.process.fork import can_isolate

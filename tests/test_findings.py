@@ -164,9 +164,11 @@ def test_advice_is_filled_in_from_numbers_and_text():
     assert advice_and_code(item) == ("Pass worker_init_fn=seed_worker:", code)
     crowded = finding("step-crowded", "It is slow.", alone=1)
     fill = {"config": "2 workers", "step": "1 ms"}
-    advised = with_cause(crowded, "threads-help", fill=fill, threads=3, gain=1.5)
-    assert advised.advice.startswith("Call torch.set_num_threads(3): in a trial with 2 workers")
-    assert advised.numbers == {"alone": 1, "threads": 3, "gain": 1.5}
+    advised_config = with_cause(crowded, "threads-help", fill=fill, threads=3, gain=1.5)
+    assert advised_config.advice.startswith(
+        "Call torch.set_num_threads(3): in a trial with 2 workers"
+    )
+    assert advised_config.numbers == {"alone": 1, "threads": 3, "gain": 1.5}
 
 
 @pytest.mark.parametrize(
@@ -241,12 +243,14 @@ def test_a_threaded_step_that_workers_crowd_out():
 
 def test_workers_that_full_storage_would_slow_are_only_suggested():
     costs = Costs(batch_cpu=0, batch_wait=0, step=0.002, step_cpu=0)
-    seen = passive.Seen(waited=0.1, receive=0.0003, costs=costs, startup=0.3, all_cores=16)
+    seen = passive.RunSummary(waited=0.1, receive=0.0003, costs=costs, startup=0.3, all_cores=16)
     space = space_of(Config(num_workers=8), cores=16, epoch_batches=32)
-    advisor = passive.advisor_for(space, seen, passive.Reading(cpu=0.01, wait=0.8), True)
-    advised = passive.advised(advisor)
-    note = passive.gamble(advisor, advised)
-    assert note.code == "workers-might-help" and note.numbers["workers"] > advised.num_workers
+    advisor = passive.advisor_for(space, seen, passive.ReaderCosts(cpu=0.01, wait=0.8), True)
+    advised_config = passive.advised_config(advisor)
+    note = passive.more_workers_finding(advisor, advised_config)
+    assert (
+        note.code == "workers-might-help" and note.numbers["workers"] > advised_config.num_workers
+    )
 
 
 @pytest.mark.fork

@@ -8,12 +8,14 @@ import pytest
 
 from loadtune import Config
 from loadtune.levers import LEVERS
-from loadtune.records.config import ABOUT
+from loadtune.records.config import FIELD_TRAITS
 from tests.conftest import ROOT
 
 SOURCES = {path: path.read_text("utf-8") for path in (ROOT / "loadtune").rglob("*.py")}
 # These two are also words of `allow`.
-OUR_LEVERS = [n for n in ABOUT if not ABOUT[n].is_stock and n not in ("threads", "sample_cache")]
+OUR_LEVERS = [
+    n for n in FIELD_TRAITS if not FIELD_TRAITS[n].is_stock and n not in ("threads", "sample_cache")
+]
 
 
 def test_every_class_says_what_it_is():
@@ -24,7 +26,7 @@ def test_every_class_says_what_it_is():
 
 def test_each_field_of_config_has_its_words_and_its_lever():
     names = sorted(field.name for field in fields(Config))
-    assert names == sorted(ABOUT) == sorted(lever.field for lever in LEVERS)
+    assert names == sorted(FIELD_TRAITS) == sorted(lever.field for lever in LEVERS)
 
 
 @pytest.mark.parametrize("name", OUR_LEVERS)

@@ -8,7 +8,7 @@ import torch
 import loadtune
 from benchmarks.real import catalog
 from loadtune import Config, kernels
-from loadtune.cache.samples.codec import exact_digest
+from loadtune.cache.samples.codec import strict_digest
 
 pytestmark = [
     pytest.mark.examples,
@@ -26,7 +26,7 @@ def digests(name, folder, config):
     kernels.prepare()
     torch.manual_seed(0)
     loader = loadtune.DataLoader(dataset, config=config, **arguments | {"batch_size": 2})
-    return [exact_digest(batch) for _ in range(2) for batch in loader]
+    return [strict_digest(batch) for _ in range(2) for batch in loader]
 
 
 # WebDataset shuffles from the clock, and so does not repeat under torch's loader either.

@@ -10,7 +10,7 @@ from loadtune.records.findings import own_fault
 from loadtune.records.log import log
 from loadtune.records.options import check_budget, ignored_codes
 from loadtune.records.record import Record
-from loadtune.records.run import Saved
+from loadtune.records.run import ResultFile
 from loadtune.report.outputs import Outputs, complain
 
 # The fewest that can repeat or corrupt each other.
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
         cause = own_fault(error)
         complain(LoadtuneError(f"{cause.message} {cause.advice}"))
         return exit_codes.COULD_NOT_TELL
-    outputs.write(Saved([record]), sys.stdout)
+    outputs.write(ResultFile([record]), sys.stdout)
     if record.safe is None:
         return exit_codes.COULD_NOT_TELL
     return 0 if record.safe else exit_codes.NOT_SAFE

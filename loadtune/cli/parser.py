@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from loadtune.records.options import LEVERS
+from loadtune.records.options import ALLOW_WORDS
 from loadtune.records.version import __version__
 
 _START_METHODS = ("fork", "spawn", "forkserver")
@@ -148,8 +148,8 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         type=_lever_names,
         action="extend",
         default=[],
-        metavar="LEVERS",
-        help=f"any of {','.join(LEVERS)}",
+        metavar="ALLOW_WORDS",
+        help=f"any of {','.join(ALLOW_WORDS)}",
     )
     parser.add_argument("--max-cache", type=int, metavar="BYTES", help="caps the caches")
     parser.add_argument("--max-workers", type=int, metavar="N", help="caps workers and threads")

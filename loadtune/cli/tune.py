@@ -8,7 +8,7 @@ from collections.abc import Callable
 from loadtune.cli.parser import given_values
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import allowed_levers, check_budget, ignored_codes
-from loadtune.records.run import Saved
+from loadtune.records.run import ResultFile
 from loadtune.report.outputs import Outputs
 from loadtune.result import Result, record_of
 
@@ -52,7 +52,7 @@ def tune_and_report(tune: Callable[[], Result], outputs: Outputs) -> Result:
     finally:
         is_first_rank = not _under_torchrun() or os.environ["RANK"] == "0"
         if result is not None and is_first_rank:
-            outputs.write(Saved([record_of(result)]), sys.stdout)
+            outputs.write(ResultFile([record_of(result)]), sys.stdout)
 
 
 def _check_options(options: argparse.Namespace) -> None:
@@ -77,7 +77,7 @@ def _tune(options: argparse.Namespace) -> Result:
 
     arguments = given_values(options, _AUTOTUNE_OPTIONS)
     device = devices.parse_device(options.device) if options.device else devices.usable_device()
-    if _under_torchrun() and devices.has_streams(device):
+    if _under_torchrun() and devices.has_cuda_streams(device):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     data = load_data(options.target, options.image_size)
     classes = None

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from loadtune.cache import decoding
-from loadtune.cache.samples.trial import CacheTrial
+from loadtune.cache.decode import decoding
+from loadtune.cache.samples.trials.trial import CacheTrial
 from loadtune.cache.store import budget
 from loadtune.levers.across_epochs import AcrossEpochs
 from loadtune.levers.channels_last import ChannelsLast
@@ -26,7 +26,7 @@ from loadtune.levers.sample_cache import SampleCache
 from loadtune.levers.threads import Threads
 from loadtune.levers.workers import Workers
 from loadtune.pipeline.forecast import can_guess
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.samplers import inner_sampler
 from loadtune.pipeline.source import Source

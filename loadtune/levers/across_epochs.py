@@ -8,7 +8,7 @@ from loadtune.levers.next_epoch_prefetcher import NextEpochPrefetcher
 from loadtune.records.config import DEFAULT_PREFETCH
 from loadtune.records.findings import Finding
 from loadtune.state.graph.walk import HELD, Graph
-from loadtune.system.snapshot import is_generator
+from loadtune.system.generators import is_generator
 
 # What holds values that another process can change, out of any watch's sight.
 _SHARING = ("multiprocessing", "ctypes", "_ctypes", "mmap")

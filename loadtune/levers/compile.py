@@ -23,7 +23,7 @@ class Compile(Lever):
         """It is offered only once a probe has compiled the model, and found the same output."""
         return False
 
-    def may_be_as_in(self, config: Config, space: Space) -> bool:
+    def permits(self, config: Config, space: Space) -> bool:
         """It was timed in one way only."""
         return not config.compile or space.facts.compiled_with.items() <= vars(config).items()
 

@@ -5,8 +5,8 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from loadtune.cache.admission import StopReason
-from loadtune.cache.decoding import DecodeCache, default_size
+from loadtune.cache.decode.decoding import DecodeCache, default_size
+from loadtune.cache.decode.lookup.admission import StopReason
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
 from loadtune.pipeline.hooks import Fetch

@@ -13,7 +13,7 @@ class DevicePrefetch(Lever):
     failures = ("gpu-memory",)
 
     def fits(self, job: Job) -> bool:
-        return devices.has_streams(job.delivers_to)
+        return devices.has_cuda_streams(job.delivers_to)
 
     def values(self, base: Config, space: Space) -> list[bool]:
         # With no reader beside the loop, the next batch is never there to be copied early.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from loadtune.levers.lever import BatchCosts, CostModel, Job, Lever, Plan, Space
 from loadtune.pipeline.fetch.rows import RowFetcher
 from loadtune.records import units
-from loadtune.records.config import Config, kind_of
+from loadtune.records.config import Config, reading_field
 from loadtune.records.findings import Finding, finding
 from loadtune.screen.tensors import plain_tensors
 
@@ -27,13 +27,13 @@ class Gather(Lever):
         return replace(plan, fetcher=RowFetcher) if self.fits(Job(plan.source)) else plan
 
     def values(self, base: Config, space: Space) -> list[bool]:
-        return [] if kind_of(base) else [True]
+        return [] if reading_field(base) else [True]
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         seen = [trial.batch_cpu_seconds or 0.0 for trial in model.trials_of(self.field)]
         return parts._replace(cpu=statistics.median(seen or [parts.cpu * _SHARE]), wait=0.0)
 
-    def last_word(self, config: Config, model: CostModel) -> Finding:
+    def final_diagnosis(self, config: Config, model: CostModel) -> Finding:
         cpu = model.parts(config).cpu
         message = f"A batch is one indexing operation, which takes {units.seconds(cpu)}."
         cores = model.machine.cores

@@ -5,11 +5,11 @@ from functools import partial
 
 from loadtune.cache.samples.batches import is_batchwise
 from loadtune.cache.samples.dataset import BatchwiseFetcher, CachedFetcher, CacheSetup
-from loadtune.cache.store.memory import Store
-from loadtune.cache.transforms.user_lines import place_of_reading
+from loadtune.cache.samples.trials.user_lines import location_of_reading
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.levers.lever import Config, CostModel, Job, Lever, Plan, Savings, Space
 from loadtune.pipeline.channels.channel import PIPED_BYTES, Channel
-from loadtune.records.config import DEFAULT_PREFETCH, kind_of
+from loadtune.records.config import DEFAULT_PREFETCH, reading_field
 from loadtune.records.findings import Finding
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.explain.uncached import located
@@ -28,7 +28,7 @@ class SampleLever(Lever):
         source = job.source
         if source.iterable:
             return located(
-                "an iterable dataset has no index", place_of_reading(source.dataset, "__iter__")
+                "an iterable dataset has no index", location_of_reading(source.dataset, "__iter__")
             )
         return (
             "the samples are tensors in memory already"
@@ -43,7 +43,7 @@ class SampleLever(Lever):
         """Whether it is worth adding to `base`."""
         # Queues of other depths would multiply the candidates for little.
         is_usual = base.prefetch_factor in (None, DEFAULT_PREFETCH)
-        is_usual = is_usual and kind_of(base) in (None, "num_workers", "threads")
+        is_usual = is_usual and reading_field(base) in (None, "num_workers", "threads")
         return (
             is_usual
             and space.facts.savings is not None
@@ -51,11 +51,11 @@ class SampleLever(Lever):
         )
 
 
-def with_cached_fetcher(plan: Plan, store: Store | None, finishes: bool) -> Plan:
+def with_cached_fetcher(plan: Plan, store: MemoryStore | None, finishes: bool) -> Plan:
     """Has `plan` read through `store`; and if it `finishes` images later, leave them as bytes."""
     resources = plan.resources
     lessons = (resources.savings or Savings()).lessons
-    make = partial(CacheSetup, lessons, store, finishes, remakes=not resources.is_trial)
+    make = partial(CacheSetup, lessons, store, finishes, checks_hits=not resources.is_trial)
     setup = resources.get_or_make((CacheSetup, store, finishes), make)
     kind = BatchwiseFetcher if is_batchwise(plan.source) else CachedFetcher
     return replace(plan, fetcher=partial(kind, setup), channel=partial(Channel, PIPED_BYTES))

@@ -66,7 +66,7 @@ class WorkerLever(Lever):
         value = self.start_value(space)
         return [value] if value else []
 
-    def may_be_as_in(self, config: Config, space: Space) -> bool:
+    def permits(self, config: Config, space: Space) -> bool:
         is_left_out = in_workers(config) and not getattr(config, self.field)
         return not (is_left_out and self.values(config, space))
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config

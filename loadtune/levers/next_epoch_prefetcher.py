@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from loadtune.pipeline.keys import Request, RequestQueue
-from loadtune.pipeline.readers import MakeReader, Plan, Reader, Seed
+from loadtune.pipeline.readers.reader import MakeReader, Plan, Reader, Seed
 from loadtune.records.config import batches_in_flight
 from loadtune.state.graph.walk import Graph
 from loadtune.state.watch import StateWatch
@@ -39,14 +39,14 @@ class _GuessingRequests(Iterator[Request]):
         request = next(real, None)
         forecast = real.keys.forecast
         if forecast is not None and self.rng_state is None:
-            self.rng_state = forecast.stream()
+            self.rng_state = forecast.rng_state()
         if request is not None:
             return request
         if real.reserved:
             # It is at its limit, and a guess must not overtake what it still holds.
             raise StopIteration
         if forecast is not None and self._unsent is None and not forecast.is_late:
-            forecast.is_late = forecast.stream() != self.rng_state
+            forecast.is_late = forecast.rng_state() != self.rng_state
             if not forecast.is_late:
                 self.guess()
         if not self._unsent:
@@ -124,7 +124,7 @@ class NextEpochPrefetcher(Reader):
         return bool(self._queue.outstanding) and self._inner.is_ready()
 
     def close(self, grace: float = 0.0) -> None:
-        self._inner.halt()
+        self._inner.cancel()
         self._inner.close(grace)
 
     def _check_guesses(self) -> None:
@@ -143,7 +143,7 @@ class NextEpochPrefetcher(Reader):
         forecast = self._queue.keys.forecast
         if forecast is None:
             return
-        if guesses.sent and forecast.stream() != guesses.rng_state:
+        if guesses.sent and forecast.rng_state() != guesses.rng_state:
             forecast.is_late = True
             self._drop_guesses()
             guesses.follow(self._queue)

@@ -19,7 +19,7 @@ class PersistentWorkers(Lever):
         could_pay = space.work.epoch_count > 1 or space.baseline.persistent_workers
         return [True] if base.num_workers and could_pay else []
 
-    def may_be_as_in(self, config: Config, space: Space) -> bool:
+    def permits(self, config: Config, space: Space) -> bool:
         """A user's workers may keep state, or be dear to set up in ways that no trial shows."""
         drops = (
             space.baseline.persistent_workers

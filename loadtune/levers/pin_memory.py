@@ -8,7 +8,7 @@ import torch
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan
 from loadtune.records.errors import NO_DESCRIPTORS_TO_PIN
 from loadtune.records.findings import Hazard, finding
-from loadtune.state.summary import differing, summarise
+from loadtune.state.values.summary import differing, summarise
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
 

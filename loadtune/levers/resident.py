@@ -12,7 +12,7 @@ from loadtune.pipeline.events import CacheStopped
 from loadtune.pipeline.fetch.rows import RowFetcher
 from loadtune.pipeline.source import Source
 from loadtune.records import units
-from loadtune.records.config import kind_of, readers
+from loadtune.records.config import readers, reading_field
 from loadtune.records.findings import Finding, finding
 from loadtune.screen.tensors import plain_tensors
 from loadtune.system import torch_internals
@@ -37,7 +37,7 @@ class Resident(Lever):
     def why_not(self, job: Job) -> str | None:
         if (tensors := plain_tensors(job.source)) is None or not all(t.is_cpu for t in tensors):
             return "the dataset is not a TensorDataset on the CPU, with torch's own collate_fn"
-        if job.delivers_to is None or not devices.has_streams(job.delivers_to):
+        if job.delivers_to is None or not devices.has_cuda_streams(job.delivers_to):
             return "it needs a CUDA device"
         cached = devices.cached_bytes(job.delivers_to)
         return None if _has_room(tensors, job.delivers_to, cached) else _NO_ROOM
@@ -46,7 +46,7 @@ class Resident(Lever):
         return "it takes no workers or threads" if readers(config) else None
 
     def values(self, base: Config, space: Space) -> list[bool]:
-        return [] if kind_of(base) or base.pin_memory else [True]
+        return [] if reading_field(base) or base.pin_memory else [True]
 
     def install(self, plan: Plan) -> Plan:
         if plan.device is None or plain_tensors(plan.source) is None:
@@ -60,7 +60,7 @@ class Resident(Lever):
         parts = parts._replace(cpu=statistics.median(seen or [parts.cpu * _SHARE]), wait=0.0)
         return parts._replace(copy=0.0, sent=0.0, setup=parts.setup + upload)
 
-    def last_word(self, config: Config, model: CostModel) -> Finding:
+    def final_diagnosis(self, config: Config, model: CostModel) -> Finding:
         cpu = model.parts(config).cpu
         message = f"The tensors are on the device, and a batch takes {units.seconds(cpu)} to index."
         cores = model.machine.cores

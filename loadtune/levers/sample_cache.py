@@ -3,10 +3,10 @@
 import math
 from functools import partial
 
-from loadtune.cache.samples.entries import REMAKE_EVERY
-from loadtune.cache.samples.notices import NoticeBoard
+from loadtune.cache.samples.sample_store import CHECK_EVERY
+from loadtune.cache.samples.status import SharedStatus
 from loadtune.cache.store import budget
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.levers.finish_on_device import finishes_images
 from loadtune.levers.in_samples import (
     SampleLever,
@@ -110,7 +110,7 @@ class SampleCache(SampleLever):
         # Where the dataset reads whole batches, a whole batch is made again.
         remade = size if savings.is_batchwise else 1
         later = hits * (work.total_batches - work.batches) * size / remade
-        remakes = math.log2(min(later, REMAKE_EVERY) + 1) + later / REMAKE_EVERY
+        remakes = math.log2(min(later, CHECK_EVERY) + 1) + later / CHECK_EVERY
         remakes += 0 if parts.persists else work.epoch_count - 1
         remakes *= remade
         return parts._replace(
@@ -152,7 +152,7 @@ def _samples(work: Work) -> int:
     return work.samples or work.batches * (work.batch_size or 1)
 
 
-def store_in(resources: LoaderResources) -> Store | None:
+def store_in(resources: LoaderResources) -> MemoryStore | None:
     cache = resources.get(SampleCache.field)
     return None if cache is None else cache.store
 
@@ -174,9 +174,9 @@ class _Cache:
         self._watch: StateWatch | None = None
         self._scratch = set[str]()
         self._version = 0
-        self.store: Store | None
+        self.store: MemoryStore | None
         if resources.is_trial:
-            self.store = Store.create(size, entries)
+            self.store = MemoryStore.create(size, entries)
             return
         size = size if resources.max_cache is None else min(size, resources.max_cache)
         reserved = memory_needed(
@@ -199,7 +199,7 @@ class _Cache:
             self._watch = StateWatch(graph, has_modes=False)
         elif changes := self._watch.changes(paced=paced):
             path = shortest_path(changes)
-            NoticeBoard(self.store).post(stop=f"The loop has changed {path}, which reading uses.")
+            SharedStatus(self.store).post(stop=f"The loop has changed {path}, which reading uses.")
         self.read_notice()
 
     def note_own_writes(self) -> None:
@@ -209,7 +209,7 @@ class _Cache:
 
     def read_notice(self) -> None:
         """Stops the cache if a reader, here or in another process, has said that it must."""
-        board = None if self.store is None else NoticeBoard(self.store)
+        board = None if self.store is None else SharedStatus(self.store)
         if board is not None and board.version != self._version:
             self._version, notice = board.read()
             if notice.stop is not None:

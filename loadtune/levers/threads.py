@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan, Space
-from loadtune.pipeline.thread_reader import ThreadReader
-from loadtune.records.config import kind_of
+from loadtune.pipeline.readers.threads import ThreadReader
+from loadtune.records.config import reading_field
 
 # Steps of a half or less: a thread too many costs little.
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
@@ -26,7 +26,7 @@ class Threads(Lever):
         return replace(plan, reader=ThreadReader)
 
     def values(self, base: Config, space: Space) -> tuple[int, ...]:
-        return () if kind_of(base) else _COUNTS
+        return () if reading_field(base) else _COUNTS
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         count = config.threads

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from loadtune.levers.lever import BatchCosts, CostModel, Lever, Space
-from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.worker_reader import WorkerReader
+from loadtune.pipeline.readers.reader import Plan
+from loadtune.pipeline.readers.workers import WorkerReader
 from loadtune.records import units
 from loadtune.records.config import Config, batches_in_flight, sends_as_torch
 from loadtune.records.findings import Finding, finding

@@ -14,7 +14,7 @@ from loadtune.live.environment import LiveEnvironment
 from loadtune.live.options import Fallback, Options
 from loadtune.live.runtime import LoaderRuntime
 from loadtune.pipeline.source import Source
-from loadtune.records.config import ABOUT, Config, loader_kwargs
+from loadtune.records.config import FIELD_TRAITS, Config, loader_kwargs
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import (
     allowed_levers,
@@ -26,10 +26,10 @@ from loadtune.records.options import (
 from loadtune.records.record import Record
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
-from loadtune.search.explain.record import with_finding
+from loadtune.search.explain.record import with_findings
 from loadtune.system.accelerator import devices
 from loadtune.system.machine import look_at_machine
-from loadtune.system.torch_internals import OwnIterator
+from loadtune.system.torch_internals import CustomIteratorLoader
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -45,10 +45,10 @@ class _ResultAttribute:
         if given is None:
             return Result(loader._loadtune.record(loader))
         notes = loader._loadtune.notes()
-        return Result(with_finding(record_of(given), *notes)) if notes else given
+        return Result(with_findings(record_of(given), *notes)) if notes else given
 
 
-class DataLoader(OwnIterator[T_co]):
+class DataLoader(CustomIteratorLoader[T_co]):
     """torch's DataLoader, with settings that are measured rather than guessed.
 
     With `config` (a Result, a Config or a saved result's path) it runs those settings. Without,
@@ -244,7 +244,7 @@ def _warn_if_foreign(record: Record, source: Source) -> None:
 def _warn_of_accelerate(options: Options) -> None:
     lost = "live tuning does not run. Start the script with `loadtune run --tune`"
     if options.fixed is not None:
-        on = [about for name, about in ABOUT.items() if getattr(options.fixed, name)]
+        on = [about for name, about in FIELD_TRAITS.items() if getattr(options.fixed, name)]
         ours = [about.word for about in on if not about.is_stock]
         if not ours:
             return

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadtune.cache.store.disk import DiskStore
+from loadtune.cache.store.temp_file import TempFileStore
 from loadtune.pipeline.source import Source
 from loadtune.records.loader_state import Seeding
 
@@ -19,7 +19,7 @@ class DatasetMemo:
     tunings: dict[Hashable, Any] = field(default_factory=dict)
     seedings: dict[Hashable, Seeding] = field(default_factory=dict)
     # The decode cache's store. A job that makes a loader for each epoch would otherwise lose it.
-    decoded: DiskStore | None = None
+    decoded: TempFileStore | None = None
     screens: weakref.WeakValueDictionary[Hashable, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )

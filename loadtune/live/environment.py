@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from loadtune import levers
 from loadtune.environment import Environment
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source, describe_work
 from loadtune.records.config import Config

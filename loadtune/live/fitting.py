@@ -17,7 +17,15 @@ from loadtune.live.planner import Planner
 from loadtune.live.supervisor import Supervisor
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source, length_of
-from loadtune.records.config import ABOUT, UNCHANGING, Config, label, needs_device, readers, without
+from loadtune.records.config import (
+    FIELD_TRAITS,
+    UNCHANGING,
+    Config,
+    label,
+    needs_device,
+    readers,
+    without,
+)
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Pick, Record, Savings
 from loadtune.report.wording import errors
@@ -38,16 +46,16 @@ def for_device(given: Result | Config, device: torch.device | None) -> Config:
     needs_met = [""]
     if device is not None:
         needs_met.append("device")
-    if devices.has_streams(device):
+    if devices.has_cuda_streams(device):
         needs_met.append("CUDA device")
-    on = [name for name in ABOUT if getattr(config, name)]
-    lacking = [name for name in on if ABOUT[name].needs not in needs_met]
+    on = [name for name in FIELD_TRAITS if getattr(config, name)]
+    lacking = [name for name in on if FIELD_TRAITS[name].needs not in needs_met]
     if not lacking:
         return config
     pick = record_of(given).without_device if isinstance(given, Result) else None
     pick = pick or Pick(config=without(config, lacking))
     verb = "needs" if len(lacking) == 1 else "need"
-    needed = min(ABOUT[name].needs for name in lacking)
+    needed = min(FIELD_TRAITS[name].needs for name in lacking)
     outcome = label(pick.config)
     if pick.predicted:
         outcome += " (predicted)"
@@ -196,7 +204,7 @@ def _without_misfits(
     if not misfits:
         return config
     config = without(config, misfits)
-    if fallback is not None and any(ABOUT[name].allowed_by for name in misfits):
+    if fallback is not None and any(FIELD_TRAITS[name].allowed_by for name in misfits):
         # The rest of the settings were chosen to go with a cache.
         config = fallback.plain
     whys = "; ".join(f"{name} is passed over, since {why}" for name, why in misfits.items())

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from loadtune.live.environment import LiveEnvironment
 from loadtune.pipeline.source import Source, settings_of
-from loadtune.records.config import ABOUT, UNCHANGING, Config, is_allowed, without
+from loadtune.records.config import FIELD_TRAITS, UNCHANGING, Config, is_allowed, without
 from loadtune.records.record import Machine, Record, Savings, Work
 from loadtune.report.wording import errors
 from loadtune.system.accelerator import devices
@@ -42,7 +42,11 @@ def levers_on_trust(config: Config, record: Record) -> list[str]:
     """The levers that only the user's promise of an unchanging dataset has allowed."""
     allow = record.work.allow
     others = [word for word in allow if word != UNCHANGING]
-    added = [name for name in ABOUT if getattr(config, name) and not getattr(record.baseline, name)]
+    added = [
+        name
+        for name in FIELD_TRAITS
+        if getattr(config, name) and not getattr(record.baseline, name)
+    ]
     return [name for name in added if is_allowed(name, allow) and not is_allowed(name, others)]
 
 

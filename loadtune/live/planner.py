@@ -6,17 +6,17 @@ from functools import partial
 from loadtune.levers.decode_cache import cache_in
 from loadtune.live.dataset_memo import memo_of
 from loadtune.live.environment import LiveEnvironment
+from loadtune.live.guards.context import GuardContext
 from loadtune.live.guards.descriptors import DescriptorGuard
 from loadtune.live.guards.dropped import DroppedWorkersGuard
 from loadtune.live.guards.isolation import WorkerIsolation
 from loadtune.live.guards.same_seed import SameSeedWarning
 from loadtune.live.guards.shared_state import SharedStateGuard
-from loadtune.live.guards.terms import GuardTerms
 from loadtune.live.guards.threads import ThreadStateGuard
 from loadtune.live.options import Options
 from loadtune.live.transform_seeds import TransformSeeding
 from loadtune.pipeline.channels.channel import SMALL_BYTES, Channel
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.seeding import SAME_SEED
 from loadtune.pipeline.source import Source
@@ -37,7 +37,7 @@ class Planner:
         resources: LoaderResources,
     ) -> None:
         self.resources = resources
-        self.context = GuardTerms(resources.events, options.ignore, asked)
+        self.context = GuardContext(resources.events, options.ignore, asked)
         # Where batches are pinned for. A tuner fills it in once it has seen the loop use a GPU.
         self.device = options.device
         # Set for a loader that is timed. It says which levers are on beneath any workers.

@@ -28,8 +28,8 @@ from loadtune.live.transform_seeds import seed_of_pass
 from loadtune.live.tuning_monitor import TuningMonitor, start_tuning
 from loadtune.live.watching import untimed_space
 from loadtune.pipeline.forecast import Forecast, can_guess, seed_of_epoch
+from loadtune.pipeline.readers.session import PersistentReader
 from loadtune.pipeline.resources import LoaderResources
-from loadtune.pipeline.session import PersistentReader
 from loadtune.pipeline.source import Source, settings_of
 from loadtune.pipeline.switching import SwitchingTransport
 from loadtune.pipeline.transport import Timeouts
@@ -121,7 +121,11 @@ class LoaderRuntime:
         epoch = IterableEpoch(
             loader, source, self.options, supervisor, monitor, self._checkpointer, self._iterators
         )
-        return epoch.start() if self._checkpointer.stream is None else DeferredIterator(epoch.start)
+        return (
+            epoch.start()
+            if self._checkpointer.loaded_iterable is None
+            else DeferredIterator(epoch.start)
+        )
 
     def _start_map_style(self, loader: DataLoader[Any], source: Source) -> Iterator[Any]:
         checkpointer = self._checkpointer
@@ -129,16 +133,16 @@ class LoaderRuntime:
             # Its cache trial reads the sampler, which must not be in the middle of a pass.
             self._supervisor_for(loader, source)
         epoch = MapEpoch(OrderSources(loader))
-        if checkpointer.order is None:
+        if checkpointer.loaded_order is None:
             checkpointer.open(epoch)
         else:
-            epoch.keys.seed = seed_of_epoch(checkpointer.order["seed"])
+            epoch.keys.seed = seed_of_epoch(checkpointer.loaded_order["seed"])
         supervisor = self._supervisor_for(loader, source)
         self._guard_sampler(loader, supervisor)
         timer = None
         if isinstance(self.monitor, TuningMonitor):
-            timer = self.monitor.start_epoch(source, checkpointer.learnt)
-            checkpointer.learnt = None
+            timer = self.monitor.start_epoch(source, checkpointer.loaded_tuning)
+            checkpointer.loaded_tuning = None
             self._earlier_screens = []
         timeouts = Timeouts(loader.timeout or math.inf)
         control = supervisor.start_epoch(source)
@@ -157,7 +161,7 @@ class LoaderRuntime:
         generator = epoch.order_sources.generator
         if can_guess(sampler, generator):
             epoch.keys.forecast = self.forecast
-            self.forecast.epoch_begins(sampler, generator, epoch.epoch, epoch.seed)
+            self.forecast.epoch_begins(sampler, generator, epoch.sampler_pass, epoch.seed)
         seed = seed_of_epoch(epoch.seed)
         seeding = PassSeeding(
             source.dataset,

@@ -15,7 +15,7 @@ from loadtune.pipeline.events import (
     ScreenEnded,
     TimingFailed,
 )
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.switching import ReaderHistory, Settings
 from loadtune.records.config import Config, label, readers, stock_part

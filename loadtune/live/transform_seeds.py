@@ -12,8 +12,8 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.state.draws import GeneratorStates
 from loadtune.state.transforms import generators_with_owners, has_no_seed, transform_generators
+from loadtune.system.generators import generator_digest
 from loadtune.system.rng import derive_seed
-from loadtune.system.snapshot import generator_digest
 
 # torch's own first seed is random and far longer than any that people choose.
 _LONGEST_CHOSEN_SEED = 2**44

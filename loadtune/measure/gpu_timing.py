@@ -30,7 +30,7 @@ def busy_seconds(
 
     torch's profiler is the last resort: once it has run, launches in this process can stay slower.
     """
-    if not devices.has_streams(device) or torch_internals.profiler_is_running():
+    if not devices.has_cuda_streams(device) or torch_internals.profiler_is_running():
         return None
     endless_batches = itertools.cycle(batches)
 
@@ -56,7 +56,7 @@ def _busy_behind_hold(
     hold_cycles = int(hold_seconds * _cycles_per_second(device))
     without_gaps = []
     for _ in range(repeats):
-        torch_internals.hold_stream(hold_cycles)
+        torch_internals.hold_cuda_stream(hold_cycles)
         span = GpuSpan(device)
         step()
         was_held = not span.has_started()
@@ -70,9 +70,9 @@ def _busy_behind_hold(
 
 def _cycles_per_second(device: torch.device) -> float:
     # The first hold loads its kernel, and keeps the host ahead of the second.
-    torch_internals.hold_stream(_CALIBRATION_CYCLES)
+    torch_internals.hold_cuda_stream(_CALIBRATION_CYCLES)
     span = GpuSpan(device)
-    torch_internals.hold_stream(_CALIBRATION_CYCLES)
+    torch_internals.hold_cuda_stream(_CALIBRATION_CYCLES)
     span.end()
     return _CALIBRATION_CYCLES / max(span.wait(), 1e-4)
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from loadtune.measure.gpu_steps import GpuStepTimer
 from loadtune.measure.live_window import LiveWindow
 from loadtune.measure.meter import Meter, Timing
 from loadtune.measure.step_estimator import StepEstimator
-from loadtune.measure.step_timeline import StepTimeline
 from loadtune.measure.sync_detector import StepKind, SyncDetector
 from loadtune.measure.window import Window
 from loadtune.records.config import Config, readers
-from loadtune.records.projection import scored
+from loadtune.records.projection import with_job_time
 from loadtune.records.record import Trial, Work
 
 # A rule of thumb, which `make bench`'s live jobs check.
@@ -29,8 +29,8 @@ class JobWindows:
         # The seconds that each configuration's readers took to start, which the owner fills in.
         self.startups: dict[Config, float] = {}
         self.sync_detector = SyncDetector()
-        self.timeline = StepTimeline()
-        self._step = StepEstimator(self.sync_detector, self.timeline, in_step)
+        self.gpu_timer = GpuStepTimer()
+        self._step = StepEstimator(self.sync_detector, self.gpu_timer, in_step)
         self._live = LiveWindow(Config(), work.batches, at_epoch_start=False)
 
     @property
@@ -41,7 +41,7 @@ class JobWindows:
     def restart(self, config: Config, *, at_epoch_start: bool = False) -> None:
         """Forgets the window so far, and begins one under `config`."""
         if config != self._live.window.config:
-            self.timeline.forget_steps()
+            self.gpu_timer.forget_steps()
         self._live = LiveWindow(config, self.work.batches, at_epoch_start)
 
     def fit(self, work: Work) -> None:
@@ -102,7 +102,7 @@ class JobWindows:
         if self.sync_detector.period:
             is_at_boundary = kind == "sync"
         else:
-            is_at_boundary = live.window.timed % live.window.unit == 0
+            is_at_boundary = live.window.timed % live.window.round_size == 0
         if not is_at_boundary or live.waits_for_epoch_end(self.work.batches):
             return False
         return live.has_enough_rounds()
@@ -124,7 +124,7 @@ class JobWindows:
         )
         # The host can be ahead of the device, but the job cannot.
         all_steps = step.seconds * self.work.batches
-        return scored(trial, self.work, max(first, all_steps), max(later, all_steps))
+        return with_job_time(trial, self.work, max(first, all_steps), max(later, all_steps))
 
     def _epoch_seconds(self, window: Window, rank_wait: float) -> tuple[float, float]:
         """Returns the seconds of the first epoch, and of each later one."""

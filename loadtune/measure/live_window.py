@@ -40,7 +40,7 @@ class LiveWindow:
     @property
     def is_warm(self) -> bool:
         """Whether a whole round has come since the warm-up."""
-        return self.window.timed >= self.window.unit
+        return self.window.timed >= self.window.round_size
 
     def skip_warm_up(self, last_step: StepKind) -> None:
         """Times from the first batch on, since the window before this one was warm."""
@@ -83,8 +83,8 @@ class LiveWindow:
     def has_enough_rounds(self) -> bool:
         window = self.window
         is_slow = self._steady_seconds > window.timed * _SLOW_BATCH_SECONDS
-        rounds = _LEAST_LONG_ROUNDS if is_slow or window.unit > 1 else _LEAST_ROUNDS
-        return window.timed >= rounds * window.unit
+        rounds = _LEAST_LONG_ROUNDS if is_slow or window.round_size > 1 else _LEAST_ROUNDS
+        return window.timed >= rounds * window.round_size
 
     def waits_for_epoch_end(self, epoch_batches: int) -> bool:
         """Whether the epoch is short enough to be timed whole."""
@@ -99,7 +99,7 @@ class LiveWindow:
         Workers that began late in an epoch may have time for no more than that.
         """
         window = self.window
-        is_first = bool(window.first) and window.unit > 1
+        is_first = bool(window.first) and window.round_size > 1
         return is_first and self.is_warm and self._steady_seconds >= least_seconds
 
     def for_trial(self) -> Window:
@@ -108,7 +108,7 @@ class LiveWindow:
         window.whole = self.epochs > 0 or self._began_at_sync
         if self.epochs:
             window.first = 0
-            window.unit = min(window.unit, len(window.timings))
+            window.round_size = min(window.round_size, len(window.timings))
         elif not self.is_warm and len(window.timings) > 1:
             # Even a first guess leaves out the first batch, which sets things up.
             window.timings = window.timings[1:]

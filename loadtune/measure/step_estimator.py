@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from loadtune.measure.gpu_steps import GpuStepTimer
 from loadtune.measure.meter import Timing
-from loadtune.measure.step_timeline import StepTimeline
 from loadtune.measure.sync_detector import SyncDetector
 from loadtune.measure.window import Window
 
@@ -24,12 +24,12 @@ class StepEstimator:
     rank would see no gain while another is still slow.
     """
 
-    def __init__(self, sync_detector: SyncDetector, timeline: StepTimeline, in_step: bool) -> None:
+    def __init__(self, sync_detector: SyncDetector, gpu_timer: GpuStepTimer, in_step: bool) -> None:
         self.cpu = 0.0
         # The host's part of a step, where the device goes on alone for longer.
         self.launch: float | None = None
         self._sync_detector = sync_detector
-        self._timeline = timeline
+        self._gpu_timer = gpu_timer
         self._in_step = in_step
         self._shortest = math.inf
 
@@ -42,7 +42,7 @@ class StepEstimator:
         """Estimates the step, and gives `window` timings without the wait for other ranks."""
         self.cpu = window.mean("step_cpu")
         on_host = window.mean("step")
-        on_device = self._timeline.step_seconds() or 0.0
+        on_device = self._gpu_timer.step_seconds() or 0.0
         host_is_ahead = bool(self._sync_detector.period) or on_device > on_host
         self.launch = min(on_host, self._sync_detector.usual_step) if host_is_ahead else None
         rank_wait = self._remove_rank_wait(window, on_host) if is_warm else 0.0

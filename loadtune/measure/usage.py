@@ -47,7 +47,7 @@ def memory_bytes(pids: Iterable[int]) -> tuple[int | None, int | None]:
     return total, max(private, default=None)
 
 
-class Load:
+class TrialLoad:
     """Measures the cores that a trial uses, from now on.
 
     `running` are children that have started already, whose CPU time so far is left out.
@@ -80,7 +80,7 @@ class _CpuCounters(NamedTuple):
     reported: float
 
 
-class Others:
+class ForeignLoad:
     """Measures the cores that other programs use, from now on, beside workers that come and go.
 
     `workers` gives the ids of those that may be running, and the CPU time that all have reported.

@@ -31,7 +31,7 @@ class Window:
         # The index of the first batch after the warm-up, once that is known.
         self.first: int | None = None
         # Workers deliver in rounds of this many batches.
-        self.unit = max(1, self._workers)
+        self.round_size = max(1, self._workers)
         # Whether a short last round counts too, as that of a whole epoch does.
         self.whole = False
         # The device's time for a step, where the host may have been ahead of it.
@@ -50,8 +50,8 @@ class Window:
         """Selects the steady batches. With less than a round of those, it is `slice(None)`."""
         count = self.timed
         if not self.whole:
-            count -= count % self.unit
-        if self.first is None or count < self.unit:
+            count -= count % self.round_size
+        if self.first is None or count < self.round_size:
             return slice(None)
         return slice(self.first, self.first + count)
 
@@ -62,7 +62,7 @@ class Window:
     def blocks(self) -> list[float]:
         """Returns the seconds per batch in each of a few blocks of whole rounds."""
         periods = (timing.wait + timing.step for timing in self._steady())
-        return block_means(list(accumulate(periods, initial=0.0)), self.unit)
+        return block_means(list(accumulate(periods, initial=0.0)), self.round_size)
 
     def pace(self) -> float:
         """Returns the steady seconds per batch."""
@@ -80,13 +80,15 @@ class Window:
         """Predicts the seconds for so many batches, from when the readers are running."""
         pace = self.pace()
         making = self._worker_seconds()
-        if self.unit == 1:
+        if self.round_size == 1:
             return Rounds(1, making, pace, pace, pace).seconds(batches)
         expected = self._expected
         timed_loop = self.mean("step") + self.mean("receive")
         loop = min(pace, max(expected.loop, self.least_pace, timed_loop))
         making_alone = (expected.cpu + expected.send + expected.wait) or making
-        return Rounds(self.unit, making, self.unit * pace, making_alone, loop).seconds(batches)
+        return Rounds(self.round_size, making, self.round_size * pace, making_alone, loop).seconds(
+            batches
+        )
 
     def as_trial(self, step: float | None = None) -> Trial:
         """Sums the window up. Give `step` where the host's time for one is not the device's."""

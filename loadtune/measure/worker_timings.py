@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from loadtune.measure.window import KEPT_BATCH_TIMES
-from loadtune.search.passive import Reading
+from loadtune.search.passive import ReaderCosts
 from loadtune.system import torch_internals
 from loadtune.system.clock import process_time
 from loadtune.system.stopwatch import Cost, Stopwatch
@@ -159,7 +159,7 @@ class WorkerTimings:
         """When the last worker to start began its first batch."""
         return max(row.began for row in self._rows)
 
-    def reading(self) -> Reading | None:
+    def reading(self) -> ReaderCosts | None:
         """Returns the mean costs of a batch, or None until one has been timed."""
         first = _total(row.first for row in self._rows)
         later = _total(row.later for row in self._rows)
@@ -169,7 +169,7 @@ class WorkerTimings:
         cpu = usual.cpu / usual.count
         wait = usual.waiting / usual.count
         first_batch = (first.cpu + first.waiting) / max(1, first.count)
-        return Reading(
+        return ReaderCosts(
             cpu=cpu,
             wait=wait,
             send=max(0.0, sum(row.sending for row in self._rows)) / usual.count,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from loadtune.pipeline.device import CopyStream, ToDevice
 from loadtune.pipeline.keys import Keys
-from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.session import PersistentReader
+from loadtune.pipeline.readers.reader import Plan
+from loadtune.pipeline.readers.session import PersistentReader
 from loadtune.pipeline.stage import Stage
 from loadtune.pipeline.transport import Timeouts, Transport
 
@@ -17,12 +17,11 @@ def build(
     keys: Keys,
     plan: Plan,
     timeouts: Timeouts,
-    kept: PersistentReader | None = None,
     meter: AddMeter | None = None,
     stream: CopyStream | None = None,
 ) -> Stage:
     """One epoch under one plan, with its reader started."""
-    transport = Transport(keys, plan, timeouts, kept or PersistentReader())
+    transport = Transport(keys, plan, timeouts, PersistentReader())
     transport.start()
     return stages_after(transport, meter, stream)
 

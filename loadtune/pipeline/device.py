@@ -103,7 +103,7 @@ class ToDevice(Stage):
         self.upstream = upstream
         self._stream = stream
         self._device = stream.device
-        self._has_streams = devices.has_streams(stream.device)
+        self._has_streams = devices.has_cuda_streams(stream.device)
         # The next batch, with its copy if that has begun.
         self._ahead: tuple[FetchedBatch, EarlyCopy | None] | Exception | None = None
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.samplers import inner_sampler, is_plain
+from loadtune.pipeline.samplers import inner_sampler, is_torch_sampler
 from loadtune.records.log import log
 from loadtune.system.launchers import own_rank
 from loadtune.system.rng import derive_seed
@@ -25,7 +25,7 @@ def draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
-def copy_of(generator: torch.Generator | None) -> torch.Generator:
+def copy_generator(generator: torch.Generator | None) -> torch.Generator:
     """Copies a generator. None stands for torch's global one."""
     real = generator or torch.default_generator
     return torch.Generator(real.device).set_state(real.get_state())
@@ -39,7 +39,9 @@ def seed_of_epoch(drawn: int) -> int:
 def can_guess(index_sampler: object, generator: torch.Generator | None) -> bool:
     """Whether a `Forecast` can tell the next epoch's order from this sampler and generator."""
     generators = (generator, getattr(inner_sampler(index_sampler), "generator", None))
-    return is_plain(index_sampler) and all(g is None or g.device.type == "cpu" for g in generators)
+    return is_torch_sampler(index_sampler) and all(
+        g is None or g.device.type == "cpu" for g in generators
+    )
 
 
 class RunningPass(Protocol):
@@ -112,7 +114,7 @@ class Forecast:
             self.misses += 1
             log.debug("The batches made ahead for epoch %d were dropped", self._epochs)
 
-    def stream(self) -> bytes:
+    def rng_state(self) -> bytes:
         """Reads the state of torch's global generator, if the next epoch depends on that."""
         sampler = self._current.sampler
         sampler_uses_it = hasattr(sampler, "generator") and sampler.generator is None
@@ -130,13 +132,13 @@ class Forecast:
         def copied(generator: torch.Generator | None) -> torch.Generator:
             """Gives one copy for each generator, which the loader and its sampler may share."""
             real = generator or torch.default_generator
-            return copies.setdefault(id(real), copy_of(real))
+            return copies.setdefault(id(real), copy_generator(real))
 
         sampler = copy.copy(current.sampler)
         if current.sampler_pass.owes_a_shuffle:
             torch.randperm(len(sampler), generator=copied(sampler.generator))
         generator = copied(current.generator)
-        self._guessed_from = copy_of(generator)
+        self._guessed_from = copy_generator(generator)
         for _ in range(self._other_seeds):
             draw_seed(generator)
         seed = seed_of_epoch(draw_seed(generator))

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from loadtune.records.errors import describe_error
+from loadtune.system.generators import seed_generator
 from loadtune.system.rng import derive_seed, seed_rngs
-from loadtune.system.snapshot import seed_generator
 
 # Among a sampler's items: the next one must wait until the loop has had those before it.
 NOT_YET = object()
@@ -54,7 +54,7 @@ class NextEpochGuess(Protocol):
 
     is_late: bool
 
-    def stream(self) -> bytes: ...
+    def rng_state(self) -> bytes: ...
 
     def guess(self, count: int) -> list[Request]: ...
 

@@ -83,7 +83,7 @@ def is_pinned(item: object) -> bool:
     return isinstance(item, torch.Tensor) and item.layout == torch.strided and item.is_pinned()
 
 
-def pins_but_stays(batch: Any) -> bool:
+def has_unmovable_pinned_part(batch: Any) -> bool:
     """Whether pinning would reach a part of `batch` that `map_tensors` does not."""
     pinnable = (part for part in every_part(batch) if hasattr(part, "pin_memory"))
     return not all(_can_move(part) or _is_container(part) for part in pinnable)

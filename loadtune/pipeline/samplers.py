@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from loadtune.pipeline.nested import attributes
-from loadtune.system.snapshot import is_generator
+from loadtune.system.generators import is_generator
 
 # These draw from the global generators only when they are first asked.
 _PLAIN = (
@@ -24,12 +24,12 @@ _ACCELERATE_SAMPLERS = ("SeedableRandomSampler", "BatchSamplerShard", "SkipBatch
 _MOST_LAYERS = 8
 
 
-def is_plain(index_sampler: object) -> bool:
+def is_torch_sampler(index_sampler: object) -> bool:
     """Whether it is one of torch's own samplers, a list or a range, batched by torch or not."""
     return type(inner_sampler(index_sampler)) in _PLAIN
 
 
-def is_well_known(index_sampler: object) -> bool:
+def is_safe_to_read_ahead(index_sampler: object) -> bool:
     """Whether it can be read ahead with no care for the global generators, or for the loop."""
     return all(_is_well_known_class(type(layer)) for layer in layers_of(index_sampler))
 

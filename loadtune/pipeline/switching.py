@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 from loadtune.pipeline.events import EventQueue, ReaderFailed, ReaderStarted
 from loadtune.pipeline.keys import Keys
-from loadtune.pipeline.readers import Plan
-from loadtune.pipeline.session import GRACE_SECONDS, PersistentReader
+from loadtune.pipeline.readers.reader import Plan
+from loadtune.pipeline.readers.session import GRACE_SECONDS, PersistentReader
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import STALL, Timeouts, Transport
 from loadtune.records.config import Config, label, readers

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from loadtune.pipeline.hooks import Action
 from loadtune.pipeline.keys import Keys, RequestQueue
-from loadtune.pipeline.readers import Plan, Seed
-from loadtune.pipeline.session import GRACE_SECONDS, PersistentReader, ReaderSession
+from loadtune.pipeline.readers.reader import Plan, Seed
+from loadtune.pipeline.readers.session import GRACE_SECONDS, PersistentReader, ReaderSession
 from loadtune.pipeline.stage import NO_COST, FetchedBatch, Stage
 from loadtune.records.config import Config
 from loadtune.system import torch_internals

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from loadtune.records.findings import Finding
 from loadtune.records.record import Machine, Savings, Trial
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.search.space import Space
 from loadtune.system.ranks import Ranks
 

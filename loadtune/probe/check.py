@@ -16,12 +16,12 @@ from loadtune.records.finding_table import Tag
 from loadtune.records.findings import Finding, finding, has_tag
 from loadtune.records.record import Record
 from loadtune.screen.checks.common import note_hang
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.epoch_counter import EpochCounter
-from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import KEYS_WANTED, TrialKeys
-from loadtune.screen.readings import check_readable
+from loadtune.screen.reading.readings import check_readable
 from loadtune.screen.screening import Screening, ScreenOptions
-from loadtune.search.explain.record import Totals, build_record
+from loadtune.search.explain.record import JobTotals, build_record
 from loadtune.search.space import Space
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import WRITES_FILES, Sandbox
@@ -82,7 +82,7 @@ def check(data: Data, ignore: tuple[str, ...], budget: float) -> Record:
         "check",
         space,
         assessment.findings(),
-        totals=Totals(perf_counter() - began),
+        totals=JobTotals(perf_counter() - began),
         safe=assessment.is_safe(ignore),
     )
 

@@ -18,7 +18,7 @@ from loadtune.probe.probe import Probe
 from loadtune.probe.step.runner import StepRunner
 from loadtune.probe.trials.errors import no_batch_error
 from loadtune.probe.trials.loader import TrialLoader
-from loadtune.probe.trials.readers import Fetching
+from loadtune.probe.trials.readers import FetchMode
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import Finding, finding, stay_where_read
 from loadtune.records.log import log
@@ -28,7 +28,7 @@ from loadtune.screen.narrowing import note_batch
 from loadtune.search.model.cost_model import CostModel
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import changed_by_loop
-from loadtune.state.summary import bytes_of
+from loadtune.state.values.summary import bytes_of
 from loadtune.state.watch import StateWatch
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
@@ -51,7 +51,7 @@ class TimedBatches(NamedTuple):
     """A few real batches, how they were read, and their costs on this rank."""
 
     batches: list[Any]
-    fetching: Fetching
+    fetch_mode: FetchMode
     costs: Costs
 
 
@@ -59,11 +59,11 @@ def measure_costs(probe: Probe, loader: TrialLoader) -> TimedBatches | None:
     """Times a few batches on this rank. Returns None if it was stopped, or ran out of time."""
     probe.progress.show("timing a batch and the step, each alone")
     with loader.stopping_at_a_write(), suppress(OutOfTime):
-        if loader.quickest_fetching() == Fetching.EXCERPTS:
+        if loader.quickest_fetch_mode() == FetchMode.EXCERPTS:
             # An excerpt repeats samples, which the collate_fn or the step may refuse.
             with suppress(LoadtuneError):
-                return _time_batches(probe, loader, Fetching.EXCERPTS)
-        return _time_batches(probe, loader, Fetching.BATCHES)
+                return _time_batches(probe, loader, FetchMode.EXCERPTS)
+        return _time_batches(probe, loader, FetchMode.BATCHES)
     return None
 
 
@@ -111,10 +111,10 @@ def _seconds_for_a_batch(costs: Costs) -> float:
     return costs.batch_cpu + costs.batch_wait + (costs.step or 0.0)
 
 
-def _time_batches(probe: Probe, loader: TrialLoader, fetching: Fetching) -> TimedBatches:
+def _time_batches(probe: Probe, loader: TrialLoader, fetch_mode: FetchMode) -> TimedBatches:
     """Reads a few batches and trains on them. What that shows to be harmful is ruled out."""
     space = probe.space
-    fetched = _read_a_few(loader, fetching)
+    fetched = _read_a_few(loader, fetch_mode)
     batches = [each.batch for each in fetched]
     largest = max(batches, key=bytes_of)
     note_batch(space, largest)
@@ -137,14 +137,14 @@ def _time_batches(probe: Probe, loader: TrialLoader, fetching: Fetching) -> Time
     changes = None if watch is None else watch.changes()
     if changes:
         space.rule_out(stay_where_read(changed_by_loop(changes), space.baseline))
-    return TimedBatches(batches, fetching, costs)
+    return TimedBatches(batches, fetch_mode, costs)
 
 
-def _read_a_few(loader: TrialLoader, fetching: Fetching) -> list[FetchedBatch]:
+def _read_a_few(loader: TrialLoader, fetch_mode: FetchMode) -> list[FetchedBatch]:
     # A whole first batch pays for imports and set-up, which an excerpt leaves out.
-    least = 1 if fetching == Fetching.EXCERPTS else 2
+    least = 1 if fetch_mode == FetchMode.EXCERPTS else 2
     ready: list[FetchedBatch] = []
-    with closing(loader.read(loader.items(_MOST_BATCHES), fetching)) as batches:
+    with closing(loader.read(loader.items(_MOST_BATCHES), fetch_mode)) as batches:
         for fetched in batches:
             ready.append(fetched)
             is_large = len(ready) * bytes_of(fetched.batch) > _MOST_BYTES

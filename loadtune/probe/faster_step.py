@@ -157,5 +157,5 @@ def _full_and_short_batches(
         return timed.batches, None
     full = [keys for keys in loader.items(len(timed.batches) + 1) if len(keys) == size]
     items = [*full, full[0][: samples % size]]
-    *batches, short = (fetched.batch for fetched in loader.read(items, timed.fetching))
+    *batches, short = (fetched.batch for fetched in loader.read(items, timed.fetch_mode))
     return batches, short

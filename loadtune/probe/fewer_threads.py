@@ -16,10 +16,10 @@ from loadtune.records.findings import with_cause
 from loadtune.records.record import Trial
 from loadtune.search.explain.notes import crowded_finding
 from loadtune.search.model.statistics import NOISY
-from loadtune.search.offline import Tuning
+from loadtune.search.offline import OfflineSearch
 
 
-def try_fewer_threads(probe: Probe, runner: TrialRunner, tuning: Tuning) -> None:
+def try_fewer_threads(probe: Probe, runner: TrialRunner, tuning: OfflineSearch) -> None:
     """If workers have slowed the step, tries it with fewer threads, and advises by the outcome."""
     model = tuning.model
     best = tuning.picks()[0].config

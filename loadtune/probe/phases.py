@@ -16,19 +16,19 @@ from loadtune.probe.trials.runner import TrialRunner
 from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Record, SamplePart
 from loadtune.records.storage import PathLike
-from loadtune.screen.breakdown import scaled_to
 from loadtune.screen.epoch_counter import EpochCounter
+from loadtune.screen.reading.breakdown import scaled_to
 from loadtune.search.advisor import Advisor
 from loadtune.search.explain.notes import explain_search
 from loadtune.search.explain.record import (
+    JobTotals,
     Measurements,
     Recommendation,
-    Totals,
     build_record,
-    with_finding,
+    with_findings,
 )
-from loadtune.search.model.sampled_jobs import trials_to_record
-from loadtune.search.offline import Tuning
+from loadtune.search.offline import OfflineSearch
+from loadtune.search.sampled_jobs import trials_to_record
 
 
 class Phases:
@@ -39,7 +39,7 @@ class Phases:
         self._try_compile = try_compile
         # What the record needs, which an interrupt may ask for at any time.
         self._stages: tuple[SamplePart, ...] = ()
-        self._tuning: Tuning | None = None
+        self._tuning: OfflineSearch | None = None
 
     def run(self, cache: PathLike | None) -> Record:
         """Returns the same record on every rank. The first may reuse it from `cache`."""
@@ -62,7 +62,7 @@ class Phases:
                 counter = self._tune(loader)
         record = self._record(self._explain(loader, counter), key)
         if cache is not None:
-            record = with_finding(record, reuse.store(cache, record))
+            record = with_findings(record, reuse.store(cache, record))
         return ranks.from_first(record)
 
     def interrupted_record(self) -> Record:
@@ -85,7 +85,9 @@ class Phases:
         loop = TrialLoop(probe.steps, changes, CopyStream(probe.steps.device))
         with closing(TrialRunner(loader, loop, model, probe.nvml)) as runner:
             bench = ProbeBench(probe, runner, counter)
-            self._tuning = Tuning(Advisor(probe.space, model), bench, budget=probe.budget.usable)
+            self._tuning = OfflineSearch(
+                Advisor(probe.space, model), bench, budget=probe.budget.usable
+            )
             self._tuning.run()
             try_fewer_threads(probe, runner, self._tuning)
         return counter
@@ -129,7 +131,7 @@ class Phases:
             probe.findings,
             recommendation=recommendation,
             measurements=measurements,
-            totals=Totals(probe.budget.elapsed()),
+            totals=JobTotals(probe.budget.elapsed()),
             baseline=probe.data.baseline,
             key=key,
         )

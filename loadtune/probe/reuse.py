@@ -8,8 +8,8 @@ from loadtune.records.errors import LoadtuneError, cause_of
 from loadtune.records.finding_table import Tag
 from loadtune.records.findings import Finding, finding, has_tag
 from loadtune.records.record import Record
-from loadtune.screen.evidence import Verdict
-from loadtune.search.explain.record import with_finding
+from loadtune.screen.checks.verdict import Verdict
+from loadtune.search.explain.record import with_findings
 from loadtune.search.space import Space
 
 # Raise it when picks made before a change to the method should be made again.
@@ -59,7 +59,7 @@ def load(path: storage.PathLike, key: dict[str, str], space: Space) -> Record | 
         return None
     note = finding("cache-reused", f"This result was reused from {os.fspath(path)}.")
     # The new cache trial knows the dataset's code as it is now.
-    return with_finding(replace(record, savings=space.facts.savings), note)
+    return with_findings(replace(record, savings=space.facts.savings), note)
 
 
 def store(path: storage.PathLike, record: Record) -> Finding | None:

@@ -12,11 +12,11 @@ from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, Hazard, with_cause
 from loadtune.screen.checks import static
 from loadtune.screen.checks.sampler import sampler_carries_over, sampler_writes
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.epoch_counter import known_shards
-from loadtune.screen.evidence import Verdict
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.narrowing import note_verdict
-from loadtune.screen.readings import check_readable
+from loadtune.screen.reading.readings import check_readable
 from loadtune.screen.screening import ScreenOptions
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped

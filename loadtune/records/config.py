@@ -36,7 +36,7 @@ class FieldTraits(NamedTuple):
 
 
 # Those that ask most of the user and the machine come first, which `footprint` relies on.
-ABOUT = {
+FIELD_TRAITS = {
     "compile": FieldTraits("compiled", "step", is_stock=True),
     "compile_mode": FieldTraits("CUDA graphs", "step", is_stock=True, allowed_by=("cuda_graphs",)),
     "channels_last": FieldTraits(
@@ -117,10 +117,12 @@ class Config:
 
 
 _COUNTS = ("num_workers", "threads", "sample_cache", "decode_cache")
-IN_WORKERS = tuple(name for name, traits in ABOUT.items() if traits.in_workers)
+IN_WORKERS = tuple(name for name, traits in FIELD_TRAITS.items() if traits.in_workers)
 _SWITCHES = [field.name for field in fields(Config) if field.default is False]
-_OURS_OFF = {name: getattr(Config, name) for name, traits in ABOUT.items() if not traits.is_stock}
-_MAKING = [name for name, traits in ABOUT.items() if traits.acts_on == "making"]
+_OURS_OFF = {
+    name: getattr(Config, name) for name, traits in FIELD_TRAITS.items() if not traits.is_stock
+}
+_MAKING = [name for name, traits in FIELD_TRAITS.items() if traits.acts_on == "making"]
 # In a label, these are told by their numbers.
 _NUMBERED = ("num_workers", "threads", "prefetch_factor")
 
@@ -148,13 +150,15 @@ def is_stock(config: Config) -> bool:
 def settings_for(config: Config, *parts: Part) -> dict[str, Any]:
     """The fields that act on these parts of a job."""
     return {
-        name: getattr(config, name) for name, traits in ABOUT.items() if traits.acts_on in parts
+        name: getattr(config, name)
+        for name, traits in FIELD_TRAITS.items()
+        if traits.acts_on in parts
     }
 
 
 def needs_device(config: Config) -> bool:
     """Whether the loader must be told where batches go."""
-    return any(getattr(config, name) for name, traits in ABOUT.items() if traits.needs)
+    return any(getattr(config, name) for name, traits in FIELD_TRAITS.items() if traits.needs)
 
 
 def without(config: Config, names: Iterable[str]) -> Config:
@@ -162,7 +166,7 @@ def without(config: Config, names: Iterable[str]) -> Config:
     return replace(config, **{name: getattr(Config, name) for name in names})
 
 
-def is_rewired(config: Config) -> bool:
+def changes_sample_cost(config: Config) -> bool:
     """Whether a sample costs something other than what the user's own code does."""
     return any(getattr(config, name) for name in _MAKING)
 
@@ -177,14 +181,14 @@ def sends_as_torch(config: Config) -> bool:
     return not config.reuse_buffers
 
 
-def sort_of(config: Config) -> tuple[str | None, bool]:
+def trial_group(config: Config) -> tuple[str | None, bool]:
     """The key of the configs that read and make batches alike. Trials tell of their own only."""
-    return kind_of(config), is_rewired(config)
+    return reading_field(config), changes_sample_cost(config)
 
 
 def is_allowed(name: str, allow: Iterable[str]) -> bool:
     """Whether loadtune may choose the field `name`, given the user's `allow`."""
-    words = ABOUT[name].allowed_by
+    words = FIELD_TRAITS[name].allowed_by
     return not words or any(word in words for word in allow)
 
 
@@ -193,7 +197,7 @@ def changes_step(config: Config) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def kind_of(config: Config) -> str | None:
+def reading_field(config: Config) -> str | None:
     """The field that decides how batches are read. None for torch's way with no workers."""
     return next((name for name, value in settings_for(config, "reading").items() if value), None)
 
@@ -209,7 +213,7 @@ def batches_in_flight(config: Config) -> int:
 
 def footprint(config: Config) -> tuple[int, ...]:
     """Orders settings from the fewest workers and least memory to the most."""
-    values = ((name, getattr(config, name)) for name in ABOUT)
+    values = ((name, getattr(config, name)) for name in FIELD_TRAITS)
     return tuple((value or 0) if name in _NUMBERED else bool(value) for name, value in values)
 
 
@@ -222,6 +226,6 @@ def label(config: Config) -> str:
     """A short name, such as "4 workers, prefetch 4, pinned"."""
     parts = [units.count(readers(config), "thread" if config.threads else "worker")]
     if config.prefetch_factor not in (None, DEFAULT_PREFETCH):
-        parts.append(f"{ABOUT['prefetch_factor'].word} {config.prefetch_factor}")
+        parts.append(f"{FIELD_TRAITS['prefetch_factor'].word} {config.prefetch_factor}")
     others = (name for name, value in vars(config).items() if value and name not in _NUMBERED)
-    return ", ".join([*parts, *(ABOUT[name].word for name in others)])
+    return ", ".join([*parts, *(FIELD_TRAITS[name].word for name in others)])

@@ -13,11 +13,11 @@ FORMAT_VERSION = 2
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Unusable(Exception):
+class UnusableState(Exception):
     """A saved state cannot be resumed from. The message says why."""
 
 
-class SavedMoment(TypedDict):
+class SavedSamplers(TypedDict):
     """The state of the samplers, which decides the order of an epoch."""
 
     # As text, which no `map_location` moves to a GPU.
@@ -60,9 +60,9 @@ class SavedOrder(TypedDict):
     last_keys: int | None
     is_over: bool
     # When `iter()` was called, when the sampler was first asked, and after it was `asked` so often.
-    opened: SavedMoment
-    first: SavedMoment | None
-    ahead: SavedMoment
+    opened: SavedSamplers
+    first: SavedSamplers | None
+    ahead: SavedSamplers
     asked: Count
     # The samplers' own states before they gave batch `mark_at`.
     mark: dict[str, Any]
@@ -122,7 +122,7 @@ def unread_worker() -> SavedWorker:
     }
 
 
-class SavedStream(TypedDict):
+class SavedIterable(TypedDict):
     """An iterable dataset's epoch. `marks` is None where only its batches could be counted."""
 
     batches: Count
@@ -132,10 +132,10 @@ class SavedStream(TypedDict):
     turn: Count
     waiting: list[Count]
     is_over: bool
-    opened: SavedMoment
+    opened: SavedSamplers
 
 
-class State(TypedDict):
+class LoaderState(TypedDict):
     """A loader's whole state."""
 
     format: str
@@ -148,22 +148,22 @@ class State(TypedDict):
     epochs: Count
     # Whether the loop asks for a batch after the last, which may make the sampler draw.
     runs_out: bool
-    now: SavedMoment
+    now: SavedSamplers
     dataset: Any
     order: SavedOrder | None
-    stream: SavedStream | None
+    stream: SavedIterable | None
     ending: SavedEnding | None
     seedings: list[Seeding]
     # The JSON of a `TuningState`.
     tuning: str | None
 
 
-def unsaved(reason: str) -> dict[str, Any]:
+def unsaved_state(reason: str) -> dict[str, Any]:
     """What `state_dict()` gives when saving has failed."""
     return {"format": FORMAT, "format_version": FORMAT_VERSION, "unsaved": reason}
 
 
-def read_state(state: object) -> State | None:
+def read_state(state: object) -> LoaderState | None:
     """Checks a saved state, and brings it to the current format.
 
     Returns None for an empty one, which is what a framework saves for a loader with no state.
@@ -177,18 +177,18 @@ def read_state(state: object) -> State | None:
         return None
     version = state.get("format_version")
     if state.get("format") != FORMAT or not isinstance(version, int):
-        raise Unusable("it was not saved by a loadtune.DataLoader")
+        raise UnusableState("it was not saved by a loadtune.DataLoader")
     if version > FORMAT_VERSION:
-        raise Unusable(
+        raise UnusableState(
             f"its format_version is {version}, newer than the {FORMAT_VERSION} that this loadtune "
             "reads (upgrade loadtune)"
         )
     if "unsaved" in state:
-        raise Unusable(f"saving it had failed ({state['unsaved']})")
+        raise UnusableState(f"saving it had failed ({state['unsaved_state']})")
     try:
-        return msgspec.convert(_from_format_1(state) if version == 1 else dict(state), State)
+        return msgspec.convert(_from_format_1(state) if version == 1 else dict(state), LoaderState)
     except (msgspec.ValidationError, KeyError, TypeError) as error:
-        raise Unusable(f"it is damaged ({error})") from error
+        raise UnusableState(f"it is damaged ({error})") from error
 
 
 def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,20 +5,22 @@ import math
 from collections.abc import Iterable
 from numbers import Real
 
-from loadtune.records.config import ABOUT, whole_number
+from loadtune.records.config import FIELD_TRAITS, whole_number
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.finding_table import KINDS
 
-LEVERS = sorted({word for traits in ABOUT.values() for word in traits.allowed_by})
+ALLOW_WORDS = sorted({word for traits in FIELD_TRAITS.values() for word in traits.allowed_by})
 
 
 def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
     """Checks `allow`, and returns its words in order, each once."""
     names = _as_list(allow)
     for name in names:
-        if name not in LEVERS:
-            raise LoadtuneError(f"allow takes any of {', '.join(map(repr, LEVERS))}, not {name!r}.")
-    return tuple(lever for lever in LEVERS if lever in names)
+        if name not in ALLOW_WORDS:
+            raise LoadtuneError(
+                f"allow takes any of {', '.join(map(repr, ALLOW_WORDS))}, not {name!r}."
+            )
+    return tuple(lever for lever in ALLOW_WORDS if lever in names)
 
 
 def ignored_codes(ignore: str | Iterable[str] | None) -> tuple[str, ...]:

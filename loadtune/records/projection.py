@@ -106,7 +106,9 @@ class Rounds(NamedTuple):
         return max(if_never_starved, before_last + ending)
 
 
-def scored(trial: Trial, work: Work, first: float, later: float, setup: float = 0.0) -> Trial:
+def with_job_time(
+    trial: Trial, work: Work, first: float, later: float, setup: float = 0.0
+) -> Trial:
     """`trial` with its times for a first and a later epoch, and the job that they make."""
     first = max(first, 1e-9)
     later = max(later, 1e-9)
@@ -116,8 +118,8 @@ def scored(trial: Trial, work: Work, first: float, later: float, setup: float = 
 
 def epoch_seconds(parts: BatchCosts, work: Work, cores: float) -> tuple[float, float]:
     """The time of the first epoch, and of a later one."""
-    first = shape_of(parts, work, cores)
-    later = shape_of(parts.later(), work, cores) if parts.hits else first
+    first = epoch_timing(parts, work, cores)
+    later = epoch_timing(parts.later(), work, cores) if parts.hits else first
     busy = later.busy
     if parts.overlaps:
         # Readers run no more than one epoch ahead.
@@ -130,7 +132,7 @@ def job_seconds(parts: BatchCosts, work: Work, cores: float) -> float:
     return work.job_seconds(*epoch_seconds(parts, work, cores)) + parts.setup
 
 
-def shape_of(parts: BatchCosts, work: Work, cores: float) -> EpochTiming:
+def epoch_timing(parts: BatchCosts, work: Work, cores: float) -> EpochTiming:
     """Predicts one epoch, whose pace is set by the slowest of the loop, the readers, the cores and
     the storage."""
     batches = work.batches
@@ -180,7 +182,7 @@ def _with_stalls(parts: BatchCosts, loop: float) -> float:
     return pace + max(0.0, seconds - depth * pace) * share / (1 + share * (depth - 1))
 
 
-class Step(NamedTuple):
+class StepCost(NamedTuple):
     """The step alone, the GPU's busy part of it, and what was paid once to have it so."""
 
     seconds: float | None
@@ -190,7 +192,7 @@ class Step(NamedTuple):
     @classmethod
     def under(
         cls, config: Config, costs: Costs, compilation: Compilation | None, layout: Layout | None
-    ) -> "Step":
+    ) -> "StepCost":
         """The step as it is with the layout and the compilation that `config` asks for."""
         step = cls(costs.step, costs.step_busy)
         if config.channels_last and layout:
@@ -201,7 +203,9 @@ class Step(NamedTuple):
         return step
 
 
-def with_gpu_time(trial: Trial, work: Work, costs: Costs, alone: Step, sent: float = 1.0) -> Trial:
+def with_gpu_time(
+    trial: Trial, work: Work, costs: Costs, alone: StepCost, sent: float = 1.0
+) -> Trial:
     """`trial` with the shares of its job in which the GPU is busy, and waits for data or launches.
 
     Within a step the device is busy or waits for launches. Outside one, and outside the copy of a

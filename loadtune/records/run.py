@@ -79,7 +79,7 @@ class Run:
         return sum(loader.step_seconds for loader in self.loaders)
 
 
-class Saved(NamedTuple):
+class ResultFile(NamedTuple):
     """What one file holds: a result; or a script's run, with a result for each of its loaders."""
 
     records: list[Record]

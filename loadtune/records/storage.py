@@ -13,7 +13,7 @@ import msgspec
 
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.record import Record
-from loadtune.records.run import Run, Saved
+from loadtune.records.run import ResultFile, Run
 
 FORMAT = "loadtune"
 FORMAT_VERSION = 2
@@ -30,9 +30,9 @@ def to_dict(record: Record) -> dict[str, Any]:
     return _HEADER | json.loads(json.dumps(msgspec.to_builtins(record)))
 
 
-def to_json(saved: Record | Saved) -> str:
+def to_json(saved: Record | ResultFile) -> str:
     if isinstance(saved, Record):
-        saved = Saved([saved])
+        saved = ResultFile([saved])
     documents = [to_dict(record) for record in saved.records]
     if saved.run is None and len(documents) == 1:
         document = documents[0]
@@ -41,7 +41,7 @@ def to_json(saved: Record | Saved) -> str:
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
-def read(path: PathLike) -> Saved:
+def read(path: PathLike) -> ResultFile:
     """Reads a result or a run of any format so far. Raises LoadtuneError for any other file."""
     try:
         with open(path, "rb") as file:
@@ -56,7 +56,7 @@ def read(path: PathLike) -> Saved:
         run = msgspec.convert(document.get("run"), Run | None)
         if run is not None and len(run.loaders) != len(records):
             raise LoadtuneError("'run' and 'loaders' must tell of the same loaders")
-        return Saved(records, run)
+        return ResultFile(records, run)
     except (LoadtuneError, msgspec.ValidationError, UnicodeError, OSError) as error:
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise LoadtuneError(f"Cannot load {os.fspath(path)}: {reason}.") from error

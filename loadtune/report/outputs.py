@@ -9,7 +9,7 @@ from typing import TextIO
 
 from loadtune.records import storage
 from loadtune.records.errors import LoadtuneError, printable
-from loadtune.records.run import Saved
+from loadtune.records.run import ResultFile
 
 STANDARD_OUTPUT = "-"
 
@@ -43,7 +43,7 @@ class Outputs:
             yield
             return
         sys.stdout.flush()
-        real = own_stream(1)
+        real = duplicate_output(1)
         self._real_output = real
         os.dup2(2, 1)
         try:
@@ -55,11 +55,11 @@ class Outputs:
             os.dup2(real.fileno(), 1)
             real.close()
 
-    def save_json(self, saved: Saved) -> None:
+    def save_json(self, saved: ResultFile) -> None:
         if self._json is not None:
             storage.write_text(self._json, storage.to_json(saved))
 
-    def write(self, saved: Saved, file: TextIO) -> None:
+    def write(self, saved: ResultFile, file: TextIO) -> None:
         """Saves the JSON, saves the HTML and prints the report, even if one of them fails."""
         with contextlib.ExitStack() as last_first:
             if not self._rank:
@@ -67,13 +67,13 @@ class Outputs:
             last_first.callback(self._save_html, saved)
             self.save_json(saved)
 
-    def _save_html(self, saved: Saved) -> None:
+    def _save_html(self, saved: ResultFile) -> None:
         if self._html is not None:
             from loadtune.report.html import render_page
 
             storage.write_text(self._html, render_page(*saved))
 
-    def _print(self, saved: Saved, file: TextIO) -> None:
+    def _print(self, saved: ResultFile, file: TextIO) -> None:
         from loadtune.report.run.text import render_saved
 
         try:
@@ -92,7 +92,7 @@ def _path_for_rank(path: str | None, rank: int) -> str | None:
     return f"{stem}.rank{rank}{suffix}" if rank else stem + suffix
 
 
-def own_stream(descriptor: int) -> TextIO:
+def duplicate_output(descriptor: int) -> TextIO:
     """Opens a duplicate of `descriptor`, which the user's code cannot close or redirect."""
     encoding = getattr(sys.stderr, "encoding", None)
     return open(os.dup(descriptor), "w", encoding=encoding, errors="backslashreplace")

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from loadtune.records import units
 from loadtune.records.config import (
-    ABOUT,
     DEFAULT_PREFETCH,
+    FIELD_TRAITS,
     Config,
     changes_step,
     in_workers,
@@ -17,7 +17,7 @@ from loadtune.records.config import (
 )
 from loadtune.records.finding_table import Tag
 from loadtune.records.findings import Finding, has_tag
-from loadtune.records.projection import Step, with_gpu_time
+from loadtune.records.projection import StepCost, with_gpu_time
 from loadtune.records.record import Pick, Record, Trial
 from loadtune.report.trial_table import TrialRow, rows
 
@@ -77,7 +77,7 @@ def verdict(record: Record) -> str:
     if best.speedup is None:
         if best.config != record.baseline and record.mode == "probe":
             return f"Use {label(best.config)}: your settings ({yours}) could not be timed."
-        added = ", ".join(ABOUT[name].word for name in in_workers(best.config))
+        added = ", ".join(FIELD_TRAITS[name].word for name in in_workers(best.config))
         if record.mode == "live" and added:
             return f"Your settings ({yours}) stand, made faster by {added}."
         return f"Keep your settings ({yours}): no comparison was finished."
@@ -209,7 +209,7 @@ def _gpu_row(record: Record, config: Config, job: float | None) -> TrialRow | No
     if row is not None or job is None or record.costs is None:
         return row
     guess = Trial(config=config, phase="sample", job_seconds=job)
-    step = Step.under(config, record.costs, record.compilation, record.layout)
+    step = StepCost.under(config, record.costs, record.compilation, record.layout)
     return TrialRow(record, [with_gpu_time(guess, record.work, record.costs, step)])
 
 
@@ -244,7 +244,7 @@ def floor_seconds(record: Record) -> float | None:
     """The time that the job would take if data cost nothing."""
     if record.costs is None or record.costs.step is None:
         return None
-    step = Step.under(record.best.config, record.costs, record.compilation, record.layout)
+    step = StepCost.under(record.best.config, record.costs, record.compilation, record.layout)
     return (step.seconds or 0.0) * record.work.total_batches + step.setup
 
 

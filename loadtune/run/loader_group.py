@@ -59,10 +59,10 @@ class LoaderGroup:
         """Returns its record, with the wall clock's times. `is_over` if the job ran to its end."""
         # Not at the top, since the script must be the first to import torch.
         from loadtune.live.monitors.report import Report, ScriptFacts
-        from loadtune.search.explain.record import Totals
+        from loadtune.search.explain.record import JobTotals
 
         waited = spent.waiting_seconds
-        totals = Totals(waited + spent.step_seconds, waited, self.batches)
+        totals = JobTotals(waited + spent.step_seconds, waited, self.batches)
         script = ScriptFacts(self.call_site.lines[0], totals, self.notes, is_over)
         report = Report.untimed(self.space.baseline)
         if self.monitor is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from loadtune.records.run import Ending, Run, Saved, Slice
+from loadtune.records.run import Ending, ResultFile, Run, Slice
 from loadtune.run.loader_group import LoaderGroup
 from loadtune.run.wall_clock import TimeAccount, WallClock
 from loadtune.system.clock import perf_counter, process_time
@@ -73,7 +73,7 @@ class ScriptLoaders:
             cores=groups[0].space.machine.cores if groups else None,
         )
 
-    def with_records(self, run: Run) -> Saved:
+    def with_records(self, run: Run) -> ResultFile:
         """Adds each group's record to `run`. A group that was hardly used counts as the rest."""
         is_over = run.ending == "exited" and not (run.exit_code or run.signal)
         kept = []
@@ -90,7 +90,7 @@ class ScriptLoaders:
             loaders=tuple(run.loaders[index] for index in kept),
             timeline=tuple(_with_only(part, kept) for part in run.timeline),
         )
-        return Saved(records, run)
+        return ResultFile(records, run)
 
 
 def _with_only(part: Slice, indices: list[int]) -> Slice:

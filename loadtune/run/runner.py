@@ -7,7 +7,7 @@ import sys
 from typing import NamedTuple
 
 from loadtune.records.run import Ending
-from loadtune.report.outputs import Outputs, own_stream
+from loadtune.report.outputs import Outputs, duplicate_output
 from loadtune.run.loaders import ScriptLoaders
 from loadtune.run.loop_timer import LoopTimer, MaxBatchesExit
 from loadtune.run.options import RunOptions
@@ -31,7 +31,7 @@ def run_and_report(
     """Runs the script in this process, which stays patched until it ends."""
     own_pid = os.getpid()
     loaders = ScriptLoaders(script.name)
-    writer = SnapshotWriter(loaders, outputs, ranks, own_stream(2))
+    writer = SnapshotWriter(loaders, outputs, ranks, duplicate_output(2))
     signals = SignalHandler(on_end=writer.report_abrupt_end, on_signal=writer.snapshot)
 
     def snapshot_if_due(now: float) -> None:

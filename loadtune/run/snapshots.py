@@ -8,7 +8,7 @@ from typing import TextIO
 
 from loadtune.records.errors import LoadtuneError, printable
 from loadtune.records.log import log
-from loadtune.records.run import Ending, RankTime, Run, Saved
+from loadtune.records.run import Ending, RankTime, ResultFile, Run
 from loadtune.report.outputs import Outputs, complain
 from loadtune.report.run.verdict import best_change
 from loadtune.run.loaders import ScriptLoaders
@@ -91,7 +91,7 @@ class SnapshotWriter:
         self._last_signal = signal or self._last_signal
         self.report(self.run_so_far("killed" if signal else "exited", exit_code))
 
-    def _collect(self, run: Run) -> Saved:
+    def _collect(self, run: Run) -> ResultFile:
         """Adds the loaders' records to `run`, and exchanges its figures with the other ranks."""
         saved = self._loaders.with_records(run)
         if not self._ranks.is_available or saved.run is None:

@@ -6,7 +6,7 @@ from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from loadtune.measure import usage
-from loadtune.measure.step_timeline import StepTimeline
+from loadtune.measure.gpu_steps import GpuStepTimer
 from loadtune.records.run import Slice
 from loadtune.run.wall_clock import WallClock
 from loadtune.system.accelerator import devices
@@ -48,7 +48,7 @@ class Timeline:
 
     def __init__(self, clock: WallClock, cpu_at_start: float) -> None:
         self._clock = clock
-        self._gpu_timer = StepTimeline()
+        self._gpu_timer = GpuStepTimer()
         # It is never closed: NVML is needed until the process ends.
         self._open_contexts = ExitStack()
         self._nvml: Nvml | None = None

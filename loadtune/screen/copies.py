@@ -10,8 +10,8 @@ from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.findings import Finding, finding, own_fault
 from loadtune.screen.checks import static
-from loadtune.screen.collecting import Run
-from loadtune.screen.readings import ReadingPlan, take_reading
+from loadtune.screen.reading.collecting import RunOnCopy
+from loadtune.screen.reading.readings import ReadingPlan, take_reading
 from loadtune.state.files import seccomp
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import WRITES_FILES, ConnectionUsed, Sandbox, TaskError
@@ -27,7 +27,7 @@ FORKED_READING_SECONDS = 3.0
 
 
 def run_on_copies(
-    work: Callable[[Run], T],
+    work: Callable[[RunOnCopy], T],
     source: Source,
     keys: Sequence[Any],
     ignore: tuple[str, ...],

@@ -9,15 +9,15 @@ import numpy as np
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.findings import Finding, finding
 from loadtune.records.units import count as count_of
-from loadtune.screen.counting import (
+from loadtune.screen.checks.verdict import Verdict
+from loadtune.screen.reading.counting import (
     WHOLE,
-    Count,
     CountPlan,
+    EpochCount,
     as_delivered,
     identifying_parts,
     same_samples,
 )
-from loadtune.screen.evidence import Verdict
 from loadtune.screen.reading.worker_check import OTHER_SEED, WorkerCheck, init_worker
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.graph.walk import HELD, Graph
@@ -55,7 +55,7 @@ class EpochCounter:
     # Set once a copy has been stopped from changing a file.
     stopped: Finding | None = None
     # Each worker's share of an epoch, by count of workers and seed. None if it was not finished.
-    _counts: dict[tuple[int, int], list[Count] | None] = field(default_factory=dict)
+    _counts: dict[tuple[int, int], list[EpochCount] | None] = field(default_factory=dict)
     # The parts of a sample by which the last objection told them apart.
     _compared: list[str] = field(default_factory=list)
     # The counts of workers that give the same samples in another order.
@@ -113,7 +113,9 @@ class EpochCounter:
         message = f"With {count_of(workers, 'worker')}, the same samples come in another order."
         return finding("order-changes", message, workers=workers)
 
-    def _compare(self, before: list[Count], after: list[Count], workers: int) -> Finding | None:
+    def _compare(
+        self, before: list[EpochCount], after: list[EpochCount], workers: int
+    ) -> Finding | None:
         """Compares the trusted epoch with the one at `workers`."""
         was = _length(before)
         now = _length(after)
@@ -150,16 +152,16 @@ class EpochCounter:
         share = self.seconds_left if self._counts else self.seconds_left / 2
         return min(share, self.deadline - _GRACE_SECONDS - perf_counter())
 
-    def _left_for_loop(self, counts: list[Count] | None) -> Finding | None:
+    def _left_for_loop(self, counts: list[EpochCount] | None) -> Finding | None:
         return counts[0].left_for_loop if counts and "shared-state" not in self.ignore else None
 
-    def _dropped(self, counts: list[Count]) -> int:
+    def _dropped(self, counts: list[EpochCount]) -> int:
         """The samples that `drop_last` leaves out of an epoch."""
         if not self.source.drop_last:
             return 0
         return sum(count.samples % (self.source.batch_size or 1) for count in counts)
 
-    def _count(self, workers: int, seed: int = 0) -> list[Count] | None:
+    def _count(self, workers: int, seed: int = 0) -> list[EpochCount] | None:
         """Each worker's share of a whole epoch, or None. It is read once, with one retry."""
         if (workers, seed) not in self._counts:
             began = perf_counter()
@@ -180,7 +182,7 @@ class EpochCounter:
         epoch = (length_of(self.source.dataset) or 0) * (self.verdict.costs.sample_seconds or 0)
         return epoch / max(1, workers) < self._allowance
 
-    def _read_epoch(self, workers: int, seed: int) -> list[Count]:
+    def _read_epoch(self, workers: int, seed: int) -> list[EpochCount]:
         """Returns the shares of those readers that answered in time. Raises WriteStopped."""
         sandbox = Sandbox(self.source, self.verdict.forkable, WRITES_FILES not in self.ignore)
         seconds = self._allowance + _GRACE_SECONDS
@@ -200,12 +202,12 @@ class EpochCounter:
         return report.results if report else []
 
 
-def _count_in_worker(plan: CountPlan, source: Source, worker: int) -> tuple[Count, None]:
+def _count_in_worker(plan: CountPlan, source: Source, worker: int) -> tuple[EpochCount, None]:
     init_worker(source, worker)
     return plan.read(source), None
 
 
-def _length(counts: list[Count]) -> int:
+def _length(counts: list[EpochCount]) -> int:
     return sum(count.samples for count in counts)
 
 

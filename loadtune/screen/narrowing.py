@@ -7,9 +7,9 @@ import torch
 
 from loadtune.pipeline.nested import tensors_in
 from loadtune.records.findings import Hazard
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.search.space import Space
-from loadtune.state.summary import bytes_of, shapes_of
+from loadtune.state.values.summary import bytes_of, shapes_of
 
 
 def note_verdict(space: Space, verdict: Verdict) -> None:

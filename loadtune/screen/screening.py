@@ -14,12 +14,12 @@ from loadtune.records.log import log
 from loadtune.records.record import Savings
 from loadtune.screen import copies
 from loadtune.screen.checks import common, static
-from loadtune.screen.collecting import Run, break_down, read_without_workers
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
+from loadtune.screen.reading.collecting import RunOnCopy, break_down, read_without_workers
 from loadtune.screen.reading.device_use import is_on_device
 from loadtune.screen.reading.evidence import Abort, AbortKind, Evidence
 from loadtune.screen.reading.in_workers import TwoWorkers
-from loadtune.screen.readings import Reading, ReadingPlan
+from loadtune.screen.reading.readings import Reading, ReadingPlan
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import (
@@ -30,7 +30,7 @@ from loadtune.state.sandbox import (
     TaskError,
     shared_memory_was_found,
 )
-from loadtune.state.summary import shapes_of
+from loadtune.state.values.summary import shapes_of
 from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork, hangs
 from loadtune.system.process.failures import ReaderLost
@@ -51,7 +51,9 @@ class ScreenOptions(NamedTuple):
     reads_here: bool = True
     # Called after the checks, so that it too runs in the background. It takes a way to run tasks
     # on copies, the keys, the first reading and the seconds left.
-    cache_trial: Callable[[Run, Sequence[Any], Reading | None, float], Savings | None] | None = None
+    cache_trial: (
+        Callable[[RunOnCopy, Sequence[Any], Reading | None, float], Savings | None] | None
+    ) = None
     # Whether the user's workers are torch's own, in which transforms' generators are not seeded.
     judges_stock: bool = True
 
@@ -243,7 +245,7 @@ def _read(
     evidence: Evidence,
     source: Source,
     keys: Sequence[Any],
-    run: Run,
+    run: RunOnCopy,
     options: ScreenOptions,
     deadline: float,
 ) -> ReadingPlan | None:
@@ -255,7 +257,7 @@ def _read(
 
 
 def _measure(
-    evidence: Evidence, keys: Sequence[Any], run: Run, options: ScreenOptions, deadline: float
+    evidence: Evidence, keys: Sequence[Any], run: RunOnCopy, options: ScreenOptions, deadline: float
 ) -> None:
     """Runs the cache trial and times a sample's parts, in the time that the checks have left."""
     first = evidence.first

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from loadtune.records.config import Config, footprint, kind_of, readers, settings_for
+from loadtune.records.config import Config, footprint, readers, reading_field, settings_for
 from loadtune.records.record import Trial
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import DELIVERY_TIE, TIE
@@ -136,4 +136,4 @@ class Advisor:
 def family_of(config: Config) -> tuple[object, ...]:
     """A key that is the same for configs that differ only in their count of readers."""
     rest = settings_for(config, "queue", "pinning", "device", "step").values()
-    return kind_of(config), *rest, *map(bool, settings_for(config, "making").values())
+    return reading_field(config), *rest, *map(bool, settings_for(config, "making").values())

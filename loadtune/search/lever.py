@@ -39,7 +39,7 @@ class SearchLever:
     def variants(self, base: Config, space: "Space") -> list[Config]:
         return [replace(base, **{self.field: value}) for value in self.values(base, space)]
 
-    def may_be_as_in(self, config: Config, space: "Space") -> bool:
+    def permits(self, config: Config, space: "Space") -> bool:
         """Whether `config` may be a candidate, with this lever on or off as it is there.
 
         It may not if it would take from the user something that they asked for.
@@ -61,6 +61,6 @@ class SearchLever:
         """Whether its predicted gain is sure enough to advise with no trial."""
         return True
 
-    def last_word(self, config: Config, model: "CostModel") -> Finding | None:
+    def final_diagnosis(self, config: Config, model: "CostModel") -> Finding | None:
         """The diagnosis to give, if this lever leaves the loader nothing more to gain."""
         return None

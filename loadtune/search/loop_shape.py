@@ -25,11 +25,11 @@ class LoopShape:
         self.taken = deque(taken, _REMEMBERED_PASSES)
 
     @property
-    def glance(self) -> int:
+    def longest_peek(self) -> int:
         """The batches in the longest recent peek. A pass that takes more is likely an epoch."""
-        return max(filter(self.is_glance, self.taken), default=0)
+        return max(filter(self.is_peek, self.taken), default=0)
 
-    def is_glance(self, batches: int) -> bool:
+    def is_peek(self, batches: int) -> bool:
         return self.length is not None and batches * _PEEK < self.length
 
     def epoch_ended(self, batches: int) -> None:

@@ -29,7 +29,7 @@ _CLEAR_PREDICTED_LEAD = 3.0
 _CHEAP_TRIAL_SECONDS = 0.75
 
 
-class Tuning:
+class OfflineSearch:
     """One search. `picks` has an answer at any moment, and each trial improves it."""
 
     def __init__(self, advisor: Advisor, bench: Bench, *, budget: float) -> None:

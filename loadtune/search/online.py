@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from loadtune.records.config import Config, kind_of, readers
+from loadtune.records.config import Config, readers, reading_field
 from loadtune.records.log import log
 from loadtune.records.record import Costs, Trial
 from loadtune.search.advisor import Advisor, near_best
@@ -23,7 +23,7 @@ from loadtune.search.tries import TryFinder
 _MOST_TRIES = 10
 
 
-class Progress(NamedTuple):
+class BatchesLeft(NamedTuple):
     """The batches that a change could still speed up."""
 
     in_epoch: int
@@ -88,7 +88,7 @@ class Controller:
             self.advisor.model.learn(trial)
         return self.advisor
 
-    def reshape(self, current: Config) -> Move | None:
+    def replan(self, current: Config) -> Move | None:
         """Starts again after a change to the epoch's length or to the cores. Gives a move if
         `current` is now ruled out, or no longer predicted to pay."""
         if self.advisor is None:
@@ -144,7 +144,7 @@ class Controller:
             self._update_regret(model, trial)
         return has_changed
 
-    def promise(self, batches: int) -> tuple[Config, float]:
+    def predicted_saving(self, batches: int) -> tuple[Config, float]:
         """The config that is predicted to be fastest, and the seconds it saves over `batches`."""
         own = self.space.baseline
         if self.advisor is None:
@@ -154,7 +154,7 @@ class Controller:
         saved = model.structural(own) - model.structural(best) * (1 + TIE)
         return best, max(0.0, saved) * batches / model.work.total_batches
 
-    def decide(self, current: Config, progress: Progress) -> Move | None:
+    def decide(self, current: Config, progress: BatchesLeft) -> Move | None:
         """A move to try another config, or to go to the fastest measured, if one would pay."""
         advisor = self.advisor
         if advisor is None or current not in advisor.model.trials:
@@ -214,7 +214,7 @@ class Controller:
         config = trial.config
         # Readers in this process add their CPU time to the step's.
         shares_process = readers(config) > config.num_workers
-        if self.advisor is None or kind_of(config) is None:
+        if self.advisor is None or reading_field(config) is None:
             if shares_process:
                 of_step = of_step | {"step_cpu": min(of_step.get("step_cpu") or 0.0, step)}
             return costs_in(trial, **of_step, **self._known_costs)

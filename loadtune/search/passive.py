@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loadtune.records.config import Config, label
 from loadtune.records.findings import Finding, finding
-from loadtune.records.projection import BatchCosts, scored
+from loadtune.records.projection import BatchCosts, with_job_time
 from loadtune.records.record import Costs, Trial, Work
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.choice import lead_needed
@@ -30,7 +30,7 @@ _HELPED = 0.1
 _MOSTLY = 0.8
 
 
-class Reading(NamedTuple):
+class ReaderCosts(NamedTuple):
     """Seconds that a reader takes for a usual batch."""
 
     cpu: float
@@ -45,7 +45,7 @@ class Reading(NamedTuple):
     # The times of the last few batches.
     recent: tuple[float, ...] = ()
 
-    def on_one_thread(self, screened: "Reading | None") -> "Reading":
+    def on_one_thread(self, screened: "ReaderCosts | None") -> "ReaderCosts":
         """These costs as a worker would have them, corrected by what the screen measured.
 
         In the loop's process, torch's threads share the work and spin when they have none, which
@@ -102,7 +102,7 @@ class Passes(NamedTuple):
         return replace(work, steps=self.batches)
 
 
-class Seen(NamedTuple):
+class RunSummary(NamedTuple):
     """A loader's whole run. Seconds are for one batch, but `startup` is for one start."""
 
     # The loop's time inside the loader, and the part of it spent in receiving a batch.
@@ -124,7 +124,7 @@ class _PassiveModel(CostModel):
     """A cost model for one observed run. It predicts only the gain that its structure explains,
     and never more than the loop waited."""
 
-    def __init__(self, costs: Costs, space: Space, reading: Reading) -> None:
+    def __init__(self, costs: Costs, space: Space, reading: ReaderCosts) -> None:
         super().__init__(costs, space)
         self._reading = reading
 
@@ -175,7 +175,7 @@ class _PassiveModel(CostModel):
         return self.structural(config, change)
 
 
-def advisor_for(space: Space, seen: Seen, reading: Reading, is_whole: bool) -> Advisor:
+def advisor_for(space: Space, seen: RunSummary, reading: ReaderCosts, is_whole: bool) -> Advisor:
     """An advisor whose one trial is the whole run. `is_whole` says that every epoch ran out."""
     pace = max(seen.waited + (seen.costs.step or 0.0), 1e-9)
     used = (reading.cpu + reading.send + (seen.costs.step_cpu or 0.0)) / pace
@@ -198,7 +198,7 @@ def advisor_for(space: Space, seen: Seen, reading: Reading, is_whole: bool) -> A
     return Advisor(space, model)
 
 
-def _trial(space: Space, seen: Seen, reading: Reading) -> Trial:
+def _trial(space: Space, seen: RunSummary, reading: ReaderCosts) -> Trial:
     config = space.baseline
     step = seen.costs.step or 0.0
     trial = Trial(
@@ -216,12 +216,12 @@ def _trial(space: Space, seen: Seen, reading: Reading) -> Trial:
     )
     later = (seen.waited + step) * space.work.batches
     first = later + (seen.startup or 0.0)
-    return scored(trial, space.work, first, later if config.persistent_workers else first)
+    return with_job_time(trial, space.work, first, later if config.persistent_workers else first)
 
 
-def gamble(advisor: Advisor, config: Config) -> Finding | None:
+def more_workers_finding(advisor: Advisor, config: Config) -> Finding | None:
     """A note on more workers that would beat `config`, but only if the storage can serve them."""
-    risky = advised(advisor, takes_risks=True)
+    risky = advised_config(advisor, takes_risks=True)
     predict = advisor.model.predict
     gain = predict(config) / predict(risky)
     if risky.num_workers <= config.num_workers or gain < lead_needed(advisor.model, risky):
@@ -233,7 +233,7 @@ def gamble(advisor: Advisor, config: Config) -> Finding | None:
     return finding("workers-might-help", message, gain=gain, workers=risky.num_workers)
 
 
-def advised(advisor: Advisor, *, takes_risks: bool = False) -> Config:
+def advised_config(advisor: Advisor, *, takes_risks: bool = False) -> Config:
     """The config to advise: the user's, unless it is unsafe or another is clearly faster.
 
     With `takes_risks`, it may be one that would lose if the storage proved to be full.

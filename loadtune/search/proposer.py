@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from loadtune.records.config import Config, is_rewired, label, stock_part
+from loadtune.records.config import Config, changes_sample_cost, label, stock_part
 from loadtune.search.advisor import Advisor, ConfigFilter
 from loadtune.search.choice import CLOSE, Chooser
 from loadtune.search.experiment import Experiment
@@ -209,4 +209,4 @@ class Proposer:
 
 def _has_plain_workers(config: Config) -> bool:
     """Whether it has workers that run the user's code as it is, and so show what workers cost."""
-    return config.num_workers > 0 and not is_rewired(config)
+    return config.num_workers > 0 and not changes_sample_cost(config)

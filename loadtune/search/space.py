@@ -6,13 +6,13 @@ from typing import Any
 
 from loadtune.records import units
 from loadtune.records.config import (
-    ABOUT,
+    FIELD_TRAITS,
     Config,
     batches_in_flight,
+    changes_sample_cost,
     changes_step,
     footprint,
     is_allowed,
-    is_rewired,
     readers,
     settings_for,
     without,
@@ -97,7 +97,7 @@ class Space:
             for lever in self.offered_levers():
                 configs += [variant for base in configs for variant in lever.variants(base, self)]
             for lever in self.offered_levers():
-                configs = [config for config in configs if lever.may_be_as_in(config, self)]
+                configs = [config for config in configs if lever.permits(config, self)]
             self._candidates = {c: self.objection(c) for c in (*configs, self.baseline)}
         return self._candidates
 
@@ -166,7 +166,9 @@ class Space:
 
     def allowing(self, name: str) -> "Space":
         """A copy that also offers every lever that the `allow` for this one would unlock."""
-        opened = {other for other in self.locked if is_allowed(other, ABOUT[name].allowed_by[:1])}
+        opened = {
+            other for other in self.locked if is_allowed(other, FIELD_TRAITS[name].allowed_by[:1])
+        }
         return replace(self, offered=self.offered | opened)
 
     def with_savings(self, savings: Savings | None) -> "Space":
@@ -240,7 +242,7 @@ class Space:
         workers = config.num_workers
         self._learn_failure(trial)
         # Pages of a cache that only one worker has touched look like its own.
-        if trial.worker_bytes and not is_rewired(config):
+        if trial.worker_bytes and not changes_sample_cost(config):
             depth = 0 if trial.phase == "sample" else batches_in_flight(config) // max(1, workers)
             own = trial.worker_bytes - depth * (self.work.batch_bytes or 0)
             self.update_facts(worker_bytes=max(self.facts.worker_bytes, own))
@@ -255,7 +257,7 @@ class Space:
             self.withdraw(*to_blame)
         elif not trial.error or not trial.at_fault:
             return
-        elif is_rewired(config):
+        elif changes_sample_cost(config):
             self.withdraw(*(name for name, on in settings_for(config, "making").items() if on))
         elif workers and not changes_step(config):
             message = f"{units.count(workers, 'worker')} failed: {trial.error.rstrip('.')}."

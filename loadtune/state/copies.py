@@ -16,8 +16,8 @@ import torch
 from loadtune.pipeline.nested import PRIMITIVES, attributes
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
-from loadtune.state.graph.kinds import is_used_up_by_reading
 from loadtune.state.graph.walk import HELD, Graph
+from loadtune.state.values.kinds import is_used_up_by_reading
 from loadtune.system.code_owners import is_users_class
 from loadtune.system.rng import rng_kept
 from loadtune.system.snapshot import Snapshot
@@ -150,7 +150,7 @@ def copy_in_process(source: Source) -> Iterator[Source]:
             if is_users_class(type(item)):
                 snapshot.keep(attributes(item))
         for cell in graph.variables:
-            if not cell.place.travels:
+            if not cell.location.travels:
                 snapshot.on_restore(cell.undo_if_changed)
         try:
             with rng_kept():

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.system.calls import calls_heard
+from loadtune.system.calls import calls_traced
 from loadtune.system.code_owners import is_users_file
-from loadtune.system.rng import RngState, derive_seed, numpy_random, twister_bytes
-from loadtune.system.snapshot import (
+from loadtune.system.generators import (
     generator_digest,
     generator_state,
     seed_generator,
     set_generator_state,
     state_digest,
 )
+from loadtune.system.rng import RngState, derive_seed, numpy_random, twister_bytes
 
 # By the names of built-in functions.
 _CLOCKS = frozenset({"time", "time_ns", "now"})
@@ -44,12 +44,12 @@ class GeneratorStates:
             self._globals.restore()
 
 
-class Draws:
+class DrawDetector:
     """Watches the global generators, and the dataset's `own`."""
 
     def __init__(self, own: Sequence[Any]) -> None:
         self.own = own
-        # Both are counted only within `closely`.
+        # Both are counted only within `tracing_calls`.
         # How often code made an unseeded generator, or looked at the clock.
         self.entropy = 0
         # How often it asked which process or worker this is.
@@ -78,7 +78,7 @@ class Draws:
             seed_generator(generator, derive_seed(salt, number))
 
     @contextmanager
-    def taken_back(self) -> Iterator[None]:
+    def generators_kept(self) -> Iterator[None]:
         """Puts every generator back after the block."""
         saved = self.save()
         try:
@@ -87,7 +87,9 @@ class Draws:
             saved.restore()
 
     @contextmanager
-    def closely(self, also: OnCall | None = None, dull: Set[int] = frozenset()) -> Iterator[None]:
+    def tracing_calls(
+        self, also: OnCall | None = None, dull: Set[int] = frozenset()
+    ) -> Iterator[None]:
         """Traces the block's calls, to count what leaves no mark on a generator.
 
         It costs up to a microsecond for each call. `also` hears of each call and return, but for
@@ -116,7 +118,7 @@ class Draws:
             if also is not None:
                 also(frame, event, callee)
 
-        with calls_heard(on_call):
+        with calls_traced(on_call):
             yield
 
     def _note(self, frame: FrameType, name: str, callee: object) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from loadtune.state.files import audit
 from loadtune.state.files.guard import EnteredGuard
 from loadtune.state.files.policy import Stamp, is_system_path, stamp_of, stat_file
-from loadtune.state.files.seccomp import Reads
+from loadtune.state.files.seccomp import ReportedReads
 from loadtune.state.graph.walk import Graph
 from loadtune.system.code_owners import is_library, is_users_module, package_of
 
@@ -53,7 +53,7 @@ class Inputs:
         return None
 
 
-def reads_to_report(graph: Graph) -> Reads:
+def reads_to_report(graph: Graph) -> ReportedReads:
     """Chooses which of a worker's reads the seccomp filter must report.
 
     All of them, if an unknown library is in reach. Like Rust, it may open files with O_CLOEXEC, and
@@ -62,7 +62,7 @@ def reads_to_report(graph: Graph) -> Reads:
     packages = {_package_of(node.item) for node in graph.nodes}
     modules = (sys.modules.get(name) for name in packages - _KNOWN_PACKAGES)
     is_unknown = any(module is not None and not is_users_module(module) for module in modules)
-    return Reads.ALL if is_unknown else Reads.WITHOUT_CLOEXEC
+    return ReportedReads.ALL if is_unknown else ReportedReads.WITHOUT_CLOEXEC
 
 
 def _package_of(item: Any) -> str:

@@ -8,13 +8,13 @@ from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import every_part
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.findings import Finding, finding
-from loadtune.state.draws import Draws
-from loadtune.state.graph import arrays
-from loadtune.state.graph.cells import ANY_KEY, Cell, Form, shortest_path
-from loadtune.state.graph.kinds import CONTAINERS
+from loadtune.state.draws import DrawDetector
+from loadtune.state.graph.cells import ANY_KEY, Cell, CellForm, shortest_path
 from loadtune.state.graph.walk import Graph
 from loadtune.state.replay import Replay
 from loadtune.state.rows import BatchRows, RowRules
+from loadtune.state.values import arrays
+from loadtune.state.values.kinds import CONTAINERS
 from loadtune.state.watch import StateWatch, outside_of, without_explained
 from loadtune.state.writes import StateMemo, WriteJudge
 
@@ -100,14 +100,14 @@ class ReadingWatch:
             self._earlier = self._source.one_by_one(request.keys)[:1]
         return cause
 
-    def after_stream_batch(self, is_first: bool) -> Finding | None:
+    def after_iterable_batch(self, is_first: bool) -> Finding | None:
         """As `after`, for an iterable dataset, which cannot be read again.
 
         The screen has seen that its usual writes are harmless: the first batch's, and libraries'.
         """
         if not (cells := self.watch.changes()):
             return None
-        unusual = [cell for cell in cells if not (is_first or cell.place.in_library)]
+        unusual = [cell for cell in cells if not (is_first or cell.location.in_library)]
         if unusual:
             return left_for_loop(shortest_path(unusual))
         self._memo.scratch.update(cell.path.removesuffix(ANY_KEY) for cell in cells)
@@ -116,13 +116,13 @@ class ReadingWatch:
 
     def is_set_up(self, cell: Cell) -> bool:
         """Whether the change is the one filling of something that is known as set-up."""
-        return cell.path in self._memo.set_up and (cell.was_empty or cell.form is Form.SIGN)
+        return cell.path in self._memo.set_up and (cell.was_empty or cell.form is CellForm.SIGN)
 
     def _start_over(self) -> None:
         """Walks the dataset again, and watches it from how it stands now."""
         graph = Graph.of(self._source, skipped=self._memo.harmless)
         self.watch = StateWatch(graph, by_row=self._rules.keys())
-        self.draws = Draws(graph.generators)
+        self.draws = DrawDetector(graph.generators)
         self._rows = BatchRows(graph, self._source)
 
     def _judge(self, cells: list[Cell], request: Request, batch: Any) -> Finding | None:
@@ -173,10 +173,10 @@ def _reused_buffer(cells: list[Cell], batch: Any, replay: Replay) -> Cell | None
     """
     parts = list(every_part(batch))
     for cell in cells:
-        if cell.form is not Form.VARIABLE and _has_view(parts, cell.store):
+        if cell.form is not CellForm.VARIABLE and _has_view(parts, cell.store):
             return cell
     # One that was made for this batch is a buffer only if the next batch does not replace it.
-    made = [(cell, cell.read()) for cell in cells if cell.form is Form.VARIABLE]
+    made = [(cell, cell.read()) for cell in cells if cell.form is CellForm.VARIABLE]
     made = [(cell, value) for cell, value in made if _has_view(parts, value)]
     if made:
         replay.in_turn(range(replay.size))

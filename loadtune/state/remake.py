@@ -2,21 +2,21 @@
 
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import ReadError, Source
-from loadtune.state.draws import Draws
-from loadtune.state.summary import Summary, differing, summarise
+from loadtune.state.draws import DrawDetector
+from loadtune.state.values.summary import Summary, differing, summarise
 
 
-def remake(source: Source, request: Request, draws: Draws) -> Summary | None:
+def remake(source: Source, request: Request, draws: DrawDetector) -> Summary | None:
     """Makes the request's first sample again, and leaves every generator as it was.
 
     Returns None if the sample could not be compared with another process's.
     """
     before = draws.entropy, draws.looks_at_process
-    with draws.taken_back():
+    with draws.generators_kept():
         request.seed_rngs()
         draws.seed_own("remake")
         try:
-            with draws.closely():
+            with draws.tracing_calls():
                 sample = source.read(source.one_by_one(request.keys)[0])
         except ReadError:
             return None
@@ -24,7 +24,9 @@ def remake(source: Source, request: Request, draws: Draws) -> Summary | None:
     return summarise(sample) if is_repeatable else None
 
 
-def is_made_otherwise(source: Source, request: Request, draws: Draws, theirs: Summary) -> bool:
+def differs_when_remade(
+    source: Source, request: Request, draws: DrawDetector, theirs: Summary
+) -> bool:
     """Whether this process's sample differs from `theirs`.
 
     A part that also differs between two readings here does not count.

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import every_part
 from loadtune.pipeline.source import ReadError, Source
-from loadtune.state.draws import Draws, GeneratorStates
-from loadtune.state.summary import digests
+from loadtune.state.draws import DrawDetector, GeneratorStates
+from loadtune.state.values.digest import checksums_by_path
 from loadtune.system.rng import derive_seed, seed_rngs
 
 # In an outcome, the position of the collated batch.
@@ -81,7 +81,7 @@ class Replay:
     """
 
     def __init__(
-        self, source: Source, request: Request, draws: Draws, start: GeneratorStates
+        self, source: Source, request: Request, draws: DrawDetector, start: GeneratorStates
     ) -> None:
         self._source = source
         self._draws = draws
@@ -122,7 +122,7 @@ class Replay:
                 if position not in starts:
                     starts[position] = self._draws.save()
                 starts[position].restore()
-                with self._draws.closely():
+                with self._draws.tracing_calls():
                     reads.append(self._source.read(self.items[position]))
                 outcome.marks[position] = self._draws.position()
                 outcome.samples[position] = _digests(reads[-1])
@@ -144,4 +144,4 @@ def _digests(sample: Any) -> dict[str, int]:
     for part in every_part(sample):
         if type(part) is Poison:
             raise _PoisonUsed(part._path)
-    return digests(sample)
+    return checksums_by_path(sample)

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from loadtune.state.graph import arrays, kinds
 from loadtune.state.graph.cells import MISSING
-from loadtune.state.graph.tables import Namespace, Node
+from loadtune.state.graph.namespaces import Namespace, Node
 from loadtune.state.graph.walk import Graph
+from loadtune.state.values import arrays, kinds
 from loadtune.system import limits
 from loadtune.system.model.step_threads import runs_step_of
 from loadtune.system.snapshot import Snapshot
@@ -74,10 +74,10 @@ def stop_lasting_changes(snapshot: Snapshot, graph: Graph, stop: Stop) -> None:
             stop(effect)
 
     for node in graph.nodes:
-        if isinstance(node.item, (queue.Queue, *kinds.SHARED)) and not node.place.in_library:
+        if isinstance(node.item, (queue.Queue, *kinds.SHARED)) and not node.location.in_library:
             stop_shared_changes(node, stop_here, stack)
     for node in graph.iterators:
-        if not node.place.in_library:
+        if not node.location.in_library:
             graph.replace(node.item, _stand_in(node, stop_here), stack)
 
 

@@ -11,11 +11,11 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from loadtune.pipeline.source import ReadError, Source, length_of
-from loadtune.state.digest import digest_of
-from loadtune.state.graph import arrays
 from loadtune.state.graph.cells import is_under
 from loadtune.state.graph.stores import Comparison, ContainerStore, StateStore
 from loadtune.state.graph.walk import Graph
+from loadtune.state.values import arrays
+from loadtune.state.values.digest import digest_of
 from loadtune.system.clock import perf_counter
 
 # For each store that reading uses only at a sample's own row: the path of the store that gives
@@ -49,7 +49,7 @@ class BatchRows:
     def __init__(self, graph: Graph, source: Source) -> None:
         self._graph = graph
         self._source = source
-        self._stores = {store.place.path: store for store in graph.stores}
+        self._stores = {store.location.path: store for store in graph.stores}
         wrappers = (node for node in graph.nodes if type(node.item) in (Subset, ConcatDataset))
         inner = {id(part) for node in wrappers for part in _parts_of(node.item)}
         self._datasets = {id(node.item): node for node in graph.nodes if id(node.item) in inner}

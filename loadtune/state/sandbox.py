@@ -21,9 +21,9 @@ from loadtune.state.files.guard import (
 )
 from loadtune.state.files.policy import WritePolicy, is_system_path
 from loadtune.state.files.threads import ThreadGuard
-from loadtune.state.graph import arrays, kinds
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.restore import stop_shared_changes
+from loadtune.state.values import arrays, kinds
 from loadtune.system import torch_internals
 from loadtune.system.clock import perf_counter
 from loadtune.system.process import descriptors, fork, hangs, shared_memory

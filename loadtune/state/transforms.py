@@ -10,7 +10,7 @@ from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.source import Source
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.code_owners import package_of
-from loadtune.system.snapshot import is_generator
+from loadtune.system.generators import is_generator
 
 # By package: the method by which a transform of theirs invites a seed.
 _SEEDED_BY = {"albumentations": "set_random_seed", "monai": "set_random_state"}

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Set
 
 from loadtune.state import modes
-from loadtune.state.graph.cells import MISSING, Cell, Form, Location, is_same, is_under_any
+from loadtune.state.graph.cells import MISSING, Cell, CellForm, Location, is_same, is_under_any
 from loadtune.state.graph.stores import Comparison, StateStore
 from loadtune.state.graph.walk import Graph
 from loadtune.system.clock import perf_counter
@@ -71,7 +71,7 @@ class StateWatch:
 
     def _add_stores(self, compares_large: bool, by_row: Set[str]) -> None:
         for store in sorted(self.graph.stores, key=operator.attrgetter("seconds")):
-            path = store.place.path
+            path = store.location.path
             if store.seconds <= _SMALL_SECONDS:
                 self._small.append(store.compare_whole())
                 continue
@@ -131,7 +131,9 @@ def outside_of(paths: Iterable[str], cells: list[Cell]) -> list[Cell]:
 
 def without_explained(cells: list[Cell]) -> list[Cell]:
     """Leaves out the outline of a store, where another cell says how that has changed."""
-    explained = {id(cell.store) for cell in cells if cell.form is not Form.OUTLINE}
+    explained = {id(cell.store) for cell in cells if cell.form is not CellForm.OUTLINE}
     return [
-        cell for cell in cells if cell.form is not Form.OUTLINE or id(cell.store) not in explained
+        cell
+        for cell in cells
+        if cell.form is not CellForm.OUTLINE or id(cell.store) not in explained
     ]

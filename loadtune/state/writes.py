@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from loadtune.state.digest import digest_of, estimate_digest
-from loadtune.state.graph.cells import ANY_KEY, MISSING, Cell, Form, set_entry
+from loadtune.state.graph.cells import ANY_KEY, MISSING, Cell, CellForm, set_entry
 from loadtune.state.replay import Poison, Replay, ReplayOutcome
 from loadtune.state.rows import RowRules
+from loadtune.state.values.digest import digest_of, estimate_digest
 
 
 @dataclass
@@ -51,14 +51,14 @@ class Write:
         self.cells = cells
         self.path = cells[0].path
         self.form = cells[0].form
-        self.in_library = cells[0].place.in_library
+        self.in_library = cells[0].location.in_library
         # As the batch left them.
         self.values = self.read()
 
     @property
     def holds_handle(self) -> bool:
         """Whether it holds a file, a thread or the like, which no loop takes for a result."""
-        is_value = self.form in (Form.VARIABLE, Form.ENTRY)
+        is_value = self.form in (CellForm.VARIABLE, CellForm.ENTRY)
         return is_value and estimate_digest(self.values).has_handle
 
     @property
@@ -92,9 +92,9 @@ class Write:
     def poison(self) -> None:
         """Corrupts what has been written, so that a sample that uses it fails or differs."""
         for cell in filter(_differs_from_before, self.cells):
-            if cell.form is Form.ARRAYS:
+            if cell.form is CellForm.ARRAYS:
                 cell.put(list(map(_with_changes_flipped, cell.read(), cell.was)))
-            elif cell.form in (Form.VARIABLE, Form.ENTRY) and cell.read() is not MISSING:
+            elif cell.form in (CellForm.VARIABLE, CellForm.ENTRY) and cell.read() is not MISSING:
                 cell.put(Poison(self.path))
 
 
@@ -108,7 +108,7 @@ class WriteJudge:
     def __init__(
         self, cells: list[Cell], replay: Replay, unrelated: int, memo: StateMemo, loaded: Set[str]
     ) -> None:
-        by_path: dict[tuple[str, Form], list[Cell]] = {}
+        by_path: dict[tuple[str, CellForm], list[Cell]] = {}
         for cell in cells:
             by_path.setdefault((cell.path, cell.form), []).append(cell)
         self._writes = list(map(Write, by_path.values()))
@@ -145,7 +145,7 @@ class WriteJudge:
 
         They cannot be undone, and are noted as set-up.
         """
-        native = [write for write in writes if write.form is Form.SIGN and write.in_library]
+        native = [write for write in writes if write.form is CellForm.SIGN and write.in_library]
         if not native or self._replay.in_turn(self._whole).has_failed:
             return writes
         settled = [write for write in native if write.read() == write.values]
@@ -155,7 +155,7 @@ class WriteJudge:
     def _without_scratch(self, writes: list[Write]) -> list[Write]:
         """Leaves out the writes that are overwritten before they are read, and notes them."""
         variables = [
-            each for each in writes if each.form is Form.VARIABLE and not each.holds_handle
+            each for each in writes if each.form is CellForm.VARIABLE and not each.holds_handle
         ]
         by_first = self._overwritten(variables, [0])
         by_any = self._overwritten(by_first, [self._unrelated], reseeded=True)
@@ -271,7 +271,7 @@ class WriteJudge:
         if has_drawn or not self._are_alike(cold, warm, positions):
             return writes[0]
         backwards = self._read_cold(positions[::-1])
-        if by_order := first_changed([write for write in writes if write.form is Form.ENTRY]):
+        if by_order := first_changed([write for write in writes if write.form is CellForm.ENTRY]):
             return by_order
         if not self._are_alike(cold, backwards, positions):
             return writes[0]
@@ -295,7 +295,7 @@ class WriteJudge:
         cold: ReplayOutcome,
     ) -> bool:
         """Whether later samples use it. `filled` holds what `positions` leave in each write."""
-        if write.form is Form.CALL_CACHE or write.in_library:
+        if write.form is CellForm.CALL_CACHE or write.in_library:
             return True
 
         def fill(chosen: list[Write]) -> None:
@@ -309,7 +309,7 @@ class WriteJudge:
             outcome = self._replay.each_alike(positions[::-1])
             return not self._are_alike(cold, outcome, positions)
 
-        if write.is_fill or write.form is Form.ARRAYS:
+        if write.is_fill or write.form is CellForm.ARRAYS:
             fill(writes)
             write.poison()
             if samples_change():
@@ -347,16 +347,16 @@ class WriteJudge:
         return differing <= unsteady
 
     def _note_cache(self, write: Write) -> None:
-        if write.form is Form.VARIABLE and write.is_fill and not write.holds_handle:
+        if write.form is CellForm.VARIABLE and write.is_fill and not write.holds_handle:
             self._memo.set_up.add(write.path)
         else:
             self._memo.caches.add(write.path.removesuffix(ANY_KEY))
 
 
 def _differs_from_before(cell: Cell) -> bool:
-    if cell.form in (Form.VARIABLE, Form.ENTRY):
+    if cell.form in (CellForm.VARIABLE, CellForm.ENTRY):
         return cell.has_changed()
-    if cell.form is Form.CALL_CACHE:
+    if cell.form is CellForm.CALL_CACHE:
         return bool(cell.read())
     return digest_of(cell.read()) != digest_of(cell.was)
 
@@ -367,10 +367,10 @@ def _conflict(one: list[int | None], other: list[int | None]) -> bool:
 
 
 def _could_be_a_buffer(write: Write) -> bool:
-    if write.form not in (Form.ARRAYS, Form.ENTRY, Form.MEMBERS) or write.holds_handle:
+    if write.form not in (CellForm.ARRAYS, CellForm.ENTRY, CellForm.MEMBERS) or write.holds_handle:
         return False
     # Sets and deques are for keeping things.
-    return write.form is not Form.MEMBERS or isinstance(write.cells[0].store, list)
+    return write.form is not CellForm.MEMBERS or isinstance(write.cells[0].store, list)
 
 
 def _fills_a_dict(write: Write) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @contextmanager
-def calls_heard(on_call: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+def calls_traced(on_call: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
     """Tells `on_call` of each call in the block, as `sys.setprofile` does.
 
     A profiler that is already running stays, and then `on_call` hears nothing.

@@ -10,7 +10,7 @@ _LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)
 _COMBINED_LOADERS = tuple(f"{package}.utilities.combined_loader" for package in _PACKAGES)
 
 
-class Progress(NamedTuple):
+class FitProgress(NamedTuple):
     """How far a Trainer has come in its epoch."""
 
     has_begun: bool
@@ -20,7 +20,7 @@ class Progress(NamedTuple):
     holds_a_batch: bool
 
 
-def progress() -> Progress | None:
+def progress() -> FitProgress | None:
     """The progress of the Trainer that is asking its training loaders for their states, if any."""
     trainer = calling_trainer()
     if trainer is None or not _frames_in(_COMBINED_LOADERS):
@@ -29,7 +29,7 @@ def progress() -> Progress | None:
     fetched = batches.current.ready
     has_ended = fetched >= trainer.num_training_batches or (fetched > 0 and batches.is_last_batch)
     holds_a_batch = bool(getattr(trainer.fit_loop._data_fetcher, "batches", None))
-    return Progress(fetched > 0, has_ended, holds_a_batch)
+    return FitProgress(fetched > 0, has_ended, holds_a_batch)
 
 
 def calling_trainer() -> Any:

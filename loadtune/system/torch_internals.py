@@ -187,7 +187,7 @@ def give_up_reading(queue: Any, has_died: Callable[[], bool]) -> None:
     reader._recv = lambda size: receive(reader, size, read if os.getpid() == parent else os.read)
 
 
-class OwnIterator(torch.utils.data.DataLoader[T_co]):
+class CustomIteratorLoader(torch.utils.data.DataLoader[T_co]):
     """A loader that supplies its own iterator, where subclasses expect to find and wrap torch's."""
 
     def _loadtune_iterator(self) -> Any:
@@ -288,7 +288,7 @@ def is_forked_after(device: torch.device) -> bool:
     return check is not None and bool(check())
 
 
-def hold_stream(cycles: int) -> None:
+def hold_cuda_stream(cycles: int) -> None:
     """Keeps the current CUDA stream busy, so that work queues up behind it."""
     torch.cuda._sleep(cycles)
 

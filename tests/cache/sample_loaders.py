@@ -3,7 +3,7 @@
 import pytest
 
 import loadtune
-from loadtune.cache.samples import trial
+from loadtune.cache.samples.trials import trial
 from tests.helpers import screened, seed_all
 from tests.pipelines import described, epochs_of
 

@@ -1,6 +1,6 @@
 """The admission policy, on made-up numbers."""
 
-from loadtune.cache.admission import AdmissionPolicy, CacheState, StopReason
+from loadtune.cache.decode.lookup.admission import AdmissionPolicy, CacheState, StopReason
 from loadtune.cache.decode.lookup.counts import Counts, WriteCounts
 
 MB = 10**6

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from loadtune.cache.samples.codec import exact_digest, pack, unpack
+from loadtune.cache.samples.codec import pack, strict_digest, unpack
 from tests.pipelines import Pair, Record, described
 
 GRID = torch.arange(24.0).view(2, 3, 4)
@@ -34,10 +34,10 @@ GRID = torch.arange(24.0).view(2, 3, 4)
 def test_what_comes_back_has_the_same_type_strides_and_bits(item):
     copy = unpack(iter(pack(item)))
     assert copy is not item and described(copy) == described(item)
-    assert exact_digest(copy) == exact_digest(item)
+    assert strict_digest(copy) == strict_digest(item)
 
 
 def test_a_digest_tells_strides_types_and_the_sign_of_zero():
     square = torch.zeros(2, 2)
     items = [square, square.t(), -square, square.int(), square.numpy(), [square], (square,)]
-    assert len(set(map(exact_digest, items))) == len(items)
+    assert len(set(map(strict_digest, items))) == len(items)

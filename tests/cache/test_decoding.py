@@ -9,12 +9,12 @@ import threading
 import pytest
 from PIL import Image, ImageFile
 
-from loadtune.cache import decoding
-from loadtune.cache.admission import StopReason
+from loadtune.cache.decode import decoding
+from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.cache.decode.lookup import content
-from loadtune.cache.decoding import DecodeCache
+from loadtune.cache.decode.lookup.admission import StopReason
 from loadtune.cache.store import local_disks
-from loadtune.cache.store.disk import DiskStore
+from loadtune.cache.store.temp_file import TempFileStore
 from loadtune.state.files.guard import FileGuard, enter_guard
 from loadtune.system import limits
 from loadtune.system.process import descriptors
@@ -125,7 +125,7 @@ def test_a_killed_writer_leaves_no_entry():
         yield b"half"
         os.kill(os.getpid(), signal.SIGKILL)
 
-    store = DiskStore.create(local_disks.local_folder(), 1000)
+    store = TempFileStore.create(local_disks.local_folder(), 1000)
     if (pid := os.fork()) == 0:
         store.put(b"name", b"", body(), 8, limit=1000)
     os.waitpid(pid, 0)
@@ -205,7 +205,7 @@ def test_nothing_is_taken_from_a_named_pipe(tmp_path):
 def test_the_ranks_of_a_node_share_a_store(script):
     program = script("""
         import torch.distributed as dist
-        from loadtune.cache.decoding import DecodeCache
+        from loadtune.cache.decode.decoding import DecodeCache
 
         dist.init_process_group("gloo")
         rank = dist.get_rank()

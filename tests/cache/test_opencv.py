@@ -80,7 +80,7 @@ def test_installing_keeps_a_users_patch_and_imports_no_library(script, tmp_path)
         import sys
         import cv2
         from cv2 import imread
-        from loadtune.cache.decoding import DecodeCache
+        from loadtune.cache.decode.decoding import DecodeCache
 
         cv2.imdecode = own = lambda *args: "own"
         cache = DecodeCache.private(2**24)

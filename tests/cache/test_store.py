@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtune.cache.samples.notices import NoticeBoard
-from loadtune.cache.store.memory import Store
+from loadtune.cache.samples.status import SharedStatus
+from loadtune.cache.store.memory import MemoryStore
 
 
 def kept(store, name):
@@ -17,7 +17,7 @@ def kept(store, name):
 
 @given(st.lists(st.tuples(st.binary(max_size=2), st.lists(st.binary(max_size=900), min_size=1))))
 def test_it_gives_back_the_first_of_each_name_until_it_is_full(entries):
-    store = Store.create(20_000, 8)
+    store = MemoryStore.create(20_000, 8)
     expected = {}
     for name, parts in entries:
         store.put(name, parts)
@@ -51,7 +51,7 @@ def die_holding_the_lock(store):
     "die", [lambda store: store.put(b"a", [b"half", KillsWhenCopied()]), die_holding_the_lock]
 )
 def test_a_killed_writer_leaves_no_entry_and_no_lock(die):
-    store = Store.create(20_000, 8)
+    store = MemoryStore.create(20_000, 8)
     child = multiprocessing.Process(target=die, args=(store,))
     child.start()
     child.join()
@@ -62,7 +62,7 @@ def test_a_killed_writer_leaves_no_entry_and_no_lock(die):
 
 @pytest.mark.fork
 def test_writers_side_by_side_spoil_nothing():
-    store = Store.create(2**22, 2000)
+    store = MemoryStore.create(2**22, 2000)
     names = [str(n).encode() for n in range(500)]
 
     def write():
@@ -78,7 +78,7 @@ def test_writers_side_by_side_spoil_nothing():
 
 
 def test_a_cut_only_moves_earlier_and_a_stop_stays():
-    board = NoticeBoard(Store.create(0, 1))
+    board = SharedStatus(MemoryStore.create(0, 1))
     for cuts in ({"a": 3}, {"a": 4}, {"a": 1, "b": 2}):
         board.post(cuts=cuts)
     board.post(stop="first")
@@ -87,20 +87,20 @@ def test_a_cut_only_moves_earlier_and_a_stop_stays():
 
 
 def test_more_cuts_than_the_header_holds_stop_the_cache():
-    board = NoticeBoard(Store.create(0, 1))
+    board = SharedStatus(MemoryStore.create(0, 1))
     board.post(cuts={f"transform {number}": 0 for number in range(1000)})
     assert board.read() == (1, ("Too many transforms draw.", {}, "misfit"))
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs /proc")
 def test_its_memory_goes_with_its_last_holder():
-    store = Store.create(0, 1)
+    store = MemoryStore.create(0, 1)
     address = store.address
-    other = Store.attach(address)
+    other = MemoryStore.attach(address)
     other.put(b"a", [b"b"])
     assert kept(store, b"a") == [b"b"]
     del store
-    assert Store.attach(address) is None
+    assert MemoryStore.attach(address) is None
 
 
 class RunsWhenCopied(bytes):
@@ -120,7 +120,7 @@ class RunsWhenCopied(bytes):
 
 
 def test_a_name_that_two_writers_put_at_once_counts_once():
-    store = Store.create(2**20, 4)
+    store = MemoryStore.create(2**20, 4)
     store.put(b"a", [RunsWhenCopied(store, lambda: store.put(b"a", [b"first"]))])
     assert store.entries == 1 and kept(store, b"a") == [b"first"]
 
@@ -130,8 +130,8 @@ def test_a_writer_that_is_overtaken_does_not_crowd_the_index():
         for number in range(1000):
             store.put(b"%d" % number, [b"x"])
 
-    alone = Store.create(2**20, 4)
-    overtaken = Store.create(2**20, 4)
+    alone = MemoryStore.create(2**20, 4)
+    overtaken = MemoryStore.create(2**20, 4)
     fill(alone)
     overtaken.put(b"a", [RunsWhenCopied(overtaken, lambda: fill(overtaken))])
     assert overtaken.is_full and overtaken.entries == alone.entries

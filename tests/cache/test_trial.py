@@ -10,13 +10,13 @@ from torch.utils.data import DataLoader, Subset
 from torchvision import transforms
 from torchvision.datasets import FakeData
 
-from loadtune.cache.samples import trial
 from loadtune.cache.samples.misfits import MisfitCause
-from loadtune.cache.samples.trial import CacheTrial
-from loadtune.cache.transforms.user_lines import place_of_reading
+from loadtune.cache.samples.trials import trial
+from loadtune.cache.samples.trials.trial import CacheTrial
+from loadtune.cache.samples.trials.user_lines import location_of_reading
 from loadtune.pipeline.source import Source
 from loadtune.records.findings import finding
-from loadtune.screen.readings import Reading
+from loadtune.screen.reading.readings import Reading
 from tests.pipelines import Pictures, shaped, usual
 
 
@@ -171,12 +171,12 @@ def test_it_gives_up_after_two_samples(monkeypatch):
 def test_any_other_place_is_that_of_getitem_unless_it_is_a_librarys():
     place = line_of(Pictures.__getitem__, "def __getitem__")
     assert run_trial(with_a_count)[0].place == place
-    assert place_of_reading(Subset(Pictures(usual()), [0])) == place
-    assert place_of_reading(Subset(FakeData(), [0])) == ""
+    assert location_of_reading(Subset(Pictures(usual()), [0])) == place
+    assert location_of_reading(Subset(FakeData(), [0])) == ""
 
 
 def test_a_place_holds_no_control_character():
     scope = {}
     exec(compile("def read(self, index): pass", "a\x1b[2J\udc80.py", "exec"), scope)
     dataset = type("Odd", (), {"__getitem__": scope["read"]})()
-    assert place_of_reading(dataset) == "a?[2J?.py:1"
+    assert location_of_reading(dataset) == "a?[2J?.py:1"

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from loadtune.cache.decoding import DecodeCache
+from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.cache.store import local_disks
 
 needs_disk = pytest.mark.skipif(

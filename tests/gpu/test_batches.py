@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 import loadtune
 from loadtune import Config
-from loadtune.cache.transforms import lookup_table
+from loadtune.cache.samples.transforms import lookup_table
 from loadtune.pipeline.device import CopyStream, ToDevice
 from simulation.fake_gpu import POOLED_STREAMS
 from tests.helpers import epochs_until, tensors

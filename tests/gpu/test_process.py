@@ -14,7 +14,7 @@ from torch import nn
 
 import loadtune
 from loadtune.cli.main import main
-from loadtune.measure.step_timeline import StepTimeline
+from loadtune.measure.gpu_steps import GpuStepTimer
 from loadtune.system.accelerator import devices
 from tests.conftest import python
 from tests.gpu.test_batches import LONG_KERNEL
@@ -24,19 +24,19 @@ from tests.samples import Numbers
 
 
 def test_a_step_may_end_on_another_stream_than_it_began_on(any_gpu):
-    timeline = StepTimeline()
+    gpu_timer = GpuStepTimer()
     other = torch.cuda.Stream()
-    timeline.device = torch.device("cuda", 0)
+    gpu_timer.device = torch.device("cuda", 0)
     torch.cuda._sleep(4 * LONG_KERNEL)
-    timeline.step_begins()
+    gpu_timer.step_begins()
     with torch.cuda.stream(other):
-        timeline.step_ended(0.001)
+        gpu_timer.step_ended(0.001)
         other.record_event().synchronize()
-        timeline.step_begins()
-        timeline.step_ended(0.001)
+        gpu_timer.step_begins()
+        gpu_timer.step_ended(0.001)
     torch.cuda.synchronize()
-    timeline.epoch_ended()
-    assert 0 <= timeline.all_seconds < 0.1
+    gpu_timer.epoch_ended()
+    assert 0 <= gpu_timer.all_seconds < 0.1
 
 
 def test_an_allocator_that_keeps_no_statistics_ends_nothing(any_gpu, monkeypatch):

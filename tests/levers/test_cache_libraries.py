@@ -11,10 +11,10 @@ from torch.utils.data import Subset
 from torchvision import transforms
 
 from loadtune import Config
-from loadtune.cache.samples import trial
-from loadtune.cache.samples.codec import exact_digest, pack, unpack
+from loadtune.cache.samples.codec import pack, strict_digest, unpack
 from loadtune.cache.samples.transforms.chains import Chain
-from loadtune.state.draws import Draws
+from loadtune.cache.samples.trials import trial
+from loadtune.state.draws import DrawDetector
 from tests.cache.sample_loaders import assert_same_once_screened, live_loader
 from tests.pipelines import (
     CACHE,
@@ -204,7 +204,7 @@ def test_monai_in_workers_that_seed_its_transforms(monai, scans, method):
 
 def test_a_signature_names_each_step(monai):
     m = monai.transforms
-    chain = Chain(m.Compose([m.Compose(loading(m)), m.OneOf(flips(m))]), Draws([]))
+    chain = Chain(m.Compose([m.Compose(loading(m)), m.OneOf(flips(m))]), DrawDetector([]))
     assert chain.signature == "LoadImaged, EnsureChannelFirstd, Spacingd, OneOf"
 
 
@@ -213,7 +213,7 @@ def test_a_meta_tensor_comes_back_whole_and_its_meta_is_compared(monai, scans):
     twin = unpack(iter(pack(sample)))
     assert with_meta(twin) == with_meta(sample)
     twin["image"].applied_operations[0]["id"] += 1
-    assert exact_digest(twin) == exact_digest(sample)
-    assert exact_digest(twin, has_addresses=True) != exact_digest(sample, has_addresses=True)
+    assert strict_digest(twin) == strict_digest(sample)
+    assert strict_digest(twin, has_addresses=True) != strict_digest(sample, has_addresses=True)
     twin["image"].affine[0, 3] += 1
-    assert exact_digest(twin) != exact_digest(sample)
+    assert strict_digest(twin) != strict_digest(sample)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from loadtune.cache.samples.code_paths import CodePath
-from loadtune.state.draws import Draws
+from loadtune.state.draws import DrawDetector
 from tests.cache.sample_loaders import short_trials  # noqa: F401
 from tests.pipelines import CACHE, Pictures, loader_for, store_of, usual
 from tests.samples import Numbers
@@ -118,7 +118,7 @@ def test_library_calls_that_workers_replace_are_no_new_branch():
 def test_a_call_is_the_same_edge_whether_its_callee_is_in_c_or_not():
     def edges(function):
         path = CodePath()
-        with Draws([]).closely(path.on_call):
+        with DrawDetector([]).tracing_calls(path.on_call):
             calls_with_one(function)
         return path.edges
 

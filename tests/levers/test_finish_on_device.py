@@ -8,7 +8,7 @@ from torchvision import transforms
 
 import loadtune
 from loadtune import Config
-from loadtune.cache.transforms import lookup_table
+from loadtune.cache.samples.transforms import lookup_table
 from tests.cache.sample_loaders import short_trials  # noqa: F401
 from tests.pipelines import (
     BYTES,

@@ -13,7 +13,7 @@ from torchvision import transforms
 
 import loadtune
 from loadtune import Config, kernels
-from loadtune.cache import decoding
+from loadtune.cache.decode import decoding
 from loadtune.levers.decode_cache import cache_in
 from loadtune.records.config import IN_WORKERS, in_workers
 from loadtune.result import record_of

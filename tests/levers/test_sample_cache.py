@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 import loadtune
 from loadtune import Config
-from loadtune.cache.samples.notices import NoticeBoard
+from loadtune.cache.samples.status import SharedStatus
 from loadtune.levers.sample_cache import WarmCacheThrottle
 from loadtune.screen.keys import spread_keys
 from loadtune.system.machine import look_at_machine
@@ -186,7 +186,7 @@ def test_a_step_that_draws_for_one_sample_alone_is_found_on_its_miss(workers):
         return Pictures(transforms.Compose([TO_TENSOR, noisy_if_odd, torch.tanh]), LENGTH)
 
     loader = assert_same_batches(make, replace(CACHE, num_workers=workers))
-    _, status = NoticeBoard(store_of(loader)).read()
+    _, status = SharedStatus(store_of(loader)).read()
     assert cuts_of(loader) == [] and list(status.cuts.values()) == [1]
 
 

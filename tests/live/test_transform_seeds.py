@@ -9,7 +9,7 @@ import loadtune
 from loadtune import Config
 from loadtune.pipeline.source import Source
 from loadtune.records.config import is_stock
-from loadtune.screen.side_effects import generator_digests
+from loadtune.screen.reading.side_effects import generator_digests
 from tests.helpers import BRIEF, checked, codes, found, screen, screened, sleep_step, tune, twin
 
 pytestmark = [pytest.mark.examples, pytest.mark.fork]

@@ -9,9 +9,9 @@ import torch
 
 from loadtune import Config
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.source import Source
-from loadtune.probe.trials.iterables import IterableFetcher
+from loadtune.probe.trials.iterables import TrialIterableFetcher
 from loadtune.probe.trials.lock_step import LockStep
 from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.result import record_of
@@ -80,7 +80,7 @@ def test_an_excerpt_gives_a_whole_batch_and_its_warm_cost(clock, dataset, batch_
 
 def test_an_excerpt_of_an_iterable_and_of_a_light_batch(clock):
     def excerpts(dataset, size):
-        fetcher = IterableFetcher(source_of(dataset, size), alone=True, excerpts=True)
+        fetcher = TrialIterableFetcher(source_of(dataset, size), alone=True, excerpts=True)
         return map(fetcher.fetch, (Request(number, None) for number in range(9)))
 
     fetched = next(excerpts(Stream(-1, wait=0.03), 128))

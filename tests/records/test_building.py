@@ -3,7 +3,7 @@
 from loadtune import Config, levers
 from loadtune.records.findings import Hazard, finding
 from loadtune.records.record import Machine, Work
-from loadtune.search.explain.record import build_record, with_finding
+from loadtune.search.explain.record import build_record, with_findings
 from loadtune.search.space import Space
 
 OWN = Config(num_workers=2)
@@ -40,6 +40,6 @@ def test_a_hazard_that_the_users_settings_meet_leads_and_moves_the_pick():
 def test_an_ignored_finding_is_a_note_even_if_it_is_added_later():
     space = space_of(OWN, ignore=("shared-file", "shm-limit"))
     space.rule_out(SHARED_FILE)
-    record = with_finding(build_record("live", space), finding("shm-limit", "It is full."), None)
+    record = with_findings(build_record("live", space), finding("shm-limit", "It is full."), None)
     assert severities(record) == [("shared-file", "info"), ("shm-limit", "info")]
     assert record.best.config == OWN

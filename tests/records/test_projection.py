@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from loadtune.records.projection import BatchCosts, Rounds, shape_of
+from loadtune.records.projection import BatchCosts, Rounds, epoch_timing
 
 
 def test_a_short_last_round_and_the_wait_for_the_first_are_counted():
@@ -19,4 +19,4 @@ def test_a_short_last_round_and_the_wait_for_the_first_are_counted():
 def test_no_count_of_workers_does_an_epochs_work_on_fewer_core_seconds(workers):
     parts = BatchCosts(cpu=0.05, wait=0.0, step=0.005, step_cpu=0.01, readers=workers)
     work = SimpleNamespace(batches=10, batch_size=32)
-    assert 2 * shape_of(parts, work, cores=2).busy >= 0.999 * 10 * (0.05 + 0.01)
+    assert 2 * epoch_timing(parts, work, cores=2).busy >= 0.999 * 10 * (0.05 + 0.01)

@@ -9,7 +9,7 @@ from loadtune import Config, LoadtuneError, Result
 from loadtune.records import storage
 from loadtune.records.findings import finding
 from loadtune.records.record import Pick
-from loadtune.records.run import RankTime, Saved, Slice
+from loadtune.records.run import RankTime, ResultFile, Slice
 from loadtune.report.html import render_page
 from loadtune.report.run import charts
 from loadtune.report.run.text import render_saved
@@ -33,7 +33,7 @@ ON_GPU = replace(
 
 
 def text(records=RECORDS, run=RUN, **changes):
-    return flat(render_saved(Saved(records, replace(run, **changes))))
+    return flat(render_saved(ResultFile(records, replace(run, **changes))))
 
 
 def test_it_opens_with_the_time_and_ranks_the_loaders():
@@ -99,13 +99,13 @@ def test_the_users_text_stays_text():
     name = f"{NASTY}\x1b\udcff"
     records = [replace(r, work=replace(r.work, origin=name, dataset=name)) for r in RECORDS]
     run = replace(RUN, script=name)
-    report, page = render_saved(Saved(records, run)), render_page(records, run)
+    report, page = render_saved(ResultFile(records, run)), render_page(records, run)
     assert NASTY in report and "\x1b" not in report and max(map(len, report.splitlines())) <= 80
     assert b"<script" not in page.encode() and b"\\udcff" in Result(records[0]).to_html().encode()
 
 
 def test_a_name_that_is_not_utf_8_is_saved_and_read_again(tmp_path):
-    saved = Saved(RECORDS, replace(RUN, script="caf\udce9.py"))
+    saved = ResultFile(RECORDS, replace(RUN, script="caf\udce9.py"))
     storage.write_text(tmp_path / "r.json", storage.to_json(saved))
     assert storage.read(tmp_path / "r.json") == saved
 

@@ -214,7 +214,7 @@ def test_a_read_that_fails_once_is_blamed_on_nobody(where, tmp_path):
     "name",
     [
         "loadtune.screen.checks.static.Graph",
-        "loadtune.screen.readings.summarise",
+        "loadtune.screen.reading.readings.summarise",
         "loadtune.screen.reading.in_workers.generator_digests",
         "loadtune.screen.checks.common.judge",
     ],

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from loadtune.pipeline.source import Source
+from loadtune.screen.checks.verdict import DatasetTraits, Verdict
 from loadtune.screen.epoch_counter import EpochCounter
-from loadtune.screen.evidence import DatasetTraits, Verdict
 from tests.helpers import codes, flat, tune
 from tests.samples import Stream, Yields
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from loadtune import Config
-from loadtune.search.online import Controller, Progress
+from loadtune.search.online import BatchesLeft, Controller
 from loadtune.search.regret import RegretBudget
 from simulation import loops, simulated_job, simulator
 from simulation.simulated_trials import measure, space_for
@@ -24,7 +24,7 @@ def fly(controller, world, config, windows, *, left=100_000):
     for _ in range(windows):
         controller.observe(window := measure(world, config, draw, 0.01), step_cpu=0.0)
         controller.regret.seconds += window.seconds
-        move = controller.decide(config, Progress(left, left))
+        move = controller.decide(config, BatchesLeft(left, left))
         config = move.config if move else config
         path.append(config)
     return path

@@ -62,7 +62,7 @@ def test_more_workers_are_tried_while_the_loop_still_waits(caplog):
 
 
 def test_threads_on_cpu_work_are_not_chosen_without_a_trial(monkeypatch):
-    monkeypatch.setattr(offline.Tuning, "run", lambda _: None)
+    monkeypatch.setattr(offline.OfflineSearch, "run", lambda _: None)
     world = World(cores=16, cpu=0.2, read=0.0, step=0.01, batches=20, launch=0.1)
     result, _ = call(world, noise=0.0, allow="threads")
     assert result.config.num_workers and not result.config.threads

@@ -24,10 +24,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import loadtune
 from loadtune.pipeline.source import Source
-from loadtune.state.digest import digest_of
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, learn_row_rules
-from loadtune.state.summary import checksum
+from loadtune.state.values.digest import checksum, digest_of
 from loadtune.state.watch import StateWatch
 from loadtune.state.writes import StateMemo
 from tests import stateful

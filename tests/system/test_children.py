@@ -250,7 +250,7 @@ def test_a_thread_that_fails_outside_the_dataset_loses_no_batch(monkeypatch, bro
     def fail(*_):
         raise MemoryError("none left")
 
-    monkeypatch.setattr(f"loadtune.pipeline.thread_reader.{broken}", fail)
+    monkeypatch.setattr(f"loadtune.pipeline.readers.threads.{broken}", fail)
     loader = twin(Numbers(12), Config(threads=2))
     assert torch.cat(list(loader)).tolist() == list(range(12))
     assert "no batch came" not in found(loader.result, "fell-back").message

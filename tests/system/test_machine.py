@@ -10,7 +10,7 @@ import torch
 
 from loadtune.system import limits, machine, torch_internals
 from loadtune.system.interrupts import ctrl_c_deferred
-from loadtune.system.process.workers import NOTHING, OutOfTime, Workers
+from loadtune.system.process.workers import NOTHING, OutOfTime, WorkerPool
 from loadtune.system.rng import BorrowedRngs, seed_rngs
 from tests.conftest import ROOT
 from tests.helpers import draw_all, seed_all
@@ -97,7 +97,7 @@ def test_a_deferred_ctrl_c_arrives_afterwards():
 
 @pytest.mark.fork
 def test_a_wait_for_workers_can_be_given_up_and_resumed():
-    workers = Workers(Numbers(2, wait=0.5), method="fork", seed=0, num_workers=1)
+    workers = WorkerPool(Numbers(2, wait=0.5), method="fork", seed=0, num_workers=1)
     workers.start_epoch()
     assert workers.take(0.0) is NOTHING
     assert workers.take(60) == 0
@@ -107,7 +107,7 @@ def test_a_wait_for_workers_can_be_given_up_and_resumed():
 @pytest.mark.fork
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_start_that_is_cut_short_ends_quietly(monkeypatch):
-    workers = Workers(Numbers(), method="fork", seed=0, num_workers=3)
+    workers = WorkerPool(Numbers(), method="fork", seed=0, num_workers=3)
     monkeypatch.setattr("time.perf_counter", lambda: len(workers.pids))
     with pytest.raises(OutOfTime):
         workers.start_epoch(deadline=0.5)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from loadtune.cli.photographs import write_crops
+from loadtune.cli.demo.photographs import write_crops
 
 Size = tuple[int, int]
 

@@ -12,14 +12,14 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from loadtune.cache.samples.code_paths import CodePath
-from loadtune.cache.samples.codec import Packed, exact_digest, pack
-from loadtune.cache.samples.entries import SampleStore
+from loadtune.cache.samples.codec import Packed, pack, strict_digest
 from loadtune.cache.samples.entry import contents, replay
 from loadtune.cache.samples.misfits import Misfit, MisfitCause, is_draw
-from loadtune.cache.samples.notices import MISFIT
 from loadtune.cache.samples.recording import Recording
+from loadtune.cache.samples.sample_store import SampleStore
+from loadtune.cache.samples.status import MISFIT
 from loadtune.cache.samples.transforms.cuts import TransformCuts
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.pipeline.nested import flatten, is_array
 from loadtune.pipeline.source import Source
 
@@ -68,7 +68,7 @@ def _holds(entry: Packed, sample: Any) -> bool:
         if list(map(bytes, entry[1:])) == list(map(bytes, pack(sample))):
             return True
         *_, stored = contents(entry)
-        return exact_digest(stored) == exact_digest(sample)
+        return strict_digest(stored) == strict_digest(sample)
     except Exception:
         return False
 
@@ -117,7 +117,7 @@ class CachedBatches:
     If it `checks_hits`, it also compares such a batch with the dataset's own now and then.
     """
 
-    def __init__(self, cuts: TransformCuts, store: Store | None, checks_hits: bool) -> None:
+    def __init__(self, cuts: TransformCuts, store: MemoryStore | None, checks_hits: bool) -> None:
         self._cuts = cuts
         self._samples = SampleStore(store, cuts)
         self._single = SingleSampleDataset(cuts.dataset)
@@ -167,7 +167,7 @@ class CachedBatches:
         This comes before the real read, whose memory it might write to.
         """
         singles = {}
-        with self._cuts.draws.taken_back():
+        with self._cuts.draws.generators_kept():
             for name, key in keys.items():
                 single = self._read_single(key)
                 if single is None:
@@ -199,7 +199,7 @@ class CachedBatches:
         """Returns the dataset's own batch. It stores `singles`, unless an entry differs from it."""
         draws = self._cuts.draws
         mark = draws.mark()
-        with draws.closely():
+        with draws.tracing_calls():
             samples = self._cuts.dataset.__getitems__(keys)
         misfit = _DRAWS if draws.mark() != mark else find_mismatch(samples, entries)
         if misfit is not None:

@@ -14,7 +14,7 @@ from PIL import Image
 from loadtune.cache.samples.transforms.placeholders import is_placeholder, slot_of
 from loadtune.cache.store.memory import Bytes
 from loadtune.pipeline.nested import PRIMITIVES, attributes, flatten, is_flat
-from loadtune.state.digest import digest_of
+from loadtune.state.values.digest import digest_of
 
 # A pickle, and then the large values that it refers to.
 Packed = list[Bytes]
@@ -107,7 +107,7 @@ def unpack(parts: Iterator[Bytes], slots: Sequence[Any] = ()) -> Any:
     return unpickler.load()
 
 
-def exact_digest(item: Any, *, has_addresses: bool = False) -> str:
+def strict_digest(item: Any, *, has_addresses: bool = False) -> str:
     """Hashes every type, stride and bit, and what a tensor carries, such as MONAI's meta.
 
     MONAI notes the address of each transform that it applies. Those differ between processes, and

@@ -7,15 +7,15 @@ from typing import Any
 
 from loadtune.cache.samples.batches import CachedBatches
 from loadtune.cache.samples.codec import Packed
-from loadtune.cache.samples.entries import SampleStore
 from loadtune.cache.samples.entry import contradicts, replay
 from loadtune.cache.samples.misfits import Misfit, is_draw
 from loadtune.cache.samples.recording import Recording
+from loadtune.cache.samples.sample_store import SampleStore
+from loadtune.cache.samples.transforms import lookup_table
 from loadtune.cache.samples.transforms.cuts import TransformCuts
 from loadtune.cache.samples.transforms.placeholders import OutputUsedError
 from loadtune.cache.samples.transforms.views import AttributePath, view_of
-from loadtune.cache.store.memory import Store
-from loadtune.cache.transforms import lookup_table
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import ReadError, Source
@@ -32,16 +32,16 @@ _MOST_RESTORES = 3
 class CacheSetup:
     """What a loader's readers need to use the sample cache, lookup tables (`finishes`), or both.
 
-    With `remakes` on, some hits are compared with a real read. It is off in timed trials.
+    With `checks_hits` on, some hits are compared with a real read. It is off in timed trials.
     """
 
     def __init__(
-        self, lessons: Lessons, store: Store | None, finishes: bool, remakes: bool = True
+        self, lessons: Lessons, store: MemoryStore | None, finishes: bool, checks_hits: bool = True
     ) -> None:
         self.lessons = lessons
         self.store = store
         self.finishes = finishes
-        self.checks_hits = remakes
+        self.checks_hits = checks_hits
         self._cuts: TransformCuts | None = None
         self._pid = os.getpid()
 

@@ -6,11 +6,11 @@ a slot's number wherever it holds an operation's output.
 
 from typing import Any, NamedTuple
 
-from loadtune.cache.samples.codec import Packed, exact_digest, pack, unpack
+from loadtune.cache.samples.codec import Packed, pack, strict_digest, unpack
 from loadtune.cache.samples.misfits import Misfit, MisfitCause
 from loadtune.cache.samples.transforms.cuts import TransformCuts
+from loadtune.cache.samples.transforms.lookup_table import Uint8Image
 from loadtune.cache.samples.transforms.views import AttributePath, follow
-from loadtune.cache.transforms.lookup_table import Uint8Image
 from loadtune.records.errors import describe_error
 
 # The kinds of operation. They are plain text, since an enum takes longer to unpickle on each hit.
@@ -130,4 +130,4 @@ def contradicts(old: Packed, new: Packed) -> bool:
     if [kind for kind, _, _ in old_operations] != [kind for kind, _, _ in new_operations]:
         # A reader that has dropped a table stores other values, which are no less right.
         return False
-    return exact_digest(old_values) != exact_digest(new_values)
+    return strict_digest(old_values) != strict_digest(new_values)

@@ -16,11 +16,11 @@ from loadtune.cache.samples.entry import (
 )
 from loadtune.cache.samples.misfits import Misfit, MisfitCause
 from loadtune.cache.samples.tracing import OutputTracer
+from loadtune.cache.samples.transforms import lookup_table
 from loadtune.cache.samples.transforms.chains import Chain
 from loadtune.cache.samples.transforms.cuts import TransformCuts
+from loadtune.cache.samples.transforms.lookup_table import Uint8Image
 from loadtune.cache.samples.transforms.views import AttributePath
-from loadtune.cache.transforms import lookup_table
-from loadtune.cache.transforms.lookup_table import Uint8Image
 
 _DRAWS = Misfit(
     "the dataset draws random numbers outside its transforms, or works on their output",
@@ -62,7 +62,7 @@ class Recording:
         Raises OutputUsedError if the sample has to be read again, with one cut or table less.
         """
         try:
-            watching = self._cuts.draws.closely(self.code_path.on_call, UNFOLLOWED)
+            watching = self._cuts.draws.tracing_calls(self.code_path.on_call, UNFOLLOWED)
             with watching if self._makes_entry else nullcontext():
                 sample = view[key]
             self._check_dataset_draws()

@@ -6,7 +6,9 @@ from typing import Any
 
 from loadtune.cache.samples.codec import Packed
 from loadtune.cache.samples.entry import GET_MEMBER, EntryBuilder, Operation
+from loadtune.cache.samples.transforms import lookup_table
 from loadtune.cache.samples.transforms.cuts import TransformCuts
+from loadtune.cache.samples.transforms.lookup_table import Uint8Image
 from loadtune.cache.samples.transforms.placeholders import (
     OutputUsedError,
     Placeholder,
@@ -14,8 +16,6 @@ from loadtune.cache.samples.transforms.placeholders import (
     is_placeholder,
     slot_of,
 )
-from loadtune.cache.transforms import lookup_table
-from loadtune.cache.transforms.lookup_table import Uint8Image
 from loadtune.pipeline.nested import map_parts
 
 

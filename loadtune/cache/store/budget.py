@@ -5,13 +5,13 @@ import gc
 import os
 import weakref
 
-from loadtune.cache.store.memory import LEAST_BYTES, Store
+from loadtune.cache.store.memory import LEAST_BYTES, MemoryStore
 from loadtune.cache.store.ranks import share_on_node
 from loadtune.system import limits
 from loadtune.system.launchers import in_process_group, ranks_on_node
 
 # This process's stores, each with the number of ranks that it is charged to.
-_charged: "weakref.WeakKeyDictionary[Store, int]" = weakref.WeakKeyDictionary()
+_charged: "weakref.WeakKeyDictionary[MemoryStore, int]" = weakref.WeakKeyDictionary()
 
 
 def sharers(is_sharded: bool) -> int:
@@ -26,7 +26,9 @@ def claimed() -> int:
     return sum((store.size - store.used // 2) // ranks for store, ranks in _charged.items())
 
 
-def claim(size: int, entries: int, reserved: int, shared_as: str | None = None) -> Store | None:
+def claim(
+    size: int, entries: int, reserved: int, shared_as: str | None = None
+) -> MemoryStore | None:
     """Makes a store of at most `size` bytes, or returns None if there is no room.
 
     `reserved` bytes are left for workers. Ranks that give the same `shared_as` get the same store.
@@ -42,9 +44,9 @@ def claim(size: int, entries: int, reserved: int, shared_as: str | None = None) 
     # Such as no descriptor left, or a limit on the size of files or of the address space.
     with contextlib.suppress(OSError):
         if shared_as is not None and ranks > 1 and shared_size >= LEAST_BYTES:
-            store = share_on_node(Store.create(shared_size, entries), shared_as)
+            store = share_on_node(MemoryStore.create(shared_size, entries), shared_as)
         if store is None and own_size >= LEAST_BYTES:
-            store = Store.create(own_size, entries)
+            store = MemoryStore.create(own_size, entries)
             ranks = 1
     if store is not None:
         _charged[store] = ranks

@@ -35,7 +35,7 @@ _WRITTEN_BY_CALL = 2**14 if sys.platform == "linux" else sys.maxsize
 _LOCK_SECONDS = 1.0
 
 
-class Store:
+class MemoryStore:
     """A hash table in shared memory, from a name to a list of byte strings.
 
     Entries are only ever added. One word commits each, after the rest of it is written.
@@ -53,7 +53,7 @@ class Store:
         self._thread_lock_pid = os.getpid()
 
     @classmethod
-    def create(cls, size: int, entries: int) -> "Store":
+    def create(cls, size: int, entries: int) -> "MemoryStore":
         """An empty store of `size` bytes, with its index. Pages take memory only once written."""
         size = max(size, LEAST_BYTES)
         descriptor = -1
@@ -75,7 +75,7 @@ class Store:
         return f"{path} {os.readlink(path)}"
 
     @classmethod
-    def attach(cls, address: str) -> "Store | None":
+    def attach(cls, address: str) -> "MemoryStore | None":
         """Opens another process's store. None if that has gone, or cannot be seen from here."""
         path, _, name = address.partition(" ")
         with contextlib.suppress(OSError):
@@ -85,7 +85,7 @@ class Store:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._memory, self._lock)
+        return MemoryStore, (self._memory, self._lock)
 
     @property
     def used(self) -> int:

@@ -4,14 +4,14 @@ import socket
 
 import torch
 
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.system import torch_internals
 
 # Rule of thumb: more loaders over one dataset than a job makes.
 _MOST_OFFERS = 1000
 
 
-def share_on_node(own: Store, name: str) -> Store | None:
+def share_on_node(own: MemoryStore, name: str) -> MemoryStore | None:
     """Returns the store that this node's ranks use under `name`.
 
     The first to ask offers its `own`, and no rank waits for another.
@@ -23,6 +23,6 @@ def share_on_node(own: Store, name: str) -> Store | None:
         address = offers.compare_set(key, "", own.address).decode()
         if address == own.address:
             return own
-        if (store := Store.attach(address)) is not None:
+        if (store := MemoryStore.attach(address)) is not None:
             return store
     return None

@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from loadtune.api import autotune
+from loadtune.cli.demo.photographs import CREDIT, write_crops
 from loadtune.cli.demo.training import EPOCHS, loss_of, small_cnn, timed_training
 from loadtune.cli.images import ImageFiles, training_transform
-from loadtune.cli.photographs import CREDIT, write_crops
 from loadtune.cli.tune import tune_and_report
 from loadtune.records.config import UNCHANGING, Config, label
 from loadtune.report.outputs import Outputs, say

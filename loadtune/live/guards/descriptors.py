@@ -2,7 +2,7 @@
 
 import math
 
-from loadtune.live.guards.terms import GuardTerms
+from loadtune.live.guards.context import GuardContext
 from loadtune.pipeline.hooks import Action, ReaderHook
 from loadtune.pipeline.keys import RequestQueue
 from loadtune.pipeline.stage import FetchedBatch
@@ -23,7 +23,7 @@ class DescriptorGuard(ReaderHook):
     Workers that the user asked for give way only where the loop keeps their tensors.
     """
 
-    def __init__(self, context: GuardTerms, config: Config, is_asked_for: bool) -> None:
+    def __init__(self, context: GuardContext, config: Config, is_asked_for: bool) -> None:
         self._context = context
         self._config = config
         self._is_asked_for = is_asked_for

@@ -3,19 +3,19 @@
 from contextlib import nullcontext
 from functools import partial
 
-from loadtune.live.guards.terms import GuardTerms, HazardMet
+from loadtune.live.guards.context import GuardContext, HazardMet
 from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import attributes, every_part
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.findings import Finding, Hazard, finding
-from loadtune.state.graph import arrays
-from loadtune.state.graph.cells import Cell, Form, shortest_path
+from loadtune.state.graph.cells import Cell, CellForm, shortest_path
 from loadtune.state.graph.stores import ContainerStore, are_constant
 from loadtune.state.graph.walk import Graph
 from loadtune.state.modes import Modes
 from loadtune.state.reading import ReadingWatch, blind_spot, judge_batch
+from loadtune.state.values import arrays
 from loadtune.system.clock import perf_counter, thread_time
 from loadtune.system.process.failures import Failure
 from loadtune.system.snapshot import Snapshot
@@ -31,7 +31,7 @@ class DroppedWorkersGuard(FetchHook):
     It reads under `modes`, which the user's workers would have had.
     """
 
-    def __init__(self, context: GuardTerms, modes: Modes) -> None:
+    def __init__(self, context: GuardContext, modes: Modes) -> None:
         self._context = context
         self._modes = modes
         self._watch: ReadingWatch | None = None
@@ -83,7 +83,9 @@ class DroppedWorkersGuard(FetchHook):
         if self._context.needs_row_rules(source, Graph.of(source, skipped=memo.harmless)):
             self._context.learn_row_rules(source, request.keys)
         watch = ReadingWatch(source, memo)
-        whole = [s for s in watch.watch.graph.stores if s.place.path not in (memo.row_rules or ())]
+        whole = [
+            s for s in watch.watch.graph.stores if s.location.path not in (memo.row_rules or ())
+        ]
         deep = [
             store.item for store in whole if isinstance(store, ContainerStore) and store.is_deep
         ]
@@ -96,7 +98,7 @@ class DroppedWorkersGuard(FetchHook):
         for cell in cells:
             cell.undo()
         # A digest tells that a record or a frame has changed, but not how.
-        if signs := [cell for cell in cells if cell.form in (Form.SIGN, Form.OUTLINE)]:
+        if signs := [cell for cell in cells if cell.form in (CellForm.SIGN, CellForm.OUTLINE)]:
             records.restore()
             self._records.restore()
             for store in self._frames.keys() & {id(cell.store) for cell in signs}:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from loadtune.live.guards.terms import GuardTerms
+from loadtune.live.guards.context import GuardContext
 from loadtune.pipeline.hooks import Fetch, FetchHook, ReaderHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
@@ -17,13 +17,13 @@ from loadtune.state.files.guard import (
     WriteStopped,
     enter_guard,
 )
-from loadtune.state.files.seccomp import Reads
+from loadtune.state.files.seccomp import ReportedReads
 from loadtune.state.graph.walk import Graph
 from loadtune.state.inputs import reads_to_report
 from loadtune.state.transforms import transform_generators
+from loadtune.system.generators import generator_digest, seed_generator
 from loadtune.system.process import descriptors
 from loadtune.system.rng import derive_seed
-from loadtune.system.snapshot import generator_digest, seed_generator
 
 
 class WorkerIsolation(ReaderHook):
@@ -32,7 +32,7 @@ class WorkerIsolation(ReaderHook):
     With `reports_reads`, the workers also hear of the files that C code reads.
     """
 
-    def __init__(self, context: GuardTerms, source: Source, reports_reads: bool) -> None:
+    def __init__(self, context: GuardContext, source: Source, reports_reads: bool) -> None:
         self._context = context
         self._forks = source.method == "fork"
         self._reports_reads = reports_reads
@@ -41,7 +41,7 @@ class WorkerIsolation(ReaderHook):
     def on_reader_start(self) -> list[FetchHook]:
         # The loop may still need a temporary file that a sample names.
         self._guard = FileGuard(is_on=self._context.guards_files, deletes_made=False)
-        inherited = descriptors.awaited_elsewhere() if self._forks else set()
+        inherited = descriptors.external_channels() if self._forks else set()
         return [_IsolateWorker(self._guard.address, self._reports_reads, inherited)]
 
     def on_error(self) -> None:
@@ -76,11 +76,11 @@ class _IsolateWorker(FetchHook):
         self._generators: list[tuple[int, Any, int]] = []
 
     def on_worker_start(self, source: Source) -> None:
-        descriptors.let_go(self._inherited)
+        descriptors.close_channels(self._inherited)
         descriptors.own_files()
         graph = Graph.of(source)
         if self._address is not None:
-            reads = reads_to_report(graph) if self._reports_reads else Reads.NONE
+            reads = reads_to_report(graph) if self._reports_reads else ReportedReads.NONE
             self._guard = enter_guard(self._address, reads)
         if source.iterable:
             # Its workers may need to agree on a shuffle.

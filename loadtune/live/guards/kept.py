@@ -14,7 +14,7 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config
 from loadtune.records.log import log
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.search.space import Space
 from loadtune.state.graph.cells import shortest_path
 from loadtune.state.graph.walk import Graph

@@ -5,14 +5,14 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
-from loadtune.live.guards.terms import GuardTerms
+from loadtune.live.guards.context import GuardContext
 from loadtune.pipeline.keys import NOT_YET
-from loadtune.pipeline.samplers import is_well_known, layers_of
+from loadtune.pipeline.samplers import is_safe_to_read_ahead, layers_of
 from loadtune.pipeline.source import sampler_length
 from loadtune.records.config import Config, batches_in_flight
 from loadtune.records.findings import Finding, Hazard, finding
 from loadtune.screen.checks.sampler import sampler_carries_over
-from loadtune.state.graph.cells import ANY_KEY, Cell, Form, is_under, shortest_path
+from loadtune.state.graph.cells import ANY_KEY, Cell, CellForm, is_under, shortest_path
 from loadtune.state.graph.walk import SAMPLER, Graph
 from loadtune.state.reading import changed_by_loop
 from loadtune.state.watch import StateWatch
@@ -40,13 +40,13 @@ class SamplerGuard:
     its position from one pass to the next.
     """
 
-    def __init__(self, context: GuardTerms, loader: DataLoader[Any], fallback: Config) -> None:
+    def __init__(self, context: GuardContext, loader: DataLoader[Any], fallback: Config) -> None:
         sampler = torch_internals.index_sampler(loader)
         self._context = context
         self._own_depth = batches_in_flight(fallback)
         # A plain loader with the same sampler, until that has been tried.
         self._untried: QuietLoader | None = None
-        if not is_well_known(sampler):
+        if not is_safe_to_read_ahead(sampler):
             self._untried = QuietLoader(loader.dataset, batch_sampler=sampler)
         self._check_set_epoch(loader, sampler)
 
@@ -63,7 +63,7 @@ class SamplerGuard:
         self, items: Iterator[Any], sampler: Any, dataset: Any, counts: EpochCounts
     ) -> Iterator[Any]:
         """Returns the sampler's `items`, watched for changes between any two."""
-        if is_well_known(sampler):
+        if is_safe_to_read_ahead(sampler):
             return items
         # The user's own workers miss what their sampler writes, as torch's do.
         watches_dataset = not self._context.asked.num_workers
@@ -128,7 +128,7 @@ class SamplerGuard:
 
 def _put_off(writes: list[Cell], counts: EpochCounts, earlier: int) -> Iterator[object]:
     """Undoes `writes` until the loop has had the `earlier` batches, as it would with no workers."""
-    undone = [(cell, cell.read()) for cell in writes if cell.form is not Form.CALL_CACHE]
+    undone = [(cell, cell.read()) for cell in writes if cell.form is not CellForm.CALL_CACHE]
     for cell, _ in undone:
         cell.undo()
     while counts.batches < earlier:

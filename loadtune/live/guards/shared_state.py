@@ -2,19 +2,19 @@
 
 import enum
 
+from loadtune.live.guards.context import GuardContext, HazardMet
 from loadtune.live.guards.state_check import NOTE, ParentState, StateNote, WorkerStateCheck, flush
-from loadtune.live.guards.terms import GuardTerms, HazardMet
 from loadtune.pipeline.hooks import Action, FetchHook, ReaderHook
 from loadtune.pipeline.keys import Keys, Request, RequestQueue
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, finding, stay_in_process
-from loadtune.state.draws import Draws
+from loadtune.state.draws import DrawDetector
 from loadtune.state.graph.cells import Cell
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, changed_by_loop, not_comparable
-from loadtune.state.remake import is_made_otherwise
+from loadtune.state.remake import differs_when_remade
 from loadtune.state.rows import BatchRows
 from loadtune.state.watch import StateWatch, outside_of
 from loadtune.state.writes import StateMemo
@@ -57,8 +57,8 @@ class _ForkState:
         """Whether the sample that a worker sent along comes out otherwise in this process."""
         if note.sample is None or request is None or not may_borrow_rngs():
             return None
-        draws = Draws(self.watch.graph.generators)
-        if not is_made_otherwise(self._source, request, draws, note.sample):
+        draws = DrawDetector(self.watch.graph.generators)
+        if not differs_when_remade(self._source, request, draws, note.sample):
             return None
         message = "A sample from a worker was not the same when it was made again in your process."
         return finding("shared-state", message)
@@ -71,7 +71,7 @@ class SharedStateGuard(ReaderHook):
     was made from.
     """
 
-    def __init__(self, context: GuardTerms, source: Source, config: Config) -> None:
+    def __init__(self, context: GuardContext, source: Source, config: Config) -> None:
         self._context = context
         self._source = source
         self._config = config

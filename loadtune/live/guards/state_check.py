@@ -10,10 +10,7 @@ from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.findings import Finding, finding
-from loadtune.state.digest import digest_of
 from loadtune.state.files.guard import entered_guard
-from loadtune.state.graph import arrays
-from loadtune.state.graph.kinds import is_constant
 from loadtune.state.graph.stores import are_constant
 from loadtune.state.graph.walk import Graph
 from loadtune.state.inputs import InputRecorder, Inputs
@@ -21,7 +18,10 @@ from loadtune.state.modes import Modes
 from loadtune.state.reading import ReadingWatch, not_comparable
 from loadtune.state.remake import remake
 from loadtune.state.sandbox import unshare_memory
-from loadtune.state.summary import Summary
+from loadtune.state.values import arrays
+from loadtune.state.values.digest import digest_of
+from loadtune.state.values.kinds import is_constant
+from loadtune.state.values.summary import Summary
 from loadtune.state.writes import StateMemo
 from loadtune.system.clock import perf_counter
 
@@ -96,7 +96,7 @@ class WorkerStateCheck(FetchHook):
         inputs = self._inputs.stop()
         sample = None
         if source.iterable:
-            self._cause = self._cause or self._watch.after_stream_batch(self._is_first)
+            self._cause = self._cause or self._watch.after_iterable_batch(self._is_first)
         elif fetched.failure is None and self._cause is None:
             self._cause = self._watch.after(request, fetched.batch)
             if self._cause is None:
@@ -144,16 +144,16 @@ def _left_behind(graph: Graph) -> dict[str, int]:
     values = {}
     for cell in graph.variables:
         # A spawned worker knows the script by another `__name__`.
-        is_own = not cell.place.travels and "__" not in cell.path
+        is_own = not cell.location.travels and "__" not in cell.path
         if is_own and cell.was is not None and is_constant(type(cell.was)):
             values[cell.path] = digest_of(cell.was)
     for store in graph.stores:
         item = store.item
-        if store.place.travels or "__" in store.place.path:
+        if store.location.travels or "__" in store.location.path:
             continue
         members = list(item.values()) if isinstance(item, dict) else item
         if arrays.has_arrays(item) or (isinstance(members, list) and are_constant(members)):
-            values[f"{store.place.path}[...]"] = digest_of(item)
+            values[f"{store.location.path}[...]"] = digest_of(item)
     return values
 
 

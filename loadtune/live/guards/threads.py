@@ -1,12 +1,12 @@
 """Guards threads that read what the user had on the loop's own thread."""
 
-from loadtune.live.guards.terms import GuardTerms
+from loadtune.live.guards.context import GuardContext
 from loadtune.pipeline.hooks import Action, ReaderHook
 from loadtune.pipeline.keys import RequestQueue
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.findings import stay_in_process
-from loadtune.state.graph.cells import ANY_KEY, Cell, Form
+from loadtune.state.graph.cells import ANY_KEY, Cell, CellForm
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import changed_by_loop
 from loadtune.state.watch import StateWatch
@@ -18,7 +18,7 @@ class ThreadStateGuard(ReaderHook):
     They read the user's own dataset, so nothing that they write is lost.
     """
 
-    def __init__(self, context: GuardTerms, source: Source) -> None:
+    def __init__(self, context: GuardContext, source: Source) -> None:
         self._context = context
         self._source = source
         # The paths that the threads themselves write.
@@ -45,7 +45,7 @@ class ThreadStateGuard(ReaderHook):
 
     def is_stale(self) -> bool:
         changes = [] if self._watch is None else self._watch.changes(paced=True)
-        fills = [cell for cell in changes if cell.form is Form.ENTRY and cell.was_empty]
+        fills = [cell for cell in changes if cell.form is CellForm.ENTRY and cell.was_empty]
         self._note_written(fills)
         changes = [cell for cell in changes if cell not in fills]
         if changes:

@@ -15,20 +15,20 @@ from typing import Any
 import torch
 
 from loadtune.live.iterables.recovery import SamplesLeft, samples_left
-from loadtune.live.resume.stream_pass import MARK, StreamPass, worker_id
+from loadtune.live.resume.iterable.fetcher import MARK, MarkFetcher, worker_id
 from loadtune.live.resume.throttle import SnapshotThrottle
 from loadtune.live.supervisor import Supervisor
 from loadtune.pipeline.events import ReaderFailed
-from loadtune.pipeline.forecast import copy_of, draw_seed
+from loadtune.pipeline.forecast import copy_generator, draw_seed
 from loadtune.pipeline.keys import Keys, Request
-from loadtune.pipeline.session import PersistentReader
+from loadtune.pipeline.readers.session import PersistentReader
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import Timeouts, Transport
 from loadtune.records.config import Config
-from loadtune.screen.counting import Count
+from loadtune.screen.reading.counting import EpochCount
 from loadtune.state.sandbox import WRITES_FILES
-from loadtune.state.summary import digests, whole_digest
+from loadtune.state.values.digest import checksums_by_path, joined_checksum
 from loadtune.system.passes import OnePass
 from loadtune.system.process.failures import describe_loss
 
@@ -38,7 +38,7 @@ _DIGESTS = "digests"
 Remaining = Callable[[Any, int], Iterator[Any]]
 
 
-class _DigestFetcher(StreamPass):
+class _DigestFetcher(MarkFetcher):
     """In a worker, it sends each sample's digests along with the batch.
 
     Its first pass reads what is `remaining`, if that is given, and sends no marks to resume by.
@@ -72,7 +72,7 @@ class _DigestFetcher(StreamPass):
         for sample in super()._samples(count):
             if self._digests is not None:
                 # Before the next sample or collate_fn can change it.
-                self._digests.append(digests(sample))
+                self._digests.append(checksums_by_path(sample))
             yield sample
 
 
@@ -80,7 +80,7 @@ def _after_own_share(had: Mapping[int, Sequence[int]], dataset: Any, worker: int
     """Skips the samples that the loop has had from this worker, which must come first again."""
     samples = OnePass(dataset)
     for expected in had.get(worker, ()):
-        if [expected] != [whole_digest(digests(each)) for each in islice(samples, 1)]:
+        if [expected] != [joined_checksum(checksums_by_path(each)) for each in islice(samples, 1)]:
             raise RuntimeError("the stream began differently the second time")
     yield from samples
 
@@ -113,10 +113,10 @@ class AddedWorkersTransport(Stage):
         self._kept = kept
         # What the loop has had: from each worker, and from all of them.
         self._shares = defaultdict[int, "array[int]"](partial(array, "Q"))
-        self._had = Count()
+        self._had = EpochCount()
         self._may_retry = True
         # The same draw as torch's loader makes, for the same seeds in its workers.
-        self._generator = copy_of(generator)
+        self._generator = copy_generator(generator)
         draw_seed(generator)
         self._open(self._control.settings().config, None)
 
@@ -145,7 +145,7 @@ class AddedWorkersTransport(Stage):
 
     def _note_delivery(self, fetched: FetchedBatch) -> None:
         for parts in fetched.notes[_DIGESTS]:
-            self._shares[fetched.worker].append(whole_digest(parts))
+            self._shares[fetched.worker].append(joined_checksum(parts))
             self._had.add(parts)
 
     def _recover(self, reason: str, cause: str | None) -> bool:
@@ -175,4 +175,6 @@ class AddedWorkersTransport(Stage):
     def _open(self, config: Config, remaining: Remaining | None) -> None:
         plan = replace(self._control.plan(config), fetcher=partial(_DigestFetcher, remaining))
         keys = Keys(itertools.repeat(None))
-        self.upstream = Transport(keys, plan, self._timeouts, self._kept, copy_of(self._generator))
+        self.upstream = Transport(
+            keys, plan, self._timeouts, self._kept, copy_generator(self._generator)
+        )

@@ -22,17 +22,22 @@ from loadtune.live.monitors.monitor import EpochTimer
 from loadtune.live.monitors.passive import PassiveMonitor, advice_space
 from loadtune.live.options import Options
 from loadtune.live.resume.checkpoint import Checkpointer
+from loadtune.live.resume.iterable.marks import IterableProgress, MarkTransport
+from loadtune.live.resume.iterable.start import (
+    StockEpoch,
+    resume_iterable,
+    start_iterable,
+    warn_of_resuming,
+)
 from loadtune.live.resume.sampler_state import OrderSources, SamplerState
-from loadtune.live.resume.stream_marks import MarkedTransport, StreamPlace
-from loadtune.live.resume.stream_start import Started, resume_stream, start_stream, warn_of_resuming
 from loadtune.live.supervisor import Supervisor
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
+from loadtune.pipeline.readers.session import PersistentReader
 from loadtune.pipeline.resources import LoaderResources
-from loadtune.pipeline.session import PersistentReader
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.transport import StockTransport, Timeouts
 from loadtune.records.config import Config
-from loadtune.records.loader_state import SavedStream
+from loadtune.records.loader_state import SavedIterable
 from loadtune.screen.screening import ScreenOptions
 from loadtune.system import torch_internals
 from loadtune.system.accelerator import devices
@@ -54,8 +59,8 @@ class IterableEpoch:
     def start(self) -> Iterator[Any]:
         """Carries on with a loaded epoch if any of that is left, and otherwise starts a new one."""
         order_sources = OrderSources(self.loader)
-        saved = self.checkpointer.stream
-        self.checkpointer.stream = None
+        saved = self.checkpointer.loaded_iterable
+        self.checkpointer.loaded_iterable = None
         is_back = self.checkpointer.is_back(order_sources)
         with inherited_objects_kept(), devices.selected(self.options.device):
             if saved is None or saved["is_over"]:
@@ -71,12 +76,12 @@ class IterableEpoch:
     def _kept(self) -> PersistentReader:
         return torch_internals.persistent_slot(self.loader, PersistentReader)
 
-    def _resume(self, saved: SavedStream) -> Iterator[Any] | None:
+    def _resume(self, saved: SavedIterable) -> Iterator[Any] | None:
         """The batches that were still to come. None if there were none."""
         plan = self._plan()
         most = self.options.max_workers
         throttle = self.checkpointer.throttle
-        started = resume_stream(self.loader, plan, self._kept.stock, saved, most, throttle)
+        started = resume_iterable(self.loader, plan, self._kept.stock, saved, most, throttle)
         rest = self._iterator(started, plan.config, None)
         first = list(islice(rest, 1))
         if not first:
@@ -84,7 +89,7 @@ class IterableEpoch:
         warn_of_resuming(saved, started, self.loader)
         return itertools.chain(first, rest)
 
-    def _start_afresh(self, ended: SavedStream | None) -> Iterator[Any]:
+    def _start_afresh(self, ended: SavedIterable | None) -> Iterator[Any]:
         """`ended` is the saved end of the epoch before."""
         loader = self.loader
         monitor = self.monitor
@@ -99,12 +104,12 @@ class IterableEpoch:
             loader.timeout = loader.timeout if workers else 0
         timer = None if monitor is None else EpochTimer(monitor, self.source)
         held = self._kept.stock
-        earlier = self.checkpointer.place if held else None
+        earlier = self.checkpointer.current_epoch if held else None
         plan = self._plan()
         with monitor.costs.starting(loader, self.source.method) if monitor else nullcontext():
-            started = start_stream(loader, plan, held, ended, self.checkpointer.throttle)
-        if isinstance(earlier, StreamPlace):
-            started.place.follow(earlier)
+            started = start_iterable(loader, plan, held, ended, self.checkpointer.throttle)
+        if isinstance(earlier, IterableProgress):
+            started.progress.follow(earlier)
         iterator = self._iterator(started, plan.config, timer)
         if monitor is not None and timer is not None:
             monitor.epoch_started(timer, plan.config, torch_internals.worker_pids(started.iterator))
@@ -113,8 +118,8 @@ class IterableEpoch:
     def _start_added_workers(self, workers: int) -> Iterator[Any]:
         loader = self.loader
         order_sources = OrderSources(loader)
-        opened = order_sources.moment(with_globals=True)
-        progress = StreamPlace(opened, workers, self.source.dataset, has_marks=True)
+        opened = order_sources.snapshot(with_globals=True)
+        progress = IterableProgress(opened, workers, self.source.dataset, has_marks=True)
         self._kept.stock.clear()
         timeouts = Timeouts(loader.timeout or math.inf)
         transport = AddedWorkersTransport(
@@ -124,12 +129,12 @@ class IterableEpoch:
         return self.iterators.make(transport, order_sources.sampler, None, progress, begin)
 
     def _iterator(
-        self, started: Started, config: Config, timer: EpochTimer | None
+        self, started: StockEpoch, config: Config, timer: EpochTimer | None
     ) -> EpochIterator:
         stock, progress, is_marked = started
         transport = StockTransport(stock, config)
         if is_marked:
-            transport = MarkedTransport(stock, config, progress)
+            transport = MarkTransport(stock, config, progress)
         begin = self.checkpointer.forget_ending
         return self.iterators.make(transport, stock, timer, progress, begin)
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from loadtune.live.guards.terms import GuardTerms
+from loadtune.live.guards.context import GuardContext
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
-from loadtune.screen.counting import WHOLE, Count, CountPlan
+from loadtune.screen.reading.counting import WHOLE, CountPlan, EpochCount
 from loadtune.state.graph.cells import Cell
-from loadtune.state.summary import digests, whole_digest
+from loadtune.state.values.digest import checksums_by_path, joined_checksum
 from loadtune.system.passes import OnePass
 from loadtune.system.process import fork
 from loadtune.system.rng import RngState, derive_seed, rng_kept, seed_rngs
@@ -31,20 +31,20 @@ _EPOCH_SECONDS = 300.0
 _SEED = 0
 
 
-def samples_left(source: Source, had: Count, terms: GuardTerms) -> SamplesLeft:
+def samples_left(source: Source, had: EpochCount, context: GuardContext) -> SamplesLeft:
     """Chooses how to read the rest of the epoch, given the samples that the loop has `had`.
 
     Raises LoadtuneError where no sample could be given without the risk of a repeat.
     """
-    changes = terms.loop_changes
-    terms.loop_changes = []
+    changes = context.loop_changes
+    context.loop_changes = []
     if not had.samples:
         return OnePass
-    now = _read_epoch(source, terms, undone=[])
+    now = _read_epoch(source, context, undone=[])
     if now is None and not changes:
         # `autotune` has seen that a second reading gives the same samples.
         return partial(_without_equal, had)
-    left = None if now is None else _choose_filter(source, had, now, terms, changes)
+    left = None if now is None else _choose_filter(source, had, now, context, changes)
     if left is None:
         raise LoadtuneError(
             "The workers that loadtune added to this stream have failed or gone stale, and on a "
@@ -55,11 +55,11 @@ def samples_left(source: Source, had: Count, terms: GuardTerms) -> SamplesLeft:
 
 
 def _choose_filter(
-    source: Source, had: Count, now: Count, terms: GuardTerms, changes: list[Cell]
+    source: Source, had: EpochCount, now: EpochCount, context: GuardContext, changes: list[Cell]
 ) -> SamplesLeft | None:
     """Finds a way to recognise the samples that were had: by an id, by value or by position."""
     can_undo = fork.can_isolate(source.method) and all(cell.write for cell in changes)
-    before = _read_epoch(source, terms, undone=changes) if changes and can_undo else None
+    before = _read_epoch(source, context, undone=changes) if changes and can_undo else None
     id_paths = [path for path in now.columns if _is_an_id(path, had, before, now)]
     if id_paths:
         return partial(_without_ids, had, id_paths)
@@ -68,7 +68,7 @@ def _choose_filter(
     if before is None or before.samples != now.samples:
         return None
     positions = _positions_of(had, before)
-    again = _read_epoch(source, terms, undone=changes)
+    again = _read_epoch(source, context, undone=changes)
     if positions is None or again is None:
         return None
     if not np.array_equal(before.column(WHOLE), again.column(WHOLE)):
@@ -76,23 +76,23 @@ def _choose_filter(
     return partial(_without_positions, positions)
 
 
-def _whole_digests(count: Count) -> Counter[int]:
+def _whole_digests(count: EpochCount) -> Counter[int]:
     return Counter(count.column(WHOLE).tolist())
 
 
-def _read_epoch(source: Source, terms: GuardTerms, undone: list[Cell]) -> Count | None:
+def _read_epoch(source: Source, context: GuardContext, undone: list[Cell]) -> EpochCount | None:
     """Digests a whole epoch on a copy, with the `undone` changes taken back. None if it cannot."""
 
-    def read(copy: Source) -> Count:
+    def read(copy: Source) -> EpochCount:
         for cell in undone:
             cell.undo()
         return CountPlan(math.inf, _SEED).read(copy)
 
-    count = terms.on_copy(source, read, _EPOCH_SECONDS)
+    count = context.on_copy(source, read, _EPOCH_SECONDS)
     return count if count is not None and count.ended else None
 
 
-def _is_an_id(path: str, had: Count, before: Count | None, now: Count) -> bool:
+def _is_an_id(path: str, had: EpochCount, before: EpochCount | None, now: EpochCount) -> bool:
     """Whether each sample has its own value in that part, which the loop has not changed."""
     own = set(had.column(path).tolist())
     present = set(now.column(path).tolist())
@@ -106,7 +106,7 @@ def _is_an_id(path: str, had: Count, before: Count | None, now: Count) -> bool:
     return is_unique and own <= earlier and (earlier <= present or present <= earlier)
 
 
-def _positions_of(had: Count, epoch: Count) -> set[int] | None:
+def _positions_of(had: EpochCount, epoch: EpochCount) -> set[int] | None:
     """Finds where in `epoch` the samples that were had come. None unless it has all of them."""
     unmatched = _whole_digests(had)
     positions = set()
@@ -117,21 +117,21 @@ def _positions_of(had: Count, epoch: Count) -> set[int] | None:
     return positions if len(positions) == had.samples else None
 
 
-def _without_ids(had: Count, paths: list[str], dataset: Any) -> Iterator[Any]:
+def _without_ids(had: EpochCount, paths: list[str], dataset: Any) -> Iterator[Any]:
     """Skips each sample with a known id in any of `paths`, since the loop may yet change some."""
     known = {path: set(had.column(path).tolist()) for path in paths}
     for sample in dataset:
-        parts = digests(sample)
-        parts[WHOLE] = whole_digest(parts)
+        parts = checksums_by_path(sample)
+        parts[WHOLE] = joined_checksum(parts)
         if not any(parts.get(path, 0) in known[path] for path in paths):
             yield sample
 
 
-def _without_equal(had: Count, dataset: Any) -> Iterator[Any]:
+def _without_equal(had: EpochCount, dataset: Any) -> Iterator[Any]:
     """Skips one equal sample for each that was had."""
     unmatched = _whole_digests(had)
     for sample in dataset:
-        digest = whole_digest(digests(sample))
+        digest = joined_checksum(checksums_by_path(sample))
         if unmatched[digest]:
             unmatched[digest] -= 1
         else:

@@ -15,7 +15,7 @@ from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import finding, own_fault
 from loadtune.records.log import log
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.keys import KEYS_WANTED
 from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.system.clock import perf_counter

@@ -26,7 +26,7 @@ from loadtune.system.process import fork
 
 
 @dataclass(slots=True)
-class JobTotals:
+class JobCounts:
     """A loader's counts over all of its epochs."""
 
     epochs: int = 0
@@ -55,7 +55,7 @@ class JobState:
         self.windows = JobWindows(space.work, in_step=in_process_group())
         self.regret = regret or RegretBudget()
         self.lever_usage = LeverUsage(resources, space)
-        self.totals = JobTotals()
+        self.totals = JobCounts()
         self.fault: Finding | None = None
 
     def attempt(self, work: Callable[..., None], *arguments: object) -> None:
@@ -84,9 +84,9 @@ class JobState:
     def find_gpu(self) -> None:
         """Looks for the GPU that the steps run on. The loop may move its batches there itself."""
         named = torch.device(self.space.work.device)
-        gpu = devices.with_index(named) if devices.has_streams(named) else devices.gpu_in_use()
+        gpu = devices.with_index(named) if devices.has_cuda_streams(named) else devices.gpu_in_use()
         if gpu is not None:
-            self.windows.timeline.device = gpu
+            self.windows.gpu_timer.device = gpu
             self.space.set_work(replace(self.space.work, device=str(gpu)))
 
     def screen_if_affordable(self, batch_seconds: float | None) -> None:

@@ -80,7 +80,7 @@ class EpochTimer:
         self.meter = Meter(perf_counter, partial(job.attempt, monitor.batch_arrived, self.number))
         self._monitor = monitor
         self._job = job
-        self._timeline = job.windows.timeline
+        self._gpu_timer = job.windows.gpu_timer
         self._steps = 0
 
     def before_batch(self) -> None:
@@ -93,18 +93,18 @@ class EpochTimer:
             self.meter.skip()
 
     def after_batch(self) -> None:
-        if self._timeline.device is not None:
-            self._job.attempt(self._timeline.step_begins)
+        if self._gpu_timer.device is not None:
+            self._job.attempt(self._gpu_timer.step_begins)
 
     def end(self, is_complete: bool) -> None:
-        self._job.attempt(self._timeline.epoch_ended)
+        self._job.attempt(self._gpu_timer.epoch_ended)
         self._job.attempt(self._monitor.epoch_ended, self.number, self.meter, is_complete)
 
     def _step_ended(self, timing: Timing) -> None:
         job = self._job
         self._steps += 1
-        timing.queued = self._timeline.step_ended(timing.step)
-        if self._steps <= _FIRST_STEPS and self._timeline.device is None:
+        timing.queued = self._gpu_timer.step_ended(timing.step)
+        if self._steps <= _FIRST_STEPS and self._gpu_timer.device is None:
             job.find_gpu()
         job.regret.seconds += timing.wait + timing.step
         job.regret.batches += 1

@@ -17,11 +17,11 @@ from loadtune.measure.meter import Meter, Timing
 from loadtune.measure.passes import OpenPass, PassCounter
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.records.config import ABOUT, Config, is_allowed
+from loadtune.records.config import FIELD_TRAITS, Config, is_allowed
 from loadtune.records.findings import Finding, finding, with_cause
 from loadtune.records.record import Costs, Mode, Record, Trial, Work
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.epoch_counter import known_shards
-from loadtune.screen.evidence import Verdict
 from loadtune.screen.narrowing import note_verdict
 from loadtune.search import passive
 from loadtune.search.advisor import Advisor
@@ -134,14 +134,14 @@ class PassiveMonitor(Monitor):
         space = replace(job.space, work=passes.as_work(job.space.work, script.is_over))
         advisor = self._advisor(space, passes)
         config = space.safe_start()
-        gamble = None
+        more_workers_finding = None
         is_stopped = verdict is not None and bool(verdict.stop or verdict.refusal)
         is_one_pass = script.is_over and passes.begun == 1
         if advisor is not None and not is_stopped and not self._relies_on_cache(is_one_pass):
-            config = passive.advised(advisor)
-            gamble = passive.gamble(advisor, config)
+            config = passive.advised_config(advisor)
+            more_workers_finding = passive.more_workers_finding(advisor, config)
         report = Report.of(job, config, advisor, space.work)
-        report.findings += [self._caution(config), gamble]
+        report.findings += [self._caution(config), more_workers_finding]
         if advisor is not None:
             _add_prediction(report, advisor, config)
         report.add_worker_levers(job.lever_usage, space.baseline)
@@ -232,7 +232,7 @@ def advice_space(source: Source, survey: Survey) -> Space:
     """The settings that can be advised with no trial: workers, their queue and their keeping."""
     work, machine, baseline = survey
     offered = {"num_workers", "prefetch_factor"}
-    offered.update(name for name in ABOUT if getattr(baseline, name))
+    offered.update(name for name in FIELD_TRAITS if getattr(baseline, name))
     locked = set()
     if baseline.persistent_workers or is_allowed("persistent_workers", work.allow):
         offered.add("persistent_workers")
@@ -251,11 +251,11 @@ def _add_prediction(report: Report, advisor: Advisor, config: Config) -> None:
     report.findings.append(notes.noise_finding(report.measurements.trials))
 
 
-def _screens_reading(verdict: Verdict, work: Work, sending: float) -> passive.Reading | None:
+def _screens_reading(verdict: Verdict, work: Work, sending: float) -> passive.ReaderCosts | None:
     """A batch's cost, from the screen's samples."""
     if not verdict.costs.stages:
         return None
     # An epoch's last batch may be short.
     size = min(work.batch_size or 1, (work.samples or math.inf) / (work.epoch_batches or 1))
     wait, *working = (stage.seconds * size for stage in verdict.costs.stages)
-    return passive.Reading(sum(working), wait, sending)
+    return passive.ReaderCosts(sum(working), wait, sending)

@@ -9,14 +9,14 @@ from loadtune.levers.in_workers import LeverUsage
 from loadtune.live.monitors.job import JobState
 from loadtune.records.config import Config, is_stock, stock_part
 from loadtune.records.findings import Finding, finding
-from loadtune.records.projection import Step, scored, with_gpu_time
+from loadtune.records.projection import StepCost, with_gpu_time, with_job_time
 from loadtune.records.record import Choice, Costs, Mode, Pick, Record, Trial, Work
-from loadtune.screen.breakdown import scaled_to
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
+from loadtune.screen.reading.breakdown import scaled_to
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.choice import Chooser
 from loadtune.search.explain.notes import explain
-from loadtune.search.explain.record import Measurements, Recommendation, Totals, build_record
+from loadtune.search.explain.record import JobTotals, Measurements, Recommendation, build_record
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import TIE
 from loadtune.search.space import Space
@@ -27,7 +27,7 @@ class ScriptFacts(NamedTuple):
 
     # The line that made it.
     origin: str | None = None
-    totals: Totals | None = None
+    totals: JobTotals | None = None
     notes: tuple[Finding, ...] = ()
     # Whether the loop is known to want no more.
     is_over: bool = False
@@ -43,7 +43,7 @@ class Report:
     recommendation: Recommendation
     measurements: Measurements = field(default_factory=Measurements)
     findings: list[Finding | None] = field(default_factory=list)
-    totals: Totals | None = None
+    totals: JobTotals | None = None
     choices: Sequence[Choice] = ()
 
     @classmethod
@@ -60,7 +60,7 @@ class Report:
         report.findings = [*verdict.notes, verdict.stop, job.fault]
         report.measurements = Measurements(stages=verdict.costs.stages, savings=verdict.savings)
         if totals.batches:
-            report.totals = Totals(totals.seconds, totals.waited, totals.batches)
+            report.totals = JobTotals(totals.seconds, totals.waited, totals.batches)
         if totals.batches and job.screen.is_owed_to_own_workers:
             note = finding("not-screened", "Your workers have not been checked yet.")
             report.findings.append(note)
@@ -124,7 +124,7 @@ def _measured_costs(job: JobState, model: CostModel, config: Config) -> Costs:
     costs = replace(model.costs, copy=None, copy_pinned=None)
     if config not in model.trials:
         return costs
-    busy = job.windows.timeline.busy_seconds(model.trials[config][-1].steady_seconds or 0)
+    busy = job.windows.gpu_timer.busy_seconds(model.trials[config][-1].steady_seconds or 0)
     if busy and costs.step:
         busy = min(busy, costs.step)
     return replace(costs, step_busy=busy)
@@ -132,9 +132,11 @@ def _measured_costs(job: JobState, model: CostModel, config: Config) -> Costs:
 
 def _scored_trials(model: CostModel, costs: Costs, work: Work) -> list[Trial]:
     """Every window, scored for `work` and with its GPU time."""
-    step = Step(costs.step, costs.step_busy)
+    step = StepCost(costs.step, costs.step_busy)
     found = []
     for trial in itertools.chain.from_iterable(model.trials.values()):
-        trial = scored(trial, work, trial.first_epoch_seconds or 0, trial.later_epoch_seconds or 0)
+        trial = with_job_time(
+            trial, work, trial.first_epoch_seconds or 0, trial.later_epoch_seconds or 0
+        )
         found.append(with_gpu_time(trial, work, costs, step))
     return found

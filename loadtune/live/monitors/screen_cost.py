@@ -1,7 +1,7 @@
 """What a screen costs a running job, and whether a change could repay that."""
 
 from loadtune.records.config import Config
-from loadtune.screen.readings import READING_SECONDS, SLOW_SAMPLE_SECONDS
+from loadtune.screen.reading.readings import READING_SECONDS, SLOW_SAMPLE_SECONDS
 from loadtune.search.online import Controller
 from loadtune.system.process import fork
 
@@ -42,7 +42,7 @@ def weigh(
     cost = _FORKING_SECONDS
     if holds_up:
         cost += seconds(making / (space.work.batch_size or 1))
-    best, gain = controller.promise(batches_left)
+    best, gain = controller.predicted_saving(batches_left)
     if levers_wait:
         # What the base levers would save, only the screen can tell.
         gain = max(gain, making * batches_left / 2)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader
 
-from loadtune.live.monitors.job import JobTotals
+from loadtune.live.monitors.job import JobCounts
 from loadtune.measure import usage
 from loadtune.measure.meter import Timing
 from loadtune.measure.worker_timings import WorkerTimings
@@ -35,7 +35,7 @@ class StockCosts:
         self._workers = workers
         self._pids: list[int] = []
         self._receiving = 0.0
-        self._first_epoch: passive.Reading | None = None
+        self._first_epoch: passive.ReaderCosts | None = None
         # How many starts have been timed, and what they took in all, with stopping.
         self._starts = 0
         self._starting = 0.0
@@ -43,7 +43,7 @@ class StockCosts:
         self._asked_at = 0.0
         self._launch: tuple[float, float] | None = None
         self._all.add(self)
-        self._others = usage.Others(self._all_workers)
+        self._others = usage.ForeignLoad(self._all_workers)
 
     @classmethod
     def _all_workers(cls) -> tuple[list[int], float]:
@@ -86,11 +86,11 @@ class StockCosts:
             return False
         return mean.cpu + mean.wait < _WARMED * (cold.cpu + cold.wait)
 
-    def seen(self, totals: JobTotals, costs: Costs) -> passive.Seen:
+    def seen(self, totals: JobCounts, costs: Costs) -> passive.RunSummary:
         """All that has been observed, for the passive search."""
         starts = self._starts if self._launch is None else self._starts + 1
         starting = min(totals.waited, self._starting + self._last_start())
-        return passive.Seen(
+        return passive.RunSummary(
             waited=(totals.waited - starting) / totals.batches,
             receive=self._receiving / totals.batches,
             costs=costs,

@@ -19,27 +19,27 @@ from loadtune.live.resume.compatibility import (
 )
 from loadtune.live.resume.ending import ReturnDetector, ending_of
 from loadtune.live.resume.history import EpochHistory, EpochNumbering
+from loadtune.live.resume.iterable.fetcher import opening_state
+from loadtune.live.resume.iterable.marks import IterableProgress
 from loadtune.live.resume.map_style import MapEpoch
 from loadtune.live.resume.progress import EpochProgress
 from loadtune.live.resume.sampler_state import OrderSources, SamplerState, has_state
-from loadtune.live.resume.stream_marks import StreamPlace
-from loadtune.live.resume.stream_pass import opening_state
 from loadtune.live.resume.throttle import SnapshotThrottle
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.records.loader_state import (
     FORMAT,
     FORMAT_VERSION,
+    LoaderState,
+    SavedIterable,
     SavedOrder,
-    SavedStream,
     Seeding,
-    State,
-    Unusable,
+    UnusableState,
     read_state,
-    unsaved,
+    unsaved_state,
 )
 from loadtune.records.record import TuningState
-from loadtune.state.summary import checksum
+from loadtune.state.values.digest import checksum
 from loadtune.system import lightning
 from loadtune.system.launchers import own_rank
 
@@ -53,9 +53,9 @@ class Checkpointer:
         # For the state of an iterable dataset that is read in the loop's own process.
         self.throttle = SnapshotThrottle(holds_up_loop=True)
         # The parts of a loaded state that wait for the next epoch to take them.
-        self.order: SavedOrder | None = None
-        self.stream: SavedStream | None = None
-        self.learnt: TuningState | None = None
+        self.loaded_order: SavedOrder | None = None
+        self.loaded_iterable: SavedIterable | None = None
+        self.loaded_tuning: TuningState | None = None
         self._return_detector: ReturnDetector | None = None
         self._history = EpochHistory()
         self._numbering = EpochNumbering()
@@ -67,14 +67,16 @@ class Checkpointer:
         self._history.add(progress)
 
     @property
-    def place(self) -> EpochProgress | None:
+    def current_epoch(self) -> EpochProgress | None:
         """The epoch that the loop is in."""
         return self._history.current
 
     @property
     def is_between_passes(self) -> bool:
         """Whether no loaded pass is waiting that may have batches left."""
-        return self.order is None and (self.stream is None or self.stream["is_over"])
+        return self.loaded_order is None and (
+            self.loaded_iterable is None or self.loaded_iterable["is_over"]
+        )
 
     def is_back(self, order_sources: OrderSources) -> bool:
         """Whether the loop has come back to the pass in which the loaded state was saved."""
@@ -91,13 +93,13 @@ class Checkpointer:
     ) -> dict[str, Any]:
         """Returns the loader's state. On any failure it warns, and returns one that says so."""
         try:
-            return dict(self._state(loader, self.learnt or get_tuning()))
+            return dict(self._state(loader, self.loaded_tuning or get_tuning()))
         except Exception as error:
             reason = describe_error(error)
         # Even where warnings are errors, a checkpoint must not be lost for its loader's sake.
         with suppress(Warning):
             _warn(f"this loader's place could not be saved ({reason}).")
-        return unsaved(reason)
+        return unsaved_state(reason)
 
     def load(self, loader: DataLoader[Any], given: object) -> None:
         """Restores the samplers and the dataset. A saved epoch then waits for the next batch."""
@@ -112,16 +114,16 @@ class Checkpointer:
 
     def resume(self, epoch: MapEpoch) -> None:
         """Opens `epoch` as the rest of the loaded one, or as a new one if that is over."""
-        saved = self.order
-        self.order = None
+        saved = self.loaded_order
+        self.loaded_order = None
         if saved is None or not self._carry_on(epoch, saved):
             self.open(epoch)
 
-    def _state(self, loader: DataLoader[Any], tuning: TuningState | None) -> State:
+    def _state(self, loader: DataLoader[Any], tuning: TuningState | None) -> LoaderState:
         order_sources = OrderSources(loader)
         source = Source.of(loader)
         progress = self._history.current
-        now = order_sources.moment()
+        now = order_sources.snapshot()
         trainer = None if progress is None else lightning.progress()
         order, iterable = self._saved_epoch(progress, trainer, now)
         seeding = progress.seeding if isinstance(progress, MapEpoch) else None
@@ -149,11 +151,14 @@ class Checkpointer:
         }
 
     def _saved_epoch(
-        self, progress: EpochProgress | None, trainer: lightning.Progress | None, now: SamplerState
-    ) -> tuple[SavedOrder | None, SavedStream | None]:
+        self,
+        progress: EpochProgress | None,
+        trainer: lightning.FitProgress | None,
+        now: SamplerState,
+    ) -> tuple[SavedOrder | None, SavedIterable | None]:
         """Describes the loaded epoch if that is still waiting, or else the current one."""
-        order = copy.deepcopy(self.order)
-        iterable = copy.deepcopy(self.stream)
+        order = copy.deepcopy(self.loaded_order)
+        iterable = copy.deepcopy(self.loaded_iterable)
         holds_a_batch = False
         is_cut_short = False
         if progress is not None and trainer is not None and not progress.is_complete:
@@ -165,13 +170,15 @@ class Checkpointer:
             is_abandoned = is_cut_short and not progress.has_had_all
             if not is_abandoned:
                 order = progress.saved(now, holds_a_batch)
-        if iterable is None and isinstance(progress, StreamPlace) and not is_cut_short:
+        if iterable is None and isinstance(progress, IterableProgress) and not is_cut_short:
             iterable = progress.saved(holds_a_batch)
         return order, iterable
 
-    def _load(self, loader: DataLoader[Any], state: State) -> None:
+    def _load(self, loader: DataLoader[Any], state: LoaderState) -> None:
         with suppress(msgspec.DecodeError):
-            self.learnt = msgspec.json.decode(state["tuning"] or "null", type=TuningState | None)
+            self.loaded_tuning = msgspec.json.decode(
+                state["tuning"] or "null", type=TuningState | None
+            )
         order_sources = OrderSources(loader)
         check_same_data(state["data"], describe_data(loader, Source.of(loader), order_sources))
         if state["rank"] != own_rank():
@@ -180,11 +187,11 @@ class Checkpointer:
         # Lightning stops at `len()`, which a state from its first epoch cannot show.
         self._history = EpochHistory(state["runs_out"] and not lightning.calling_trainer())
         self._numbering = EpochNumbering(state["epochs"])
-        self.order = copy.deepcopy(state["order"])
-        self.stream = copy.deepcopy(state["stream"])
+        self.loaded_order = copy.deepcopy(state["order"])
+        self.loaded_iterable = copy.deepcopy(state["stream"])
         _load_dataset(loader.dataset, state["dataset"])
         if not self._restore_samplers(order_sources, SamplerState.load(state["now"])):
-            self.order = None
+            self.loaded_order = None
             self._numbering.is_just_loaded = True
         self._seedings = state["seedings"]
         restore_seedings(loader.dataset, self._seedings)
@@ -195,7 +202,7 @@ class Checkpointer:
 
     def _restore_samplers(self, order_sources: OrderSources, now: SamplerState) -> bool:
         """Sets the samplers as they were saved. Returns whether an epoch is left to resume."""
-        saved = self.order
+        saved = self.loaded_order
         # A sampler may draw, or change its own state, when it is run past its last item.
         needs_its_end = self._history.runs_out or order_sources.has_own_states
         if saved is None or (saved["is_over"] and not needs_its_end):
@@ -214,7 +221,7 @@ class Checkpointer:
     def _carry_on(self, epoch: MapEpoch, saved: SavedOrder) -> bool:
         """Makes `epoch` the rest of the saved one. Returns False if the loop is due a new one."""
         order_sources = epoch.order_sources
-        before = order_sources.moment()
+        before = order_sources.snapshot()
         was_back = self.is_back(order_sources)
         has_moved_on = order_sources.are_past(SamplerState.load(saved["first"] or saved["opened"]))
         with self._afresh_on_failure():
@@ -225,7 +232,7 @@ class Checkpointer:
                     return False
                 if epoch.replay(saved):
                     return True
-                epoch.epoch.finish()
+                epoch.sampler_pass.finish()
                 # A sampler that counts its own epochs has only now left the saved one.
                 return was_back and self.is_back(order_sources)
             except Exception:
@@ -244,10 +251,12 @@ class Checkpointer:
         except (LoadtuneError, Warning):
             raise
         except Exception as error:
-            self.order = None
-            self.stream = None
+            self.loaded_order = None
+            self.loaded_iterable = None
             self.forget_ending()
-            cause = error if isinstance(error, Unusable) else f"it raised {describe_error(error)}"
+            cause = (
+                error if isinstance(error, UnusableState) else f"it raised {describe_error(error)}"
+            )
             _warn(f"the loader's state was not used, since {cause}. The epoch starts afresh.")
 
 
@@ -292,7 +301,7 @@ def _dataset_state(source: Source, progress: EpochProgress | None) -> Any:
     """Takes the state of this process's copy of the dataset, if it has one."""
     if not source.iterable:
         return copy.deepcopy(source.dataset.state_dict()) if has_state(source.dataset) else None
-    if isinstance(progress, StreamPlace) and not progress.workers:
+    if isinstance(progress, IterableProgress) and not progress.workers:
         # It is read in this process, so its state is saved with the epoch.
         return None
     return opening_state(source.dataset)

@@ -5,9 +5,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from loadtune.live.resume.sampler_state import OrderSources
-from loadtune.pipeline.samplers import inner_sampler, is_plain
+from loadtune.pipeline.samplers import inner_sampler, is_torch_sampler
 from loadtune.pipeline.source import Source, epoch_length, length_of
-from loadtune.records.loader_state import SavedMoment, State, Unusable
+from loadtune.records.loader_state import LoaderState, SavedSamplers, UnusableState
 
 # Saved with each state. The keys are part of the format, and are also quoted to the user.
 DataDescription = dict[str, int | str | None]
@@ -26,7 +26,9 @@ def describe_data(
         "the number of ranks": getattr(sampler, "num_replicas", None),
         "drop_last": str(source.drop_last),
         # Only a sampler that gives all of its epochs one length has a length to compare.
-        "the number of batches": epoch_length(loader, source) if is_plain(sampler) else None,
+        "the number of batches": epoch_length(loader, source)
+        if is_torch_sampler(sampler)
+        else None,
     }
 
 
@@ -34,17 +36,17 @@ def check_same_data(saved: DataDescription, now: DataDescription) -> None:
     """Raises Unusable for the first difference."""
     for name, value in now.items():
         if saved.get(name, value) != value:
-            raise Unusable(f"it is from other data: {name} was {saved[name]}, and is {value}")
+            raise UnusableState(f"it is from other data: {name} was {saved[name]}, and is {value}")
 
 
-def adapt_to_this_rank(state: State, order_sources: OrderSources) -> None:
+def adapt_to_this_rank(state: LoaderState, order_sources: OrderSources) -> None:
     """Strips another rank's state of what holds only for that rank.
 
     A framework may save one rank's state and give it to all. The count of batches holds for them.
     """
     order = state["order"]
     iterable = state["stream"]
-    sampler_states: list[SavedMoment | None] = [state["now"]]
+    sampler_states: list[SavedSamplers | None] = [state["now"]]
     state["seedings"] = []
     if state["data"].get(_KIND) == "iterable":
         state["dataset"] = None

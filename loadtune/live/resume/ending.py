@@ -15,7 +15,7 @@ from loadtune.system import lightning
 
 
 def ending_of(
-    progress: EpochProgress | None, trainer: lightning.Progress | None
+    progress: EpochProgress | None, trainer: lightning.FitProgress | None
 ) -> SavedEnding | None:
     """Describes the pass that the loop is in, if it is in one."""
     if progress is None or not progress.batches:

@@ -13,8 +13,8 @@ from loadtune.live.resume.sampler_state import OrderSources, SamplerState
 from loadtune.pipeline.forecast import draw_seed, seed_of_epoch
 from loadtune.pipeline.keys import Keys, Repeat
 from loadtune.pipeline.stage import FetchedBatch
-from loadtune.records.loader_state import SavedOrder, Unusable
-from loadtune.state.summary import checksum
+from loadtune.records.loader_state import SavedOrder, UnusableState
+from loadtune.state.values.digest import checksum
 from loadtune.system.rng import GENERATOR_NAMES, rng_kept
 
 # Enough of a batch's keys to tell two orders apart.
@@ -69,7 +69,7 @@ class MapEpoch(EpochProgress):
     """
 
     # These two are set when it is opened.
-    epoch: SamplerPass
+    sampler_pass: SamplerPass
     _states: _EpochStates
 
     def __init__(self, order_sources: OrderSources) -> None:
@@ -99,7 +99,7 @@ class MapEpoch(EpochProgress):
     @property
     def asked(self) -> int:
         """How many items the sampler has been asked for."""
-        return self.epoch.asked
+        return self.sampler_pass.asked
 
     @property
     def has_had_all(self) -> bool:
@@ -114,8 +114,8 @@ class MapEpoch(EpochProgress):
         self._deliveries = _Deliveries()
         self._replayed = {}
         self.keys.repeats = ()
-        self._states = _EpochStates(order_sources.moment(with_globals=True))
-        self.epoch = open_pass(order_sources, salts=[number] * len(GENERATOR_NAMES))
+        self._states = _EpochStates(order_sources.snapshot(with_globals=True))
+        self.sampler_pass = open_pass(order_sources, salts=[number] * len(GENERATOR_NAMES))
         if seed is None:
             seed = draw_seed(order_sources.generator)
         self._mark_opened(number, seed)
@@ -127,13 +127,13 @@ class MapEpoch(EpochProgress):
         """
         self.seeding = seeding
         if self.is_unused:
-            self.epoch.salts = seeding.salts()
+            self.sampler_pass.salts = seeding.salts()
             self.keys.repeats = seeding.repeats()
-            self._states.first = self.order_sources.moment(with_globals=True)
+            self._states.first = self.order_sources.snapshot(with_globals=True)
         replayed = self._replayed
         self._replayed = {}
-        numbers = itertools.chain(replayed, itertools.count(self.epoch.asked))
-        items = guard(self.epoch)
+        numbers = itertools.chain(replayed, itertools.count(self.sampler_pass.asked))
+        items = guard(self.sampler_pass)
         if replayed:
             items = itertools.chain(replayed.values(), items)
         self.keys.release(items, numbers)
@@ -141,21 +141,21 @@ class MapEpoch(EpochProgress):
     def delivered(self, fetched: FetchedBatch) -> None:
         self.batches += 1
         self._deliveries.add(fetched.number, fetched.keys)
-        self.epoch.delivered(fetched.number)
+        self.sampler_pass.delivered(fetched.number)
         if self.seeding is not None:
             self.seeding.delivered(fetched)
-        if self.epoch.snapshots.is_needed:
-            self.epoch.snapshots.forget_before(self._deliveries.oldest_needed)
+        if self.sampler_pass.snapshots.is_needed:
+            self.sampler_pass.snapshots.forget_before(self._deliveries.oldest_needed)
 
     def end(self, complete: bool) -> None:
         super().end(complete)
         if not self.is_opened:
             return
         if complete:
-            self.epoch.finish()
+            self.sampler_pass.finish()
         else:
-            self._states.broken_off = self.order_sources.moment()
-            self.epoch.break_off()
+            self._states.broken_off = self.order_sources.snapshot()
+            self.sampler_pass.break_off()
 
     def saved(self, now: SamplerState, without_last: bool = False) -> SavedOrder | None:
         """Describes the epoch for `replay`. `without_last` counts the last batch as still owed.
@@ -170,7 +170,7 @@ class MapEpoch(EpochProgress):
         owed = set(deliveries.owed)
         if without_last and deliveries.reached:
             owed.add(deliveries.reached - 1)
-        mark_at, mark = self.epoch.snapshots.latest(deliveries.oldest_needed)
+        mark_at, mark = self.sampler_pass.snapshots.latest(deliveries.oldest_needed)
         return {
             "number": self.number,
             "seed": self.seed,
@@ -181,11 +181,11 @@ class MapEpoch(EpochProgress):
             "opened": states.opened.saved(),
             "first": states.first.saved() if states.first else None,
             "ahead": (states.broken_off or now).saved(),
-            "asked": self.epoch.asked,
+            "asked": self.sampler_pass.asked,
             "mark": mark,
             "mark_at": mark_at,
             "repeats": [list(repeat) for repeat in self.keys.repeats],
-            "salts": list(self.epoch.salts),
+            "salts": list(self.sampler_pass.salts),
         }
 
     def replay(self, saved: SavedOrder) -> bool:
@@ -205,13 +205,13 @@ class MapEpoch(EpochProgress):
             if not is_there:
                 is_there = self._run_sampler(saved, 0)
             if not is_there and not saved["is_over"]:
-                raise Unusable("the sampler does not give the order that it gave then")
+                raise UnusableState("the sampler does not give the order that it gave then")
             self.order_sources.restore(SamplerState.load(saved["ahead"]))
         self._mark_opened(saved["number"], saved["seed"])
         if self.is_unused:
             return True
         if not self._replayed:
-            self._replayed = self._read_until(self.epoch.asked + 1)
+            self._replayed = self._read_until(self.sampler_pass.asked + 1)
         return bool(self._replayed)
 
     def _mark_opened(self, number: int, seed: int) -> None:
@@ -234,22 +234,24 @@ class MapEpoch(EpochProgress):
         if start and first is not None:
             first = replace(first, states={})
         self.order_sources.restore(opened, rewinds=True)
-        self.epoch = open_pass(self.order_sources, saved["salts"], start, skipped=oldest - start)
+        self.sampler_pass = open_pass(
+            self.order_sources, saved["salts"], start, skipped=oldest - start
+        )
         if first is not None:
             self.order_sources.restore(first)
         items = self._read_until(saved["asked"])
-        self.epoch.snapshots.start_from(start, saved["mark"], first=oldest)
+        self.sampler_pass.snapshots.start_from(start, saved["mark"], first=oldest)
         self._replayed = {n: keys for n, keys in items.items() if not deliveries.has(n)}
         if not deliveries.reached:
             return True
         last = deliveries.reached - 1
         deliveries.last_keys = items.get(last)
-        self.epoch.delivered(last)
+        self.sampler_pass.delivered(last)
         return last in items and saved["last_keys"] in (None, _checksum(deliveries.last_keys))
 
     def _read_until(self, stop: int) -> dict[int, Any]:
         """Takes the sampler's next items that are numbered below `stop`, by their numbers."""
-        return dict(zip(range(self.epoch.asked, stop), self.epoch, strict=False))
+        return dict(zip(range(self.sampler_pass.asked, stop), self.sampler_pass, strict=False))
 
 
 def _checksum(keys: Any) -> int:

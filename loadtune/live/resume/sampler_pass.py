@@ -10,10 +10,10 @@ from torch.utils import data
 
 from loadtune.live.resume.sampler_state import OrderSources
 from loadtune.live.resume.throttle import SnapshotThrottle
-from loadtune.pipeline.samplers import inner_sampler, is_well_known, own_generators
+from loadtune.pipeline.samplers import inner_sampler, is_safe_to_read_ahead, own_generators
+from loadtune.system.generators import generator_state, is_same_state, set_generator_state
 from loadtune.system.passes import OnePass
 from loadtune.system.rng import RngState, branch_rngs, may_borrow_rngs, rng_kept
-from loadtune.system.snapshot import generator_state, is_same_state, set_generator_state
 
 _END = object()
 
@@ -28,7 +28,7 @@ def open_pass(
     first = start + skipped
     if _draws_at_its_end(inner_sampler(order_sources.sampler)):
         return _SeededShufflePass(order_sources, salts, first, skipped)
-    if is_well_known(order_sources.sampler):
+    if is_safe_to_read_ahead(order_sources.sampler):
         items = itertools.islice(order_sources.sampler, skipped, None)
         return SamplerPass(order_sources, salts, first, items)
     return _CustomSamplerPass(order_sources, salts, first, skipped)

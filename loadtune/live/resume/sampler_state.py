@@ -15,12 +15,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from loadtune.pipeline.nested import attributes
-from loadtune.pipeline.samplers import is_plain, layers_of
+from loadtune.pipeline.samplers import is_torch_sampler, layers_of
 from loadtune.pipeline.source import sampler_length
-from loadtune.records.loader_state import SavedMoment
-from loadtune.state.summary import checksum
+from loadtune.records.loader_state import SavedSamplers
+from loadtune.state.values.digest import checksum
 from loadtune.system import torch_internals
-from loadtune.system.snapshot import generator_state, is_generator, set_generator_state
+from loadtune.system.generators import generator_state, is_generator, set_generator_state
 
 
 class _GlobalGenerator(NamedTuple):
@@ -31,7 +31,7 @@ class _GlobalGenerator(NamedTuple):
 
 
 # By the names that they are saved under.
-GLOBALS = {
+GLOBAL_GENERATORS = {
     "torch": _GlobalGenerator(torch.get_rng_state, torch.set_rng_state),
     "python": _GlobalGenerator(random.getstate, random.setstate),
     "numpy": _GlobalGenerator(partial(np.random.get_state, legacy=False), np.random.set_state),
@@ -53,17 +53,17 @@ class SamplerState:
     states: dict[str, Any]
 
     @classmethod
-    def load(cls, saved: SavedMoment) -> "SamplerState":
-        generators = {name: from_text(text) for name, text in saved["generators"].items()}
+    def load(cls, saved: SavedSamplers) -> "SamplerState":
+        generators = {name: decode_rng_state(text) for name, text in saved["generators"].items()}
         return cls(generators, saved["epochs"], saved["states"])
 
-    def saved(self) -> SavedMoment:
+    def saved(self) -> SavedSamplers:
         states = copy.deepcopy(self.states)
         return {"generators": dict(self._texts), "epochs": dict(self.epochs), "states": states}
 
     @cached_property
     def _texts(self) -> dict[str, str]:
-        return {name: to_text(state) for name, state in self.generators.items()}
+        return {name: encode_rng_state(state) for name, state in self.generators.items()}
 
 
 class OrderSources:
@@ -75,14 +75,14 @@ class OrderSources:
         # By their depth, as text: the index sampler and those that it wraps, or the dataset.
         self.layers: dict[str, Any]
         self._stateful: dict[str, Any] = {}
-        self._globals = list(GLOBALS)
+        self._globals = list(GLOBAL_GENERATORS)
         self._length: int | None = None
         if isinstance(loader.dataset, IterableDataset):
             self.layers = {"0": loader.dataset}
             return
         self.layers = {str(depth): layer for depth, layer in enumerate(layers_of(self.sampler))}
         self._stateful = {depth: layer for depth, layer in self.layers.items() if has_state(layer)}
-        if is_plain(self.sampler):
+        if is_torch_sampler(self.sampler):
             self._globals = ["torch"]
 
     @property
@@ -119,11 +119,11 @@ class OrderSources:
                 states[depth] = copy.deepcopy(layer.state_dict())
         return states
 
-    def moment(self, *, with_globals: bool = False) -> SamplerState:
+    def snapshot(self, *, with_globals: bool = False) -> SamplerState:
         """Takes a snapshot, `with_globals` also of the global generators that the order may use."""
         generators = {name: generator_state(each) for name, each in self._generators()}
         if with_globals:
-            generators |= {name: GLOBALS[name].get() for name in self._globals}
+            generators |= {name: GLOBAL_GENERATORS[name].get() for name in self._globals}
         return SamplerState(generators, self.epochs(), self.own_states())
 
     def restore(self, snapshot: SamplerState, *, rewinds: bool = False) -> None:
@@ -172,8 +172,8 @@ def named_generators(item: object) -> dict[str, Any]:
 def set_generators(states: dict[str, Any], own: dict[str, Any]) -> None:
     """Gives each state to the generator of its name: a global one, or one of `own`."""
     for name, rng_state in states.items():
-        if name in GLOBALS:
-            GLOBALS[name].set(rng_state)
+        if name in GLOBAL_GENERATORS:
+            GLOBAL_GENERATORS[name].set(rng_state)
         elif name in own:
             set_generator_state(own[name], rng_state)
 
@@ -184,15 +184,15 @@ def has_state(item: object) -> bool:
     return hasattr(type(item), "state_dict") and hasattr(type(item), "load_state_dict")
 
 
-def to_text(state: object) -> str:
+def encode_rng_state(state: object) -> str:
     """Encodes a generator's state: torch's in base64, and NumPy's and Python's in JSON."""
     if isinstance(state, torch.Tensor):
         return base64.b64encode(state.numpy().tobytes()).decode()
     return json.dumps(state, default=lambda array: array.tolist(), separators=(",", ":"))
 
 
-def from_text(text: str) -> Any:
-    """Decodes the result of `to_text`. NumPy's state is a dict, and Python's a tuple."""
+def decode_rng_state(text: str) -> Any:
+    """Decodes the result of `encode_rng_state`. NumPy's state is a dict, and Python's a tuple."""
     if text.startswith("{"):
         return json.loads(text)
     if text.startswith("["):

@@ -8,7 +8,14 @@ from typing import Any
 
 from loadtune import levers
 from loadtune.live.monitors.report import Report
-from loadtune.records.config import ABOUT, Config, is_rewired, is_stock, stock_part, without
+from loadtune.records.config import (
+    FIELD_TRAITS,
+    Config,
+    changes_sample_cost,
+    is_stock,
+    stock_part,
+    without,
+)
 from loadtune.records.record import Costs, Pick, Savings
 from loadtune.search.advisor import near_best
 from loadtune.search.explain.notes import cache_finding
@@ -44,7 +51,7 @@ class BaseLevers:
     @property
     def needs_screen(self) -> bool:
         """Whether any could make samples cheaper."""
-        return any(ABOUT[name].acts_on in ("making", "reading") for name in self._offered)
+        return any(FIELD_TRAITS[name].acts_on in ("making", "reading") for name in self._offered)
 
     def is_too_early(self, epochs: int, sample_wait: float) -> bool:
         """For a job of unknown length: whether filling the cache would cost more than it saves in
@@ -68,7 +75,7 @@ class BaseLevers:
         fastest = next(iter(near_best(best, model.structural, TIE / 2)), Config())
         needed = {n for n in _FIELDS if best and all(getattr(config, n) for config in best)}
         # Making batches ahead costs nothing more, where the readers have to start again anyway.
-        free = (name for name in self._offered if needed and ABOUT[name].acts_on != "making")
+        free = (name for name in self._offered if needed and FIELD_TRAITS[name].acts_on != "making")
         self._on = {n: getattr(fastest, n) for n in needed} | dict.fromkeys(free, True)
         self._with_base = {}
         return self.without_base(fastest) if needed else None
@@ -112,7 +119,7 @@ class BaseLevers:
         model = None if self._costs is None else CostModel(self._costs, space)
         report.findings.append(cache_finding(space, model.parts(config).hits if model else None))
         report.relabel_trials(self.with_base)
-        if model is None or not is_rewired(config):
+        if model is None or not changes_sample_cost(config):
             report.set_best(replace(best, config=config))
             return
         plain = filter(is_stock, self._space.allowed())

@@ -6,13 +6,13 @@ from loadtune.live.warning import warn_of
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_where_read
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.narrowing import note_verdict
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.explain.notes import hazard_findings
 from loadtune.search.space import Space
 from loadtune.state import modes
-from loadtune.state.graph.cells import ANY_KEY, Form, is_under_any
+from loadtune.state.graph.cells import ANY_KEY, CellForm, is_under_any
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import changed_by_loop
 from loadtune.state.watch import StateWatch
@@ -106,7 +106,9 @@ class StateHistory:
         self._has_stepped = True
         if watch is not None:
             self._steps_left -= 1
-            changes = (c for c in watch.changes() if not (c.form is Form.VARIABLE and c.was_empty))
+            changes = (
+                c for c in watch.changes() if not (c.form is CellForm.VARIABLE and c.was_empty)
+            )
             self._changed.update(cell.path.removesuffix(ANY_KEY) for cell in changes)
 
     def shared(self, scratch: Set[str]) -> Finding | None:

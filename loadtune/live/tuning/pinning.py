@@ -7,7 +7,7 @@ import torch
 from loadtune.levers.lever import Job
 from loadtune.live.environment import LiveEnvironment
 from loadtune.live.planner import Planner
-from loadtune.pipeline.nested import pins_but_stays
+from loadtune.pipeline.nested import has_unmovable_pinned_part
 from loadtune.search.online import Controller
 from loadtune.system.accelerator import devices
 
@@ -37,7 +37,7 @@ class PinningCheck:
         planner = self._planner
         self.is_done = True
         planner.device = planner.device or devices.gpu_in_use()
-        stays_on_host = not self._delivers or pins_but_stays(batch)
+        stays_on_host = not self._delivers or has_unmovable_pinned_part(batch)
         # A loop that did not ask for pinned tensors may write to one whose copy is still queued.
         self.is_withheld = stays_on_host and not space.baseline.pin_memory
         if self.is_withheld:

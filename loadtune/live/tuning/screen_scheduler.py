@@ -10,11 +10,11 @@ from loadtune.live.tuning.tracker import JobTracker
 from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config, readers
-from loadtune.screen.readings import SLOW_SAMPLE_SECONDS
+from loadtune.screen.reading.readings import SLOW_SAMPLE_SECONDS
 from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork
 from loadtune.system.stopwatch import Cost

@@ -10,7 +10,7 @@ from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import Config
 from loadtune.records.record import Trial, TuningState, Work
 from loadtune.search.loop_shape import LoopShape
-from loadtune.search.online import Controller, Move, Progress
+from loadtune.search.online import BatchesLeft, Controller, Move
 from loadtune.system.clock import perf_counter
 
 # Rule of thumb: a share of the cores that differs by less is the same share.
@@ -71,17 +71,17 @@ class JobTracker:
 
     def last_window(self, config: Config, meter: Meter) -> Trial | None:
         """The trial that the end of an epoch completes, if any."""
-        counts = not self._shape.is_glance(self.taken)
+        counts = not self._shape.is_peek(self.taken)
         return self._job.windows.epoch_ended(config, meter, counts)
 
-    def progress(self, between_epochs: bool) -> Progress:
+    def progress(self, between_epochs: bool) -> BatchesLeft:
         """The batches that are left. A job of unknown length is taken to go on as long again."""
         job = self._job
         so_far = job.regret.batches
         length = self._shape.length
         in_epoch = so_far if length is None else max(0, length - self.taken)
         in_job = job.space.work.total_batches - job.totals.batches if self.has_length else so_far
-        return Progress(in_epoch, max(in_epoch, in_job), between_epochs)
+        return BatchesLeft(in_epoch, max(in_epoch, in_job), between_epochs)
 
     def fit_cores(self, trial: Trial, current: Config) -> Move | None:
         """Takes in this loader's share of the cores, beside other loaders and ranks."""
@@ -97,7 +97,7 @@ class JobTracker:
             most = most_readers(space.machine.cores, cpu, wait)
             # It only rises, or noise would rule out the count in use.
             space.update_room(most_readers=max(space.room.most_readers or 0, most))
-        return self.controller.reshape(current) if is_other else None
+        return self.controller.replan(current) if is_other else None
 
     def state(self, config: Config) -> TuningState | None:
         """What has been learnt, for a later loader that is to start at `config`."""
@@ -126,4 +126,4 @@ class JobTracker:
             return None
         space.set_work(replace(space.work, epoch_batches=self._shape.length))
         self._job.windows.fit(space.work)
-        return self.controller.reshape(current)
+        return self.controller.replan(current)

@@ -18,13 +18,13 @@ from loadtune.live.tuning.tracker import JobTracker
 from loadtune.measure.job_windows import SHORTEST_SECONDS
 from loadtune.measure.meter import Meter, Timing
 from loadtune.pipeline.events import MoveProposed, ReaderFailed, ReaderStarted, ScreenEnded
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.switching import Settings
 from loadtune.records.config import Config
 from loadtune.records.findings import Hazard, stay_in_process
 from loadtune.records.record import Trial, TuningState, Work
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.search.explain.notes import pinning_finding
 from loadtune.search.online import Move
 from loadtune.system.clock import perf_counter

@@ -17,7 +17,7 @@ from loadtune.pipeline.channels.channel import (
     Channel,
     Packer,
     Parcel,
-    Received,
+    ReceivedBatch,
     is_small_view,
     unpack,
 )
@@ -198,7 +198,7 @@ class _BufferPacker(Packer):
 
 def _receive(
     name: str, pid: int, sent: list[_SentBuffer], in_use: list[int], blob: bytes
-) -> Received:
+) -> ReceivedBatch:
     return unpack(blob, _channels[name].receive(pid, sent, in_use))
 
 

@@ -24,7 +24,7 @@ _MOST_BATCHES_SHARED = 3
 _still_shared: list[list[StorageWeakRef]] = []
 
 
-class Received(NamedTuple):
+class ReceivedBatch(NamedTuple):
     """A batch, with weak references to those of its tensors that hold a descriptor."""
 
     batch: Any
@@ -34,10 +34,10 @@ class Received(NamedTuple):
 class Parcel(NamedTuple):
     """A batch on its way through a worker's queue."""
 
-    receive: Callable[..., Received]
+    receive: Callable[..., ReceivedBatch]
     arguments: tuple[Any, ...]
 
-    def open(self) -> Received:
+    def open(self) -> ReceivedBatch:
         """Unpacks the batch. Call it only once, in the loop's process."""
         return self.receive(*self.arguments)
 
@@ -80,7 +80,7 @@ class Packer(ForkingPickler):
     def reducer_override(self, item: Any) -> Any:
         if type(item) is not torch.Tensor or not item.is_cpu:
             return NotImplemented
-        small = trimmed(item)
+        small = copy_if_small_view(item)
         if small is not item:
             return unchanged, (small,)
         if _fits_a_pipe(item, self._piped_bytes):
@@ -116,12 +116,12 @@ def _from_bytes(
     return tensor
 
 
-def unpack(blob: bytes, buffers: Sequence[Any] = ()) -> Received:
+def unpack(blob: bytes, buffers: Sequence[Any] = ()) -> ReceivedBatch:
     """Reads what `Packer.pack` wrote. `buffers` stand for those that it left out of band."""
     unpickler = pickle.Unpickler(io.BytesIO(blob), buffers=buffers)
     batch = unpickler.load()
     tensors = unpickler.load()
-    return Received(batch, list(map(weakref.ref, tensors)))
+    return ReceivedBatch(batch, list(map(weakref.ref, tensors)))
 
 
 def is_small_view(part: Any) -> bool:
@@ -131,7 +131,7 @@ def is_small_view(part: Any) -> bool:
     return part.untyped_storage().nbytes() > 2 * part.nbytes
 
 
-def trimmed(part: Any) -> Any:
+def copy_if_small_view(part: Any) -> Any:
     """Copies a small view out of its tensor. Anything else is returned as it is."""
     return part.clone() if is_small_view(part) and not part.requires_grad else part
 

@@ -10,7 +10,7 @@ import torch
 from loadtune.pipeline.nested import tensors_in
 from loadtune.probe.step import lightning
 from loadtune.records.errors import LoadtuneError
-from loadtune.state.summary import shapes_of
+from loadtune.state.values.summary import shapes_of
 from loadtune.system.frameworks import is_from
 
 HOW_TO_WRITE_STEP = """Pass a step that returns the loss:

@@ -54,7 +54,7 @@ def device_of_fit(module: torch.nn.Module) -> torch.device:
     """Where a Trainer will put a module, which stays on the CPU until `fit`."""
     if (trainer := vars(module).get("_trainer")) is not None:
         return trainer.strategy.root_device
-    if devices.has_streams(devices.accelerator()) and "LOCAL_RANK" in os.environ:
+    if devices.has_cuda_streams(devices.accelerator()) and "LOCAL_RANK" in os.environ:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return devices.usable_device()
 

@@ -16,7 +16,7 @@ from loadtune.probe.step.training import Training, tensors_of
 from loadtune.records.errors import LoadtuneError, describe_error
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import WRITES_FILES
-from loadtune.state.summary import shapes_of
+from loadtune.state.values.summary import shapes_of
 from loadtune.system.accelerator import devices
 from loadtune.system.launchers import in_process_group
 
@@ -98,7 +98,7 @@ class StepRunner:
         """Frees what a step left on the device when it ran out of memory half-way."""
         for parameter in self.training.parameters:
             parameter.grad = None
-        if devices.has_streams(self.device):
+        if devices.has_cuda_streams(self.device):
             torch.cuda.empty_cache()
 
     def _prepare(self, model: torch.nn.Module) -> None:

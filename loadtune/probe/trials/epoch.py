@@ -12,7 +12,7 @@ from loadtune.measure.meter import Meter, Timing
 from loadtune.measure.window import Window
 from loadtune.pipeline.device import CopyStream
 from loadtune.pipeline.keys import Keys
-from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.readers.reader import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import Timeouts
 from loadtune.probe.step.runner import StepRunner
@@ -121,7 +121,7 @@ class TrialEpoch:
             window.whole = self._train(stage, meter)
         except OutOfTime:
             # One round says much more than none.
-            least = window.unit if plan.config.num_workers else 2
+            least = window.round_size if plan.config.num_workers else 2
             if len(window.timings) < least:
                 raise
         self._synchronize()
@@ -166,7 +166,7 @@ class TrialEpoch:
         return True
 
     def _step(self, batch: Any) -> None:
-        span = GpuSpan(self._device) if devices.has_streams(self._device) else None
+        span = GpuSpan(self._device) if devices.has_cuda_streams(self._device) else None
         self._loop.steps.train(batch)
         if span is not None:
             span.end()

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from loadtune.pipeline.fetch import iterable
+from loadtune.pipeline.fetch.iterable import IterableFetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source, failure_of
 from loadtune.pipeline.stage import NO_COST, FetchedBatch
 from loadtune.probe.trials.partial_batches import take_excerpt, timed_collate
 
 
-class IterableFetcher(iterable.IterableFetcher):
+class TrialIterableFetcher(IterableFetcher):
     """Tells which sample a failure came at. With `excerpts`, it reads only part of each batch."""
 
     def __init__(self, source: Source, alone: bool, *, excerpts: bool = False) -> None:

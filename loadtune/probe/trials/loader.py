@@ -12,19 +12,19 @@ from loadtune import levers
 from loadtune.pipeline.build import build
 from loadtune.pipeline.device import CopyStream
 from loadtune.pipeline.keys import Keys
-from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.readers.reader import Plan, Reader
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import Timeouts
 from loadtune.probe.trials.budget import Budget
 from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.errors import BatchFailed, unreadable_error
-from loadtune.probe.trials.readers import Fetching
+from loadtune.probe.trials.readers import FetchMode
 from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding
 from loadtune.records.record import WorkerGains
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.tensors import plain_tensors
 from loadtune.search.model.cost_model import CostModel
@@ -75,16 +75,16 @@ class TrialLoader:
         needs_workers = any(hazard.min_workers for hazard in self.verdict.hazards)
         return Config(num_workers=1 if needs_workers else 0)
 
-    def quickest_fetching(self) -> Fetching:
+    def quickest_fetch_mode(self) -> FetchMode:
         """Whether a batch's cost is learnt sooner from an excerpt, or from the whole batch."""
         source = self.source
         if not source.batched or source.batch_size == 1 or plain_tensors(source) is not None:
-            return Fetching.BATCHES
+            return FetchMode.BATCHES
         batch_seconds = (self.verdict.costs.sample_seconds or 0.0) * (source.batch_size or 1)
         # An excerpt of a light batch is all of it. Reading in chunks pays only for a heavy one.
         if source.reads_one_by_one or batch_seconds > EXCERPT_SECONDS:
-            return Fetching.EXCERPTS
-        return Fetching.BATCHES
+            return FetchMode.EXCERPTS
+        return FetchMode.BATCHES
 
     def items(self, count: int) -> Iterator[Any]:
         """The keys of the next `count` batches. An iterable dataset gets None without end."""
@@ -94,19 +94,21 @@ class TrialLoader:
         return levers.plan_for(self.source, self._device, config, self._resources)
 
     def open(
-        self, config: Config, fetching: Fetching, *, interruptible: bool = False
+        self, config: Config, fetch_mode: FetchMode, *, interruptible: bool = False
     ) -> AbstractContextManager[Reader]:
         return self.environment.open_reader(
-            self.plan(config), fetching, self._sandbox, self.budget.deadline, interruptible
+            self.plan(config), fetch_mode, self._sandbox, self.budget.deadline, interruptible
         )
 
-    def read(self, items: Iterable[Any], fetching: Fetching) -> Generator[FetchedBatch, None, None]:
+    def read(
+        self, items: Iterable[Any], fetch_mode: FetchMode
+    ) -> Generator[FetchedBatch, None, None]:
         """Reads batches with the simplest settings. The second failure is the dataset's own."""
         timeouts = Timeouts(deadline=self.budget.deadline)
         items = iter(items)
         for _ in range(2):
             try:
-                with self.open(self.simplest, fetching) as reader:
+                with self.open(self.simplest, fetch_mode) as reader:
                     stage = pipeline_on(reader, self.plan(self.simplest), Keys(items), timeouts)
                     yield from good_batches(stage, timeouts.deadline)
                     return
@@ -156,7 +158,7 @@ def pipeline_on(
     cuda_stream: CopyStream | None = None,
 ) -> Stage:
     """Starts an epoch on a reader that is open already, and that its owner will close."""
-    return build(keys, replace(plan, reader=lambda *_: reader), timeouts, None, meter, cuda_stream)
+    return build(keys, replace(plan, reader=lambda *_: reader), timeouts, meter, cuda_stream)
 
 
 def good_batches(stage: Stage, deadline: float) -> Iterator[FetchedBatch]:

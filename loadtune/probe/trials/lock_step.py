@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from loadtune.pipeline.channels.channel import trimmed
+from loadtune.pipeline.channels.channel import copy_if_small_view
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.nested import map_tensors
-from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.readers.reader import Plan, Reader
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.state.sandbox import ForkedCopy, Sandbox
 from loadtune.system.accelerator import devices
@@ -102,7 +102,12 @@ def _serve(plan: Plan, threads: int, pipe: fork.Pipe) -> None:
         while True:
             # As plain tuples, they travel without the shared memory that a worker's would use.
             made = map(fetcher.fetch, pipe.receive())
-            pipe.send([(f.number, map_tensors(f.batch, trimmed), f.cost, f.failure) for f in made])
+            pipe.send(
+                [
+                    (f.number, map_tensors(f.batch, copy_if_small_view), f.cost, f.failure)
+                    for f in made
+                ]
+            )
 
     # A new thread gets new OpenMP threads, so the dataset has as many as in the main process.
     thread = threading.Thread(target=serve)

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from loadtune.pipeline.hooks import FetchHook
-from loadtune.pipeline.readers import Plan, Reader
+from loadtune.pipeline.readers.reader import Plan, Reader
+from loadtune.pipeline.readers.workers import WorkerReader
 from loadtune.pipeline.source import Source
-from loadtune.pipeline.worker_reader import WorkerReader
-from loadtune.probe.trials.iterables import IterableFetcher
+from loadtune.probe.trials.iterables import TrialIterableFetcher
 from loadtune.probe.trials.lock_step import LockStep
 from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.screen.tensors import plain_tensors
@@ -25,7 +25,7 @@ from loadtune.system.process.failures import ReaderLost
 _LAST_GRACE_SECONDS = 0.1
 
 
-class Fetching(enum.Enum):
+class FetchMode(enum.Enum):
     """What a reader makes of a batch's keys."""
 
     BATCHES = enum.auto()
@@ -37,10 +37,10 @@ class Fetching(enum.Enum):
 
 @contextmanager
 def trial_reader(
-    plan: Plan, fetching: Fetching, sandbox: Sandbox, deadline: float, interruptible: bool
+    plan: Plan, fetch_mode: FetchMode, sandbox: Sandbox, deadline: float, interruptible: bool
 ) -> Iterator[Reader]:
     """Opens a reader on a copy. An `interruptible` one in this process stops at the deadline."""
-    plan = _with_fetcher(plan, fetching)
+    plan = _with_fetcher(plan, fetch_mode)
     source = plan.source
     config = plan.config
     is_plain = plain_tensors(source) is not None
@@ -53,7 +53,7 @@ def trial_reader(
             plan = replace(plan, source=twin, keeps_reader=True)
             reader = _TrialWorkers(plan, guard, deadline)
         elif sandbox.forks and not is_plain and not config.threads:
-            reader = LockStep(plan, sandbox, is_timed=fetching is Fetching.BATCHES)
+            reader = LockStep(plan, sandbox, is_timed=fetch_mode is FetchMode.BATCHES)
         else:
             twin = source if is_plain else stack.enter_context(sandbox.copy())
             if interruptible and not config.threads:
@@ -63,13 +63,13 @@ def trial_reader(
         yield reader
 
 
-def _with_fetcher(plan: Plan, fetching: Fetching) -> Plan:
-    is_whole = fetching is Fetching.BATCHES
+def _with_fetcher(plan: Plan, fetch_mode: FetchMode) -> Plan:
+    is_whole = fetch_mode is FetchMode.BATCHES
     if plan.source.iterable:
-        return replace(plan, fetcher=partial(IterableFetcher, excerpts=not is_whole))
+        return replace(plan, fetcher=partial(TrialIterableFetcher, excerpts=not is_whole))
     if is_whole:
         return plan
-    return replace(plan, fetcher=partial(ExcerptFetcher, collates=fetching is Fetching.EXCERPTS))
+    return replace(plan, fetcher=partial(ExcerptFetcher, collates=fetch_mode is FetchMode.EXCERPTS))
 
 
 class _IsolateCopy(FetchHook):

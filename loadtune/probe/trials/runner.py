@@ -9,10 +9,10 @@ from loadtune.probe.step.runner import StepError
 from loadtune.probe.trials.epoch import TrialLoop
 from loadtune.probe.trials.errors import BatchFailed, unreadable_error
 from loadtune.probe.trials.loader import TrialLoader
-from loadtune.probe.trials.readers import Fetching
+from loadtune.probe.trials.readers import FetchMode
 from loadtune.probe.trials.sampling import SamplingPool
 from loadtune.probe.trials.trial import TrialRun, warms_up
-from loadtune.records.config import Config, changes_step, is_rewired, readers
+from loadtune.records.config import Config, changes_sample_cost, changes_step, readers
 from loadtune.records.errors import LoadtuneError, cause_of, describe_error
 from loadtune.records.record import Trial
 from loadtune.search.model.cost_model import CostModel
@@ -101,7 +101,7 @@ class TrialRunner:
         self.close()
         if keys is not None and not loader.source.iterable:
             # This raises LoadtuneError if the batch is bad under the simplest settings too.
-            list(loader.read([keys], Fetching.BATCHES))
+            list(loader.read([keys], FetchMode.BATCHES))
         return run()
 
     def _failed_trial(self, config: Config, error: Exception) -> Trial:
@@ -122,7 +122,7 @@ class TrialRunner:
             return Trial(config=config, error=describe_error(error.__cause__ or error))
         if isinstance(error, LoadtuneError):
             raise error
-        if not (readers(config) or config.pin_memory or is_rewired(config)):
+        if not (readers(config) or config.pin_memory or changes_sample_cost(config)):
             raise unreadable_error(error) from error
         text, cause = describe_loss(error)
         return Trial(config=config, error=text, cause=cause)

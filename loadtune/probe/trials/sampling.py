@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import Any
 
 from loadtune.pipeline.keys import Keys
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.transport import Timeouts
 from loadtune.probe.trials.loader import TrialLoader, good_batches, pipeline_on
-from loadtune.probe.trials.readers import Fetching
+from loadtune.probe.trials.readers import FetchMode
 from loadtune.records.config import Config
 from loadtune.records.record import Trial
 from loadtune.search.model.cost_model import CostModel
@@ -67,7 +67,7 @@ class SamplingPool:
         """Replaces the pool with a larger one. Returns the seconds to start and stop that."""
         self.close()
         began = perf_counter()
-        self._reader = self._stack.enter_context(self._loader.open(plan.config, Fetching.COSTS))
+        self._reader = self._stack.enter_context(self._loader.open(plan.config, FetchMode.COSTS))
         self._size = plan.config.num_workers
         # All must be running before any is timed, so each first answers an empty request.
         self._costs_of([[]] * self._size, plan, timeouts)

@@ -6,19 +6,19 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from loadtune.measure.usage import Load
-from loadtune.pipeline.readers import Reader
+from loadtune.measure.usage import TrialLoad
+from loadtune.pipeline.readers.reader import Reader
 from loadtune.pipeline.transport import GRACE_SECONDS
 from loadtune.probe.trials.epoch import TrialEpoch, TrialLoop
 from loadtune.probe.trials.errors import no_batch_error
 from loadtune.probe.trials.loader import TrialLoader
 from loadtune.probe.trials.lock_step import LockStep
-from loadtune.probe.trials.readers import Fetching
+from loadtune.probe.trials.readers import FetchMode
 from loadtune.probe.trials.window_length import EpochForecast
 from loadtune.records.config import Config, readers
-from loadtune.records.projection import BatchCosts, scored
+from loadtune.records.projection import BatchCosts, with_job_time
 from loadtune.records.record import Trial
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import SHORTEST_WINDOW_SECONDS
 from loadtune.system.accelerator.gpu import Nvml
@@ -74,10 +74,10 @@ class TrialRun:
         shared: list[_SharedTrial] = []
         seconds: list[float] = []
         while self._wants_another_epoch():
-            with loader.open(self._config, Fetching.BATCHES, interruptible=is_slow) as reader:
+            with loader.open(self._config, FetchMode.BATCHES, interruptible=is_slow) as reader:
                 load = loader.environment.start_load()
                 epochs = self._run_epochs(reader)
-                reader.halt()
+                reader.cancel()
                 if trial is None:
                     trial = self._describe(epochs, reader, load)
                     shared = list(self._share(others, reader, epochs[-1]))
@@ -137,7 +137,7 @@ class TrialRun:
     ) -> TrialEpoch:
         """Runs an epoch on `reader`, after cancelling what `previous` had asked of it."""
         if previous is not None:
-            reader.halt()
+            reader.cancel()
             previous.drain()
         loader = self._loader
         forecast = _forecast(config, self._model, rereads=reread is not None)
@@ -160,7 +160,7 @@ class TrialRun:
                 epoch = self._run_epoch(config, reader, epoch)
             except Exception:
                 return
-            reader.halt()
+            reader.cancel()
             if not epoch.window.timings:
                 return
             trial = self._describe([epoch], reader, load)
@@ -177,7 +177,7 @@ class TrialRun:
         # A worker may have had a sample to finish, which at a real epoch's end it has not.
         return min(seconds, epochs[0].starting_seconds) if self._config.num_workers else 0.0
 
-    def _describe(self, epochs: list[TrialEpoch], reader: Reader, load: Load) -> Trial:
+    def _describe(self, epochs: list[TrialEpoch], reader: Reader, load: TrialLoad) -> Trial:
         """The figures of a typical epoch, with the load and memory of the running readers."""
         machine = self._model.machine
         first = epochs[0]
@@ -226,7 +226,9 @@ class TrialRun:
     def _score(self, trial: Trial, first_epoch: float, later_epoch: float) -> Trial:
         model = self._model
         setup = model.parts(trial.config).setup
-        return model.with_gpu_time(scored(trial, model.work, first_epoch, later_epoch, setup))
+        return model.with_gpu_time(
+            with_job_time(trial, model.work, first_epoch, later_epoch, setup)
+        )
 
 
 def warms_up(config: Config, model: CostModel, verdict: Verdict) -> bool:

@@ -41,26 +41,26 @@ class WindowLength:
 
     def is_warm(self) -> bool:
         window = self._window
-        return len(window.timings) >= window.unit or self._is_queue_full()
+        return len(window.timings) >= window.round_size or self._is_queue_full()
 
     def begin(self) -> None:
         """Starts the timed window at the next batch."""
         window = self._window
-        if len(window.timings) < window.unit:
+        if len(window.timings) < window.round_size:
             # It is warm before the first round is over, so there are no rounds to wait for.
-            window.unit = 1
+            window.round_size = 1
         window.first = len(window.timings)
         self._began = perf_counter()
 
     def is_done(self, now: float) -> bool:
         window = self._window
-        if now <= self._next_check or window.timed % window.unit:
+        if now <= self._next_check or window.timed % window.round_size:
             return False
         self._next_check = now + _CHECK_SECONDS
         pace = max(window.pace(), self._forecast.costs.loop)
         # A child that reads in lock-step runs the real clock faster than the trial's.
         seconds = min(now - self._began, 3 * window.timed * pace)
-        if window.timed < 2 * window.unit and seconds < SHORTEST_WINDOW_SECONDS:
+        if window.timed < 2 * window.round_size and seconds < SHORTEST_WINDOW_SECONDS:
             return False
         is_nearly_whole = (self._forecast.batches - len(window.timings)) * pace < _CHEAP_SECONDS
         return self._is_long_enough(seconds) and not is_nearly_whole

@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any
 
 from loadtune import kernels
-from loadtune.cache.decoding import DecodeCache
+from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.pipeline.source import Source
 from loadtune.records.record import WorkerGains
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import ConnectionUsed, Sandbox, TaskError

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from loadtune.records import units
 from loadtune.records.record import Record
-from loadtune.records.run import Run, Saved
+from loadtune.records.run import ResultFile, Run
 from loadtune.report import text
 from loadtune.report.layout import WIDTH, Page
 from loadtune.report.run import wording
@@ -13,7 +13,7 @@ from loadtune.report.run.verdict import RankedLoader, ranked
 _INDENT = 3
 
 
-def render_saved(saved: Saved, details: bool = False) -> str:
+def render_saved(saved: ResultFile, details: bool = False) -> str:
     """The report on a result or a run. With `details`, each loader's own follows the run's."""
     records, run = saved
     pages = []

@@ -9,11 +9,11 @@ from loadtune.records.errors import cause_of
 from loadtune.records.findings import Hazard, finding, stay_where_read
 from loadtune.screen.checks import iterable, map_style, workers
 from loadtune.screen.checks.static import connection_finding
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.reading.evidence import Abort, AbortKind, Evidence
 from loadtune.screen.reading.in_workers import WorkerEvidence, first_trouble
-from loadtune.screen.readings import Reading
-from loadtune.screen.side_effects import Effects
+from loadtune.screen.reading.readings import Reading
+from loadtune.screen.reading.side_effects import Effects
 from loadtune.state.copies import one_shot_error
 from loadtune.system.process.failures import Failure
 

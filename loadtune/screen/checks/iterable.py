@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from loadtune.pipeline.source import Source, length_of
 from loadtune.records.config import Config
 from loadtune.records.findings import Hazard, finding
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.reading.evidence import Evidence
-from loadtune.screen.readings import IteratedReads, Reading
-from loadtune.state.summary import whole_digest
+from loadtune.screen.reading.readings import IteratedReads, Reading
+from loadtune.state.values.digest import joined_checksum
 
 
 def check(
@@ -26,7 +26,7 @@ def check(
     is_repeatable = _same_start(samples, _digests(evidence.second or first))
     is_steady = is_repeatable and not first.effects.generators
     verdict.traits.random = first.iterated.draws_random or not is_steady
-    repeats = [whole_digest(sample) for sample in first.iterated.repeats]
+    repeats = [joined_checksum(sample) for sample in first.iterated.repeats]
     restarts = bool(repeats) and _same_start(samples, repeats)
     if samples and is_steady and not restarts:
         found = finding(
@@ -81,7 +81,7 @@ def _workers_overlap(first: Reading, in_workers: Sequence[Reading], is_random: b
 
 
 def _digests(reading: Reading) -> list[int]:
-    return [whole_digest(sample) for sample in reading.iterated.samples]
+    return [joined_checksum(sample) for sample in reading.iterated.samples]
 
 
 def _same_start(one: list[int], other: list[int]) -> bool:

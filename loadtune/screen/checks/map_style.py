@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import Hazard, finding
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.reading.evidence import Evidence, StateEvidence
-from loadtune.screen.readings import KeyedReads, Reading, differing_paths
-from loadtune.screen.side_effects import ChangeKind
+from loadtune.screen.reading.readings import KeyedReads, Reading, differing_paths
+from loadtune.screen.reading.side_effects import ChangeKind
 from loadtune.state.graph.cells import is_under_any
-from loadtune.state.summary import Summary, differing
+from loadtune.state.values.summary import Summary, differing
 
 # A read must take this long before a faster second one is put down to a cache.
 _SLOW_READ_SECONDS = 0.001

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from loadtune.pipeline.samplers import is_well_known, own_generators
+from loadtune.pipeline.samplers import is_safe_to_read_ahead, own_generators
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, finding
@@ -14,7 +14,7 @@ from loadtune.screen.reading.sampler_copy import SamplerCopy
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.graph.cells import shortest_path
 from loadtune.state.graph.walk import SAMPLER, Graph
-from loadtune.state.summary import checksum
+from loadtune.state.values.digest import checksum
 from loadtune.state.watch import StateWatch
 from loadtune.system.rng import may_borrow_rngs, rng_kept, seed_rngs
 from loadtune.system.snapshot import Snapshot
@@ -26,7 +26,7 @@ _ITEMS_WATCHED = 3
 
 def sampler_writes(loader: DataLoader[Any], source: Source, guards_files: bool) -> Finding | None:
     """A finding if the sampler changes what reading uses, at the start of either of two epochs."""
-    if is_well_known(index_sampler(loader)):
+    if is_safe_to_read_ahead(index_sampler(loader)):
         return None
     watch = StateWatch(Graph.of(source), compares_large=False)
     with rng_kept(), ExitStack() as stack:
@@ -44,7 +44,7 @@ def sampler_carries_over(loader: DataLoader[Any], guards_files: bool) -> Finding
 
     Batches that were read ahead of a loop that breaks off would then be lost.
     """
-    if is_well_known(index_sampler(loader)):
+    if is_safe_to_read_ahead(index_sampler(loader)):
         return None
     # What cannot be tried on a copy is not known to be harmless.
     if may_borrow_rngs():

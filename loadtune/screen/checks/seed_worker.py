@@ -9,10 +9,10 @@ import torch
 
 from loadtune.pipeline.source import Source
 from loadtune.state.graph.cells import is_under
-from loadtune.state.graph.tables import Node
+from loadtune.state.graph.namespaces import Node
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.code_owners import is_users_module
-from loadtune.system.snapshot import is_generator
+from loadtune.system.generators import is_generator
 
 # albumentations' and MONAI's: each reseeds a transform, and all those inside it.
 _RESEEDERS = {"set_random_seed": "(seed())", "set_random_state": "(seed=seed())"}

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import torch
 
-from loadtune.state.graph.tables import Node
+from loadtune.state.graph.namespaces import Node
 
 # Round figure: the Python object of a tensor or an array, without its data.
 _ARRAY_OBJECT_BYTES = 100

@@ -18,12 +18,12 @@ from loadtune.records import units
 from loadtune.records.errors import describe_error
 from loadtune.records.findings import Finding, Hazard, finding
 from loadtune.screen.checks.sizes import array_bytes, python_bytes
-from loadtune.screen.evidence import DatasetCosts, Verdict
+from loadtune.screen.checks.verdict import DatasetCosts, Verdict
 from loadtune.state.copies import one_shot_error
-from loadtune.state.graph import arrays
-from loadtune.state.graph.kinds import is_constant, is_used_up_by_reading
-from loadtune.state.graph.tables import Node
+from loadtune.state.graph.namespaces import Node
 from loadtune.state.graph.walk import HELD, Graph
+from loadtune.state.values import arrays
+from loadtune.state.values.kinds import is_constant, is_used_up_by_reading
 from loadtune.system import limits
 from loadtune.system.process import fork
 from loadtune.system.process.start_methods import why_no_children

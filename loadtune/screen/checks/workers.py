@@ -8,11 +8,11 @@ from loadtune.records.config import Config
 from loadtune.records.errors import LONG_SOCKET_PATH
 from loadtune.records.findings import Finding, Hazard, finding
 from loadtune.screen.checks.seed_worker import worker_init_code
-from loadtune.screen.evidence import Verdict
+from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.reading.in_workers import WorkerEvidence, first_trouble
+from loadtune.screen.reading.readings import Reading
 from loadtune.screen.reading.worker_check import WorkerReport
-from loadtune.screen.readings import Reading
-from loadtune.state.summary import differing
+from loadtune.state.values.summary import differing
 
 # Half-way between one busy thread and two.
 _BUSY_THREADS = 1.5

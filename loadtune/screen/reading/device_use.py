@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from loadtune.pipeline.nested import tensors_in
-from loadtune.state.graph.tables import Node
+from loadtune.state.graph.namespaces import Node
 
 # These read a tensor's description, which lives on the host. `__get__` is any property.
 _DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "element_size"}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from loadtune.records.findings import Finding
 from loadtune.records.record import SamplePart, Savings
 from loadtune.screen.reading.in_workers import WorkerEvidence
-from loadtune.screen.readings import Reading
+from loadtune.screen.reading.readings import Reading
 from loadtune.state.writes import StateMemo
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from loadtune.pipeline.source import Source
 from loadtune.records.errors import DescribedError
+from loadtune.screen.reading.readings import Reading, ReadingPlan, WorkerSetup
+from loadtune.screen.reading.side_effects import generator_digests
 from loadtune.screen.reading.worker_check import (
     OTHER_SEED,
     WorkerCheck,
@@ -13,8 +15,6 @@ from loadtune.screen.reading.worker_check import (
     describe_failure,
     init_worker,
 )
-from loadtune.screen.readings import Reading, ReadingPlan, WorkerSetup
-from loadtune.screen.side_effects import generator_digests
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.sandbox import Sandbox
 from loadtune.state.transforms import transform_generators

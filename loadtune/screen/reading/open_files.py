@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 
 from loadtune.pipeline.nested import attributes
-from loadtune.state.digest import estimate_digest
-from loadtune.state.graph.cells import ANY_KEY, Cell, Form
-from loadtune.state.graph.kinds import is_handle
+from loadtune.state.graph.cells import ANY_KEY, Cell, CellForm
 from loadtune.state.graph.walk import Graph
+from loadtune.state.values.digest import estimate_digest
+from loadtune.state.values.kinds import is_handle
 from loadtune.system.process import descriptors
 
 # The methods that move a file's position.
@@ -53,7 +53,9 @@ class OpenFiles:
     def prefilled_pools(self, changes: Sequence[Cell]) -> set[str]:
         """The containers to which reading added a file that it moves through, and which held a
         handle already. Other samples may well move through that one."""
-        added = [cell for cell in changes if cell.form is Form.ENTRY and _holds_handle(cell.read())]
+        added = [
+            cell for cell in changes if cell.form is CellForm.ENTRY and _holds_handle(cell.read())
+        ]
         if not added:
             return set()
         opened = descriptors.open_files().keys() - self._paths.keys()

@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
-from loadtune.pipeline.samplers import is_well_known
+from loadtune.pipeline.samplers import is_safe_to_read_ahead
 from loadtune.records.errors import LoadtuneError
 from loadtune.state.copies import disposable_copy, one_shot_error
 from loadtune.state.files.policy import WritePolicy
 from loadtune.state.files.threads import ThreadGuard
-from loadtune.state.graph.kinds import is_used_up_by_reading
 from loadtune.state.graph.walk import SAMPLING, Graph
 from loadtune.state.restore import keep_graph, stop_lasting_changes
+from loadtune.state.values.kinds import is_used_up_by_reading
 from loadtune.system.process.failures import Failure
 from loadtune.system.snapshot import Snapshot
 from loadtune.system.torch_internals import index_sampler, share_temp_folder
@@ -35,7 +35,7 @@ class SamplerCopy:
         _refuse_shared_iterator(
             getattr(original, "sampler", None), getattr(self.sampler, "sampler", None)
         )
-        if is_well_known(original):
+        if is_safe_to_read_ahead(original):
             return
         snapshot = Snapshot()
         stack.callback(snapshot.restore)

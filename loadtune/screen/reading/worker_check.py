@@ -17,11 +17,11 @@ from loadtune.records.findings import Finding, own_fault
 from loadtune.screen.reading.sending import CannotSend, SourceFile, load_source
 from loadtune.state.files.guard import GuardAddress
 from loadtune.state.sandbox import Sandbox, isolate
-from loadtune.state.summary import Summary, summarise
+from loadtune.state.values.summary import Summary, summarise
 from loadtune.system.clock import perf_counter
 from loadtune.system.process import fork, hangs
 from loadtune.system.process.failures import Failure, describe_loss
-from loadtune.system.process.workers import NOTHING, Workers
+from loadtune.system.process.workers import NOTHING, WorkerPool
 from loadtune.system.stopwatch import Cost
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ class WorkerCheck(Generic[T]):
         if source.method != "fork":
             folder = tempfile.TemporaryDirectory(prefix="loadtune-", ignore_cleanup_errors=True)
             sent = SourceFile(source, self._cleanup.enter_context(folder))
-        self._workers = Workers(
+        self._workers = WorkerPool(
             _TaskDataset(sent, task, workers, self._guard.address),
             method=source.method,
             seed=seed,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from loadtune.records.config import (
     Config,
+    changes_sample_cost,
     is_allowed,
-    is_rewired,
     label,
     readers,
     settings_for,
@@ -87,7 +87,9 @@ class _Diagnosis:
         self._work = advisor.model.work
         self._parts = self._model.parts(config)
         self._job_seconds = max(self._model.predict(config) - self._parts.setup, 1e-9)
-        words = (lever.last_word(config, self._model) for lever in advisor.space.levers_in(config))
+        words = (
+            lever.final_diagnosis(config, self._model) for lever in advisor.space.levers_in(config)
+        )
         self._last_word = next(filter(None, words), None)
         rivals = [*advisor.ranking(), *advisor.untried()]
         step = settings_for(config, "step")
@@ -194,7 +196,7 @@ class _Diagnosis:
             share = min(1.0, first / model.structural(self._config))
             return f"The first epoch fills the cache: an estimated {percent(share)} of the job. "
         rival = self._with_workers
-        if is_rewired(self._config) or readers(self._config) or rival is None:
+        if changes_sample_cost(self._config) or readers(self._config) or rival is None:
             return ""
         # Where only a lever of ours beats workers, the stock loader still wants them.
         alone = stock_part(self._config)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from loadtune.records.config import ABOUT, Config, Part, label, settings_for
+from loadtune.records.config import FIELD_TRAITS, Config, Part, label, settings_for
 from loadtune.records.finding_table import KINDS
 from loadtune.records.findings import Finding, finding
 from loadtune.records.projection import job_seconds
@@ -78,7 +78,7 @@ def _gain_if_allowed(
 
 def _comparable(configs: Iterable[Config], chosen: Config, lever: SearchLever) -> list[Config]:
     """Those that treat a batch as `chosen` does once it is read, but for `lever`'s own part."""
-    traits = ABOUT[lever.field]
+    traits = FIELD_TRAITS[lever.field]
     if traits.needs:
         # A lever that delivers to a device changes all that follows reading.
         return list(configs)

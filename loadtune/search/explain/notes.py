@@ -16,7 +16,7 @@ from loadtune.search.explain.locked_levers import hint, hints_for_longer_job, lo
 from loadtune.search.explain.uncached import why_not_cached
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import NOISY, TIE, variation
-from loadtune.search.offline import Tuning
+from loadtune.search.offline import OfflineSearch
 from loadtune.search.space import Space
 
 # Rules of thumb, each for where a user would begin to care.
@@ -37,7 +37,9 @@ def hazard_findings(space: Space) -> list[Finding]:
     return [*errors, *(hazard.finding for hazard in space.hazards), *space.ignored.values()]
 
 
-def explain_search(tuning: Tuning, best: Pick, budget: float) -> tuple[list[Finding], list[Skip]]:
+def explain_search(
+    tuning: OfflineSearch, best: Pick, budget: float
+) -> tuple[list[Finding], list[Skip]]:
     """All the findings about a finished search's pick, and the settings that were ruled out."""
     advisor = tuning.advisor
     config = best.config

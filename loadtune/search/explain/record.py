@@ -47,7 +47,7 @@ class Measurements(NamedTuple):
     savings: Savings | None = None
 
 
-class Totals(NamedTuple):
+class JobTotals(NamedTuple):
     """How long the call or the loop has run, and for a loop, its wait for data and its batches."""
 
     seconds: float | None = None
@@ -62,7 +62,7 @@ def build_record(
     *,
     recommendation: Recommendation | None = None,
     measurements: Measurements | None = None,
-    totals: Totals | None = None,
+    totals: JobTotals | None = None,
     work: Work | None = None,
     baseline: Config | None = None,
     choices: Sequence[Choice] = (),
@@ -77,7 +77,7 @@ def build_record(
     work = work or space.work
     recommendation = recommendation or _safe_start(space)
     measurements = measurements or Measurements()
-    totals = totals or Totals()
+    totals = totals or JobTotals()
     return Record(
         mode=mode,
         version=__version__,
@@ -104,7 +104,7 @@ def build_record(
     )
 
 
-def with_finding(record: Record, *findings: Finding | None) -> Record:
+def with_findings(record: Record, *findings: Finding | None) -> Record:
     """Adds findings about what became of a finished record, such as that it was reused."""
     return replace(record, findings=_in_order([*record.findings, *findings], record.work.ignore))
 

@@ -6,13 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from loadtune.records.config import Config, changes_step, is_rewired, kind_of, readers, sort_of
+from loadtune.records.config import (
+    Config,
+    changes_sample_cost,
+    changes_step,
+    readers,
+    reading_field,
+    trial_group,
+)
 from loadtune.records.projection import (
     BatchCosts,
     EpochTiming,
-    Step,
+    StepCost,
+    epoch_timing,
     job_seconds,
-    shape_of,
     with_gpu_time,
 )
 from loadtune.records.record import Compilation, Costs, Layout, Savings, Trial, WorkerGains
@@ -118,11 +125,11 @@ class CostModel:
 
     def trials_of(self, kind: str | None) -> list[Trial]:
         """The trials with this kind of reader in which the user's own code made the samples."""
-        alike = (c for c in self.trials if kind_of(c) == kind and not is_rewired(c))
+        alike = (c for c in self.trials if reading_field(c) == kind and not changes_sample_cost(c))
         return [trial for config in alike for trial in self.trials[config]]
 
     def with_gpu_time(self, trial: Trial) -> Trial:
-        step = Step.under(trial.config, self.costs, self.compilation, self.layout)
+        step = StepCost.under(trial.config, self.costs, self.compilation, self.layout)
         return with_gpu_time(trial, self.work, self.costs, step, self.parts(trial.config).sent)
 
     def measured(self, config: Config) -> float:
@@ -153,7 +160,7 @@ class CostModel:
         return self.parts(config).step * self.work.total_batches
 
     def shape(self, config: Config) -> EpochTiming:
-        return shape_of(self.parts(config), self.work, self.machine.cores)
+        return epoch_timing(self.parts(config), self.work, self.machine.cores)
 
     def parts(self, config: Config) -> BatchCosts:
         """One batch's costs: those with no workers, as each lever that is on then changes them."""
@@ -221,7 +228,7 @@ class CostModel:
 
     def _learn_whole_batches(self, trial: Trial) -> None:
         self.trials.setdefault(trial.config, []).append(trial)
-        if kind_of(trial.config) is None and not is_rewired(trial.config):
+        if reading_field(trial.config) is None and not changes_sample_cost(trial.config):
             alike = self.trials_of(None)
             self.costs = replace(
                 self.costs,
@@ -285,8 +292,8 @@ class CostModel:
 
     def _comparable(self, config: Config) -> list[Config]:
         """The tried configs whose errors apply to `config`."""
-        alike = [tried for tried in self._errors if sort_of(tried) == sort_of(config)]
-        if self.is_contradicted and config.num_workers and is_rewired(config):
+        alike = [tried for tried in self._errors if trial_group(tried) == trial_group(config)]
+        if self.is_contradicted and config.num_workers and changes_sample_cost(config):
             # Where workers contend, their count matters most.
             return [t for t in self._errors if t.num_workers == config.num_workers] or alike
         return alike

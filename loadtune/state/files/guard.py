@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 from loadtune.records.findings import Finding, finding
 from loadtune.state.files import audit, seccomp
 from loadtune.state.files.policy import Stamp, WritePolicy, is_system_path, write_report
-from loadtune.state.files.seccomp import Reads
+from loadtune.state.files.seccomp import ReportedReads
 from loadtune.system import torch_internals
 from loadtune.system.interrupts import ctrl_c_deferred
 from loadtune.system.process import descriptors
@@ -127,7 +127,7 @@ def _wait_for_cleaning(arbiter: "subprocess.Popen[bytes]") -> None:
 class EnteredGuard:
     """The child's side of a guard. It lasts for good, and covers what the child forks or runs."""
 
-    def __init__(self, address: GuardAddress, reads: Reads) -> None:
+    def __init__(self, address: GuardAddress, reads: ReportedReads) -> None:
         self._address = address
         # The pipe on which the arbiter reports reads. None without an arbiter.
         self._reads: int | None = None
@@ -173,7 +173,7 @@ class EnteredGuard:
             reads[path] = tuple(map(int, stamp.split())) if stamp else None
         return reads
 
-    def _connect(self, reads: Reads) -> bool:
+    def _connect(self, reads: ReportedReads) -> bool:
         """Installs the filter, and hands it to the arbiter. False if the kernel refuses it."""
         import fcntl
 
@@ -188,7 +188,7 @@ class EnteredGuard:
         if (listener := seccomp.install(readable, logs, reads)) is None:
             return False
         self._reads, far_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        if reads is not Reads.NONE:
+        if reads is not ReportedReads.NONE:
             with suppress(OSError):
                 fcntl.fcntl(far_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         message = " ".join(["filter", *(str(file.inode) for file in files)])
@@ -217,7 +217,7 @@ class EnteredGuard:
 _entered: EnteredGuard | None = None
 
 
-def enter_guard(address: GuardAddress, reads: Reads = Reads.NONE) -> EnteredGuard:
+def enter_guard(address: GuardAddress, reads: ReportedReads = ReportedReads.NONE) -> EnteredGuard:
     """Guards this child process for good. One that has inherited a guard stays in that."""
     global _entered
     if _entered is None:

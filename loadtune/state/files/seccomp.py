@@ -42,7 +42,7 @@ _MOST_DESCRIPTORS = 100
 Instruction = tuple[int, int, int, int]
 
 
-class Reads(enum.Enum):
+class ReportedReads(enum.Enum):
     """Which files opened for reading the arbiter hears of. Each costs a round trip to it."""
 
     NONE = enum.auto()
@@ -78,7 +78,7 @@ def show_memory_to(pid: int) -> None:
     _prctl(_SET_PTRACER, pid)
 
 
-def install(readable: Sequence[int], logs: Sequence[int], reads: Reads) -> int | None:
+def install(readable: Sequence[int], logs: Sequence[int], reads: ReportedReads) -> int | None:
     """Filters this thread and those that it starts. Returns the listener, or None if refused.
 
     `readable` and `logs` are inherited descriptors: open for both reading and writing, or only
@@ -99,7 +99,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _filter(
-    syscalls: Syscalls, readable: Sequence[int], logs: Sequence[int], reads: Reads
+    syscalls: Syscalls, readable: Sequence[int], logs: Sequence[int], reads: ReportedReads
 ) -> list[Instruction]:
     """The program: for each system call, a test of its number and a block that answers it."""
     program = [
@@ -132,12 +132,12 @@ def _load_argument(index: int) -> Instruction:
     return _LOAD, 0, 0, _ARGUMENTS_AT + 8 * index
 
 
-def _ask_by_flags(index: int, reads: Reads) -> list[Instruction]:
+def _ask_by_flags(index: int, reads: ReportedReads) -> list[Instruction]:
     """Holds an `open` that writes, or is among `reads`. Its flags are argument `index`."""
-    if reads is Reads.ALL:
+    if reads is ReportedReads.ALL:
         return [_answer(_ASK)]
     block = [_load_argument(index), (_IF_ANY_BIT, 0, 1, WRITE_FLAGS), _answer(_ASK)]
-    if reads is Reads.WITHOUT_CLOEXEC:
+    if reads is ReportedReads.WITHOUT_CLOEXEC:
         block += [(_IF_ANY_BIT, 1, 0, os.O_CLOEXEC), _answer(_ASK)]
     return [*block, _answer(_ALLOW)]
 

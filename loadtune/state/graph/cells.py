@@ -31,7 +31,7 @@ class Location(NamedTuple):
         return Location(self.path + step, self.in_library, self.travels)
 
 
-class Form(enum.Enum):
+class CellForm(enum.Enum):
     """What a cell's value is."""
 
     # An attribute, a global, or a dict's entry under a key that the code spells out.
@@ -56,18 +56,18 @@ class Cell:
     Without `write`, a change to it cannot be undone.
     """
 
-    __slots__ = ("form", "place", "read", "store", "was", "write")
+    __slots__ = ("form", "location", "read", "store", "was", "write")
 
     def __init__(
         self,
-        place: Location,
-        form: Form,
+        location: Location,
+        form: CellForm,
         was: Any,
         read: Callable[[], Any],
         write: Callable[[Any], None] | None = None,
         store: Any = None,
     ) -> None:
-        self.place = place
+        self.location = location
         self.form = form
         self.was = was
         self.read = read
@@ -77,22 +77,24 @@ class Cell:
 
     @classmethod
     def variable(
-        cls, place: Location, read: Callable[[], Any], write: Callable[..., None]
+        cls, location: Location, read: Callable[[], Any], write: Callable[..., None]
     ) -> "Cell":
-        return cls(place, Form.VARIABLE, read(), read, write)
+        return cls(location, CellForm.VARIABLE, read(), read, write)
 
     @classmethod
-    def sign(cls, place: Location, read: Callable[[], object], store: object = None) -> "Cell":
-        return cls(place, Form.SIGN, read(), read, store=store)
+    def sign(cls, location: Location, read: Callable[[], object], store: object = None) -> "Cell":
+        return cls(location, CellForm.SIGN, read(), read, store=store)
 
     @classmethod
-    def entry(cls, place: Location, form: Form, container: Any, key: object, was: object) -> "Cell":
+    def entry(
+        cls, location: Location, form: CellForm, container: Any, key: object, was: object
+    ) -> "Cell":
         read = partial(get_entry, container, key)
-        return cls(place, form, was, read, partial(set_entry, container, key), container)
+        return cls(location, form, was, read, partial(set_entry, container, key), container)
 
     @property
     def path(self) -> str:
-        return self.place.path
+        return self.location.path
 
     @property
     def was_empty(self) -> bool:

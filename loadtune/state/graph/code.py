@@ -6,11 +6,11 @@ import types
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
-from loadtune.state.graph.cells import Cell, Form, Location
+from loadtune.state.graph.cells import Cell, CellForm, Location
 from loadtune.state.graph.contents import GraphContents
 from loadtune.state.graph.frontier import Frontier
 from loadtune.state.graph.names import named_in, names_of
-from loadtune.state.graph.tables import ANY_NAME, Namespace, Node, closure_cells
+from loadtune.state.graph.namespaces import ANY_NAME, Namespace, Node, closure_cells
 from loadtune.system.code_owners import (
     is_library,
     is_users_class,
@@ -18,7 +18,7 @@ from loadtune.system.code_owners import (
     is_users_module,
     package_of,
 )
-from loadtune.system.snapshot import is_generator
+from loadtune.system.generators import is_generator
 
 # The class of a function that `functools.lru_cache` has decorated.
 CALL_CACHE = type(functools.cache(len))
@@ -74,7 +74,7 @@ class CodeVisitor:
         outside = Node(Location("", in_library=not is_users, travels=False), function)
         self.names |= named_in(function.__code__)
         self._frontier.add_attribute(node, "__wrapped__", vars(function).get("__wrapped__"))
-        for cell in closure_cells(function, outside.place):
+        for cell in closure_cells(function, outside.location):
             self._frontier.add_variable(outside, cell)
         if is_users:
             self._visit_users_function(outside)
@@ -91,7 +91,7 @@ class CodeVisitor:
         def clear(_: int) -> None:
             cache.cache_clear()
 
-        self._graph.signs.append(Cell(node.place, Form.CALL_CACHE, misses(), misses, clear))
+        self._graph.signs.append(Cell(node.location, CellForm.CALL_CACHE, misses(), misses, clear))
 
     def _visit_users_function(self, outside: Node) -> None:
         function = outside.item
@@ -100,7 +100,7 @@ class CodeVisitor:
         if names.is_reflective:
             self.names.add(ANY_NAME)
         self._graph.namespaces.append(Namespace(outside, function.__globals__, names.globals))
-        own = outside.child(outside.place.at(function.__name__), function)
+        own = outside.child(outside.location.at(function.__name__), function)
         self._add_namespace(own)
         for name in ("__defaults__", "__kwdefaults__"):
             self._frontier.add_attribute(own, name, getattr(function, name))
@@ -108,7 +108,7 @@ class CodeVisitor:
         for name in sorted(names.globals):
             self._add_library_settings(name, function.__globals__.get(name), named, set())
         for module in _loaded_modules(names.imports, function.__globals__.get("__package__")):
-            self._frontier.add(outside.child(outside.place.at(module.__name__), module))
+            self._frontier.add(outside.child(outside.location.at(module.__name__), module))
             self._add_library_settings(module.__name__, module, named, set())
 
     def _add_namespace(self, owner: Node) -> None:

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from loadtune.state.graph.cells import Cell, set_entry
+from loadtune.state.graph.namespaces import Namespace, Node
 from loadtune.state.graph.stores import StateStore
-from loadtune.state.graph.tables import Namespace, Node
-from loadtune.system.snapshot import is_generator
+from loadtune.system.generators import is_generator
 
 
 class GraphContents:

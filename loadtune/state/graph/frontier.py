@@ -5,7 +5,7 @@ from collections import deque
 from loadtune.pipeline.nested import PRIMITIVES
 from loadtune.state.graph.cells import Cell
 from loadtune.state.graph.contents import GraphContents
-from loadtune.state.graph.tables import Node
+from loadtune.state.graph.namespaces import Node
 
 
 class Frontier:
@@ -22,7 +22,7 @@ class Frontier:
             self.queue.append(node)
 
     def add_attribute(self, owner: Node, name: str, value: object) -> None:
-        self.add(owner.child(owner.place.at(f".{name}"), value))
+        self.add(owner.child(owner.location.at(f".{name}"), value))
 
     def add_variable(self, owner: Node, cell: Cell) -> None:
         """Records the variable in the graph, and queues its value."""
@@ -30,4 +30,4 @@ class Frontier:
             return
         if owner.weight == 1:
             self._graph.variables.append(cell)
-        self.add(owner.child(cell.place, cell.was))
+        self.add(owner.child(cell.location, cell.was))

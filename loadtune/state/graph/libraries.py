@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from loadtune.state.graph import arrays
+from loadtune.state.values import arrays
 from loadtune.system import torch_internals
 from loadtune.system.code_owners import package_of
 

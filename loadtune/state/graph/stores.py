@@ -11,16 +11,24 @@ import numpy as np
 import torch
 
 from loadtune.pipeline.nested import attributes
-from loadtune.state.digest import (
+from loadtune.state.graph.cells import (
+    ANY_KEY,
+    MISSING,
+    Cell,
+    CellForm,
+    Location,
+    is_same,
+    subscript,
+)
+from loadtune.state.values import arrays
+from loadtune.state.values.digest import (
     ARRAY_BYTE_SECONDS,
     array_digest,
     bytes_digest,
     digest_of,
     estimate_digest,
 )
-from loadtune.state.graph import arrays
-from loadtune.state.graph.cells import ANY_KEY, MISSING, Cell, Form, Location, is_same, subscript
-from loadtune.state.graph.kinds import container_base, container_values, is_constant
+from loadtune.state.values.kinds import container_base, container_values, is_constant
 from loadtune.system import torch_internals
 
 # Measured on one core: comparing a list's member by identity, and a dict's.
@@ -45,8 +53,8 @@ class StateStore:
     This base class serves for a native object, which has no rows and is compared by its pickle.
     """
 
-    def __init__(self, place: Location, item: Any, watched: Set[int]) -> None:
-        self.place = place
+    def __init__(self, location: Location, item: Any, watched: Set[int]) -> None:
+        self.location = location
         self.item = item
         # The ids of objects that are watched on their own, and so are left out of a digest.
         self._watched = watched
@@ -61,7 +69,7 @@ class StateStore:
 
     def compare_outline(self) -> Comparison:
         """Returns a comparison of its size and a few of its values, which takes microseconds."""
-        return self._compare_sign(self._outline, Form.OUTLINE)
+        return self._compare_sign(self._outline, CellForm.OUTLINE)
 
     def compare_rows(self, rows: list[Any]) -> tuple[int, Comparison]:
         """Returns the digest of these rows, and a comparison of them."""
@@ -86,8 +94,10 @@ class StateStore:
     def _outline(self) -> object:
         return None
 
-    def _compare_sign(self, read: Callable[[], object], form: Form = Form.SIGN) -> Comparison:
-        cell = Cell(self.place, form, read(), read, store=self.item)
+    def _compare_sign(
+        self, read: Callable[[], object], form: CellForm = CellForm.SIGN
+    ) -> Comparison:
+        cell = Cell(self.location, form, read(), read, store=self.item)
         return lambda: [cell] if read() != cell.was else []
 
 
@@ -170,8 +180,8 @@ class ArrayStore(StateStore):
             shapes = [array[rows].shape for array in now]
             if shapes == [copy.shape for copy in copies]:
                 read = partial(self._copy, rows)
-                return Cell(self.place, Form.ARRAYS, copies, read, write, self.item)
-        return Cell(self.place, Form.SIGN, None, self._outline, store=self.item)
+                return Cell(self.location, CellForm.ARRAYS, copies, read, write, self.item)
+        return Cell(self.location, CellForm.SIGN, None, self._outline, store=self.item)
 
     def compare_outline(self) -> Comparison:
         array = self.item
@@ -179,7 +189,7 @@ class ArrayStore(StateStore):
             return super().compare_outline()
         # A view that is made once halves the time, and this is done before every batch.
         spread = array.reshape(-1)[:: array.size // _PROBES + 1]
-        return self._compare_sign(lambda: (array.shape, spread.tobytes()), Form.OUTLINE)
+        return self._compare_sign(lambda: (array.shape, spread.tobytes()), CellForm.OUTLINE)
 
     def _outline(self) -> object:
         if isinstance(self.item, torch.Tensor):
@@ -191,9 +201,9 @@ class ContainerStore(StateStore):
     """A dict, list, set, deque or tuple. Unless it `is_deep`, its members count by identity."""
 
     def __init__(
-        self, place: Location, item: Any, watched: Set[int], names: Set[str], is_deep: bool
+        self, location: Location, item: Any, watched: Set[int], names: Set[str], is_deep: bool
     ) -> None:
-        super().__init__(place, item, watched)
+        super().__init__(location, item, watched)
         # The names in the code. An entry under one of them is a variable.
         self._names = names
         self.is_deep = is_deep
@@ -289,15 +299,17 @@ class ContainerStore(StateStore):
         elif self._base is set and now == before:
             return []
         else:
-            return [Cell(self.place, Form.MEMBERS, before, self._copy, self._refill, self.item)]
+            return [
+                Cell(self.location, CellForm.MEMBERS, before, self._copy, self._refill, self.item)
+            ]
         changed = ((key, old) for key, old, new in pairs if not is_same(old, new))
-        return [self._entry(self.place, self.item, key, old) for key, old in changed]
+        return [self._entry(self.location, self.item, key, old) for key, old in changed]
 
-    def _entry(self, place: Location, container: object, key: object, was: object) -> Cell:
-        if type(key) is str and key in self._names and ANY_KEY not in place.path:
-            return Cell.entry(place.at(subscript(key)), Form.VARIABLE, container, key, was)
-        step = subscript(key) if ANY_KEY in place.path else ANY_KEY
-        return Cell.entry(place.at(step), Form.ENTRY, container, key, was)
+    def _entry(self, location: Location, container: object, key: object, was: object) -> Cell:
+        if type(key) is str and key in self._names and ANY_KEY not in location.path:
+            return Cell.entry(location.at(subscript(key)), CellForm.VARIABLE, container, key, was)
+        step = subscript(key) if ANY_KEY in location.path else ANY_KEY
+        return Cell.entry(location.at(step), CellForm.ENTRY, container, key, was)
 
     def _refill(self, members: Iterable[object]) -> None:
         self._base.clear(self.item)
@@ -314,7 +326,7 @@ class ContainerStore(StateStore):
         for row, old, new in zip(rows, members, now, strict=True):
             if not is_same(old, new):
                 was = MISSING if old is None and self._base is dict else old
-                cells.append(self._entry(self.place, self.item, row, was))
+                cells.append(self._entry(self.location, self.item, row, was))
         return cells
 
     def _changed_rows(
@@ -335,10 +347,10 @@ class ContainerStore(StateStore):
         if cells and self._digest_when_undone(rows, cells) == before:
             return cells
         read = partial(self.digest_rows, rows)
-        return [Cell(self.place, Form.SIGN, before, read, store=self.item)]
+        return [Cell(self.location, CellForm.SIGN, before, read, store=self.item)]
 
     def _changed_fields(self, old: dict[Any, Any], now: dict[Any, Any]) -> list[Cell]:
-        any_member = self.place.at(ANY_KEY)
+        any_member = self.location.at(ANY_KEY)
         names = (name for name in {**old, **now} if old.get(name) is not now.get(name))
         return [self._entry(any_member, now, name, old.get(name, MISSING)) for name in names]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Set
 
 from loadtune.pipeline.source import Source
 from loadtune.state.graph.contents import GraphContents
-from loadtune.state.graph.tables import ANY_NAME
+from loadtune.state.graph.namespaces import ANY_NAME
 from loadtune.state.graph.walker import Scope, Walker
 
 # Python calls these without naming them.

@@ -16,19 +16,20 @@ import torch
 from PIL import Image
 
 from loadtune.pipeline.nested import PRIMITIVES, attributes
-from loadtune.state.digest import estimate_digest
 from loadtune.state.files.policy import stamp_of
-from loadtune.state.graph import arrays, kinds, libraries
+from loadtune.state.graph import libraries
 from loadtune.state.graph.cells import Cell, Location, subscript
 from loadtune.state.graph.code import CALL_CACHE, CodeVisitor, parts_of_callable
 from loadtune.state.graph.contents import GraphContents
 from loadtune.state.graph.frontier import Frontier
+from loadtune.state.graph.namespaces import Namespace, Node, slot_cells
 from loadtune.state.graph.stores import ArrayStore, ContainerStore, StateStore, are_constant
-from loadtune.state.graph.tables import Namespace, Node, slot_cells
+from loadtune.state.values import arrays, kinds
+from loadtune.state.values.digest import estimate_digest
 from loadtune.system import torch_internals
 from loadtune.system.code_owners import is_users_class, package_of
+from loadtune.system.generators import GENERATORS
 from loadtune.system.process import shared_memory
-from loadtune.system.snapshot import GENERATORS
 
 # Rules of thumb, to keep a walk to milliseconds. Of a container with more members, or of one among
 # more of its like, a few members are visited, and all are compared by their digest.
@@ -92,8 +93,8 @@ class Walker:
         kind = type(node.item)
         if kind in weakref.ProxyTypes or issubclass(kind, weakref.ref):
             # A library's weak references may lead to all that it has ever seen.
-            if not node.place.in_library:
-                self._frontier.add(node.child(node.place, _referent(node.item)))
+            if not node.location.in_library:
+                self._frontier.add(node.child(node.location, _referent(node.item)))
             return
         if _is_foreign_iterator(node.item):
             self._graph.iterators.append(node)
@@ -155,7 +156,7 @@ class Walker:
         elif arrays.is_read_only(item) and not _has_writable_map(item):
             self._add_file(node, arrays.mapped_file(item))
             return
-        self._add_store(node, ArrayStore(node.place, item, self._watched))
+        self._add_store(node, ArrayStore(node.location, item, self._watched))
 
     def _visit_container(self, node: Node) -> None:
         item = node.item
@@ -168,7 +169,7 @@ class Walker:
         visits_all = is_small or holds_datasets or self._scope.is_exhaustive
         if base is not tuple or not visits_all:
             is_deep = not (is_shallow or is_small or holds_datasets)
-            store = ContainerStore(node.place, item, self._watched, self._code.names, is_deep)
+            store = ContainerStore(node.location, item, self._watched, self._code.names, is_deep)
             self._add_store(node, store)
         if is_shallow:
             return
@@ -197,15 +198,15 @@ class Walker:
         alike = node.alike * size if is_small else node.alike
         for key, member in members:
             if weight > 1 or not kinds.is_constant(type(member)):
-                self._frontier.add(Node(node.place.at(subscript(key)), member, weight, alike))
+                self._frontier.add(Node(node.location.at(subscript(key)), member, weight, alike))
 
     def _visit_instance(self, node: Node) -> None:
         item = node.item
         kind = type(item)
         if issubclass(kind, Image.Image):
-            self._add_store(node, StateStore(node.place, item, self._watched))
+            self._add_store(node, StateStore(node.location, item, self._watched))
             return
-        if (sign := libraries.sign_of(item, is_wrapped=node.place.in_library)) is not None:
+        if (sign := libraries.sign_of(item, is_wrapped=node.location.in_library)) is not None:
             self._add_sign(node, sign)
             return
         if _is_foreign_iterator(item):
@@ -222,7 +223,7 @@ class Walker:
         item = node.item
         kind = type(item)
         is_users = is_users_class(kind) or libraries.is_namespace(item)
-        owner = node.child(node.place._replace(in_library=not is_users), item)
+        owner = node.child(node.location._replace(in_library=not is_users), item)
         self._code.add_class(kind)
         for cell in slot_cells(owner):
             self._frontier.add_variable(owner, cell)
@@ -240,7 +241,7 @@ class Walker:
         if not self._scope.compares_native:
             return
         if estimate_digest(node.item).is_complete:
-            self._add_store(node, StateStore(node.place, node.item, self._watched))
+            self._add_store(node, StateStore(node.location, node.item, self._watched))
         else:
             self._graph.opaque.append(node.path)
 
@@ -264,12 +265,12 @@ class Walker:
 
     def _add_sign(self, node: Node, read: Callable[[], object]) -> None:
         if node.weight == 1:
-            self._graph.signs.append(Cell.sign(node.place, read, node.item))
+            self._graph.signs.append(Cell.sign(node.location, read, node.item))
 
     def _add_file(self, node: Node, path: str | None) -> None:
         if path is not None and path not in self._files:
             self._files.add(path)
-            self._graph.signs.append(Cell.sign(node.place, partial(stamp_of, path)))
+            self._graph.signs.append(Cell.sign(node.location, partial(stamp_of, path)))
 
 
 def _is_part_of_loadtune(item: object) -> bool:

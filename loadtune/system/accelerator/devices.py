@@ -93,18 +93,18 @@ def can_pin(device: torch.device | None) -> bool:
     return device is not None and device.type in ("cuda", "xpu")
 
 
-def has_streams(device: torch.device | None) -> bool:
+def has_cuda_streams(device: torch.device | None) -> bool:
     return device is not None and device.type == "cuda"
 
 
 def selected(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
     """Makes `device` current, so that pinning opens no context on another GPU."""
-    return torch.cuda.device(device) if has_streams(device) else contextlib.nullcontext()
+    return torch.cuda.device(device) if has_cuda_streams(device) else contextlib.nullcontext()
 
 
 def with_index(device: torch.device | None) -> torch.device | None:
     """Adds the current index to a CUDA device that has none."""
-    if device is None or device.index is not None or not has_streams(device):
+    if device is None or device.index is not None or not has_cuda_streams(device):
         return device
     return torch.device(device.type, torch.cuda.current_device())
 

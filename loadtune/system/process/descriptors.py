@@ -101,7 +101,7 @@ def _needs_own(file: _Descriptor) -> bool:
     return False
 
 
-def awaited_elsewhere() -> set[int]:
+def external_channels() -> set[int]:
     """The inodes of the pipes and TCP sockets that another program may wait to see closed.
 
     Inodes, since a thread could close a descriptor and use its number anew before the fork.
@@ -121,7 +121,7 @@ def _is_tcp(number: int) -> bool:
     return False
 
 
-def let_go(inodes: set[int]) -> None:
+def close_channels(inodes: set[int]) -> None:
     """Closes this process's ends of these pipes and sockets.
 
     Their numbers stay taken, so that a use of one fails and cannot reach some other file.

@@ -109,7 +109,7 @@ def unchanged(item: Any) -> Any:
     return item
 
 
-class Workers:
+class WorkerPool:
     """The worker processes of a stock loader over `dataset`, which does no batching of its own.
 
     Unless the user `asked` for them, they take no notice of the job's signals.

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import xxhash
 
-from loadtune.cache.admission import Admission, AdmissionPolicy
+from loadtune.cache.decode.lookup.admission import Admission, AdmissionPolicy
 from loadtune.cache.decode.lookup.counts import Counts
 from loadtune.cache.decode.lookup.shared_counts import SharedCounts
-from loadtune.cache.store.disk import DiskStore
 from loadtune.cache.store.file_entry import FileEntry
 from loadtune.cache.store.memory import Bytes
+from loadtune.cache.store.temp_file import TempFileStore
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class DecoderMemo:
 
     def __init__(
         self,
-        store: DiskStore,
+        store: TempFileStore,
         shared_counts: SharedCounts,
         policy: AdmissionPolicy,
         admission: Admission,

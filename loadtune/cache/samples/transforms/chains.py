@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from loadtune.cache.samples.transforms import monai
+from loadtune.cache.samples.transforms.lookup_table import ImageFormat, LookupTable
 from loadtune.cache.samples.transforms.placeholders import OutputUsedError, Placeholder, Slot
-from loadtune.cache.transforms.lookup_table import ImageFormat, LookupTable
 from loadtune.pipeline.nested import attributes
-from loadtune.state.draws import Draws
+from loadtune.state.draws import DrawDetector
 
 Step = Callable[[Any], Any]
 
@@ -26,7 +26,7 @@ class Chain:
     to watch it by, the whole transform is one step.
     """
 
-    def __init__(self, transform: Any, draws: Draws | None) -> None:
+    def __init__(self, transform: Any, draws: DrawDetector | None) -> None:
         self.transform = transform
         self._containers: list[Any] = []
         self.steps: list[Step] = [transform]
@@ -53,7 +53,7 @@ class Chain:
         values = [value for each in self._containers for value in attributes(each).values()]
         return [*values, *(step for value in values for step in _steps_in(value))]
 
-    def _flatten(self, item: Any, draws: Draws, depth: int) -> Iterator[Step]:
+    def _flatten(self, item: Any, draws: DrawDetector, depth: int) -> Iterator[Step]:
         if monai.is_sequential(item):
             yield from monai.steps_of(item, self._containers)
             return
@@ -74,7 +74,7 @@ def _are_identical(one: list[Any], other: list[Any]) -> bool:
     return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
-def _inner_steps(item: Any, draws: Draws) -> list[Step]:
+def _inner_steps(item: Any, draws: DrawDetector) -> list[Step]:
     """The steps that `item` calls in turn. Empty if it has none, or does anything more."""
     for name, value in attributes(item).items():
         steps = _steps_in(value)
@@ -119,12 +119,12 @@ class _StubSteps:
         raise OutputUsedError
 
 
-def _only_calls_steps(container: Any, name: str, draws: Draws) -> bool:
+def _only_calls_steps(container: Any, name: str, draws: DrawDetector) -> bool:
     """Whether a copy of `container`, with stubs for its steps, only calls them in turn."""
     stubs = _StubSteps()
     real = attributes(container)[name]
     fakes = [partial(stubs.call, index) for index in range(len(real))]
-    with draws.taken_back(), suppress(Exception, OutputUsedError):
+    with draws.generators_kept(), suppress(Exception, OutputUsedError):
         twin = copy.copy(container)
         if twin is container:
             return False
@@ -132,7 +132,7 @@ def _only_calls_steps(container: Any, name: str, draws: Draws) -> bool:
         own[name] = dict(zip(real, fakes, strict=True)) if isinstance(real, dict) else fakes
         before = list(own.values())
         mark = draws.mark()
-        with draws.closely():
+        with draws.tracing_calls():
             output = twin(stubs.last_output)
         if stubs.has_failed or stubs.calls != len(fakes) or output is not stubs.last_output:
             return False

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Any
 
+from loadtune.cache.samples.transforms import lookup_table
 from loadtune.cache.samples.transforms.chains import Chain
+from loadtune.cache.samples.transforms.lookup_table import ImageFormat, LookupTable, Uint8Image
 from loadtune.cache.samples.transforms.views import AttributePath
-from loadtune.cache.transforms import lookup_table
-from loadtune.cache.transforms.lookup_table import ImageFormat, LookupTable, Uint8Image
 from loadtune.records.log import log
 from loadtune.records.record import Lessons
-from loadtune.state.draws import Draws
+from loadtune.state.draws import DrawDetector
 from loadtune.state.graph.walk import Graph
 
 # Images of ever new shapes would spend more on tables than they save.
@@ -38,7 +38,7 @@ class TransformCuts:
         self._chains: dict[tuple[AttributePath, bool], Chain] = {}
         # The chains whose table has been checked in this batch.
         self._checked: set[Chain] = set()
-        self._draws: Draws | None = None
+        self._draws: DrawDetector | None = None
         self._has_read = False
 
     def to_lessons(self) -> Lessons:
@@ -51,10 +51,10 @@ class TransformCuts:
         )
 
     @property
-    def draws(self) -> Draws:
+    def draws(self) -> DrawDetector:
         """Watches the global generators, and those that the dataset holds."""
         if self._draws is None:
-            self._draws = Draws(Graph({"dataset": self.dataset}).generators)
+            self._draws = DrawDetector(Graph({"dataset": self.dataset}).generators)
         return self._draws
 
     def find_new_generators(self) -> bool:
@@ -106,7 +106,7 @@ class TransformCuts:
 
     def make_table(self, chain: Chain, start: int, image_format: ImageFormat) -> LookupTable | None:
         """A table for the steps from `start`. None if they draw, raise, or cannot be one."""
-        with self.draws.taken_back(), suppress(Exception):
+        with self.draws.generators_kept(), suppress(Exception):
             mark = self.draws.mark()
             table = lookup_table.make_table(chain.steps[start:], image_format)
             return table if self.draws.mark() == mark else None

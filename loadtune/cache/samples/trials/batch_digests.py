@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from loadtune.cache.samples.batches import is_batchwise
-from loadtune.cache.samples.codec import exact_digest
+from loadtune.cache.samples.codec import strict_digest
 from loadtune.cache.samples.dataset import CachedFetcher, CacheSetup
 from loadtune.cache.samples.trials.estimate import TRIAL_STORE_BYTES
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.pipeline.device import to_device
 from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.keys import Request
@@ -40,7 +40,7 @@ class BatchDigests:
         # A Uint8Image can be moved, and so turned into floats, only once it is collated.
         if self._source.collate_fn is default_collate and not is_batchwise(self._source):
             batch = self._source.collate(batch, keys)
-        self.digests.append(exact_digest(to_device(batch, devices.CPU)))
+        self.digests.append(strict_digest(to_device(batch, devices.CPU)))
         return fetched.batch, fetched.cost
 
 
@@ -49,8 +49,8 @@ def digest_batches(
 ) -> list[str] | None:
     """A digest of each key's batch, with these levers on. None if a read fails."""
     if caches or finishes:
-        store = Store.create(TRIAL_STORE_BYTES, len(keys)) if caches else None
-        setup = CacheSetup(lessons, store, finishes, remakes=False)
+        store = MemoryStore.create(TRIAL_STORE_BYTES, len(keys)) if caches else None
+        setup = CacheSetup(lessons, store, finishes, checks_hits=False)
         reader = BatchDigests(source, partial(CachedFetcher, setup))
     else:
         reader = BatchDigests(source, Fetcher)

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from loadtune.cache.samples.batches import SingleSampleDataset, is_batchwise
-from loadtune.cache.samples.codec import Packed, exact_digest
+from loadtune.cache.samples.codec import Packed, strict_digest
 from loadtune.cache.samples.entry import contents
 from loadtune.cache.samples.misfits import Misfit, MisfitCause, is_draw
 from loadtune.cache.samples.recording import Recording
+from loadtune.cache.samples.transforms import lookup_table
 from loadtune.cache.samples.transforms.chains import Chain
 from loadtune.cache.samples.transforms.cuts import TransformCuts
 from loadtune.cache.samples.transforms.placeholders import OutputUsedError
 from loadtune.cache.samples.transforms.views import AttributePath, OnCall, view_of
 from loadtune.cache.samples.trials.steps import StepTester, run_step
 from loadtune.cache.samples.trials.table_finder import StepInput, TableFinder, TableSavings
-from loadtune.cache.transforms import lookup_table
-from loadtune.cache.transforms.user_lines import DrawLocator, location_of_error
+from loadtune.cache.samples.trials.user_lines import DrawLocator, location_of_error
 from loadtune.pipeline.source import Source
 from loadtune.records.record import Lessons
 from loadtune.state.watch import StateWatch
@@ -206,4 +206,4 @@ class CutFinder:
 
 
 def _digest(sample: RecordedSample) -> str:
-    return exact_digest(contents(sample.entry))
+    return strict_digest(contents(sample.entry))

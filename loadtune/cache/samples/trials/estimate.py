@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from loadtune.cache.samples import batches
-from loadtune.cache.samples.codec import exact_digest
+from loadtune.cache.samples.codec import strict_digest
 from loadtune.cache.samples.entry import contents, is_whole, replay
 from loadtune.cache.samples.misfits import Misfit
 from loadtune.cache.samples.trials.cut_finder import CutReport
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.pipeline.source import Source
 from loadtune.records.record import Savings
-from loadtune.state.summary import bytes_of
+from loadtune.state.values.summary import bytes_of
 from loadtune.system.stopwatch import Cost, Stopwatch
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ def _with_tables(savings: Savings, report: CutReport) -> Savings:
 def _with_cache(savings: Savings, report: CutReport) -> Savings:
     entries = [sample.entry for sample in report.samples]
     by_name = {b"%d" % number: entry for number, entry in enumerate(entries)}
-    store = Store.create(TRIAL_STORE_BYTES, len(entries))
+    store = MemoryStore.create(TRIAL_STORE_BYTES, len(entries))
 
     def put(name: bytes) -> None:
         store.put(name, by_name[name])
@@ -120,7 +120,7 @@ def _with_cache(savings: Savings, report: CutReport) -> Savings:
         kept_bytes=sum(sizes) // len(sizes),
         kept_varies=len(sizes) == 1 or max(sizes) > _SAME_SIZE * min(sizes),
         is_whole=all(map(is_whole, entries)),
-        fingerprint=exact_digest(first_contents, has_addresses=True),
+        fingerprint=strict_digest(first_contents, has_addresses=True),
     )
 
 

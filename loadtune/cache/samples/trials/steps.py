@@ -3,7 +3,7 @@
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
-from loadtune.cache.samples.codec import Packed, exact_digest, pack, unpack
+from loadtune.cache.samples.codec import Packed, pack, strict_digest, unpack
 from loadtune.cache.samples.transforms.chains import Step
 from loadtune.cache.samples.transforms.cuts import TransformCuts
 from loadtune.state.graph.walk import Graph
@@ -52,7 +52,7 @@ class StepTester:
         watch = watch_of(step)
         mark = draws.mark()
         # Watching closely slows a step, so a thorough test leaves it to the untimed repeats.
-        with draws.closely() if self._is_brief else nullcontext():
+        with draws.tracing_calls() if self._is_brief else nullcontext():
             run = run_step(step, value)
         if draws.mark() != mark:
             return run._replace(is_random=True)
@@ -74,11 +74,11 @@ class StepTester:
             return True
         draws = self._cuts.draws
         mark = draws.mark()
-        with draws.closely():
-            expected = exact_digest(step(first))
+        with draws.tracing_calls():
+            expected = strict_digest(step(first))
         until = perf_counter() + _REPEATING_SECONDS
         for _ in range(repeats):
-            if draws.mark() != mark or exact_digest(step(unpack(iter(packed)))) != expected:
+            if draws.mark() != mark or strict_digest(step(unpack(iter(packed)))) != expected:
                 return False
             if perf_counter() > until:
                 break

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from loadtune.cache.samples.transforms import lookup_table
 from loadtune.cache.samples.transforms.chains import Chain
 from loadtune.cache.samples.transforms.cuts import TransformCuts
+from loadtune.cache.samples.transforms.lookup_table import ImageFormat
 from loadtune.cache.samples.trials.steps import watch_of
-from loadtune.cache.transforms import lookup_table
-from loadtune.cache.transforms.lookup_table import ImageFormat
 from loadtune.system.clock import thread_time
 
 
@@ -86,7 +86,7 @@ class TableFinder:
         for start in sorted(inputs, reverse=True):
             image_format = inputs[start].image_format
             watch = watch_of(chain.steps[start:])
-            with self._cuts.draws.closely():
+            with self._cuts.draws.tracing_calls():
                 table = self._cuts.make_table(chain, start, image_format)
             if table is None or watch.changes():
                 break

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.readers import Plan, Reader, Seed
+from loadtune.pipeline.readers.reader import Plan, Reader, Seed
 from loadtune.pipeline.source import failure_of
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.errors import cause_of, describe_error

@@ -69,7 +69,7 @@ class Reader:
         """The time, as a loop that is fed by this reader would see it."""
         return perf_counter()
 
-    def halt(self) -> None:
+    def cancel(self) -> None:
         """Has workers give up the batches that they were asked for."""
 
     def close(self, grace: float = 0.0) -> None:

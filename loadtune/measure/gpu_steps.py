@@ -36,7 +36,7 @@ class _FinishedStep(NamedTuple):
     ended: float
 
 
-class StepTimeline:
+class GpuStepTimer:
     """Puts a `GpuSpan` round each step, and reads those that the device has finished.
 
     It does nothing until `device` is set.

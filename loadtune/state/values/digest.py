@@ -5,6 +5,7 @@ array. A loader's saved state holds checksums, so what they give must never chan
 """
 
 import contextlib
+import hashlib
 import pickle
 import types
 import zlib
@@ -18,10 +19,10 @@ import torch
 import xxhash
 from PIL import Image, ImageFile
 
-from loadtune.pipeline.nested import PRIMITIVES, attributes, is_array, is_flat
-from loadtune.state.graph import arrays
-from loadtune.state.graph.kinds import SHARED, has_native_state, is_constant, is_handle
-from loadtune.system.snapshot import GENERATORS
+from loadtune.pipeline.nested import PRIMITIVES, attributes, flatten, is_array, is_flat
+from loadtune.state.values import arrays
+from loadtune.state.values.kinds import SHARED, has_native_state, is_constant, is_handle
+from loadtune.system.generators import GENERATORS
 
 # Measured on one core: for a byte of an array, a byte of pickle, and a call back into Python.
 ARRAY_BYTE_SECONDS = 1.5e-10
@@ -191,3 +192,19 @@ def sampled_values(array: object) -> np.ndarray:
 
 def _thinned(array: Any, size: int) -> Any:
     return array[:: size // _MOST_VALUES + 1] if size > _MOST_VALUES else array
+
+
+def checksums_by_path(item: object) -> dict[str, int]:
+    """A checksum for each leaf of a sample or a batch, by its path."""
+    return {path: part_checksum(part) for path, part in flatten(item)}
+
+
+def checksum(item: object) -> int:
+    """One checksum for a whole sample or batch."""
+    return joined_checksum(checksums_by_path(item))
+
+
+def joined_checksum(parts: dict[str, int]) -> int:
+    """Joins the leaves' checksums into 64 bits, so that no two of an epoch's samples share one."""
+    text = repr(sorted(parts.items()))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")

@@ -3,7 +3,7 @@
 import pickle
 from typing import NamedTuple
 
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store.memory import MemoryStore
 
 # The header's first words. The pickled status follows them.
 _HITS, _VERSION, _LENGTH = range(3)
@@ -24,10 +24,10 @@ class CacheStatus(NamedTuple):
     cause: str | None = None
 
 
-class NoticeBoard:
+class SharedStatus:
     """Reads and updates the `CacheStatus` of `store`, for all processes that share it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: MemoryStore) -> None:
         self._store = store
         self._words = store.header[:_STATUS_AT].cast("Q")
         self._pickled = store.header[_STATUS_AT:]

@@ -10,10 +10,10 @@ from typing import Any
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
 from loadtune.records.record import SamplePart
-from loadtune.screen.breakdown import time_stages
-from loadtune.screen.counting import CountPlan
+from loadtune.screen.reading.breakdown import time_stages
+from loadtune.screen.reading.counting import CountPlan
 from loadtune.screen.reading.evidence import Evidence, StateEvidence
-from loadtune.screen.readings import Reading, ReadingPlan, take_reading
+from loadtune.screen.reading.readings import Reading, ReadingPlan, take_reading
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import blind_spot, judge_batch, learn_row_rules, too_slow_to_compare
 from loadtune.state.watch import StateWatch
@@ -28,14 +28,14 @@ _BREAKDOWN_READS = 3
 _QUICKER_SHARE = 0.5
 
 # Calls a task with a fresh copy of the source, and returns its result, as `Sandbox.run` does.
-Run = Callable[[Callable[[Source], Any]], Any]
+RunOnCopy = Callable[[Callable[[Source], Any]], Any]
 
 
 def read_without_workers(
     evidence: Evidence,
     source: Source,
     keys: Sequence[Any],
-    run: Run,
+    run: RunOnCopy,
     deadline: float,
     ignore: Sequence[str],
 ) -> ReadingPlan | None:
@@ -64,7 +64,7 @@ def read_without_workers(
 
 
 def break_down(
-    first: Reading, keys: Sequence[Any], run: Run, deadline: float
+    first: Reading, keys: Sequence[Any], run: RunOnCopy, deadline: float
 ) -> tuple[SamplePart, ...]:
     """Times the parts of a map-style sample. No hazard depends on it, so short of time it is left
     out."""
@@ -73,7 +73,7 @@ def break_down(
     return run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
 
 
-def _read(run: Run, plan: ReadingPlan) -> Reading:
+def _read(run: RunOnCopy, plan: ReadingPlan) -> Reading:
     """Takes a reading, with one retry: a read that fails once says nothing about the dataset."""
     task = partial(take_reading, plan)
     try:
@@ -86,7 +86,7 @@ def _read(run: Run, plan: ReadingPlan) -> Reading:
     return run(task)
 
 
-def _read_whole(run: Run, plan: ReadingPlan) -> Reading | None:
+def _read_whole(run: RunOnCopy, plan: ReadingPlan) -> Reading | None:
     """Takes a reading, or returns None if it fails."""
     reading = _read(run, plan)
     return None if reading.failure else reading
@@ -101,7 +101,7 @@ def _needs_second(first: Reading) -> bool:
 
 
 def _judge_writes(
-    state: StateEvidence, first: Reading, source: Source, keys: list[Any], run: Run
+    state: StateEvidence, first: Reading, source: Source, keys: list[Any], run: RunOnCopy
 ) -> None:
     """Finds out which of reading's writes are harmless."""
     if not first.effects.changed:
@@ -117,7 +117,7 @@ def _judge_writes(
 
 
 def _find_blind_spot(
-    state: StateEvidence, first: Reading, source: Source, keys: list[Any], run: Run
+    state: StateEvidence, first: Reading, source: Source, keys: list[Any], run: RunOnCopy
 ) -> None:
     """Finds out whether all the state that reading uses can be compared for each batch."""
     memo = state.memo

@@ -7,45 +7,49 @@ from typing import Any, NamedTuple
 
 import torch
 
+from loadtune.live.resume.iterable.marks import IterableProgress, MarkDataset
 from loadtune.live.resume.sampler_state import OrderSources, SamplerState, has_state
-from loadtune.live.resume.stream_marks import MarkedStream, StreamPlace
 from loadtune.live.resume.throttle import SnapshotThrottle
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.source import context_of
-from loadtune.records.loader_state import SavedStream
+from loadtune.records.loader_state import SavedIterable
 from loadtune.system import torch_internals
 from loadtune.system.process.workers import QuietLoader, unchanged
 from loadtune.system.rng import rng_kept
 
 
-class Started(NamedTuple):
+class StockEpoch(NamedTuple):
     """torch's iterator. If it `is_marked`, its items are batches with the dataset's state."""
 
     iterator: Any
-    place: StreamPlace
+    progress: IterableProgress
     is_marked: bool
 
 
-def start_stream(
-    loader: Any, plan: Plan, held: list[Any], saved: SavedStream | None, throttle: SnapshotThrottle
-) -> Started:
+def start_iterable(
+    loader: Any,
+    plan: Plan,
+    held: list[Any],
+    saved: SavedIterable | None,
+    throttle: SnapshotThrottle,
+) -> StockEpoch:
     """`held` keeps persistent workers. `saved` is the end of the epoch before."""
     dataset = loader.dataset
     workers = loader.num_workers
-    opened = OrderSources(loader).moment(with_globals=True)
-    place = StreamPlace(opened, workers, dataset, _can_mark(dataset))
+    opened = OrderSources(loader).snapshot(with_globals=True)
+    progress = IterableProgress(opened, workers, dataset, _can_mark(dataset))
     if not _can_mark(dataset):
-        return Started(torch_internals.stock_iterator(loader, held), place, False)
+        return StockEpoch(torch_internals.stock_iterator(loader, held), progress, False)
     # Other workers would have begun from the loop's own copy.
     is_same_copy = not workers or loader.persistent_workers
     saved = saved if saved and saved["workers"] == workers and is_same_copy else None
     if saved is not None:
-        place.carry_on(saved)
-    marked = _like(loader, workers, MarkedStream(plan, saved, throttle))
+        progress.carry_on(saved)
+    marked = _like(loader, workers, MarkDataset(plan, saved, throttle))
     stock = torch_internals.stock_iterator(marked, held)
     # Kept workers may be from a resumed epoch, which has none.
     torch_internals.set_timeout(stock, loader.timeout)
-    return Started(stock, place, True)
+    return StockEpoch(stock, progress, True)
 
 
 def _can_mark(dataset: Any) -> bool:
@@ -53,26 +57,26 @@ def _can_mark(dataset: Any) -> bool:
     return not isinstance(dataset, torch.utils.data.IterDataPipe)
 
 
-def resume_stream(
+def resume_iterable(
     loader: Any,
     plan: Plan,
     held: list[Any],
-    saved: SavedStream,
+    saved: SavedIterable,
     most: int | None,
     throttle: SnapshotThrottle,
-) -> Started:
+) -> StockEpoch:
     """The epoch ends with the workers that it began with, since their count decides its order."""
     order_sources = OrderSources(loader)
     opened = SamplerState.load(saved["opened"])
     is_capped = most is not None and saved["workers"] > max(most, loader.num_workers)
     workers = loader.num_workers if is_capped else saved["workers"]
     is_marked = saved["marks"] is not None and _can_mark(loader.dataset) and not is_capped
-    place = StreamPlace(opened, workers, loader.dataset, is_marked)
-    place.carry_on(saved if is_marked else {**saved, "marks": None})
-    marked = MarkedStream(plan, saved, throttle) if is_marked else None
+    progress = IterableProgress(opened, workers, loader.dataset, is_marked)
+    progress.carry_on(saved if is_marked else {**saved, "marks": None})
+    marked = MarkDataset(plan, saved, throttle) if is_marked else None
     # Kept workers must be of the kind that the next epoch expects.
     is_kept = workers == loader.num_workers and is_marked == _can_mark(loader.dataset)
-    now = order_sources.moment()
+    now = order_sources.snapshot()
     with rng_kept():
         order_sources.restore(opened)
         stock = torch_internals.stock_iterator(
@@ -83,10 +87,10 @@ def resume_stream(
     if is_marked:
         # A worker may have most of an epoch to read again before its first batch.
         torch_internals.set_timeout(stock, 0)
-    return Started(stock, place, is_marked)
+    return StockEpoch(stock, progress, is_marked)
 
 
-def warn_of_resuming(saved: SavedStream, started: Started, loader: Any) -> None:
+def warn_of_resuming(saved: SavedIterable, started: StockEpoch, loader: Any) -> None:
     then = saved["workers"]
     own_workers = loader.num_workers
     notes = []
@@ -102,7 +106,7 @@ def warn_of_resuming(saved: SavedStream, started: Started, loader: Any) -> None:
         notes.append(
             f"it was saved with num_workers={then}, which decides its order, so this epoch ends "
             f"with {then} and the next has {own_workers}"
-            if started.place.workers == then
+            if started.progress.workers == then
             else f"it was saved with num_workers={then}, above max_workers, so samples of this "
             "epoch may be missed or repeated"
         )
@@ -112,7 +116,7 @@ def warn_of_resuming(saved: SavedStream, started: Started, loader: Any) -> None:
         )
 
 
-def _like(loader: Any, workers: int, marked: MarkedStream | None) -> QuietLoader:
+def _like(loader: Any, workers: int, marked: MarkDataset | None) -> QuietLoader:
     batching = {name: getattr(loader, name) for name in ("batch_size", "drop_last", "collate_fn")}
     batching = batching if marked is None else {"batch_size": None, "collate_fn": unchanged}
     with_workers = {

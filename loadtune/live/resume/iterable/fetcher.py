@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.live.resume.sampler_state import has_state, named_generators, to_text
-from loadtune.live.resume.stream_draws import StreamDraws
+from loadtune.live.resume.iterable.draws import IterableDraws
+from loadtune.live.resume.sampler_state import encode_rng_state, has_state, named_generators
 from loadtune.live.resume.throttle import SnapshotThrottle
 from loadtune.pipeline.fetch.iterable import IterableFetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import NO_COST, FetchedBatch
-from loadtune.state.summary import digests
+from loadtune.state.values.digest import checksums_by_path
 from loadtune.system import frameworks
-from loadtune.system.snapshot import generator_state
+from loadtune.system.generators import generator_state
 
 # The name of the note that holds a batch's `Mark`.
 MARK = "mark"
@@ -52,7 +52,7 @@ class _MarkWriter:
         self.add(fields or {})
         return fields is not None
 
-    def take_changes(self, draws: StreamDraws) -> tuple[tuple[str, bytes], ...]:
+    def take_changes(self, draws: IterableDraws) -> tuple[tuple[str, bytes], ...]:
         if len(draws.log) > self._draws_told:
             self._draws_told = len(draws.log)
             self.add(_pickled(draws=draws.log))
@@ -61,7 +61,7 @@ class _MarkWriter:
         return changes
 
 
-class StreamPass(IterableFetcher):
+class MarkFetcher(IterableFetcher):
     """Fetches an iterable dataset's batches, each with a `Mark` in its notes.
 
     The last item of a pass may hold a mark and no batch.
@@ -69,7 +69,7 @@ class StreamPass(IterableFetcher):
 
     def __init__(self, source: Source, alone: bool, throttle: SnapshotThrottle) -> None:
         super().__init__(source, alone)
-        self.draws = StreamDraws()
+        self.draws = IterableDraws()
         # Set if a resumed pass could not be brought to where it was saved.
         self.is_astray = False
         # Whether a state has been loaded that may be that of a finished pass.
@@ -79,7 +79,7 @@ class StreamPass(IterableFetcher):
         self._marks = _MarkWriter(throttle)
 
     def open(self) -> None:
-        self.draws = StreamDraws()
+        self.draws = IterableDraws()
         self._marks = _MarkWriter(self._marks.throttle)
         self._marks.add(_pickled(state=None, at=0, check=None, start=None, draws=[]))
         self._marks.add_surely(self._start_fields)
@@ -147,7 +147,7 @@ class StreamPass(IterableFetcher):
 
     def _own_generators(self) -> dict[str, str]:
         found = named_generators(self.source.dataset).items()
-        return {name: to_text(generator_state(generator)) for name, generator in found}
+        return {name: encode_rng_state(generator_state(generator)) for name, generator in found}
 
 
 def marked(batch: Any, mark: Mark) -> FetchedBatch:
@@ -165,7 +165,7 @@ def _pickled(**fields: Any) -> dict[str, bytes]:
 
 
 def _checked(fields: dict[str, bytes], check: dict[str, Any], batch: Any) -> dict[str, bytes]:
-    return fields | _pickled(check=check | {"digests": digests(batch)})
+    return fields | _pickled(check=check | {"digests": checksums_by_path(batch)})
 
 
 def state_of(item: Any) -> Any:

@@ -23,14 +23,14 @@ from loadtune.cache.samples.trials.estimate import (
     without_cache,
 )
 from loadtune.cache.samples.trials.steps import watch_of
-from loadtune.cache.transforms.user_lines import place_of_reading
+from loadtune.cache.samples.trials.user_lines import location_of_reading
 from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.errors import describe_error
 from loadtune.records.record import Savings
-from loadtune.screen.collecting import Run
-from loadtune.screen.readings import Reading
-from loadtune.state.summary import bytes_of
+from loadtune.screen.reading.collecting import RunOnCopy
+from loadtune.screen.reading.readings import Reading
+from loadtune.state.values.summary import bytes_of
 from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import ReaderLost
 
@@ -67,7 +67,7 @@ class _Measurement(NamedTuple):
     read_seconds: float = 0.0
     is_brief: bool = False
 
-    def matches(self, run: Run, *, caches: bool, finishes: bool) -> bool:
+    def matches(self, run: RunOnCopy, *, caches: bool, finishes: bool) -> bool:
         """Whether a fresh copy gives the same batches with these levers on."""
         lessons = self.savings.lessons
         task = partial(digest_batches, self.keys, lessons, caches=caches, finishes=finishes)
@@ -92,7 +92,7 @@ class CacheTrial:
     is_thorough: bool = False
 
     def __call__(
-        self, run: Run, keys: Sequence[Any], first: Reading | None, seconds: float
+        self, run: RunOnCopy, keys: Sequence[Any], first: Reading | None, seconds: float
     ) -> Savings | None:
         """Runs the trial within `seconds`. `run` gives each task a fresh copy of the dataset.
 
@@ -116,7 +116,7 @@ class CacheTrial:
         except ReaderLost as error:
             return no_savings(Misfit(f"reading failed: {error}"))
 
-    def _run(self, run: Run, keys: Sequence[Any], deadline: float) -> Savings:
+    def _run(self, run: RunOnCopy, keys: Sequence[Any], deadline: float) -> Savings:
         measurement: _Measurement = run(partial(self._measure_or_explain, keys))
         savings = measurement.savings
         caches = savings.hit is not None and self.verifies
@@ -184,7 +184,7 @@ def _key_count(source: Source, read_seconds: float) -> int:
 
 
 def _without_faulty_lever(
-    measurement: _Measurement, run: Run, *, caches: bool, finishes: bool
+    measurement: _Measurement, run: RunOnCopy, *, caches: bool, finishes: bool
 ) -> Savings:
     """Finds which of the levers that were on has made the batches differ, and takes it out."""
     savings = measurement.savings
@@ -201,4 +201,4 @@ def _without_faulty_lever(
 
 def _reading_location(source: Source) -> str:
     method = "__getitems__" if batches.is_batchwise(source) else "__getitem__"
-    return place_of_reading(source.dataset, method)
+    return location_of_reading(source.dataset, method)

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from loadtune.cache.samples.code_paths import CodePath
-from loadtune.cache.samples.codec import Packed, exact_digest
+from loadtune.cache.samples.codec import Packed, strict_digest
 from loadtune.cache.samples.entry import contents
-from loadtune.cache.samples.notices import MISFIT, NoticeBoard, earliest_cuts
+from loadtune.cache.samples.status import MISFIT, SharedStatus, earliest_cuts
 from loadtune.cache.samples.transforms.cuts import TransformCuts
-from loadtune.cache.store.memory import Store
+from loadtune.cache.store.memory import MemoryStore
 
 # Hits 1, 2, 4 and so on are read again, and then one in this many: a fifth of a percent.
-REMAKE_EVERY = 512
+CHECK_EVERY = 512
 # Rule of thumb: a larger part with nothing but zeros stands in for an image that was not read.
 _LEAST_BLANK_BYTES = 64
 
@@ -24,15 +24,15 @@ class SampleStore:
     With no `store`, nothing is ever cached.
     """
 
-    def __init__(self, store: Store | None, cuts: TransformCuts) -> None:
+    def __init__(self, store: MemoryStore | None, cuts: TransformCuts) -> None:
         self._store = store
         self._cuts = cuts
-        self._status = None if store is None else NoticeBoard(store)
+        self._status = None if store is None else SharedStatus(store)
         self._version = 0
         self._is_stopped = False
         self._has_checked_hit = False
 
-    def open(self) -> Store | None:
+    def open(self) -> MemoryStore | None:
         """Catches up with the other readers. Returns the store, or None once it is stopped."""
         if self._status is not None and self._status.version != self._version:
             self._version, status = self._status.read()
@@ -51,7 +51,7 @@ class SampleStore:
         if self._store is None or _is_blank(entry):
             return
         if not code_path.is_within(self._cuts.verified_edges):
-            digest = exact_digest(contents(entry)).encode()
+            digest = strict_digest(contents(entry)).encode()
             if not self._store.has_seen(name + digest):
                 return
         self._store.put(name, entry)
@@ -64,7 +64,7 @@ class SampleStore:
         # A new reader checks its first hit, since the dataset that it has may be new too.
         is_first = not self._has_checked_hit
         self._has_checked_hit = True
-        return is_first or hits % REMAKE_EVERY == 0 or hits.bit_count() == 1
+        return is_first or hits % CHECK_EVERY == 0 or hits.bit_count() == 1
 
     def move_cuts(self, cuts: dict[str, int]) -> None:
         """Tells all readers. Names hold the status's version, so every older entry is lost."""

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.live.resume.sampler_state import GLOBALS, from_text, to_text
+from loadtune.live.resume.sampler_state import GLOBAL_GENERATORS, decode_rng_state, encode_rng_state
 from loadtune.records.loader_state import SavedDraw
+from loadtune.system.generators import is_same_state
 from loadtune.system.rng import branch_rngs, may_borrow_rngs, rng_kept
-from loadtune.system.snapshot import is_same_state
 from loadtune.system.twisters import numpy_bytes
 
 # Stands for the call of `iter`, in place of a batch's number.
 OPENING = -1
 
 
-class StreamDraws:
+class IterableDraws:
     """Logs what an iterable dataset draws. Set `batch`, and make that batch inside `with`.
 
     The dataset draws from the real generators, as under torch's loader, until the loop draws from
@@ -43,14 +43,14 @@ class StreamDraws:
             if self._loop_has_drawn(name, rng_state) and may_borrow_rngs():
                 self._start_branch(name)
             if name in self._branched:
-                GLOBALS[name].set(self._after[name])
+                GLOBAL_GENERATORS[name].set(self._after[name])
         self._has_just_resumed = False
 
     def __exit__(self, *_: object) -> None:
         for name, rng_state in self._read().items():
             if name in self._branched:
                 self._after[name] = rng_state
-                GLOBALS[name].set(self._before[name])
+                GLOBAL_GENERATORS[name].set(self._before[name])
             elif not is_same_state(rng_state, self._before[name]):
                 if name not in self._after:
                     self._add_to_log(name, self._before[name])
@@ -58,7 +58,7 @@ class StreamDraws:
 
     def saved(self) -> dict[str, str]:
         """Encodes the generators that the dataset has drawn from, as it left them."""
-        return {name: to_text(rng_state) for name, rng_state in self._after.items()}
+        return {name: encode_rng_state(rng_state) for name, rng_state in self._after.items()}
 
     def carry_on(self, log: list[SavedDraw], batches: int, is_alone: bool) -> None:
         """Takes over a saved `log`, once the real generators have read its `batches` again.
@@ -87,7 +87,7 @@ class StreamDraws:
         draw: SavedDraw = {
             "batch": self.batch,
             "generator": name,
-            "state": to_text(rng_state),
+            "state": encode_rng_state(rng_state),
             "is_branch": name in self._branched,
         }
         self.log.append(draw)
@@ -107,12 +107,12 @@ def replay_draws(log: Iterable[SavedDraw], batch: int) -> None:
     """Sets the real generators as the dataset had them for that batch."""
     for draw in log:
         if draw["batch"] == batch:
-            GLOBALS[draw["generator"]].set(from_text(draw["state"]))
+            GLOBAL_GENERATORS[draw["generator"]].set(decode_rng_state(draw["state"]))
 
 
 def _branch_of(name: str, rng_state: object) -> object:
     """Derives a new state of a global generator from the given one."""
     with rng_kept():
-        GLOBALS[name].set(rng_state)
-        branch_rngs([0] * len(GLOBALS)).restore()
-        return GLOBALS[name].get()
+        GLOBAL_GENERATORS[name].set(rng_state)
+        branch_rngs([0] * len(GLOBAL_GENERATORS)).restore()
+        return GLOBAL_GENERATORS[name].get()

@@ -38,7 +38,7 @@ class HazardMet(Exception):
 
 
 @dataclass
-class GuardTerms:
+class GuardContext:
     """What one loader's guards know, and the queue on which they report hazards."""
 
     events: EventQueue

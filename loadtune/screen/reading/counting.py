@@ -10,12 +10,16 @@ from numpy.typing import NDArray
 
 from loadtune.pipeline.source import Source
 from loadtune.records.findings import Finding
-from loadtune.state.digest import digest_of, estimate_digest
-from loadtune.state.draws import Draws
-from loadtune.state.graph.cells import ANY_KEY, Cell, Form, shortest_path
+from loadtune.state.draws import DrawDetector
+from loadtune.state.graph.cells import ANY_KEY, Cell, CellForm, shortest_path
 from loadtune.state.graph.walk import Graph
 from loadtune.state.reading import left_for_loop
-from loadtune.state.summary import digests, whole_digest
+from loadtune.state.values.digest import (
+    checksums_by_path,
+    digest_of,
+    estimate_digest,
+    joined_checksum,
+)
 from loadtune.state.watch import StateWatch
 from loadtune.system.clock import perf_counter
 from loadtune.system.process.failures import Failure
@@ -28,7 +32,7 @@ _MOST_PARTS = 32
 
 
 @dataclass
-class Count:
+class EpochCount:
     """The digests of an epoch, or of one worker's share: a column for each part of a sample."""
 
     samples: int = 0
@@ -41,7 +45,7 @@ class Count:
 
     def add(self, parts: dict[str, int]) -> None:
         """Appends the digests of one sample. A part that a sample lacks has the digest 0."""
-        for path, digest in {WHOLE: whole_digest(parts), **parts}.items():
+        for path, digest in {WHOLE: joined_checksum(parts), **parts}.items():
             if path not in self.columns and len(self.columns) <= _MOST_PARTS:
                 self.columns[path] = array("Q", bytes(8 * self.samples))
             column = self.columns.get(path)
@@ -73,12 +77,12 @@ class CountPlan:
     most: int | None = None
     looks_at_writes: bool = False
 
-    def read(self, source: Source) -> Count:
+    def read(self, source: Source) -> EpochCount:
         """Reads an epoch; and a second, if that is needed to judge what the first one wrote."""
         deadline = perf_counter() + self.seconds
         count, changes = self._read_epoch(source, deadline)
         count.written = {cell.path.removesuffix(ANY_KEY) for cell in changes}
-        own = [cell for cell in changes if not cell.place.in_library]
+        own = [cell for cell in changes if not cell.location.in_library]
         if own and count.ended:
             # Set-up and scratch values end a second epoch as they ended the first.
             _, later_changes = self._read_epoch(source, deadline)
@@ -89,18 +93,18 @@ class CountPlan:
                 count.left_for_loop = left_for_loop(shortest_path(lasting))
         return count
 
-    def _read_epoch(self, source: Source, deadline: float) -> tuple[Count, list[Cell]]:
+    def _read_epoch(self, source: Source, deadline: float) -> tuple[EpochCount, list[Cell]]:
         """Returns the digests, and the state that changed if it `looks_at_writes`."""
-        count = Count()
+        count = EpochCount()
         graph = Graph.of(source)
         watch = StateWatch(graph) if self.looks_at_writes else None
         if self.seed is not None:
             seed_rngs(derive_seed(self.seed))
         if self.seed:
-            Draws(graph.generators).seed_own(self.seed)
+            DrawDetector(graph.generators).seed_own(self.seed)
         try:
             for sample in islice(source.dataset, self.most):
-                count.add(digests(sample))
+                count.add(checksums_by_path(sample))
                 if perf_counter() > deadline:
                     return count, []
             count.ended = True
@@ -111,9 +115,9 @@ class CountPlan:
 
 def _could_grow(cell: Cell) -> bool:
     """Whether a change is real, and not a variable that was given an equal array or list again."""
-    if cell.place.in_library:
+    if cell.location.in_library:
         return False
-    return cell.form is not Form.VARIABLE or digest_of(cell.read()) != digest_of(cell.was)
+    return cell.form is not CellForm.VARIABLE or digest_of(cell.read()) != digest_of(cell.was)
 
 
 def _may_be_for_loop(cell: Cell) -> bool:
@@ -121,13 +125,13 @@ def _may_be_for_loop(cell: Cell) -> bool:
 
     An iterable cannot be asked for one sample again, so nothing shows these to be a cache.
     """
-    if cell.form is Form.VARIABLE:
+    if cell.form is CellForm.VARIABLE:
         return cell.read() is True
-    return cell.form is not Form.CALL_CACHE and not estimate_digest(cell.read()).has_handle
+    return cell.form is not CellForm.CALL_CACHE and not estimate_digest(cell.read()).has_handle
 
 
 def as_delivered(
-    counts: Sequence[Count], paths: Iterable[str], batch_size: int
+    counts: Sequence[EpochCount], paths: Iterable[str], batch_size: int
 ) -> NDArray[np.uint64]:
     """One digest of these parts for each sample, in the order in which the loop would get them."""
     values = np.zeros(sum(count.samples for count in counts), np.uint64)
@@ -138,14 +142,16 @@ def as_delivered(
     return values[np.argsort(rounds, kind="stable")]
 
 
-def same_samples(one: Sequence[Count], other: Sequence[Count], paths: Collection[str]) -> bool:
+def same_samples(
+    one: Sequence[EpochCount], other: Sequence[EpochCount], paths: Collection[str]
+) -> bool:
     """Whether two epochs hold the same samples in any order, going by these parts."""
     ours = np.sort(as_delivered(one, paths, 1))
     theirs = np.sort(as_delivered(other, paths, 1))
     return bool(np.array_equal(ours, theirs))
 
 
-def identifying_parts(one: Sequence[Count], again: Sequence[Count]) -> list[str]:
+def identifying_parts(one: Sequence[EpochCount], again: Sequence[EpochCount]) -> list[str]:
     """The parts that differ from sample to sample, but not between two seeds' epochs."""
     paths = {path for count in one for path in count.columns}
     varied = (path for path in paths if len(np.unique(as_delivered(one, [path], 1))) > 1)

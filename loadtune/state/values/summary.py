@@ -1,6 +1,5 @@
 """Small stand-ins for samples and batches, to compare across processes."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +7,8 @@ import numpy as np
 import torch
 
 from loadtune.pipeline.nested import every_part, flatten, is_array
-from loadtune.state.digest import part_checksum, sampled_values, values_checksum
-from loadtune.state.graph.arrays import dense_values
+from loadtune.state.values.arrays import dense_values
+from loadtune.state.values.digest import part_checksum, sampled_values, values_checksum
 
 # Rule of thumb: enough values to tell two arrays of floats apart.
 _PROBES = 64
@@ -51,22 +50,6 @@ def differing(one: Summary, other: Summary, *, exact: bool = True) -> set[str]:
 
     shared = one.keys() & other.keys()
     return (one.keys() ^ other.keys()) | {at for at in shared if not same(one[at], other[at])}
-
-
-def digests(item: object) -> dict[str, int]:
-    """A checksum for each leaf of a sample or a batch, by its path."""
-    return {path: part_checksum(part) for path, part in flatten(item)}
-
-
-def checksum(item: object) -> int:
-    """One checksum for a whole sample or batch."""
-    return whole_digest(digests(item))
-
-
-def whole_digest(parts: dict[str, int]) -> int:
-    """Joins the leaves' checksums into 64 bits, so that no two of an epoch's samples share one."""
-    text = repr(sorted(parts.items()))
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def shapes_of(batch: Any) -> str:

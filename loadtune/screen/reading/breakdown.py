@@ -8,7 +8,7 @@ from typing import Any
 from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.record import Costs, SamplePart, Work
-from loadtune.screen.readings import READING_SECONDS
+from loadtune.screen.reading.readings import READING_SECONDS
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.clock import perf_counter
 from loadtune.system.stopwatch import Stopwatch

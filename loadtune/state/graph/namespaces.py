@@ -20,7 +20,7 @@ _CLASS_MACHINERY = frozenset(
 class Node(NamedTuple):
     """One object, and the path by which it was reached."""
 
-    place: Location
+    location: Location
     item: Any
     # How many objects it stands for, where the walk visits only a few. Above 1, it has no cells.
     weight: float = 1
@@ -29,10 +29,10 @@ class Node(NamedTuple):
 
     @property
     def path(self) -> str:
-        return self.place.path
+        return self.location.path
 
-    def child(self, place: Location, item: object) -> "Node":
-        return Node(place, item, self.weight, self.alike)
+    def child(self, location: Location, item: object) -> "Node":
+        return Node(location, item, self.weight, self.alike)
 
 
 class Namespace:
@@ -57,27 +57,29 @@ class Namespace:
         return [name for name in list(self.values) if name in names and name not in self.bound]
 
     def cell(self, name: Any) -> Cell:
-        place = self.owner.place
-        place = place.at(f".{name}" if place.path else str(name))
+        location = self.owner.location
+        location = location.at(f".{name}" if location.path else str(name))
         if isinstance(self.owner.item, type):
             write = partial(_set_attribute, self.owner.item, name)
-            return Cell.variable(place, partial(self.values.get, name, MISSING), write)
+            return Cell.variable(location, partial(self.values.get, name, MISSING), write)
         read = partial(dict.get, self.values, name, MISSING)
-        return Cell.variable(place, read, partial(set_entry, self.values, name))
+        return Cell.variable(location, read, partial(set_entry, self.values, name))
 
 
 def slot_cells(owner: Node) -> Iterator[Cell]:
     for slot in _slots(type(owner.item)):
         read = partial(_or_missing, slot.__get__, owner.item)
         write = partial(_set_slot, slot, owner.item)
-        yield Cell.variable(owner.place.at(f".{slot.__name__}"), read, write)
+        yield Cell.variable(owner.location.at(f".{slot.__name__}"), read, write)
 
 
-def closure_cells(function: types.FunctionType, place: Location) -> Iterator[Cell]:
+def closure_cells(function: types.FunctionType, location: Location) -> Iterator[Cell]:
     names = function.__code__.co_freevars
     for name, closure in zip(names, function.__closure__ or (), strict=True):
         read = partial(_or_missing, getattr, closure, "cell_contents")
-        yield Cell.variable(place.at(name), read, partial(_set_attribute, closure, "cell_contents"))
+        yield Cell.variable(
+            location.at(name), read, partial(_set_attribute, closure, "cell_contents")
+        )
 
 
 def _is_module(item: object) -> bool:

@@ -4,13 +4,18 @@ import sys
 import weakref
 from typing import NamedTuple
 
-from loadtune.cache.admission import Admission, AdmissionPolicy, CacheState, StopReason
 from loadtune.cache.decode import decoders
 from loadtune.cache.decode.lookup import memo
+from loadtune.cache.decode.lookup.admission import (
+    Admission,
+    AdmissionPolicy,
+    CacheState,
+    StopReason,
+)
 from loadtune.cache.decode.lookup.counts import Counts
 from loadtune.cache.decode.lookup.shared_counts import SharedCounts
 from loadtune.cache.store import local_disks
-from loadtune.cache.store.disk import DiskStore
+from loadtune.cache.store.temp_file import TempFileStore
 from loadtune.system import limits
 from loadtune.system.launchers import in_process_group, ranks_on_node
 
@@ -19,7 +24,7 @@ _MEMORY_SHARE = 4
 _DISK_SHARE = 10
 
 # The one store of this process's caches, for as long as any of them lives.
-_common: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
+_common: "weakref.WeakSet[TempFileStore]" = weakref.WeakSet()
 
 
 class DecodeUsage(NamedTuple):
@@ -56,7 +61,7 @@ class DecodeCache:
     It reaches workers by a fork, or by being pickled.
     """
 
-    def __init__(self, store: DiskStore, policy: AdmissionPolicy) -> None:
+    def __init__(self, store: TempFileStore, policy: AdmissionPolicy) -> None:
         self.policy = policy
         self.store = store
         self._counts = SharedCounts(len(decoders.NAMES))
@@ -140,14 +145,14 @@ class DecodeCache:
         return self.policy.judge(counts, state)
 
 
-def _new_store(size: int) -> DiskStore:
+def _new_store(size: int) -> TempFileStore:
     folder = local_disks.local_folder()
     if folder is None or size <= 0:
         raise OSError("there is no room on a local disk")
-    return DiskStore.create(folder, size)
+    return TempFileStore.create(folder, size)
 
 
-def _common_store(size: int) -> DiskStore:
+def _common_store(size: int) -> TempFileStore:
     if (existing := next(iter(_common), None)) is not None:
         return existing
     store = _new_store(size)

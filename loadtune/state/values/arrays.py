@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadtune.state.graph.kinds import BUFFERS
+from loadtune.state.values.kinds import BUFFERS
 
 # NumPy's type for raw values, by their size in bytes.
 _UNSIGNED = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}

@@ -13,17 +13,17 @@ from loadtune.pipeline.nested import tensors_in
 from loadtune.pipeline.source import Source
 from loadtune.screen.reading.device_use import DeviceUse, reaches_device
 from loadtune.screen.reading.open_files import OpenFiles
-from loadtune.state.graph import arrays
-from loadtune.state.graph.cells import ANY_KEY, Cell, Form
+from loadtune.state.graph.cells import ANY_KEY, Cell, CellForm
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.state.rows import BY_KEY, BatchRows
+from loadtune.state.values import arrays
 from loadtune.state.watch import StateWatch, without_explained
 from loadtune.system import limits
-from loadtune.system.calls import calls_heard
+from loadtune.system.calls import calls_traced
 from loadtune.system.code_owners import is_library
+from loadtune.system.generators import generator_digest, is_generator
 from loadtune.system.machine import allowed_cores
 from loadtune.system.process import fork
-from loadtune.system.snapshot import generator_digest, is_generator
 
 
 class ChangeKind(Enum):
@@ -105,7 +105,7 @@ class EffectsRecorder:
                 method = getattr(callee, "__name__", "")
                 self._files.note_call(method, getattr(callee, "__self__", None))
 
-        with calls_heard(on_call):
+        with calls_traced(on_call):
             yield
 
     def after_sample(self) -> None:
@@ -139,9 +139,11 @@ class EffectsRecorder:
 
 
 def _kind_of(cell: Cell) -> ChangeKind:
-    if cell.form in (Form.MEMBERS, Form.CALL_CACHE) or (cell.form is Form.ENTRY and cell.was_empty):
+    if cell.form in (CellForm.MEMBERS, CellForm.CALL_CACHE) or (
+        cell.form is CellForm.ENTRY and cell.was_empty
+    ):
         return ChangeKind.CONTAINER
-    is_replaced = cell.form in (Form.VARIABLE, Form.ENTRY)
+    is_replaced = cell.form in (CellForm.VARIABLE, CellForm.ENTRY)
     item = cell.read() if is_replaced else cell.store
     if arrays.has_arrays(item):
         is_whole_numbers = "int" in str(getattr(item, "dtype", "")) and item.itemsize > 1
@@ -149,7 +151,7 @@ def _kind_of(cell: Cell) -> ChangeKind:
             return ChangeKind.COUNT
         return ChangeKind.TENSOR if isinstance(item, torch.Tensor) else ChangeKind.ARRAY
     # A library's variable, such as the parameters of a transform's last call, is one value.
-    is_library_variable = cell.form is Form.VARIABLE and cell.place.in_library
+    is_library_variable = cell.form is CellForm.VARIABLE and cell.location.in_library
     if not isinstance(item, dict | list | set) or is_library_variable:
         return ChangeKind.COUNT if type(item) is int else ChangeKind.VALUE
     if is_replaced:

@@ -11,37 +11,37 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtune.live.resume.progress import EpochProgress
-from loadtune.live.resume.sampler_state import SamplerState, has_state
-from loadtune.live.resume.stream_pass import (
+from loadtune.live.resume.iterable.fetcher import (
     MARK,
     Mark,
-    StreamPass,
+    MarkFetcher,
     forget_loaded_state,
     marked,
     opening_state,
     worker_id,
 )
-from loadtune.live.resume.stream_seek import Seeker
+from loadtune.live.resume.iterable.seek import IterableSeeker
+from loadtune.live.resume.progress import EpochProgress
+from loadtune.live.resume.sampler_state import SamplerState, has_state
 from loadtune.live.resume.throttle import SnapshotThrottle
 from loadtune.pipeline.channels.channel import Channel
 from loadtune.pipeline.hooks import Fetch, start_worker, with_hooks
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.readers import Plan
+from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.transport import StockTransport
 from loadtune.records.config import Config
-from loadtune.records.loader_state import SavedStream, SavedWorker, unread_worker
+from loadtune.records.loader_state import SavedIterable, SavedWorker, unread_worker
 from loadtune.system import lightning
 
 
-class MarkedStream(torch.utils.data.IterableDataset[FetchedBatch]):
+class MarkDataset(torch.utils.data.IterableDataset[FetchedBatch]):
     """What torch's loader iterates in place of the dataset. Its first pass carries on from `saved`.
 
     `throttle` is for passes in the loop's own process.
     """
 
-    def __init__(self, plan: Plan, saved: SavedStream | None, throttle: SnapshotThrottle) -> None:
+    def __init__(self, plan: Plan, saved: SavedIterable | None, throttle: SnapshotThrottle) -> None:
         self.source = plan.source
         self._hooks = plan.fetch_hooks
         self._channel = plan.channel() if plan.channel else Channel()
@@ -72,7 +72,7 @@ class MarkedStream(torch.utils.data.IterableDataset[FetchedBatch]):
         self._saved = None
         is_worker = torch.utils.data.get_worker_info() is not None
         throttle = SnapshotThrottle() if is_worker else self._throttle
-        fetcher = StreamPass(self.source, is_worker, throttle)
+        fetcher = MarkFetcher(self.source, is_worker, throttle)
         worker = worker_id()
         own = saved["marks"][worker] if saved and saved["marks"] else unread_worker()
         # torch begins with worker 0, whoever's turn it was.
@@ -82,7 +82,7 @@ class MarkedStream(torch.utils.data.IterableDataset[FetchedBatch]):
             if saved and worker not in saved["waiting"]:
                 return iter(passed_turn)
         if own["batches"] and not own["has_ended"]:
-            Seeker(fetcher, own).seek()
+            IterableSeeker(fetcher, own).seek()
         else:
             fetcher.open()
             fetcher.may_be_spent = self._may_be_spent
@@ -98,11 +98,11 @@ class MarkedStream(torch.utils.data.IterableDataset[FetchedBatch]):
             self._may_be_spent = True
 
 
-class MarkedTransport(StockTransport):
-    """Runs torch's iterator over a `MarkedStream`, and notes the marks that have no batch."""
+class MarkTransport(StockTransport):
+    """Runs torch's iterator over a `MarkDataset`, and notes the marks that have no batch."""
 
     def __init__(
-        self, iterator: Iterator[FetchedBatch], config: Config, progress: "StreamPlace"
+        self, iterator: Iterator[FetchedBatch], config: Config, progress: "IterableProgress"
     ) -> None:
         super().__init__(iterator, config)
         self._progress = progress
@@ -130,7 +130,7 @@ class _ReaderState(NamedTuple):
         return copy.deepcopy(self.fields) | changes
 
 
-class StreamPlace(EpochProgress):
+class IterableProgress(EpochProgress):
     """An iterable dataset's epoch, over `workers`. Unless it `has_marks`, only batches count."""
 
     def __init__(self, opened: SamplerState, workers: int, dataset: Any, has_marks: bool) -> None:
@@ -149,20 +149,20 @@ class StreamPlace(EpochProgress):
             self._waiting = {0}
         # Only Lightning holds a batch back, and so may ask for the place before the last one.
         self._is_read_ahead = lightning.calling_trainer() is not None
-        self._before_last: StreamPlace | None = None
+        self._before_last: IterableProgress | None = None
 
     @property
     def epochs(self) -> dict[str, int]:
         return self.opened.epochs
 
-    def carry_on(self, saved: SavedStream) -> None:
+    def carry_on(self, saved: SavedIterable) -> None:
         self.batches = saved["batches"]
         self._turn = saved["turn"]
         self._waiting = set(saved["waiting"])
         if saved["marks"]:
             self._readers = list(map(_ReaderState, saved["marks"]))
 
-    def follow(self, earlier: "StreamPlace") -> None:
+    def follow(self, earlier: "IterableProgress") -> None:
         """Persistent workers begin an epoch with the state that they ended the last with."""
         if earlier.is_complete and earlier.workers == self.workers:
             self._readers = list(earlier._readers)
@@ -194,11 +194,11 @@ class StreamPlace(EpochProgress):
             self.take_note(fetched.notes[MARK])
             self._turn = (fetched.notes[MARK].worker + 1) % len(self._readers)
 
-    def saved(self, without_last: bool = False) -> SavedStream | None:
-        place = self._before_last if without_last and self._before_last else self
-        return place._saved(asks_dataset=not (self.workers or without_last))
+    def saved(self, without_last: bool = False) -> SavedIterable | None:
+        progress = self._before_last if without_last and self._before_last else self
+        return progress._saved(asks_dataset=not (self.workers or without_last))
 
-    def _saved(self, asks_dataset: bool) -> SavedStream | None:
+    def _saved(self, asks_dataset: bool) -> SavedIterable | None:
         marks = [reader.saved() for reader in self._readers]
         has_ended = not self._waiting and all(mark["has_ended"] for mark in marks)
         is_over = self.is_complete or has_ended

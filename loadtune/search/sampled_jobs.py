@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from loadtune.records.config import Config
 from loadtune.records.record import Trial
-from loadtune.search.offline import Tuning
+from loadtune.search.offline import OfflineSearch
 
 
-def trials_to_record(tuning: Tuning) -> Iterator[Trial]:
+def trials_to_record(tuning: OfflineSearch) -> Iterator[Trial]:
     """The search's trials. If none ran with no workers, the first timing of samples stands in."""
     model = tuning.model
     trials = tuning.trials

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from loadtune.cache.samples.transforms.views import AttributePath
 from loadtune.pipeline.nested import attributes
-from loadtune.state.draws import Draws
+from loadtune.state.draws import DrawDetector
 from loadtune.system.code_owners import is_users_file
 
 # The longest line that common formatters allow.
@@ -22,7 +22,7 @@ _LONGEST_TEXT = 120
 _MOST_LINES = 20_000
 
 
-def place_of_reading(dataset: Any, method: str = "__getitem__") -> str:
+def location_of_reading(dataset: Any, method: str = "__getitem__") -> str:
     """Where the user's code for reading a sample begins. Empty if it is all a library's."""
     for function in _reading_functions(dataset, method):
         if not callable(function):
@@ -71,7 +71,7 @@ class _DrawFoundError(BaseException):
 class DrawLocator:
     """Follows one read line by line, up to its first draw outside a transform."""
 
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, draws: DrawDetector) -> None:
         self._draws = draws
         self._mark = draws.mark()
         self._line: tuple[str, int] | None = None
@@ -82,7 +82,7 @@ class DrawLocator:
     def locate(self, read: Callable[[], Any]) -> str | None:
         """Returns the line that drew: empty if it is not known, None if none did."""
         outer = sys.gettrace()
-        with self._draws.closely(), suppress(_DrawFoundError, Exception):
+        with self._draws.tracing_calls(), suppress(_DrawFoundError, Exception):
             sys.settrace(self._trace)
             try:
                 read()

@@ -12,15 +12,16 @@ import torch
 from loadtune.pipeline.nested import flatten, tensors_in
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.screen.reading.device_use import is_on_device
-from loadtune.screen.side_effects import Effects, EffectsRecorder
+from loadtune.screen.reading.side_effects import Effects, EffectsRecorder
 from loadtune.state.graph.walk import HELD, Graph
-from loadtune.state.summary import Summary, differing, digests, summarise
 from loadtune.state.transforms import transform_generators
+from loadtune.state.values.digest import checksums_by_path
+from loadtune.state.values.summary import Summary, differing, summarise
 from loadtune.system.clock import perf_counter, process_time, thread_time
+from loadtune.system.generators import seed_generator
 from loadtune.system.process.failures import Failure
 from loadtune.system.process.workers import OutOfTime
 from loadtune.system.rng import RngState, derive_seed, seed_rngs
-from loadtune.system.snapshot import seed_generator
 
 # Rule of thumb: the screen reads about seven times over, and should take under a second.
 READING_SECONDS = 0.05
@@ -294,7 +295,7 @@ def _read_iterable(
     rng_state.restore()
     wanted = min(len(iterated.samples), _ITERATED_AGAIN)
     try:
-        iterated.repeats = [digests(sample) for sample in islice(source.dataset, wanted)]
+        iterated.repeats = [checksums_by_path(sample) for sample in islice(source.dataset, wanted)]
     except Exception as error:
         raise ReadError(Failure(error, "starting a second epoch")) from None
     return samples if source.batched or not samples else samples[0]
@@ -311,7 +312,7 @@ def _read_first_pass(
             iterator = iter(source.dataset)
             sample = next(iterator)
         while True:
-            iterated.samples.append(digests(sample))
+            iterated.samples.append(checksums_by_path(sample))
             if len(samples) < _COLLATED:
                 samples.append(sample)
             recorder.after_sample()

@@ -11,30 +11,30 @@ from typing import Any
 
 import torch
 
-from loadtune.live.resume.sampler_state import (
-    from_text,
-    has_state,
-    named_generators,
-    set_generators,
-)
-from loadtune.live.resume.stream_draws import OPENING, replay_draws
-from loadtune.live.resume.stream_pass import (
-    StreamPass,
+from loadtune.live.resume.iterable.draws import OPENING, replay_draws
+from loadtune.live.resume.iterable.fetcher import (
+    MarkFetcher,
     forget_loaded_state,
     opening_state,
     state_of,
 )
+from loadtune.live.resume.sampler_state import (
+    decode_rng_state,
+    has_state,
+    named_generators,
+    set_generators,
+)
 from loadtune.records.loader_state import SavedCheck, SavedWorker
-from loadtune.state.summary import checksum, digests
+from loadtune.state.values.digest import checksum, checksums_by_path
 
 
-class Seeker:
+class IterableSeeker:
     """Moves a new pass to its saved position, by the dataset's own state or by reading again.
 
     It uses the real global generators, which the loop's own process must put back.
     """
 
-    def __init__(self, reading: StreamPass, saved: SavedWorker) -> None:
+    def __init__(self, reading: MarkFetcher, saved: SavedWorker) -> None:
         self._reading = reading
         self._dataset = reading.source.dataset
         self._saved = saved
@@ -129,7 +129,7 @@ class Seeker:
             item.load_state_dict(copy.deepcopy(state))
 
     def _set_generators(self, texts: dict[str, str]) -> None:
-        states = {name: from_text(text) for name, text in texts.items()}
+        states = {name: decode_rng_state(text) for name, text in texts.items()}
         set_generators(states, named_generators(self._dataset))
 
     def _next_digests(self) -> dict[str, int]:
@@ -137,7 +137,7 @@ class Seeker:
         if self._reading.has_ended:
             return {}
         made = self._read_batch()
-        return digests(made[0]) if made else {}
+        return checksums_by_path(made[0]) if made else {}
 
     def _skip_to(self, batches: int) -> None:
         while self._reading.batches < batches and not self._reading.has_ended:

@@ -9,7 +9,7 @@ from typing import Any
 
 from loadtune.pipeline.hooks import Action
 from loadtune.pipeline.keys import Keys, RequestQueue
-from loadtune.pipeline.readers import Plan, Reader, Seed
+from loadtune.pipeline.readers.reader import Plan, Reader, Seed
 from loadtune.records.config import Config
 from loadtune.system import torch_internals
 

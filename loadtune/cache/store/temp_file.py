@@ -14,7 +14,7 @@ from typing import Any
 
 from loadtune.cache.store import local_disks
 from loadtune.cache.store.file_entry import FileEntry, read_exactly
-from loadtune.cache.store.memory import Bytes, Store
+from loadtune.cache.store.memory import Bytes, MemoryStore
 from loadtune.cache.store.ranks import share_on_node
 
 # An entry takes about 75 bytes of the index, so a 64th has room for entries of 5 kB on average.
@@ -28,24 +28,24 @@ _TOP, _PID, _DESCRIPTOR, _DEVICE, _INODE = range(5)
 _LOCATION = struct.Struct("QQQ")
 
 
-class DiskStore:
+class TempFileStore:
     """Keeps entries in a temporary file, and an index of them in shared memory.
 
     Entries are only ever added, and the index names one only once all of it is written. It holds
     three descriptors: two for the index, and a read-only one for the file.
     """
 
-    def __init__(self, index: Store, descriptor: int) -> None:
+    def __init__(self, index: MemoryStore, descriptor: int) -> None:
         self._index = index
         self._words = index.header.cast("Q")
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
-    def create(cls, folder: str, size: int) -> "DiskStore":
+    def create(cls, folder: str, size: int) -> "TempFileStore":
         """An empty store, with an index that suits `size` bytes of entries."""
         index_bytes = min(max(size // _INDEX_SHARE, _LEAST_INDEX_BYTES), _MOST_INDEX_BYTES)
-        index = Store.create(index_bytes, entries=index_bytes)
+        index = MemoryStore.create(index_bytes, entries=index_bytes)
         store = cls(index, local_disks.nameless_file(folder))
         status = os.fstat(store._descriptor)
         store._words[_PID] = os.getpid()
@@ -54,7 +54,7 @@ class DiskStore:
         store._words[_INODE] = status.st_ino
         return store
 
-    def shared_among_ranks(self, name: str) -> "DiskStore":
+    def shared_among_ranks(self, name: str) -> "TempFileStore":
         """The store that an earlier rank of this node has offered, or else this one."""
         # torch raises RuntimeError if the group's first rank has gone.
         with contextlib.suppress(OSError, RuntimeError):
@@ -63,7 +63,7 @@ class DiskStore:
                 words = index.header.cast("Q")
                 path = f"/proc/{words[_PID]}/fd/{words[_DESCRIPTOR]}"
                 # The rank may have closed that descriptor, and used its number again.
-                other = DiskStore(index, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                other = TempFileStore(index, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
                 status = os.fstat(other._descriptor)
                 if (status.st_dev, status.st_ino) == (words[_DEVICE], words[_INODE]):
                     return other
@@ -118,8 +118,8 @@ class DiskStore:
         return True
 
 
-def _rebuild(index: Store, descriptor: Any) -> DiskStore:
-    return DiskStore(index, descriptor.detach())
+def _rebuild(index: MemoryStore, descriptor: Any) -> TempFileStore:
+    return TempFileStore(index, descriptor.detach())
 
 
 def _write(descriptor: int, data: Bytes) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 from loadtune.pipeline.channels.channel import Channel, unshare
 from loadtune.pipeline.fetch.worker_dataset import IterableWorkerDataset, WorkerDataset
 from loadtune.pipeline.keys import Request
-from loadtune.pipeline.readers import Plan, Reader, Seed
+from loadtune.pipeline.readers.reader import Plan, Reader, Seed
 from loadtune.pipeline.seeding import WorkerSeeds
 from loadtune.pipeline.stage import RECEIVING
 from loadtune.records.errors import NO_DESCRIPTORS, NO_DESCRIPTORS_TO_PIN, cause_of
 from loadtune.system.accelerator import devices
 from loadtune.system.process.failures import ReaderLost
-from loadtune.system.process.workers import NOTHING, SharedFlag, Workers
+from loadtune.system.process.workers import NOTHING, SharedFlag, WorkerPool
 
 
 class _EpochSampler:
@@ -42,7 +42,7 @@ class WorkerReader(Reader):
         channel = plan.channel() if plan.channel else Channel()
         kind = IterableWorkerDataset if source.iterable else WorkerDataset
         dataset = kind(plan.fetcher(source, True), plan.fetch_hooks, channel, seeds)
-        self._workers = Workers(
+        self._workers = WorkerPool(
             dataset,
             method=source.method,
             seed=seed,
@@ -87,13 +87,13 @@ class WorkerReader(Reader):
     def is_ready(self) -> bool:
         return any(fetched.failure is None for fetched in self._workers.arrived_next())
 
-    def halt(self) -> None:
+    def cancel(self) -> None:
         self._cancelled.set()
 
     def close(self, grace: float = 0.0) -> None:
         if not self._plan.is_asked_for:
             # A loop that breaks off does not wait for batches that the user never asked for.
-            self.halt()
+            self.cancel()
         self._workers.close(grace)
 
     def _start_epoch(self, requests: Iterator[Request]) -> None:

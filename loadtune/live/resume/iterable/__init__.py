@@ -1,0 +1,1 @@
+"""Resumes an iterable dataset, from marks that travel with its batches."""

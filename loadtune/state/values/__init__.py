@@ -1,0 +1,1 @@
+"""Single values: what kind each is, where its memory lies, and its digests."""
