@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.has-loadtune
 	$(BIN)/loadtune demo
 
+# The tests start many interpreters, which would each compile the source if none may save it.
 test: $(VENV)/.has-test
+	$(BIN)/python -m compileall -q loadtune simulation tests
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not examples and not slow and not alone"
 
 test-slow: $(VENV)/.has-test

@@ -73,6 +73,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def older_objects_frozen():
+    """Spares each full collection the libraries' half a million objects, which take it 0.3 s."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def no_collector():
     gc.collect()

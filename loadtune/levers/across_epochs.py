@@ -1,7 +1,6 @@
 """`across_epochs`: readers go on to the next epoch's first batches, by a guess that is checked."""
 
 from dataclasses import replace
-from functools import partial
 
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever, Plan, Savings, Space
 from loadtune.levers.next_epoch_prefetcher import NextEpochPrefetcher
@@ -47,7 +46,11 @@ class AcrossEpochs(Lever):
         return space.stateful_finding()
 
     def install(self, plan: Plan) -> Plan:
-        return replace(plan, reader=partial(NextEpochPrefetcher, plan.reader), keeps_reader=True)
+        plan = replace(plan, keeps_reader=True)
+        # A trial's epochs have no next one to guess.
+        if plan.resources.is_trial:
+            return plan
+        return plan.with_reader_hooks(NextEpochPrefetcher(plan.source, plan.config))
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         return parts._replace(overlaps=True, persists=True)

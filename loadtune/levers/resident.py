@@ -35,7 +35,8 @@ class Resident(Lever):
     hint = "cache-would-help"
 
     def why_not(self, job: Job) -> str | None:
-        if (tensors := plain_tensors(job.source)) is None or not all(t.is_cpu for t in tensors):
+        tensors = plain_tensors(job.source)
+        if tensors is None or not all(t.is_cpu for t in tensors):
             return "the dataset is not a TensorDataset on the CPU, with torch's own collate_fn"
         if job.delivers_to is None or not devices.has_cuda_streams(job.delivers_to):
             return "it needs a CUDA device"

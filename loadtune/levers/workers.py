@@ -136,7 +136,8 @@ class Workers(Lever):
         receive = near(count, alike or whole, lambda t: t.receive_seconds, _HANDOVER_SECONDS)
         storage = model.storage_pace(count)
         readers = min(count, model.work.batches)
-        if model.work.iterable and (shards := max(map(shards_in, whole), default=0)):
+        shards = max(map(shards_in, whole), default=0) if model.work.iterable else 0
+        if shards:
             # The epoch lasts as long as the worker with the most shards takes.
             readers = max(1, round(shards / math.ceil(shards / readers)))
         # A worker's extra CPU time is partly sending, and partly cores that slow when all are busy.

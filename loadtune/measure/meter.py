@@ -25,7 +25,7 @@ class Timing:
 
 
 class Meter(Stage):
-    """Goes round a transport. Time inside is waiting; time outside, the copy included, is the step.
+    """Times a loop. Time in the transport is waiting; time outside, with the copy, is the step.
 
     It runs from when it is made, so the first wait takes in the readers' start.
     """
@@ -46,7 +46,10 @@ class Meter(Stage):
         self.delivered = 0
 
     def around(self, transport: Stage) -> Stage:
-        self.upstream, self._waited = transport, self.skip()
+        """Puts this meter round `transport`, and returns it."""
+        self.upstream = transport
+        self._waited = self.skip()
+        # The time that starting the readers took.
         self.opening = self._waited
         return self
 

@@ -53,6 +53,8 @@ class RunningPass(Protocol):
 
 @dataclass(frozen=True)
 class _CurrentEpoch:
+    """The epoch that is running, from whose sampler the next is guessed."""
+
     index_sampler: Any
     generator: torch.Generator | None
     sampler_pass: RunningPass

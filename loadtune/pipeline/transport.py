@@ -95,8 +95,10 @@ class Transport(Stage):
         return fetched
 
     def is_ready(self) -> bool:
-        reader = None if self._session is None else self._session.reader
-        return reader is not None and reader.is_ready()
+        session = self._session
+        if session is None or session.reader is None or session.source.has_ended(self.requests):
+            return False
+        return session.reader.is_ready()
 
     def is_stale(self) -> bool:
         return self._session is not None and any(hook.is_stale() for hook in self._session.hooks)
@@ -140,6 +142,9 @@ class Transport(Stage):
         """Waits for the reader's next batch, within the timeouts."""
         reader = session.reader
         assert reader is not None
+        if session.source.has_ended(self.requests):
+            session.source.after_last_batch(reader, self.requests)
+            raise StopIteration
         timeouts = self.timeouts
         limit = timeouts.seconds
         if self._delivered < self.plan.config.num_workers:

@@ -184,7 +184,7 @@ def read_state(state: object) -> LoaderState | None:
             "reads (upgrade loadtune)"
         )
     if "unsaved" in state:
-        raise UnusableState(f"saving it had failed ({state['unsaved_state']})")
+        raise UnusableState(f"saving it had failed ({state['unsaved']})")
     try:
         return msgspec.convert(_from_format_1(state) if version == 1 else dict(state), LoaderState)
     except (msgspec.ValidationError, KeyError, TypeError) as error:

@@ -84,7 +84,7 @@ def test_a_samples_time_is_split_by_transform():
 
     dataset = Transformed(wait=0.01)
     dataset.transform = transforms.Compose([float, transforms.Compose([costly])])
-    stages = {stage.name: stage.seconds for stage in screen(dataset).stages}
+    stages = {stage.name: stage.seconds for stage in screen(dataset).costs.stages}
     assert list(stages)[2:] == ["float", "costly", "collating"]
     assert stages["costly"] >= 0.02 and stages["reading (waiting on storage)"] > 0.005
     assert dataset.transform.transforms[0] is float

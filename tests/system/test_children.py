@@ -234,6 +234,7 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(
         epochs=1000,
         max_workers=2,
         num_workers=2,
+        persistent_workers=True,
         pin_memory=True,
         device="cuda",
         train_step=sleep_step(0.001),

@@ -112,6 +112,3 @@ class Plan:
             # torch leaves in place what is pinned already.
             fetched.is_pinned_copy = not any(map(is_pinned, every_part(fetched.batch)))
             return fetched.pin_memory()
-
-
-MakeReader = Callable[[Plan, Seed], Reader]

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from loadtune.pipeline.hooks import Action
+from loadtune.pipeline.hooks import Action, ReaderHook
 from loadtune.pipeline.keys import Keys, RequestQueue
 from loadtune.pipeline.readers.reader import Plan, Reader, Seed
 from loadtune.records.config import Config
@@ -15,6 +15,26 @@ from loadtune.system import torch_internals
 
 # As long as the stock loader gives one worker to stop.
 GRACE_SECONDS = 5.0
+
+
+class RequestSource(ReaderHook):
+    """Gives a reader its requests. This one gives each epoch's own; a plan may have another."""
+
+    def begin(self, reader: Reader, requests: RequestQueue) -> None:
+        reader.begin(requests)
+
+    def hand_out(self, reader: Reader, requests: RequestQueue) -> None:
+        reader.hand_out()
+
+    def has_ended(self, requests: RequestQueue) -> bool:
+        """Whether the epoch is over, though the reader may have more batches to give."""
+        return False
+
+    def after_last_batch(self, reader: Reader, requests: RequestQueue) -> None:
+        """Called when the loop asks for a batch of an epoch that `has_ended`."""
+
+    def before_close(self, reader: Reader) -> None:
+        """Called just before the reader is ended."""
 
 
 class ReaderSession:
@@ -25,6 +45,8 @@ class ReaderSession:
 
     def __init__(self, plan: Plan, seed: Seed) -> None:
         self.hooks = plan.reader_hooks
+        sources = (hook for hook in self.hooks if isinstance(hook, RequestSource))
+        self.source = next(sources, RequestSource())
         # None until the first has been made, and once an idle one has been ended.
         self.reader: Reader | None = None
         self.has_delivered = False
@@ -55,9 +77,9 @@ class ReaderSession:
             self._has_begun = False
         if not self._has_begun:
             self._has_begun = True
-            self.reader.begin(requests)
+            self.source.begin(self.reader, requests)
         elif action is Action.HAND_OUT:
-            self.reader.hand_out()
+            self.source.hand_out(self.reader, requests)
 
     def end_epoch(self, requests: RequestQueue) -> bool:
         """Returns whether the reader may wait for the next epoch."""
@@ -90,6 +112,7 @@ class ReaderSession:
         self.reader = None
         if reader is not None:
             try:
+                self.source.before_close(reader)
                 reader.close(grace)
             finally:
                 self._tell_hooks_of_close()
