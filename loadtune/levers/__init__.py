@@ -38,15 +38,31 @@ from loadtune.system import limits, torch_internals
 
 # Each builds on those before it.
 LEVERS = (
-    *(Workers(), Threads(), Gather(), PrefetchFactor(), PersistentWorkers()),
-    *(ChannelsLast(), Compile(), CompileMode(), PinMemory(), DevicePrefetch()),
-    *(Resident(), FinishOnDevice(), AcrossEpochs(), SampleCache()),
-    *(ReuseBuffers(), DecodeCaching(), FastKernels()),
+    Workers(),
+    Threads(),
+    Gather(),
+    PrefetchFactor(),
+    PersistentWorkers(),
+    ChannelsLast(),
+    Compile(),
+    CompileMode(),
+    PinMemory(),
+    DevicePrefetch(),
+    Resident(),
+    FinishOnDevice(),
+    AcrossEpochs(),
+    SampleCache(),
+    ReuseBuffers(),
+    DecodeCaching(),
+    FastKernels(),
 )
 
 
 def job_of(
-    loader: Any, source: Source, trains_on: torch.device | None, delivers_to: torch.device | None
+    loader: torch.utils.data.DataLoader[Any],
+    source: Source,
+    trains_on: torch.device | None,
+    delivers_to: torch.device | None,
 ) -> Job:
     sampler = torch_internals.index_sampler(loader)
     is_sharded = type(inner_sampler(sampler)) is torch.utils.data.DistributedSampler
@@ -63,10 +79,12 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
     log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
     space.update_facts(misfits={lever.field: why for lever in unfit if (why := lever.why_not(job))})
-    space.update_room(tensors_hold_descriptors=limits.tensors_hold_descriptors())
-    space.update_room(claimed_bytes=budget.claimed())
-    space.update_room(decode_bytes=decoding.default_size())
-    space.update_room(cache_sharers=budget.sharers(job.is_sharded))
+    space.update_room(
+        tensors_hold_descriptors=limits.tensors_hold_descriptors(),
+        claimed_bytes=budget.claimed(),
+        decode_bytes=decoding.default_size(),
+        cache_sharers=budget.sharers(job.is_sharded),
+    )
     return space
 
 
@@ -81,10 +99,9 @@ def cache_trial_for(space: Space, *, advises: bool) -> CacheTrial | None:
 
 
 def cache_trial_of(config: Config, job: Job) -> CacheTrial | None:
-    caches, finishes = (
-        bool(getattr(config, lever.field)) and lever.fits(job)
-        for lever in (SampleCache(), FinishOnDevice())
-    )
+    """The cache trial that `config` needs, if any."""
+    caches = config.sample_cache > 0 and SampleCache().fits(job)
+    finishes = config.finish_on_device and FinishOnDevice().fits(job)
     return CacheTrial(caches, finishes) if caches or finishes else None
 
 

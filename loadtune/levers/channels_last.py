@@ -4,7 +4,7 @@ from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Lever
 
 
 class ChannelsLast(Lever):
-    """Tensor cores, and most CPUs' kernels, then need no transposes."""
+    """Stores weights channels last, which spares tensor cores and most CPU kernels a transpose."""
 
     field = "channels_last"
     distance = 0.15
@@ -12,7 +12,7 @@ class ChannelsLast(Lever):
     hint = "layout-would-help"
 
     def fits(self, job: Job) -> bool:
-        """It is offered only once a probe has timed it, and found the same output."""
+        # It is offered only once a probe has timed it, and found the same output.
         return False
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:

@@ -12,7 +12,7 @@ LEAST_COMPILE_SECONDS = 10.0
 
 
 class Compile(Lever):
-    """A faster step, for a compile time that the job has to repay."""
+    """Makes the step faster, for a compile time that the job has to repay."""
 
     field = "compile"
     distance = 0.15
@@ -20,11 +20,11 @@ class Compile(Lever):
     helps_step_bound = True
 
     def fits(self, job: Job) -> bool:
-        """It is offered only once a probe has compiled the model, and found the same output."""
+        # It is offered only once a probe has compiled the model, and found the same output.
         return False
 
     def permits(self, config: Config, space: Space) -> bool:
-        """It was timed in one way only."""
+        # It may go only with the settings under which it was timed.
         return not config.compile or space.facts.compiled_with.items() <= vars(config).items()
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
@@ -39,7 +39,7 @@ class Compile(Lever):
 def why_compile_cannot_pay(
     space: Space, model: CostModel, least: float = LEAST_COMPILE_SECONDS
 ) -> Finding | None:
-    """`least` is the shortest that compiling could take."""
+    """The finding for a job that could not repay `least` seconds of compiling, if it is one."""
     costs = model.costs
     stepping = (costs.step or 0.0) * space.work.total_batches
     if stepping < least:
@@ -61,7 +61,7 @@ def why_compile_cannot_pay(
 
 
 def with_and_without_the_step(space: Space, model: CostModel) -> tuple[float, float]:
-    """The job under the best settings; and the same if the step took no time."""
+    """Predicts the job's seconds under the best settings: as it is, and with a free step."""
     free = CostModel(replace(model.costs, step=0.0, step_cpu=0.0), space)
     now, at_best = (min(map(m.predict, space.allowed()), default=1.0) for m in (model, free))
     return now, at_best

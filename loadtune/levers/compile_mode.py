@@ -11,24 +11,24 @@ LEAST_GRAPH_SECONDS = 1.0
 
 
 class CompileMode(Lever):
-    """The host launches one graph in place of hundreds of kernels."""
+    """Compiles to CUDA graphs, so that the host launches one in place of hundreds of kernels."""
 
     field = "compile_mode"
 
     def fits(self, job: Job) -> bool:
-        """Like `compile`, it is offered by the probe that has tried it."""
+        # Like `compile`, it is offered by the probe that has tried it.
         return False
 
     def values(self, base: Config, space: Space) -> list[str]:
         return [space.facts.compiled_with[self.field]] if base.compile else []
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
-        """The compiled step was timed in this mode."""
+        # The compiled step was timed in this mode already.
         return parts
 
 
 def mode_for(costs: Costs, work: Work) -> str | None:
-    """Only a step that leaves the GPU waiting for launches gains from graphs."""
+    """The mode to compile in. Only a step that leaves the GPU waiting for launches gets one."""
     if not costs.is_launch_bound:
         return None
     return COMPILE_MODES[(costs.step or 0.0) * work.total_batches > _REPAYS_INDUCTOR_SECONDS]

@@ -6,7 +6,7 @@ from loadtune.system.accelerator import devices
 
 
 class DevicePrefetch(Lever):
-    """The copy hides behind the step, for the memory of one more batch."""
+    """Copies the next batch during the step, which takes the memory of one more batch."""
 
     field = "device_prefetch"
     distance = 0.15

@@ -13,7 +13,7 @@ from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savi
 
 
 class FinishOnDevice(SampleLever):
-    """Readers do less, and a quarter as much is collated, sent, pinned and copied."""
+    """Leaves images as bytes, so that a quarter as much is collated, sent, pinned and copied."""
 
     field = "finish_on_device"
     distance = 1.0

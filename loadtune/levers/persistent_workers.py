@@ -6,7 +6,7 @@ from loadtune.levers.lever import BatchCosts, Config, CostModel, Lever, Plan, Sp
 
 
 class PersistentWorkers(Lever):
-    """Start-up is paid once, and not each epoch."""
+    """Keeps workers between epochs, so that their start-up is paid once."""
 
     field = "persistent_workers"
     distance = 0.15
@@ -20,7 +20,7 @@ class PersistentWorkers(Lever):
         return [True] if base.num_workers and could_pay else []
 
     def permits(self, config: Config, space: Space) -> bool:
-        """A user's workers may keep state, or be dear to set up in ways that no trial shows."""
+        # A user's persistent workers may keep state, or be dear to set up in ways no trial shows.
         drops = (
             space.baseline.persistent_workers
             and config.num_workers

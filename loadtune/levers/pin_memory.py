@@ -14,7 +14,7 @@ from loadtune.system.accelerator import devices
 
 
 class PinMemory(Lever):
-    """The copy is faster, and no longer holds up the host."""
+    """Pins batches, so that their copy is faster and does not hold up the host."""
 
     field = "pin_memory"
     distance = 0.5
@@ -27,11 +27,13 @@ class PinMemory(Lever):
         try:
             with devices.selected(device):
                 changed = differing(summarise(batch), summarise(torch_internals.pin_batch(batch)))
-            trouble = changed and f"changes the batch at {min(changed) or 'its top level'}"
         except Exception as error:
-            trouble = f"fails with {type(error).__name__}"
-        cause = finding("batch-changes", f"Pinning {trouble}.")
-        return Hazard(cause, rules_out=(self.field,), harmful=False) if trouble else None
+            message = f"Pinning fails with {type(error).__name__}."
+        else:
+            if not changed:
+                return None
+            message = f"Pinning changes the batch at {min(changed) or 'its top level'}."
+        return Hazard(finding("batch-changes", message), rules_out=(self.field,), harmful=False)
 
     def install(self, plan: Plan) -> Plan:
         return replace(plan, pins=devices.can_pin(devices.accelerator()))

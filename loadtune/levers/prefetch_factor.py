@@ -5,7 +5,7 @@ from loadtune.records.config import DEFAULT_PREFETCH, Config, batches_in_flight
 
 
 class PrefetchFactor(Lever):
-    """A deeper queue hides slow batches. A shallower one fits more workers in memory."""
+    """Sets the queue's depth. A deep one hides slow batches, and a shallow one saves memory."""
 
     field = "prefetch_factor"
     distance = 0.5

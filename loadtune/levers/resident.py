@@ -78,7 +78,7 @@ def _has_room(tensors: Sequence[torch.Tensor], device: torch.device, reusable: i
 
 
 class _Copies:
-    """The tensors on the device, once the step has shown its needs; and again if they change."""
+    """Copies the tensors to the device once the step has shown its needs, and when they change."""
 
     def __init__(self, plan: Plan) -> None:
         assert plan.device is not None

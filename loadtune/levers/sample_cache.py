@@ -123,7 +123,7 @@ class SampleCache(SampleLever):
 
 
 def keeps_all_work(space: Space) -> bool:
-    """Whether it is allowed, and would leave the readers of a long job nothing to make."""
+    """Whether a sample cache is allowed, and would leave a long job's readers nothing to make."""
     savings = space.facts.savings
     cache = SampleCache()
     if savings is None or not savings.is_whole or cache.field not in space.offered:

@@ -35,5 +35,5 @@ class Threads(Lever):
         return parts._replace(startup=count * _START_SECONDS, storage=model.storage_pace(count))
 
     def is_predictable(self, model: CostModel) -> bool:
-        """Whether CPU work gains depends on the GIL, which only a trial can tell."""
+        # Whether CPU work gains depends on the GIL, which only a trial can tell.
         return model.costs.batch_wait > model.costs.batch_cpu

@@ -1,7 +1,6 @@
 """The drop-in DataLoader."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -27,6 +26,7 @@ from loadtune.records.record import Record
 from loadtune.report.wording import errors
 from loadtune.result import Result, record_of
 from loadtune.search.explain.record import with_findings
+from loadtune.system import accelerate
 from loadtune.system.accelerator import devices
 from loadtune.system.machine import look_at_machine
 from loadtune.system.torch_internals import CustomIteratorLoader
@@ -160,7 +160,7 @@ class DataLoader(CustomIteratorLoader[T_co]):
         return self._loadtune.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass gives the batches that were still to come, at any worker count.
+        """Loads a state. The next pass gives the batches still to come, at any worker count.
 
         A state from other data gets a warning, and the epoch starts afresh.
         """
@@ -177,7 +177,7 @@ class DataLoader(CustomIteratorLoader[T_co]):
         """Gives no warning about the worker count, since that is measured here."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts afresh, with no workers and no timings."""
+        """Leaves out the runtime, so that a copy starts with no workers and no timings."""
         return super().__getstate__() | {"_loadtune": self._loadtune.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -186,9 +186,7 @@ class DataLoader(CustomIteratorLoader[T_co]):
 
     @property
     def worker_init_fn(self) -> Any:
-        # Accelerator.prepare copies the stock attributes into a loader of its own, and drops this
-        # one without a word. Reading them is the only sign that it gives.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+        if accelerate.is_reading_attribute():
             _warn_of_accelerate(self._loadtune.options)
         return vars(self)["worker_init_fn"]
 

@@ -113,7 +113,7 @@ class Source:
             raise ReadError(Failure(error, doing)) from None
 
     def plain(self) -> "Source":
-        """The same, but never giving up a batch."""
+        """This source, without its cancel flag."""
         return replace(self, is_cancelled=None)
 
     def item_for(self, key: Any) -> Any:
@@ -126,7 +126,7 @@ class Source:
         return [[key] for key in keys] if is_list else [keys]
 
     def joined(self, reads: list[Any]) -> Any:
-        """The results of several reads, as if from one."""
+        """Joins the results of several reads, as if they were from one."""
         if self.batched and all(isinstance(read, list) for read in reads):
             return [sample for read in reads for sample in read]
         return reads[0]

@@ -24,11 +24,6 @@ class LoopShape:
         self.length = length or whole
         self.taken = deque(taken, _REMEMBERED_PASSES)
 
-    @property
-    def longest_peek(self) -> int:
-        """The batches in the longest recent peek. A pass that takes more is likely an epoch."""
-        return max(filter(self.is_peek, self.taken), default=0)
-
     def is_peek(self, batches: int) -> bool:
         return self.length is not None and batches * _PEEK < self.length
 

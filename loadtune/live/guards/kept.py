@@ -156,7 +156,7 @@ class _StartState:
 
     @classmethod
     def of(cls, source: Source, scratch: Set[str]) -> "_StartState | None":
-        """None if some of it cannot be compared, or would differ in new workers anyway."""
+        """Saves the state. None if some cannot be compared, or would differ in new workers."""
         graph = Graph.of(source, skipped=scratch)
         unseeded = set(map(id, graph.generators)) - set(map(id, transform_generators(source)))
         if unseeded or graph.opaque or graph.loaded & _TELLING_NAMES:

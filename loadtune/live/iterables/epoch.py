@@ -22,7 +22,8 @@ from loadtune.live.monitors.monitor import EpochTimer
 from loadtune.live.monitors.passive import PassiveMonitor, advice_space
 from loadtune.live.options import Options
 from loadtune.live.resume.checkpoint import Checkpointer
-from loadtune.live.resume.iterable.marks import IterableProgress, MarkTransport
+from loadtune.live.resume.iterable.marks import MarkTransport
+from loadtune.live.resume.iterable.progress import IterableProgress
 from loadtune.live.resume.iterable.start import (
     StockEpoch,
     resume_iterable,

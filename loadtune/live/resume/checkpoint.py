@@ -20,7 +20,7 @@ from loadtune.live.resume.compatibility import (
 from loadtune.live.resume.ending import ReturnDetector, ending_of
 from loadtune.live.resume.history import EpochHistory, EpochNumbering
 from loadtune.live.resume.iterable.fetcher import opening_state
-from loadtune.live.resume.iterable.marks import IterableProgress
+from loadtune.live.resume.iterable.progress import IterableProgress
 from loadtune.live.resume.map_style import MapEpoch
 from loadtune.live.resume.progress import EpochProgress
 from loadtune.live.resume.sampler_state import OrderSources, SamplerState, has_state

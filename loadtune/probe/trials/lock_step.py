@@ -31,7 +31,7 @@ _ACCELERATOR_CHUNK_SECONDS = 0.3
 
 
 class LockStep(Reader):
-    """A forked child reads while the loop stands still. Its `clock` counts only the reading."""
+    """Reads in a forked child while the loop stands still. Its `clock` counts only the reading."""
 
     def __init__(self, plan: Plan, sandbox: Sandbox, *, is_timed: bool) -> None:
         self._plan = plan

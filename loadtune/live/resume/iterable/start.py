@@ -1,4 +1,4 @@
-"""Starts torch's own iterator over a stream: at its beginning, or where an epoch was saved."""
+"""Starts torch's own iterator over an iterable dataset: afresh, or where an epoch was saved."""
 
 import itertools
 import warnings
@@ -6,8 +6,10 @@ from collections import deque
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
-from loadtune.live.resume.iterable.marks import IterableProgress, MarkDataset
+from loadtune.live.resume.iterable.marks import MarkDataset
+from loadtune.live.resume.iterable.progress import IterableProgress
 from loadtune.live.resume.sampler_state import OrderSources, SamplerState, has_state
 from loadtune.live.resume.throttle import SnapshotThrottle
 from loadtune.pipeline.readers.reader import Plan
@@ -27,13 +29,13 @@ class StockEpoch(NamedTuple):
 
 
 def start_iterable(
-    loader: Any,
+    loader: DataLoader[Any],
     plan: Plan,
     held: list[Any],
     saved: SavedIterable | None,
     throttle: SnapshotThrottle,
 ) -> StockEpoch:
-    """`held` keeps persistent workers. `saved` is the end of the epoch before."""
+    """Starts a new epoch. `held` keeps persistent workers; `saved` is the last epoch's end."""
     dataset = loader.dataset
     workers = loader.num_workers
     opened = OrderSources(loader).snapshot(with_globals=True)
@@ -45,27 +47,30 @@ def start_iterable(
     saved = saved if saved and saved["workers"] == workers and is_same_copy else None
     if saved is not None:
         progress.carry_on(saved)
-    marked = _like(loader, workers, MarkDataset(plan, saved, throttle))
+    marked = _stock_loader(loader, workers, MarkDataset(plan, saved, throttle))
     stock = torch_internals.stock_iterator(marked, held)
-    # Kept workers may be from a resumed epoch, which has none.
+    # Kept workers may be from a resumed epoch, which has no timeout.
     torch_internals.set_timeout(stock, loader.timeout)
     return StockEpoch(stock, progress, True)
 
 
 def _can_mark(dataset: Any) -> bool:
-    """torch's loader shards and seeds a DataPipe, which it must see to do so."""
+    """Whether the dataset may be wrapped. torch must see a DataPipe, to shard and seed it."""
     return not isinstance(dataset, torch.utils.data.IterDataPipe)
 
 
 def resume_iterable(
-    loader: Any,
+    loader: DataLoader[Any],
     plan: Plan,
     held: list[Any],
     saved: SavedIterable,
     most: int | None,
     throttle: SnapshotThrottle,
 ) -> StockEpoch:
-    """The epoch ends with the workers that it began with, since their count decides its order."""
+    """Resumes an epoch, with as many workers as it began with unless that is over `most`.
+
+    Their count decides its order.
+    """
     order_sources = OrderSources(loader)
     opened = SamplerState.load(saved["opened"])
     is_capped = most is not None and saved["workers"] > max(most, loader.num_workers)
@@ -80,9 +85,11 @@ def resume_iterable(
     with rng_kept():
         order_sources.restore(opened)
         stock = torch_internals.stock_iterator(
-            _like(loader, workers, marked), held if is_kept else []
+            _stock_loader(loader, workers, marked), held if is_kept else []
         )
-        deque(itertools.islice(stock, 0 if is_marked else saved["batches"]), 0)
+        if not is_marked:
+            # With no marks to seek by, the batches so far are read again and dropped.
+            deque(itertools.islice(stock, saved["batches"]), maxlen=0)
     order_sources.restore(now)
     if is_marked:
         # A worker may have most of an epoch to read again before its first batch.
@@ -90,7 +97,7 @@ def resume_iterable(
     return StockEpoch(stock, progress, is_marked)
 
 
-def warn_of_resuming(saved: SavedIterable, started: StockEpoch, loader: Any) -> None:
+def warn_of_resuming(saved: SavedIterable, started: StockEpoch, loader: DataLoader[Any]) -> None:
     then = saved["workers"]
     own_workers = loader.num_workers
     notes = []
@@ -102,12 +109,14 @@ def warn_of_resuming(saved: SavedIterable, started: StockEpoch, loader: Any) -> 
             "only if it gives the same order twice. It needs a state_dict and load_state_dict "
             "of its own, saved on this rank, to resume without that"
         )
-    if then != own_workers:
+    if then != own_workers and started.progress.workers == then:
         notes.append(
             f"it was saved with num_workers={then}, which decides its order, so this epoch ends "
             f"with {then} and the next has {own_workers}"
-            if started.progress.workers == then
-            else f"it was saved with num_workers={then}, above max_workers, so samples of this "
+        )
+    elif then != own_workers:
+        notes.append(
+            f"it was saved with num_workers={then}, above max_workers, so samples of this "
             "epoch may be missed or repeated"
         )
     if notes:
@@ -116,7 +125,8 @@ def warn_of_resuming(saved: SavedIterable, started: StockEpoch, loader: Any) -> 
         )
 
 
-def _like(loader: Any, workers: int, marked: MarkDataset | None) -> QuietLoader:
+def _stock_loader(loader: DataLoader[Any], workers: int, marked: MarkDataset | None) -> QuietLoader:
+    """torch's loader with the arguments of `loader`, over `marked` if that is given."""
     batching = {name: getattr(loader, name) for name in ("batch_size", "drop_last", "collate_fn")}
     batching = batching if marked is None else {"batch_size": None, "collate_fn": unchanged}
     with_workers = {
