@@ -148,7 +148,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         type=_lever_names,
         action="extend",
         default=[],
-        metavar="ALLOW_WORDS",
+        metavar="LEVERS",
         help=f"any of {','.join(ALLOW_WORDS)}",
     )
     parser.add_argument("--max-cache", type=int, metavar="BYTES", help="caps the caches")
