@@ -19,6 +19,7 @@ OUR_LEVERS = [name for name, traits in FIELD_TRAITS.items() if not traits.is_sto
 # The packages that know a lever, beside `levers` and `records`, by its field or by these names.
 ALIASES = {"sample_cache": r"|UNCHANGING|changes_sample_cost"}
 KNOWN_IN = {
+    "across_epochs": {"pipeline"},
     "device_prefetch": {"live", "pipeline"},
     "sample_cache": {"api.py", "cli", "live", "probe", "report", "search"},
     "threads": {"api.py", "live", "pipeline", "probe", "report", "screen"},

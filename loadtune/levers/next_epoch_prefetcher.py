@@ -51,9 +51,9 @@ class NextEpochPrefetcher(RequestSource):
     def after_last_batch(self, reader: Reader, requests: RequestQueue) -> None:
         """Guesses anew if the loop has drawn from the global generator during the epoch."""
         forecast = requests.keys.forecast
-        is_repeat = self._has_finished_epoch
+        was_finished = self._has_finished_epoch
         self._has_finished_epoch = True
-        if forecast is None or is_repeat:
+        if forecast is None or was_finished:
             return
         if self._sent and forecast.rng_state() != self._rng_state:
             forecast.is_late = True

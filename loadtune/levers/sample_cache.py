@@ -228,9 +228,8 @@ class _CacheInvalidator(ReaderHook):
         self._cache = cache
         self._config = config
 
-    def on_epoch_start(self, requests: RequestQueue) -> Action:
+    def before_requests(self) -> None:
         self._cache.check_dataset(paced=False)
-        return Action.CONTINUE
 
     def before_batch(self) -> None:
         # Threads read between two batches too, so their writes cannot be told from the loop's.

@@ -65,9 +65,9 @@ class LoaderRuntime:
     def start(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Does what `iter(loader)` does."""
         checkpointer = self._checkpointer
-        if checkpointer.is_between_passes and checkpointer.is_back(OrderSources(loader)):
+        if checkpointer.is_between_passes and checkpointer.is_in_saved_pass(OrderSources(loader)):
             # A framework may call `iter()` before it sets the epoch.
-            return DeferredIterator(partial(self._start_unless_back, loader))
+            return DeferredIterator(partial(self._start_unless_pass_is_done, loader))
         return self._start(loader)
 
     def save(self, loader: DataLoader[Any]) -> dict[str, Any]:
@@ -104,9 +104,9 @@ class LoaderRuntime:
     def _tuning_state(self) -> TuningState | None:
         return self.monitor.state() if isinstance(self.monitor, TuningMonitor) else None
 
-    def _start_unless_back(self, loader: DataLoader[Any]) -> Iterator[Any]:
+    def _start_unless_pass_is_done(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Gives no batch if the loop is still in the pass that the loaded state had finished."""
-        if not self._checkpointer.is_back(OrderSources(loader)):
+        if not self._checkpointer.is_in_saved_pass(OrderSources(loader)):
             return self._start(loader)
         self._checkpointer.forget_ending()
         return iter(())

@@ -67,6 +67,12 @@ class Supervisor:
         plan = self.planner.plan(source, config, fallback)
         return plan if self.tuner is None else self.tuner.add_hooks(plan, fallback)
 
+    def has_ruled_out(self, config: Config) -> bool:
+        """Whether a hazard covers `config`, or fixed settings have been left for good."""
+        if self.tuner is None:
+            return self._settings.config == self._settings.fallback
+        return any(hazard.covers(config) for hazard in self.tuner.job.space.hazards)
+
     def _act_on(self, event: Event) -> None:
         tuner = self.tuner
         match event:
@@ -124,7 +130,7 @@ class Supervisor:
         self._fall_back("the settings in use were not safe")
 
     def _on_reader_failed(self, failure: ReaderFailed) -> None:
-        if self._has_ruled_out(failure.config):
+        if self.has_ruled_out(failure.config):
             # A guard has failed the batch, and said why.
             return
         self.notes = [fell_back(*failure)]
@@ -133,11 +139,6 @@ class Supervisor:
             self.tuner.blame(failure)
         if self.tuner is not None or self._failures == _MOST_FAILURES:
             self._fall_back(f"{label(failure.config)} failed")
-
-    def _has_ruled_out(self, config: Config) -> bool:
-        if self.tuner is None:
-            return self._settings.config == self._settings.fallback
-        return any(hazard.covers(config) for hazard in self.tuner.job.space.hazards)
 
     def _on_cache_stopped(self, cause: Finding) -> None:
         """Settings that loadtune chose for a cache may be far slower without it, so they go."""
@@ -179,7 +180,7 @@ class Supervisor:
 
 
 class SupervisedEpoch:
-    """One epoch's view of its supervisor. Once a newer epoch has begun, its settings stand."""
+    """One epoch's view of its supervisor. Once a newer epoch has begun, it only falls back."""
 
     def __init__(self, supervisor: Supervisor, source: Source) -> None:
         self.events = supervisor.events
@@ -190,9 +191,13 @@ class SupervisedEpoch:
         self._settings = supervisor.settings()
 
     def settings(self) -> Settings:
-        latest = self._supervisor.settings()
-        if self._number == self._supervisor.epochs:
+        supervisor = self._supervisor
+        latest = supervisor.settings()
+        own = self._settings.config
+        if self._number == supervisor.epochs:
             self._settings = latest
+        elif own != latest.fallback and supervisor.has_ruled_out(own):
+            self._settings = latest._replace(config=latest.fallback, lead=0)
         return self._settings
 
     def plan(self, config: Config) -> Plan:

@@ -41,7 +41,7 @@ class TuningMonitor(Monitor):
 
     def start_epoch(self, source: Source, saved: TuningState | None) -> EpochTimer:
         """Settles the settings for a new epoch. `saved` is from a state that has been loaded."""
-        self._tuner.recall(saved)
+        self._tuner.start_from(saved)
         timer = EpochTimer(self, source)
         self.job.attempt(self._prepare_epoch)
         timer.meter.skip()

@@ -69,6 +69,9 @@ class ReaderHook:
         """Called just before a reader is made. Returns the hooks to run inside it."""
         return ()
 
+    def before_requests(self) -> None:
+        """Called just before a reader, new or kept, begins to take an epoch's requests."""
+
     def before_batch(self) -> None:
         """Called before the loop waits for a batch."""
 

@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     fallback: Config
     # How many more batches the earlier readers are to deliver while these start.
     lead: int = 0
-    # How often the batches that were already queued have been found unsafe.
+    # Goes up by one each time that the batches already queued must be dropped.
     discards: int = 0
 
 
@@ -150,6 +150,8 @@ class SwitchingTransport(Stage):
 
     def close(self) -> None:
         with ExitStack() as stack:
+            # The supervisor has yet to hear of what the last batch has shown.
+            stack.callback(self._read_settings)
             # Only the newest reader may be kept for the next epoch.
             if self._running:
                 stack.callback(self._running.pop().close)

@@ -96,7 +96,11 @@ class Transport(Stage):
 
     def is_ready(self) -> bool:
         session = self._session
-        if session is None or session.reader is None or session.source.has_ended(self.requests):
+        if (
+            session is None
+            or session.reader is None
+            or session.request_source.has_ended(self.requests)
+        ):
             return False
         return session.reader.is_ready()
 
@@ -142,8 +146,8 @@ class Transport(Stage):
         """Waits for the reader's next batch, within the timeouts."""
         reader = session.reader
         assert reader is not None
-        if session.source.has_ended(self.requests):
-            session.source.after_last_batch(reader, self.requests)
+        if session.request_source.has_ended(self.requests):
+            session.request_source.after_last_batch(reader, self.requests)
             raise StopIteration
         timeouts = self.timeouts
         limit = timeouts.seconds

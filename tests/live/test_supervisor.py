@@ -108,6 +108,16 @@ def test_only_the_newest_epoch_follows_a_move():
     assert (older.settings().config, newer.settings().config) == (NONE, TWO)
 
 
+@pytest.mark.parametrize("make", [lambda: fixed(TWO), tuned], ids=["fixed", "tuned"])
+def test_an_older_epoch_still_falls_back(make):
+    supervisor = make()
+    after(supervisor, MoveProposed(TWO, "faster"))
+    older, _ = (supervisor.start_epoch(None) for _ in range(2))
+    assert older.settings().config == TWO
+    supervisor.events.append(SHARED)
+    assert older.settings().config == NONE
+
+
 def test_nothing_that_it_owns_keeps_it_alive():
     supervisor = tuned()
     after(supervisor, MoveProposed(TWO, "faster"))

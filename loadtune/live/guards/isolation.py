@@ -50,7 +50,10 @@ class WorkerIsolation(ReaderHook):
                 self._guard.raise_if_stopped()
         except WriteStopped as stopped:
             most = self._context.asked.num_workers
-            self._context.report(Hazard(stopped.finding, 0, most, ("threads",), harmful=False))
+            hazard = Hazard(
+                stopped.finding, max_workers=most, rules_out=("threads",), harmful=False
+            )
+            self._context.report(hazard)
 
     def on_reader_close(self) -> None:
         if self._guard is not None:

@@ -49,8 +49,8 @@ class RestartPolicy:
 
     space: Space
     last_epoch: int | None
-    # Whether restarts are needed. Set for good once kept workers have proved stale.
-    is_needed: bool = False
+    # Set for good once kept workers have proved stale.
+    must_restart: bool = False
     epochs: int = 0
     _began: float = field(default_factory=perf_counter)
     _ended: float | None = None
@@ -73,14 +73,14 @@ class RestartPolicy:
         """How long kept workers wait for the next epoch."""
         return 2 * self._pause_seconds + _SPARE_SECONDS
 
-    def can_be_spared(self, source: Source, config: Config, verdict: Verdict | None) -> bool:
+    def may_keep_workers(self, source: Source, config: Config, verdict: Verdict | None) -> bool:
         """Whether the workers for `config` may be kept when this epoch ends.
 
-        Never after the first epoch, since a loop that makes only one expects them gone.
+        Those of the first epoch are not, since a loop that makes only one expects them gone.
         """
         if not config.num_workers or config.persistent_workers:
             return False
-        if self.is_needed or self.epochs < 2 or verdict is None or source.worker_init_fn:
+        if self.must_restart or self.epochs < 2 or verdict is None or source.worker_init_fn:
             return False
         if verdict.stop or verdict.refusal or verdict.hazards or verdict.memo.reused:
             return False
@@ -122,22 +122,22 @@ class WorkerKeeper(ReaderHook):
     def on_reader_start(self) -> list[FetchHook]:
         if not self._compares:
             return []
-        if not self._policy.is_needed:
+        if not self._policy.must_restart:
             self._start_state = _StartState.of(self._source, self._scratch)
-            self._policy.is_needed = self._start_state is None
+            self._policy.must_restart = self._start_state is None
         return [_LeftoverCheck(self._scratch)]
 
     def on_batch(self, fetched: FetchedBatch, requests: RequestQueue) -> Action:
         if _STALE not in fetched.notes:
             return Action.CONTINUE
         log.debug("Starting new workers: reading has changed %s", fetched.notes[_STALE])
-        self._policy.is_needed = True
+        self._policy.must_restart = True
         return Action.RESTART
 
     def on_epoch_end(self, requests: RequestQueue) -> float:
         policy = self._policy
         is_complete = requests.is_cut and not requests.owes
-        if policy.is_needed or policy.epochs == policy.last_epoch or not is_complete:
+        if policy.must_restart or policy.epochs == policy.last_epoch or not is_complete:
             return 0.0
         return policy.idle_seconds
 

@@ -62,14 +62,14 @@ class IterableEpoch:
         order_sources = OrderSources(self.loader)
         saved = self.checkpointer.loaded_iterable
         self.checkpointer.loaded_iterable = None
-        is_back = self.checkpointer.is_back(order_sources)
+        is_in_saved_pass = self.checkpointer.is_in_saved_pass(order_sources)
         with inherited_objects_kept(), devices.selected(self.options.device):
             if saved is None or saved["is_over"]:
                 return self._start_afresh(saved)
             if not order_sources.are_past(SamplerState.load(saved["opened"])):
                 if rest := self._resume(saved):
                     return rest
-                if is_back:
+                if is_in_saved_pass:
                     return iter(())
             return self._start_afresh(None)
 
@@ -91,7 +91,7 @@ class IterableEpoch:
         return itertools.chain(first, rest)
 
     def _start_afresh(self, ended: SavedIterable | None) -> Iterator[Any]:
-        """`ended` is the saved end of the epoch before."""
+        """Starts a new epoch. `ended` is the saved end of the one before."""
         loader = self.loader
         monitor = self.monitor
         if monitor is not None:
@@ -99,7 +99,9 @@ class IterableEpoch:
         workers = self.supervisor.settings().config.num_workers
         if workers > self.supervisor.planner.context.asked.num_workers:
             return self._start_added_workers(workers)
-        if workers != loader.num_workers:
+        # With a `Config` of their own, the user may still set the attribute, as on torch's loader.
+        is_users_count = self.options.fixed is not None and self.options.fallback is None
+        if workers != loader.num_workers and not is_users_count:
             self._kept.clear()
             loader.num_workers = workers
             loader.timeout = loader.timeout if workers else 0

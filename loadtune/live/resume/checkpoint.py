@@ -78,9 +78,11 @@ class Checkpointer:
             self.loaded_iterable is None or self.loaded_iterable["is_over"]
         )
 
-    def is_back(self, order_sources: OrderSources) -> bool:
+    def is_in_saved_pass(self, order_sources: OrderSources) -> bool:
         """Whether the loop has come back to the pass in which the loaded state was saved."""
-        return self._return_detector is not None and self._return_detector.is_back(order_sources)
+        return self._return_detector is not None and self._return_detector.is_in_saved_pass(
+            order_sources
+        )
 
     def forget_ending(self) -> None:
         """Stops looking for the loop's return to the saved pass, once it has asked for a batch."""
@@ -222,7 +224,7 @@ class Checkpointer:
         """Makes `epoch` the rest of the saved one. Returns False if the loop is due a new one."""
         order_sources = epoch.order_sources
         before = order_sources.snapshot()
-        was_back = self.is_back(order_sources)
+        was_back = self.is_in_saved_pass(order_sources)
         has_moved_on = order_sources.are_past(SamplerState.load(saved["first"] or saved["opened"]))
         with self._afresh_on_failure():
             try:
@@ -234,7 +236,7 @@ class Checkpointer:
                     return True
                 epoch.sampler_pass.finish()
                 # A sampler that counts its own epochs has only now left the saved one.
-                return was_back and self.is_back(order_sources)
+                return was_back and self.is_in_saved_pass(order_sources)
             except Exception:
                 order_sources.restore(before, rewinds=True)
                 raise

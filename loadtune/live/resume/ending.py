@@ -52,7 +52,7 @@ class ReturnDetector:
             elif hasattr(layer, "__dict__") and "set_epoch" not in vars(layer):
                 self._spies.append(_SetEpochSpy(layer))
 
-    def is_back(self, order_sources: OrderSources) -> bool:
+    def is_in_saved_pass(self, order_sources: OrderSources) -> bool:
         if self._saved["is_due"]:
             return True
         return self._loop_sets_epochs and order_sources.epochs() == self._saved["epochs"]

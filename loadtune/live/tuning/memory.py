@@ -29,7 +29,7 @@ class TuningMemory:
         # With the job's length as the user gave it, or none.
         self.given_work = survey.work
         # Settings that an earlier loader came to, to be taken up once the screen allows.
-        self.recalled: Config | None = None
+        self.earlier_config: Config | None = None
         self._memo: TuningMemo = memo_of(source.dataset).tunings.setdefault(name, TuningMemo())
         self._state: TuningState | None = None
 
@@ -48,7 +48,7 @@ class TuningMemory:
     def state(self, tracker: JobTracker, config: Config) -> TuningState | None:
         """The same object until `forget_state`, since a framework may save at every batch."""
         if self._state is None:
-            self._state = tracker.state(self.recalled or config)
+            self._state = tracker.state(self.earlier_config or config)
         return self._state
 
     def forget_state(self) -> None:

@@ -115,7 +115,7 @@ class JobTracker:
             length=self._shape.length,
         )
 
-    def recall(self, state: TuningState) -> None:
+    def start_from(self, state: TuningState) -> None:
         self._shape = LoopShape(self._whole, state.taken, state.length)
         self._fit_epoch(self._job.space.baseline)
         self.controller.start_from(state.costs, (t for t in state.trials if t.job_seconds))

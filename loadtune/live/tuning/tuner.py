@@ -65,16 +65,16 @@ class Tuner:
         self._is_due = False
         self._is_due_between = False
         space.rule_out(*memory.hazards)
-        self.recall(memory.earlier_state)
+        self.start_from(memory.earlier_state)
 
     # What the monitor tells it, in the order of an epoch.
 
-    def recall(self, state: TuningState | None) -> None:
+    def start_from(self, state: TuningState | None) -> None:
         """Starts from what an earlier loader has learnt, if that was of the same job."""
         if state is None or state.setting != self.tracker.setting or self.job.totals.batches:
             return
-        self.tracker.recall(state)
-        self._memory.recalled = state.config
+        self.tracker.start_from(state)
+        self._memory.earlier_config = state.config
         self._is_due_between = True
         self._history.trust_readers()
 
@@ -199,7 +199,9 @@ class Tuner:
         if plan.is_asked_for:
             plan = plan.with_reader_hooks(DescriptorGuard(context, plan.config, is_asked_for=True))
         may_keep = job.fault is None and context.watches_state
-        if may_keep and self._restarts.can_be_spared(plan.source, plan.config, job.screen.verdict):
+        if may_keep and self._restarts.may_keep_workers(
+            plan.source, plan.config, job.screen.verdict
+        ):
             keeper = WorkerKeeper(self._restarts, plan.source, context.memo, fallback)
             return replace(plan, reader_hooks=(keeper, *plan.reader_hooks), keeps_reader=True)
         return self._scheduler.add_hook(plan)
@@ -281,7 +283,7 @@ class Tuner:
         if self._is_due:
             config = self._current(settings)
             could_repay = self._scheduler.could_repay(config, self.base_levers.needs_screen)
-            if could_repay or self._memory.recalled not in (None, settings.fallback):
+            if could_repay or self._memory.earlier_config not in (None, settings.fallback):
                 job.screen.begin(job.source)
         job.regret.lost += perf_counter() - began
 
@@ -308,7 +310,7 @@ class Tuner:
             return
         job.lever_usage.update()
         config = self._current(settings)
-        move = self._turn_on_base_levers(settings) or self._take_up_recalled(config)
+        move = self._turn_on_base_levers(settings) or self._take_up_earlier_config(config)
         move = move or self.tracker.controller.decide(config, self.tracker.progress(between_epochs))
         if move is None:
             job.windows.length = min(_LONGEST_WINDOW_SECONDS, job.windows.length * _WINDOW_GROWTH)
@@ -329,15 +331,15 @@ class Tuner:
             self._is_due = not self._history.is_ready
             return False
         is_first_of_many = job.totals.epochs == 1 and self._memory.given_work.epochs != 1
-        if verdict.traits.caches and is_first_of_many and not self._memory.recalled:
+        if verdict.traits.caches and is_first_of_many and not self._memory.earlier_config:
             # This epoch fills the dataset's cache, and says nothing about the rest.
             self.tracker.controller.forget()
             return False
         return True
 
-    def _take_up_recalled(self, current: Config) -> Move | None:
-        config = self._memory.recalled
-        self._memory.recalled = None
+    def _take_up_earlier_config(self, current: Config) -> Move | None:
+        config = self._memory.earlier_config
+        self._memory.earlier_config = None
         if config is None or config == current or config not in self.job.space.allowed():
             return None
         return Move(config, "an earlier loader had come to it")
@@ -364,5 +366,5 @@ class Tuner:
             memo_of(job.source.dataset).decoded = None
         self.tracker.controller.forget()
         job.windows.restart(config)
-        self._memory.recalled = None
+        self._memory.earlier_config = None
         return Move(config, "predicted to be the fastest over the whole job")

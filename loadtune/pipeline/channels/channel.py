@@ -56,6 +56,13 @@ class Channel:
         return Parcel(unpack, (blob,))
 
 
+class TorchChannel(Channel):
+    """Leaves a batch to torch's own pickling, so that its views keep their strides and storage."""
+
+    def send(self, batch: Any) -> Parcel:
+        return Parcel(ReceivedBatch, (batch, []))
+
+
 class Packer(ForkingPickler):
     """Pickles one batch, and then the list of its tensors that will hold a descriptor.
 

@@ -46,7 +46,7 @@ class ReaderSession:
     def __init__(self, plan: Plan, seed: Seed) -> None:
         self.hooks = plan.reader_hooks
         sources = (hook for hook in self.hooks if isinstance(hook, RequestSource))
-        self.source = next(sources, RequestSource())
+        self.request_source = next(sources, RequestSource())
         # None until the first has been made, and once an idle one has been ended.
         self.reader: Reader | None = None
         self.has_delivered = False
@@ -77,9 +77,11 @@ class ReaderSession:
             self._has_begun = False
         if not self._has_begun:
             self._has_begun = True
-            self.source.begin(self.reader, requests)
+            for hook in self.hooks:
+                hook.before_requests()
+            self.request_source.begin(self.reader, requests)
         elif action is Action.HAND_OUT:
-            self.source.hand_out(self.reader, requests)
+            self.request_source.hand_out(self.reader, requests)
 
     def end_epoch(self, requests: RequestQueue) -> bool:
         """Returns whether the reader may wait for the next epoch."""
@@ -112,7 +114,7 @@ class ReaderSession:
         self.reader = None
         if reader is not None:
             try:
-                self.source.before_close(reader)
+                self.request_source.before_close(reader)
                 reader.close(grace)
             finally:
                 self._tell_hooks_of_close()

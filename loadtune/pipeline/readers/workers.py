@@ -35,7 +35,10 @@ class WorkerReader(Reader):
         self._deadline = deadline
         self._cancelled = SharedFlag(plan.source.method)
         self._sampler = _EpochSampler()
-        source = replace(plan.source, is_cancelled=self._cancelled.is_set)
+        source = plan.source
+        # The user's own workers finish each batch, as torch's do, unless one may be a mere guess.
+        if not plan.is_asked_for or config.across_epochs:
+            source = replace(source, is_cancelled=self._cancelled.is_set)
         seeds = None
         if source.worker_init_fn is not None and not source.iterable:
             seeds = WorkerSeeds(config.num_workers, plan.is_asked_for)

@@ -20,7 +20,7 @@ from loadtune.live.resume.iterable.progress import IterableProgress
 from loadtune.live.resume.iterable.seek import IterableSeeker
 from loadtune.live.resume.sampler_state import has_state
 from loadtune.live.resume.throttle import SnapshotThrottle
-from loadtune.pipeline.channels.channel import Channel
+from loadtune.pipeline.channels.channel import TorchChannel
 from loadtune.pipeline.hooks import Fetch, start_worker, with_hooks
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers.reader import Plan
@@ -39,7 +39,7 @@ class MarkDataset(torch.utils.data.IterableDataset[FetchedBatch]):
     def __init__(self, plan: Plan, saved: SavedIterable | None, throttle: SnapshotThrottle) -> None:
         self.source = plan.source
         self._hooks = plan.fetch_hooks
-        self._channel = plan.channel() if plan.channel else Channel()
+        self._channel = plan.channel() if plan.channel else TorchChannel()
         self._saved = saved
         self._throttle = throttle
         self._may_be_spent = False
