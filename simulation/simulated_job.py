@@ -147,6 +147,13 @@ class Samples:
         host.queued_seconds += cost.seconds - cost.cpu - cost.waiting
 
 
+def _dataset(host):
+    """Plain tensors are never read. Even with no workers, a `SimulatedReader` stands in."""
+    if host.world.plain:
+        return torch.utils.data.TensorDataset(torch.zeros(host.world.batches * _PARTS))
+    return Samples(host)
+
+
 class StockLoader:
     def __init__(self, host, config):
         self.host, self.config = host, config
@@ -184,7 +191,7 @@ class SimulatedEnvironment(LiveEnvironment):
         return SimulatedScreen(self.host, self.hangs)
 
     def plan(self, source, device, config, resources):
-        if not config.num_workers:
+        if not config.num_workers and not self.host.world.plain:
             return Plan(source, config)
         return Plan(source, config, reader=lambda plan, seed: SimulatedReader(self.host, plan))
 
@@ -207,7 +214,7 @@ class Job:
 
     def __init__(self, host, config, environment, arguments):
         self.host = host
-        self.dataset = Samples(host)
+        self.dataset = _dataset(host)
         self.batches = host.world.batches
         self.busy = host.work
         self.idle = host.sleep
@@ -223,8 +230,9 @@ class Job:
         self.last_loader = self._loader_class(
             self.dataset,
             _PARTS,
-            collate_fn=lambda samples: batch_for(self.host, Config()),
-            ignore="shared-state",
+            collate_fn=None if self.host.world.plain else self._collate,
+            # Its readers are no processes, so there is nothing for the real guards to watch.
+            ignore=("shared-state", "writes-files"),
             multiprocessing_context=self.host.world.start_method,
             **loader_kwargs(self._config) | self._arguments,
         )
@@ -235,9 +243,12 @@ class Job:
         if host.now() > self._drifted + 1.0:
             self._drifted = host.now()
             host.drift()
-        if host.gpu is not None:
+        if host.gpu is not None and not batch.is_cuda:
             host.gpu.move(batch.pinned)
         host.step()
+
+    def _collate(self, samples):
+        return batch_for(self.host, Config())
 
     @cached_property
     def _loader_class(self):

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import loadtune
+from loadtune.live.monitors.background_screen import BackgroundScreen
+from loadtune.pipeline.events import MoveProposed
 from loadtune.pipeline.source import Source, settings_of
 from loadtune.probe.arguments import read_data
 from loadtune.probe.check import check
@@ -15,6 +17,7 @@ from loadtune.records.record import Pick
 from loadtune.result import record_of
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.screening import Screening, ScreenOptions
+from loadtune.search.online import Controller, Move
 from loadtune.system.process.start_methods import start_method
 
 # For tests that any pick will do for: on a busy machine, the search may use all of its budget.
@@ -52,13 +55,36 @@ def screened(loader):
     return batches
 
 
-def epochs_until(loader, condition, step=lambda batch: time.sleep(0.002)):
-    """The batches of each epoch, up to the first that ends with the condition met."""
-    deadline, epochs = time.monotonic() + 90, []
-    while not (epochs and condition(loader.result)):
-        assert time.monotonic() < deadline, loader.result
-        epochs.append([(batch.clone(), step(batch))[0] for batch in loader])
-    return epochs
+def never_screen(monkeypatch):
+    """No live loader begins a screen, so each keeps its settings and has only its own children."""
+    monkeypatch.setattr(BackgroundScreen, "begin", lambda *_: None)
+
+
+def begin_screen(loader):
+    """Starts a live loader's screen if a verdict is pending, whether or not that would pay."""
+    job = loader._loadtune.monitor.job
+    job.screen.begin(job.source)
+
+
+def finish_screen(loader):
+    """Gets a live loader its verdict now. It must have begun an epoch."""
+    begin_screen(loader)
+    loader._loadtune.monitor.wait_for_screen()
+
+
+def force_move(loader, config):
+    """Moves a live loader to `config` once it has its verdict. Use it with `no_moves`."""
+    finish_screen(loader)
+    loader._loadtune.supervisor.events.append(MoveProposed(config, "forced"))
+
+
+def always_propose(monkeypatch, config):
+    """Has every controller ask for `config`. Unlike `force_move`, the tuner may still refuse."""
+
+    def decide(controller, current, progress):
+        return None if current == config else Move(config, "forced")
+
+    monkeypatch.setattr(Controller, "decide", decide)
 
 
 def hazards(verdict):

@@ -13,7 +13,7 @@ from loadtune import Config
 from loadtune.cache.samples.transforms import lookup_table
 from loadtune.pipeline.device import CopyStream, ToDevice
 from simulation.fake_gpu import POOLED_STREAMS
-from tests.helpers import epochs_until, tensors
+from tests.helpers import force_move, tensors
 from tests.pipeline.test_device import CUDA, PREFETCHED, SECOND_GPU, AlwaysReady, Sealed
 from tests.pipelines import loader_for
 from tests.samples import Numbers
@@ -46,14 +46,19 @@ class OwnPinning:
         self.numbers = self.numbers.pin_memory()
         return self
 
-    def clone(self):
-        return self
+
+def add_a_worker(loader):
+    """Moves a live loader to one worker, with pinning if its tuner has that on offer."""
+    pins = "pin_memory" in loader._loadtune.monitor.job.space.offered
+    force_move(loader, Config(num_workers=1, pin_memory=pins))
 
 
 @pytest.mark.fork
 @pytest.mark.parametrize("arguments", [{}, {"device": "cuda", "collate_fn": OwnPinning}])
-def test_a_loop_that_did_not_ask_for_pinning_may_write_to_a_batch_it_has_sent(any_gpu, arguments):
-    loader = loadtune.DataLoader(Numbers(64, wait=0.01), 4, **arguments)
+def test_a_loop_that_did_not_ask_for_pinning_may_write_to_a_batch_it_has_sent(
+    any_gpu, no_moves, arguments
+):
+    loader = loadtune.DataLoader(Numbers(32), 4, **arguments)
     sums = []
 
     def step(batch):
@@ -63,17 +68,22 @@ def test_a_loop_that_did_not_ask_for_pinning_may_write_to_a_batch_it_has_sent(an
         sums.append((numbers.to("cuda", non_blocking=True), expected))
         numbers.zero_()
 
-    epochs_until(loader, lambda result: result.config.num_workers, step)
     for batch in loader:
         step(batch)
+    add_a_worker(loader)
+    for batch in loader:
+        step(batch)
+    assert loader.result.config.num_workers == 1
     assert all(moved.sum().item() == expected for moved, expected in sums)
 
 
 @pytest.mark.fork
-def test_a_live_loader_pins_what_it_moves_itself(any_gpu):
-    loader = loadtune.DataLoader(Numbers(64, wait=0.01), 4, device="cuda")
-    epochs = epochs_until(loader, lambda result: result.config.pin_memory)
-    assert all(torch.cat(epoch).tolist() == list(range(64)) for epoch in epochs)
+def test_a_live_loader_pins_what_it_moves_itself(any_gpu, no_moves):
+    loader = loadtune.DataLoader(Numbers(32), 4, device="cuda")
+    assert torch.cat(list(loader)).tolist() == list(range(32))
+    add_a_worker(loader)
+    assert torch.cat(list(loader)).tolist() == list(range(32))
+    assert loader.result.config.pin_memory
 
 
 @pytest.mark.fork

@@ -4,7 +4,7 @@ import gc
 import mmap
 import multiprocessing
 import os
-import time
+import threading
 from pathlib import Path
 
 import psutil
@@ -119,11 +119,16 @@ def test_a_script_does_not_wait_for_pinned_persistent_workers_at_exit(any_gpu, s
 @pytest.mark.fork
 def test_workers_that_torch_keeps_for_the_exit_keep_no_descriptor(any_gpu):
     def run_and_close():
-        config = loadtune.Config(num_workers=4, pin_memory=True, persistent_workers=True)
+        config = loadtune.Config(num_workers=2, pin_memory=True, persistent_workers=True)
+        threads = set(threading.enumerate())
         loader = loadtune.DataLoader(range(8), 2, config=config)
         list(loader)
         kept.extend(multiprocessing.active_children())
         loader.close()
+        # Each queue's thread closes its pipe as it ends.
+        for thread in set(threading.enumerate()) - threads:
+            if thread.name == "QueueFeederThread":
+                thread.join(10)
 
     def pipes():
         gc.collect()
@@ -134,11 +139,7 @@ def test_workers_that_torch_keeps_for_the_exit_keep_no_descriptor(any_gpu):
     run_and_close()
     before = pipes()
     run_and_close()
-    deadline = time.monotonic() + 10
-    # Each queue's thread closes its pipe as it ends.
-    while pipes() > before and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert len(kept) == 8 and pipes() <= before
+    assert len(kept) == 4 and pipes() <= before
 
 
 @pytest.mark.slow

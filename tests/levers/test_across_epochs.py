@@ -127,7 +127,7 @@ def with_a_generator(length):
     [
         ({"arguments": sampled(Backwards)}, "only the order of torch's own samplers"),
         ({"dataset": with_a_generator}, "would use up draws"),
-        ({"config": replace(AHEAD, persistent_workers=False)}, "needs persistent workers"),
+        ({"config": Config(num_workers=1, across_epochs=True)}, "needs persistent workers"),
     ],
 )
 def test_where_it_is_passed_over(job, why):

@@ -17,7 +17,17 @@ from loadtune.cache.decode import decoding
 from loadtune.levers.decode_cache import cache_in
 from loadtune.records.config import IN_WORKERS, in_workers
 from loadtune.result import record_of
-from tests.helpers import assert_same, codes, flat, found, result_for, screened, sleep_step, tune
+from tests.helpers import (
+    assert_same,
+    codes,
+    flat,
+    found,
+    never_screen,
+    result_for,
+    screened,
+    sleep_step,
+    tune,
+)
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not decoding.default_size(), reason="needs Linux and a local disk"
@@ -125,6 +135,12 @@ def epochs_of(loader, count):
     return [list(loader) for _ in range(count)]
 
 
+@pytest.fixture
+def no_screen(monkeypatch):
+    """These levers wait for no verdict."""
+    never_screen(monkeypatch)
+
+
 def test_the_live_loader_has_them_on_and_says_so(no_moves):
     own = ImageFile.ImageFile.load, Image.Image.resize, torch.UntypedStorage._new_shared
     loader = loadtune.DataLoader(photos(), 4, num_workers=2)
@@ -138,7 +154,7 @@ def test_the_live_loader_has_them_on_and_says_so(no_moves):
 
 
 @pytest.mark.parametrize("arguments", [{"epochs": 1}, {"max_cache": 0}, {"steps": 2}])
-def test_nothing_is_cached_for_one_epoch_or_with_no_room(no_moves, arguments):
+def test_nothing_is_cached_for_one_epoch_or_with_no_room(no_screen, arguments):
     loader = loadtune.DataLoader(photos(), 4, num_workers=2, **arguments)
     epochs_of(loader, 1)
     assert "decode-cache" not in codes(loader.result)
@@ -152,20 +168,20 @@ def test_a_small_dev_shm_costs_no_worker(no_moves, monkeypatch):
     assert loader.result.config.num_workers == 2 and "shm-limit" not in codes(loader.result)
 
 
-def test_max_cache_bounds_it(no_moves):
+def test_max_cache_bounds_it(no_screen):
     loader = loadtune.DataLoader(photos(), 4, num_workers=2, max_cache=2**20)
     epochs_of(loader, 2)
     assert 0 < found(loader.result, "decode-cache").numbers["bytes"] <= 2**20
 
 
-def test_a_loader_that_is_made_for_each_epoch_finds_the_cache_full(no_moves):
+def test_a_loader_that_is_made_for_each_epoch_finds_the_cache_full(no_screen):
     dataset = photos()
     list(loadtune.DataLoader(dataset, 4, num_workers=2))
     list(loader := loadtune.DataLoader(dataset, 4, num_workers=2))
     assert found(loader.result, "decode-cache").numbers["hits"] == 8
 
 
-def test_closing_the_loader_frees_the_cache(no_moves, no_collector):
+def test_closing_the_loader_frees_the_cache(no_screen, no_collector):
     def files():
         links = (os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd"))
         return {link for link in links if link.endswith("(deleted)") and "/dev/shm" not in link}

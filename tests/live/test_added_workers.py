@@ -19,7 +19,7 @@ from torch.utils.data import get_worker_info
 import loadtune
 from loadtune.pipeline.channels import channel
 from tests.conftest import environment
-from tests.helpers import codes, tune, twin
+from tests.helpers import begin_screen, codes, tune, twin
 from tests.samples import Mutating, Numbers, Reads, Stream, Yields
 
 pytestmark = [pytest.mark.fork, pytest.mark.filterwarnings("error:loadtune")]
@@ -183,23 +183,35 @@ def test_they_keep_no_pipe_port_or_lock_of_the_scripts_open(tmp_path):
     assert len(multiprocessing.active_children()) == 2 and len(list(batches)) == 14
 
 
-def test_a_read_that_fails_beside_the_screen_is_made_again(tmp_path):
-    loader = loadtune.DataLoader(Reads(lambda index: read(index), wait=0.005, length=400), 4)
+def test_a_read_that_fails_beside_the_screen_is_made_again(tmp_path, no_moves):
+    parent = os.getpid()
 
-    def read(index, parent=os.getpid()):  # noqa: B008
-        if os.getpid() == parent and multiprocessing.active_children():
+    def read(index):
+        if os.getpid() != parent:
+            # The screen is still reading, however late the loop comes.
+            time.sleep(20)
+        elif multiprocessing.active_children():
             (tmp_path / "refused").touch()
             raise ConnectionError("too many readers")
         return index
 
-    assert torch.cat(list(loader)).tolist() == list(range(400))
+    loader = loadtune.DataLoader(Reads(read, length=16), 4)
+    batches = iter(loader)
+    first = next(batches)
+    begin_screen(loader)
+    assert torch.cat([first, *batches]).tolist() == list(range(16))
     assert (tmp_path / "refused").exists()
 
 
 ENDS = """
-import multiprocessing, os, sys, time, numpy, torch, loadtune
+import multiprocessing, os, sys, time, warnings, numpy, torch, loadtune
 from tests.helpers import twin
 from tests.samples import Numbers, Reads, Stream
+
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+# The job runs twice, so that the imports are paid for once: first in a child, which is killed.
+if child := os.fork():
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 
 heavy = Reads(lambda index: numpy.zeros(50_000), length=400, wait=0.002)
 loaders = [
@@ -213,23 +225,25 @@ list(persistent)
 epochs = list(map(iter, loaders))
 for _ in range(3):
     list(map(next, epochs))
-print(flush=True)
+print(os.getpid(), flush=True)
 sys.stdin.readline()
 """
 
 
-@pytest.mark.parametrize("ending", ["in mid-epoch", "killed"])
-def test_the_jobs_end_is_silent_and_leaves_no_process(ending):
+def test_the_jobs_end_is_silent_and_leaves_no_process_if_killed_or_in_mid_epoch():
+    def running_job():
+        process = psutil.Process(int(job.stdout.readline()))
+        assert len(process.children(recursive=True)) >= 7
+        return process
+
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", ENDS], env=environment(), **pipes) as job:
-        job.stdout.readline()
-        workers = psutil.Process(job.pid).children(recursive=True)
-        if ending == "killed":
-            job.kill()
-        # Each worker holds the job's output open until it ends.
+        running_job().kill()
+        assert int(job.stdout.readline()) == -signal.SIGKILL
+        running_job()
+        # Each worker of either run holds the output open until it ends.
         _, errors = job.communicate(timeout=60)
-    assert len(workers) >= 7 and errors == b""
-    assert job.returncode == (-signal.SIGKILL if ending == "killed" else 0)
+    assert errors == b"" and job.returncode == 0
 
 
 def test_a_result_whose_baseline_was_unsafe_never_goes_back_to_it():

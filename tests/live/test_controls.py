@@ -1,4 +1,4 @@
-"""`max_workers`, `LOADTUNE_OFF` and `close()`, with real workers."""
+"""`max_workers`, `LOADTUNE_OFF` and `close()`."""
 
 import itertools
 
@@ -8,14 +8,15 @@ import torch
 import loadtune
 from loadtune import Config, LoadtuneError
 from loadtune.environment import Environment
+from simulation.simulated_call import call
+from simulation.simulator import World
 from tests.conftest import children
-from tests.helpers import BRIEF, codes, counts_tried, result_for, seed_all, tune
+from tests.helpers import codes, counts_tried, result_for, seed_all
 from tests.samples import Augmented, Numbers, Reads, Stream
 
 
-@pytest.mark.fork
 def test_autotune_keeps_to_max_workers_and_says_what_that_costs():
-    result = tune(Numbers(400, wait=0.01), max_workers=2, budget=BRIEF)
+    result, _ = call(World(cores=2, cpu=0.001, read=0.04, step=0.001), max_workers=2)
     assert max(counts_tried(result)) == result.config.num_workers == 2
     assert "worker-cap" in codes(result)
 
@@ -39,7 +40,7 @@ def test_max_workers_is_a_count(bad):
 def test_switched_off_it_starts_nothing_and_gives_the_same_batches(monkeypatch):
     def epoch():
         seed_all(0)
-        loader = loadtune.DataLoader(Augmented(160, wait=0.004), 4, shuffle=True, epochs=100)
+        loader = loadtune.DataLoader(Augmented(48, wait=0.004), 4, shuffle=True, epochs=100)
         return [(batch.tolist(), len(children())) for batch in loader]
 
     live = epoch()

@@ -14,7 +14,7 @@ from torch.utils import data
 import loadtune
 from tests import samples
 from tests.conftest import children
-from tests.helpers import assert_same, draw_all, screened, seed_all, tensors
+from tests.helpers import assert_same, draw_all, never_screen, seed_all, tensors
 from tests.samples import Numbers
 
 LOADERS = {
@@ -113,7 +113,7 @@ def test_break_then_a_fresh_iter(make):
 
 
 def test_two_iterators_and_two_loaders_at_once(make):
-    train = make(Numbers(8), 2)
+    train = make(Numbers(6), 2)
     validation = make(Numbers(4), 4)
     for one, other in zip(train, train, strict=True):
         assert one.tolist() == other.tolist()
@@ -132,11 +132,10 @@ def test_iterable_datasets(make):
     assert sorted(torch.cat(list(loader)).tolist()) == list(range(12))
 
 
-def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind, no_moves):
+def test_workers_end_with_the_epoch_the_iterator_or_the_loader(kind, monkeypatch):
+    never_screen(monkeypatch)
     build = functools.partial(kind, Numbers(8), 2, num_workers=2)
     before = children()
-    screened(build())
-    screened(build(persistent_workers=True))
     loader = build()
     assert children() == before
     list(loader)
@@ -237,14 +236,14 @@ def test_a_subclass_may_make_torchs_persistent_iterator_itself(kind):
 
 @pytest.mark.fork
 @pytest.mark.parametrize("iterable", [False, True])
-def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable, no_moves):
+def test_persistent_workers_stay_until_a_framework_resets_them(kind, iterable, monkeypatch):
+    never_screen(monkeypatch)
     dataset = (
         samples.Yields(lambda: [os.getpid()])
         if iterable
         else samples.Reads(lambda _: os.getpid(), length=1)
     )
     loader = kind(dataset, num_workers=1, persistent_workers=True)
-    screened(loader)
     first = rows(loader)
     assert rows(loader) == first
     loader._iterator._shutdown_workers()

@@ -1,4 +1,4 @@
-import time
+import threading
 
 import psutil
 import pytest
@@ -61,22 +61,20 @@ def test_workers_are_kept_from_the_second_epoch_with_the_same_batches(monkeypatc
     assert_same(ours, [list(plain) for _ in range(3)])
 
 
-@pytest.mark.parametrize(
-    ("change", "second_sample"),
-    [
-        (lambda patch, dataset: patch.setattr(dataset, "scale", 3), 3),
-        (lambda patch, dataset: patch.setattr(Numbers, "scale", 4), 4),
-        (lambda patch, dataset: patch.setitem(SETTINGS, "offset", 6), 7),
-        (lambda patch, dataset: patch.setenv("LOADTUNE_TEST_SPLIT", "val"), 1),
-        (lambda patch, dataset: patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True), 1),
-    ],
-)
-def test_a_change_between_epochs_brings_new_workers(monkeypatch, change, second_sample):
+def test_each_kind_of_change_between_epochs_brings_new_workers(monkeypatch):
     loader, before = keeping(Numbers())
-    assert all(map(psutil.pid_exists, before))
-    change(monkeypatch, loader.dataset)
-    samples, after = workers_of(loader)
-    assert samples[1] == second_sample and len(after) == 2 and not after & before
+    for change, arguments, second_sample in [
+        (monkeypatch.setattr, (Numbers, "scale", 4), 4),
+        (monkeypatch.setattr, (loader.dataset, "scale", 3), 3),
+        (monkeypatch.setitem, (SETTINGS, "offset", 6), 9),
+        (monkeypatch.setenv, ("LOADTUNE_TEST_SPLIT", "val"), 9),
+        (monkeypatch.setattr, (ImageFile, "LOAD_TRUNCATED_IMAGES", True), 9),
+    ]:
+        assert all(map(psutil.pid_exists, before)), arguments
+        change(*arguments)
+        samples, after = workers_of(loader)
+        assert samples[1] == second_sample and len(after) == 2 and not after & before, arguments
+        before = after
 
 
 class RareVisits(Numbers):
@@ -133,10 +131,10 @@ def test_they_end_when_no_epoch_follows_and_the_loader_goes_on(monkeypatch):
     loader, workers = keeping(Numbers())
     monkeypatch.setattr(kept.RestartPolicy, "idle_seconds", 0.05)
     assert workers_of(loader)[1] == workers
-    deadline = time.monotonic() + 60
-    while children():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer) and thread.interval == 0.05:
+            thread.join(60)
+    assert not children()
     assert workers_of(loader)[0] == list(range(80))
 
 

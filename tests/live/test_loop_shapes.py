@@ -18,6 +18,7 @@ from loadtune.system.process.start_methods import start_method
 from tests.helpers import draw_all, result_for, seed_all, tune, twin
 from tests.live.test_same_batches import LazilyRandom
 from tests.passes import SAMPLERS, STREAMS
+from tests.probe.helpers import tune_quickly
 from tests.samples import Numbers
 
 
@@ -237,7 +238,7 @@ def test_a_break_does_not_take_back_what_the_loop_drew_from_the_samplers_generat
 def test_a_sampler_too_long_for_len_can_be_tuned():
     sampler = data.RandomSampler(range(64), True, 10**100)
     assert len(list(islice(loadtune.DataLoader(range(64), 4, sampler=sampler), 40))) == 40
-    assert tune(range(64), sampler=sampler, steps=100).speedup
+    assert tune_quickly(range(64), sampler=sampler, steps=100).speedup
 
 
 @pytest.mark.fork

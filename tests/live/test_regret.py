@@ -1,17 +1,20 @@
 """The live loader's decisions in whole jobs, on simulated machines. Every stall counts."""
 
+import math
 import random
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from statistics import geometric_mean
 
 import pytest
 
 from loadtune import Config
 from loadtune.result import record_of
+from loadtune.search.online import Controller, Move
 from simulation import loops, simulator
 from simulation.simulated_call import screen_seconds
-from simulation.simulated_job import run
+from simulation.simulated_job import Samples, run
 from simulation.simulator import MEASURED_JOBS, World
 from tests.helpers import codes
 
@@ -27,14 +30,24 @@ def counts(job):
     return [choice.config.num_workers for choice in record_of(job.result).choices]
 
 
+def workers_of_use(world):
+    """How many workers keep up with the step or fill the cores, if storage serves them all."""
+    pace = max(world.step, world.busy or 0.0, world.cpu / world.cores)
+    return (world.cpu + world.read) / pace
+
+
 def one_bet(world, job):
-    """As the manual has it: a round of the most workers tried, for each loader; or the screen."""
-    stall = screen_seconds(world) * job.host.screens if world.boot > 0.5 else 0.0
+    """As the manual has it: two rounds of the workers tried, and under spawn a screen.
+
+    A bet must be predicted to repay itself. So whatever the tuner has tried, this allows for one
+    screen, and for no more than 1.4 times the workers that are of use.
+    """
+    stall = screen_seconds(world) if job.host.screens and world.start_method == "spawn" else 0.0
     if len(counts(job)) == 1:
         return stall
-    most = Config(num_workers=max(counts(job)))
-    round_of = replace(world, batches=most.num_workers)
-    return stall + 2 * simulator.simulate_epoch(round_of, most)["seconds"]
+    most = min(max(counts(job)), math.ceil(1.4 * workers_of_use(world)))
+    one_round = simulator.simulate_epoch(replace(world, batches=most), Config(num_workers=most))
+    return stall + 2 * one_round["seconds"]
 
 
 def excess(seed):
@@ -64,6 +77,17 @@ def test_regret_is_within_the_manuals_bound_in_any_loop(seeds):
     assert sum(over > 0 for over, _ in found.values()) <= 0.07 * len(seeds)
 
 
+@pytest.mark.parametrize("seed", [3, 12, 13])
+def test_a_tuner_that_tries_the_most_workers_it_may_is_beyond_that_bound(monkeypatch, seed):
+    def decide(controller, current, progress):
+        most = max(config.num_workers for config in controller.space.allowed())
+        return Move(Config(num_workers=most), "reckless")
+
+    monkeypatch.setattr(Controller, "decide", decide)
+    over, bet = excess(seed)
+    assert over > bet
+
+
 @pytest.mark.parametrize("start", [0, 8])
 @pytest.mark.parametrize(("pins", "worst", "mean"), [(True, 1.12, 1.07), (False, 1.16, 1.1)])
 def test_it_comes_close_to_the_best_stock_setting(start, pins, worst, mean):
@@ -85,6 +109,43 @@ def test_it_jumps_at_once_and_leaves_pinning_to_a_loop_that_moves_its_own_batche
     assert first_move.batch <= 2 and first_move.config.num_workers >= 12
     assert not any(choice.config.pin_memory for choice in record_of(job.result).choices)
     assert "pinning-would-help" in [finding.code for finding in job.result.findings]
+
+
+def test_it_pins_the_batches_that_it_moves_itself():
+    job = run(PHOTOS, for_steps(loops.epochs, 1), device="cuda")
+    assert job.result.config.pin_memory
+
+
+def test_it_adds_workers_for_slow_storage_beyond_the_cores():
+    world = World(cores=2, cpu=0.0005, read=0.032, step=0.002, batches=100)
+    assert run(world, for_steps(loops.epochs, 200)).result.config.num_workers > 2
+
+
+def test_it_drops_workers_for_tensors():
+    world = World(cores=2, cpu=0.001, read=0.0, step=0.0001, batches=8, plain=True)
+    job = run(world, for_steps(loops.epochs, 200), Config(num_workers=4), epochs=1000)
+    assert job.result.config == Config(gather=True)
+
+
+def test_the_screen_is_begun_during_a_slow_first_batch():
+    world = MEASURED_JOBS["remote"]
+    job = run(world, for_steps(loops.epochs, 1))
+    assert record_of(job.result).choices[1].batch == 1
+    # It is 1.32 times, and 1.63 if the screen waits for the end of that batch.
+    assert job.seconds < 1.45 * simulator.best_stock_seconds(world)
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["spawn", "fork"])
+def test_short_lived_loaders_over_new_datasets_do_not_each_begin_a_screen(seed):
+    def loop(job):
+        for length in range(1, 13):
+            job.dataset = Samples(job.host)
+            for batch in islice(job.loader(), length):
+                job.step(batch)
+
+    world, own = simulator.random_world(seed), Config(num_workers=2)
+    stock, ours = (run(world, loop, own, live=live) for live in (False, True))
+    assert ours.host.screens <= 3 and ours.seconds < 1.06 * stock.seconds
 
 
 @pytest.mark.parametrize("every", [1, 10, 50])

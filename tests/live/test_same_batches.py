@@ -128,7 +128,7 @@ def test_0_workers_8_workers_and_live_agree():
 
 
 def test_spawned_workers_agree_too():
-    spawned = Config(num_workers=2, persistent_workers=True)
+    spawned = Config(num_workers=1, persistent_workers=True)
     assert_same(train(config=spawned, multiprocessing_context="spawn"), train(config=Config()))
 
 

@@ -12,7 +12,7 @@ from loadtune import Config
 from loadtune.state.graph.walk import Graph
 from loadtune.state.watch import StateWatch
 from tests import stateful
-from tests.helpers import codes, epochs_until, found, hazards, screen, tune, twin
+from tests.helpers import always_propose, codes, finish_screen, found, hazards, screen, tune, twin
 from tests.live.test_same_batches import Scripted, steered
 from tests.samples import Numbers, Reads
 from tests.stateful import CHANGES, HARMLESS, PILING, Uses, Writes
@@ -44,7 +44,7 @@ def test_a_change_by_the_loop_reaches_the_very_next_batch(what):
             loader = make(dataset := Uses(length=24))
             return loader, run(loader, lambda: CHANGES[what](dataset, patch))
 
-    loader, (in_worker, ours) = samples(twin)
+    loader, (in_worker, ours) = samples(partial(twin, config=Config(num_workers=1)))
     assert ours == samples(lambda dataset: DataLoader(dataset, 4))[1][1]
     # A change to one sample's data is seen when that sample is due.
     assert sum(in_worker) == (16 if what == "one value of a large array" else 8)
@@ -207,28 +207,27 @@ class Labelled(Numbers):
 
 
 @pytest.mark.fork
-def test_a_dataset_that_uses_the_model_is_never_moved():
-    dataset = Labelled(length=200, wait=0.004)
-    result = tune(dataset, model=dataset.model)
+def test_a_dataset_that_uses_the_model_is_never_moved(monkeypatch):
+    dataset = Labelled(length=24, wait=0.004)
+    result = tune(dataset, model=dataset.model, epochs=50)
     assert result.config.num_workers == 0
     assert found(result, "shared-state").severity == "warning"
-    loader = loadtune.DataLoader(dataset, 4, epochs=50)
-
-    def step(labels):
-        assert torch.equal(labels[0], dataset.read(0))
-        dataset.model.bias.data += 1
-
-    epochs_until(loader, lambda result: "shared-state" in codes(result), step)
+    always_propose(monkeypatch, Config(num_workers=2))
+    loader = loadtune.DataLoader(dataset, 4)
     # No move is made before the verdict, so one more epoch follows it.
-    for labels in loader:
-        step(labels)
+    for _ in range(2):
+        for labels in loader:
+            assert torch.equal(labels[0], dataset.read(0))
+            dataset.model.bias.data += 1
+        finish_screen(loader)
+    assert "shared-state" in codes(loader.result)
     assert len(loader.result.to_dict()["choices"]) == 1
 
 
 @pytest.mark.fork
-def test_workers_that_the_user_asked_for_miss_a_change_as_torchs_do():
+def test_workers_that_the_user_asked_for_miss_a_change_as_torchs_do(no_moves):
     for arguments in ({"num_workers": 2}, {"config": Config(num_workers=2)}):
-        dataset = Uses(length=320, wait=0.004 * ("num_workers" in arguments))
+        dataset = Uses(length=32)
         batches = iter(loadtune.DataLoader(dataset, 2, **arguments))
         dataset.size = 2
         in_worker, samples = run(batches)

@@ -67,7 +67,7 @@ def test_equal_samples_are_counted_when_workers_keep_dying():
 
 
 def test_a_stream_that_could_not_be_recovered_gets_none():
-    dataset = Scaled(lambda index, _: (index, random.random()), length=12, wait=0.02)
+    dataset = Scaled(lambda index, _: (index, random.random()), length=12, wait=0.005)
     result = tune(dataset, batch_size=1, epochs=200, max_workers=2, allow="persistent_workers")
     assert result.config.num_workers == 0
     assert "not the same on a second reading" in found(result, "unrecoverable-stream").message

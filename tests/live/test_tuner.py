@@ -4,7 +4,6 @@ import dataclasses
 import os
 import sys
 import threading
-import time
 import warnings
 
 import numpy as np
@@ -15,8 +14,17 @@ import loadtune
 from loadtune import Config
 from loadtune.result import record_of
 from tests import samples
-from tests.conftest import FIXTURE, children, python
-from tests.helpers import codes, epochs_until, flat, screened, tensors
+from tests.conftest import FIXTURE, children
+from tests.helpers import (
+    always_propose,
+    assert_same,
+    codes,
+    finish_screen,
+    flat,
+    force_move,
+    screened,
+    tensors,
+)
 from tests.samples import Numbers
 
 
@@ -24,21 +32,34 @@ def counts_used(loader):
     return {choice["config"]["num_workers"] for choice in loader.result.to_dict()["choices"]}
 
 
+def samples_of(batches):
+    return torch.cat(list(batches)).tolist()
+
+
+def moved_in_mid_epoch(loader, config):
+    """Runs an epoch with a move after its third batch, and returns the batches."""
+    batches = iter(loader)
+    first = [next(batches) for _ in range(3)]
+    force_move(loader, config)
+    return [*first, *batches]
+
+
 @pytest.mark.fork
-def test_it_adds_workers_for_slow_storage_and_delivers_every_sample_once():
-    loader = loadtune.DataLoader(Numbers(400, wait=0.008), 4, shuffle=True)
+def test_every_sample_comes_once_when_workers_are_added(no_moves):
+    loader = loadtune.DataLoader(Numbers(), 4, shuffle=True)
     assert loader.result.speedup is None
-    for epoch in epochs_until(loader, lambda result: result.config.num_workers > 2):
-        assert sorted(torch.cat(epoch).tolist()) == list(range(400))
+    for epoch in (moved_in_mid_epoch(loader, Config(num_workers=3)), loader):
+        assert sorted(samples_of(epoch)) == list(range(64))
+    assert loader.result.config.num_workers == 3
     assert loader.result.baseline == Config() and "Now at" in flat(loader.result)
 
 
-def test_it_drops_workers_for_tensors():
-    loader = loadtune.DataLoader(tensors(512), 64, num_workers=4, epochs=1000)
-    deadline = time.monotonic() + 90
-    while not loader.result.config.gather:
-        assert len(list(loader)) == 8 and time.monotonic() < deadline
-    assert loader.result.config.num_workers == 0
+def test_the_batches_are_the_same_when_workers_are_dropped_for_gathering(no_moves):
+    expected = list(torch.utils.data.DataLoader(tensors(), 4))
+    loader = loadtune.DataLoader(tensors(), 4, num_workers=2)
+    assert_same(moved_in_mid_epoch(loader, Config(gather=True)), expected)
+    assert_same(list(loader), expected)
+    assert loader.result.config == Config(gather=True)
 
 
 def test_the_first_batch_waits_for_no_screen():
@@ -67,58 +88,67 @@ def test_unsafe_settings_of_the_users_own_are_left_with_a_warning(tmp_path):
 
 
 @pytest.mark.fork
-def test_changes_in_place_stop_piling_up():
+def test_changes_in_place_stop_piling_up(no_moves):
     data = np.zeros((40, 2))
-    loader = loadtune.DataLoader(samples.Mutating(data, wait=0.01), 2, epochs=100)
+    loader = loadtune.DataLoader(samples.Mutating(data), 2)
     with pytest.warns(UserWarning, match="changes the stored data"):
-        screened(loader)
+        list(loader)
+        finish_screen(loader)
     after_one = data.copy()
     list(loader)
     assert (data == after_one).all() and loader.result.config.num_workers >= 1
 
 
 @pytest.mark.fork
-def test_a_handle_that_the_loop_has_opened_rules_out_workers(tmp_path):
-    loader = loadtune.DataLoader(samples.SharedFile(tmp_path / "a", lazy=True, wait=0.01), 4)
-    epochs = epochs_until(loader, lambda result: "shared-file" in codes(result))
-    for epoch in (*epochs, list(loader), list(loader)):
-        assert torch.cat(epoch).tolist() == list(range(64))
-    assert counts_used(loader) == {0}
+def test_a_handle_that_the_loop_has_opened_rules_out_workers(tmp_path, monkeypatch):
+    always_propose(monkeypatch, Config(num_workers=2))
+    loader = loadtune.DataLoader(samples.SharedFile(tmp_path / "a", lazy=True), 4)
+    assert samples_of(loader) == list(range(64))
+    finish_screen(loader)
+    assert samples_of(loader) == samples_of(loader) == list(range(64))
+    assert "shared-file" in codes(loader.result) and counts_used(loader) == {0}
 
 
 @pytest.mark.fork
-@pytest.mark.slow
-def test_the_dataset_is_screened_again_when_it_has_gained_a_handle(tmp_path):
+def test_the_dataset_is_screened_again_when_it_has_gained_a_handle(tmp_path, monkeypatch):
     class OpensLater(samples.SharedFile):
         def read(self, index):
             return super().read(index) if self.file else index
 
-    dataset = OpensLater(tmp_path / "a", lazy=True, wait=0.04)
+    always_propose(monkeypatch, Config(num_workers=2))
+    dataset = OpensLater(tmp_path / "a", lazy=True)
     loader = loadtune.DataLoader(dataset, 4)
-    epochs_until(loader, lambda result: result.config.num_workers)
+    list(loader)
+    finish_screen(loader)
+    list(loader)
+    assert loader.result.config.num_workers == 2
     with open(dataset.path, "rb") as dataset.file:
-        for epoch in epochs_until(loader, lambda result: "shared-file" in codes(result)):
-            assert torch.cat(epoch).tolist() == list(range(64))
-    assert loader.result.config.num_workers == 0
+        for _ in range(2):
+            assert samples_of(loader) == list(range(64))
+            assert loader.result.config.num_workers == 0
+            finish_screen(loader)
+    assert "shared-file" in codes(loader.result)
 
 
-def test_a_dataset_that_needs_its_init_keeps_workers():
+def test_a_dataset_that_needs_its_init_keeps_workers(monkeypatch):
+    always_propose(monkeypatch, Config())
     loader = loadtune.DataLoader(
-        samples.NeedsInit(16), 4, num_workers=2, worker_init_fn=samples.set_offset, epochs=1000
+        samples.NeedsInit(16), 4, num_workers=2, worker_init_fn=samples.set_offset
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "loadtune")
-        for _ in range(12):
-            assert torch.cat(screened(loader)).tolist() == list(range(16))
+        assert samples_of(loader) == list(range(16))
+        finish_screen(loader)
+        assert samples_of(loader) == list(range(16))
     assert 0 not in counts_used(loader) and "needs-workers" in codes(loader.result)
 
 
 @pytest.mark.fork
-def test_it_backs_off_from_storage_that_refuses_readers():
-    loader = loadtune.DataLoader(samples.BreaksInCrowds("raise", length=400, wait=0.012), 4)
-    for epoch in epochs_until(loader, lambda result: "fell-back" in codes(result)):
-        assert torch.cat(epoch).tolist() == list(range(400))
-    assert "too many readers" in flat(loader.result)
+def test_it_backs_off_from_storage_that_refuses_readers(no_moves):
+    loader = loadtune.DataLoader(samples.BreaksInCrowds("raise"), 4)
+    assert samples_of(moved_in_mid_epoch(loader, Config(num_workers=3))) == list(range(64))
+    assert "fell-back" in codes(loader.result) and "too many readers" in flat(loader.result)
+    assert loader.result.config == Config()
 
 
 def test_an_iterable_keeps_its_count_unless_workers_repeat_samples():
@@ -130,23 +160,29 @@ def test_an_iterable_keeps_its_count_unless_workers_repeat_samples():
     assert len(list(unsharded)) == 12
 
 
+@pytest.fixture
+def few_descriptors():
+    """Leaves this process 200 more descriptors."""
+    resource = pytest.importorskip("resource")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 200, hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="tensors are shared by descriptor there")
+@pytest.mark.fork
 @pytest.mark.parametrize("has_buffers", [True, False])
-def test_a_loop_that_keeps_its_batches_does_not_run_out_of_descriptors(has_buffers):
-    done = python(
-        "-c",
-        "import os, resource, torch, loadtune\n"
-        f"{has_buffers} or vars(os).pop('memfd_create', None)\n"
-        "resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))\n"
-        "from tests.samples import Numbers\n"
-        "loader = loadtune.DataLoader(Numbers(400, wait=0.005), num_workers=2)\n"
-        "kept = list(loader)\n"
-        "has_workers = loader.result.config.num_workers > 0\n"
-        "print(len(kept), has_workers, *[finding.code for finding in loader.result.findings])",
-    )
-    keeps_workers = has_buffers and hasattr(os, "memfd_create")
-    expected = "400 True" if keeps_workers else "400 False descriptor-limit"
-    assert done.stdout.startswith(expected), done.stdout + done.stderr
+def test_a_loop_that_keeps_its_batches_does_not_run_out_of_descriptors(
+    monkeypatch, no_moves, few_descriptors, has_buffers
+):
+    if not has_buffers:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    loader = loadtune.DataLoader(Numbers(400), num_workers=2)
+    assert samples_of(loader) == list(range(400))
+    keeps_workers = hasattr(os, "memfd_create")
+    assert loader.result.config.num_workers == (2 if keeps_workers else 0)
+    assert ("descriptor-limit" in codes(loader.result)) != keeps_workers
 
 
 def test_config_overrides_the_worker_arguments():
@@ -173,8 +209,11 @@ def test_a_result_from_another_machine_or_batch_size_warns():
 @pytest.mark.fork
 def test_training_goes_on_if_the_screen_itself_fails(monkeypatch):
     monkeypatch.setattr("loadtune.screen.checks.common.judge", None)
-    loader = loadtune.DataLoader(Numbers(wait=0.005), 4, epochs=100)
-    assert torch.cat(screened(loader)).tolist() == list(range(64))
+    always_propose(monkeypatch, Config(num_workers=2))
+    loader = loadtune.DataLoader(Numbers(), 4)
+    assert samples_of(loader) == list(range(64))
+    finish_screen(loader)
+    assert samples_of(loader) == list(range(64))
     assert "not-screened" in codes(loader.result) and loader.result.config == Config()
 
 

@@ -9,10 +9,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from loadtune import Config
 from tests.helpers import codes, screen, twin
 from tests.samples import Numbers
 
 pytestmark = pytest.mark.fork
+ONE_WORKER = Config(num_workers=1)
 
 
 class Stores(Numbers):
@@ -135,7 +137,7 @@ def test_a_cache_keeps_the_workers(how):
 
 @pytest.mark.parametrize("how", CHOICES)
 def test_a_choice_is_made_once_and_in_the_users_process(how):
-    loader = twin(Stores(how))
+    loader = twin(Stores(how), ONE_WORKER)
     values, in_worker = epoch_of(loader)
     assert not in_worker.any() and epoch_of(loader)[0] == values
 
@@ -148,7 +150,7 @@ def test_the_check_finds_such_a_choice(how):
 @pytest.mark.parametrize("how", NOTES)
 def test_a_rare_note_reaches_the_loop(how):
     ours, theirs = Stores(how), Stores(how)
-    epoch_of(twin(ours))
+    epoch_of(twin(ours, ONE_WORKER))
     epoch_of(DataLoader(theirs, 4))
     assert (ours.saw_bad, ours.lists) == (theirs.saw_bad, theirs.lists)
     assert np.array_equal(ours.seen, theirs.seen)
