@@ -254,6 +254,7 @@ class FakeGpu(Outside):
                 "backward": partial(self._compiler.backward, torch.autograd.backward)
             },
             "pynvml": {"nvmlInit": no_driver},
+            # Not `ctypes.CDLL`: its answer is cached, and would outlast this block.
             "loadtune.system.accelerator.capture": {"cuda_driver": lambda: libcuda},
             "torch.accelerator": {
                 "is_available": driver.is_available,

@@ -1,12 +1,12 @@
 """The whole of `autotune` on a simulated machine.
 
 Only the clock, the screen, the readers and the device are stand-ins: the pipeline, trials, search
-and report are real.
+and report are real. So is the counting of an iterable's epochs, which needs fork.
 """
 
 import contextlib
 import inspect
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 
@@ -18,14 +18,14 @@ from loadtune.probe.arguments import ProbeOptions, Workload
 from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.readers import FetchMode
 from loadtune.records.record import Machine, SamplePart, Savings
-from loadtune.screen.checks.verdict import DatasetCosts, Verdict
+from loadtune.screen.checks.verdict import DatasetCosts, DatasetTraits, Verdict
 from loadtune.search.model.statistics import EXCERPT_SECONDS
 from loadtune.system.clock import running_on
 from loadtune.system.process.failures import death_of
 from loadtune.system.process.workers import NOTHING, OutOfTime
 from loadtune.system.stopwatch import Cost
 from simulation import simulator
-from tests.samples import Numbers
+from tests.samples import Numbers, Stream
 
 # The real screen forks seven times, and takes 0.3 s with samples that cost nothing.
 _SCREEN_SECONDS = 0.3
@@ -41,6 +41,9 @@ class SimulatedReader(Reader):
         self.fetch_mode = fetch_mode
         self.deadline = deadline
         make = None if fetch_mode == FetchMode.BATCHES else self._excerpt
+        if host.world.shards and config.num_workers > host.world.shards:
+            # The other workers have no shard, and end at once.
+            config = replace(config, num_workers=host.world.shards)
         self.loader = simulator.Loader(host, config, make)
         self.is_ready = self.loader.is_ready
         self.pids = []
@@ -78,6 +81,7 @@ class SimulatedReader(Reader):
         if self.config.pin_memory:
             batch = batch.pin_memory()
         batch.sent = self.loader.sent
+        batch.repeats_samples = self.fetch_mode == FetchMode.EXCERPTS
         return FetchedBatch(request.number, batch, cost, None, worker)
 
     def cancel(self):
@@ -139,7 +143,12 @@ class SimulatedScreening:
                 SamplePart(name="decoding", seconds=world.cpu / world.batch_size),
             ),
         )
-        return Verdict(costs=costs, savings=_savings(world) if world.uncached else None)
+        return Verdict(
+            forkable=world.shards is not None,
+            savings=_savings(world) if world.uncached else None,
+            traits=DatasetTraits(caches=world.caches),
+            costs=costs,
+        )
 
 
 class OneBusyCore:
@@ -189,7 +198,7 @@ class SimulatedProbeEnvironment(ProbeEnvironment):
         """Nothing forks, so garbage does no harm."""
 
 
-def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
+def call(world, seed=0, noise=simulator.NOISE, on_step=None, data=None, **arguments):
     """Runs `autotune` with these arguments. Returns its result, and the simulated seconds."""
     host = simulator.Host(world, seed, noise)
     environment = SimulatedProbeEnvironment(host, arguments.pop("host_cores", world.cores))
@@ -200,7 +209,7 @@ def call(world, seed=0, noise=simulator.NOISE, on_step=None, **arguments):
         host.step()
 
     given = inspect.signature(loadtune.autotune).bind(
-        _dataset(world),
+        _dataset(world) if data is None else data,
         batch_size=world.batch_size,
         device="cpu" if host.gpu is None else "cuda",
         epochs=world.epochs,
@@ -221,6 +230,8 @@ def _dataset(world):
     samples = world.batches * world.batch_size
     if world.plain:
         return torch.utils.data.TensorDataset(torch.zeros(1).expand(samples))
+    if world.shards:
+        return Stream(samples, world.shards)
     return Numbers(samples)
 
 

@@ -17,6 +17,8 @@ from tests.outside import Outside
 
 NOISE = 0.05
 MIB = 2**20
+# What is left of a batch's cost when the dataset has kept its samples.
+_KEPT_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class World:
     # The shares of `cpu` that come after the cache's cut, and that a table of bytes stands for.
     uncached: float | None = None
     tail: float = 0.0
+    # Only `simulated_call` heeds these two. The dataset keeps each sample in the process that read
+    # it; or it is an iterable, with work for this many workers.
+    caches: bool = False
+    shards: int | None = None
 
     @property
     def start_method(self):
@@ -141,14 +147,16 @@ class Host(Outside):
         else:
             self.sleep(seconds)
 
-    def make(self, share=1.0, extra_cpu=0.0, gather=False, is_hit=False, as_bytes=False):
+    def make(self, share=1.0, extra_cpu=0.0, gather=False, is_hit=False, as_bytes=False, threads=0):
         """A task that makes `share` of a batch, turning between the disk and the CPU.
 
-        It returns its `Cost`.
+        It returns its `Cost`. `threads` wait for the disk side by side, but share the GIL.
         """
         world = self.world
         began = self.now()
         batch_cpu, batch_read = self._batch_seconds(is_hit, as_bytes)
+        if threads:
+            batch_read /= min(threads, world.batch_size, world.channels, world.knee)
         size = share * self.speed * self.draw.uniform(0.9, 1.1) * (0.05 if gather else 1)
         size *= self.slowdown(of_step=False)
         turns = 3 if batch_read and (batch_read + batch_cpu) * share > 0.3 else 1
@@ -294,9 +302,14 @@ class Loader:
     def _whole_batch(self, order):
         config = self.config
         send = self.host.world.send * self.sent if config.num_workers else 0.0
-        keys = set(getattr(order, "keys", [order])) if config.sample_cache else set()
+        is_kept = config.sample_cache or self.host.world.caches
+        keys = set(getattr(order, "keys", [order])) if is_kept else set()
         is_hit = bool(keys) and keys <= self._cached
-        cost = yield from self.host.make(1.0, send, config.gather, is_hit, config.finish_on_device)
+        if is_hit and self.host.world.caches:
+            return (yield from self.host.make(_KEPT_SHARE, send))
+        cost = yield from self.host.make(
+            1.0, send, config.gather, is_hit, config.finish_on_device, config.threads
+        )
         self._cached |= keys
         return cost
 

@@ -1,7 +1,6 @@
 """`autotune` as a user calls it. Picks are made on a simulated machine, the rest on this one."""
 
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
@@ -19,13 +18,12 @@ from tests.helpers import (
     found,
     loss_of,
     result_for,
-    sleep_step,
     small_model,
     tensors,
     tune,
 )
 from tests.outside import Journal
-from tests.probe.helpers import tune_quickly
+from tests.probe.helpers import trials_given, tune_quickly, tune_trying
 from tests.samples import FailsAt, Numbers, Stream
 
 
@@ -41,7 +39,9 @@ def test_small_tensors_get_no_workers_and_the_reason():
 
 @pytest.mark.fork
 def test_every_trial_has_its_figures_and_none_for_a_missing_gpu(one_thread):
-    result = tune(tensors(256), shuffle=True, model=nn.Linear(8, 3), num_workers=2, max_workers=2)
+    result = tune_trying(
+        tensors(256), loadtune.Config(), shuffle=True, model=nn.Linear(8, 3), num_workers=2
+    )
     trials = result.to_dict()["trials"]
     assert {trial["phase"] for trial in trials} <= {"search", "confirm"} and len(trials) > 1
     for trial in trials:
@@ -68,20 +68,18 @@ def test_a_loader_takes_its_settings_from_a_result():
     assert torch.cat(list(loader)).tolist() == list(range(64))
 
 
-@pytest.mark.slow
-def test_threads_are_tried_only_when_allowed():
-    job = {"batch_size": 32, "train_step": sleep_step(0.001)}
-    allowed = record_of(tune(Numbers(64, wait=0.01), allow=("threads",), **job))
-    threaded = max(allowed.trials, key=lambda trial: trial.config.threads).config
-    assert threaded.threads > 1
-    picked = replace(allowed, best=replace(allowed.best, config=threaded))
-    assert "With torch's own loader" in flat(loadtune.Result(picked))
-    assert not any(t.config.threads for t in record_of(tune(Numbers(64, wait=0.01), **job)).trials)
+def test_waiting_storage_gets_threads_only_when_allowed():
+    world = World(cores=2, cpu=0.001, read=0.32, step=0.001, batches=2)
+    allowed, _ = call(world, allow=("threads",))
+    assert allowed.config.threads > 1
+    assert "With torch's own loader" in flat(allowed)
+    plain, _ = call(world)
+    assert not any(trial.config.threads for trial in record_of(plain).trials)
 
 
 def test_a_loader_brings_its_own_arguments():
     loader = torch.utils.data.DataLoader(tensors(), batch_size=10, drop_last=True, num_workers=1)
-    result = tune(loader, max_workers=1)
+    result = tune_trying(loader)
     assert result.baseline == loadtune.Config(num_workers=1)
     assert result.to_dict()["work"]["epoch_batches"] == 6
     twin = result.apply(loader)
@@ -90,7 +88,8 @@ def test_a_loader_brings_its_own_arguments():
 
 
 def test_the_assumed_batch_size_and_job_length_are_said():
-    result = loadtune.autotune(tensors(), max_workers=0)
+    with trials_given():
+        result = loadtune.autotune(tensors(), max_workers=0)
     assert found(result, "assumed-batch-size").numbers == {"batch_size": 32}
     assert "One epoch was scored" in found(result, "job-length").message
 
@@ -122,12 +121,15 @@ def test_unbatched_samples_reach_the_step_as_they_are():
 
 def test_it_works_from_another_thread():
     results = []
-    thread = threading.Thread(target=lambda: results.append(tune(Numbers(16), max_workers=1)))
+    thread = threading.Thread(
+        target=lambda: results.append(tune_trying(Numbers(16), num_workers=1))
+    )
     thread.start()
     thread.join()
     assert results[0].to_dict()["trials"]
 
 
+@trials_given()
 def test_progress_is_silent_in_a_pipe_unless_asked(capfd):
     loadtune.autotune(tensors(8), max_workers=0)
     assert capfd.readouterr() == ("", "")

@@ -1,6 +1,7 @@
 """The manual says what the code does."""
 
 import argparse
+import contextlib
 import dataclasses
 import re
 
@@ -12,6 +13,7 @@ from loadtune.records.record import Record, Trial
 from loadtune.records.run import LoaderTime, RankTime, Run, Slice
 from tests.conftest import ROOT, python
 from tests.helpers import loss_of, small_model, tensors
+from tests.probe.helpers import trials_given
 
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 
@@ -33,8 +35,10 @@ def test_the_snippets_run(path, tmp_path, monkeypatch):
         "step": loss_of,
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
     }
-    for snippet in re.findall(r"```python\n(.*?)```", PAGES[path], re.DOTALL):
-        exec(snippet, names)
+    # One real search is enough.
+    with contextlib.nullcontext() if path.parent == ROOT else trials_given():
+        for snippet in re.findall(r"```python\n(.*?)```", PAGES[path], re.DOTALL):
+            exec(snippet, names)
     saved = names["result"].to_dict()
     assert saved["work"]["model"] == type(names["model"]).__name__ and saved["costs"]["step"] > 0
     assert sum(len(labels) for _, labels in names["loader"]) == len(names["dataset"])

@@ -12,6 +12,7 @@ from loadtune.cli.main import main
 from tests.cli.child import run_command
 from tests.conftest import FIXTURE, environment, python
 from tests.helpers import flat
+from tests.probe.helpers import trials_given
 
 DATA = """
     import torch
@@ -72,6 +73,7 @@ def test_train_can_be_a_class(tmp_path):
     assert ImageFiles(str(tmp_path), str).classes == ["plane", "train"]
 
 
+@trials_given()
 def test_tune_a_folder_with_a_torchvision_model(photos, tmp_path, capsys):
     arguments = ["--model", "squeezenet1_1", "--no-compile"]
     arguments += ["--image-size", "32", "--batch-size", "3"]
@@ -90,6 +92,7 @@ def test_a_damaged_image_is_named(photos, capsys):
     assert f"{path} is damaged" in capsys.readouterr().err
 
 
+@trials_given(loadtune.Config(threads=2))
 def test_json_on_standard_output_is_only_json(folder):
     arguments = ["--model", "my_data.py:net", "--device", "cpu"]
     arguments += ["--num-workers", "0", "--allow", "threads"]

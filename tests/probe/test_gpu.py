@@ -23,14 +23,16 @@ from tests.helpers import (
     tune,
 )
 from tests.outside import Journal
+from tests.probe.helpers import tune_trying
 from tests.samples import Numbers
 
 
 @pytest.mark.fork
 def test_a_whole_run_with_real_workers():
     with FakeGpu(copy=0.004, copy_pinned=0.0005).installed() as fake:
-        result = tune(
+        result = tune_trying(
             Numbers(400, wait=0.01),
+            loadtune.Config(num_workers=1, pin_memory=True),
             device="cuda",
             train_step=lambda *_: fake.step(0.03, 0.002),
             max_workers=1,

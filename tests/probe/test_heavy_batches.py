@@ -15,10 +15,13 @@ from loadtune.probe.trials.iterables import TrialIterableFetcher
 from loadtune.probe.trials.lock_step import LockStep
 from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.result import record_of
+from loadtune.search.offline import OfflineSearch
 from loadtune.state.sandbox import Sandbox
 from simulation.simulated_call import call
 from simulation.simulator import World
 from tests.helpers import WRITES, burn, codes, flat, sleep_step, tune
+from tests.outside import Journal
+from tests.probe.helpers import tune_trying
 from tests.samples import Numbers, Reads, Stream
 
 
@@ -101,7 +104,8 @@ def test_a_batch_longer_than_the_budget_still_gets_an_answer():
 
 @pytest.mark.fork
 @pytest.mark.parametrize("dataset", [Numbers(8192, 0.02), ReadsMany(0, 0.02)], ids=["one", "many"])
-def test_real_workers_time_such_a_batch_by_its_samples(dataset):
+def test_real_workers_time_such_a_batch_by_its_samples(dataset, monkeypatch):
+    monkeypatch.setattr(OfflineSearch, "run", lambda search: search._experiment.sample(2))
     trials = record_of(tune(dataset, batch_size=4096, budget=40)).trials
     assert {trial.phase for trial in trials} == {"sample"}
     assert all(trial.batch_wait_seconds > 0.8 * 4096 * 0.02 for trial in trials)
@@ -117,6 +121,18 @@ def test_a_step_that_refuses_repeated_samples_gets_real_batches():
     assert any(trial.job_seconds for trial in record_of(result).trials)
 
 
+def test_a_step_that_refuses_repeated_samples_still_gets_workers():
+    refused = Journal()
+
+    def step(model, batch):
+        if batch.repeats_samples:
+            refused.append(True)
+            raise ValueError("a sample came twice")
+
+    result, _ = call(World(cores=2, cpu=0.001, read=0.64, step=0.0, batches=2), train_step=step)
+    assert refused and result.config.num_workers == 2
+
+
 def test_a_trial_that_is_cut_short_interrupts_no_sample(tmp_path):
     def write(index):
         (tmp_path / f"{index}.part").touch()
@@ -125,7 +141,9 @@ def test_a_trial_that_is_cut_short_interrupts_no_sample(tmp_path):
         return index
 
     dataset = Reads(write, length=100_000)
-    result = tune(dataset, batch_size=2, train_step=sleep_step(0.03), ignore=WRITES, max_workers=1)
+    result = tune_trying(
+        dataset, batch_size=2, train_step=sleep_step(0.03), ignore=WRITES, num_workers=1
+    )
     assert any(t.config.num_workers and not t.whole_epoch for t in record_of(result).trials)
     assert list(tmp_path.iterdir()) == []
 
@@ -146,7 +164,7 @@ class LazyIndex(Numbers):
 def test_the_breakdown_is_taken_warm_and_adds_up():
     dataset = LazyIndex(2000)
     dataset.transform = dataset.transform
-    record = record_of(tune(dataset, batch_size=16, max_workers=0))
+    record = record_of(tune_trying(dataset, batch_size=16))
     stages = {stage.name: stage.seconds for stage in record.stages}
     costs = record.costs
     assert sum(stages.values()) == pytest.approx((costs.batch_cpu + costs.batch_wait) / 16)

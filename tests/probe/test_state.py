@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import loadtune
+from loadtune import Config
 from tests.helpers import (
     assert_same,
     codes,
@@ -25,7 +26,7 @@ from tests.helpers import (
     tune,
 )
 from tests.outside import Journal
-from tests.probe.helpers import tune_quickly
+from tests.probe.helpers import tune_quickly, tune_trying
 from tests.samples import Augmented, Numbers
 
 
@@ -46,7 +47,9 @@ def test_training_afterwards_is_bit_identical():
         loader = torch.utils.data.DataLoader(rows, 8, shuffle=True, generator=generator)
         train(model, optimizer, loader)
         if tuned:
-            tune(loader, model=model, step=loss_of, optimizer=optimizer)
+            tune_trying(
+                loader, Config(num_workers=1), model=model, step=loss_of, optimizer=optimizer
+            )
         gradients = [parameter.grad.clone() for parameter in model.parameters()]
         train(model, optimizer, loader)
         return state_of(model, optimizer), gradients, draw_all()
@@ -172,7 +175,7 @@ def test_a_sampler_with_its_own_keys_and_state():
     sampler = Rotating()
     seen = Journal()
     dataset = {f"key{i}": i for i in range(12)}
-    tune(dataset, sampler=sampler, max_workers=0, train_step=lambda _, batch: seen.append(batch))
+    tune_trying(dataset, sampler=sampler, train_step=lambda _, batch: seen.append(batch))
     assert set(torch.cat(seen.entries).tolist()) == set(range(12))
     assert sampler.epoch == 0 and list(sampler) == list(Rotating())
 
@@ -191,7 +194,7 @@ def test_ctrl_c_in_a_trial_leaves_no_child_and_keeps_finished_trials():
             os.kill(os.getpid(), signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt) as caught:
-        tune(Augmented(400, wait=0.005), train_step=press_once_workers_run)
+        tune_trying(Augmented(16), Config(num_workers=2), train_step=press_once_workers_run)
     assert multiprocessing.active_children() == []
     partial = caught.value._loadtune_result
     assert "interrupted" in codes(partial) and partial.to_dict()["trials"]
@@ -205,9 +208,9 @@ def test_repeated_calls_hold_on_to_nothing():
                 thread.join(10)
         return threading.active_count(), psutil.Process().num_fds()
 
-    tune(Numbers(8), num_workers=1, max_workers=1)
+    tune_trying(Numbers(8), Config(), num_workers=1)
     threads, descriptors = resources()
     for _ in range(2):
-        tune(Numbers(8), num_workers=1, max_workers=1)
+        tune_trying(Numbers(8), Config(), num_workers=1)
     threads_after, descriptors_after = resources()
     assert threads_after <= threads and descriptors_after <= descriptors

@@ -18,6 +18,7 @@ from simulation.simulated_call import call
 from simulation.simulator import World
 from tests.conftest import FIXTURE
 from tests.helpers import codes, found, tensors, tune
+from tests.probe.helpers import tune_trying
 
 RECORD = storage.read_record(FIXTURE)
 TEXT = FIXTURE.read_text()
@@ -155,7 +156,8 @@ def test_writes_are_atomic_across_processes(tmp_path):
 @pytest.fixture(scope="module")
 def cached_text(tmp_path_factory):
     path = tmp_path_factory.mktemp("cache") / "a.json"
-    assert "cache-reused" not in codes(tune(tensors(4), model=torch.nn.Linear(8, 2), cache=path))
+    result = tune_trying(tensors(4), model=torch.nn.Linear(8, 2), cache=path)
+    assert "cache-reused" not in codes(result)
     return path.read_text()
 
 

@@ -6,7 +6,9 @@ import pytest
 
 from loadtune.cli.main import main
 from loadtune.records import storage
+from loadtune.records.record import Costs
 from loadtune.report.run.verdict import gpu_time, names
+from loadtune.search import passive
 from tests.cli.child import run_command
 from tests.conftest import python
 from tests.helpers import flat
@@ -68,22 +70,26 @@ def test_run_changes_nothing_and_reports_on_each_loader(training, tmp_path):
     assert main(["show", str(tmp_path / "r.json")]) == 0
 
 
+@pytest.fixture
+def slow_storage(monkeypatch):
+    """Advice is worked out from the figures of slow storage, whatever the clock has shown."""
+    advisor_for = passive.advisor_for
+    costs = Costs(batch_cpu=0, batch_wait=0, step=0.005, step_cpu=0, startup=0.05)
+    seen = passive.RunSummary(waited=0.2, receive=0.0003, costs=costs, all_cores=2)
+    reading = passive.ReaderCosts(cpu=0.001, wait=0.2)
+    monkeypatch.setattr(
+        passive, "advisor_for", lambda space, *_: advisor_for(space, seen, reading, True)
+    )
+
+
 @pytest.mark.fork
 @pytest.mark.parametrize(
     ("error", "status"),
     [("ValueError", 1), pytest.param("KeyboardInterrupt", 130, marks=pytest.mark.slow)],
 )
-def test_run_reports_after_an_exception(training, error, status):
-    # So long a job repays workers, however slowly a busy machine starts them.
-    done = run_command(
-        "run",
-        "--epochs",
-        "1000",
-        "--allow",
-        "persistent_workers",
-        training(f"raise {error}"),
-        "fork",
-    )
+def test_run_reports_after_an_exception(training, slow_storage, error, status):
+    options = "--epochs", "1000", "--allow", "persistent_workers"
+    done = run_command("run", *options, training(f"raise {error}"), "fork")
     traceback, _, report = done.stderr.partition("Where the time went")
     assert done.returncode == status and "Change num_workers=0 to num_workers=" in flat(report)
     assert error in traceback and traceback.count('File "') == 1

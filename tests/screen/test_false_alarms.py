@@ -36,6 +36,7 @@ from tests.helpers import (
     seed_all,
     tune,
 )
+from tests.probe.helpers import tune_trying
 from tests.samples import Numbers, Reads
 
 pytestmark = pytest.mark.fork
@@ -203,7 +204,7 @@ def test_a_read_that_fails_once_is_blamed_on_nobody(where, tmp_path):
         return index
 
     if where == "in a trial":
-        result = tune(Reads(read, length=8), num_workers=1, max_workers=1, ignore=WRITES)
+        result = tune_trying(Reads(read, length=8), num_workers=1, max_workers=1, ignore=WRITES)
         assert [f.code for f in result.findings if f.severity != "info"] == [] and result.speedup
     else:
         assert hazards(screen(Reads(read), num_workers=2, ignore=WRITES)) == set()
@@ -260,7 +261,7 @@ def test_the_socket_of_torchs_file_system_sharing_is_not_the_datasets():
         # The socket stays open for as long as a shared tensor lives.
         kept = torch.ones(1).share_memory_()
         dataset = Reads(lambda index: torch.full((4,), float(index)), length=8)
-        result = tune(dataset, epochs=2, num_workers=1, max_workers=1)
+        result = tune_trying(dataset, epochs=2, num_workers=1)
         del kept
         pipe.send((codes(result), counts_tried(result)))
 
@@ -277,9 +278,9 @@ def test_a_temporary_folder_that_is_too_long_is_named(monkeypatch, tmp_path):
     assert hazards(screen(Numbers())) == {"long-temp-folder"}
 
 
-def test_an_ignored_finding_rules_nothing_out_and_takes_one_line():
+def test_an_ignored_finding_rules_nothing_out_and_takes_one_line(no_moves):
     dataset = samples.PrivateGenerator(random.Random(0).random, length=8)
-    result = tune(dataset, num_workers=2, max_workers=2, ignore="private-generator")
+    result = tune_trying(dataset, num_workers=2, ignore="private-generator")
     assert 2 in counts_tried(result) and found(result, "private-generator").severity == "info"
     assert [line for line in str(result).splitlines() if "private-generator" in line] == [
         "Ignored, as you asked: private-generator."

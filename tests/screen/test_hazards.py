@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,11 +21,11 @@ from torch.utils.data import get_worker_info
 import loadtune
 from loadtune import Config
 from loadtune.environment import Environment
+from simulation import simulator
 from simulation.simulated_call import SimulatedProbeEnvironment, SimulatedScreening, call
 from simulation.simulator import World
 from tests import samples
 from tests.helpers import (
-    BRIEF,
     WRITES,
     burn,
     codes,
@@ -37,6 +38,7 @@ from tests.helpers import (
     tune,
 )
 from tests.outside import Journal
+from tests.probe.helpers import tune_trying
 from tests.samples import Numbers, Reads, Stream, Yields
 
 
@@ -142,12 +144,19 @@ class Caching(Numbers):
 def test_a_cache_is_scored_as_it_will_run():
     dataset = Caching(8, wait=0.02)
     dataset.cache = {}
-    result = tune(dataset, epochs=500, max_workers=0)
+    result = tune_trying(dataset, epochs=500)
     assert dataset.cache == {} and found(result, "dataset-caches").severity == "info"
     trials = result.to_dict()["trials"]
     assert trials
     for trial in trials:
         assert trial["first_epoch_seconds"] >= 8 * 0.02 > trial["later_epoch_seconds"]
+
+
+def test_a_dataset_that_caches_for_itself_gets_no_workers():
+    world = World(cores=4, cpu=0.0002, read=0.08, step=0.0, batches=8, batch_size=4, epochs=500)
+    plain, _ = call(world, train_step=None)
+    caching, _ = call(replace(world, caches=True), train_step=None)
+    assert caching.config.num_workers == 0 < plain.config.num_workers
 
 
 def test_persistence_is_used_only_when_allowed():
@@ -246,21 +255,31 @@ def test_an_endless_iterable_ends_and_is_only_advised():
     assert {"unverified-shards", "too-slow", "budget-spent"} & set(codes(result))
 
 
+@pytest.mark.fork
+def test_few_shards_get_workers_up_to_their_count():
+    world = World(cores=8, cpu=0.001, read=0.16, step=0.0, batches=24, batch_size=4, shards=3)
+    result, _ = call(world, train_step=None)
+    assert result.config.num_workers in (2, 3)
+    assert result.to_dict()["work"]["samples"] == 96
+
+
+@pytest.mark.fork
 def test_a_count_that_loses_samples_is_not_recommended():
     def leaky():
         worker = get_worker_info()
         is_shared = worker is not None and worker.num_workers > 1
-        for index in range(worker.id, 6, worker.num_workers) if is_shared else range(8):
-            time.sleep(0.02)
-            yield index
+        return range(worker.id, 6, worker.num_workers) if is_shared else range(8)
 
-    assert tune(Yields(leaky), batch_size=2, max_workers=2).config.num_workers <= 1
+    world = World(cores=2, cpu=0.001, read=0.2, step=0.0, batches=4, batch_size=2, shards=2)
+    result, _ = call(world, data=Yields(leaky), train_step=None, max_workers=2)
+    assert result.config.num_workers <= 1 and "samples-change" in codes(result)
 
 
 @pytest.mark.fork
 def test_a_generator_is_not_consumed():
     numbers = (index for index in range(64))
-    assert tune(Yields(lambda: numbers)).config.num_workers == 0
+    result = tune_trying(Yields(lambda: numbers), Config(num_workers=1))
+    assert counts_tried(result) == {0} and result.config.num_workers == 0
     assert list(numbers) == list(range(64))
 
 
@@ -305,13 +324,20 @@ def test_data_on_a_device_stays_at_0_unpinned():
     ],
 )
 def test_a_failing_count_loses_its_trial_and_rules_out_those_above(how, words):
-    dataset = samples.BreaksInCrowds(how, length=8, wait=0.02)
-    result = tune(dataset, batch_size=1, num_workers=4, max_workers=4)
-    errors = [t for t in result.to_dict()["trials"] if t["error"]]
-    assert errors and all(words in trial["error"] for trial in errors)
-    counts = [trial["config"]["num_workers"] for trial in errors]
-    assert counts == sorted(set(counts), reverse=True)
+    dataset = samples.BreaksInCrowds(how, length=8)
+    result = tune_trying(dataset, Config(num_workers=4), batch_size=1, num_workers=3)
+    (trial,) = result.to_dict()["trials"]
+    assert words in trial["error"] and trial["config"]["num_workers"] == 3
     assert result.config.num_workers <= 2 and "worker-failure" in codes(result)
+
+
+def test_after_a_failing_count_the_search_goes_lower_and_still_picks_workers(monkeypatch):
+    monkeypatch.setattr(simulator, "fits", lambda world, config: config.num_workers <= 2)
+    world = World(cores=2, cpu=0.001, read=0.16, step=0.0, batches=24, batch_size=4)
+    result, _ = call(world, train_step=None)
+    counts = [t["config"]["num_workers"] for t in result.to_dict()["trials"] if t["error"]]
+    assert len(counts) > 1 and counts == sorted(set(counts), reverse=True)
+    assert 1 <= result.config.num_workers <= 2 and "worker-failure" in codes(result)
 
 
 @pytest.mark.parametrize("batches", [1, 3])
@@ -369,7 +395,7 @@ def test_a_child_that_deadlocks_is_named_with_its_line():
 def test_a_hundred_million_samples_are_never_listed(monkeypatch):
     monkeypatch.setattr(torch, "randperm", None)
     dataset = Numbers(100_000_000)
-    assert counts_tried(tune(dataset, shuffle=True, max_workers=0, train_step=sleep_step(0.002)))
+    assert counts_tried(tune_trying(dataset, shuffle=True, train_step=sleep_step(0.002)))
 
 
 def test_library_threads_are_named():
@@ -412,7 +438,7 @@ def test_trials_read_fresh_indices(tmp_path):
     read = slow_the_first_time(tmp_path, 0.002)
     dataset = Reads(read, length=1_000_000)
     steps = {"train_step": lambda _, batch: (seen.append(batch), time.sleep(0.002))}
-    tune(dataset, shuffle=True, max_workers=1, budget=BRIEF, ignore=WRITES, **steps)
+    tune_trying(dataset, Config(num_workers=1), shuffle=True, ignore=WRITES, **steps)
     # The step alone is timed on a few batches again and again; trials come after that.
     distinct = list({id(batch): batch for batch in seen}.values())
     indices = torch.cat(distinct).tolist()
@@ -478,7 +504,7 @@ def test_a_sparse_batch_arrives_whole_and_is_no_finding():
 def test_a_loader_subclass_is_never_replaced():
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     loader = stateful.StatefulDataLoader(Numbers(8), batch_size=4)
-    result = tune(loader, max_workers=0)
+    result = tune_trying(loader, max_workers=0)
     assert "worker count" in found(result, "custom-loader").advice
     with pytest.raises(loadtune.LoadtuneError, match="num_workers=0"):
         result.apply(loader)
@@ -517,6 +543,6 @@ def test_a_warm_later_epoch_pays_for_start_up_once(tmp_path):
 @pytest.mark.fork
 def test_a_dataset_too_large_to_copy_gets_no_thread_trial(monkeypatch):
     monkeypatch.setattr("loadtune.screen.checks.static.array_bytes", lambda nodes: 2**60)
-    result = tune(Numbers(8), max_workers=1, allow=("threads",))
+    result = tune_trying(Numbers(8), Config(threads=2), allow=("threads",))
     assert "too-large-to-copy" in codes(result) and result.speedup
     assert not any(trial["config"]["threads"] for trial in result.to_dict()["trials"])

@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader, get_worker_info
 from loadtune.pipeline.source import Source
 from loadtune.screen.checks.verdict import DatasetTraits, Verdict
 from loadtune.screen.epoch_counter import EpochCounter
-from tests.helpers import codes, flat, tune
+from simulation.simulated_call import call
+from simulation.simulator import World
+from tests.helpers import codes, flat
 from tests.samples import Stream, Yields
 
 pytestmark = pytest.mark.fork
@@ -117,8 +119,10 @@ def test_a_change_of_order_is_noted_and_only_then():
     assert moved.objection(2) is None and moved.order_note(2).numbers["workers"] == 2
 
 
-@pytest.mark.slow
 def test_a_pick_that_changes_the_order_says_so():
-    result = tune(Stream(24, shards=2, wait=0.07))
-    is_reordered = result.config.num_workers > 1
-    assert ("order-changes" in codes(result)) == ("another order" in flat(result)) == is_reordered
+    world = World(cores=2, cpu=0.001, read=0.28, step=0.0, batches=6, batch_size=4, shards=2)
+    result, _ = call(world, train_step=None)
+    assert result.config.num_workers == 2
+    assert "order-changes" in codes(result) and "another order" in flat(result)
+    alone, _ = call(world, train_step=None, max_workers=1)
+    assert "order-changes" not in codes(alone) and "another order" not in flat(alone)

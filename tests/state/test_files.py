@@ -27,7 +27,8 @@ from loadtune.probe.check import check
 from loadtune.state.files import seccomp
 from loadtune.state.files.guard import FileGuard, WriteStopped
 from loadtune.state.sandbox import Sandbox
-from tests.helpers import BRIEF, WRITES, codes, found, result_for, screen, tune, twin
+from tests.helpers import WRITES, codes, found, result_for, screen, tune, twin
+from tests.probe.helpers import tune_trying
 from tests.samples import Numbers, Reads, Yields
 
 needs_arbiter = pytest.mark.skipif(not seccomp.is_available(), reason="needs seccomp")
@@ -229,10 +230,14 @@ class Unpacked(Numbers):
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-@pytest.mark.parametrize("arguments", [{"allow": "threads"}, {"multiprocessing_context": "spawn"}])
-def test_no_copy_is_finalized_even_where_it_may_write(arguments, folder):
+@pytest.mark.parametrize(
+    ("configs", "arguments"),
+    [([Config(threads=2)], {"allow": "threads"}), ([], {"multiprocessing_context": "spawn"})],
+    ids=["threads", "spawn"],
+)
+def test_no_copy_is_finalized_even_where_it_may_write(configs, arguments, folder):
     dataset = Unpacked(folder / "inner")
-    tune(dataset, ignore=WRITES, budget=BRIEF, max_workers=1, **arguments)
+    tune_trying(dataset, *configs, ignore=WRITES, **arguments)
     assert (folder / "inner" / "file").exists()
 
 
@@ -290,7 +295,7 @@ def test_a_write_that_only_a_later_copy_meets_ends_the_tuning(where, folder):
             return iter(range(64))
 
     result = {
-        "a trial": lambda: tune(Reads(read, length=400, wait=0.002), num_workers=3),
+        "a trial": lambda: tune_trying(Reads(read, length=400), num_workers=3),
         "a whole epoch": lambda: tune(Yields(lambda: map(read, range(700)))),
         "the sampler": lambda: tune(Numbers(), sampler=Cursor()),
     }[where]()

@@ -19,6 +19,7 @@ from loadtune import Config
 from loadtune.system.process.inheritance import inherited_objects_kept
 from tests.helpers import codes, counts_tried, found, screen, sleep_step, tune, twin
 from tests.outside import Journal
+from tests.probe.helpers import tune_trying
 from tests.samples import FailsAt, Numbers, Stream
 
 
@@ -73,8 +74,7 @@ class CollectsInChildren:
 
 @pytest.mark.fork
 def test_no_child_of_autotune_frees_inherited_garbage(aborted):
-    dataset = Numbers(16, wait=0.01)
-    result = tune(dataset, collate_fn=CollectsInChildren().armed(), num_workers=1, max_workers=1)
+    result = tune_trying(Numbers(16), collate_fn=CollectsInChildren().armed(), num_workers=1)
     assert not aborted.exists() and max(counts_tried(result)) > 0
     assert not any(trial["error"] for trial in result.to_dict()["trials"])
 
@@ -90,22 +90,21 @@ def test_no_child_of_a_loader_frees_inherited_garbage(aborted, dataset, settings
     assert not aborted.exists() and "workers-fail" not in codes(loader.result)
 
 
-# Python 3.12 begins with some objects frozen.
-FROZEN_AT_START = gc.get_freeze_count()
-
-
-def collector_state():
-    return gc.isenabled(), gc.get_freeze_count() > FROZEN_AT_START
+def collector_state(address):
+    """Whether the collector is on, and whether the object at `address` is frozen."""
+    return gc.isenabled(), address not in map(id, gc.get_objects())
 
 
 @pytest.mark.fork
 def test_only_our_children_are_frozen_and_they_still_collect_their_own():
+    inherited = []
+    state = functools.partial(collector_state, id(inherited))
     fork = multiprocessing.get_context("fork")
     with inherited_objects_kept():
         ours = fork.Pool(1)
     with ours, fork.Pool(1) as theirs:
-        assert ours.apply(collector_state) == (True, True)
-        assert theirs.apply(collector_state) == collector_state() == (True, False)
+        assert ours.apply(state) == (True, True)
+        assert theirs.apply(state) == state() == (True, False)
 
 
 @pytest.mark.parametrize("how", ["whole", "break", "error"])
@@ -135,7 +134,7 @@ def test_autotune_keeps_no_batch_in_a_cycle(no_collector):
     def step(model, batch):
         batches.append(weakref.ref(batch))
 
-    result = tune(Numbers(32, wait=0.005), train_step=step, num_workers=1, max_workers=1)
+    result = tune_trying(Numbers(16), Config(), train_step=step, num_workers=1)
     assert 1 in counts_tried(result)
     assert batches and not any(ref() is not None for ref in batches)
 
@@ -146,7 +145,7 @@ def test_autotune_leaves_no_gpu_garbage_for_the_users_own_workers(fake_gpu, no_c
         leave_garbage(AbortsElsewhere(tmp_path / "aborted"))
         fake_gpu.step(0.001, 0.002)
 
-    tune(Numbers(16), train_step=step, device="cuda", max_workers=1)
+    tune_trying(Numbers(16), train_step=step, device="cuda")
     collate = CollectsInChildren().armed()
     assert (
         len(list(torch.utils.data.DataLoader(Numbers(4), num_workers=1, collate_fn=collate))) == 4
@@ -192,8 +191,8 @@ def test_the_screen_gives_a_dead_workers_signal_and_the_advice_for_it(name):
 @pytest.mark.fork
 def test_a_trial_gives_a_dead_workers_signal_and_the_advice_for_it():
     # The screen uses two workers, so only the trial of the user's own three meets the death.
-    dataset = Dies(signal.SIGABRT, crowd=3, length=24, wait=0.005)
-    result = tune(dataset, num_workers=3, max_workers=3)
+    dataset = Dies(signal.SIGABRT, crowd=3, length=24)
+    result = tune_trying(dataset, num_workers=3)
     cause = found(result, "worker-failure")
     assert "SIGABRT" in cause.message and advice_fits_only("SIGABRT", cause.advice)
 
@@ -229,10 +228,10 @@ def test_a_dead_pinning_thread_is_an_error_and_rules_out_only_pinning(
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="pins batches died"):
         patch.setattr("loadtune.pipeline.channels.channel.Parcel.open", sys.exit)
         list(loadtune.DataLoader(Numbers(), config=config, **arguments))
-    result = tune(
-        Numbers(8, wait=0.03),
+    result = tune_trying(
+        Numbers(8),
+        Config(num_workers=2, persistent_workers=True),
         epochs=1000,
-        max_workers=2,
         num_workers=2,
         persistent_workers=True,
         pin_memory=True,
@@ -260,7 +259,7 @@ def test_a_thread_that_fails_outside_the_dataset_loses_no_batch(monkeypatch, bro
 
 
 def tuned_device():
-    return tune(Numbers(8), pin_memory=True, max_workers=1).to_dict()["work"]["device"]
+    return tune_trying(Numbers(8), pin_memory=True).to_dict()["work"]["device"]
 
 
 def test_a_process_that_cannot_use_cuda_still_answers(fake_gpu, monkeypatch):
@@ -275,7 +274,7 @@ def test_a_process_that_cannot_use_cuda_still_answers(fake_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     for name in ("get_rng_state_all", "get_device_properties"):
         monkeypatch.setattr(torch.cuda, name, refuse)
-    assert tune(Numbers(8), max_workers=1).to_dict()["work"]["device"] == "cpu"
+    assert tune_trying(Numbers(8)).to_dict()["work"]["device"] == "cpu"
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
     assert tuned_device() == "cpu"

@@ -2,8 +2,8 @@
 
 import ast
 import multiprocessing
+import os
 import signal
-import subprocess
 import sys
 import time
 import types
@@ -16,8 +16,10 @@ import torch
 import loadtune
 from loadtune.system.process import start_methods
 from tests import samples
-from tests.conftest import environment, python
+from tests.cli import child
+from tests.conftest import python
 from tests.helpers import WRITES, codes, counts_tried, flat, found, hazards, screen, tune
+from tests.probe.helpers import trials_given, tune_trying
 
 METHODS = [name for name in multiprocessing.get_all_start_methods() if name != "fork"]
 
@@ -57,8 +59,11 @@ def test_a_script_with_no_guard_is_not_run_again(script, tmp_path):
         import loadtune
         open("runs", "a").write("x")
         print(loadtune.autotune(list(range(64)), multiprocessing_context="spawn"))
+        from loadtune.live.monitors import screen_cost
         from tests.samples import Numbers
-        loader = loadtune.DataLoader(Numbers(8000, wait=0.005), 4, multiprocessing_context="spawn")
+        # Workers are worth a screen, whatever the clock says.
+        screen_cost.weigh = lambda *_: (loadtune.Config(num_workers=2), True)
+        loader = loadtune.DataLoader(Numbers(2000, wait=0.005), 4, multiprocessing_context="spawn")
         assert any("no-main-guard" in [f.code for f in loader.result.findings] for _ in loader)
     """)
     done = python(path, cwd=tmp_path)
@@ -134,7 +139,7 @@ def test_reading_in_this_process_changes_nothing(tmp_path):
 
 
 def tune_in_daemon():
-    result = tune(samples.Numbers(16, wait=0.005))
+    result = tune_trying(samples.Numbers(16, wait=0.005), loadtune.Config(num_workers=2))
     return result.config.num_workers, codes(result)
 
 
@@ -159,21 +164,11 @@ SLOW = """
 """
 
 
-def start_until_stuck(script):
-    path = script(SLOW, "slow.py")
-    options = ["--budget", "200", "--ignore", "writes-files"]
-    process = subprocess.Popen(
-        [sys.executable, "-m", "loadtune", "tune", "slow.py:Slow", *options],
-        cwd=path.parent,
-        env=environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-    while not (path.parent / "stuck").exists():
-        assert process.poll() is None, process.communicate()
+def children_once_stuck(process, folder):
+    while not (folder / "stuck").exists():
+        assert process.is_alive()
         time.sleep(0.02)
-    return process, psutil.Process(process.pid).children(recursive=True)
+    return psutil.Process(process.pid).children(recursive=True)
 
 
 def still_running(processes):
@@ -190,11 +185,18 @@ def still_running(processes):
 
 
 @pytest.mark.fork
-def test_ctrl_c_prints_the_finished_trials(script):
-    process, started = start_until_stuck(script)
-    process.send_signal(signal.SIGINT)
-    out, err = process.communicate(timeout=60)
-    assert (process.returncode, err) == (130, "")
+def test_ctrl_c_prints_the_finished_trials(script, tmp_path, monkeypatch):
+    monkeypatch.setattr("loadtune.probe.trials.loader._LEAST_TIMEOUT_SECONDS", 100)
+    command = "tune", f"{script(SLOW, 'slow.py')}:Slow", "--budget", 200, "--ignore", "writes-files"
+    with (
+        trials_given(loadtune.Config(num_workers=3)),
+        child.started(*command, folder=tmp_path, cwd=tmp_path) as process,
+    ):
+        started = children_once_stuck(process, tmp_path)
+        os.kill(process.pid, signal.SIGINT)
+        process.join(60)
+    out, err = ((tmp_path / name).read_text("utf-8") for name in ("stdout", "stderr"))
+    assert (process.exitcode, err) == (130, "")
     assert "0 workers *=" in out and "interrupted" in out
     assert still_running(started) == []
 
@@ -212,10 +214,7 @@ def test_no_child_outlives_a_killed_parent(tmp_path):
     parent = multiprocessing.get_context("fork").Process(target=tune_until_killed)
     parent.start()
     try:
-        while not (tmp_path / "stuck").exists():
-            assert parent.is_alive()
-            time.sleep(0.02)
-        started = psutil.Process(parent.pid).children(recursive=True)
+        started = children_once_stuck(parent, tmp_path)
     finally:
         parent.kill()
         parent.join()
