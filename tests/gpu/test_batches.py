@@ -1,6 +1,7 @@
 """Batches on their way to a GPU. A test with `any_gpu` runs on the stand-in and on hardware."""
 
 import contextlib
+import multiprocessing
 import threading
 import time
 
@@ -16,7 +17,7 @@ from simulation.fake_gpu import POOLED_STREAMS
 from tests.helpers import force_move, tensors
 from tests.pipeline.test_device import CUDA, PREFETCHED, SECOND_GPU, AlwaysReady, Sealed
 from tests.pipelines import loader_for
-from tests.samples import Numbers
+from tests.samples import Numbers, Reads
 
 # About 30 ms.
 LONG_KERNEL = 50_000_000
@@ -58,6 +59,8 @@ def add_a_worker(loader):
 def test_a_loop_that_did_not_ask_for_pinning_may_write_to_a_batch_it_has_sent(
     any_gpu, no_moves, arguments
 ):
+    # With the GPU in use from the start, only the loop's writes stand in the way of pinning.
+    torch.ones(1, device="cuda")
     loader = loadtune.DataLoader(Numbers(32), 4, **arguments)
     sums = []
 
@@ -89,6 +92,11 @@ def test_a_live_loader_pins_what_it_moves_itself(any_gpu, no_moves):
 @pytest.mark.fork
 def test_pinning_does_not_spoil_a_graph_that_the_loop_captures(any_gpu):
     pinned = threading.Semaphore(0)
+    is_capturing = multiprocessing.Event()
+
+    def read(index):
+        assert index == 0 or is_capturing.wait(60)
+        return index
 
     def pin(batch):
         # Larger than any block that torch has kept, so that pinning allocates.
@@ -102,12 +110,13 @@ def test_pinning_does_not_spoil_a_graph_that_the_loop_captures(any_gpu):
     torch._C._host_emptyCache()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "pin_memory", pin)
-        batches = iter(loadtune.DataLoader(Numbers(6, wait=0.3), config=config, device="cuda"))
+        batches = iter(loadtune.DataLoader(Reads(read, length=6), config=config, device="cuda"))
         next(batches)
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             weights * 2
             while pinned.acquire(blocking=False):
                 pass
+            is_capturing.set()
             assert pinned.acquire(timeout=60)
         assert len(list(batches)) == 5
 

@@ -1,7 +1,6 @@
 """The next epoch's first batches are guessed. Right or wrong, the loop cannot tell."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +29,7 @@ def nothing(*_):
 
 
 def guesses(arguments=dict, between=nothing, step=nothing, config=AHEAD, dataset=Noisy, most=None):
-    """The hits and misses of a job whose batches and streams are as without the lever."""
+    """The hits and misses of a job whose batches and streams are as with no lever or reader."""
 
     def run(settings):
         seed_all(0)
@@ -42,7 +41,7 @@ def guesses(arguments=dict, between=nothing, step=nothing, config=AHEAD, dataset
         return (seen, draw_all(), own), loader._loadtune.forecast
 
     ours, forecast = run(config)
-    assert ours == run(replace(config, across_epochs=False))[0]
+    assert ours == run(Config())[0]
     return forecast.hits, forecast.misses
 
 

@@ -233,7 +233,8 @@ class Batchwise(Photos):
 
 
 def test_a_dataset_that_reads_whole_batches_is_served():
-    assert run(Batchwise(photos().contents), replace(ALL, fast_kernels=False))[2] == 8
+    config = replace(ALL, fast_kernels=False, persistent_workers=True)
+    assert run(Batchwise(photos().contents), config)[2] == 8
 
 
 def test_added_workers_are_served_under_their_guards():

@@ -294,10 +294,10 @@ def test_a_loop_that_changes_the_dataset_after_all_ends_the_cache(workers):
         def between(epoch):
             dataset.transform.transforms[0].size = (16, 16) if epoch < 2 else (20, 20)
 
-        return epochs_of(loader_for(dataset, replace(config, num_workers=workers)), 4, between)
+        return epochs_of(loader_for(dataset, config), 4, between)
 
     with pytest.warns(UserWarning, match="The loop has changed dataset.transform"):
-        assert run(CACHE) == run(Config())
+        assert run(replace(CACHE, num_workers=workers)) == run(Config())
 
 
 def test_a_sample_that_fails_raises_its_own_error():

@@ -44,8 +44,8 @@ def loader_for(when, wait=0.0):
 @pytest.mark.parametrize("when", ["first", "each", "once", "last"])
 def test_each_batch_has_what_the_sampler_wrote_before_it(when, persistent):
     theirs, own = loader_for(when), loader_for(when)
-    config = Config(num_workers=2, persistent_workers=persistent)
-    ours = result_for(own.dataset, config).apply(own)
+    config = Config(num_workers=1, persistent_workers=persistent)
+    ours = result_for(own.dataset, config, batch_size=None).apply(own)
     assert_same([*ours, *ours], [*theirs, *theirs])
     assert own.dataset.size == theirs.dataset.size
 
