@@ -1,13 +1,16 @@
 """`autotune` as a user calls it. Picks are made on a simulated machine, the rest on this one."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import loadtune
+from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.result import record_of
+from loadtune.screen.checks.verdict import Verdict
 from simulation.simulated_call import call
 from simulation.simulator import World
 from tests.helpers import (
@@ -94,6 +97,13 @@ def test_the_assumed_batch_size_and_job_length_are_said():
     assert "One epoch was scored" in found(result, "job-length").message
 
 
+@pytest.fixture
+def no_screen(monkeypatch):
+    """For tests of the step: the screen finds nothing, and forks nothing."""
+    screening = SimpleNamespace(wait=Verdict)
+    monkeypatch.setattr(ProbeEnvironment, "start_screen", lambda *_: screening)
+
+
 @pytest.mark.parametrize(
     "dataset",
     [
@@ -103,7 +113,7 @@ def test_the_assumed_batch_size_and_job_length_are_said():
     ],
     ids=["tensor", "pair", "keywords"],
 )
-def test_usual_batches_train_without_a_step(dataset):
+def test_usual_batches_train_without_a_step(dataset, no_screen):
     model = nn.Linear(8, 2)
     updates = Journal()
     model.weight.register_hook(lambda gradient: updates.append(1))
@@ -111,7 +121,7 @@ def test_usual_batches_train_without_a_step(dataset):
     assert updates
 
 
-def test_unbatched_samples_reach_the_step_as_they_are():
+def test_unbatched_samples_reach_the_step_as_they_are(no_screen):
     shapes = Journal()
     tune_quickly(
         [torch.ones(5)] * 6, batch_size=None, train_step=lambda _, x: shapes.append(x.shape)

@@ -51,4 +51,4 @@ def tune_quickly(data, **arguments):
     """`tune` for tests of the step: it tries no workers, and its figures mean nothing."""
     arguments.setdefault("try_compile", False)
     with running_on(FastClock()):
-        return tune_trying(data, max_workers=0, budget=_SPEED * 600, **arguments)
+        return tune(data, max_workers=0, budget=_SPEED * 600, **arguments)

@@ -26,7 +26,7 @@ from tests.helpers import (
     tune,
 )
 from tests.outside import Journal
-from tests.probe.helpers import tune_quickly, tune_trying
+from tests.probe.helpers import trials_given, tune_quickly, tune_trying
 from tests.samples import Augmented, Numbers
 
 
@@ -58,6 +58,7 @@ def test_training_afterwards_is_bit_identical():
 
 
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
+@trials_given()
 def test_model_and_process_come_back(ending):
     model = small_model().eval()
     steps = Journal()
