@@ -32,7 +32,9 @@ class Pool(simulator.Loader):
 
     def __init__(self, host, config):
         super().__init__(host, config)
-        self._tasks, self._in_hand, self._is_closing = set(), 0, False
+        self._tasks = set()
+        self._in_hand = 0
+        self._is_closing = False
 
     def _worker(self, *arguments, **keywords):
         self._tasks.add(task := super()._worker(*arguments, **keywords))
@@ -54,7 +56,8 @@ class Pool(simulator.Loader):
         self.engine.end_tasks(self._tasks)
 
     def close(self, cancels=False):
-        world, self._is_closing = self.host.world, True
+        world = self.host.world
+        self._is_closing = True
         sample = (world.cpu + world.read) / world.batch_size
         until = self.host.now() + (sample if cancels else 5.0)
         while self._in_hand and self.host.now() < until:
@@ -64,7 +67,9 @@ class Pool(simulator.Loader):
 
 class SimulatedReader(Reader):
     def __init__(self, host, plan):
-        self.host, self.plan, self.pool = host, plan, Pool(host, plan.config)
+        self.host = host
+        self.plan = plan
+        self.pool = Pool(host, plan.config)
 
     def begin(self, requests):
         self.pool.begin(requests)
@@ -94,8 +99,10 @@ class SimulatedScreen:
     """Under fork it runs beside the loop. Otherwise most of it runs in the loop's process."""
 
     def __init__(self, host, hangs):
-        world, self.host = host.world, host
-        self._end, self._deadline = object(), host.now() + 30
+        world = host.world
+        self.host = host
+        self._end = object()
+        self._deadline = host.now() + 30
         seconds = screen_seconds(world) - world.boot
         waiting = (seconds - 0.3) * world.read / (world.read + world.cpu)
         parts = [("cpu", seconds - waiting), ("sleep", waiting)]
@@ -156,7 +163,8 @@ def _dataset(host):
 
 class StockLoader:
     def __init__(self, host, config):
-        self.host, self.config = host, config
+        self.host = host
+        self.config = config
 
     def __iter__(self):
         pool = Pool(self.host, self.config)

@@ -59,8 +59,6 @@ def add_a_worker(loader):
 def test_a_loop_that_did_not_ask_for_pinning_may_write_to_a_batch_it_has_sent(
     any_gpu, no_moves, arguments
 ):
-    # With the GPU in use from the start, only the loop's writes stand in the way of pinning.
-    torch.ones(1, device="cuda")
     loader = loadtune.DataLoader(Numbers(32), 4, **arguments)
     sums = []
 
