@@ -13,6 +13,7 @@ import loadtune
 from loadtune import Config
 from loadtune.records.record import Pick
 from loadtune.result import record_of
+from loadtune.search.offline import OfflineSearch
 from loadtune.system import torch_internals
 from simulation.simulated_call import call
 from simulation.simulator import World
@@ -139,7 +140,11 @@ def test_a_failing_compiler_is_a_finding(backend):
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
-def test_a_wrong_output_is_never_recommended(backend, dropout):
+def test_a_wrong_output_is_never_recommended(backend, dropout, monkeypatch):
+    def try_all(search):
+        search._experiment.run(search.space.allowed(), "it is allowed")
+
+    monkeypatch.setattr(OfflineSearch, "run", try_all)
     backend(lambda graph, inputs: lambda *args: [out + 1 for out in graph(*args)])
     model = Net()
     model.encoder.dropout.p = dropout
