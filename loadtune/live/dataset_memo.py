@@ -9,6 +9,7 @@ from typing import Any
 from loadtune.cache.store.temp_file import TempFileStore
 from loadtune.pipeline.source import Source
 from loadtune.records.loader_state import Seeding
+from loadtune.search.regret import RegretBudget
 
 
 @dataclass
@@ -31,9 +32,13 @@ _known: dict[int, DatasetMemo] = {}
 screen_delays: "weakref.WeakKeyDictionary[type, float]" = weakref.WeakKeyDictionary()
 # For each name and length of dataset: how the last pass over one began.
 last_seedings: dict[Hashable, list[Seeding]] = {}
+# For each job, by its dataset's class and its arguments: what tuning has lost and won. A loop may
+# make its dataset anew for each pass, and must not pay for a new bet each time.
+regrets: dict[Hashable, RegretBudget] = {}
 
 
 def forget_all() -> None:
+    regrets.clear()
     last_seedings.clear()
     _known.clear()
     screen_delays.clear()

@@ -148,6 +148,20 @@ def test_short_lived_loaders_over_new_datasets_do_not_each_begin_a_screen(seed):
     assert ours.host.screens <= 3 and ours.seconds < 1.06 * stock.seconds
 
 
+def test_a_loop_that_makes_its_dataset_anew_for_each_pass_does_not_bet_in_each():
+    def loop(job):
+        lengths = random.Random(0)
+        for _ in range(40):
+            job.dataset = Samples(job.host)
+            for batch in islice(job.loader(), lengths.randint(1, 12)):
+                job.step(batch)
+
+    # Its storage serves few readers, which only a try can show. A bet for each pass took 1.7 times.
+    world, own = replace(simulator.random_world(15), memory=2**40), Config(num_workers=2)
+    stock, ours = (run(world, loop, own, live=live) for live in (False, True))
+    assert ours.seconds < 1.2 * stock.seconds
+
+
 @pytest.mark.parametrize("every", [1, 10, 50])
 def test_the_wait_for_an_asynchronous_device_is_the_step(every):
     world = replace(PHOTOS, cpu=0.1, step=0.002, busy=0.03, batches=1000, copy=0, copy_pinned=0)

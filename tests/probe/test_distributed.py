@@ -95,8 +95,11 @@ def test_ranks_tune_together(launch):
     folder, (first, second) = launch
     result = first["uneven"]
     assert result == second["uneven"]
-    waits = [trial["batch_wait_seconds"] for trial in result["trials"] if not trial["error"]]
-    assert waits and min(result["costs"]["batch_wait"], *waits) > 0.05, "the slow rank decides"
+    # With enough workers, a trial's slowest rank may be the one that does not wait.
+    trials = [trial for trial in result["trials"] if not trial["error"]]
+    fewest = min(trials, key=lambda trial: trial["config"]["num_workers"])
+    waits = result["costs"]["batch_wait"], fewest["batch_wait_seconds"]
+    assert min(waits) > 0.05, "the slow rank decides"
     assert (result["work"]["ranks"], result["machine"]["local_ranks"]) == (2, 2)
     assert result["machine"]["cores"] <= result["machine"]["host_cores"] / 2
     assert (folder / "0.json").exists() and not (folder / "1.json").exists()

@@ -1,8 +1,8 @@
 """What a tuner takes over from earlier loaders, and leaves to later ones."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from loadtune.live.dataset_memo import memo_of, way_of_reading
+from loadtune.live.dataset_memo import memo_of, regrets, way_of_reading
 from loadtune.live.options import Survey
 from loadtune.live.tuning.tracker import JobTracker
 from loadtune.pipeline.source import Source
@@ -16,7 +16,6 @@ from loadtune.search.regret import RegretBudget
 class TuningMemo:
     """What passes from one loader to the next that is made with the same arguments."""
 
-    regret: RegretBudget = field(default_factory=RegretBudget)
     state: TuningState | None = None
     hazards: tuple[Hazard, ...] = ()
 
@@ -28,14 +27,11 @@ class TuningMemory:
         name = survey.work, survey.baseline, way_of_reading(source)
         # With the job's length as the user gave it, or none.
         self.given_work = survey.work
+        self.regret = regrets.setdefault(name, RegretBudget())
         # Settings that an earlier loader came to, to be taken up once the screen allows.
         self.earlier_config: Config | None = None
         self._memo: TuningMemo = memo_of(source.dataset).tunings.setdefault(name, TuningMemo())
         self._state: TuningState | None = None
-
-    @property
-    def regret(self) -> RegretBudget:
-        return self._memo.regret
 
     @property
     def hazards(self) -> tuple[Hazard, ...]:
