@@ -58,6 +58,16 @@ def pytest_configure(config):
         multiprocessing.set_start_method(method, force=True)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the libraries makes no garbage, and the collector would search them many times."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -153,7 +163,7 @@ def no_process_left_behind():
     yield
     if set(children()) - before:
         gc.collect()
-    assert set(children()) - before == set()
+        assert set(children()) - before == set()
 
 
 def environment(**extra):
