@@ -82,9 +82,6 @@ class NextEpochPrefetcher(RequestSource):
             self._rng_state = forecast.rng_state()
         if request is not None:
             return request
-        if requests.reserved:
-            # The queue is at its limit, and a guess must not overtake what it still holds.
-            raise StopIteration
         if forecast is not None and self._unsent is None and not forecast.is_late:
             forecast.is_late = forecast.rng_state() != self._rng_state
             if not forecast.is_late:

@@ -30,7 +30,6 @@ from loadtune.search.explain.uncached import located
 from loadtune.state.graph.cells import ANY_KEY, shortest_path
 from loadtune.state.graph.walk import Graph
 from loadtune.state.watch import StateWatch
-from loadtune.system.machine import look_at_machine
 
 _MIB = 2**20
 # An entry's name, its lengths and its share of the index.
@@ -41,8 +40,6 @@ _ROOM_IF_VARIED = 2.0
 _SPARE_BYTES = 8 * _MIB
 # Where the dataset has no length, the index is sized for this many.
 _ASSUMED_ENTRIES = 2**20
-# Batches for each core that keep it busy, as torch's own prefetch_factor does.
-_BATCHES_FOR_EACH_CORE = 2
 # Rule of thumb: over this many, the dearer first epoch of whole samples is repaid.
 _MANY_EPOCHS = 5
 
@@ -87,10 +84,6 @@ class SampleCache(SampleLever):
         if cache.store is None:
             return plan
         plan = with_cached_fetcher(plan, cache.store, finishes_images(plan))
-        savings = plan.resources.savings or Savings()
-        enough = _BATCHES_FOR_EACH_CORE * cache.cores
-        if plan.config.num_workers > enough and savings.hit_wait < (savings.hit or 0):
-            plan = plan.with_reader_hooks(WarmCacheThrottle(enough + 1))
         if plan.resources.is_trial:
             return plan
         return plan.with_reader_hooks(_CacheInvalidator(cache, plan.config))
@@ -170,7 +163,6 @@ class _Cache:
         entries = entries or _ASSUMED_ENTRIES
         self._dataset = source.dataset
         self._events = resources.events
-        self.cores = math.ceil(look_at_machine(source.method).cores)
         self._watch: StateWatch | None = None
         self._scratch = set[str]()
         self._version = 0
@@ -247,27 +239,3 @@ class _CacheInvalidator(ReaderHook):
         if not self._config.num_workers:
             self._cache.note_own_writes()
         self._cache.read_notice()
-
-
-class WarmCacheThrottle(ReaderHook):
-    """Keeps at most `depth` batches in flight while all of them come from the cache.
-
-    Workers that were there to wait for storage would otherwise take the cores from the loop.
-    """
-
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
-        self._warm_in_a_row = 0
-
-    def on_epoch_start(self, requests: RequestQueue) -> Action:
-        requests.limit = self._limit()
-        return Action.CONTINUE
-
-    def on_batch(self, fetched: FetchedBatch, requests: RequestQueue) -> Action:
-        self._warm_in_a_row = self._warm_in_a_row + 1 if fetched.is_warm else 0
-        before = requests.limit
-        requests.limit = self._limit()
-        return Action.HAND_OUT if requests.limit > before else Action.CONTINUE
-
-    def _limit(self) -> float:
-        return self._depth if self._warm_in_a_row >= self._depth else math.inf

@@ -46,12 +46,10 @@ class Action(enum.IntEnum):
     """What a hook wants done with its reader. Where hooks differ, the highest counts."""
 
     CONTINUE = 0
-    # Offer the reader requests again, since some that it was refused are now to be had.
-    HAND_OUT = 1
     # Replace the reader with a new one.
-    RESTART = 2
+    RESTART = 1
     # Do not begin the epoch until the sampler may be read.
-    WAIT = 3
+    WAIT = 2
 
 
 class ReaderHook:

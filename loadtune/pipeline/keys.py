@@ -1,7 +1,6 @@
 """The first stage: the keys of each batch, which any reader can fetch with the same result."""
 
 import itertools
-import math
 import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -131,8 +130,6 @@ class RequestQueue:
         self.outstanding: dict[int, Request] = {}
         # Those that are the reader's, and that it has still to take.
         self.reserved: deque[Request] = deque()
-        # The reader is refused more while this many are outstanding.
-        self.limit = math.inf
         self.send_error: str | None = None
         self._for_workers = for_workers
 
@@ -158,7 +155,7 @@ class RequestQueue:
         self.reserved = deque()
 
     def take(self) -> Request | None:
-        """The next request, whatever the limit."""
+        """The next request, which is then outstanding. None at the end."""
         if self.reserved:
             request: Request | None = self.reserved.popleft()
         else:
@@ -173,7 +170,7 @@ class RequestQueue:
         return self
 
     def __next__(self) -> Request:
-        if self.keys.is_held or len(self.outstanding) >= self.limit:
+        if self.keys.is_held:
             raise StopIteration
         request = self.take()
         if request is None or (self._for_workers and not self._can_send(request)):

@@ -36,8 +36,6 @@ class FetchedBatch:
     tensors: Sequence["weakref.ref[torch.Tensor]"] = ()
     # How it leaves a worker.
     channel: Channel = _AS_TORCH
-    # Whether all of it came from a cache.
-    is_warm: bool = False
     # Whether it was pinned in this process, and all of that memory was allocated for it.
     is_pinned_copy: bool = False
     # The transport adds these on arrival.
@@ -63,7 +61,7 @@ class FetchedBatch:
         except Exception as error:
             parcel = _AS_TORCH.send(None)
             failure = Failure(error, "sending a batch from a worker")
-        rest = self.number, self.cost, failure, self.worker, self.notes, self.is_warm
+        rest = self.number, self.cost, failure, self.worker, self.notes
         return _open, (parcel, *rest)
 
 
@@ -74,9 +72,8 @@ def _open(
     failure: Failure | None,
     worker: int,
     notes: dict[str, Any],
-    is_warm: bool,
 ) -> FetchedBatch:
-    fetched = FetchedBatch(number, None, cost, failure, worker, notes, is_warm=is_warm)
+    fetched = FetchedBatch(number, None, cost, failure, worker, notes)
     try:
         fetched.batch, fetched.tensors = parcel.open()
     except Exception as error:

@@ -136,11 +136,9 @@ class Transport(Stage):
                     hook.on_error()
                 raise
             action = max(hook.on_batch(fetched, self.requests) for hook in session.hooks)
-            if action is Action.RESTART:
-                self.requests.retry()
-            session.act([action], self.requests)
             if action is not Action.RESTART:
                 return fetched
+            session.restart(self.requests)
 
     def _take(self, session: ReaderSession) -> FetchedBatch:
         """Waits for the reader's next batch, within the timeouts."""

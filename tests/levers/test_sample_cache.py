@@ -17,9 +17,7 @@ from torchvision.transforms import v2
 import loadtune
 from loadtune import Config
 from loadtune.cache.samples.status import SharedStatus
-from loadtune.levers.sample_cache import WarmCacheThrottle
 from loadtune.screen.keys import spread_keys
-from loadtune.system.machine import look_at_machine
 from tests.cache.sample_loaders import (
     assert_same_once_screened,
     live_loader,
@@ -375,25 +373,14 @@ def test_the_live_loader_turns_it_on_and_gives_the_same_batches(tmp_path):
 @pytest.mark.fork
 @pytest.mark.parametrize("across", [False, True])
 @pytest.mark.parametrize("size", [2**22, 40_000], ids=["whole", "partial"])
-def test_spare_workers_rest_on_a_warm_cache_and_lose_nothing(monkeypatch, across, size):
-    one_core = replace(look_at_machine("fork"), cores=1)
-    monkeypatch.setattr("loadtune.levers.sample_cache.look_at_machine", lambda method: one_core)
-    limits = set()
-    on_batch = WarmCacheThrottle.on_batch
-
-    def noting(throttle, fetched, requests):
-        action = on_batch(throttle, fetched, requests)
-        limits.add(requests.limit)
-        return action
-
-    monkeypatch.setattr(WarmCacheThrottle, "on_batch", noting)
+def test_more_workers_than_cores_lose_nothing_on_a_warm_cache(across, size):
     config = Config(num_workers=3, persistent_workers=True, across_epochs=across, sample_cache=size)
     plain, loader = (
         loader_for(Pictures(usual(), 40), each, batch_size=2, shuffle=False)
         for each in (Config(), config)
     )
     assert epochs_of(loader) == epochs_of(plain)
-    assert 3 in limits and store_of(loader).is_full == (size < 2**22)
+    assert store_of(loader).is_full == (size < 2**22)
 
 
 @pytest.mark.fork

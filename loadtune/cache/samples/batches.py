@@ -124,18 +124,14 @@ class CachedBatches:
         self._checks_hits = checks_hits
         # The traits of the batches that this reader has compared with the dataset's own.
         self._verified_traits: set[object] = set()
-        # Whether the last batch had no miss.
-        self.is_warm = False
 
     def __getitems__(self, keys: Any) -> Any:
-        self.is_warm = False
         store = self._samples.open()
         names = list(map(self._samples.name_of, keys)) if type(keys) is list else []
         if store is None or not names or not all(names):
             return self._cuts.dataset.__getitems__(keys)
         entries = list(map(store.get, names))
         if all(entries):
-            self.is_warm = True
             samples = self._replay(entries, names)
             if samples is not None:
                 return samples

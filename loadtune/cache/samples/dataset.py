@@ -19,7 +19,6 @@ from loadtune.cache.store.memory import MemoryStore
 from loadtune.pipeline.fetch.map_style import Fetcher
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import ReadError, Source
-from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Lessons
 from loadtune.system.rng import may_borrow_rngs
 
@@ -79,25 +78,21 @@ class CachedDataset:
             return current.recording.call_transform(path, transform, args, kwargs)
 
         self._view = view_of(dataset, call_transform) if owns_rngs else dataset
-        # Since `begin_batch`: the misses, and each count of Uint8Images that a sample has had.
-        self.misses = 0
+        # Since `begin_batch`: each count of Uint8Images that a sample has had.
         self.uint8_counts: set[int] = set()
 
     def begin_batch(self, *, checks_hits: bool) -> None:
         self._checks_hits = checks_hits
         self.cuts.begin_batch()
-        self.misses = 0
         self.uint8_counts.clear()
 
     def __getitem__(self, key: Any) -> Any:
         store = self._samples.open()
         name = b"" if store is None else self._samples.name_of(key)
         if store is None or not name:
-            self.misses += 1
             return self._read_uncached(key)
         entry = store.get(name)
         if entry is None:
-            self.misses += 1
             return self._read_uncached(key) if store.is_full else self._read_and_store(key, name)
         if self._checks_hits and self._samples.is_check_due():
             return self._read_and_check(key, entry)
@@ -161,17 +156,10 @@ class CachedFetcher(Fetcher):
         # It is made in the process that reads, with the first batch.
         self._cached_source: Source | None = None
         self._restores = 0
-        # Whether the last batch had no miss.
-        self._is_warm = False
 
     def source_for_threads(self) -> Source:
         dataset = CachedDataset(self.source.dataset, self._setup, owns_rngs=False)
         return replace(self.source, dataset=dataset)
-
-    def fetch(self, request: Request) -> FetchedBatch:
-        self._is_warm = False
-        fetched = super().fetch(request)
-        return replace(fetched, is_warm=self._is_warm)
 
     def _batch(self, request: Request) -> Any:
         if self._cached_source is None:
@@ -198,7 +186,6 @@ class CachedFetcher(Fetcher):
             dataset.begin_batch(checks_hits=self._setup.checks_hits and attempt == 0)
             try:
                 samples = source.read(request.keys)
-                self._is_warm = dataset.misses == 0
                 # Bytes and floats cannot be collated together.
                 if len(dataset.uint8_counts) > 1:
                     samples = lookup_table.apply_tables(samples)
@@ -218,10 +205,6 @@ class BatchwiseFetcher(Fetcher):
         self._setup = setup
         self._alone = alone
         self._batches: CachedBatches | None = None
-
-    def fetch(self, request: Request) -> FetchedBatch:
-        fetched = super().fetch(request)
-        return replace(fetched, is_warm=self._batches is not None and self._batches.is_warm)
 
     def _batch(self, request: Request) -> Any:
         # Off the main thread, a draw may be the loop's.

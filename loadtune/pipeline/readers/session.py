@@ -58,30 +58,16 @@ class ReaderSession:
     def start_epoch(self, requests: RequestQueue) -> None:
         self._stop_idle_timer()
         self._has_begun = False
-        self.act([hook.on_epoch_start(requests) for hook in self.hooks], requests)
+        self._act([hook.on_epoch_start(requests) for hook in self.hooks], requests)
 
     def release_keys(self, requests: RequestQueue) -> None:
         """Goes on with an epoch that was started while its keys were held."""
-        actions = [hook.on_keys_released(requests) for hook in self.hooks]
-        self.act([Action.HAND_OUT, *actions], requests)
+        self._act([hook.on_keys_released(requests) for hook in self.hooks], requests)
 
-    def act(self, actions: Iterable[Action], requests: RequestQueue) -> None:
-        """Does what the hooks have asked for, and begins the epoch unless one wants to wait."""
-        action = max(actions, default=Action.CONTINUE)
-        if action is Action.WAIT:
-            return
-        if action is Action.RESTART:
-            self._close_reader(GRACE_SECONDS)
-        if self.reader is None:
-            self.reader = self._make_reader(requests.keys)
-            self._has_begun = False
-        if not self._has_begun:
-            self._has_begun = True
-            for hook in self.hooks:
-                hook.before_requests()
-            self.request_source.begin(self.reader, requests)
-        elif action is Action.HAND_OUT:
-            self.request_source.hand_out(self.reader, requests)
+    def restart(self, requests: RequestQueue) -> None:
+        """Has a new reader make all that the present one owes."""
+        requests.retry()
+        self._act([Action.RESTART], requests)
 
     def end_epoch(self, requests: RequestQueue) -> bool:
         """Returns whether the reader may wait for the next epoch."""
@@ -95,6 +81,24 @@ class ReaderSession:
     def close(self, grace: float) -> None:
         self._stop_idle_timer()
         self._close_reader(grace)
+
+    def _act(self, actions: Iterable[Action], requests: RequestQueue) -> None:
+        """Does what the hooks have asked for, and then gives the reader its requests."""
+        action = max(actions, default=Action.CONTINUE)
+        if action is Action.WAIT:
+            return
+        if action is Action.RESTART:
+            self._close_reader(GRACE_SECONDS)
+        if self.reader is None:
+            self.reader = self._make_reader(requests.keys)
+            self._has_begun = False
+        if self._has_begun:
+            self.request_source.hand_out(self.reader, requests)
+            return
+        self._has_begun = True
+        for hook in self.hooks:
+            hook.before_requests()
+        self.request_source.begin(self.reader, requests)
 
     def _make_reader(self, keys: Keys) -> Reader:
         if self.has_delivered:
