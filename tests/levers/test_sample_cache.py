@@ -166,7 +166,7 @@ def test_the_cut_comes_before_a_step_that_does_not_look_random(make):
 
 def test_an_unseeded_generator_is_not_frozen():
     def jitter(image):
-        return image + float(np.random.default_rng().random() < 0.5)
+        return image + np.random.default_rng().random()
 
     loader = loader_for(Pictures(transforms.Compose([TO_TENSOR, jitter])), CACHE, shuffle=False)
     epochs, _ = epochs_of(loader, 6)
