@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from loadtune.cache.disk import choosing
 from loadtune.frameworks.dispatch import unpacked
 from loadtune.pipeline.source import describe_work
 from loadtune.probe.all_ranks import AllRanks
@@ -62,7 +63,9 @@ def autotune(
     cache: str | os.PathLike[str] | None = None,
     distributed: bool | None = None,
     progress: bool | None = None,
-    max_cache: int | None = None,
+    max_cache: int | str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    max_disk: int | str | None = None,
     max_workers: int | None = None,
     **loader_arguments: Any,
 ) -> Result:
@@ -86,7 +89,11 @@ def autotune(
         cache: a file in which to keep the result, and to reuse it from.
         distributed: False tunes this process alone, even under `torch.distributed`.
         progress: None shows it in a terminal or notebook.
-        max_cache: the most bytes that the decode cache and the sample cache may take.
+        max_cache: the most bytes that the decode cache and the sample cache may take, as
+            a number or as text such as "4GB".
+        cache_dir: a local folder in which the result's loaders keep decoded data, and copies of
+            files on slow storage, for later jobs. By default LOADTUNE_CACHE_DIR, if that is set.
+        max_disk: the most that it may hold. By default, half of the disk's free space.
         max_workers: the most workers or threads that loadtune may choose.
         **loader_arguments: DataLoader's own. `num_workers`, `prefetch_factor`, `pin_memory`
             and `persistent_workers` state the baseline; the rest are used as given.
@@ -114,6 +121,8 @@ def autotune(
         distributed=distributed,
         progress=progress,
         max_cache=max_cache,
+        cache_dir=cache_dir,
+        max_disk=max_disk,
         max_workers=max_workers,
     )
     return autotune_on(ProbeEnvironment(), workload, options, loader_arguments)
@@ -195,6 +204,7 @@ def _training_of(workload: Workload) -> Training:
 def _work_of(
     workload: Workload, options: ProbeOptions, data: Data, training: Training, ranks: int
 ) -> Work:
+    disk = choosing.usable_disk(options.cache_dir, options.max_disk)
     return describe_work(
         data.loader,
         data.source,
@@ -206,6 +216,7 @@ def _work_of(
         allow=allowed_levers(options.allow),
         ignore=ignored_codes(options.ignore),
         max_cache=cache_limit(options.max_cache),
+        **(disk._asdict() if disk else {}),
         max_workers=worker_limit(options.max_workers),
         ranks=ranks,
     )

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from loadtune.records.options import ALLOW_WORDS
+from loadtune.records.options import ALLOW_WORDS, CACHE_DIR_VARIABLE
 from loadtune.records.version import __version__
 
 _START_METHODS = ("fork", "spawn", "forkserver")
@@ -21,6 +21,7 @@ _EXAMPLES = {
     ],
     "show": ["loadtune show result.json --html report.html"],
     "compare": ["loadtune compare pc.json cluster.json"],
+    "cache": ["loadtune cache ~/.cache/loadtune", "loadtune cache ~/.cache/loadtune --clear"],
 }
 
 
@@ -52,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
     _define_check(command("check", "say whether workers would corrupt a dataset's samples"))
     _define_show(command("show", "draw a saved result again"))
     _define_compare(command("compare", "say why one saved result is slower than another"))
+    _define_cache(command("cache", "show what a disk cache holds, or empty it"))
     return parser
 
 
@@ -127,6 +129,12 @@ def _define_compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("second", metavar="B.json")
 
 
+def _define_cache(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", nargs="?", metavar="FOLDER", help=f"a cache_dir; default: ${CACHE_DIR_VARIABLE}")
+    add("--clear", action="store_true", help="delete what loadtune has put there, and nothing else")
+
+
 def _add_verbose(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verbose", action="store_true", help="tell each decision")
 
@@ -151,7 +159,9 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         metavar="LEVERS",
         help=f"any of {','.join(ALLOW_WORDS)}",
     )
-    parser.add_argument("--max-cache", type=int, metavar="BYTES", help="caps the caches")
+    parser.add_argument("--max-cache", metavar="SIZE", help="caps the job's caches, such as 4GB")
+    parser.add_argument("--cache-dir", metavar="FOLDER", help="keeps data there for later jobs")
+    parser.add_argument("--max-disk", metavar="SIZE", help="caps it; default: half the free space")
     parser.add_argument("--max-workers", type=int, metavar="N", help="caps workers and threads")
     _add_ignore(parser)
 

@@ -2,9 +2,16 @@
 
 import argparse
 
+from loadtune.cache.disk import choosing
 from loadtune.cli import exit_codes
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, cache_limit, ignored_codes, worker_limit
+from loadtune.records.options import (
+    DiskOptions,
+    allowed_levers,
+    cache_limit,
+    ignored_codes,
+    worker_limit,
+)
 from loadtune.report.outputs import Outputs
 from loadtune.run.options import RunOptions
 from loadtune.run.ranks import RankExchange
@@ -23,12 +30,21 @@ def run(options: argparse.Namespace) -> int:
         ignore=ignored_codes(options.ignore),
         max_cache=cache_limit(options.max_cache),
         max_workers=worker_limit(options.max_workers),
+        disk=_disk(options),
     )
     ranks = RankExchange()
     exit_code, is_written = run_and_report(script, run_options, Outputs(options, ranks.rank), ranks)
     if exit_code == 0 and not is_written:
         return exit_codes.BAD_INPUT
     return exit_code
+
+
+def _disk(options: argparse.Namespace) -> DiskOptions | None:
+    if options.tune:
+        return choosing.usable_disk(options.cache_dir, options.max_disk)
+    if options.cache_dir is not None:
+        raise LoadtuneError("Without --tune, the script's loaders use no --cache-dir. Add --tune.")
+    return None
 
 
 def _script(options: argparse.Namespace) -> Script:

@@ -7,7 +7,13 @@ from collections.abc import Callable
 
 from loadtune.cli.parser import given_values
 from loadtune.records.errors import LoadtuneError
-from loadtune.records.options import allowed_levers, check_budget, ignored_codes
+from loadtune.records.options import (
+    allowed_levers,
+    cache_limit,
+    check_budget,
+    disk_options,
+    ignored_codes,
+)
 from loadtune.records.run import ResultFile
 from loadtune.report.outputs import Outputs
 from loadtune.result import Result, record_of
@@ -28,6 +34,8 @@ _AUTOTUNE_OPTIONS = (
     "device",
     "ignore",
     "max_cache",
+    "cache_dir",
+    "max_disk",
     "max_workers",
 )
 
@@ -59,6 +67,8 @@ def _check_options(options: argparse.Namespace) -> None:
     """Refuses bad options at once, before torch and the user's code are imported."""
     allowed_levers(options.allow)
     ignored_codes(options.ignore)
+    cache_limit(options.max_cache)
+    disk_options(options.cache_dir, options.max_disk)
     check_budget(options.budget)
     if options.try_compile and options.model is None:
         raise LoadtuneError("--try-compile needs a model to compile. Add --model.")

@@ -66,6 +66,7 @@ def twin_of(
         own = loader._loadtune.options
         arguments.update(device=own.device, allow=own.allow, ignore=own.ignore)
         arguments.update(max_cache=own.max_cache, max_workers=own.max_workers)
+        arguments.update(own.disk._asdict() if own.disk else {})
     if device is not None:
         arguments["device"] = device
     twin: DataLoader[Any] = DataLoader(loader.dataset, config=result, **arguments)

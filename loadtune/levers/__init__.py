@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from loadtune.cache.decode import decoding
+from loadtune.cache.disk import choosing
 from loadtune.cache.samples.trials.trial import CacheTrial
 from loadtune.cache.store import budget
 from loadtune.levers.across_epochs import AcrossEpochs
@@ -85,7 +86,15 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
         decode_bytes=decoding.default_size(),
         cache_sharers=budget.sharers(job.is_sharded),
     )
+    note_disk_room(space)
     return space
+
+
+def note_disk_room(space: Space) -> None:
+    """Tells `space` how much its disk cache may take, or how much one could."""
+    folder = space.work.cache_dir or choosing.suggested_folder()
+    size = choosing.disk_room(folder, space.work.max_disk)
+    space.update_room(disk_folder=folder, disk_bytes=size)
 
 
 def cache_trial_for(space: Space, *, advises: bool) -> CacheTrial | None:
@@ -131,6 +140,6 @@ def plan_for(
 ) -> Plan:
     plan = Plan(source, config, device, resources=resources or LoaderResources())
     for lever in LEVERS:
-        if getattr(config, lever.field):
+        if lever.is_on(plan):
             plan = lever.install(plan)
     return plan

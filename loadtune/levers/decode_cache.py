@@ -1,12 +1,21 @@
-"""`decode_cache`: in workers, decoding bytes that were seen before gives the remembered result."""
+"""`decode_cache`: in workers, decoding bytes that were seen before gives the remembered result.
+
+A `cache_dir` turns it on too. The results then outlive the job, as do copies of slow files.
+"""
 
 import math
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from loadtune.cache import disk_findings
+from loadtune.cache.copies import opening
+from loadtune.cache.copies.blocks import BlockCopies, CopyUsage
 from loadtune.cache.decode.decoding import DecodeCache, default_size
 from loadtune.cache.decode.lookup.admission import StopReason
+from loadtune.cache.disk import choosing
+from loadtune.cache.disk.store import DiskCache
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
 from loadtune.pipeline.hooks import Fetch
@@ -16,7 +25,7 @@ from loadtune.pipeline.source import Source, length_of
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records import units
 from loadtune.records.findings import Finding, finding
-from loadtune.records.record import WorkerGains
+from loadtune.records.record import CachedShares, WorkerGains
 from loadtune.system.clock import perf_counter
 
 _MIB = 2**20
@@ -24,6 +33,9 @@ _MIB = 2**20
 _SIGNIFICANT_BITS = 3
 # Rule of thumb: a hit costs a tenth of the decoding.
 _MOST_DECODING = 0.9
+# Their names among a loader's resources.
+_DISK = "disk cache"
+_COPIES = "copies"
 
 
 class DecodeCaching(WorkerLever):
@@ -36,7 +48,8 @@ class DecodeCaching(WorkerLever):
         return None if sys.platform == "linux" else "it needs Linux"
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
-        return gains.decoded_bytes > 0 and not self.is_replaced_in(config)
+        has_work = gains.decoded_bytes > 0 or bool(gains.file_bytes and space.work.cache_dir)
+        return has_work and not self.is_replaced_in(config)
 
     def start_value(self, space: Space) -> int:
         work = space.work
@@ -46,17 +59,32 @@ class DecodeCaching(WorkerLever):
         size = size if work.max_cache is None else min(size, work.max_cache)
         return size if size >= _MIB else 0
 
+    def is_on(self, plan: Plan) -> bool:
+        resources = plan.resources
+        has_disk = resources.disk is not None and not resources.is_trial
+        return super().is_on(plan) or (has_disk and plan.config.num_workers > 0)
+
     def install(self, plan: Plan) -> Plan:
-        cache = plan.resources.get_or_make(self.field, partial(_open_cache, plan))
+        resources = plan.resources
+        disk = None
+        if resources.disk is not None and not resources.is_trial:
+            disk = resources.get_or_make(_DISK, partial(DiskCache, *resources.disk))
+            disk.before_workers()
+        copies = resources.get_or_make(_COPIES, partial(_open_copies, resources, disk))
+        if copies is not None:
+            plan = plan.with_fetch_hooks(_CopiedReads(copies))
+        cache = resources.get_or_make(self.field, partial(_open_cache, plan, disk))
         return plan if cache is None else plan.with_fetch_hooks(_Decoders(cache))
 
     def was_used(self, resources: LoaderResources, space: Space) -> bool:
         cache = cache_in(resources)
-        return cache is not None and bool(cache.usage().hits or cache.usage().admitted_bytes)
+        has_hits = (cache is not None and cache.usage().hits) or _copy_usage(resources).hit_bytes
+        return bool(has_hits or self.cached_bytes(resources))
 
     def cached_bytes(self, resources: LoaderResources) -> int:
         cache = cache_in(resources)
-        return 0 if cache is None else cache.usage().admitted_bytes
+        decoded = 0 if cache is None else cache.usage().admitted_bytes
+        return decoded + int(_copy_usage(resources).copied_bytes)
 
     def stop_filling(self, resources: LoaderResources) -> None:
         if cache := cache_in(resources):
@@ -71,6 +99,8 @@ class DecodeCaching(WorkerLever):
         if cache is None:
             return None
         usage = cache.usage()
+        if disk := resources.get(_DISK):
+            return disk_findings.usage_finding(disk, usage, _copy_usage(resources))
         calls = usage.hits + usage.misses
         if not calls:
             return None
@@ -81,6 +111,20 @@ class DecodeCaching(WorkerLever):
         if usage.stopped not in (None, StopReason.CLOSED):
             message += f" It takes no more, because {usage.stopped}."
         return finding("decode-cache", message, hits=usage.hits, calls=calls, bytes=cache.used)
+
+    def gains_left(self, resources: LoaderResources) -> WorkerGains | None:
+        cache = cache_in(resources)
+        if cache is None:
+            return None
+        usage = cache.usage()
+        if usage.stopped not in (StopReason.FULL, StopReason.TOO_LARGE):
+            return WorkerGains()
+        calls = (usage.hits + usage.misses) / usage.batches / cache.policy.batch_size
+        return WorkerGains(
+            plain=usage.batch_seconds,
+            hit_saves=_MOST_DECODING * min(usage.miss_seconds / usage.batches, usage.batch_seconds),
+            decoded_bytes=round(calls * usage.result_bytes),
+        )
 
     def discount(self, savings: Savings, resources: LoaderResources, model: CostModel) -> Savings:
         cache = cache_in(resources)
@@ -102,13 +146,14 @@ class DecodeCaching(WorkerLever):
         work = model.work
         cpu = model.costs.batch_cpu
         samples = work.samples or work.batches * (work.batch_size or 1)
-        hits = min(1.0, config.decode_cache / max(1, samples * gains.decoded_bytes))
+        shares = gains.cached_shares(samples, config.decode_cache, model.disk_bytes)
+        decoding = cpu if _counts_decoding(shares) else 0.0
         return parts._replace(
-            cpu=parts.cpu + hits * gains.share(gains.storing) * cpu,
-            hits=hits,
-            hit_cpu=max(parts.cpu - gains.share(gains.hit_saves) * cpu, parts.cpu / 20),
-            # The file is still read, for its content.
-            hit_wait=parts.wait,
+            cpu=parts.cpu + shares.decoded * gains.share(gains.storing) * decoding,
+            hits=shares.copied or shares.decoded,
+            hit_cpu=max(parts.cpu - gains.share(gains.hit_saves) * decoding, parts.cpu / 20),
+            # With no copy of it, the file is still read, for its content.
+            hit_wait=0.0 if shares.copied else parts.wait,
         )
 
 
@@ -132,20 +177,72 @@ class _Decoders(LibraryPatches):
         return fetched
 
 
-def _open_cache(plan: Plan) -> DecodeCache | None:
+class _CopiedReads(LibraryPatches):
+    """Has a worker read its files on slow storage through `copies`."""
+
+    def __init__(self, copies: BlockCopies) -> None:
+        self._copies = copies
+
+    def patch(self) -> None:
+        opening.install(self._copies)
+
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
+        fetched = super().around_fetch(source, request, fetch)
+        opening.open_originals()
+        self._copies.report()
+        return fetched
+
+
+def _copy_usage(resources: LoaderResources) -> CopyUsage:
+    copies = resources.get(_COPIES)
+    return CopyUsage() if copies is None else copies.usage()
+
+
+def _counts_decoding(shares: CachedShares) -> bool:
+    """Whether a hit is taken to save decoding. Beside copies, that needs room for as many."""
+    return shares.decoded >= shares.copied
+
+
+def _open_copies(resources: LoaderResources, disk: DiskCache | None) -> BlockCopies | None:
+    if resources.disk is None:
+        return None
+    with suppress(OSError):
+        if disk is not None:
+            return BlockCopies(disk.copies, disk.device)
+        # A trial starts cold, and leaves nothing behind.
+        return BlockCopies.private(resources.disk.cache_dir, choosing.disk_room(*resources.disk))
+    return None
+
+
+def _open_for_trial(plan: Plan) -> DecodeCache | None:
+    """A cache that ends with the trial, and holds as much as the job's would."""
+    size = plan.config.decode_cache
+    disk = plan.resources.disk
+    if disk is None:
+        return DecodeCache.private(size)
+    room = choosing.disk_room(*disk)
+    gains = plan.resources.gains or WorkerGains()
+    shares = gains.cached_shares(length_of(plan.source.dataset) or 1, size, room)
+    cache = DecodeCache.private(size + room)
+    if cache is not None and not _counts_decoding(shares):
+        cache.close_admission()
+    return cache
+
+
+def _open_cache(plan: Plan, disk: DiskCache | None) -> DecodeCache | None:
     source = plan.source
     resources = plan.resources
     config = plan.config
     size = config.decode_cache
     if resources.is_trial:
-        return DecodeCache.private(size)
+        return _open_for_trial(plan)
     # A result may come from a machine with more room.
     size = min(size, default_size())
     if resources.max_cache is not None:
         size = min(size, resources.max_cache - config.sample_cache)
-    if size <= 0:
+    if size <= 0 and disk is None:
         return None
-    return DecodeCache.open(size, length_of(source.dataset), source.batch_size or 1)
+    return DecodeCache.open(max(size, 0), length_of(source.dataset), source.batch_size or 1, disk)
 
 
 def _rounded_down(size: int) -> int:

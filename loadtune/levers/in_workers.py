@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 
+from loadtune.cache import disk_findings
 from loadtune.levers.lever import Config, CostModel, Lever, Savings, Space
 from loadtune.levers.sample_cache import keeps_all_work
 from loadtune.pipeline.hooks import Fetch, FetchHook
@@ -39,6 +40,10 @@ class WorkerLever(Lever):
 
     def usage(self, resources: LoaderResources) -> Finding | None:
         """What it has done for that loader, if there is more to say."""
+        return None
+
+    def gains_left(self, resources: LoaderResources) -> WorkerGains | None:
+        """What its cache would still save if it had more room."""
         return None
 
     def discount(self, savings: Savings, resources: LoaderResources, model: CostModel) -> Savings:
@@ -91,6 +96,7 @@ class LeverUsage:
         self._used: set[str] = set()
         self._findings: dict[str, Finding] = {}
         self._cached_bytes = 0
+        self.gains_left = WorkerGains()
 
     def update(self) -> None:
         for lever in _worker_levers(self._space):
@@ -100,8 +106,11 @@ class LeverUsage:
                     self._space.update_facts(workers_are_faster=True)
             if note := lever.usage(self._resources):
                 self._findings[lever.field] = note
+            self.gains_left = lever.gains_left(self._resources) or self.gains_left
 
     def findings(self) -> list[Finding]:
+        if self._resources.disk is not None and not self._findings:
+            return [disk_findings.unused_finding()]
         return list(self._findings.values())
 
     def with_used_levers(self, config: Config) -> Config:
@@ -126,7 +135,8 @@ class LeverUsage:
         levers = [lever for lever in _worker_levers(self._space) if lever.is_replaced_in(config)]
         for lever in levers:
             self._resources.drop(lever.field)
-            self._findings.pop(lever.field, None)
+            if self._resources.disk is None:
+                self._findings.pop(lever.field, None)
         return bool(levers)
 
     def discounted(self, model: CostModel) -> CostModel:

@@ -52,6 +52,9 @@ class Lever(SearchLever):
         """Why it must stay off, judging by one real batch."""
         return None
 
+    def is_on(self, plan: Plan) -> bool:
+        return bool(getattr(plan.config, self.field))
+
     def install(self, plan: Plan) -> Plan:
         """Returns `plan`, with this lever's reader, fetcher, channel or hooks."""
         return plan

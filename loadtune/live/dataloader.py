@@ -8,16 +8,20 @@ from typing import Any, TypeVar
 
 import torch
 
+from loadtune.cache.disk import choosing
 from loadtune.live import fitting
 from loadtune.live.environment import LiveEnvironment
-from loadtune.live.options import Fallback, Options
+from loadtune.live.options import Fallback, Options, is_turned_off
 from loadtune.live.runtime import LoaderRuntime
 from loadtune.pipeline.source import Source
 from loadtune.records.config import FIELD_TRAITS, Config, loader_kwargs
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import (
+    DiskOptions,
     allowed_levers,
+    cache_folder,
     cache_limit,
+    disk_limit,
     ignored_codes,
     job_length,
     worker_limit,
@@ -60,7 +64,11 @@ class DataLoader(CustomIteratorLoader[T_co]):
         device: where batches are delivered.
         epochs, steps: the job's length, which tells it how much exploring can be repaid.
         ignore: codes of findings that are to rule nothing out.
-        max_cache: the most bytes that the decode cache and the sample cache may take.
+        max_cache: the most bytes that the decode cache and the sample cache may take, as
+            a number or as text such as "4GB".
+        cache_dir: a local folder in which decoded data, and copies of files on slow storage,
+            outlive the job. By default the one that LOADTUNE_CACHE_DIR or the result names.
+        max_disk: the most that it may hold. By default, half of the disk's free space.
         max_workers: the most workers or threads that loadtune may choose.
     """
 
@@ -94,7 +102,9 @@ class DataLoader(CustomIteratorLoader[T_co]):
         epochs: int | None = None,
         steps: int | None = None,
         ignore: str | Iterable[str] = (),
-        max_cache: int | None = None,
+        max_cache: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        max_disk: int | str | None = None,
         max_workers: int | None = None,
     ) -> None:
         given = _load(config)
@@ -140,12 +150,14 @@ class DataLoader(CustomIteratorLoader[T_co]):
         # Lightning rebuilds a loader from the attributes that are named as its parameters, or by
         # replaying each `setattr`.
         public = {"config": given, "allow": allow, "device": target, "ignore": ignore}
-        limits = {"max_cache": max_cache, "max_workers": max_workers}
-        for name, value in (public | limits | {"epochs": epochs, "steps": steps}).items():
+        limits = {"max_cache": max_cache, "max_disk": max_disk, "max_workers": max_workers}
+        job = {"epochs": epochs, "steps": steps, "cache_dir": cache_dir}
+        for name, value in (public | limits | job).items():
             # A subclass's own come first. Nothing here reads them back.
             if not hasattr(type(self), name) and name not in vars(self):
                 setattr(self, name, value)
         options = Options(fixed, allow, delivers_to, epochs, steps, ignore, max_cache, max_workers)
+        options = replace(options, disk=_disk_of(cache_dir, max_disk, result))
         if result is not None:
             options = _with_result(options, result, dataset)
         self._loadtune_context = None if has_workers else multiprocessing_context
@@ -204,6 +216,17 @@ def _load(config: object) -> Result | Config | None:
         f"config takes a Result, a Config or the path of a saved result, not a "
         f"{type(config).__name__}. For settings of your own, pass loadtune.Config(num_workers=...)."
     )
+
+
+def _disk_of(cache_dir: object, max_disk: object, result: Result | None) -> DiskOptions | None:
+    """The disk cache that the user asks for, or else the one that their result was tuned with."""
+    if is_turned_off():
+        return None
+    work = None if result is None else record_of(result).work
+    if work is None or work.cache_dir is None or cache_folder(cache_dir) is not None:
+        return choosing.usable_disk(cache_dir, max_disk)
+    limit = work.max_disk if max_disk is None else disk_limit(max_disk)
+    return choosing.inherited_disk(work.cache_dir, limit)
 
 
 def _with_result(options: Options, result: Result, dataset: Any) -> Options:

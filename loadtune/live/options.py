@@ -8,8 +8,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from loadtune.live.environment import LiveEnvironment
+from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source, settings_of
 from loadtune.records.config import FIELD_TRAITS, UNCHANGING, Config, is_allowed, without
+from loadtune.records.options import DiskOptions
 from loadtune.records.record import Machine, Record, Savings, Work
 from loadtune.report.wording import errors
 from loadtune.system.accelerator import devices
@@ -50,6 +52,10 @@ def levers_on_trust(config: Config, record: Record) -> list[str]:
     return [name for name in added if is_allowed(name, allow) and not is_allowed(name, others)]
 
 
+def is_turned_off() -> bool:
+    return os.environ.get("LOADTUNE_OFF", "").strip().lower() not in ("", "0", "false", "no")
+
+
 class Survey(NamedTuple):
     """A loader's work, its machine and the user's settings."""
 
@@ -71,6 +77,7 @@ class Options:
     ignore: tuple[str, ...] = ()
     max_cache: int | None = None
     max_workers: int | None = None
+    disk: DiskOptions | None = None
     # Set where `fixed` comes from a result, and not from the user.
     fallback: Fallback | None = None
     # Set where that result has tried its cache on this very dataset.
@@ -79,8 +86,12 @@ class Options:
     @property
     def is_live(self) -> bool:
         """Whether the loader tunes itself."""
-        is_off = os.environ.get("LOADTUNE_OFF", "").strip().lower() not in ("", "0", "false", "no")
-        return self.fixed is None and not is_off
+        return self.fixed is None and not is_turned_off()
+
+    def resources(self) -> LoaderResources:
+        """What a loader with these options holds before its first epoch."""
+        disk = None if is_turned_off() else self.disk
+        return LoaderResources(self.savings, max_cache=self.max_cache, disk=disk)
 
     def survey(
         self, loader: DataLoader[Any], source: Source, environment: LiveEnvironment
@@ -93,6 +104,7 @@ class Options:
             allow=self.allow,
             ignore=self.ignore,
             max_cache=self.max_cache,
+            **(self.disk._asdict() if self.disk else {}),
             max_workers=self.max_workers,
             device=str(self.device or devices.CPU),
             has_step=True,

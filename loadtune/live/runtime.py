@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from loadtune.cache import disk_findings
+from loadtune.levers.decode_cache import DecodeCaching
 from loadtune.live import fitting
 from loadtune.live.dataset_memo import memo_of
 from loadtune.live.environment import LiveEnvironment
@@ -29,7 +31,6 @@ from loadtune.live.tuning_monitor import TuningMonitor, start_tuning
 from loadtune.live.watching import untimed_space
 from loadtune.pipeline.forecast import Forecast, can_guess, seed_of_epoch
 from loadtune.pipeline.readers.session import PersistentReader
-from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source, settings_of
 from loadtune.pipeline.switching import SwitchingTransport
 from loadtune.pipeline.transport import Timeouts
@@ -44,7 +45,7 @@ class LoaderRuntime:
 
     def __init__(self, options: Options, environment: LiveEnvironment | None = None) -> None:
         self.options = options
-        self.resources = LoaderResources(options.savings, max_cache=options.max_cache)
+        self.resources = options.resources()
         self.forecast = Forecast(options.epochs)
         # Both are made by the first epoch. A loader whose settings are fixed has no monitor.
         self.supervisor: Supervisor | None = None
@@ -56,6 +57,7 @@ class LoaderRuntime:
         self._earlier_screens: list[object] = []
         # The loader's attributes when the supervisor was made.
         self._supervised: Hashable = None
+        self._disk_note: Finding | None = None
 
     def loader_made(self, loader: DataLoader[Any]) -> None:
         self._checkpointer.initial_epochs = OrderSources(loader).epochs()
@@ -84,6 +86,7 @@ class LoaderRuntime:
         self._earlier_screens = []
         if self.monitor is not None:
             self.monitor.close()
+        self._disk_notes()
         self.resources.clear()
         memo_of(loader.dataset).decoded = None
 
@@ -92,14 +95,23 @@ class LoaderRuntime:
             self.monitor.prepare_report(self._iterators.has_open_epoch)
             return self.monitor.record()
         space = untimed_space(loader, self.options, self._environment)
-        return Report.untimed(space.baseline).record("live", space, space.work, NO_SCRIPT)
+        report = Report.untimed(space.baseline)
+        report.findings += self._disk_notes()
+        return report.record("live", space, space.work, NO_SCRIPT)
 
     def notes(self) -> list[Finding]:
-        """Why the loader has had to leave its settings."""
+        """Why the loader has had to leave its settings, and what its disk cache has done."""
         if self.supervisor is None:
             return []
         self.supervisor.settings()
-        return self.supervisor.notes
+        return [*self.supervisor.notes, *self._disk_notes()]
+
+    def _disk_notes(self) -> list[Finding]:
+        """What the disk cache has done, where no monitor tells. It outlasts the resources."""
+        if self.resources.disk is None or self.supervisor is None or self.monitor is not None:
+            return []
+        self._disk_note = DecodeCaching().usage(self.resources) or self._disk_note
+        return [self._disk_note or disk_findings.unused_finding()]
 
     def _tuning_state(self) -> TuningState | None:
         return self.monitor.state() if isinstance(self.monitor, TuningMonitor) else None

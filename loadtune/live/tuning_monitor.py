@@ -19,7 +19,6 @@ from loadtune.live.tuning.memory import TuningMemory
 from loadtune.live.tuning.pinning import PinningCheck
 from loadtune.live.tuning.tuner import Tuner
 from loadtune.measure.meter import Meter, Timing
-from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.record import Record, TuningState
@@ -109,7 +108,8 @@ def start_tuning(
         baseline, options.ignore, cache_trial=cache_trial, judges_stock=False
     )
     screen = BackgroundScreen(environment, screen_options, spread_keys(loader))
-    resources = LoaderResources(max_cache=options.max_cache, is_sharded=lever_job.is_sharded)
+    resources = options.resources()
+    resources.is_sharded = lever_job.is_sharded
     memory = TuningMemory(source, survey)
     job = JobState(source, space, screen, resources, memory.regret)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from loadtune.pipeline.events import EventQueue
+from loadtune.records.options import DiskOptions
 from loadtune.records.record import Savings, WorkerGains
 
 T = TypeVar("T")
@@ -18,6 +19,7 @@ class LoaderResources:
     savings: Savings | None = None
     is_trial: bool = False
     max_cache: int | None = None
+    disk: DiskOptions | None = None
     # Whether ranks take turns at the same samples.
     is_sharded: bool = False
     # What a probe has measured of the worker levers.

@@ -64,8 +64,10 @@ class ProbeOptions:
     cache: str | os.PathLike[str] | None
     distributed: bool | None
     progress: bool | None
-    max_cache: int | None
+    max_cache: int | str | None
     max_workers: int | None
+    cache_dir: str | os.PathLike[str] | None = None
+    max_disk: int | str | None = None
 
 
 @dataclass(frozen=True)

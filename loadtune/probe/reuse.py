@@ -42,6 +42,8 @@ def cache_key(
     }
     if work.max_workers is not None:
         parts["max_workers"] = work.max_workers
+    if work.cache_dir is not None:
+        parts["disk cache"] = (work.cache_dir, work.max_disk)
     return {name: str(value) for name, value in parts.items()}
 
 

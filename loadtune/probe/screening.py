@@ -10,6 +10,7 @@ from loadtune.probe.probe import Probe
 from loadtune.probe.trials.loader import TrialLoader
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding, Hazard, with_cause
+from loadtune.records.options import DiskOptions
 from loadtune.screen.checks import static
 from loadtune.screen.checks.sampler import sampler_carries_over, sampler_writes
 from loadtune.screen.checks.verdict import Verdict
@@ -45,6 +46,7 @@ def screen(probe: Probe, stack: ExitStack) -> TrialLoader:
     own_gains = probe.environment.worker_gains(sandbox, verdict, screened_keys, seconds)
     gains = probe.ranks.from_first(own_gains)
     space.update_facts(gains=gains)
+    work = space.work
     loader = TrialLoader(
         probe.environment,
         probe.budget,
@@ -53,6 +55,7 @@ def screen(probe: Probe, stack: ExitStack) -> TrialLoader:
         keys=keys,
         verdict=verdict,
         gains=gains,
+        disk=DiskOptions(work.cache_dir, work.max_disk) if work.cache_dir else None,
     )
     if verdict.unreadable and not verdict.stop:
         # If the main process cannot read these either, that is the error to report.

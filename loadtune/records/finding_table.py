@@ -125,7 +125,7 @@ KINDS = {
     ),
     "limit-storage": FindingKind(
         "info",
-        "Copy the data to a local disk, or pack small files into larger ones.",
+        "Pass cache_dir to keep copies on a local disk, or pack small files into larger ones.",
         by_cause=_BLOCKED,
         tags=(Tag.LIMIT, Tag.DATASET_LIMIT),
     ),
@@ -437,6 +437,21 @@ KINDS = {
     ),
     "decode-cache": FindingKind(
         "info", "Nothing to do. max_cache bounds it, and max_cache=0 turns it off."
+    ),
+    "disk-cache": FindingKind(
+        "info",
+        "Nothing to do. loadtune cache shows what the folder holds, and max_disk bounds it.",
+        by_cause={
+            "full": "Raise max_disk, or free some of the disk, to keep more.",
+            "failed": "Check that the folder is still there, and that its disk has room.",
+            "no-workers": "Give the loader num_workers=1 or more, if its dataset allows that.",
+        },
+        tags=(Tag.QUALIFIES_ADVICE,),
+    ),
+    "disk-cache-would-help": FindingKind(
+        "info",
+        "Pass cache_dir={folder!r}, or --cache-dir with loadtune run --tune.",
+        tags=(Tag.QUALIFIES_ADVICE,),
     ),
     "cache-stopped": FindingKind(
         "info",

@@ -2,14 +2,29 @@
 
 import difflib
 import math
+import os
+import re
 from collections.abc import Iterable
-from numbers import Real
+from fractions import Fraction
+from numbers import Integral, Real
+from typing import NamedTuple
 
 from loadtune.records.config import FIELD_TRAITS, whole_number
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.finding_table import KINDS
 
 ALLOW_WORDS = sorted({word for traits in FIELD_TRAITS.values() for word in traits.allowed_by})
+CACHE_DIR_VARIABLE = "LOADTUNE_CACHE_DIR"
+
+_PREFIXES = "kmgt"
+_SIZE = re.compile(rf"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([{_PREFIXES}])(i?))?b?\s*", re.IGNORECASE)
+
+
+class DiskOptions(NamedTuple):
+    """Where a disk cache is, as an absolute path, and the most bytes that it may take."""
+
+    cache_dir: str
+    max_disk: int | None
 
 
 def allowed_levers(allow: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -54,7 +69,43 @@ def job_length(epochs: int | None, steps: int | None) -> tuple[int | None, int |
 
 
 def cache_limit(max_cache: object) -> int | None:
-    return None if max_cache is None else whole_number("max_cache", max_cache, least=0)
+    return None if max_cache is None else size_in_bytes("max_cache", max_cache)
+
+
+def disk_limit(max_disk: object) -> int | None:
+    return None if max_disk is None else size_in_bytes("max_disk", max_disk)
+
+
+def size_in_bytes(name: str, size: object) -> int:
+    """Checks the argument `name`: a number of bytes, or text such as "4GB" or "512 MiB"."""
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, binary = match.groups()
+        power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
+        return int(Fraction(number) * (1024 if binary else 1000) ** power)
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
+        return int(size)
+    raise LoadtuneError(
+        f'{name} must be a whole number of bytes, 0 or more, or text such as "4GB", not {size!r}.'
+    )
+
+
+def cache_folder(cache_dir: object) -> str | None:
+    """The absolute path of `cache_dir`, or else of the folder that the environment names."""
+    if cache_dir is None:
+        cache_dir = os.environ.get(CACHE_DIR_VARIABLE) or None
+    if cache_dir is None:
+        return None
+    path = os.fsdecode(cache_dir) if isinstance(cache_dir, str | os.PathLike) else ""
+    if not path or "\0" in path:
+        raise LoadtuneError(f"cache_dir must be the path of a folder, not {cache_dir!r}.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def disk_options(cache_dir: object, max_disk: object) -> DiskOptions | None:
+    """Checks both arguments. None if there is to be no disk cache, as with `max_disk=0`."""
+    folder = cache_folder(cache_dir)
+    limit = disk_limit(max_disk)
+    return None if folder is None or limit == 0 else DiskOptions(folder, limit)
 
 
 def worker_limit(max_workers: object) -> int | None:

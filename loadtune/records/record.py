@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -79,6 +79,8 @@ class Work:
     allow: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     max_cache: Count | None = None
+    cache_dir: str | None = None
+    max_disk: Count | None = None
     max_workers: Count | None = None
     ranks: Length = 1
     origin: str | None = None
@@ -272,6 +274,13 @@ class Savings:
     fingerprint: str = ""
 
 
+class CachedShares(NamedTuple):
+    """The shares of the samples whose decoded data, and whose files on slow storage, are cached."""
+
+    decoded: float
+    copied: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerGains:
     """What faster library calls do to one sample, which takes `plain` seconds of CPU."""
@@ -285,6 +294,18 @@ class WorkerGains:
     storing: Amount = 0.0
     decoded_bytes: Count = 0
     hit_saves: Amount = 0.0
+    # The size of its files that are not on a local disk.
+    file_bytes: Count = 0
+
+    def cached_shares(self, samples: int, job_bytes: int, disk_bytes: int) -> CachedShares:
+        """What fits in the decode cache and the disk cache. On the disk, copies come first."""
+        files = samples * self.file_bytes
+        decoded = samples * self.decoded_bytes
+        left = job_bytes + max(0, disk_bytes - files)
+        return CachedShares(
+            decoded=min(1.0, left / decoded) if decoded else 0.0,
+            copied=min(1.0, disk_bytes / files) if files else 0.0,
+        )
 
     def share(self, seconds: float) -> float:
         """`seconds` as a share of a sample's time."""

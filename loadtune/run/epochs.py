@@ -36,6 +36,7 @@ class EpochStarter:
             ignore=options.ignore,
             max_cache=options.max_cache,
             max_workers=options.max_workers,
+            disk=options.disk,
         )
         # Of each tuned loader, by its id, since a subclass may not be hashable.
         self._runtimes: dict[int, LoaderRuntime] = {}

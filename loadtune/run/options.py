@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from loadtune.records.options import DiskOptions
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
@@ -15,3 +17,4 @@ class RunOptions:
     ignore: tuple[str, ...]
     max_cache: int | None
     max_workers: int | None
+    disk: DiskOptions | None = None

@@ -265,4 +265,4 @@ def _measure(
         return
     if options.cache_trial is not None:
         evidence.savings = options.cache_trial(run, keys, first, deadline - perf_counter())
-    evidence.stages = break_down(first, keys, run, deadline)
+    evidence.breakdown = break_down(first, keys, run, deadline)

@@ -39,6 +39,9 @@ class Room:
     cache_sharers: int = 1
     # The most that the decode cache may take by default.
     decode_bytes: int = 0
+    # The job's `cache_dir`, or else one that would do; and the most that a cache may take there.
+    disk_folder: str | None = None
+    disk_bytes: int = 0
     # Whether each tensor that a worker sends holds a file descriptor open.
     tensors_hold_descriptors: bool = True
 

@@ -54,7 +54,7 @@ def look_at_machine(
         memory_free_bytes=limits.memory_free() // ranks,
         shm_free_bytes=None if shm is None else shm // ranks,
         descriptors_free=limits.descriptors_free(),
-        cpu=_cpu_name(),
+        cpu=cpu_name(),
         system=platform.system(),
         python=platform.python_version(),
         torch=str(torch.__version__),
@@ -82,7 +82,7 @@ def seconds_per_shared_byte() -> float:
 
 
 @cache
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as file:
         for line in file:
             if line.startswith("model name"):

@@ -13,10 +13,9 @@ from loadtune.cache.decode import decoding
 from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.cache.decode.lookup import content
 from loadtune.cache.decode.lookup.admission import StopReason
-from loadtune.cache.store import local_disks
 from loadtune.cache.store.temp_file import TempFileStore
 from loadtune.state.files.guard import FileGuard, enter_guard
-from loadtune.system import limits
+from loadtune.system import limits, local_disks
 from loadtune.system.process import descriptors
 from tests.cache.worker import Worker, eager, needs_disk, noise
 from tests.conftest import TORCHRUN, python

@@ -12,7 +12,7 @@ import torch
 from hypothesis import strategies as st
 
 from loadtune.cache.decode.decoding import DecodeCache
-from loadtune.cache.store import local_disks
+from loadtune.system import local_disks
 
 needs_disk = pytest.mark.skipif(
     local_disks.local_folder() is None, reason="needs Linux and a local disk"

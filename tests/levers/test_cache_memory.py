@@ -67,7 +67,7 @@ def test_with_no_room_the_batches_still_come(free):
         assert store_of(started()) is None
 
 
-@pytest.mark.parametrize("value", [-1, 0.5, "2GB", True])
+@pytest.mark.parametrize("value", [-1, 0.5, "2 GBs", "-1GB", True])
 def test_a_bad_max_cache_is_named(value):
     with pytest.raises(loadtune.LoadtuneError, match="max_cache must be a whole number of bytes"):
         loadtune.DataLoader([1], max_cache=value)

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from dataclasses import replace
 from typing import NamedTuple
 
 from loadtune.cache.decode import decoders
@@ -14,9 +15,10 @@ from loadtune.cache.decode.lookup.admission import (
 )
 from loadtune.cache.decode.lookup.counts import Counts
 from loadtune.cache.decode.lookup.shared_counts import SharedCounts
-from loadtune.cache.store import local_disks
-from loadtune.cache.store.temp_file import TempFileStore
-from loadtune.system import limits
+from loadtune.cache.decode.lookup.tiers import Tiers
+from loadtune.cache.disk.store import DiskCache
+from loadtune.cache.store.temp_file import BoundedStore, TempFileStore
+from loadtune.system import limits, local_disks
 from loadtune.system.launchers import in_process_group, ranks_on_node
 
 # Rules of thumb: they leave room for the job's other files, in memory and on the disk.
@@ -32,7 +34,11 @@ class DecodeUsage(NamedTuple):
 
     hits: int
     misses: int
+    # Those of the hits that the disk cache served.
+    disk_hits: int
     admitted_bytes: int
+    # The mean size of a result that has missed.
+    result_bytes: float
     # The decoding that misses took. For calls that were not looked up, it is taken from the rest.
     miss_seconds: float
     # The decoding that hits avoided, and what they took instead.
@@ -56,24 +62,33 @@ def default_size() -> int:
 
 
 class DecodeCache:
-    """A loader's decode cache: a store, the rules for filling it, and the loader's counts.
+    """A loader's decode cache: its stores, the rules for filling them, and the loader's counts.
 
     It reaches workers by a fork, or by being pickled.
     """
 
-    def __init__(self, store: TempFileStore, policy: AdmissionPolicy) -> None:
-        self.policy = policy
+    def __init__(
+        self, store: TempFileStore, policy: AdmissionPolicy, disk: DiskCache | None = None
+    ) -> None:
         self.store = store
         self._counts = SharedCounts(len(decoders.NAMES))
+        temporary = BoundedStore(store, policy.size)
+        self._tiers = Tiers(temporary, self._counts, disk.decoded if disk else None)
+        self._disk_bytes = disk.limit if disk else 0
+        self.policy = replace(policy, size=policy.size + self._disk_bytes)
 
     @classmethod
-    def open(cls, size: int, samples: int | None, batch_size: int) -> "DecodeCache | None":
+    def open(
+        cls, size: int, samples: int | None, batch_size: int, disk: DiskCache | None = None
+    ) -> "DecodeCache | None":
         """A cache on the store that all loaders of this process, and all ranks of this node, share.
 
         It admits while the store holds less than `size` bytes. `samples` is the dataset's length.
+        With a `disk`, that is filled first.
         """
         try:
-            return cls(_common_store(size), AdmissionPolicy(size, samples, batch_size))
+            store = _common_store(size, disk.cache_dir if disk else None)
+            return cls(store, AdmissionPolicy(size, samples, batch_size), disk)
         except OSError:
             return None
 
@@ -95,9 +110,8 @@ class DecodeCache:
         if not self._is_installed():
             for number, name in enumerate(decoders.NAMES):
                 admission = self._judge(self._counts.counts_of(number))
-                memo.active[name] = memo.DecoderMemo(
-                    self.store, self._counts, self.policy, admission
-                )
+                tiers = self._tiers._replace(shared_object=decoders.SHARED_OBJECTS[name])
+                memo.active[name] = memo.DecoderMemo(tiers, self.policy, admission)
         decoders.patch_imported(sys.modules)
 
     def batch_made(self, seconds: float = 0.0) -> None:
@@ -114,16 +128,19 @@ class DecodeCache:
             memos[number].admission = self._judge(self._counts.counts_of(number))
 
     def close_admission(self) -> None:
-        """Has this loader's workers store nothing more, from now on. They still get hits."""
+        """Has this loader's workers store nothing more that ends with the job. They get hits."""
         self._counts.close_admission()
 
     def usage(self) -> DecodeUsage:
         by_decoder = [self._counts.counts_of(number) for number in range(len(decoders.NAMES))]
         busiest = max(by_decoder, key=lambda counts: counts.miss_seconds + counts.avoided_seconds)
+        looked_up = sum(counts.misses for counts in by_decoder)
         return DecodeUsage(
             hits=int(sum(counts.hits for counts in by_decoder)),
+            disk_hits=int(sum(counts.disk_hits for counts in by_decoder)),
             misses=int(sum(counts.misses + counts.skips for counts in by_decoder)),
             admitted_bytes=int(sum(counts.writes.bytes for counts in by_decoder)),
+            result_bytes=sum(counts.miss_bytes for counts in by_decoder) / max(1, looked_up),
             miss_seconds=sum(counts.decoding_seconds for counts in by_decoder),
             avoided_seconds=sum(counts.avoided_seconds for counts in by_decoder),
             hit_seconds=sum(counts.hit_seconds for counts in by_decoder),
@@ -133,29 +150,31 @@ class DecodeCache:
         )
 
     def _is_installed(self) -> bool:
-        return any(each.shared_counts is self._counts for each in memo.active.values())
+        return any(each.store.counts is self._counts for each in memo.active.values())
 
     def _judge(self, counts: Counts) -> Admission:
+        tiers = self._tiers
+        on_disk = self._disk_bytes if tiers.takes_to_disk else 0
         state = CacheState(
             batches=self._counts.batches,
-            free_bytes=self.store.room_within(self.policy.size),
-            is_empty=not self.store.used,
-            is_closed=self._counts.is_closed,
+            free_bytes=tiers.temporary.room + on_disk,
+            is_empty=not self.store.used and tiers.disk is None,
+            is_closed=tiers.is_closed,
         )
         return self.policy.judge(counts, state)
 
 
-def _new_store(size: int) -> TempFileStore:
-    folder = local_disks.local_folder()
-    if folder is None or size <= 0:
+def _new_store(size: int, cache_dir: str | None = None) -> TempFileStore:
+    folder = local_disks.local_folder() or cache_dir
+    if folder is None or not (size > 0 or cache_dir):
         raise OSError("there is no room on a local disk")
     return TempFileStore.create(folder, size)
 
 
-def _common_store(size: int) -> TempFileStore:
+def _common_store(size: int, cache_dir: str | None) -> TempFileStore:
     if (existing := next(iter(_common), None)) is not None:
         return existing
-    store = _new_store(size)
+    store = _new_store(size, cache_dir)
     if in_process_group():
         store = store.shared_among_ranks("decoded")
     _common.add(store)

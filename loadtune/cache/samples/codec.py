@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from loadtune.cache.samples.transforms.placeholders import is_placeholder, slot_of
-from loadtune.cache.store.memory import Bytes
+from loadtune.cache.store.entries import Bytes
 from loadtune.pipeline.nested import PRIMITIVES, attributes, flatten, is_flat
 from loadtune.state.values.digest import digest_of
 

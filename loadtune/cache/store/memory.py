@@ -11,12 +11,11 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from loadtune.cache.store.entries import Bytes
 from loadtune.system import torch_internals
 
 if TYPE_CHECKING:
     from multiprocessing.synchronize import Lock
-
-Bytes = bytes | memoryview
 
 # The first words: the end of the last entry, the number of entries, whether the store is full, the
 # length of the index, and how many entries are only marks. The header follows them, then the index,

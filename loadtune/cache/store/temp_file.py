@@ -10,12 +10,12 @@ import struct
 import weakref
 from collections.abc import Iterable
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
-from loadtune.cache.store import local_disks
-from loadtune.cache.store.file_entry import FileEntry, read_exactly
-from loadtune.cache.store.memory import Bytes, MemoryStore
+from loadtune.cache.store.entries import Bytes, FileEntry, read_exactly, write_all
+from loadtune.cache.store.memory import MemoryStore
 from loadtune.cache.store.ranks import share_on_node
+from loadtune.system import local_disks
 
 # An entry takes about 75 bytes of the index, so a 64th has room for entries of 5 kB on average.
 # The least holds 190,000 entries, and the most 3 million. Unwritten pages take no memory.
@@ -109,20 +109,31 @@ class TempFileStore:
         writer = os.open(f"/proc/self/fd/{self._descriptor}", os.O_WRONLY)
         try:
             os.lseek(writer, offset, os.SEEK_SET)
-            _write(writer, header)
+            write_all(writer, header)
             for part in body:
-                _write(writer, part)
+                write_all(writer, part)
         finally:
             os.close(writer)
         self._index.put(name, [_LOCATION.pack(offset, len(header), size)])
         return True
 
 
+class BoundedStore(NamedTuple):
+    """A store, as one who fills it up to `limit` bytes sees it."""
+
+    store: TempFileStore
+    limit: int
+
+    @property
+    def room(self) -> int:
+        return self.store.room_within(self.limit)
+
+    def get(self, name: bytes) -> FileEntry | None:
+        return self.store.get(name)
+
+    def put(self, name: bytes, header: bytes, body: Iterable[Bytes], size: int) -> bool:
+        return self.store.put(name, header, body, size, self.limit)
+
+
 def _rebuild(index: MemoryStore, descriptor: Any) -> TempFileStore:
     return TempFileStore(index, descriptor.detach())
-
-
-def _write(descriptor: int, data: Bytes) -> None:
-    left = memoryview(data)
-    while left:
-        left = left[os.write(descriptor, left) :]

@@ -144,7 +144,7 @@ class PassiveMonitor(Monitor):
         report.findings += [self._caution(config), more_workers_finding]
         if advisor is not None:
             _add_prediction(report, advisor, config)
-        report.add_worker_levers(job.lever_usage, space.baseline)
+        report.add_worker_levers(job, advisor)
         return report.record(self._mode, space, space.work, script)
 
     def _keep(self, trial: Trial | None) -> None:
@@ -240,6 +240,7 @@ def advice_space(source: Source, survey: Survey) -> Space:
         locked.add("persistent_workers")
     space = Space(work, machine, baseline, levers.LEVERS, frozenset(offered), frozenset(locked))
     space.update_room(tensors_hold_descriptors=limits.tensors_hold_descriptors())
+    levers.note_disk_room(space)
     space.limit_to_shards(known_shards(source))
     return space
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from loadtune.levers.in_workers import LeverUsage
 from loadtune.live.monitors.job import JobState
 from loadtune.records.config import Config, is_stock, stock_part
 from loadtune.records.findings import Finding, finding
@@ -15,6 +14,7 @@ from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.reading.breakdown import scaled_to
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.choice import Chooser
+from loadtune.search.explain.disk_cache import disk_cache_hint
 from loadtune.search.explain.notes import explain
 from loadtune.search.explain.record import JobTotals, Measurements, Recommendation, build_record
 from loadtune.search.model.cost_model import CostModel
@@ -76,15 +76,20 @@ class Report:
         trials = [replace(each, config=as_run(each.config)) for each in self.measurements.trials]
         self.measurements = self.measurements._replace(trials=trials)
 
-    def add_worker_levers(self, usage: LeverUsage, baseline: Config) -> None:
-        """Names the worker levers that have had anything to do."""
+    def add_worker_levers(self, job: JobState, advisor: Advisor | None) -> None:
+        """Names the worker levers that have had anything to do, and what a disk cache would add."""
+        usage = job.lever_usage
         usage.update()
         self.findings += usage.findings()
         best = self.recommendation.best
+        if advisor is not None:
+            file_bytes = (job.screen.verdict or Verdict()).costs.file_bytes
+            gains = replace(usage.gains_left, file_bytes=file_bytes)
+            self.findings.append(disk_cache_hint(advisor, best.config, gains))
         config = usage.with_used_levers(best.config)
         if config == best.config:
             return
-        if best.config == baseline:
+        if best.config == job.space.baseline:
             # The user's own workers were never timed without them, so there is no speed-up.
             self.set_best(Pick(config=config, job_seconds=best.job_seconds))
         else:

@@ -187,7 +187,7 @@ class Tuner:
         if self._pinning.is_withheld and advisor is not None:
             report.findings.append(pinning_finding(advisor.model.costs))
         self.base_levers.add_to(report)
-        report.add_worker_levers(job.lever_usage, job.space.baseline)
+        report.add_worker_levers(job, advisor)
         return report, work
 
     # What the supervisor tells it, and asks of it.

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from loadtune.probe.trials.readers import FetchMode
 from loadtune.records.config import Config
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.findings import Finding
+from loadtune.records.options import DiskOptions
 from loadtune.records.record import WorkerGains
 from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.keys import TrialKeys
@@ -55,6 +57,7 @@ class TrialLoader:
         keys: TrialKeys | None,
         verdict: Verdict,
         gains: WorkerGains | None,
+        disk: DiskOptions | None = None,
     ) -> None:
         self.environment = environment
         self.budget = budget
@@ -66,7 +69,7 @@ class TrialLoader:
         self.stopped: Finding | None = None
         self._device = device
         self._sandbox = sandbox
-        self._gains = gains
+        self._fresh_resources = partial(LoaderResources, is_trial=True, gains=gains, disk=disk)
         self.drop_resources()
 
     @property
@@ -146,7 +149,7 @@ class TrialLoader:
 
     def drop_resources(self) -> None:
         """Frees the caches and buffers of the last trial, so that the next starts cold."""
-        self._resources = LoaderResources(self.verdict.savings, is_trial=True, gains=self._gains)
+        self._resources = self._fresh_resources(self.verdict.savings)
 
 
 def pipeline_on(

@@ -38,9 +38,16 @@ def measure_gains(
 
     It is all zeros where there is nothing to gain, or no answer within `seconds`.
     """
-    source = sandbox.source
-    if verdict.stop or plain_tensors(source) is not None:
+    if verdict.stop or plain_tensors(sandbox.source) is not None:
         return None
+    gains = _measure_in_fork(sandbox, verdict, keys, seconds)
+    return replace(gains, file_bytes=verdict.costs.file_bytes)
+
+
+def _measure_in_fork(
+    sandbox: Sandbox, verdict: Verdict, keys: Sequence[Any], seconds: float
+) -> WorkerGains:
+    source = sandbox.source
     # Only a fork can be patched, and it stands in for workers of any kind.
     can_fork = verdict.forkable or (source.method != "fork" and can_isolate("fork"))
     sample_seconds = verdict.costs.sample_seconds or 0.0

@@ -20,7 +20,8 @@ from loadtune.system.process.failures import Failure
 
 def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict) -> None:
     """Adds to `verdict` all that `evidence` shows."""
-    verdict.costs.stages = evidence.stages
+    verdict.costs.stages = evidence.breakdown.stages
+    verdict.costs.file_bytes = evidence.breakdown.file_bytes
     verdict.savings = evidence.savings
     verdict.memo = evidence.state.memo
     verdict.stop = evidence.own_error

@@ -37,6 +37,8 @@ class DatasetCosts:
     sample_seconds: float | None = None
     # Where a sample's time goes: the waiting first, then each part's CPU time.
     stages: tuple[SamplePart, ...] = ()
+    # The size of a sample's files on slow storage.
+    file_bytes: int = 0
     # For two workers to start.
     startup_seconds: float | None = None
     # The dataset's Python objects, which each forked worker comes to copy.

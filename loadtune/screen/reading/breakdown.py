@@ -3,15 +3,25 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.record import Costs, SamplePart, Work
+from loadtune.screen.reading import remote_files
 from loadtune.screen.reading.readings import READING_SECONDS
 from loadtune.state.graph.walk import HELD, Graph
 from loadtune.system.clock import perf_counter
 from loadtune.system.stopwatch import Stopwatch
+
+
+class Breakdown(NamedTuple):
+    """What one sample takes."""
+
+    # In seconds: the waiting, then each part's CPU time.
+    stages: tuple[SamplePart, ...] = ()
+    # The size of its files on slow storage.
+    file_bytes: int = 0
 
 
 class _TransformTimer:
@@ -38,8 +48,8 @@ class _TransformTimer:
         return getattr(self.transform, name)
 
 
-def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
-    """Returns seconds per sample: the waiting, then each part's CPU time. Empty if a read fails."""
+def time_stages(source: Source, keys: Sequence[Any]) -> Breakdown:
+    """Reads `keys`, and returns what a sample took. It is empty if a read fails."""
     timers = _install_timers(source)
     stopwatch = Stopwatch(alone=True)
     samples = []
@@ -50,14 +60,15 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
             timer.seconds = 0.0
         # All together, since one sample may be too brief for the CPU clock.
         deadline = perf_counter() + READING_SECONDS
-        stopwatch.start()
-        for key in keys[1:] or keys:
-            samples.append(source.read(source.item_for(key)))
-            if perf_counter() > deadline:
-                break
-        cost = stopwatch.stop()
+        with remote_files.noting_opened_files() as paths:
+            stopwatch.start()
+            for key in keys[1:] or keys:
+                samples.append(source.read(source.item_for(key)))
+                if perf_counter() > deadline:
+                    break
+            cost = stopwatch.stop()
     except ReadError:
-        return ()
+        return Breakdown()
     own = cost.cpu - sum(timer.seconds for timer in timers)
     totals = [
         ("reading (waiting on storage)", cost.waiting),
@@ -70,7 +81,8 @@ def time_stages(source: Source, keys: Sequence[Any]) -> tuple[SamplePart, ...]:
             source.collate([sample for read in samples for sample in read], [])
             totals.append(("collating", stopwatch.stop().cpu))
     count = max(1, len(samples))
-    return tuple(SamplePart(name=name, seconds=max(0.0, total) / count) for name, total in totals)
+    stages = (SamplePart(name=name, seconds=max(0.0, total) / count) for name, total in totals)
+    return Breakdown(tuple(stages), remote_files.bytes_per_sample(paths, count))
 
 
 def scaled_to(

@@ -9,8 +9,7 @@ from typing import Any
 
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.source import Source
-from loadtune.records.record import SamplePart
-from loadtune.screen.reading.breakdown import time_stages
+from loadtune.screen.reading.breakdown import Breakdown, time_stages
 from loadtune.screen.reading.counting import CountPlan
 from loadtune.screen.reading.evidence import Evidence, StateEvidence
 from loadtune.screen.reading.readings import Reading, ReadingPlan, take_reading
@@ -63,13 +62,11 @@ def read_without_workers(
     return replace(plan, deadline=math.inf)
 
 
-def break_down(
-    first: Reading, keys: Sequence[Any], run: RunOnCopy, deadline: float
-) -> tuple[SamplePart, ...]:
+def break_down(first: Reading, keys: Sequence[Any], run: RunOnCopy, deadline: float) -> Breakdown:
     """Times the parts of a map-style sample. No hazard depends on it, so short of time it is left
     out."""
     if not first.keyed.samples or perf_counter() + _BREAKDOWN_READS * max(first.seconds) > deadline:
-        return ()
+        return Breakdown()
     return run(partial(time_stages, keys=keys[_COMPARED_KEYS:] or keys))
 
 

@@ -5,7 +5,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from loadtune.records.findings import Finding
-from loadtune.records.record import SamplePart, Savings
+from loadtune.records.record import Savings
+from loadtune.screen.reading.breakdown import Breakdown
 from loadtune.screen.reading.in_workers import WorkerEvidence
 from loadtune.screen.reading.readings import Reading
 from loadtune.state.writes import StateMemo
@@ -53,7 +54,7 @@ class Evidence:
     mirrored: Reading | None = None
     workers: WorkerEvidence | None = None
     state: StateEvidence = field(default_factory=StateEvidence)
-    stages: tuple[SamplePart, ...] = ()
+    breakdown: Breakdown = field(default_factory=Breakdown)
     savings: Savings | None = None
     abort: Abort | None = None
     # Set if loadtune's own code raised.

@@ -100,6 +100,11 @@ class CostModel:
         return self._space.room.cache_sharers
 
     @property
+    def disk_bytes(self) -> int:
+        """The room in the job's disk cache. It is 0 if there is none."""
+        return self._space.room.disk_bytes if self.work.cache_dir else 0
+
+    @property
     def step_is_threaded(self) -> bool:
         """Whether the step uses several CPU threads. It can then slow severalfold beside workers,
         which only a trial shows."""

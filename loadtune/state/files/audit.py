@@ -57,6 +57,11 @@ def is_muted() -> bool:
     return getattr(_thread, "is_muted", False)
 
 
+def announce_read(path: str) -> None:
+    """Tells the listeners of a file whose content is read without opening it."""
+    _hook("open", (path, "rb", os.O_RDONLY))
+
+
 @cache
 def _install_hook() -> None:
     """Installs the one hook, which Python cannot remove. It idles while nobody listens."""

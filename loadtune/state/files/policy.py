@@ -23,6 +23,8 @@ _BUFFERS = (
     "/dev/shm/__KMP",
     "/memfd:loadtune",
 )
+# The folder within a `cache_dir` that holds loadtune's own files.
+DISK_CACHE_FOLDER = "loadtune-disk-cache"
 # Readers of SQLite and LMDB sign in to these. They hold no data.
 _READER_TABLES = ("-shm", "lock.mdb", ".lmdb-lock")
 # Rule of thumb: a random name is used soon after it is drawn.
@@ -56,10 +58,10 @@ def write_report(report: str, effect: str) -> None:
 
 
 def is_system_path(path: str) -> bool:
-    """Whether it is a device, a view of the kernel, or a buffer between processes."""
+    """Whether it is a device, a view of the kernel, a buffer between processes or our cache."""
     if path.startswith("/dev/") and not path.startswith("/dev/shm/"):
         return True
-    return path.startswith(("/proc/", "/sys/", *_BUFFERS))
+    return path.startswith(("/proc/", "/sys/", *_BUFFERS)) or f"/{DISK_CACHE_FOLDER}/" in f"{path}/"
 
 
 class WritePolicy:

@@ -22,6 +22,8 @@ from loadtune.cache.decode.decoders import (
 _DECODERS = (pillow, pillow_tiff, pillow_webp, opencv, torchvision_io, soundfile, npz, nibabel)
 # Each is also the name of the module that must have been imported.
 NAMES = tuple(decoder.MODULE for decoder in _DECODERS)
+# By name, a pattern for the file of the decoder's compiled code. None if any build gives the same.
+SHARED_OBJECTS: dict[str, str | None] = {each.MODULE: each.SHARED_OBJECT for each in _DECODERS}
 
 _patched: set[str] = set()
 

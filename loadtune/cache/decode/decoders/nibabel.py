@@ -11,10 +11,11 @@ import numpy as np
 
 from loadtune.cache.decode.lookup import content
 from loadtune.cache.decode.lookup.memo import Lookup, memo_for
-from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.entries import Entry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "nibabel.arrayproxy"
+SHARED_OBJECT = None
 _GZIPPED = (".gz", ".mgz")
 
 
@@ -60,7 +61,7 @@ def _is_whole_gzipped_file(proxy: Any, slicer: object) -> bool:
     return is_whole and is_gzipped and is_reopened and min(proxy.shape, default=0) > 0
 
 
-def _rebuild(proxy: Any, _: bytes, entry: FileEntry) -> np.ndarray:
+def _rebuild(proxy: Any, _: bytes, entry: Entry) -> np.ndarray:
     buffer = np.empty(entry.size, np.uint8)
     entry.read_into(buffer.data)
     return np.ndarray(proxy.shape, proxy.dtype, buffer, order=proxy.order)

@@ -10,11 +10,13 @@ import zlib
 from types import ModuleType, SimpleNamespace
 from typing import IO, Any
 
+from loadtune.cache.copies.opening import copied_file_in
 from loadtune.cache.decode.lookup import content
 from loadtune.cache.decode.lookup.memo import Lookup, memo_for
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "numpy"
+SHARED_OBJECT = None
 # How a member's header, which ends at its first line break, names Python objects. Their data is
 # a pickle.
 _OBJECTS = b"'|O'"
@@ -43,7 +45,9 @@ def _remembering(original: Function, kind: type) -> Function:
 def _is_plain(archive: object) -> bool:
     if type(archive) is not zipfile.ZipFile:
         return False
-    return type(archive.fp) is io.BytesIO or content.descriptor_of(archive.fp) is not None
+    file = archive.fp
+    is_on_disk = content.descriptor_of(file) is not None or copied_file_in(file) is not None
+    return is_on_disk or type(file) is io.BytesIO
 
 
 class _CachingArchive:

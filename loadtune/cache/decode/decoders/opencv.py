@@ -10,10 +10,11 @@ import numpy as np
 
 from loadtune.cache.decode.lookup import content
 from loadtune.cache.decode.lookup.memo import Lookup, memo_for
-from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.entries import Entry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "cv2"
+SHARED_OBJECT = r"cv2\."
 # `IMREAD_LOAD_GDAL`. That reader also looks at the file's name, and at the files beside it.
 _LOAD_GDAL = 8
 # `IMREAD_UNCHANGED`, which has every bit set.
@@ -29,18 +30,19 @@ def install(cv2: ModuleType) -> None:
 def _remembering_imread(original: Function, version: str) -> Function:
     def imread(*args: Any, **kwargs: Any) -> Any:
         path, flags = _source_and_flags(args, kwargs, "filename")
-        memo = memo_for(MODULE) if type(path) in (str, PosixPath) else None
-        if memo is None:
+        if type(path) not in (str, PosixPath):
             return original(*args, **kwargs)
-        data = content.read_path(path)
+        memo = memo_for(MODULE)
+        data = content.read_copied(path) if memo is None else content.read_path(path)
         if data is None:
             return original(*args, **kwargs)
         # Older versions refuse a `Path`.
-        lookup = Lookup(memo, data, "cv2.imread", version, flags, type(path))
-        if (image := lookup.recall(_rebuild)) is not None:
+        lookup = memo and Lookup(memo, data, "cv2.imread", version, flags, type(path))
+        if lookup and (image := lookup.recall(_rebuild)) is not None:
             return image
         image = _read_from_memory(original, data, flags, as_text=type(path) is str)
-        _remember(lookup, image)
+        if lookup:
+            _remember(lookup, image)
         return original(*args, **kwargs) if image is None else image
 
     return imread
@@ -105,7 +107,7 @@ def _remember(lookup: Lookup, image: object) -> None:
         lookup.give_up()
 
 
-def _rebuild(header: bytes, entry: FileEntry) -> np.ndarray:
+def _rebuild(header: bytes, entry: Entry) -> np.ndarray:
     *shape, dtype = struct.unpack(f"{len(header) // 8}Qc", header)
     image = np.empty(shape, dtype.decode())
     entry.read_into(image.data.cast("B"))

@@ -10,16 +10,18 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from loadtune.cache.decode.decoders import pillow_pixels
 from loadtune.cache.decode.lookup import content
 from loadtune.cache.decode.lookup.memo import DecoderMemo, Lookup, memo_for
-from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.entries import Entry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL.Image"
+SHARED_OBJECT = r"_imaging\."
 # An image's class is known by its module, since a subclass of the user's may read in its own way.
 _PLUGINS = frozenset({"PIL.JpegImagePlugin", "PIL.MpoImagePlugin", "PIL.PngImagePlugin"})
 _C_DECODERS = frozenset({"jpeg", "zip", "libtiff"})
@@ -93,20 +95,27 @@ def _remembering(original: Function, image_file: ModuleType) -> Function:
             # The length of a PNG's first block of data, as it was when the file was opened.
             getattr(image, "_PngImageFile__prepare_idat", None),
         )
-        file = image.fp
-        copy = _FileCopy(data)
-        copy.seek(file.tell())
-        _replace_file(image, file, copy)
-        try:
+        with reading_from(data, image):
             return run_load(original, image, PendingLoad(memo, data, facts))
-        finally:
-            _replace_file(image, copy, file)
-            if copy.was_closed:
-                file.close()
-            else:
-                file.seek(copy.tell())
 
     return load
+
+
+@contextmanager
+def reading_from(data: bytes, image: Any) -> Iterator[None]:
+    """Has `image` read `data`, which is its file's content, in place of the file."""
+    file = image.fp
+    copy = _FileCopy(data)
+    copy.seek(file.tell())
+    _replace_file(image, file, copy)
+    try:
+        yield
+    finally:
+        _replace_file(image, copy, file)
+        if copy.was_closed:
+            file.close()
+        else:
+            file.seek(copy.tell())
 
 
 class _FileCopy(io.BytesIO):
@@ -183,6 +192,6 @@ class _CachingDecoder:
             self._lookup.give_up()
         self._decoder.cleanup()
 
-    def _rebuild(self, header: bytes, entry: FileEntry) -> Iterator[int]:
+    def _rebuild(self, header: bytes, entry: Entry) -> Iterator[int]:
         pillow_pixels.copy_in(self._core, self._pixels, entry)
         return iter(array("i", header))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.entries import Entry
 
 # Measured: smaller strips are slower, and larger ones no faster.
 _STRIP_BYTES = 2**18
@@ -32,7 +32,7 @@ def copy_out(core: ModuleType, pixels: Any) -> Iterator[memoryview]:
         yield buffer
 
 
-def copy_in(core: ModuleType, pixels: Any, entry: FileEntry) -> None:
+def copy_in(core: ModuleType, pixels: Any, entry: Entry) -> None:
     width, height = pixels.size
     for top, buffer, strip in _strips(core, pixels):
         entry.read_into(buffer, top * (entry.size // height))

@@ -6,10 +6,11 @@ from types import ModuleType
 from typing import Any
 
 from loadtune.cache.decode.lookup.memo import Lookup, memo_for
-from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.entries import Entry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "PIL._webp"
+SHARED_OBJECT = r"_webp\."
 _TIMESTAMP = struct.Struct("q")
 # Where the number of frames is, in what a decoder's `get_info` gives, counted from the end.
 _FRAMES = -2
@@ -68,5 +69,5 @@ class _CachingWebPDecoder:
         return frame
 
 
-def _rebuild(header: bytes, entry: FileEntry) -> tuple[bytes, int]:
+def _rebuild(header: bytes, entry: Entry) -> tuple[bytes, int]:
     return entry.read(), _TIMESTAMP.unpack(header)[0]

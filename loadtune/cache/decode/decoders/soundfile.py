@@ -8,17 +8,21 @@ skipped is made first.
 import io
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from loadtune.cache.copies.opening import copied_file_in
+from loadtune.cache.copies.stamps import ContentStamp
 from loadtune.cache.decode.lookup import content
 from loadtune.cache.decode.lookup.memo import Lookup, memo_for
-from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.entries import Entry
 from loadtune.system.process.patching import Function, patch
 
 MODULE = "soundfile"
+SHARED_OBJECT = "libsndfile"
 # Outside FLAC, these are read as fast as a hit is.
 _UNCOMPRESSED = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 # Where the read left the caller's file object.
@@ -27,6 +31,10 @@ _POSITION = struct.Struct("q")
 _HISTORY = "_loadtune_history"
 # Rule of thumb: a handle that seeks more before its first read is not about to read everything.
 _MOST_SEEKS = 8
+# libsndfile knows these by their content. For others, it may go by the file's name.
+_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif")
+# With no other arguments than these, `soundfile.read` reads the whole file.
+_WHOLE_READ = frozenset({"dtype", "always_2d"})
 
 
 @dataclass
@@ -35,7 +43,7 @@ class _HandleHistory:
 
     # A path or a file object, and its stamp or its bytes from before the handle was opened.
     source: Any
-    state: content.ContentStamp | bytes
+    state: ContentStamp | bytes
     start: int
     seeks: list[tuple[int, int]] = field(default_factory=list)
     # Makes the read that a hit has skipped, given the handle.
@@ -48,6 +56,21 @@ def install(soundfile: ModuleType) -> None:
     sees_seeks = patch(kind, "seek", _noting_seek)
     if sees_seeks and patch(kind, "_cdata_io", partial(_remembering, soundfile)):
         patch(kind, "_open", _noting_open)
+    patch(soundfile, "read", _reading_copies)
+
+
+def _reading_copies(original: Function) -> Function:
+    def read(*args: Any, **kwargs: Any) -> Any:
+        is_whole = len(args) == 1 and kwargs.keys() <= _WHOLE_READ
+        is_path = is_whole and isinstance(args[0], str | os.PathLike)
+        is_known = is_path and os.fsdecode(args[0]).lower().endswith(_SUFFIXES)
+        if is_known and (data := content.read_copied(args[0])) is not None:
+            # The call is repeated on the real path, so that an error names that.
+            with suppress(Exception):
+                return original(io.BytesIO(data), **kwargs)
+        return original(*args, **kwargs)
+
+    return read
 
 
 def _noting_open(original: Function) -> Function:
@@ -132,7 +155,7 @@ def _is_whole_and_compressed(handle: Any, frames: int) -> bool:
     return is_compressed and handle.format != "RAW" and handle.tell() == 0
 
 
-def _state_of(file: Any) -> content.ContentStamp | bytes | None:
+def _state_of(file: Any) -> ContentStamp | bytes | None:
     """A file's stamp, or a buffer's bytes.
 
     libsndfile reads by itself, so only an unchanged state shows that it has read what was hashed.
@@ -141,6 +164,8 @@ def _state_of(file: Any) -> content.ContentStamp | bytes | None:
         return content.read_file(file)
     if isinstance(file, str | bytes):
         return content.settled_stamp(file)
+    if (copied := copied_file_in(file)) is not None:
+        return copied.unchanged_stamp()
     descriptor = content.descriptor_of(file)
     return None if descriptor is None else content.settled_stamp(descriptor)
 
@@ -161,6 +186,6 @@ def _move(source: Any, position: int) -> None:
         source.seek(position)
 
 
-def _fill(target: memoryview, header: bytes, entry: FileEntry) -> int:
+def _fill(target: memoryview, header: bytes, entry: Entry) -> int:
     entry.read_into(target)
     return int(_POSITION.unpack(header)[0])

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from loadtune.cache.decode.lookup import content
 from loadtune.cache.decode.lookup.memo import Lookup, memo_for
-from loadtune.cache.store.file_entry import FileEntry
+from loadtune.cache.store.entries import Entry
 
 MODULE = "torchvision.io.image"
+SHARED_OBJECT = r"image(_stable)?\.so"
 _OPERATORS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decode_gif")
 _DTYPES = (torch.uint8, torch.uint16)
 # Only ever sliced. A type for each length would take longer to make than a hit does.
@@ -20,11 +22,29 @@ _ANY_BYTES = ctypes.c_ubyte * (sys.maxsize // 2)
 
 def install(_: ModuleType) -> None:
     version = sys.modules["torchvision"].__version__
-    for name in _OPERATORS:
+    for name in (*_OPERATORS, "read_file"):
         operator: Any = getattr(torch.ops.image, name, None)
         # The object stays the same, so that TorchScript knows it and every alias is covered.
-        if type(operator).__name__ == "OpOverloadPacket":
-            operator.__class__ = _remembering(type(operator), name, version)
+        base = type(operator)
+        if base.__name__ == "OpOverloadPacket":
+            is_decoder = name in _OPERATORS
+            operator.__class__ = _remembering(base, name, version) if is_decoder else _copying(base)
+
+
+def _copying(base: Any) -> type:
+    class CopyingOperator(base):
+        """torch's operator that reads a file, which takes one on slow storage from its copy."""
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            is_plain = not kwargs and len(args) == 1 and type(args[0]) is str and _is_eager()
+            data = content.read_copied(args[0]) if is_plain else None
+            if data is None:
+                return super().__call__(*args, **kwargs)
+            tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+            _memory_at(tensor.data_ptr(), len(data))[:] = data
+            return tensor
+
+    return CopyingOperator
 
 
 def _remembering(base: Any, name: str, version: str) -> type:
@@ -36,8 +56,8 @@ def _remembering(base: Any, name: str, version: str) -> type:
             if memo is None:
                 return super().__call__(*args, **kwargs)
             data, *options = args
-            content = _memory_at(data.data_ptr(), len(data))
-            lookup = Lookup(memo, content, MODULE, version, name, options)
+            encoded = _memory_at(data.data_ptr(), len(data))
+            lookup = Lookup(memo, encoded, MODULE, version, name, options)
             if (image := lookup.recall(_rebuild)) is None:
                 image = super().__call__(*args)
                 _remember(lookup, image)
@@ -50,10 +70,14 @@ def _is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if kwargs or not args or any(type(option) not in (int, bool) for option in args[1:]):
         return False
     data = args[0]
-    if type(data) is not torch.Tensor or torch.jit.is_tracing() or torch.compiler.is_compiling():
+    if type(data) is not torch.Tensor or not _is_eager():
         return False
     is_bytes = data.is_cpu and data.dtype is torch.uint8 and data.layout is torch.strided
     return is_bytes and data.ndim == 1 and len(data) > 0 and data.is_contiguous()
+
+
+def _is_eager() -> bool:
+    return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
 
 
 def _memory_at(address: int, size: int) -> memoryview:
@@ -70,7 +94,7 @@ def _remember(lookup: Lookup, image: torch.Tensor) -> None:
     lookup.remember(header.tobytes(), [_memory_at(storage.data_ptr(), image.nbytes)], image.nbytes)
 
 
-def _rebuild(header: bytes, entry: FileEntry) -> torch.Tensor:
+def _rebuild(header: bytes, entry: Entry) -> torch.Tensor:
     dtype, *layout = array("q", header)
     shape = layout[: len(layout) // 2]
     strides = layout[len(layout) // 2 :]

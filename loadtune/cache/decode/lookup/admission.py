@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from loadtune.cache.decode.lookup.counts import Counts, expected_hit_seconds
+from loadtune.cache.decode.lookup.counts import Counts
+from loadtune.cache.store.entries import expected_hit_seconds
 
 # All are rules of thumb. An average of fewer calls than this is not acted on.
 _LEAST_CALLS = 32

@@ -3,29 +3,18 @@
 import io
 import os
 import stat
-import time
-from typing import NamedTuple
+
+from loadtune.cache.copies import opening
+from loadtune.cache.copies.stamps import ContentStamp
 
 # Rule of thumb. The content is held in memory beside the result, which the library may not do.
 MOST_BYTES = 2**28
-# Linux takes a file's times from a clock that ticks every 10 ms or less. Some file systems keep
-# only whole seconds, or every second one.
-_TICK_NS = 2 * 10**7
-_COARSE_TICK_NS = 2 * 10**9
-
-
-class ContentStamp(NamedTuple):
-    """A file's identity, size and times, which change when it is written or replaced."""
-
-    device: int
-    inode: int
-    size: int
-    modified_ns: int
-    changed_ns: int
 
 
 def read_path(path: "str | bytes | os.PathLike[str]") -> bytes | None:
     """Reads a whole file. None if it is not a regular one of a fitting size, or cannot be read."""
+    if (copied := read_copied(path)) is not None:
+        return copied
     try:
         # Even to open a named pipe has an effect on its writer.
         if not _is_fitting(os.stat(path), MOST_BYTES):
@@ -39,6 +28,15 @@ def read_path(path: "str | bytes | os.PathLike[str]") -> bytes | None:
         os.close(descriptor)
 
 
+def read_copied(path: object) -> bytes | None:
+    """Reads a whole file on slow storage, through the disk cache. None for any other file."""
+    file = opening.open_copied(path)
+    if file is None:
+        return None
+    with file:
+        return read_file(file)
+
+
 def read_file(file: object, most_bytes: int = MOST_BYTES) -> bytes | None:
     """Reads all of an open file, and leaves its position. None if its class reads its own way."""
     most_bytes = min(most_bytes, MOST_BYTES)
@@ -46,6 +44,8 @@ def read_file(file: object, most_bytes: int = MOST_BYTES) -> bytes | None:
         # This shares the bytes, until the file is next written.
         content = file.getvalue()
         return content if 0 < len(content) <= most_bytes else None
+    if (copied := opening.copied_file_in(file)) is not None:
+        return copied.content(most_bytes)
     descriptor = descriptor_of(file)
     return None if descriptor is None else _read_descriptor(descriptor, most_bytes)
 
@@ -65,12 +65,8 @@ def settled_stamp(file: "int | str | bytes | os.PathLike[str]") -> ContentStamp 
         status = os.stat(file)
     except (OSError, ValueError):
         return None
-    tick = _TICK_NS if status.st_ctime_ns % 10**9 else _COARSE_TICK_NS
-    if not stat.S_ISREG(status.st_mode) or time.time_ns() - status.st_ctime_ns < tick:
-        return None
-    return ContentStamp(
-        status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    )
+    stamp = ContentStamp.of(status)
+    return stamp if stat.S_ISREG(status.st_mode) and stamp.is_settled else None
 
 
 def _read_descriptor(descriptor: int, most_bytes: int) -> bytes | None:

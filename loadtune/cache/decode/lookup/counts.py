@@ -3,19 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-# Measured on a 2-core virtual machine, and rounded toward slower: a hit's fixed cost, and the
-# rate at which it hashes the content and copies the result.
-_HIT_SECONDS = 25e-6
-_HIT_BYTES_PER_SECOND = 5e9
+from loadtune.cache.store.entries import expected_hit_seconds
+
 # Rule of thumb: how soon the comparison of hits with decoding forgets, in hits.
 _HALF_LIFE = 128
 # Rule of thumb: one pause of the process must not outweigh many hits.
 _MOST_LOSS_RATIO = 10
-
-
-def expected_hit_seconds(moved_bytes: int) -> float:
-    """Predicts the time of a hit whose content and result are `moved_bytes` together."""
-    return _HIT_SECONDS + moved_bytes / _HIT_BYTES_PER_SECOND
 
 
 @dataclass
@@ -33,6 +26,8 @@ class Counts:
 
     writes: WriteCounts = field(default_factory=WriteCounts)
     hits: float = 0
+    # Those of the hits that the disk cache served.
+    disk_hits: float = 0
     misses: float = 0
     # Calls that were not looked up.
     skips: float = 0

@@ -11,10 +11,9 @@ import xxhash
 
 from loadtune.cache.decode.lookup.admission import Admission, AdmissionPolicy
 from loadtune.cache.decode.lookup.counts import Counts
-from loadtune.cache.decode.lookup.shared_counts import SharedCounts
-from loadtune.cache.store.file_entry import FileEntry
-from loadtune.cache.store.memory import Bytes
-from loadtune.cache.store.temp_file import TempFileStore
+from loadtune.cache.decode.lookup.tiers import Tiers
+from loadtune.cache.disk.packing import CheckedEntry
+from loadtune.cache.store.entries import Bytes, Entry
 
 T = TypeVar("T")
 
@@ -33,15 +32,8 @@ _counting = threading.Lock()
 class DecoderMemo:
     """One decoder's counts in one worker, and whether its calls are looked up and stored."""
 
-    def __init__(
-        self,
-        store: TempFileStore,
-        shared_counts: SharedCounts,
-        policy: AdmissionPolicy,
-        admission: Admission,
-    ) -> None:
+    def __init__(self, store: Tiers, policy: AdmissionPolicy, admission: Admission) -> None:
         self.store = store
-        self.shared_counts = shared_counts
         self.policy = policy
         self.admission = admission
         # Since the last batch.
@@ -50,7 +42,7 @@ class DecoderMemo:
 
     @property
     def admits(self) -> bool:
-        return self.admission.stopped is None and not self.shared_counts.is_closed
+        return self.admission.stopped is None and not self.store.is_closed
 
     @property
     def has_counts(self) -> bool:
@@ -95,7 +87,7 @@ class Lookup:
         self._digest = xxhash.xxh3_128_digest(content)
         self._name = xxhash.xxh3_128_digest(self._digest + repr(arguments).encode())
 
-    def recall(self, rebuild: Callable[[bytes, FileEntry], T]) -> T | None:
+    def recall(self, rebuild: Callable[[bytes, Entry], T]) -> T | None:
         """What `rebuild` makes of the stored header and entry, or None on a miss."""
         try:
             entry = self._memo.store.get(self._name)
@@ -109,6 +101,8 @@ class Lookup:
         (avoided,) = _SECONDS.unpack_from(entry.header)
         with _counting:
             self._memo.counts.add_hit(seconds, avoided, len(self._content) + entry.size)
+            if isinstance(entry, CheckedEntry):
+                self._memo.counts.disk_hits += 1
         return result
 
     def remember(self, header: bytes, body: Iterable[Bytes], size: int) -> None:
@@ -136,7 +130,7 @@ class Lookup:
         memo = self._memo
         started = perf_counter()
         try:
-            is_stored = memo.store.put(self._name, header, body, size, memo.policy.size)
+            is_stored = memo.store.put(self._name, header, body, size)
         except _FAILURES:
             with _counting:
                 memo.counts.writes.failures += 1

@@ -10,6 +10,7 @@ from pathlib import Path
 
 # As Linux names them. Others may be memory, such as tmpfs, or on the network.
 _LOCAL_TYPES = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "jfs"})
+_MEMORY_TYPES = frozenset({"tmpfs", "ramfs", "devtmpfs"})
 # From linux/fs.h and linux/fiemap.h: a request for the number of extents in the first byte.
 _FS_IOC_FIEMAP = 0xC020660B
 _EXTENTS_REQUEST = struct.pack("QQIIII", 0, 1, 0, 0, 0, 0)
@@ -24,6 +25,21 @@ def local_folder() -> str | None:
         if folder and _is_usable(folder):
             return folder
     return None
+
+
+def is_remote(path: str) -> bool:
+    """Whether `path` is neither on a local disk nor in memory."""
+    return _file_system_at(path) not in _LOCAL_TYPES | _MEMORY_TYPES | {"overlay"}
+
+
+def why_not_local(path: str) -> str | None:
+    """Why `path`, which need not exist, is not on a local disk. As text, it follows "because"."""
+    kind = _file_system_at(path)
+    if kind in _LOCAL_TYPES or kind == "overlay":
+        return None
+    if kind in _MEMORY_TYPES:
+        return f"it is in memory ({kind}), which the system cannot take back for the job"
+    return f"its file system ({kind}) is not a local disk's"
 
 
 def free_bytes(folder: str) -> int:
@@ -43,8 +59,7 @@ def nameless_file(folder: str) -> int:
 @functools.cache
 def _is_usable(folder: str) -> bool:
     with contextlib.suppress(OSError):
-        mounts = os.fsdecode(Path("/proc/self/mounts").read_bytes())
-        kind = file_system_of(os.path.realpath(folder), mounts)
+        kind = _file_system_at(folder)
         if kind in _LOCAL_TYPES or kind == "overlay":
             descriptor = nameless_file(folder)
             try:
@@ -52,6 +67,11 @@ def _is_usable(folder: str) -> bool:
             finally:
                 os.close(descriptor)
     return False
+
+
+def _file_system_at(path: str) -> str:
+    mounts = os.fsdecode(Path("/proc/self/mounts").read_bytes())
+    return file_system_of(os.path.realpath(path), mounts)
 
 
 def file_system_of(path: str, mounts: str) -> str:

@@ -1,0 +1,1 @@
+"""Serves the files that workers read from slow storage out of local copies."""

@@ -1,0 +1,115 @@
+"""Finds and stores the copies of a file's blocks, and counts what they save."""
+
+import os
+import struct
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+import xxhash
+
+from loadtune.cache.copies.mounts import LEAST_GAIN, MountTimes
+from loadtune.cache.copies.stamps import ContentStamp
+from loadtune.cache.store.entries import Store
+from loadtune.cache.store.memory import MemoryStore
+from loadtune.cache.store.temp_file import BoundedStore, TempFileStore
+
+# Rule of thumb: most samples' files are one block, and to read a little of one costs little more.
+BLOCK_BYTES = 2**18
+# An entry's header: the seconds that the original took to read.
+_SECONDS = struct.Struct("<d")
+
+
+class CopyUsage(NamedTuple):
+    """What a loader's workers have read of files on slow storage."""
+
+    hit_bytes: float = 0
+    miss_bytes: float = 0
+    copied_bytes: float = 0
+    # The reading that hits avoided, and what they took instead.
+    avoided_seconds: float = 0
+    hit_seconds: float = 0
+
+
+class FileVersion(NamedTuple):
+    """A file in one state. Its path counts too, since some mounts make up their inode numbers."""
+
+    path: str
+    stamp: ContentStamp
+
+    def block_name(self, number: int) -> bytes:
+        facts = (os.fsencode(self.path), *self.stamp, BLOCK_BYTES, number)
+        return xxhash.xxh3_128_digest(repr(facts).encode())
+
+
+class BlockCopies:
+    """A loader's copies, in a `store` on `device`. It reaches workers by a fork, or by pickling."""
+
+    def __init__(self, store: Store, device: int, least_gain: float = LEAST_GAIN) -> None:
+        self.device = device
+        self._store = store
+        self._mounts: dict[int, MountTimes] = defaultdict(partial(MountTimes, least_gain))
+        # Its header holds the totals of all workers.
+        self._shared = MemoryStore.create(0, entries=0)
+        # This worker's counts since its last batch.
+        self._unreported: list[CopyUsage] = []
+
+    @classmethod
+    def private(cls, folder: str, size: int) -> "BlockCopies":
+        """Copies in a nameless file of at most `size` bytes, on the disk that holds `folder`."""
+        return cls(BoundedStore(TempFileStore.create(folder, size), size), os.stat(folder).st_dev)
+
+    def times_of(self, stamp: ContentStamp) -> MountTimes:
+        return self._mounts[stamp.device]
+
+    def recall(self, file: FileVersion, number: int, spent: float) -> bytes | None:
+        """A block's copy. `spent` is the time that it has taken to find the file unchanged."""
+        started = perf_counter()
+        try:
+            entry = self._store.get(file.block_name(number))
+            if entry is None:
+                return None
+            block = entry.read()
+        except OSError:
+            return None
+        seconds = spent + perf_counter() - started
+        (avoided,) = _SECONDS.unpack(entry.header)
+        self.times_of(file.stamp).add_hit(seconds, avoided, len(block))
+        usage = CopyUsage(hit_bytes=len(block), avoided_seconds=avoided, hit_seconds=seconds)
+        self._unreported.append(usage)
+        return block
+
+    def remember(self, file: FileVersion, number: int, block: bytes, seconds: float) -> None:
+        """Counts a block that took `seconds` to read, and stores it if its mount is slow."""
+        times = self.times_of(file.stamp)
+        times.add_miss(seconds, len(block))
+        if not times.is_worth_copying:
+            return
+        name = file.block_name(number)
+        copied = 0
+        with suppress(OSError):
+            if self._store.put(name, _SECONDS.pack(seconds), [block], len(block)):
+                copied = len(block)
+        self._unreported.append(CopyUsage(miss_bytes=len(block), copied_bytes=copied))
+
+    def count_uncopied(self, file: FileVersion, size: int) -> None:
+        """Counts bytes that were read from the original, past the copies."""
+        if self.times_of(file.stamp).is_worth_copying:
+            self._unreported.append(CopyUsage(miss_bytes=size))
+
+    def report(self) -> None:
+        """In a worker: adds its counts to the loader's."""
+        later = self._unreported
+        if not later:
+            return
+        self._unreported = []
+        with self._shared.locked():
+            totals = self._shared.header.cast("d")
+            for at, column in enumerate(zip(*later, strict=True)):
+                totals[at] += sum(column)
+
+    def usage(self) -> CopyUsage:
+        totals = self._shared.header.cast("d")
+        return CopyUsage(*totals[: len(CopyUsage._fields)])
