@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import (
     advice,
+    cache_index,
     cache_memory,
     levers,
     live,
@@ -24,11 +25,11 @@ from benchmarks import (
     watching,
 )
 from benchmarks.long_jobs import LONG_JOBS
-from benchmarks.real import memory, plan, speed
+from benchmarks.real import disk, memory, plan, speed
 from benchmarks.workloads import WORKLOADS
 from loadtune.system.machine import look_at_machine
 
-PARTS = ("real", "real-one-epoch", "real-memory")
+PARTS = ("real", "real-one-epoch", "real-memory", "second-job", "disk-limits", "disk-index")
 PARTS += ("epochs", "levers", "memory", "picks", "noise", "live", "shapes", "resume")
 PARTS += ("turns", "watching", "advice", "resources", "simulation")
 
@@ -65,6 +66,12 @@ def main() -> None:
             speed.run_one_epoch(real)
         if "real-memory" in options.parts:
             memory.run_memory(real)
+        if "second-job" in options.parts:
+            disk.run_second_job(real)
+        if "disk-limits" in options.parts:
+            disk.run_limits(real)
+        if "disk-index" in options.parts:
+            cache_index.run(Path(scratch))
         if "epochs" in options.parts:
             levers.run_long_jobs(Path(scratch), torch.device("cpu"), options.jobs, options.repeats)
         if "levers" in options.parts:

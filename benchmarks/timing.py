@@ -78,10 +78,12 @@ def train(
     epochs: int,
     limit: float = math.inf,
     close: Callable[[Any], None] | None = None,
+    epoch_ends: list[float] | None = None,
 ) -> float:
     """Seconds from making the loader until its workers have gone.
 
-    A caller that wants to keep the loader passes `close`, which must end its workers.
+    A caller that wants to keep the loader passes `close`, which must end its workers. The
+    seconds until each epoch's end are added to `epoch_ends`.
     """
     forget_earlier_jobs()
     devices.synchronize(work.device)
@@ -94,6 +96,8 @@ def train(
             work.train_step(work.model, batch)
             if time.perf_counter() - began > limit:
                 return math.inf
+        if epoch_ends is not None:
+            epoch_ends.append(time.perf_counter() - began)
     if close is not None:
         close(loader)
     del loader

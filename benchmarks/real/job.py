@@ -42,6 +42,7 @@ class Job:
     # How many times an epoch goes over the files.
     passes: int = 1
     max_cache: int | None = None
+    cache_dir: str | None = None
     # If there are any, short runs choose among these counts of workers, and no whole job is run.
     candidates: tuple[int, ...] = ()
 
@@ -52,6 +53,8 @@ class Outcome(NamedTuple):
     seconds: float
     workers: int
     settings: str = ""
+    # The first epoch, from the making of the loader, over the mean of the later ones.
+    first_over_later: float = math.nan
 
 
 def run(job: Job, watch: Callable[[int], None] | None = None) -> Outcome:
@@ -98,7 +101,7 @@ def _time_ours(job: Job, work: Workload) -> Outcome:
     # A script imports the class at its top, as it does torch's, so that is not timed.
     from loadtune import DataLoader
 
-    options |= {"num_workers": job.workers, "max_cache": job.max_cache}
+    options |= {"num_workers": job.workers, "max_cache": job.max_cache, "cache_dir": job.cache_dir}
     make = partial(DataLoader, work.dataset, **work.arguments, **options)
     closed = []
 
@@ -106,8 +109,10 @@ def _time_ours(job: Job, work: Workload) -> Outcome:
         loader.close()
         closed.append(loader)
 
-    seconds = timing.train(work, make, job.epochs, close=close)
-    return Outcome(seconds, job.workers, label(closed[0].result.config))
+    ends: list[float] = []
+    seconds = timing.train(work, make, job.epochs, close=close, epoch_ends=ends)
+    later = (ends[-1] - ends[0]) / (job.epochs - 1) if job.epochs > 1 else math.nan
+    return Outcome(seconds, job.workers, label(closed[0].result.config), ends[0] / later)
 
 
 def _run_here(job: Job) -> Outcome:

@@ -80,7 +80,7 @@ def run_ten_epochs(plan: Plan, usual_datasets: Sequence[str] = tuple(KINDS)) -> 
     table = Table(f"Real datasets, {EPOCHS} epochs", columns)
     for job in plan.jobs(usual_datasets):
         jobs = {
-            column: _with_best_workers(plan, replace(job, loader=column))
+            column: with_best_workers(plan, replace(job, loader=column))
             for column in columns
             if column != "nodes" or not KINDS[job.dataset].is_stream
         }
@@ -95,7 +95,7 @@ def run_one_epoch(plan: Plan) -> None:
         if KINDS[job.dataset].is_stream:
             print_row(job.dataset, "skipped: a stream has no list of indices to lengthen")
             continue
-        rows = {"stock": _with_best_workers(plan, job), "one-epoch": job}
+        rows = {"stock": with_best_workers(plan, job), "one-epoch": job}
         jobs = {
             column: replace(each, loader=column, epochs=1, passes=EPOCHS)
             for column, each in rows.items()
@@ -104,7 +104,7 @@ def run_one_epoch(plan: Plan) -> None:
     table.print_summary()
 
 
-def _with_best_workers(plan: Plan, job: Job) -> Job:
+def with_best_workers(plan: Plan, job: Job) -> Job:
     """The job with its fastest count of workers, if its loader is a rival that may choose."""
     if not plan.searches or job.loader not in ("stock", "nodes"):
         return job

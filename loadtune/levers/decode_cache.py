@@ -53,7 +53,7 @@ class DecodeCaching(WorkerLever):
 
     def start_value(self, space: Space) -> int:
         work = space.work
-        if work.epoch_count < 2 and (work.epochs or work.epoch_batches):
+        if work.has_one_epoch:
             return 0
         size = _rounded_down(space.room.decode_bytes)
         size = size if work.max_cache is None else min(size, work.max_cache)
@@ -242,7 +242,10 @@ def _open_cache(plan: Plan, disk: DiskCache | None) -> DecodeCache | None:
         size = min(size, resources.max_cache - config.sample_cache)
     if size <= 0 and disk is None:
         return None
-    return DecodeCache.open(max(size, 0), length_of(source.dataset), source.batch_size or 1, disk)
+    cache = DecodeCache.open(max(size, 0), length_of(source.dataset), source.batch_size or 1, disk)
+    if cache is not None and disk is not None and resources.has_one_epoch:
+        cache.close_admission()
+    return cache
 
 
 def _rounded_down(size: int) -> int:

@@ -91,7 +91,9 @@ class Options:
     def resources(self) -> LoaderResources:
         """What a loader with these options holds before its first epoch."""
         disk = None if is_turned_off() else self.disk
-        return LoaderResources(self.savings, max_cache=self.max_cache, disk=disk)
+        return LoaderResources(
+            self.savings, max_cache=self.max_cache, disk=disk, has_one_epoch=self.epochs == 1
+        )
 
     def survey(
         self, loader: DataLoader[Any], source: Source, environment: LiveEnvironment

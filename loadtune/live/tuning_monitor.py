@@ -109,6 +109,7 @@ def start_tuning(
     )
     screen = BackgroundScreen(environment, screen_options, spread_keys(loader))
     resources = options.resources()
+    resources.has_one_epoch = work.has_one_epoch
     resources.is_sharded = lever_job.is_sharded
     memory = TuningMemory(source, survey)
     job = JobState(source, space, screen, resources, memory.regret)

@@ -20,6 +20,8 @@ class LoaderResources:
     is_trial: bool = False
     max_cache: int | None = None
     disk: DiskOptions | None = None
+    # Whether the job is known to have no epoch after its first.
+    has_one_epoch: bool = False
     # Whether ranks take turns at the same samples.
     is_sharded: bool = False
     # What a probe has measured of the worker levers.

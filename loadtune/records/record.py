@@ -103,6 +103,11 @@ class Work:
     def epoch_count(self) -> int:
         return math.ceil(self.total_batches / self.batches)
 
+    @property
+    def has_one_epoch(self) -> bool:
+        """Whether no second epoch is scored. A count of steps does not tell that of a stream."""
+        return self.epoch_count < 2 and bool(self.epochs or self.epoch_batches)
+
     def job_seconds(self, first_epoch: float, later_epoch: float) -> float:
         return first_epoch + (self.total_batches / self.batches - 1) * later_epoch
 

@@ -31,7 +31,8 @@ _NUMPY_FORMATS = ("numpy.lib.format", "numpy.lib._format_impl")
 _TEXT_MODES = ("r", "rt")
 _TEXT_ARGUMENTS = frozenset({"encoding", "errors", "newline"})
 _PARAMETERS = ("file", "mode", "buffering", "encoding", "errors", "newline", "closefd", "opener")
-_DEFAULTS = {"buffering": -1, "closefd": True}
+_DEFAULTS = [("buffering", -1), ("closefd", True), ("opener", None)]
+_DEFAULTS += [(name, None) for name in _TEXT_ARGUMENTS]
 
 # This worker's copies. It stays None in the user's process.
 _active: BlockCopies | None = None
@@ -117,7 +118,7 @@ def _open_for_reading(arguments: dict[str, Any]) -> io.IOBase | None:
     """What `open` should give, if the call is a plain one that reads a file on slow storage."""
     file = arguments.pop("file", None)
     mode = arguments.pop("mode", "r")
-    rest = {name: value for name, value in arguments.items() if value != _DEFAULTS.get(name)}
+    rest = {name: value for name, value in arguments.items() if (name, value) not in _DEFAULTS}
     if mode == "rb" and not rest:
         return open_copied(file)
     if mode not in _TEXT_MODES:

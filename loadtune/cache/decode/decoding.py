@@ -74,8 +74,8 @@ class DecodeCache:
         self._counts = SharedCounts(len(decoders.NAMES))
         temporary = BoundedStore(store, policy.size)
         self._tiers = Tiers(temporary, self._counts, disk.decoded if disk else None)
-        self._disk_bytes = disk.limit if disk else 0
-        self.policy = replace(policy, size=policy.size + self._disk_bytes)
+        self._disk = disk
+        self.policy = replace(policy, size=policy.size + (disk.limit if disk else 0))
 
     @classmethod
     def open(
@@ -126,6 +126,8 @@ class DecodeCache:
             self._counts.add_batch(called, seconds)
         for number in called:
             memos[number].admission = self._judge(self._counts.counts_of(number))
+        if self._disk is not None and self.policy.passes_in(self._counts.batches) >= 1:
+            self._disk.first_pass_ended()
 
     def close_admission(self) -> None:
         """Has this loader's workers store nothing more that ends with the job. They get hits."""
@@ -154,12 +156,14 @@ class DecodeCache:
 
     def _judge(self, counts: Counts) -> Admission:
         tiers = self._tiers
-        on_disk = self._disk_bytes if tiers.takes_to_disk else 0
+        on_disk = self._disk.limit if self._disk and tiers.takes_to_disk else 0
         state = CacheState(
             batches=self._counts.batches,
             free_bytes=tiers.temporary.room + on_disk,
             is_empty=not self.store.used and tiers.disk is None,
             is_closed=tiers.is_closed,
+            is_for_later_jobs=self._counts.is_closed,
+            seconds=self._counts.seconds,
         )
         return self.policy.judge(counts, state)
 

@@ -27,6 +27,9 @@ class Shelf(Enum):
     COPIES = "copies"
 
 
+_SHELVES = {shelf.value: shelf for shelf in Shelf}
+
+
 class CacheFile(NamedTuple):
     """An index or a segment. `shelf` is None for another format, and `number` for an index."""
 
@@ -45,10 +48,9 @@ class CacheFile(NamedTuple):
         if match is None or not stat.S_ISREG(status.st_mode):
             return None
         version, kind, digits = match.groups()
-        shelves = {shelf.value: shelf for shelf in Shelf}
         return cls(
             name,
-            shelf=shelves.get(kind) if int(version) == FORMAT_VERSION else None,
+            shelf=_SHELVES.get(kind) if int(version) == FORMAT_VERSION else None,
             number=None if digits is None else int(digits, 16),
             size=status.st_size,
             is_sealed=is_sealed(status),

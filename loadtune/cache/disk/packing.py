@@ -48,7 +48,7 @@ def pack(name: bytes, header: bytes, body: Iterable[Bytes]) -> Iterator[Bytes]:
     yield checksum.digest()
 
 
-def unpack(name: bytes, data: bytes) -> CheckedEntry | None:
+def unpack(name: bytes, data: Bytes) -> CheckedEntry | None:
     """The entry in `data`. None unless it is whole, of this format, and has this name."""
     if len(data) < packed_length(b"", 0):
         return None
@@ -59,4 +59,4 @@ def unpack(name: bytes, data: bytes) -> CheckedEntry | None:
     if xxhash.xxh3_64_digest(checked) != data[-_CHECKSUM_BYTES:]:
         return None
     body_start = _START.size + header_size
-    return CheckedEntry(data[_START.size : body_start], checked[body_start:])
+    return CheckedEntry(bytes(checked[_START.size : body_start]), checked[body_start:])

@@ -4,10 +4,11 @@ import os
 import time
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 
 import xxhash
 
-from loadtune.cache.disk import files
+from loadtune.cache.disk import direct, files
 from loadtune.cache.disk.files import Shelf
 from loadtune.cache.disk.folder import CacheFolder, try_lock
 from loadtune.cache.disk.index import EntryPlace
@@ -16,6 +17,10 @@ from loadtune.cache.store.entries import Bytes, write_all
 # Rules of thumb: descriptors that no dataset will miss, and how exact a time of last use need be.
 _MOST_KEPT_OPEN = 64
 _MARK_EVERY_SECONDS = 60.0
+# Rules of thumb. A smaller entry is read no faster past the page cache. And some reads always go
+# through it, so that the cache comes back into memory if there is room again.
+_LEAST_DIRECT_BYTES = 2**16
+_CACHED_EVERY = 16
 
 
 class SegmentWriter:
@@ -71,17 +76,21 @@ class SegmentReader:
         self._shelf = shelf
         self._kept_open: dict[int, int] = {}
         self._marked_at: dict[int, float] = {}
+        self._cold_reads = 0
         weakref.finalize(self, _close_all, self._kept_open)
 
-    def read(self, place: EntryPlace) -> bytes:
-        """The bytes at `place`, or fewer. Raises OSError if its segment has gone."""
+    def read(self, place: EntryPlace, is_repeat: bool) -> Bytes:
+        """The bytes at `place`, or fewer. Raises OSError if its segment has gone.
+
+        With `is_repeat`, the job has had them before, so memory has no room if they are not there.
+        """
         descriptor = self._kept_open.get(place.segment)
         if descriptor is not None:
-            return _read(descriptor, place)
+            return self._read(descriptor, place, is_repeat)
         name = files.segment_name(self._shelf, place.segment)
         descriptor = self._folder.open(name, os.O_RDONLY)
         try:
-            return _read(descriptor, place)
+            return self._read(descriptor, place, is_repeat)
         finally:
             self._keep_or_close(place.segment, descriptor)
 
@@ -92,19 +101,25 @@ class SegmentReader:
             name = files.segment_name(self._shelf, segment)
             self._folder.mark_used(name, files.index_name(self._shelf))
 
+    def _read(self, descriptor: int, place: EntryPlace, is_repeat: bool) -> Bytes:
+        _, offset, length = place
+        # A damaged index must not make a worker ask for gigabytes.
+        if offset + length > os.fstat(descriptor).st_size:
+            return b""
+        may_go_direct = is_repeat and length >= _LEAST_DIRECT_BYTES
+        if may_go_direct and not direct.is_in_memory(descriptor, offset + length // 2):
+            self._cold_reads += 1
+            if self._cold_reads % _CACHED_EVERY:
+                with suppress(OSError):
+                    return direct.read_directly(descriptor, length, offset)
+        return os.pread(descriptor, length, offset)
+
     def _keep_or_close(self, segment: int, descriptor: int) -> None:
         if len(self._kept_open) < _MOST_KEPT_OPEN:
             # Another thread may have been first.
             self._kept_open.setdefault(segment, descriptor)
         if self._kept_open.get(segment) != descriptor:
             os.close(descriptor)
-
-
-def _read(descriptor: int, place: EntryPlace) -> bytes:
-    # A damaged index must not make a worker ask for gigabytes.
-    if place.offset + place.length > os.fstat(descriptor).st_size:
-        return b""
-    return os.pread(descriptor, place.length, place.offset)
 
 
 def _close_all(descriptors: dict[int, int]) -> None:

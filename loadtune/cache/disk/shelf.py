@@ -2,21 +2,23 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
 from loadtune.cache.disk import files, packing
 from loadtune.cache.disk.allowance import Allowance
-from loadtune.cache.disk.files import Shelf
+from loadtune.cache.disk.files import CacheFile, Shelf
 from loadtune.cache.disk.folder import CacheFolder
 from loadtune.cache.disk.index import SlotIndex
 from loadtune.cache.disk.packing import CheckedEntry
 from loadtune.cache.disk.segments import SegmentReader, SegmentWriter
 from loadtune.cache.store.entries import Bytes
 
-# Rules of thumb. With this many segments, 64 writers reserve at most half of the limit, and
-# little is dropped at a time.
-_SEGMENTS = 256
+# Rules of thumb. With many segments, each worker can have one, and little is dropped at a time.
+# With few, the folder is seldom listed.
+_MOST_SEGMENTS = 256
+_FEWEST_SEGMENTS = 32
+_ENTRIES_IN_A_SEGMENT = 32
 _MOST_CAPACITY = 2**28
 # An offset in the index has 32 bits.
 _MOST_ENTRY_BYTES = 2**30
@@ -40,13 +42,13 @@ class OpenShelf:
         self._is_gone = cache(partial(_is_gone, self._folder, shelf))
         self._open_index()
 
-    def get(self, name: bytes) -> CheckedEntry | None:
+    def get(self, name: bytes, is_repeat: bool = False) -> CheckedEntry | None:
         """The entry, if it is there and whole. Raises OSError if it cannot be read."""
         place = self._index.find(name)
         if place is None:
             return None
         try:
-            entry = packing.unpack(name, self._reader.read(place))
+            entry = packing.unpack(name, self._reader.read(place, is_repeat))
         except FileNotFoundError:
             return None
         if entry is not None:
@@ -88,11 +90,12 @@ class OpenShelf:
         self._is_gone.cache_clear()
         # Else the index might be what makes way.
         self._folder.mark_used(files.index_name(self._shelf))
-        self._writer = self._resumed_writer(length) or self._new_writer(length)
+        found = self._folder.files()
+        self._writer = self._resumed_writer(found, length) or self._new_writer(found, length)
         return self._writer
 
-    def _resumed_writer(self, length: int) -> SegmentWriter | None:
-        for file in reversed(self._folder.files()):
+    def _resumed_writer(self, found: Sequence[CacheFile], length: int) -> SegmentWriter | None:
+        for file in reversed(found):
             # An empty one's writer may not have made room for it yet.
             if file.shelf is not self._shelf or file.number is None or not file.size:
                 continue
@@ -102,20 +105,25 @@ class OpenShelf:
                     return writer
         return None
 
-    def _new_writer(self, length: int) -> SegmentWriter | None:
-        limit = self._allowance.limit(self._folder, self._folder.files())
+    def _new_writer(self, found: Sequence[CacheFile], length: int) -> SegmentWriter | None:
+        limit = self._allowance.limit(self._folder, found)
         if not limit:
             raise NoRoom
         if length > limit // 2:
             return None
-        capacity = max(length, min(limit // _SEGMENTS, _MOST_CAPACITY))
         # The file comes first, so that of two jobs which ask at once, one sees both.
-        writer = SegmentWriter.create(self._folder, self._shelf, capacity)
+        writer = SegmentWriter.create(self._folder, self._shelf, _capacity_for(length, limit))
         if not self._allowance.make_room(self._folder, self._shelf):
             name = files.segment_name(self._shelf, writer.number)
             self._folder.delete(name, even_if_locked=True)
             raise NoRoom
         return writer
+
+
+def _capacity_for(length: int, limit: int) -> int:
+    """The size of a new segment, for entries of about `length` bytes."""
+    wanted = max(_ENTRIES_IN_A_SEGMENT * length, limit // _MOST_SEGMENTS)
+    return max(length, min(wanted, limit // _FEWEST_SEGMENTS, _MOST_CAPACITY))
 
 
 def _is_gone(folder: CacheFolder, shelf: Shelf, segment: int) -> bool:

@@ -1,5 +1,6 @@
 """A loader's disk cache, as its workers share it. Whatever goes wrong in it is a miss."""
 
+import ctypes
 import multiprocessing
 import os
 import threading
@@ -8,6 +9,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from loadtune.cache.disk.allowance import Allowance
@@ -22,21 +24,32 @@ _stores: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
 
 
 class DiskState(IntEnum):
-    """Whether a loader's workers add to a shelf, or why they have stopped."""
+    """Why one of a loader's workers has stopped adding to a shelf, if any has."""
 
     TAKING = 0
     FULL = 1
     FAILED = 2
 
 
+class _SharedState(ctypes.Structure):
+    """What a loader and its workers know of one shelf."""
+
+    _fields_ = (
+        # It grows whenever workers that have stopped are to try again.
+        ("attempt", ctypes.c_uint32),
+        ("state", ctypes.c_uint8),
+        ("is_repeating", ctypes.c_bool),
+    )
+
+
 class DiskStore:
     """One shelf of a `cache_dir`. It reaches workers by a fork, or by being pickled."""
 
     def __init__(self, cache_dir: str, shelf: Shelf, allowance: Allowance) -> None:
-        self._cache_dir = cache_dir
-        self._shelf = shelf
-        self._allowance = allowance
-        self._state = multiprocessing.RawValue("B", DiskState.TAKING)
+        self._open_shelf = partial(OpenShelf, cache_dir, shelf, allowance)
+        self._shared = multiprocessing.RawValue(_SharedState)
+        # Each process stops for itself, since others may have room left in their segments.
+        self._failed_attempt: int | None = None
         self._open: OpenShelf | None = None
         self._writing = threading.Lock()
         _stores.add(self)
@@ -51,33 +64,46 @@ class DiskStore:
 
     @property
     def state(self) -> DiskState:
-        return DiskState(self._state.value)
+        return DiskState(self._shared.state)
+
+    @property
+    def is_taking(self) -> bool:
+        """Whether this process still tries to add entries."""
+        return bool(self._failed_attempt != self._shared.attempt)
 
     def try_again(self) -> None:
-        self._state.value = DiskState.TAKING
+        self._shared.attempt += 1
+        self._shared.state = DiskState.TAKING
+
+    def note_repeats(self) -> None:
+        self._shared.is_repeating = True
 
     def get(self, name: bytes) -> CheckedEntry | None:
         try:
-            return self._opened().get(name)
+            return self._opened().get(name, self._shared.is_repeating)
         except OSError:
             return None
 
     def put(self, name: bytes, header: bytes, body: Iterable[Bytes], size: int) -> bool:
         """Adds an entry if it can. `body` gives flat buffers, of `size` bytes in all."""
-        if self.state is not DiskState.TAKING:
+        if not self.is_taking:
             return False
         with self._writing:
             try:
                 return self._opened().put(name, header, body, size)
-            except OSError as error:
-                is_full = isinstance(error, NoRoom)
-                self._state.value = DiskState.FULL if is_full else DiskState.FAILED
-                return False
+            except NoRoom:
+                self._shared.state = DiskState.FULL
+            except OSError:
+                self._shared.state = DiskState.FAILED
+                # The folder may have been deleted, and made again.
+                self._open = None
+        self._failed_attempt = self._shared.attempt
+        return False
 
     def _opened(self) -> OpenShelf:
-        if self._open is None:
-            self._open = OpenShelf(self._cache_dir, self._shelf, self._allowance)
-        return self._open
+        shelf = self._open or self._open_shelf()
+        self._open = shelf
+        return shelf
 
     def _forget_files(self) -> None:
         """Has this process open the files for itself, so that it shares no lock or position."""
@@ -105,6 +131,11 @@ class DiskCache:
             self.device = os.stat(self.cache_dir).st_dev
         self.decoded.try_again()
         self.copies.try_again()
+
+    def first_pass_ended(self) -> None:
+        """From now on, what the workers read has been in memory once."""
+        self.decoded.note_repeats()
+        self.copies.note_repeats()
 
     def held_bytes(self) -> int:
         """What the folder holds, whichever job has put it there."""

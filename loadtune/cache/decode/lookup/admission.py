@@ -12,6 +12,9 @@ _LEAST_CALLS = 32
 # Writing may take as long as decoding has, and this much more. Past that, admission pauses until
 # decoding has caught up, which also gives a slow disk time to drain.
 _STALL_GRACE_SECONDS = 1.0
+# What only later jobs will read may take this share of the workers' time to write, and this more.
+_SHARE_FOR_LATER_JOBS = 0.08
+_GRACE_FOR_LATER_JOBS_SECONDS = 0.2
 # With a dataset of this many times the room, hits save less than filling and looking up cost.
 _MOST_OVERSIZE = 10
 # A long dataset may draw on a few files. If those fit, then by the time that this share of the
@@ -31,6 +34,7 @@ class StopReason(Enum):
     CLOSED = "no later epoch would use it"
     WRITE_FAILED = "a write to the disk failed"
     SLOW_WRITES = "writing to the disk took longer than decoding"
+    WRITE_BUDGET = "more writing would slow an epoch that no other follows"
     SLOW_HITS = "reading from the cache took longer than decoding"
     FAST_DECODER = "decoding is about as fast as reading from the cache"
     FULL = "the cache is full"
@@ -48,6 +52,9 @@ class CacheState(NamedTuple):
     free_bytes: int = 0
     is_empty: bool = False
     is_closed: bool = False
+    # Whether no later epoch would read a new entry; and the time that the batches have taken.
+    is_for_later_jobs: bool = False
+    seconds: float = 0.0
 
 
 class Admission(NamedTuple):
@@ -70,6 +77,10 @@ class AdmissionPolicy:
     def is_worth_storing(self, seconds: float, moved_bytes: int) -> bool:
         return seconds >= self.least_gain * expected_hit_seconds(moved_bytes)
 
+    def passes_in(self, batches: int) -> float:
+        """How often so many batches go over the dataset. It is 0 if that has no length."""
+        return batches * min(self.batch_size / self.samples, 1) if self.samples else 0.0
+
     def judge(self, counts: Counts, state: CacheState) -> Admission:
         if self.least_gain and counts.hits >= _LEAST_CALLS and counts.recent_loss > 0:
             return Admission(StopReason.SLOW_HITS, looks_up=False)
@@ -84,13 +95,16 @@ class AdmissionPolicy:
             return StopReason.WRITE_FAILED
         if counts.writes.seconds > counts.decoding_seconds + _STALL_GRACE_SECONDS:
             return StopReason.SLOW_WRITES
+        budget = _SHARE_FOR_LATER_JOBS * state.seconds + _GRACE_FOR_LATER_JOBS_SECONDS
+        if state.is_for_later_jobs and counts.writes.seconds > budget:
+            return StopReason.WRITE_BUDGET
         if self._is_fast(counts):
             return StopReason.FAST_DECODER
         if state.free_bytes <= counts.miss_bytes / max(counts.misses, 1):
             return StopReason.FULL
-        if not self.samples or not state.batches or not counts.misses:
+        passes = self.passes_in(state.batches)
+        if not passes or not counts.misses:
             return None
-        passes = state.batches * min(self.batch_size / self.samples, 1)
         if self._is_too_large(counts, passes):
             return StopReason.TOO_LARGE
         if passes >= _PASSES and counts.hits < _FEW_HITS * counts.lookups:

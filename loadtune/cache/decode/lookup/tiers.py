@@ -7,7 +7,7 @@ import xxhash
 
 from loadtune.cache.decode.lookup.builds import build_of
 from loadtune.cache.decode.lookup.shared_counts import SharedCounts
-from loadtune.cache.disk.store import DiskState, DiskStore
+from loadtune.cache.disk.store import DiskStore
 from loadtune.cache.store.entries import Bytes, Entry
 from loadtune.cache.store.temp_file import BoundedStore
 
@@ -23,7 +23,7 @@ class Tiers(NamedTuple):
 
     @property
     def takes_to_disk(self) -> bool:
-        return self.disk is not None and self.disk.state is DiskState.TAKING
+        return self.disk is not None and self.disk.is_taking
 
     @property
     def is_closed(self) -> bool:

@@ -1,0 +1,56 @@
+"""Reads past the system's page cache, for a disk cache that memory cannot hold.
+
+To bring a page in, the system must drop another that is as likely to be read next. That costs a
+worker more than the read itself does, and pushes the dataset's own files out of memory.
+"""
+
+import ctypes
+import mmap
+import os
+from functools import cache
+
+import numpy as np
+
+# No disk needs a coarser alignment.
+_ALIGNMENT = 4096
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def is_in_memory(descriptor: int, position: int) -> bool:
+    """Whether the page at `position` is in the page cache. It does not bring it there."""
+    library = _c_library()
+    start = position // mmap.PAGESIZE * mmap.PAGESIZE
+    address = library.mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)
+    if address == _MAP_FAILED:
+        return True
+    flags = ctypes.c_ubyte(1)
+    library.mincore(address, mmap.PAGESIZE, ctypes.byref(flags))
+    library.munmap(address, mmap.PAGESIZE)
+    return bool(flags.value & 1)
+
+
+def read_directly(descriptor: int, length: int, offset: int) -> memoryview:
+    """Like `os.pread`. Raises OSError where the file system cannot read so."""
+    before = offset % _ALIGNMENT
+    size = -(-(before + length) // _ALIGNMENT) * _ALIGNMENT
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    skipped = -memory.ctypes.data % _ALIGNMENT
+    buffer = memory.data[skipped : skipped + size]
+    direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
+    try:
+        done = os.preadv(direct, [buffer], offset - before)
+    finally:
+        os.close(direct)
+    return buffer[before : min(done, before + length)]
+
+
+@cache
+def _c_library() -> ctypes.CDLL:
+    library = ctypes.CDLL(None)
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    library.mmap.restype = pointer
+    library.mmap.argtypes = [pointer, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    library.mincore.argtypes = [pointer, size, pointer]
+    library.munmap.argtypes = [pointer, size]
+    return library
