@@ -13,6 +13,8 @@ from pathlib import Path
 
 SECONDS_PER_FILE = 0.005
 _MOUNT_SECONDS = 10.0
+# How long the kernel trusts what it has been told of a file, as for NFS.
+_REMEMBERED_SECONDS = 60
 _ROOT = Path(__file__).parents[2]
 
 
@@ -73,7 +75,8 @@ def _serve(folder: str, point: str) -> None:
             os.close(fh)
             return 0
 
-    mfusepy.FUSE(SlowFolder(), point, foreground=True, ro=True, use_ino=True)
+    remembered = {"attr_timeout": _REMEMBERED_SECONDS, "entry_timeout": _REMEMBERED_SECONDS}
+    mfusepy.FUSE(SlowFolder(), point, foreground=True, ro=True, use_ino=True, **remembered)
 
 
 if __name__ == "__main__":

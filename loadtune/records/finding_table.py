@@ -126,7 +126,11 @@ KINDS = {
     "limit-storage": FindingKind(
         "info",
         "Pass cache_dir to keep copies on a local disk, or pack small files into larger ones.",
-        by_cause=_BLOCKED,
+        by_cause={
+            **_BLOCKED,
+            "has-cache-dir": "Where the disk cache does not serve them, copy the files to a local "
+            "disk, or pack small ones into larger ones.",
+        },
         tags=(Tag.LIMIT, Tag.DATASET_LIMIT),
     ),
     "limit-startup": FindingKind(

@@ -123,7 +123,7 @@ def snippets(record: Record) -> list[tuple[str, str]]:
     if record.mode == "check":
         return []
     best = record.best.config
-    if is_stock(best):
+    if is_stock(best) and not (record.work.cache_dir and best.num_workers):
         pieces = [("Settings to paste:", _stock_loader_code(record))]
     else:
         pieces = [
@@ -153,8 +153,15 @@ def _own_loader_code(record: Record) -> str:
         if value and value != left_out.get(name)
     ]
     config = _call_code("config = loadtune.Config(", arguments, first_line=2)
-    device = f", device={record.work.device!r}" if needs_device(best) else ""
-    return f"{config}\nloadtune.DataLoader(..., config=config{device})"
+    work = record.work
+    keywords = {
+        "device": work.device if needs_device(best) else None,
+        "cache_dir": work.cache_dir,
+        "max_disk": work.max_disk,
+    }
+    given = [f"{name}={value!r}" for name, value in keywords.items() if value]
+    loader = _call_code("loadtune.DataLoader(", ["...", "config=config", *given], first_line=3)
+    return f"{config}\n{loader}"
 
 
 def _call_code(opening: str, arguments: list[str], first_line: int) -> str:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import time
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,21 @@ from loadtune import Config
 from loadtune.cache.decode.lookup import builds
 from loadtune.cache.decode.lookup.admission import AdmissionPolicy
 from loadtune.cache.disk.shelf import OpenShelf
+from loadtune.report.wording import snippets
+from loadtune.result import record_of
 from loadtune.system import local_disks
 from tests.cache.worker import needs_disk, settle
-from tests.helpers import assert_same, codes, found, never_screen, result_for, tune, twin
+from tests.helpers import (
+    assert_same,
+    codes,
+    flat,
+    found,
+    never_screen,
+    result_for,
+    screen,
+    tune,
+    twin,
+)
 from tests.levers.test_in_workers import Photos, encoded, photos
 
 pytestmark = needs_disk
@@ -250,11 +263,18 @@ def test_a_results_loaders_use_its_cache_dir_and_tuning_leaves_it_empty(tmp_path
     dataset = photos()
     tuned = tune(dataset, batch_size=2, cache_dir=tmp_path, max_disk="1GB", epochs=3, budget=3)
     assert not list(tmp_path.rglob("*.segment")) and "disk-cache-would-help" not in codes(tuned)
+    assert "finds the disk cache empty" in found(tuned, "disk-cache").message
     tuned.save(tmp_path / "result.json")
     loader = loadtune.DataLoader(dataset, 2, config=tmp_path / "result.json")
     applied = tuned.apply(torch.utils.data.DataLoader(dataset, 2))
     disks = {each._loadtune.options.disk for each in (loader, applied)}
     assert disks == {(str(tmp_path), 10**9)}
+
+
+def test_the_code_to_paste_names_the_cache_dir():
+    record = record_of(result_for(photos(2), TWO))
+    record = replace(record, work=replace(record.work, cache_dir="/it's", max_disk=5))
+    assert """config=config, cache_dir="/it's", max_disk=5)""" in flat(snippets(record)[0][1])
 
 
 def test_a_result_whose_cache_dir_will_not_do_here_only_warns(tmp_path, monkeypatch):
@@ -281,12 +301,19 @@ def on_slow_mount(tmp_path):
         yield folder, point
 
 
+@pytest.mark.fork
+def test_the_screen_tells_the_size_of_a_samples_files_on_a_mount(on_slow_mount):
+    folder, point = on_slow_mount
+    sizes = [screen(PhotoFiles(path)).costs.file_bytes for path in (folder, point)]
+    assert sizes == [0, pytest.approx(len(encoded(0)), rel=0.05)]
+
+
 def test_a_slow_mount_is_read_once_and_a_change_behind_it_is_seen_at_once(on_slow_mount, tmp_path):
     folder, point = on_slow_mount
     job(PhotoFiles(point), cache_dir=tmp_path / "cache")
     _, note = job(PhotoFiles(point), cache_dir=tmp_path / "cache")
     assert note.numbers["file_hit_bytes"] == note.numbers["file_bytes"] > 0
-    # The mount's cached answer to `stat` does not show this for a second.
+    # The mount's cached answer to `stat` does not show this for a minute.
     data = (folder / "000.jpg").read_bytes()
     changed = data[:-500] + bytes(8) + data[-492:]
     (folder / "000.jpg").write_bytes(changed)

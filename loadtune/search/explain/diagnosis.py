@@ -291,6 +291,7 @@ class _Diagnosis:
             numbers={"wait": wait, "cpu": cpu},
             promise="Half the wait would make {}",
             gain=self._gain(_scaled(0.5, _STORAGE)),
+            cause="has-cache-dir" if self._model.work.cache_dir else None,
         )
 
     def _startup_limit(self) -> _Limit:

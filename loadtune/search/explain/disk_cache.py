@@ -1,6 +1,7 @@
-"""Predicts what a `cache_dir` would gain for the next job, and words that as a hint."""
+"""Predicts what a `cache_dir` gains for the next job, and words that as a hint or a note."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from loadtune.records import units
 from loadtune.records.config import Config
@@ -14,26 +15,61 @@ from loadtune.search.explain.diagnosis import WORTH_A_MENTION
 _DISK_BYTES_PER_SECOND = 5e8
 
 
+class _NextJob(NamedTuple):
+    """How much faster a job is that finds `size` bytes in the disk cache."""
+
+    gain: float
+    size: float
+
+    def __str__(self) -> str:
+        return (
+            f"With about {units.size(self.size)} in a disk cache, the next job is predicted to be "
+            f"up to {self.gain:.2f} times as fast."
+        )
+
+
 def disk_cache_hint(advisor: Advisor, config: Config, gains: WorkerGains) -> Finding | None:
     """The hint for a job with no `cache_dir`, if one would pay.
 
-    `gains` tells what a sample's decoding and files cost under `config`, its caches aside.
+    `gains` tells what decoding and files still cost a sample in the advisor's model.
     """
+    folder = advisor.space.room.disk_folder
+    if advisor.space.work.cache_dir or folder is None:
+        return None
+    then = _next_job(advisor, config, gains)
+    if then is None:
+        return None
+    fill = {"folder": folder}
+    return finding("disk-cache-would-help", str(then), fill=fill, gain=then.gain, bytes=then.size)
+
+
+def disk_cache_note(advisor: Advisor, config: Config) -> Finding | None:
+    """The note for a search that was given a `cache_dir`, which its trials do not touch."""
+    if not advisor.space.work.cache_dir:
+        return None
+    message = "These times are of a job that finds the disk cache empty."
+    then = _next_job(advisor, config, advisor.model.gains)
+    if then is None:
+        return finding("disk-cache", message)
+    cause = None if config.num_workers else "no-workers"
+    return finding("disk-cache", f"{message} {then}", cause=cause, gain=then.gain, bytes=then.size)
+
+
+def _next_job(advisor: Advisor, config: Config, gains: WorkerGains) -> _NextJob | None:
+    """None unless it is predicted to be notably faster than one under `config`."""
     space = advisor.space
+    model = advisor.model
     work = space.work
     room = space.room
-    if work.cache_dir or not room.disk_folder or not work.samples or config.sample_cache:
+    if not work.samples or config.sample_cache:
         return None
     if not (work.epochs or work.steps) and work.samples * gains.decoded_bytes < room.decode_bytes:
         # One epoch was scored, and all later ones would come from the decode cache.
         gains = replace(gains, decoded_bytes=0)
     shares = gains.cached_shares(work.samples, job_bytes=0, disk_bytes=room.disk_bytes)
-    sample_bytes = shares.decoded * gains.decoded_bytes + shares.copied * gains.file_bytes
-    size = work.samples * sample_bytes
-    counts = {each.num_workers for each in space.allowed() if each.num_workers}
-    if not size or not counts:
+    size = work.samples * (shares.decoded * gains.decoded_bytes + shares.copied * gains.file_bytes)
+    if not size:
         return None
-    model = advisor.model
     saved = shares.decoded * gains.share(gains.hit_saves) * model.costs.batch_cpu
     is_in_memory = size < (space.machine.memory_free_bytes or 0)
     reading = 0.0 if is_in_memory else size / work.batches / _DISK_BYTES_PER_SECOND
@@ -45,16 +81,11 @@ def disk_cache_hint(advisor: Advisor, config: Config, gains: WorkerGains) -> Fin
             storage=max((1 - shares.copied) * parts.storage, reading),
         )
 
+    counts = {each.num_workers for each in space.allowed() if each.num_workers}
     variants = [replace(config, num_workers=count, threads=0) for count in counts]
+    if not variants:
+        return None
     # Against the best count without it, so that none of a count's gain is credited to it.
     now = min(model.structural(each) for each in (config, *variants))
     then = min(model.structural(replace(each, decode_cache=0), with_hits) for each in variants)
-    gain = now / then
-    if gain <= WORTH_A_MENTION:
-        return None
-    message = (
-        f"With a disk cache of about {units.size(size)}, the next job is predicted to be up to "
-        f"{gain:.2f} times as fast."
-    )
-    fill = {"folder": room.disk_folder}
-    return finding("disk-cache-would-help", message, fill=fill, gain=gain, bytes=size)
+    return _NextJob(now / then, size) if now / then > WORTH_A_MENTION else None

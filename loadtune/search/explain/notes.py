@@ -12,7 +12,7 @@ from loadtune.records.record import Costs, Pick, Skip, Trial
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.explain.diagnosis import WORTH_A_MENTION, BlockedGain, diagnose
-from loadtune.search.explain.disk_cache import disk_cache_hint
+from loadtune.search.explain.disk_cache import disk_cache_hint, disk_cache_note
 from loadtune.search.explain.locked_levers import hint, hints_for_longer_job, locked_gains
 from loadtune.search.explain.uncached import why_not_cached
 from loadtune.search.model.cost_model import CostModel
@@ -54,6 +54,7 @@ def explain_search(
         *hints_for_longer_job(advisor, config),
         cache_finding(advisor.space, hits),
         disk_cache_hint(advisor, config, advisor.model.gains),
+        disk_cache_note(advisor, config),
         noise_finding(tuning.trials),
         _job_length_finding(advisor, config),
         _gpu_memory_finding(tuning.trials),
