@@ -48,3 +48,5 @@ def test_the_notebook_runs_in_a_real_kernel():
     assert len(reports) == 4 and all("<svg" in report for report in reports)
     assert "CPU load against" in reports[0]
     assert "When torch.compile pays" in reports[2]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "The disk cache served" in printed and "Decoded data:" in printed

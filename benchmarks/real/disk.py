@@ -86,12 +86,13 @@ def _beyond_memory(plan: Plan) -> None:
 
 def _empty_cache(plan: Plan) -> None:
     job = replace(plan.job(_PHOTOS, _LONG_EPOCH), loader="one-epoch", epochs=1)
-    without, ours = [], []
+    without, ours, stored = [], [], []
     for _ in range(plan.repeats):
         without.append(run(job).seconds)
         with _with_empty_cache(job) as cached:
             ours.append(run(replace(cached, loader="one-epoch")).seconds)
-    title = "One epoch: an empty cache ÷ none"
+            stored.append(sum(path.stat().st_size for path in _segments(cached.cache_dir)))
+    title = f"One epoch: an empty cache, which took {median(stored) / 1e9:.1f} GB, ÷ none"
     _print_ratio(title, job, without, ours, median(ours) / median(without))
 
 
@@ -118,7 +119,11 @@ def _bytes_read_from_disk() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock * _BLOCK_BYTES
 
 
+def _segments(folder: str) -> Iterator[Path]:
+    return Path(folder).rglob("*.segment")
+
+
 def _drop_pages(folder: str) -> None:
-    for path in Path(folder).rglob("*.segment"):
+    for path in _segments(folder):
         with contextlib.suppress(OSError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -454,7 +454,7 @@ KINDS = {
     ),
     "disk-cache-would-help": FindingKind(
         "info",
-        "Pass cache_dir={folder!r}, or --cache-dir with loadtune run --tune.",
+        "Pass that cache_dir to the loader, or --cache-dir to loadtune run --tune.",
         tags=(Tag.QUALIFIES_ADVICE,),
     ),
     "cache-stopped": FindingKind(

@@ -30,8 +30,8 @@ def test_a_first_epoch_of_misses_is_admitted():
 def test_what_only_later_jobs_would_read_may_take_a_small_share_of_the_time():
     stream = AdmissionPolicy(ROOM, samples=None, batch_size=10)
     last_epoch = {"is_for_later_jobs": True, "seconds": 100.0}
-    assert judge(photos(9000, seconds=7.0), stream, **last_epoch).stopped is None
-    assert judge(photos(9000, seconds=9.0), stream, **last_epoch).stopped is StopReason.WRITE_BUDGET
+    assert judge(photos(9000, seconds=5.0), stream, **last_epoch).stopped is None
+    assert judge(photos(9000, seconds=7.0), stream, **last_epoch).stopped is StopReason.WRITE_BUDGET
 
 
 def test_a_decoder_as_fast_as_a_hit_is_given_up():

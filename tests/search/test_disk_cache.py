@@ -33,7 +33,7 @@ def test_the_hint_gives_the_gain_the_space_and_the_argument():
     hint = hint_for(PHOTOS)
     assert hint.code == "disk-cache-would-help" and "predicted" in hint.message
     assert hint.numbers == {"gain": pytest.approx(2, rel=0.1), "bytes": 12 * GB}
-    assert """cache_dir="/local/it's\"""" in hint.advice
+    assert """cache_dir="/local/it's\"""" in hint.message
 
 
 def test_the_gain_is_of_what_fits_on_the_disk():
@@ -49,8 +49,8 @@ def test_files_on_slow_storage_fit_where_decoded_data_does_not():
 @pytest.mark.parametrize(
     ("gains", "config", "job"),
     [
-        # The decode cache holds it all, and ten epochs repay the first.
-        (replace(PHOTOS, decoded_bytes=10_000), replace(TWO, decode_cache=GB), {}),
+        # The decode cache holds it all, and the first epoch is little of the job.
+        (replace(PHOTOS, decoded_bytes=10_000), replace(TWO, decode_cache=GB), {"epochs": 30}),
         (replace(PHOTOS, decoded_bytes=10_000), TWO, {"epochs": None}),
         # It waits for something that is not a file.
         (WorkerGains(), TWO, {"wait": 1.6}),

@@ -21,10 +21,10 @@ class _NextJob(NamedTuple):
     gain: float
     size: float
 
-    def __str__(self) -> str:
+    def sentence(self, place: str) -> str:
         return (
-            f"With about {units.size(self.size)} in a disk cache, the next job is predicted to be "
-            f"up to {self.gain:.2f} times as fast."
+            f"With about {units.size(self.size)} {place}, the next job is predicted to be up to "
+            f"{self.gain:.2f} times as fast."
         )
 
 
@@ -39,8 +39,8 @@ def disk_cache_hint(advisor: Advisor, config: Config, gains: WorkerGains) -> Fin
     then = _next_job(advisor, config, gains)
     if then is None:
         return None
-    fill = {"folder": folder}
-    return finding("disk-cache-would-help", str(then), fill=fill, gain=then.gain, bytes=then.size)
+    message = then.sentence(f"in cache_dir={folder!r}")
+    return finding("disk-cache-would-help", message, gain=then.gain, bytes=then.size)
 
 
 def disk_cache_note(advisor: Advisor, config: Config) -> Finding | None:
@@ -52,7 +52,8 @@ def disk_cache_note(advisor: Advisor, config: Config) -> Finding | None:
     if then is None:
         return finding("disk-cache", message)
     cause = None if config.num_workers else "no-workers"
-    return finding("disk-cache", f"{message} {then}", cause=cause, gain=then.gain, bytes=then.size)
+    message += f" {then.sentence('in it')}"
+    return finding("disk-cache", message, cause=cause, gain=then.gain, bytes=then.size)
 
 
 def _next_job(advisor: Advisor, config: Config, gains: WorkerGains) -> _NextJob | None:

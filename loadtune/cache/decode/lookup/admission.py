@@ -13,7 +13,7 @@ _LEAST_CALLS = 32
 # decoding has caught up, which also gives a slow disk time to drain.
 _STALL_GRACE_SECONDS = 1.0
 # What only later jobs will read may take this share of the workers' time to write, and this more.
-_SHARE_FOR_LATER_JOBS = 0.08
+_SHARE_FOR_LATER_JOBS = 0.06
 _GRACE_FOR_LATER_JOBS_SECONDS = 0.2
 # With a dataset of this many times the room, hits save less than filling and looking up cost.
 _MOST_OVERSIZE = 10
