@@ -20,7 +20,7 @@ _PHOTOS = "image-folder"
 _LONG_EPOCH = 10 * catalog.KINDS[_PHOTOS].count
 _MANY_PHOTOS = 3 * catalog.KINDS[_PHOTOS].count
 _DECODED_BYTES = 600_000
-_SLOW_EPOCHS = 3
+_FEW_EPOCHS = 3
 _SLOW_DATASETS = (_PHOTOS,)
 _BLOCK_BYTES = 512
 
@@ -61,6 +61,7 @@ def run_limits(plan: Plan) -> None:
     print_head("The disk cache at its limits", "Job", "Samples", "Rival, s", "Ours, s", "Ratio")
     _beyond_memory(plan)
     _empty_cache(plan)
+    _long_epochs(plan)
     if why := slow_mount.why_unavailable():
         print_row("Slow storage", f"skipped: {why}")
         return
@@ -96,8 +97,18 @@ def _empty_cache(plan: Plan) -> None:
     _print_ratio(title, job, without, ours, median(ours) / median(without))
 
 
+def _long_epochs(plan: Plan) -> None:
+    """A job's start takes the same second however long its epochs are."""
+    job = replace(plan.job(_PHOTOS, _LONG_EPOCH), epochs=_FEW_EPOCHS)
+    with _with_empty_cache(job) as cached:
+        run(replace(cached, epochs=2))
+        ratios = [run(cached).first_over_later for _ in range(plan.repeats)]
+    title = "A second job: its first epoch ÷ its later ones"
+    print_row(title, f"{job.count:,}", "", "", f"{median(ratios):.2f}")
+
+
 def _slow_storage(plan: Plan, name: str) -> None:
-    job = replace(plan.job(name, 3 * catalog.KINDS[name].count), epochs=_SLOW_EPOCHS)
+    job = replace(plan.job(name, 3 * catalog.KINDS[name].count), epochs=_FEW_EPOCHS)
     catalog.write_data(name, Path(job.folder), job.count)
     stock, firsts, seconds = [], [], []
     with slow_mount.mounted(Path(job.folder)) as point:

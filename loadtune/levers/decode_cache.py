@@ -5,27 +5,24 @@ A `cache_dir` turns it on too. The results then outlive the job, as do copies of
 
 import math
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from loadtune.cache import disk_findings
+from loadtune.cache import disk_findings, for_workers
 from loadtune.cache.copies import opening
-from loadtune.cache.copies.blocks import BlockCopies, CopyUsage
-from loadtune.cache.decode.decoding import DecodeCache, default_size
+from loadtune.cache.copies.blocks import BlockCopies
+from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.cache.decode.lookup.admission import StopReason
-from loadtune.cache.disk import choosing
-from loadtune.cache.disk.store import DiskCache
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
 from loadtune.pipeline.hooks import Fetch
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.resources import LoaderResources
-from loadtune.pipeline.source import Source, length_of
+from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records import units
 from loadtune.records.findings import Finding, finding
-from loadtune.records.record import CachedShares, WorkerGains
+from loadtune.records.record import WorkerGains
 from loadtune.system.clock import perf_counter
 
 _MIB = 2**20
@@ -33,9 +30,6 @@ _MIB = 2**20
 _SIGNIFICANT_BITS = 3
 # Rule of thumb: a hit costs a tenth of the decoding.
 _MOST_DECODING = 0.9
-# Their names among a loader's resources.
-_DISK = "disk cache"
-_COPIES = "copies"
 
 
 class DecodeCaching(WorkerLever):
@@ -66,25 +60,26 @@ class DecodeCaching(WorkerLever):
 
     def install(self, plan: Plan) -> Plan:
         resources = plan.resources
-        disk = None
-        if resources.disk is not None and not resources.is_trial:
-            disk = resources.get_or_make(_DISK, partial(DiskCache, *resources.disk))
-            disk.before_workers()
-        copies = resources.get_or_make(_COPIES, partial(_open_copies, resources, disk))
-        if copies is not None:
+        config = plan.config
+        for_workers.prepare_disk(resources)
+        if copies := for_workers.copies_for(resources):
             plan = plan.with_fetch_hooks(_CopiedReads(copies))
-        cache = resources.get_or_make(self.field, partial(_open_cache, plan, disk))
+        sizes = config.decode_cache, config.sample_cache
+        cache = resources.get_or_make(
+            self.field, partial(for_workers.open_decode_cache, plan.source, resources, *sizes)
+        )
         return plan if cache is None else plan.with_fetch_hooks(_Decoders(cache))
 
     def was_used(self, resources: LoaderResources, space: Space) -> bool:
         cache = cache_in(resources)
-        has_hits = (cache is not None and cache.usage().hits) or _copy_usage(resources).hit_bytes
-        return bool(has_hits or self.cached_bytes(resources))
+        decoded = 0 if cache is None else cache.usage().hits
+        copied = for_workers.copy_usage(resources).hit_bytes
+        return bool(decoded or copied or self.cached_bytes(resources))
 
     def cached_bytes(self, resources: LoaderResources) -> int:
         cache = cache_in(resources)
         decoded = 0 if cache is None else cache.usage().admitted_bytes
-        return decoded + int(_copy_usage(resources).copied_bytes)
+        return decoded + for_workers.copy_usage(resources).copied_bytes
 
     def stop_filling(self, resources: LoaderResources) -> None:
         if cache := cache_in(resources):
@@ -99,8 +94,8 @@ class DecodeCaching(WorkerLever):
         if cache is None:
             return None
         usage = cache.usage()
-        if disk := resources.get(_DISK):
-            return disk_findings.usage_finding(disk, usage, _copy_usage(resources))
+        if disk := for_workers.disk_in(resources):
+            return disk_findings.usage_finding(disk, usage, for_workers.copy_usage(resources))
         calls = usage.hits + usage.misses
         if not calls:
             return None
@@ -117,7 +112,7 @@ class DecodeCaching(WorkerLever):
         if cache is None:
             return None
         usage = cache.usage()
-        if usage.stopped not in (StopReason.FULL, StopReason.TOO_LARGE):
+        if not usage.batches or usage.stopped not in (StopReason.FULL, StopReason.TOO_LARGE):
             return WorkerGains()
         calls = (usage.hits + usage.misses) / usage.batches / cache.policy.batch_size
         return WorkerGains(
@@ -147,7 +142,7 @@ class DecodeCaching(WorkerLever):
         cpu = model.costs.batch_cpu
         samples = work.samples or work.batches * (work.batch_size or 1)
         shares = gains.cached_shares(samples, config.decode_cache, model.disk_bytes)
-        decoding = cpu if _counts_decoding(shares) else 0.0
+        decoding = cpu if shares.saves_decoding else 0.0
         return parts._replace(
             cpu=parts.cpu + shares.decoded * gains.share(gains.storing) * decoding,
             hits=shares.copied or shares.decoded,
@@ -191,61 +186,6 @@ class _CopiedReads(LibraryPatches):
         opening.open_originals()
         self._copies.report()
         return fetched
-
-
-def _copy_usage(resources: LoaderResources) -> CopyUsage:
-    copies = resources.get(_COPIES)
-    return CopyUsage() if copies is None else copies.usage()
-
-
-def _counts_decoding(shares: CachedShares) -> bool:
-    """Whether a hit is taken to save decoding. Beside copies, that needs room for as many."""
-    return shares.decoded >= shares.copied
-
-
-def _open_copies(resources: LoaderResources, disk: DiskCache | None) -> BlockCopies | None:
-    if resources.disk is None:
-        return None
-    with suppress(OSError):
-        if disk is not None:
-            return BlockCopies(disk.copies, disk.device)
-        # A trial starts cold, and leaves nothing behind.
-        return BlockCopies.private(resources.disk.cache_dir, choosing.disk_room(*resources.disk))
-    return None
-
-
-def _open_for_trial(plan: Plan) -> DecodeCache | None:
-    """A cache that ends with the trial, and holds as much as the job's would."""
-    size = plan.config.decode_cache
-    disk = plan.resources.disk
-    if disk is None:
-        return DecodeCache.private(size)
-    room = choosing.disk_room(*disk)
-    gains = plan.resources.gains or WorkerGains()
-    shares = gains.cached_shares(length_of(plan.source.dataset) or 1, size, room)
-    cache = DecodeCache.private(size + room)
-    if cache is not None and not _counts_decoding(shares):
-        cache.close_admission()
-    return cache
-
-
-def _open_cache(plan: Plan, disk: DiskCache | None) -> DecodeCache | None:
-    source = plan.source
-    resources = plan.resources
-    config = plan.config
-    size = config.decode_cache
-    if resources.is_trial:
-        return _open_for_trial(plan)
-    # A result may come from a machine with more room.
-    size = min(size, default_size())
-    if resources.max_cache is not None:
-        size = min(size, resources.max_cache - config.sample_cache)
-    if size <= 0 and disk is None:
-        return None
-    cache = DecodeCache.open(max(size, 0), length_of(source.dataset), source.batch_size or 1, disk)
-    if cache is not None and disk is not None and resources.has_one_epoch:
-        cache.close_admission()
-    return cache
 
 
 def _rounded_down(size: int) -> int:

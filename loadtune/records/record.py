@@ -285,6 +285,11 @@ class CachedShares(NamedTuple):
     decoded: float
     copied: float
 
+    @property
+    def saves_decoding(self) -> bool:
+        """Whether a hit is taken to save decoding. Beside copies, that needs room for as many."""
+        return self.decoded >= self.copied
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerGains:

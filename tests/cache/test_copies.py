@@ -34,10 +34,10 @@ NO_DEVICE = -1
 _opened = []
 
 
-def _start(folder, device):
+def _start(folder, device, least_gain):
     disk = DiskCache(folder, None)
     disk.before_workers()
-    opening.install(BlockCopies(disk.copies, device, least_gain=0))
+    opening.install(BlockCopies(disk.copies, device, least_gain))
     sys.addaudithook(lambda event, arguments: event == "open" and _opened.append(arguments[0]))
 
 
@@ -48,9 +48,9 @@ def _counting_opens(path, function, *arguments):
     return result, sum(str(each) == str(path) for each in _opened)
 
 
-def copying_worker(folder, device=NO_DEVICE):
+def copying_worker(folder, device=NO_DEVICE, least_gain=0):
     worker = Worker()
-    worker.call(_start, str(folder), device)
+    worker.call(_start, str(folder), device, least_gain)
     return worker
 
 
@@ -234,6 +234,29 @@ def test_a_changed_file_is_never_served_stale(worker, tmp_path, change):
     opens_in_repeat(worker, path, Path.read_bytes)
 
 
+def read_with_stale_stamps(path, stamp):
+    """As on a mount that remembers `stamp`, with the first block's copy gone."""
+    copies = opening._active
+
+    def recall(file, number, real=copies.recall, **options):
+        return real(file, number, **options) if number else None
+
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(opening, "stamp_at", lambda *_, **__: stamp)
+        patched.setattr(ContentStamp, "of", lambda _: stamp)
+        patched.setattr(copies, "recall", recall)
+        return path.read_bytes()
+
+
+def test_no_block_is_served_before_the_server_has_been_asked(worker, tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(noise(0, 2 * BLOCK_BYTES))
+    opens_in_repeat(worker, path, Path.read_bytes)
+    stamp = ContentStamp.of(path.stat())
+    path.write_bytes(noise(1, 2 * BLOCK_BYTES))
+    assert worker.call(read_with_stale_stamps, path, stamp) == noise(1, 2 * BLOCK_BYTES)
+
+
 _kept = {}
 
 
@@ -284,6 +307,15 @@ def test_scattered_reads_of_a_large_file_copy_no_blocks(tmp_path):
     path.write_bytes(noise(0, 20 * BLOCK_BYTES))
     with copying_worker(tmp_path) as worker:
         assert opens_in_repeat(worker, path, read_scattered) == 1
+    assert not list(tmp_path.rglob("*.segment"))
+
+
+def test_on_a_fast_mount_nothing_is_copied_and_a_jump_goes_to_the_original(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(noise(0, 3 * BLOCK_BYTES))
+    steps = [(io.BufferedReader.read, 5), (io.BufferedReader.seek, BLOCK_BYTES), (read_into, 9)]
+    with copying_worker(tmp_path, least_gain=1e6) as worker:
+        assert opens_in_repeat(worker, path, operate, steps) == 1
     assert not list(tmp_path.rglob("*.segment"))
 
 
@@ -347,3 +379,14 @@ def test_copies_are_used_while_they_are_measured_to_be_faster(original, hit, is_
         times.add_hit(hit, original, size=100_000)
     taken = sum(times.takes_file() for _ in range(320))
     assert taken == (320 if is_used else 35)
+
+
+def test_copying_pauses_while_the_disk_is_slower_than_the_mount():
+    times = MountTimes()
+    stored = 0
+    for _ in range(1000):
+        times.add_miss(5e-3, size=100_000)
+        if times.is_worth_storing:
+            times.add_write(50e-3)
+            stored += 1
+    assert 40 < stored < 120

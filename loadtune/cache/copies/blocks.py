@@ -11,7 +11,7 @@ from typing import NamedTuple
 import xxhash
 
 from loadtune.cache.copies.mounts import LEAST_GAIN, MountTimes
-from loadtune.cache.copies.stamps import ContentStamp
+from loadtune.cache.copies.stamps import ContentStamp, stamp_at
 from loadtune.cache.store.entries import Store
 from loadtune.cache.store.memory import MemoryStore
 from loadtune.cache.store.temp_file import BoundedStore, TempFileStore
@@ -25,12 +25,9 @@ _SECONDS = struct.Struct("<d")
 class CopyUsage(NamedTuple):
     """What a loader's workers have read of files on slow storage."""
 
-    hit_bytes: float = 0
-    miss_bytes: float = 0
-    copied_bytes: float = 0
-    # The reading that hits avoided, and what they took instead.
-    avoided_seconds: float = 0
-    hit_seconds: float = 0
+    hit_bytes: int = 0
+    miss_bytes: int = 0
+    copied_bytes: int = 0
 
 
 class FileVersion(NamedTuple):
@@ -64,8 +61,8 @@ class BlockCopies:
     def times_of(self, stamp: ContentStamp) -> MountTimes:
         return self._mounts[stamp.device]
 
-    def recall(self, file: FileVersion, number: int, spent: float) -> bytes | None:
-        """A block's copy. `spent` is the time that it has taken to find the file unchanged."""
+    def recall(self, file: FileVersion, number: int, *, asks_server: bool) -> bytes | None:
+        """A block's copy. With `asks_server`, only if the file is still in that state."""
         started = perf_counter()
         try:
             entry = self._store.get(file.block_name(number))
@@ -74,30 +71,31 @@ class BlockCopies:
             block = entry.read()
         except OSError:
             return None
-        seconds = spent + perf_counter() - started
+        if asks_server and stamp_at(file.path, asks_server=True) != file.stamp:
+            return None
         (avoided,) = _SECONDS.unpack(entry.header)
-        self.times_of(file.stamp).add_hit(seconds, avoided, len(block))
-        usage = CopyUsage(hit_bytes=len(block), avoided_seconds=avoided, hit_seconds=seconds)
-        self._unreported.append(usage)
+        self.times_of(file.stamp).add_hit(perf_counter() - started, avoided, len(block))
+        self._unreported.append(CopyUsage(hit_bytes=len(block)))
         return block
 
-    def remember(self, file: FileVersion, number: int, block: bytes, seconds: float) -> None:
-        """Counts a block that took `seconds` to read, and stores it if its mount is slow."""
+    def count_miss(self, file: FileVersion, size: int, seconds: float) -> None:
+        """Counts a read of the original."""
         times = self.times_of(file.stamp)
-        times.add_miss(seconds, len(block))
-        if not times.is_worth_copying:
+        times.add_miss(seconds, size)
+        if times.is_slow:
+            self._unreported.append(CopyUsage(miss_bytes=size))
+
+    def remember(self, file: FileVersion, number: int, block: bytes, seconds: float) -> None:
+        """Stores a block that took `seconds` to read, if that pays."""
+        times = self.times_of(file.stamp)
+        if not times.is_worth_storing:
             return
+        started = perf_counter()
         name = file.block_name(number)
-        copied = 0
         with suppress(OSError):
             if self._store.put(name, _SECONDS.pack(seconds), [block], len(block)):
-                copied = len(block)
-        self._unreported.append(CopyUsage(miss_bytes=len(block), copied_bytes=copied))
-
-    def count_uncopied(self, file: FileVersion, size: int) -> None:
-        """Counts bytes that were read from the original, past the copies."""
-        if self.times_of(file.stamp).is_worth_copying:
-            self._unreported.append(CopyUsage(miss_bytes=size))
+                self._unreported.append(CopyUsage(copied_bytes=len(block)))
+        times.add_write(perf_counter() - started)
 
     def report(self) -> None:
         """In a worker: adds its counts to the loader's."""
@@ -106,10 +104,10 @@ class BlockCopies:
             return
         self._unreported = []
         with self._shared.locked():
-            totals = self._shared.header.cast("d")
+            totals = self._shared.header.cast("Q")
             for at, column in enumerate(zip(*later, strict=True)):
                 totals[at] += sum(column)
 
     def usage(self) -> CopyUsage:
-        totals = self._shared.header.cast("d")
+        totals = self._shared.header.cast("Q")
         return CopyUsage(*totals[: len(CopyUsage._fields)])

@@ -34,17 +34,20 @@ class CopiedFile(io.RawIOBase):
         self._run = 0
         self._block: tuple[int, bytes] | None = None
         self._has_given_bytes = False
+        # Whether the server itself has said that the file is in that state.
+        self._is_confirmed = False
         # What opening the original took, until that is counted with a block.
         self._opening_seconds = 0.0
 
-    def begin(self, spent: float) -> None:
-        """Finds the first block's copy, or else opens the original. Raises as `open` would."""
+    def begin(self) -> None:
+        """Finds the first block's copy, or else opens the original. Raises OSError."""
         assert self._version is not None
-        block = self._copies.recall(self._version, 0, spent)
-        if block is None:
-            self.open_original()
-        else:
+        block = self._recall(self._version, 0)
+        if block is not None:
             self._block = 0, block
+        elif not self.open_original().seekable():
+            self.close()
+            raise io.UnsupportedOperation("the file cannot be read in blocks")
 
     def open_original(self) -> io.FileIO:
         """Opens the original, after which a change to that is seen at the next read."""
@@ -54,10 +57,8 @@ class CopiedFile(io.RawIOBase):
         started = perf_counter()
         original = io.FileIO(self._path)
         self._opening_seconds = perf_counter() - started
-        if (
-            self._has_given_bytes
-            and os.fstat(original.fileno()).st_ino != self._version.stamp.inode
-        ):
+        is_replaced = os.fstat(original.fileno()).st_ino != self._version.stamp.inode
+        if is_replaced and self._has_given_bytes:
             original.close()
             # As a network mount answers when an open file has been replaced.
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), self.name)
@@ -99,7 +100,7 @@ class CopiedFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._check_open()
         starts = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size()}
-        if whence not in starts or starts[whence] + offset < 0:
+        if whence not in starts or starts[whence] + offset < 0 or self._is_faster_without():
             self._leave_copies()
         if self._version is None:
             return self.open_original().seek(offset, whence)
@@ -143,6 +144,12 @@ class CopiedFile(io.RawIOBase):
             # The read has found the original changed.
             self.open_original().seek(self._position)
 
+    def _is_faster_without(self) -> bool:
+        """Whether the original is open, and so quick that blocks would only slow a jump down."""
+        if self._version is None or self._original is None:
+            return False
+        return not self._copies.times_of(self._version.stamp).has_faster_copies
+
     def _size(self) -> int:
         version = self._unchanged_version()
         return os.fstat(self.fileno()).st_size if version is None else version.stamp.size
@@ -175,37 +182,48 @@ class CopiedFile(io.RawIOBase):
         number, offset = divmod(position, BLOCK_BYTES)
         block = None if version is None else self._block_at(version, number, is_long_run)
         if block is None:
-            part = os.pread(self.open_original().fileno(), most, position)
-            if version is not None:
-                self._copies.count_uncopied(version, len(part))
-            return part
+            return self._read_original(most, position)[0]
         self._has_given_bytes = True
         return memoryview(block)[offset : offset + most]
 
     def _block_at(self, version: FileVersion, number: int, is_long_run: bool) -> bytes | None:
         """A block: the last one, its copy or the original's. None if that is not worth reading."""
-        if self._block is not None and self._block[0] == number:
-            return self._block[1]
-        block = self._copies.recall(version, number, spent=0.0)
+        last = self._block
+        if last is not None and last[0] == number:
+            return last[1]
+        block = self._recall(version, number)
         if block is None and (is_long_run or version.stamp.size <= _SMALL_FILE_BYTES):
             block = self._copy_block(version, number)
         if block is not None:
             self._block = number, block
         return block
 
+    def _recall(self, version: FileVersion, number: int) -> bytes | None:
+        block = self._copies.recall(version, number, asks_server=not self._is_confirmed)
+        if block is not None:
+            self._is_confirmed = True
+        return block
+
     def _copy_block(self, version: FileVersion, number: int) -> bytes | None:
-        descriptor = self.open_original().fileno()
         start = number * BLOCK_BYTES
         size = min(BLOCK_BYTES, version.stamp.size - start)
-        started = perf_counter()
         # The extra byte shows a file that is longer than its size says.
         is_last = start + size == version.stamp.size
-        block = os.pread(descriptor, size + 1 if is_last else size, start)
-        seconds = perf_counter() - started + self._opening_seconds
-        self._opening_seconds = 0.0
+        block, seconds = self._read_original(size + 1 if is_last else size, start)
         if len(block) != size:
             self._leave_copies()
         if self._unchanged_version() is None:
             return None
         self._copies.remember(version, number, block, seconds)
         return block
+
+    def _read_original(self, most: int, position: int) -> tuple[bytes, float]:
+        """The bytes, and the time that they took."""
+        descriptor = self.open_original().fileno()
+        started = perf_counter()
+        part = os.pread(descriptor, most, position)
+        seconds = perf_counter() - started + self._opening_seconds
+        self._opening_seconds = 0.0
+        if self._version is not None:
+            self._copies.count_miss(self._version, len(part), seconds)
+        return part, seconds

@@ -6,7 +6,6 @@ import os
 import sys
 import weakref
 from contextlib import suppress
-from time import perf_counter
 from typing import Any
 
 from loadtune.cache.copies.blocks import BlockCopies, FileVersion
@@ -69,20 +68,17 @@ def open_copied(file: Any) -> io.BufferedReader | None:
     try:
         name = os.fspath(file)
         path = _absolute(os.fsdecode(name))
-        known = stamp_at(path, asks_server=False)
+        stamp = stamp_at(path, asks_server=False)
         # A copy on the same disk would be no faster.
-        if known is None or known.device == _active.device or not known.size:
+        if stamp is None or stamp.device == _active.device or is_system_path(path):
             return None
-        if is_system_path(path) or not _active.times_of(known).takes_file():
+        # A mount that keeps no times cannot show a change.
+        shows_changes = stamp.size and stamp.modified_ns and stamp.is_settled
+        if not (shows_changes and _active.times_of(stamp).takes_file()):
             return None
         audit.announce_read(path)
-        started = perf_counter()
-        stamp = stamp_at(path, asks_server=True)
-        # A mount that keeps no times cannot show a change.
-        if stamp is None or not (stamp.size and stamp.modified_ns and stamp.is_settled):
-            return None
         raw = CopiedFile(name, FileVersion(path, stamp), _active)
-        raw.begin(spent=perf_counter() - started)
+        raw.begin()
     except (OSError, TypeError, ValueError):
         # The caller then meets the error in its own way.
         return None

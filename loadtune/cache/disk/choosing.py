@@ -47,7 +47,7 @@ def disk_room(cache_dir: str | None, max_disk: int | None) -> int:
     """The most bytes that a job may have in `cache_dir`, which need not exist."""
     if cache_dir is None:
         return 0
-    path = os.path.expanduser(cache_dir)
+    path = os.path.abspath(os.path.expanduser(cache_dir))
     try:
         folder = CacheFolder(path)
         return Allowance(max_disk, since_ns=0).limit(folder, folder.files())

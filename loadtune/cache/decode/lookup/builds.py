@@ -18,7 +18,8 @@ _CODEC_FUNCTIONS = (
     *("jpeg_read_header", "png_read_info", "inflate", "TIFFOpen", "WebPDecode", "WebPDemuxGetI"),
     *("opj_decode", "avifDecoderCreate", "dav1d_open", "aom_codec_decode", "JxlDecoderCreate"),
     *("FLAC__stream_decoder_new", "vorbis_synthesis", "opus_decode", "mpg123_read"),
-    *("cvCreateImage", "_ZN2cv6imreadERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEi"),
+    # `cv::imread`, which is in a file of its own where OpenCV is not from a wheel.
+    "_ZN2cv6imreadERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEi",
 )
 # The environment variables that choose a codec's code.
 _VARIABLES = ("JSIMD_", "OPENCV_", "LD_PRELOAD")
