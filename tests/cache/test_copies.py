@@ -18,15 +18,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torchvision.io import read_file
+from torchvision.io import decode_image, read_file
 
 from loadtune.cache.copies import opening
 from loadtune.cache.copies.blocks import BLOCK_BYTES, BlockCopies
 from loadtune.cache.copies.mounts import MountTimes
 from loadtune.cache.copies.stamps import ContentStamp, stamp_at
+from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.cache.disk.store import DiskCache
 from loadtune.system import local_disks
-from tests.cache.worker import Worker, attempt, needs_disk, noise, outcome, settle
+from tests.cache.worker import Worker, attempt, eager, needs_disk, noise, outcome, settle
 
 pytestmark = [needs_disk, pytest.mark.fork]
 
@@ -135,6 +136,10 @@ def read_with_torchvision(path):
     return read_file(str(path)).numpy().tobytes()
 
 
+def decode_with_torchvision(path):
+    return decode_image(str(path)).numpy().tobytes()
+
+
 def read_sound(path):
     return sys.modules["soundfile"].read(path, dtype="float32")[0].tobytes()
 
@@ -173,6 +178,27 @@ def test_libraries_read_the_same_from_a_copy(worker, tmp_path, name, write, read
     assert opens_in_repeat(worker, path, read) == 0
     # C code opens files past the audit hook.
     assert worker.call(bytes_from_copies, path, read) >= path.stat().st_size
+
+
+DECODERS = [each for each in READERS if each[0].endswith((".jpg", ".tiff", ".npz", ".flac"))]
+DECODERS += [("b.png", write_image, read_with_opencv), ("a.webp", write_image, read_image)]
+DECODERS += [("c.png", write_image, decode_with_torchvision)]
+
+
+@pytest.mark.parametrize(("name", "write", "read"), DECODERS, ids=[each[0] for each in DECODERS])
+def test_a_later_job_gets_both_the_copy_and_its_decoding(worker, tmp_path, name, write, read):
+    path = tmp_path / name
+    write(path)
+    settle()
+    expected = outcome(read, path)
+    for is_later in (False, True):
+        disk = DiskCache(str(tmp_path), None)
+        disk.before_workers()
+        with Worker(eager(DecodeCache.open(0, None, 1, disk))) as job:
+            job.call(_start, str(tmp_path), NO_DEVICE, 0)
+            result, opens = job.call(_counting_opens, path, read)
+        assert result == expected
+        assert (job.cache.usage().disk_hits, opens) == ((1, 0) if is_later else (0, 1))
 
 
 def operate(path, operations):
@@ -242,7 +268,7 @@ def read_with_stale_stamps(path, stamp):
         return real(file, number, **options) if number else None
 
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(opening, "stamp_at", lambda *_, **__: stamp)
+        patched.setattr(copies, "stamp_if_elsewhere", lambda _: stamp)
         patched.setattr(ContentStamp, "of", lambda _: stamp)
         patched.setattr(copies, "recall", recall)
         return path.read_bytes()

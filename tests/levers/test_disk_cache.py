@@ -261,7 +261,7 @@ def test_a_cache_of_format_1_is_still_read(tmp_path, trusting):
 
 def test_a_results_loaders_use_its_cache_dir_and_tuning_leaves_it_empty(tmp_path, trusting):
     dataset = photos()
-    tuned = tune(dataset, batch_size=2, cache_dir=tmp_path, max_disk="1GB", epochs=3, budget=3)
+    tuned = tune(dataset, batch_size=2, cache_dir=tmp_path, max_disk="1GB", epochs=3)
     assert not list(tmp_path.rglob("*.segment")) and "disk-cache-would-help" not in codes(tuned)
     assert "finds the disk cache empty" in found(tuned, "disk-cache").message
     tuned.save(tmp_path / "result.json")

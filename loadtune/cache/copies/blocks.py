@@ -18,6 +18,8 @@ from loadtune.cache.store.temp_file import BoundedStore, TempFileStore
 
 # Rule of thumb: most samples' files are one block, and to read a little of one costs little more.
 BLOCK_BYTES = 2**18
+# Rule of thumb: room for the classes of a large dataset, in a few megabytes.
+_MOST_LOCAL_GROUPS = 2**15
 # An entry's header: the seconds that the original took to read.
 _SECONDS = struct.Struct("<d")
 
@@ -45,7 +47,9 @@ class BlockCopies:
     """A loader's copies, in a `store` on `device`. It reaches workers by a fork, or by pickling."""
 
     def __init__(self, store: Store, device: int, least_gain: float = LEAST_GAIN) -> None:
-        self.device = device
+        self._device = device
+        # The folder and suffix of each file that was found to be on that device.
+        self._local_groups: set[tuple[str, str]] = set()
         self._store = store
         self._mounts: dict[int, MountTimes] = defaultdict(partial(MountTimes, least_gain))
         # Its header holds the totals of all workers.
@@ -57,6 +61,19 @@ class BlockCopies:
     def private(cls, folder: str, size: int) -> "BlockCopies":
         """Copies in a nameless file of at most `size` bytes, on the disk that holds `folder`."""
         return cls(BoundedStore(TempFileStore.create(folder, size), size), os.stat(folder).st_dev)
+
+    def stamp_if_elsewhere(self, path: str) -> ContentStamp | None:
+        """A file's stamp as it was last known. None if a copy would be on the same disk."""
+        # A folder of labels may also hold links to images that are elsewhere.
+        group = path.rpartition(os.sep)[0], path.rpartition(".")[2]
+        if group in self._local_groups:
+            return None
+        stamp = stamp_at(path, asks_server=False)
+        if stamp is None or stamp.device != self._device:
+            return stamp
+        if len(self._local_groups) < _MOST_LOCAL_GROUPS:
+            self._local_groups.add(group)
+        return None
 
     def times_of(self, stamp: ContentStamp) -> MountTimes:
         return self._mounts[stamp.device]

@@ -10,7 +10,6 @@ from typing import Any
 
 from loadtune.cache.copies.blocks import BlockCopies, FileVersion
 from loadtune.cache.copies.copied_file import CopiedFile
-from loadtune.cache.copies.stamps import stamp_at
 from loadtune.state.files import audit
 from loadtune.state.files.policy import is_system_path
 from loadtune.system.process.patching import Function, patch
@@ -68,9 +67,8 @@ def open_copied(file: Any) -> io.BufferedReader | None:
     try:
         name = os.fspath(file)
         path = _absolute(os.fsdecode(name))
-        stamp = stamp_at(path, asks_server=False)
-        # A copy on the same disk would be no faster.
-        if stamp is None or stamp.device == _active.device or is_system_path(path):
+        stamp = _active.stamp_if_elsewhere(path)
+        if stamp is None or is_system_path(path):
             return None
         # A mount that keeps no times cannot show a change.
         shows_changes = stamp.size and stamp.modified_ns and stamp.is_settled

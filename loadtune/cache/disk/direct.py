@@ -14,6 +14,31 @@ import numpy as np
 # No disk needs a coarser alignment.
 _ALIGNMENT = 4096
 _MAP_FAILED = ctypes.c_void_p(-1).value
+# Rules of thumb. A smaller read is no faster past the page cache. Some always go through it, so
+# that the data comes back into memory if there is room again.
+_LEAST_BYTES = 2**16
+_CACHED_EVERY = 16
+# To ask costs a tenth of a hit, so after this many that were in memory, one in as many is asked of.
+_WARM_RUN = 32
+
+
+class ColdReads:
+    """Picks out the reads whose data the page cache has not kept."""
+
+    def __init__(self) -> None:
+        self._since_cold = 0
+        self._cold = 0
+
+    def should_bypass(self, descriptor: int, length: int, offset: int) -> bool:
+        if length < _LEAST_BYTES:
+            return False
+        self._since_cold += 1
+        is_asked = self._since_cold < _WARM_RUN or self._since_cold % _WARM_RUN == 0
+        if not is_asked or is_in_memory(descriptor, offset + length // 2):
+            return False
+        self._since_cold = 0
+        self._cold += 1
+        return self._cold % _CACHED_EVERY != 0
 
 
 def is_in_memory(descriptor: int, position: int) -> bool:

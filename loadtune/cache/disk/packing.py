@@ -29,7 +29,10 @@ class CheckedEntry(NamedTuple):
         return bytes(self.body)
 
     def read_into(self, buffer: memoryview, start: int = 0) -> None:
-        buffer[:] = self.body[start : start + len(buffer)]
+        buffer[:] = self.part(start, buffer)
+
+    def part(self, start: int, scratch: memoryview) -> memoryview:
+        return self.body[start : start + len(scratch)]
 
 
 def packed_length(header: bytes, size: int) -> int:

@@ -17,10 +17,6 @@ from loadtune.cache.store.entries import Bytes, write_all
 # Rules of thumb: descriptors that no dataset will miss, and how exact a time of last use need be.
 _MOST_KEPT_OPEN = 64
 _MARK_EVERY_SECONDS = 60.0
-# Rules of thumb. A smaller entry is read no faster past the page cache. And some reads always go
-# through it, so that the cache comes back into memory if there is room again.
-_LEAST_DIRECT_BYTES = 2**16
-_CACHED_EVERY = 16
 
 
 class SegmentWriter:
@@ -76,7 +72,7 @@ class SegmentReader:
         self._shelf = shelf
         self._kept_open: dict[int, int] = {}
         self._marked_at: dict[int, float] = {}
-        self._cold_reads = 0
+        self._cold_reads = direct.ColdReads()
         weakref.finalize(self, _close_all, self._kept_open)
 
     def read(self, place: EntryPlace, is_repeat: bool) -> Bytes:
@@ -106,12 +102,9 @@ class SegmentReader:
         # A damaged index must not make a worker ask for gigabytes.
         if offset + length > os.fstat(descriptor).st_size:
             return b""
-        may_go_direct = is_repeat and length >= _LEAST_DIRECT_BYTES
-        if may_go_direct and not direct.is_in_memory(descriptor, offset + length // 2):
-            self._cold_reads += 1
-            if self._cold_reads % _CACHED_EVERY:
-                with suppress(OSError):
-                    return direct.read_directly(descriptor, length, offset)
+        if is_repeat and self._cold_reads.should_bypass(descriptor, length, offset):
+            with suppress(OSError):
+                return direct.read_directly(descriptor, length, offset)
         return os.pread(descriptor, length, offset)
 
     def _keep_or_close(self, segment: int, descriptor: int) -> None:

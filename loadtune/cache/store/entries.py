@@ -32,6 +32,9 @@ class Entry(Protocol):
     def read_into(self, buffer: memoryview, start: int = 0) -> None:
         """Fills `buffer`, which is flat bytes, from the body's byte `start` on."""
 
+    def part(self, start: int, scratch: memoryview) -> memoryview:
+        """As many bytes as `scratch` has, from `start` on: in place, or else read into that."""
+
 
 class Store(Protocol):
     """Entries by names of 16 bytes."""
@@ -61,6 +64,10 @@ class FileEntry(NamedTuple):
             raise _cut_short()
         # Linux moves at most 2 GiB in a call.
         self.read_into(buffer[done:], start + done)
+
+    def part(self, start: int, scratch: memoryview) -> memoryview:
+        self.read_into(scratch, start)
+        return scratch
 
 
 def read_exactly(descriptor: int, size: int, offset: int) -> bytes:

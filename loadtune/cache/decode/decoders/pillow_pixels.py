@@ -20,34 +20,44 @@ PIXEL_BYTES = {
 
 def bytes_in(pixels: Any) -> int:
     """The size in memory of `pixels`, which is an image of Pillow's C module, as `Image.im` is."""
-    width, height = pixels.size
-    return width * height * PIXEL_BYTES[pixels.mode]
+    _, height = pixels.size
+    return height * _row_bytes(pixels)
 
 
 def copy_out(core: ModuleType, pixels: Any) -> Iterator[memoryview]:
     """Yields the image's memory in strips, each of which is overwritten by the next."""
     width, height = pixels.size
-    for top, buffer, strip in _strips(core, pixels):
-        strip.paste(pixels, (0, -top, width, height - top))
+    for top, buffer in _strips(pixels):
+        _image_over(core, pixels, buffer).paste(pixels, (0, -top, width, height - top))
         yield buffer
 
 
 def copy_in(core: ModuleType, pixels: Any, entry: Entry) -> None:
-    width, height = pixels.size
-    for top, buffer, strip in _strips(core, pixels):
-        entry.read_into(buffer, top * (entry.size // height))
+    width, _ = pixels.size
+    for top, buffer in _strips(pixels):
+        strip = _image_over(core, pixels, entry.part(top * _row_bytes(pixels), buffer))
         pixels.paste(strip, (0, top, width, top + strip.size[1]))
 
 
-def _strips(core: ModuleType, pixels: Any) -> Iterator[tuple[int, memoryview, Any]]:
-    """Each strip's first row, its bytes, and an image whose memory is those bytes."""
-    width, height = pixels.size
-    # Pillow 13 cannot map mode "1", which is laid out as "L" is.
-    mode = "L" if pixels.mode == "1" else pixels.mode
-    row_bytes = width * PIXEL_BYTES[mode]
+def _strips(pixels: Any) -> Iterator[tuple[int, memoryview]]:
+    """Each strip's first row, and a buffer of its size."""
+    _, height = pixels.size
+    row_bytes = _row_bytes(pixels)
     most_rows = min(max(_STRIP_BYTES // row_bytes, 1), height)
     whole = np.empty(most_rows * row_bytes, np.uint8).data
     for top in range(0, height, most_rows):
-        rows = min(most_rows, height - top)
-        buffer = whole[: rows * row_bytes]
-        yield top, buffer, core.map_buffer(buffer, (width, rows), "raw", 0, (mode, row_bytes, 1))
+        yield top, whole[: min(most_rows, height - top) * row_bytes]
+
+
+def _image_over(core: ModuleType, pixels: Any, buffer: memoryview) -> Any:
+    """An image as wide as `pixels`, whose memory is `buffer`."""
+    # Pillow 13 cannot map mode "1", which is laid out as "L" is.
+    mode = "L" if pixels.mode == "1" else pixels.mode
+    row_bytes = _row_bytes(pixels)
+    size = pixels.size[0], len(buffer) // row_bytes
+    return core.map_buffer(buffer, size, "raw", 0, (mode, row_bytes, 1))
+
+
+def _row_bytes(pixels: Any) -> int:
+    width, _ = pixels.size
+    return width * PIXEL_BYTES[pixels.mode]
