@@ -26,7 +26,7 @@ class CopiedFile(io.RawIOBase):
         self.name = name
         # None once the original has changed, or its descriptor has been given out.
         self._version: FileVersion | None = version
-        self._path = version.path
+        self._opened_as = version
         self._copies = copies
         self._original: io.FileIO | None = None
         self._position = 0
@@ -41,8 +41,7 @@ class CopiedFile(io.RawIOBase):
 
     def begin(self) -> None:
         """Finds the first block's copy, or else opens the original. Raises OSError."""
-        assert self._version is not None
-        block = self._recall(self._version, 0)
+        block = self._recall(self._opened_as, 0)
         if block is not None:
             self._block = 0, block
         elif not self.open_original().seekable():
@@ -53,17 +52,20 @@ class CopiedFile(io.RawIOBase):
         """Opens the original, after which a change to that is seen at the next read."""
         if self._original is not None:
             return self._original
-        assert self._version is not None
         started = perf_counter()
-        original = io.FileIO(self._path)
+        original = io.FileIO(self._opened_as.path)
         self._opening_seconds = perf_counter() - started
-        is_replaced = os.fstat(original.fileno()).st_ino != self._version.stamp.inode
+        is_replaced = os.fstat(original.fileno()).st_ino != self._opened_as.stamp.inode
         if is_replaced and self._has_given_bytes:
             original.close()
             # As a network mount answers when an open file has been replaced.
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), self.name)
-        self._original = original
-        return original
+        if self._original is None:
+            self._original = original
+        else:
+            # Another thread was first.
+            original.close()
+        return self._original
 
     def content(self, most_bytes: int) -> bytes | None:
         """All of the file, if it is no larger than that. The position stays."""

@@ -52,12 +52,14 @@ def install(copies: BlockCopies) -> None:
 
 def open_originals() -> None:
     """Has the files that are still open follow their originals from now on."""
-    for file in list(_opened_in_batch):
-        _opened_in_batch.discard(file)
-        if not file.closed:
-            # One that has been replaced goes on as the old file, as a descriptor would.
-            with suppress(OSError):
-                file.open_original()
+    # Other threads may add to the set, or empty it, meanwhile.
+    with suppress(KeyError):
+        while _opened_in_batch:
+            file = _opened_in_batch.pop()
+            if not file.closed:
+                # One that has been replaced goes on as the old file, as a descriptor would.
+                with suppress(OSError):
+                    file.open_original()
 
 
 def open_copied(file: Any) -> io.BufferedReader | None:
