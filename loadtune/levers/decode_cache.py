@@ -64,10 +64,14 @@ class DecodeCaching(WorkerLever):
         for_workers.prepare_disk(resources)
         if copies := for_workers.copies_for(resources):
             plan = plan.with_fetch_hooks(_CopiedReads(copies))
-        sizes = config.decode_cache, config.sample_cache
-        cache = resources.get_or_make(
-            self.field, partial(for_workers.open_decode_cache, plan.source, resources, *sizes)
+        open_cache = partial(
+            for_workers.open_decode_cache,
+            plan.source,
+            resources,
+            size=config.decode_cache,
+            taken=config.sample_cache,
         )
+        cache = resources.get_or_make(self.field, open_cache)
         return plan if cache is None else plan.with_fetch_hooks(_Decoders(cache))
 
     def was_used(self, resources: LoaderResources, space: Space) -> bool:

@@ -86,7 +86,8 @@ class LoaderRuntime:
         self._earlier_screens = []
         if self.monitor is not None:
             self.monitor.close()
-        self._disk_notes()
+        # The counts go with the resources, and `result` may be asked for later.
+        self._update_disk_note()
         self.resources.clear()
         memo_of(loader.dataset).decoded = None
 
@@ -107,11 +108,15 @@ class LoaderRuntime:
         return [*self.supervisor.notes, *self._disk_notes()]
 
     def _disk_notes(self) -> list[Finding]:
-        """What the disk cache has done, where no monitor tells. It outlasts the resources."""
+        self._update_disk_note()
+        return [] if self._disk_note is None else [self._disk_note]
+
+    def _update_disk_note(self) -> None:
+        """Notes what the disk cache has done, for a loader that has no monitor to tell of it."""
         if self.resources.disk is None or self.supervisor is None or self.monitor is not None:
-            return []
-        self._disk_note = DecodeCaching().usage(self.resources) or self._disk_note
-        return [self._disk_note or disk_findings.unused_finding()]
+            return
+        usage = DecodeCaching().usage(self.resources)
+        self._disk_note = usage or self._disk_note or disk_findings.unused_finding()
 
     def _tuning_state(self) -> TuningState | None:
         return self.monitor.state() if isinstance(self.monitor, TuningMonitor) else None

@@ -130,19 +130,19 @@ class DecodeCache:
             self._disk.first_pass_ended()
 
     def close_admission(self) -> None:
-        """Has this loader's workers store nothing more that ends with the job. They get hits."""
+        """Has this loader's workers store only in the disk cache from now on. Hits go on."""
         self._counts.close_admission()
 
     def usage(self) -> DecodeUsage:
         by_decoder = [self._counts.counts_of(number) for number in range(len(decoders.NAMES))]
         busiest = max(by_decoder, key=lambda counts: counts.miss_seconds + counts.avoided_seconds)
-        looked_up = sum(counts.misses for counts in by_decoder)
+        timed_misses = sum(counts.misses for counts in by_decoder)
         return DecodeUsage(
             hits=int(sum(counts.hits for counts in by_decoder)),
             disk_hits=int(sum(counts.disk_hits for counts in by_decoder)),
             misses=int(sum(counts.misses + counts.skips for counts in by_decoder)),
             admitted_bytes=int(sum(counts.writes.bytes for counts in by_decoder)),
-            result_bytes=sum(counts.miss_bytes for counts in by_decoder) / max(1, looked_up),
+            result_bytes=sum(counts.miss_bytes for counts in by_decoder) / max(1, timed_misses),
             miss_seconds=sum(counts.decoding_seconds for counts in by_decoder),
             avoided_seconds=sum(counts.avoided_seconds for counts in by_decoder),
             hit_seconds=sum(counts.hit_seconds for counts in by_decoder),

@@ -49,14 +49,14 @@ class Allowance:
         if excess <= 0:
             return True
         in_use = range(self.since_ns, time.time_ns() + _CLOCK_SLACK_NS)
-        spare = [file for file in files if file.used_ns not in in_use]
+        deletable = [file for file in files if file.used_ns not in in_use]
         if shelf is Shelf.COPIES:
             decoded = (file for file in files if file.shelf is Shelf.DECODED)
-            spare += [file for file in decoded if file.used_ns in in_use]
+            deletable += [file for file in decoded if file.used_ns in in_use]
         elif any(file.shelf is Shelf.COPIES and file.used_ns in in_use for file in files):
             # A job that reads copies may not have come to all of its own yet.
-            spare = [file for file in spare if file.shelf is not Shelf.COPIES]
-        return _reserved(spare) >= excess and _delete_oldest(folder, spare, excess)
+            deletable = [file for file in deletable if file.shelf is not Shelf.COPIES]
+        return _reserved(deletable) >= excess and _delete_oldest(folder, deletable, excess)
 
 
 def _reserved(files: Sequence[CacheFile]) -> int:

@@ -18,7 +18,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 # that the data comes back into memory if there is room again.
 _LEAST_BYTES = 2**16
 _CACHED_EVERY = 16
-# To ask costs a tenth of a hit, so after this many that were in memory, one in as many is asked of.
+# The check costs a tenth of a hit. After this many reads from memory, only one in as many gets it.
 _WARM_RUN = 32
 
 

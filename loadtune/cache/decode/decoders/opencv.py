@@ -2,6 +2,8 @@
 
 import os
 import struct
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PosixPath
 from types import ModuleType
 from typing import Any
@@ -36,13 +38,13 @@ def _remembering_imread(original: Function, version: str) -> Function:
         data = content.read_copied(path) if memo is None else content.read_path(path)
         if data is None:
             return original(*args, **kwargs)
-        # Older versions refuse a `Path`.
-        lookup = memo and Lookup(memo, data, "cv2.imread", version, flags, type(path))
-        if lookup and (image := lookup.recall(_rebuild)) is not None:
-            return image
-        image = _read_from_memory(original, data, flags, as_text=type(path) is str)
-        if lookup:
-            _remember(lookup, image)
+        decode = partial(_read_from_memory, original, data, flags, as_text=type(path) is str)
+        if memo is None:
+            image = decode()
+        else:
+            # Older versions refuse a `Path`.
+            lookup = Lookup(memo, data, "cv2.imread", version, flags, type(path))
+            image = _recall_or_decode(lookup, decode)
         return original(*args, **kwargs) if image is None else image
 
     return imread
@@ -55,12 +57,17 @@ def _remembering_imdecode(original: Function, version: str) -> Function:
         if memo is None:
             return original(*args, **kwargs)
         lookup = Lookup(memo, buffer.data.cast("B"), "cv2.imdecode", version, flags, buffer.shape)
-        if (image := lookup.recall(_rebuild)) is None:
-            image = original(*args, **kwargs)
-            _remember(lookup, image)
-        return image
+        return _recall_or_decode(lookup, partial(original, *args, **kwargs))
 
     return imdecode
+
+
+def _recall_or_decode(lookup: Lookup, decode: Callable[[], Any]) -> Any:
+    image = lookup.recall(_rebuild)
+    if image is None:
+        image = decode()
+        _remember(lookup, image)
+    return image
 
 
 def _source_and_flags(

@@ -12,7 +12,7 @@ _LEAST_CALLS = 32
 # Writing may take as long as decoding has, and this much more. Past that, admission pauses until
 # decoding has caught up, which also gives a slow disk time to drain.
 _STALL_GRACE_SECONDS = 1.0
-# What only later jobs will read may take this share of the workers' time to write, and this more.
+# In a job's last epoch, writing may take this share of the workers' time, and these seconds more.
 _SHARE_FOR_LATER_JOBS = 0.06
 _GRACE_FOR_LATER_JOBS_SECONDS = 0.2
 # With a dataset of this many times the room, hits save less than filling and looking up cost.
@@ -34,7 +34,7 @@ class StopReason(Enum):
     CLOSED = "no later epoch would use it"
     WRITE_FAILED = "a write to the disk failed"
     SLOW_WRITES = "writing to the disk took longer than decoding"
-    WRITE_BUDGET = "more writing would slow an epoch that no other follows"
+    WRITE_BUDGET = "more writing would slow down the job's last epoch"
     SLOW_HITS = "reading from the cache took longer than decoding"
     FAST_DECODER = "decoding is about as fast as reading from the cache"
     FULL = "the cache is full"
