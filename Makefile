@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow test-spawn test-examples lint bench bench-gpu verify-gpu
 
-demo: $(VENV)/.has-loadtune
+demo: $(VENV)/.has-demo
 	$(BIN)/loadtune demo
 
 # The tests start many interpreters, which would each compile the source if none may save it.
@@ -30,12 +30,13 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: $(VENV)/.has-loadtune
+# Its jobs read the demo's photographs.
+bench-gpu: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # A GPU machine often has its own build of torch, and no network. So its Python comes first.
 verify-gpu:
-	@if $(PYTHON) -c "import benchmarks.gpu, hypothesis, pytest_timeout" 2>/dev/null; then \
+	@if $(PYTHON) -c "import benchmarks.gpu, hypothesis, pytest_timeout, skimage" 2>/dev/null; then \
 		$(PYTHON) -m benchmarks.verify $(ARGS); \
 	else \
 		$(MAKE) $(VENV)/.has-test && $(BIN)/python -m benchmarks.verify $(ARGS); \

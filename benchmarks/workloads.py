@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, TensorDataset, get_worker_info
 
 from benchmarks.timing import Workload
-from loadtune.cli.demo.photographs import write_crops
+from loadtune.cli.demo.crops import write_crops
+from loadtune.cli.demo.photographs import load as load_photographs
 from loadtune.cli.images import ImageFiles, training_transform
 
 
@@ -104,7 +105,7 @@ class Shards(IterableDataset):
 def photographs(scratch: Path, count: int, size: tuple[int, int] = (500, 375)) -> Path:
     folder = scratch / f"photographs-{count}-{size[0]}"
     if not folder.exists():
-        write_crops(folder, count, size)
+        write_crops(load_photographs(), folder, count, size)
     return folder
 
 

@@ -34,9 +34,20 @@ def test_example(name, tmp_path):
     assert "not safe" not in done.stdout
 
 
-def test_the_demo():
-    done = python("-m", "loadtune", "demo", env=ONE_THREAD)
+@pytest.mark.parametrize(
+    ("hidden", "origin"),
+    [((), "Photographs from scikit-image"), (("skimage", "scipy"), "loadtune drew these pictures")],
+    ids=["photographs", "drawings"],
+)
+def test_the_demo(hidden, origin):
+    code = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden}));"
+        "runpy.run_module('loadtune', run_name='__main__')"
+    )
+    done = python("-c", code, "demo", env=ONE_THREAD)
     assert (done.returncode, done.stderr) == (0, "")
+    assert origin in done.stdout
+    assert ("pip install scikit-image" in done.stdout) == bool(hidden)
     assert "starting settings" in done.stdout and "tuned settings" in done.stdout
 
 

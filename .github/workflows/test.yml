@@ -37,6 +37,19 @@ jobs:
         if: runner.os == 'Linux'
       - run: python -m loadtune demo
 
+  # As a user installs it: with no extras, and run outside the checkout.
+  install:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install .
+      - run: loadtune demo
+        working-directory: ${{ runner.temp }}
+
   lint:
     runs-on: ubuntu-latest
     steps:

@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
 
-    _define_demo(command("demo", "tune and train on bundled photographs"))
+    _define_demo(command("demo", "tune and train a small CNN, with no download"))
     _define_tune(command("tune", "find the fastest settings for a dataset"))
     _define_run(command("run", "say where an unmodified script's time goes"))
     _define_check(command("check", "say whether workers would corrupt a dataset's samples"))

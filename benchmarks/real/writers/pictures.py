@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from loadtune.cli.demo.photographs import write_crops
+from loadtune.cli.demo import photographs
+from loadtune.cli.demo.crops import write_crops
 
 Size = tuple[int, int]
 
@@ -23,7 +24,7 @@ _READING_SOURCES = threading.Lock()
 @cache
 def _sources() -> list[Image.Image]:
     with tempfile.TemporaryDirectory() as scratch:
-        write_crops(Path(scratch), 25, (640, 640))
+        write_crops(photographs.load(), Path(scratch), 25, (640, 640))
         return [Image.open(path).convert("RGB") for path in sorted(Path(scratch).rglob("*.jpg"))]
 
 

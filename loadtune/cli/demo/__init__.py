@@ -1,4 +1,4 @@
-"""`loadtune demo`: tunes a small job on bundled photographs, and then times it for real."""
+"""`loadtune demo`: tunes a small job on a folder of JPEGs, and then times it for real."""
 
 import argparse
 import sys
@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 
 from loadtune.api import autotune
-from loadtune.cli.demo.photographs import CREDIT, write_crops
+from loadtune.cli.demo import drawings, photographs
+from loadtune.cli.demo.crops import write_crops
 from loadtune.cli.demo.training import EPOCHS, loss_of, small_cnn, timed_training
 from loadtune.cli.images import ImageFiles, training_transform
 from loadtune.cli.tune import tune_and_report
@@ -33,9 +35,10 @@ def run(options: argparse.Namespace) -> int:
     outputs = Outputs(options)
     tell = partial(say, file=sys.stderr if outputs.json_only else sys.stdout)
     device = devices.usable_device()
-    tell(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{CREDIT}\n")
+    pictures, origin = _pictures()
+    tell(f"Tuning a small CNN on {_IMAGES} JPEGs.\n{origin}\n")
     with tempfile.TemporaryDirectory(prefix="loadtune-demo-") as folder:
-        write_crops(Path(folder), _IMAGES, _STORED_SIZE)
+        write_crops(pictures, Path(folder), _IMAGES, _STORED_SIZE)
         dataset = ImageFiles(folder, training_transform(_CROP))
         model = small_cnn(len(dataset.classes)).to(device)
         optimizer = torch.optim.Adam(model.parameters())
@@ -52,6 +55,14 @@ def run(options: argparse.Namespace) -> int:
         result = tune_and_report(tune, outputs)
         _compare_settings(result, loader, model, optimizer, device, tell)
     return 0
+
+
+def _pictures() -> tuple[dict[str, Image.Image], str]:
+    """Returns a picture for each class, and the words that tell the user where they are from."""
+    if photographs.are_installed():
+        return photographs.load(), photographs.CREDIT
+    origin = "loadtune drew these pictures, as scikit-image's photographs are not installed."
+    return drawings.draw(), f"{origin}\n{photographs.HOW_TO_GET}"
 
 
 def _compare_settings(
