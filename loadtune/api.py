@@ -83,14 +83,14 @@ def autotune(
         epochs, steps: the job's length, over which start-up and compile time are spread.
         budget: the most seconds that the call takes. Compile time is extra.
         try_compile: None times `torch.compile` unless it cannot pay; True always; False never.
-        allow: levers that can change what a program does: "sample_cache",
-            "persistent_workers", "threads", "cuda_graphs", "channels_last".
+        allow: speed-ups that are off by default, since they can change what a program does:
+            "sample_cache", "persistent_workers", "threads", "cuda_graphs", "channels_last".
         ignore: codes of findings that are to rule nothing out.
         cache: a file in which to keep the result, and to reuse it from.
         distributed: False tunes this process alone, even under `torch.distributed`.
         progress: None shows it in a terminal or notebook.
-        max_cache: the most bytes that the decode cache and the sample cache may take, as
-            a number or as text such as "4GB".
+        max_cache: the most that the decode cache and the sample cache may hold: text such as
+            "4GB", or a number of bytes.
         cache_dir: a local folder in which the result's loaders keep decoded data, and copies of
             files on slow storage, for later jobs. By default LOADTUNE_CACHE_DIR, if that is set.
         max_disk: the most that it may hold. By default, half of the disk's free space.

@@ -187,6 +187,43 @@ def test_bad_input_gets_one_clear_error(data, arguments, words):
         tune(data, **arguments)
 
 
+class FocalLoss(nn.Module):
+    def forward(self, logits, labels):
+        return nn.functional.cross_entropy(logits, labels)
+
+
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), FocalLoss(), nn.functional.cross_entropy])
+def test_a_loss_function_given_as_the_step_is_shown_the_fix(loss, no_screen):
+    with pytest.raises(loadtune.LoadtuneError, match=r"return criterion\(model\(x\), y\)"):
+        tune(tensors(), model=small_model(), step=loss)
+
+
+@pytest.mark.parametrize("returned", [lambda loss: loss, torch.Tensor.item, lambda loss: None])
+def test_a_step_that_calls_backward_is_shown_the_fix(returned, no_screen):
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    before = [parameter.clone() for parameter in model.parameters()]
+
+    def step(model, batch):
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        return returned(loss)
+
+    with pytest.raises(loadtune.LoadtuneError, match=r"(?s)calls backward.*train_step=step"):
+        tune(tensors(), model=model, step=step, optimizer=optimizer)
+    assert all(map(torch.equal, model.parameters(), before))
+
+
+def test_a_step_may_call_backward_on_a_loss_that_it_does_not_return(no_screen):
+    def step(model, batch):
+        loss_of(model, batch).backward()
+        return loss_of(model, batch)
+
+    result = tune(tensors(), model=small_model(), step=step, max_workers=0)
+    assert record_of(result).costs.step > 0
+
+
 @pytest.mark.parametrize("bad", [0, 5, 39])
 def test_a_sample_that_raises_is_named_and_chained(bad):
     with pytest.raises(loadtune.LoadtuneError, match=f"index {bad} raised KeyError") as caught:

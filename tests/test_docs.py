@@ -3,12 +3,16 @@
 import argparse
 import contextlib
 import dataclasses
+import inspect
 import re
 
 import pytest
 import torch
 
+import loadtune
 from loadtune.cli.parser import build_parser
+from loadtune.records.config import FIELD_TRAITS
+from loadtune.records.finding_table import KINDS
 from loadtune.records.record import Record, Trial
 from loadtune.records.run import LoaderTime, RankTime, Run, Slice
 from tests.conftest import ROOT, python
@@ -69,6 +73,36 @@ def test_the_test_for_a_projects_ci_passes_sound_data_and_fails_the_rest(tmp_pat
     )
     output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", cwd=tmp_path).stdout
     assert "1 failed, 1 passed" in output and "[duplicate-samples]" in output
+
+
+# New users did not understand these. A name in backticks, such as `lever.py`, is code.
+JARGON = re.compile(
+    r"\b(as bytes|given no device|screen(s|ed|ing)?|levers?|draws|unpaid|bets?|the account)\b"
+    r"|_cache=\d{4,}",
+    re.IGNORECASE,
+)
+NOT_CHECKED_FOR_JARGON = ("contributing.md", "README.md", "benchmarks.md")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [p for p in (*sorted(PAGES), ROOT / "CHANGELOG.md") if p.name not in NOT_CHECKED_FOR_JARGON],
+    ids=lambda p: p.name,
+)
+def test_the_manual_uses_words_that_a_pytorch_user_knows(path):
+    prose = re.sub(r"`[\w./-]+`", "", " ".join(path.read_text("utf-8").split()))
+    assert [match.group() for match in JARGON.finditer(prose)] == []
+
+
+def test_help_and_advice_use_those_words_too():
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    texts = [parser.format_help() for parser in commands.choices.values()]
+    texts += [inspect.getdoc(getattr(loadtune, name)) for name in ("autotune", "DataLoader")]
+    texts += [traits.word for traits in FIELD_TRAITS.values()]
+    for kind in KINDS.values():
+        texts += [kind.advice, *kind.by_cause.values()]
+    prose = " ".join(texts).replace("not-screened", "")
+    assert [match.group() for match in JARGON.finditer(prose)] == []
 
 
 def test_links_lead_to_headings():

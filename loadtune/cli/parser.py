@@ -51,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     _define_tune(command("tune", "find the fastest settings for a dataset"))
     _define_run(command("run", "say where an unmodified script's time goes"))
     _define_check(command("check", "say whether workers would corrupt a dataset's samples"))
-    _define_show(command("show", "draw a saved result again"))
+    _define_show(command("show", "print the report of a saved result"))
     _define_compare(command("compare", "say why one saved result is slower than another"))
     _define_cache(command("cache", "show what a disk cache holds, or empty it"))
     return parser
@@ -156,7 +156,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         type=_lever_names,
         action="extend",
         default=[],
-        metavar="LEVERS",
+        metavar="SPEED_UPS",
         help=f"any of {','.join(ALLOW_WORDS)}",
     )
     parser.add_argument("--max-cache", metavar="SIZE", help="caps the job's caches, such as 4GB")

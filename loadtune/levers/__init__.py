@@ -77,7 +77,7 @@ def space_for(job: Job, work: Work, machine: Machine, baseline: Config) -> Space
     locked = frozenset(
         n for n in fitting if not (is_allowed(n, work.allow) or getattr(baseline, n))
     )
-    log.debug("Levers that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
+    log.debug("Speed-ups that fit: %s; not allowed: %s", sorted(fitting), sorted(locked))
     space = Space(work, machine, baseline, LEVERS, fitting - locked, locked)
     space.update_facts(misfits={lever.field: why for lever in unfit if (why := lever.why_not(job))})
     space.update_room(

@@ -29,7 +29,7 @@ class AcrossEpochs(Lever):
             path = node.path
             item = node.item
             if is_generator(item):
-                return f"a wrong guess would use up draws from {path}"
+                return f"a wrong guess would use up random numbers from {path}"
             if any(str(k.__module__).startswith(_SHARING) for k in type(item).__mro__):
                 return f"the loop may change {path} between epochs"
         return None

@@ -25,7 +25,6 @@ from loadtune.records.findings import Finding, finding
 from loadtune.records.record import WorkerGains
 from loadtune.system.clock import perf_counter
 
-_MIB = 2**20
 # A size that stays the same from run to run, as the free memory does not, lets a result be reused.
 _SIGNIFICANT_BITS = 3
 # Rule of thumb: a hit costs a tenth of the decoding.
@@ -49,9 +48,9 @@ class DecodeCaching(WorkerLever):
         work = space.work
         if work.has_one_epoch:
             return 0
-        size = _rounded_down(space.room.decode_bytes)
+        size = _rounded_down(space.room.decode_bytes // units.MEGABYTE) * units.MEGABYTE
         size = size if work.max_cache is None else min(size, work.max_cache)
-        return size if size >= _MIB else 0
+        return size if size >= units.MEGABYTE else 0
 
     def is_on(self, plan: Plan) -> bool:
         resources = plan.resources

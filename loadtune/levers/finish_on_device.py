@@ -23,14 +23,14 @@ class FinishOnDevice(SampleLever):
         if job.delivers_to is None or job.delivers_to.type == "meta":
             return "it needs a device"
         if not job.source.batched or job.source.collate_fn is not default_collate:
-            return "only torch's own collate_fn can be given bytes"
+            return "only torch's own collate_fn can be given uint8 images"
         if is_batchwise(job.source):
             return "the dataset reads whole batches, with __getitems__"
         return super().why_not(job)
 
     def why_not_with(self, config: Config, savings: Savings) -> str | None:
         if config.threads:
-            return "threads share the random generators, so their draws cannot be told apart"
+            return "threads share the random generators, so random transforms cannot be detected"
         return savings.why_not_finished if savings.tail is None else None
 
     def values(self, base: Config, space: Space) -> list[bool]:

@@ -31,13 +31,12 @@ from loadtune.state.graph.cells import ANY_KEY, shortest_path
 from loadtune.state.graph.walk import Graph
 from loadtune.state.watch import StateWatch
 
-_MIB = 2**20
 # An entry's name, its lengths and its share of the index.
 _ENTRY_BYTES = 128
 # Rules of thumb: a few samples give only a rough mean, and pages that are not written cost nothing.
 _ROOM_IF_ALIKE = 1.05
 _ROOM_IF_VARIED = 2.0
-_SPARE_BYTES = 8 * _MIB
+_SPARE_BYTES = 8 * units.MEGABYTE
 # Where the dataset has no length, the index is sized for this many.
 _ASSUMED_ENTRIES = 2**20
 # Rule of thumb: over this many, the dearer first epoch of whole samples is repaid.
@@ -56,7 +55,7 @@ class SampleCache(SampleLever):
         if savings.hit is None:
             return savings.why_not_kept and located(savings.why_not_kept, savings.place)
         if config.threads and (savings.is_batchwise or not savings.is_whole):
-            return "threads share the random generators, so their draws cannot be told apart"
+            return "threads share the random generators, so random transforms cannot be detected"
         return None
 
     def values(self, base: Config, space: Space) -> list[int]:
@@ -67,16 +66,16 @@ class SampleCache(SampleLever):
         if base.num_workers and not base.persistent_workers:
             return []
         spare = _ROOM_IF_VARIED if savings.kept_varies else _ROOM_IF_ALIKE
-        wanted = math.ceil((spare * bytes_for_all(work, savings) + _SPARE_BYTES) / _MIB) * _MIB
+        wanted = units.whole_megabytes(spare * bytes_for_all(work, savings) + _SPARE_BYTES)
         own = max(space.facts.worker_bytes, space.facts.dataset_bytes)
         reserved = memory_needed(base, space.machine.start_method, work.batch_bytes or 0, own)
         free = space.machine.memory_free_bytes or 0
         spare_room = (
             max(0, free - reserved) // 2 - space.room.claimed_bytes
         ) * space.room.cache_sharers
-        size = min(
-            wanted, spare_room // _MIB * _MIB, wanted if work.max_cache is None else work.max_cache
-        )
+        size = min(wanted, spare_room // units.MEGABYTE * units.MEGABYTE)
+        if work.max_cache is not None:
+            size = min(size, work.max_cache)
         return [size] if size > 2 * savings.kept_bytes else []
 
     def install(self, plan: Plan) -> Plan:

@@ -59,13 +59,13 @@ class DataLoader(CustomIteratorLoader[T_co]):
     it starts from the settings given and tunes them during training.
 
     Args:
-        allow: levers that can change what a program does: "sample_cache",
-            "persistent_workers", "threads".
+        allow: speed-ups that are off by default, since they can change what a program does:
+            "sample_cache", "persistent_workers", "threads".
         device: where batches are delivered.
         epochs, steps: the job's length, which tells it how much exploring can be repaid.
         ignore: codes of findings that are to rule nothing out.
-        max_cache: the most bytes that the decode cache and the sample cache may take, as
-            a number or as text such as "4GB".
+        max_cache: the most that the decode cache and the sample cache may hold: text such as
+            "4GB", or a number of bytes.
         cache_dir: a local folder in which decoded data, and copies of files on slow storage,
             outlive the job. By default the one that LOADTUNE_CACHE_DIR or the result names.
         max_disk: the most that it may hold. By default, half of the disk's free space.

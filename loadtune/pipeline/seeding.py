@@ -24,8 +24,8 @@ _POLL_SECONDS = 0.001
 def same_seed_finding(generators: Iterable[int]) -> Finding:
     names = " and ".join(GENERATOR_NAMES[generator] for generator in sorted(generators))
     message = (
-        f"worker_init_fn gives {names} the same seed in every worker, so they all draw the same "
-        "numbers, in every epoch."
+        f"worker_init_fn gives {names} the same seed in every worker, so they all get the same "
+        "random numbers, in every epoch."
     )
     return finding(SAME_SEED, message)
 

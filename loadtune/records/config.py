@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from loadtune.records import units
 from loadtune.records.errors import LoadtuneError
@@ -52,7 +52,7 @@ FIELD_TRAITS = {
     ),
     "pin_memory": FieldTraits("pinned", "pinning", is_stock=True),
     "device_prefetch": FieldTraits("device prefetch", "device", needs="CUDA device"),
-    "finish_on_device": FieldTraits("as bytes", "making", needs="device"),
+    "finish_on_device": FieldTraits("as uint8", "making", needs="device"),
     "across_epochs": FieldTraits("across epochs", "queue"),
     "gather": FieldTraits("gather", "reading"),
     "decode_cache": FieldTraits("decode cache", "making", in_workers=True),
@@ -61,10 +61,26 @@ FIELD_TRAITS = {
 }
 
 
+if TYPE_CHECKING:
+
+    class Size(int):
+        """Tells a type checker that a field takes text too, and always reads as an `int`."""
+
+        def __get__(self, instance: object, owner: object) -> int: ...
+
+        def __set__(self, instance: object, value: int | str) -> None: ...
+
+else:
+    Size = int
+
+_NO_CACHE = Size(0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Settings for a loader. The defaults are torch's.
 
+    `sample_cache` and `decode_cache` are sizes: text such as "4GB", or a number of bytes.
     At 0 workers, the settings that only workers take are dropped. So is a mode with no `compile`.
     """
 
@@ -76,20 +92,22 @@ class Config:
     threads: int = 0
     gather: bool = False
     device_prefetch: bool = False
-    sample_cache: int = 0
+    sample_cache: Size = _NO_CACHE
     finish_on_device: bool = False
     across_epochs: bool = False
     resident: bool = False
     compile_mode: str | None = None
     channels_last: bool = False
     reuse_buffers: bool = False
-    decode_cache: int = 0
+    decode_cache: Size = _NO_CACHE
     fast_kernels: bool = False
 
     def __post_init__(self) -> None:
         tidy: dict[str, object] = {
             name: whole_number(name, getattr(self, name), least=0) for name in _COUNTS
         }
+        for name in SIZES:
+            tidy[name] = units.size_in_bytes(name, getattr(self, name))
         tidy["prefetch_factor"] = DEFAULT_PREFETCH
         if self.prefetch_factor is not None:
             tidy["prefetch_factor"] = whole_number("prefetch_factor", self.prefetch_factor, least=1)
@@ -111,12 +129,17 @@ class Config:
         # The class is frozen, so its fields cannot be assigned to.
         vars(self).update(tidy)
 
+    def __repr__(self) -> str:
+        arguments = (argument_code(name, value) for name, value in vars(self).items())
+        return f"Config({', '.join(arguments)})"
+
     def __setstate__(self, state: dict[str, object]) -> None:
         """Gives the default to any field that was added after the config was pickled."""
         vars(self).update(vars(Config()) | state)
 
 
-_COUNTS = ("num_workers", "threads", "sample_cache", "decode_cache")
+_COUNTS = ("num_workers", "threads")
+SIZES = ("sample_cache", "decode_cache")
 IN_WORKERS = tuple(name for name, traits in FIELD_TRAITS.items() if traits.in_workers)
 _SWITCHES = [field.name for field in fields(Config) if field.default is False]
 _OURS_OFF = {
@@ -132,9 +155,14 @@ def whole_number(name: str, value: object, *, least: int) -> int:
     if type(value) is int and value >= least:
         return value
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        unit = " of bytes" if name.endswith("_cache") else ""
-        raise LoadtuneError(f"{name} must be a whole number{unit}, {least} or more, not {value!r}.")
+        raise LoadtuneError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
+
+
+def argument_code(name: str, value: Any) -> str:
+    """One keyword argument of `Config` as Python code, such as `sample_cache="510MB"`."""
+    code = units.size_code(value) if name in SIZES else repr(value)
+    return f"{name}={code}"
 
 
 def stock_part(config: Config) -> Config:

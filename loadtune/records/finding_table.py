@@ -178,7 +178,7 @@ KINDS = {
     ),
     "private-generator": FindingKind(
         "warning",
-        "Draw from the global generators (torch.rand, random, np.random), or reseed the generator "
+        "Use the global generators (torch.rand, random, np.random), or reseed the generator "
         "in worker_init_fn from get_worker_info().seed.",
         by_cause={
             "reseedable": "Pass worker_init_fn=seed_worker:\n{code}",
@@ -277,7 +277,7 @@ KINDS = {
     ),
     "unrecoverable-stream": FindingKind(
         "warning",
-        "Set num_workers yourself, or draw the random parts in the loop.",
+        "Set num_workers yourself, or do the random work in the loop.",
         tags=(Tag.UNPROVEN_COUNT,),
     ),
     "too-slow": FindingKind(
@@ -410,15 +410,16 @@ KINDS = {
         "info",
         "Fix that to use the cache. The job runs without it.",
         by_cause={
-            "draws": "Move that draw into a transform, whose output __getitem__ returns as it is.",
+            "draws": "Move that random call into a transform, whose output __getitem__ returns "
+            "as it is.",
             "output": "Make that work the last step of the transform, and return the output as it "
             "is.",
             "batch-draws": "Move the random steps to collate_fn, or to a transform in a Dataset "
             "of your own that reads one sample at a time.",
             "neighbours": "Pad, or take statistics of the batch, in collate_fn.",
             "no-list": "Return a list of samples from __getitems__, and join them in collate_fn.",
-            "unsteady": "Draw from torch, NumPy or random, in a transform, and keep no count of "
-            "reads.",
+            "unsteady": "Take random numbers from torch, NumPy or random, in a transform, and "
+            "keep no count of reads.",
             "history": "Make a sample depend on its index alone.",
             "fallback": "Fix or remove the samples that cannot be read.",
             "copy": "Return tensors on the CPU, arrays, images or other values that can be "

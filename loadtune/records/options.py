@@ -3,21 +3,17 @@
 import difflib
 import math
 import os
-import re
 from collections.abc import Iterable
-from fractions import Fraction
-from numbers import Integral, Real
+from numbers import Real
 from typing import NamedTuple
 
 from loadtune.records.config import FIELD_TRAITS, whole_number
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.finding_table import KINDS
+from loadtune.records.units import size_in_bytes
 
 ALLOW_WORDS = sorted({word for traits in FIELD_TRAITS.values() for word in traits.allowed_by})
 CACHE_DIR_VARIABLE = "LOADTUNE_CACHE_DIR"
-
-_PREFIXES = "kmgt"
-_SIZE = re.compile(rf"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([{_PREFIXES}])(i?))?b?\s*", re.IGNORECASE)
 
 
 class DiskOptions(NamedTuple):
@@ -74,19 +70,6 @@ def cache_limit(max_cache: object) -> int | None:
 
 def disk_limit(max_disk: object) -> int | None:
     return None if max_disk is None else size_in_bytes("max_disk", max_disk)
-
-
-def size_in_bytes(name: str, size: object) -> int:
-    """Checks the argument `name`: a number of bytes, or text such as "4GB" or "512 MiB"."""
-    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
-        number, prefix, binary = match.groups()
-        power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
-        return int(Fraction(number) * (1024 if binary else 1000) ** power)
-    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
-        return int(size)
-    raise LoadtuneError(
-        f'{name} must be a whole number of bytes, 0 or more, or text such as "4GB", not {size!r}.'
-    )
 
 
 def cache_folder(cache_dir: object) -> str | None:

@@ -249,7 +249,7 @@ class Lessons:
 
 @dataclass(frozen=True, kw_only=True)
 class Savings:
-    """What one sample costs as it is, with the cache, and sent as bytes. Seconds are of CPU."""
+    """What one sample costs as it is, with the cache, and sent as uint8. Seconds are of CPU."""
 
     plain: Amount = 0.0
     sample_bytes: Count = 0

@@ -1,6 +1,17 @@
-"""Numbers as people read them."""
+"""Numbers as people read and write them."""
+
+import math
+import re
+from fractions import Fraction
+from numbers import Integral
+
+from loadtune.records.errors import LoadtuneError
 
 NOT_MEASURED = "not measured"
+MEGABYTE = 10**6
+
+_PREFIXES = "kmgt"
+_SIZE = re.compile(rf"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([{_PREFIXES}])(i?))?b?\s*", re.IGNORECASE)
 
 
 def seconds(value: float | None) -> str:
@@ -18,13 +29,45 @@ def seconds(value: float | None) -> str:
 
 
 def size(value: float | None) -> str:
+    """A number of bytes, such as "510 MB", in the units that the size options accept."""
     if value is None:
         return NOT_MEASURED
-    for scale, unit in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if value >= scale:
-            digits = 1 if value < 10 * scale else 0
+    for scale, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "KB")):
+        # From here on, the smaller unit would round to 1,000.
+        if value >= 0.9995 * scale:
+            digits = 1 if value < 9.95 * scale else 0
             return f"{value / scale:.{digits}f} {unit}"
     return f"{value:.0f} B"
+
+
+def whole_megabytes(value: float) -> int:
+    """Rounds a number of bytes up to whole megabytes, so that what fitted still fits."""
+    return math.ceil(value / MEGABYTE) * MEGABYTE
+
+
+def size_code(value: int) -> str:
+    """Python code for exactly this size: `"510MB"` or `"1.5GB"`, or else the number of bytes."""
+    megabytes, rest = divmod(value, MEGABYTE)
+    if rest or not megabytes:
+        return str(value)
+    if megabytes < 1000:
+        return f'"{megabytes}MB"'
+    return f'"{megabytes / 1000:.15g}GB"'
+
+
+def size_in_bytes(name: str, value: object) -> int:
+    """Checks the argument `name`: a number of bytes, or text such as "4GB" or "512 MiB"."""
+    if type(value) is int and value >= 0:
+        return value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        number, prefix, binary = match.groups()
+        power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
+        return int(Fraction(number) * (1024 if binary else 1000) ** power)
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    raise LoadtuneError(
+        f'{name} must be a whole number of bytes, 0 or more, or text such as "4GB", not {value!r}.'
+    )
 
 
 def percent(value: float | None) -> str:

@@ -6,7 +6,9 @@ from loadtune.records import units
 from loadtune.records.config import (
     DEFAULT_PREFETCH,
     FIELD_TRAITS,
+    SIZES,
     Config,
+    argument_code,
     changes_step,
     in_workers,
     is_stock,
@@ -147,9 +149,10 @@ def _own_loader_code(record: Record) -> str:
     best = record.best.config
     # The step's settings are applied to the model, and not given to the loader.
     left_out = settings_for(best, "step") | {"prefetch_factor": DEFAULT_PREFETCH}
+    sizes = {name: units.whole_megabytes(getattr(best, name)) for name in SIZES}
     arguments = [
-        f"{name}={value}"
-        for name, value in asdict(best).items()
+        argument_code(name, value)
+        for name, value in (asdict(best) | sizes).items()
         if value and value != left_out.get(name)
     ]
     config = _call_code("config = loadtune.Config(", arguments, first_line=2)
@@ -157,9 +160,10 @@ def _own_loader_code(record: Record) -> str:
     keywords = {
         "device": work.device if needs_device(best) else None,
         "cache_dir": work.cache_dir,
-        "max_disk": work.max_disk,
     }
     given = [f"{name}={value!r}" for name, value in keywords.items() if value]
+    if work.max_disk:
+        given.append(f"max_disk={units.size_code(work.max_disk)}")
     loader = _call_code("loadtune.DataLoader(", ["...", "config=config", *given], first_line=3)
     return f"{config}\n{loader}"
 
@@ -281,7 +285,7 @@ def facts(record: Record) -> list[str]:
         )
     if (other := record.without_device) is not None:
         settings = f"{label(other.config)}{_speedup_aside(other)}"
-        lines.append(f"Given no device, the loader runs {settings}.")
+        lines.append(f"If you do not pass device= to result.apply, the loader uses {settings}.")
     if chosen is not None and chosen.median("gpu_memory_bytes") is not None:
         on_host = units.size(chosen.median("memory_bytes"))
         on_gpu = units.size(chosen.median("gpu_memory_bytes"))

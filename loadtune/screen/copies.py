@@ -69,7 +69,7 @@ def why_no_copy(source: Source, forks: bool, reads_here: bool) -> Finding | None
         return shortage
     if reads_here:
         return static.no_room_for_copy(source)
-    message = "The screen would have to read in this process, which is not safe from a thread."
+    message = "The safety check would have to read in this process, which a thread cannot do."
     return finding("not-screened", message)
 
 

@@ -119,7 +119,7 @@ class Screening:
             self._evidence = None
         except Exception as error:
             # The dataset's errors arrive as evidence, so this one is loadtune's own.
-            log.debug("The screen failed", exc_info=True)
+            log.debug("The safety check failed", exc_info=True)
             self.close()
             self._verdict = Verdict(stop=own_fault(error))
             self._evidence = None

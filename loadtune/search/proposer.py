@@ -112,7 +112,7 @@ class Proposer:
             if not config.num_workers or times <= SLOWDOWN:
                 continue
             if experiment.can_run([stock], experiment.budget) and self._advisor.is_open(stock):
-                why = f"with our own levers, it took {times:.1f} times the prediction"
+                why = f"with loadtune's speed-ups, it took {times:.1f} times the prediction"
                 return Proposal(stock, why)
         return None
 

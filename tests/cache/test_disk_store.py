@@ -20,7 +20,7 @@ from loadtune.cache.disk import contents, direct, packing
 from loadtune.cache.disk.choosing import usable_disk
 from loadtune.cache.disk.folder import CacheFolder
 from loadtune.cache.disk.store import DiskCache, DiskState
-from loadtune.records.options import size_in_bytes
+from loadtune.records.units import size_in_bytes
 from loadtune.system import local_disks
 from tests.cache.worker import needs_disk, noise, settle
 

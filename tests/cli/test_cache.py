@@ -25,12 +25,12 @@ def test_it_shows_what_a_folder_holds_and_clears_only_that(tmp_path, capsys, mon
     (tmp_path / "model.pt").write_bytes(b"mine")
     assert main(["cache", str(tmp_path)]) == 0
     shown = capsys.readouterr().out
-    assert f"{tmp_path} holds 1.0 MiB" in shown and "KiB in 100 results, last used" in shown
-    assert "Copies of slow files: 20 KiB in 1 block" in shown
+    assert f"{tmp_path} holds 1.1 MB" in shown and "1.0 MB in 100 results, last used" in shown
+    assert "Copies of slow files: 20 KB in 1 block" in shown
     monkeypatch.setenv("LOADTUNE_CACHE_DIR", str(tmp_path))
     assert main(["cache", "--clear"]) == main(["cache"]) == 0
     shown = capsys.readouterr().out
-    assert "Freed 1.0 MiB" in shown and "holds no cached data" in shown
+    assert "Freed 1.1 MB" in shown and "holds no cached data" in shown
     assert not files_in(tmp_path) and (tmp_path / "model.pt").read_bytes() == b"mine"
 
 

@@ -136,7 +136,7 @@ def check(arguments):
         ("OwnGenerator --ignore private-generator", 0, "Ignored, as you asked"),
         ("generator_alone", 0, "with 0 workers"),
         ("generator_in_workers", 1, "Not safe: OwnGenerator with 3 workers"),
-        ("same_draws_each_epoch", 1, "repeat the last's draws"),
+        ("same_draws_each_epoch", 1, "epochs repeat the same random"),
         ("InPlace", 0, "[dataset-mutates]"),
         ("InPlace --persistent-workers", 1, "[dataset-mutates]"),
         ("InPlace --num-workers 0", 1, "[dataset-mutates]"),

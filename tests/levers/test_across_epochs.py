@@ -125,7 +125,7 @@ def with_a_generator(length):
     ("job", "why"),
     [
         ({"arguments": sampled(Backwards)}, "only the order of torch's own samplers"),
-        ({"dataset": with_a_generator}, "would use up draws"),
+        ({"dataset": with_a_generator}, "would use up random numbers"),
         ({"config": Config(num_workers=1, across_epochs=True)}, "needs persistent workers"),
     ],
 )

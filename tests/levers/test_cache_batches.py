@@ -87,7 +87,7 @@ def test_ragged_samples_are_kept_where_nothing_pads_them():
         (lambda keys: [frozenset(keys) for _ in keys], "others in its batch"),
         (lambda keys: torch.stack(rows(keys)), "does not return a list"),
         (lambda keys: rows(keys[:1]), "does not return a list"),
-        (lambda keys: [row(key) + random.random() for key in keys], "draws random numbers"),
+        (lambda keys: [row(key) + random.random() for key in keys], "uses random numbers"),
         (lambda keys: [random.random() for _ in keys[1:]] * 0 + rows(keys), "others in its batch"),
     ],
     ids=["padding", "statistics", "in a set", "a tensor", "fewer", "random", "draws for a batch"],
@@ -113,7 +113,7 @@ def draws_for_late_batches(keys):
         (scaled_by_an_outlier, "others in its batch"),
         (padded(lambda key: 3 if key == 101 else 2), "others in its batch"),
         (lambda keys: rows([key for key in keys if key != 101]), "does not return a list"),
-        (draws_for_late_batches, "draws random numbers"),
+        (draws_for_late_batches, "uses random numbers"),
     ],
     ids=["statistics", "padding", "a filter", "a draw"],
 )

@@ -73,7 +73,7 @@ def test_a_random_transform_is_passed_over_with_its_line(images):
     def flip(rows):
         return {"x": [STEPS(image) * random.random() for image in rows["image"]]}
 
-    with pytest.warns(UserWarning, match=r"draws random numbers.*libraries.py:\d+: return"):
+    with pytest.warns(UserWarning, match=r"uses random numbers.*libraries.py:\d+: return"):
         assert_same_batches(lambda: images.with_transform(flip), CACHE)
 
 

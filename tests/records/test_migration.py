@@ -21,6 +21,6 @@ def test_an_old_results_idle_figure_is_the_wait_for_data(tmp_path):
     for trial in record_of(result).trials:
         assert (trial.gpu_data_wait, trial.gpu_idle, trial.gpu_utilisation) == (0.05, None, 0.4)
     assert "5% waiting for data. Busy time, and so idle time: not measured" in flat(result)
-    assert "70 GiB" in flat(result) and max(map(len, str(result).splitlines())) <= 80
+    assert "75 GB" in flat(result) and max(map(len, str(result).splitlines())) <= 80
     result.save(tmp_path / "new.json")
     assert loadtune.Result.load(tmp_path / "new.json") == result

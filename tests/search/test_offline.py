@@ -120,7 +120,7 @@ def test_settings_that_differ_only_after_the_workers_share_them(monkeypatch):
     assert first.device_prefetch and second == stock_part(first) and second not in pools
     assert result.config.device_prefetch and worse_regret(world, result) < 1.05
     assert record_of(result).without_device.speedup < result.speedup
-    assert "Given no device, the loader runs" in flat(result)
+    assert "If you do not pass device= to result.apply" in flat(result)
 
 
 @pytest.mark.parametrize("workers", [0, 8])

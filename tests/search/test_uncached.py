@@ -52,7 +52,7 @@ def misfit(cause):
 @pytest.mark.parametrize(
     ("make", "message", "advice"),
     [
-        (lambda: misfit("draws"), "of this", "Move that draw"),
+        (lambda: misfit("draws"), "of this", "Move that random call"),
         (lambda: misfit("output"), "of this", "last step"),
         (lambda: misfit("neighbours"), "of this", "collate_fn"),
         (ruled_out, "[order-dependent] rules it out", "Fix that first"),

@@ -27,7 +27,7 @@ NO_LIST = Misfit(
     "__getitems__ does not return a list with one sample for each index", MisfitCause.NO_LIST
 )
 NEIGHBOURS = Misfit("a sample depends on the others in its batch", MisfitCause.NEIGHBOURS)
-_DRAWS = Misfit("reading it draws random numbers", MisfitCause.BATCH_DRAWS)
+_DRAWS = Misfit("reading it uses random numbers", MisfitCause.BATCH_DRAWS)
 
 
 def is_batchwise(source: Source) -> bool:

@@ -23,14 +23,14 @@ from loadtune.cache.samples.transforms.lookup_table import Uint8Image
 from loadtune.cache.samples.transforms.views import AttributePath
 
 _DRAWS = Misfit(
-    "the dataset draws random numbers outside its transforms, or works on their output",
+    "the dataset uses random numbers outside its transforms, or works on their output",
     MisfitCause.DRAWS,
 )
 _CATCHES_ERROR = Misfit(
     "the dataset catches an error, and gives something else in place of the sample",
     MisfitCause.FALLBACK,
 )
-_LATE_CUT = Misfit("a step drew where none had before")
+_LATE_CUT = Misfit("a transform used random numbers for the first time")
 
 
 class Recording:

@@ -82,7 +82,7 @@ class SampleStore:
         It may then draw by a count of its reads, which hits would not advance.
         """
         if self._cuts.keeps_state:
-            self.stop("The dataset draws random numbers only now and then.", MISFIT)
+            self.stop("The dataset uses random numbers only now and then.", MISFIT)
 
 
 def _is_plain(key: Any) -> bool:

@@ -68,7 +68,7 @@ class SharedStatus:
         pickled = pickle.dumps(tuple(status))
         if len(pickled) > len(self._pickled):
             if status.stop is None:
-                status = status._replace(stop="Too many transforms draw.", cause=MISFIT)
+                status = status._replace(stop="Too many transforms are random.", cause=MISFIT)
             pickled = pickle.dumps(tuple(status._replace(cuts={})))
         self._pickled[: len(pickled)] = pickled
         self._words[_LENGTH] = len(pickled)

@@ -171,7 +171,7 @@ class BackgroundScreen:
         self.join_earlier(source)
         if not self.is_pending or self.is_running:
             return
-        log.debug("Screening %s", type(source.dataset).__qualname__)
+        log.debug("Safety check of %s", type(source.dataset).__qualname__)
         options = self._options_for(source)
         self._run = _ScreenRun(self._environment, source, self.samples, options, self._made)
         memo_of(source.dataset).screens[_name(source, options)] = self._run
@@ -214,7 +214,7 @@ class BackgroundScreen:
         time.sleep(_DYING_SECONDS)
         self._interruptions += 1
         if self.is_pending and self._interruptions >= _MOST_INTERRUPTIONS:
-            message = "Reads failed while the screen was reading too, so it was given up."
+            message = "Reads failed while the safety check was reading too, so it was stopped."
             self.verdict = Verdict(stop=finding("not-screened", message))
             self.is_pending = False
         return True
@@ -242,5 +242,5 @@ def _worded_for_a_loader(verdict: Verdict, seconds: float) -> Verdict:
     """Rewords a screen that ran out of time, since a loader has no budget to raise."""
     if verdict.stop is None or verdict.stop.code != "too-slow":
         return verdict
-    message = f"The screen gave no answer in {seconds:.0f} s, so your settings stand."
+    message = f"The safety check gave no answer in {seconds:.0f} s, so your settings stand."
     return replace(verdict, stop=finding("not-screened", message))

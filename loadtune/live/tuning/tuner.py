@@ -95,7 +95,7 @@ class Tuner:
             # The last epoch was filling a cache, and says nothing about this one.
             self.tracker.controller.forget()
         if not self._is_cleared(settings.config, settings):
-            reason = "the dataset has changed, and is being screened again"
+            reason = "the dataset has changed, and is being checked again"
             self._propose(Move(settings.fallback, reason))
         elif self._is_due_between and not job.screen.is_pending:
             self._decide(settings, between_epochs=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from loadtune.probe.step import lightning, no_collectives
+from loadtune.probe.step import lightning, mistakes, no_collectives
 from loadtune.probe.step.default_step import HOW_TO_WRITE_STEP, carried_loss, default_step
 from loadtune.probe.step.guard import StepGuard, refuse
 from loadtune.probe.step.restore import keep_reached
@@ -122,9 +122,20 @@ class StepRunner:
         elif training.model is not None:
             if training.before_step is not None:
                 batch = training.before_step(batch)
-            forward = training.step or default_step
-            _backward(forward(training.model, batch))
+            self._forward_and_backward(training.model, batch)
             self._update_weights()
+
+    def _forward_and_backward(self, model: torch.nn.Module, batch: Any) -> None:
+        step = self.training.step
+        output = (step or default_step)(model, batch)
+        try:
+            _backward(output)
+        except (LoadtuneError, RuntimeError) as error:
+            if step is None or devices.is_out_of_memory(error):
+                raise
+            if fix := mistakes.backward_fix(lambda: step(model, batch)):
+                raise StepError(fix) from error
+            raise
 
     def _update_weights(self) -> None:
         for optimizer in self.optimizers:
@@ -135,6 +146,8 @@ class StepRunner:
 
     def _step_error(self, error: Exception, batch: Any) -> StepError:
         what = f"raised {describe_error(error)}, on a batch of {shapes_of(batch)}"
+        if fix := mistakes.loss_function_fix(self.training.step):
+            return StepError(f"The step {what}. {fix}")
         if self.training.own_step or self.training.uses_lightning_step:
             return StepError(f"The step {what}. Fix that and tune again.")
         return StepError(f"The model {what}. {HOW_TO_WRITE_STEP}")

@@ -64,7 +64,7 @@ def check_generators(
     # loadtune's loader seeds these for each batch.
     of_transforms = one.setup.unseeded_transforms
     if copied:
-        what = "Each worker gets a copy, so every worker, and every epoch, repeats the same draws."
+        what = "Each worker gets a copy, so all workers and epochs repeat the same random numbers."
         found = _generator_finding(copied, what, source)
         if not of_transforms.issuperset(copied):
             verdict.rule_out_workers(found)
@@ -73,7 +73,7 @@ def check_generators(
     replayed = [path for path in evidence.replayed if path not in of_transforms]
     if replayed:
         verdict.traits.replays_draws = True
-        what = "Its seed is the same for each epoch's new workers, so they repeat the last's draws."
+        what = "Each epoch's new workers seed it alike, so epochs repeat the same random numbers."
         found = _generator_finding(replayed, what, source)
         if not baseline.num_workers:
             verdict.hazards.append(Hazard(found, max_workers=0, harmful=False))
@@ -124,7 +124,7 @@ def _same_seed(one: Reading, other: Reading) -> Finding | None:
 
 def _generator_finding(paths: list[str], what: str, source: Source) -> Finding:
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-    message = f"The dataset draws from its own generator, {min(paths, key=len)}{more}. {what}"
+    message = f"The dataset uses its own random generator, {min(paths, key=len)}{more}. {what}"
     if code := worker_init_code(source):
         return finding("private-generator", message, cause="reseedable", fill={"code": code})
     return finding("private-generator", message)

@@ -194,10 +194,10 @@ class CutFinder:
         view = self._view(locator.call_transform)
         location = locator.locate(lambda: view[key])
         if self._is_batchwise:
-            why = "the dataset reads whole batches, and draws random numbers as it does"
+            why = "the dataset reads whole batches, and uses random numbers as it does"
             return Misfit(why, MisfitCause.BATCH_DRAWS, location or "")
         if location is not None:
-            why = "the dataset draws random numbers outside its transforms"
+            why = "the dataset uses random numbers outside its transforms"
             return Misfit(why, MisfitCause.DRAWS, location)
         if self._output_used_at is not None:
             why = "the dataset calls random transforms, and works on their output"
