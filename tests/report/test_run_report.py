@@ -123,10 +123,11 @@ def test_a_file_with_only_loaders_opens_and_one_that_lost_some_is_refused(tmp_pa
 @pytest.mark.browser
 def test_the_page_in_a_browser(page):
     page.set_content(render_page(RECORDS, ON_GPU))
-    assert page.locator("svg:visible").count() == 1 and page.locator("rect").count() == 4
     assert "GPU idle" in page.inner_text("figure:has(svg) >> nth=0")
     for width in (360, 1200):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator("svg:visible").count() == 1
+        assert page.locator("rect:visible").count() == 4
     page.click("summary >> nth=0")
     assert "Settings to paste" in page.inner_text("details >> nth=0")

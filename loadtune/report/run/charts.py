@@ -9,8 +9,11 @@ from loadtune.records.run import Run, Slice
 from loadtune.report.charts import (
     GPU_PARTS,
     LEFT,
+    SOLID_LINE,
+    WIDTH,
     Bar,
     Chart,
+    LegendEntry,
     Line,
     Scale,
     round_ticks,
@@ -20,7 +23,7 @@ from loadtune.report.charts import (
 from loadtune.report.run import wording
 from loadtune.report.run.verdict import RankedLoader, gpu_time
 
-_WIDTH = 880
+_FULL_WIDTH = 880
 _WAIT_STYLES = ("two", "four", "five", "six")
 
 
@@ -51,12 +54,21 @@ def timeline(run: Run, loaders: Sequence[RankedLoader]) -> Chart | None:
     slices = [part for part in run.timeline if part.seconds]
     if not slices or not loaders:
         return None
+    chart = _timeline(run, loaders, slices, _FULL_WIDTH)
+    chart.narrow = _timeline(run, loaders, slices, WIDTH)
+    return chart
+
+
+def _timeline(
+    run: Run, loaders: Sequence[RankedLoader], slices: Sequence[Slice], width: int
+) -> Chart:
     edges = list(accumulate((part.seconds for part in slices), initial=0.0))
     y, y_ticks = share_axis()
     caption = "Bars are the share of each moment that the script waited for a loader."
-    chart = Chart("The run, moment by moment", caption, "time", [], y_ticks, width=_WIDTH)
+    chart = Chart("The run, moment by moment", caption, "time", [], y_ticks, width=width)
     x = scale(0, edges[-1], LEFT, chart.right)
-    step = round_ticks(edges[-1] / 2)[1]
+    # A wide chart has room for twice as many ticks.
+    step = round_ticks(edges[-1] / 2 if width > WIDTH else edges[-1])[1]
     chart.x_ticks = [
         (x(at * step), units.seconds(at * step) if at else "0")
         for at in range(int(edges[-1] / step) + 1)
@@ -74,7 +86,7 @@ def timeline(run: Run, loaders: Sequence[RankedLoader]) -> Chart | None:
     for style, name, share_of in (("one", "CPU load", cpu_load), ("three", "GPU idle", gpu_idle)):
         if lines := _step_lines(columns, y, style, share_of):
             chart.lines += lines
-            chart.key.append((style, name))
+            chart.legend.append(LegendEntry(style, SOLID_LINE, name))
     chart.caption += f" CPU load is of {units.count(cores, 'usable core')}."
     if any(part.gpu_steps is not None for part in slices):
         chart.caption += " Where GPU idle time has no line, it was not measured."
@@ -87,7 +99,7 @@ def _stack_waits(
     """Adds a bar to each column for each of the named waits, one on top of another."""
     stacked = [0.0] * len(columns)
     for style, (name, indices) in zip(_WAIT_STYLES, wording.named_waits(loaders), strict=False):
-        chart.key.append((style, name))
+        chart.legend.append(LegendEntry(style, "■", name))
         for at, (left, right, part) in enumerate(columns):
             # A slice from before a loader was made has no entry for it.
             waited = sum(part.waiting[index] for index in indices if index < len(part.waiting))
