@@ -17,7 +17,8 @@ from loadtune.pipeline.stage import FetchedBatch
 from loadtune.probe.arguments import ProbeOptions, Workload
 from loadtune.probe.trials.environment import ProbeEnvironment
 from loadtune.probe.trials.readers import FetchMode
-from loadtune.records.record import Machine, SamplePart, Savings
+from loadtune.records.record import Lessons, Machine, SamplePart, Savings
+from loadtune.records.sample_parts import DECODING, READING
 from loadtune.screen.checks.verdict import DatasetCosts, DatasetTraits, Verdict
 from loadtune.search.model.statistics import EXCERPT_SECONDS
 from loadtune.system.clock import running_on
@@ -105,11 +106,31 @@ class SimulatedReader(Reader):
         return Cost(host.now(), *parts)
 
 
-def _savings(world):
+def savings_of(world):
+    """What the cache's trial finds. None for a world that says nothing of a cache."""
+    if not world.uncached:
+        return None
     cpu = world.cpu / world.batch_size
     size = world.batch_bytes // world.batch_size
     costs = {"plain": cpu, "miss": cpu, "hit": cpu * world.uncached, "tail": cpu * world.tail}
-    return Savings(sample_bytes=size, kept_bytes=size, byte_share=0.25, **costs)
+    steps = "ColorJitter, ToTensor"
+    lessons = Lessons(cuts={steps: 0}, tails={steps: 1})
+    return Savings(sample_bytes=size, kept_bytes=size, byte_share=0.25, lessons=lessons, **costs)
+
+
+def stages_of(world):
+    """The parts of a sample, named as the real screen names them."""
+    after_cut = world.uncached or 0.0
+    seconds = {
+        READING: world.read,
+        DECODING: world.cpu * (1 - after_cut),
+    }
+    if after_cut:
+        seconds["ColorJitter"] = world.cpu * max(0.0, after_cut - world.tail)
+        seconds["ToTensor"] = world.cpu * world.tail
+    return tuple(
+        SamplePart(name=name, seconds=total / world.batch_size) for name, total in seconds.items()
+    )
 
 
 def _two_workers_startup(world):
@@ -138,14 +159,11 @@ class SimulatedScreening:
             sample_seconds=(world.cpu + world.read) / world.batch_size,
             startup_seconds=_two_workers_startup(world),
             worker_bytes=world.worker_memory,
-            stages=(
-                SamplePart(name="reading", seconds=world.read / world.batch_size),
-                SamplePart(name="decoding", seconds=world.cpu / world.batch_size),
-            ),
+            stages=stages_of(world),
         )
         return Verdict(
             forkable=world.shards is not None,
-            savings=_savings(world) if world.uncached else None,
+            savings=savings_of(world),
             traits=DatasetTraits(caches=world.caches),
             costs=costs,
         )

@@ -22,7 +22,7 @@ from loadtune.screen.checks.verdict import DatasetCosts, Verdict
 from loadtune.system.clock import running_on
 from loadtune.system.process.workers import NOTHING
 from simulation import simulator
-from simulation.simulated_call import screen_seconds
+from simulation.simulated_call import savings_of, screen_seconds, stages_of
 
 _PARTS = 8
 
@@ -122,9 +122,10 @@ class SimulatedScreen:
         world = self.host.world
         if self.host.engine.run(self._end, seconds):
             startup = 3 * world.launch + world.boot
-            return Verdict(
-                costs=DatasetCosts(startup_seconds=startup, worker_bytes=world.worker_memory)
+            costs = DatasetCosts(
+                startup_seconds=startup, worker_bytes=world.worker_memory, stages=stages_of(world)
             )
+            return Verdict(costs=costs, savings=savings_of(world))
         if self.host.now() > self._deadline:
             return Verdict(stop=finding("too-slow", "It hung."))
         return None

@@ -20,7 +20,9 @@ OUR_LEVERS = [name for name, traits in FIELD_TRAITS.items() if not traits.is_sto
 ALIASES = {"sample_cache": r"|UNCHANGING|changes_sample_cost"}
 KNOWN_IN = {
     "across_epochs": {"pipeline"},
+    "decode_cache": {"search"},
     "device_prefetch": {"live", "pipeline"},
+    "finish_on_device": {"search"},
     "sample_cache": {"api.py", "cli", "live", "probe", "report", "search"},
     "threads": {"api.py", "live", "pipeline", "probe", "report", "screen"},
 }

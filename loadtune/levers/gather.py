@@ -37,4 +37,4 @@ class Gather(Lever):
         cpu = model.parts(config).cpu
         message = f"A batch is one indexing operation, which takes {units.seconds(cpu)}."
         cores = model.machine.cores
-        return finding("limit-cpu", message, cause="nothing-left", cpu=cpu, cores=cores, gain=1.0)
+        return finding("limit-cpu", message, cause="only-indexing", cpu=cpu, cores=cores, gain=1.0)

@@ -65,7 +65,7 @@ class Resident(Lever):
         cpu = model.parts(config).cpu
         message = f"The tensors are on the device, and a batch takes {units.seconds(cpu)} to index."
         cores = model.machine.cores
-        return finding("limit-cpu", message, cause="nothing-left", cpu=cpu, cores=cores, gain=1.0)
+        return finding("limit-cpu", message, cause="only-indexing", cpu=cpu, cores=cores, gain=1.0)
 
 
 _NO_ROOM = "the tensors would take over half of the device's free memory"

@@ -58,6 +58,8 @@ class FindingKind:
 
 
 _LAUNCH_LESS = "Launch fewer kernels: CUDA graphs, a fused optimizer or a larger batch."
+_SEE_LAUNCHES = "torch.profiler shows where they come from."
+_MORE_CORES = "more cores (docker --cpus, sbatch --cpus-per-task, taskset)."
 _RAISE_SHM = "Raise shared memory (docker run --shm-size=8g, or --ipc=host)."
 _RAISE_ULIMIT = (
     "Raise the limit (ulimit -n 65535, docker --ulimit nofile=65535), and clone tensors that you "
@@ -72,6 +74,28 @@ _SIGNALLED = "Something outside loadtune sent that signal, such as a scheduler o
 
 # Faster settings exist, and `remedy` is the advice of the finding that keeps them out.
 _BLOCKED = {"blocked": "{remedy}"}
+# By the kind of the costliest part of a sample, whose name is `part`.
+_CHEAPER_SAMPLES = {
+    "large-images": "Make samples cheaper: save the images at about the size that training "
+    "needs, or open JPEGs at a reduced size with Pillow's Image.draft.",
+    "dataset-code": "Make samples cheaper: find the dataset's slow lines with "
+    'cProfile.run("list(zip(range(100), dataset))", sort="cumtime").',
+    "converting": "Make samples cheaper: return uint8 images, and do the work of {part} on the "
+    "whole batch, in the step.",
+    "transform-to-gpu": "Make samples cheaper: take {part} out of the dataset, and run it on the "
+    "GPU in the step. torchvision.transforms.v2 treats a whole batch alike; kornia.augmentation "
+    "varies by sample.",
+    "before-crop": "Make samples cheaper: run {part} after the crop or resize, on fewer pixels. "
+    "That changes the samples a little.",
+    "transform": "Make samples cheaper: run {part} on the whole batch in the step; or, if it is "
+    "an augmentation, on only some samples, with RandomApply.",
+    "collating": "Make samples cheaper to collate: return a few tensors or arrays of a fixed "
+    "shape, not lists of numbers.",
+    "first-epoch": "That runs only in the first epoch, which fills the cache. Smaller files "
+    "would shorten it.",
+    "cache-too-small": "That runs for each sample that the cache has no room for. Raise max_cache "
+    "or the memory limit.",
+}
 _NO_DESCRIPTORS = {NO_DESCRIPTORS: _RAISE_ULIMIT, NO_DESCRIPTORS_TO_PIN: _RAISE_ULIMIT}
 # By the values of `Trial.cause`. Any other is the name of a signal.
 _LOST_READER = {
@@ -94,32 +118,29 @@ KINDS = {
     # What limits the job.
     "limit-step": FindingKind(
         "info",
-        "No loader setting can help much. Make the step faster: mixed precision, a smaller model "
-        "or a faster device.",
+        "Make the step faster. torch.profiler shows where its time goes.",
         by_cause=_BLOCKED,
         tags=(Tag.LIMIT,),
     ),
     "limit-launch": FindingKind(
         "info",
-        _LAUNCH_LESS,
+        f"{_LAUNCH_LESS} {_SEE_LAUNCHES}",
         by_cause={
             **_BLOCKED,
-            "graphs-not-allowed": f"{_LAUNCH_LESS} "
-            'Pass allow=("cuda_graphs",) and a model, to have those tried and checked.',
+            "graphs-not-allowed": "Launch fewer kernels: give autotune a model and "
+            f'allow=("cuda_graphs",), to have CUDA graphs tried and checked. {_SEE_LAUNCHES}',
+            "already-graphs": "Launch fewer kernels outside the CUDA graphs: use a fused "
+            f"optimizer or a larger batch. {_SEE_LAUNCHES}",
         },
         tags=(Tag.LIMIT,),
     ),
     "limit-cpu": FindingKind(
         "info",
-        "Make samples cheaper: do the work that is the same every epoch once, and store the "
-        "result.",
+        "Make samples cheaper: store smaller files, or move transforms to the GPU.",
         by_cause={
             **_BLOCKED,
-            "images": "Make samples cheaper: resize or decode the images once and store the "
-            "result, or move transforms to the GPU.",
-            "cached": "What is left is the first epoch, and the random transforms. Store smaller "
-            "files, or move those transforms to the GPU.",
-            "nothing-left": "The loader has nothing left to gain.",
+            **_CHEAPER_SAMPLES,
+            "only-indexing": "Pass model and step, to see what limits the whole job.",
         },
         tags=(Tag.LIMIT, Tag.DATASET_LIMIT),
     ),
@@ -148,12 +169,21 @@ KINDS = {
         by_cause={
             "images": "Send less between processes: keep images as uint8, and convert them in the "
             "step.",
+            "already-uint8": "Send less between processes: crop or resize in the dataset, and "
+            "return few tensors per sample.",
         },
         tags=(Tag.LIMIT,),
     ),
     "limit-cores": FindingKind(
         "info",
-        "Ask for more cores (docker --cpus, sbatch --cpus-per-task, taskset).",
+        f"Ask for {_MORE_CORES}",
+        by_cause={
+            **_BLOCKED,
+            **{
+                cause: f"{advice} Or ask for {_MORE_CORES}"
+                for cause, advice in _CHEAPER_SAMPLES.items()
+            },
+        },
         tags=(Tag.LIMIT, Tag.DATASET_LIMIT),
     ),
     # Warnings: hazards, and limits of the machine.
@@ -363,6 +393,7 @@ KINDS = {
         "info",
         "Find and shrink the slow samples. A deeper prefetch_factor hides part of the wait and "
         "keeps the order.",
+        by_cause={"already-deeper": "Find and shrink the slow samples."},
     ),
     "noisy": FindingKind(
         "info",
@@ -393,7 +424,16 @@ KINDS = {
     "cache-would-help": FindingKind(
         "info",
         'Pass allow=("sample_cache",) if the dataset and its files do not change during the job.',
-        tags=(Tag.HINT,),
+        by_cause={
+            "stock-loader": "Run with --tune --allow sample_cache if the dataset and its files do "
+            "not change during the job.",
+        },
+        tags=(Tag.HINT, Tag.QUALIFIES_ADVICE),
+    ),
+    "tune-would-help": FindingKind(
+        "info",
+        "Add --tune, or import DataLoader from loadtune.",
+        tags=(Tag.QUALIFIES_ADVICE,),
     ),
     "layout-would-help": FindingKind(
         "info",

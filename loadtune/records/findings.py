@@ -1,7 +1,7 @@
 """Findings, which take their advice from `finding_table`, and the hazards that they stand for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from loadtune.records.config import Config, batches_in_flight, is_stock, label
 from loadtune.records.errors import NO_DESCRIPTORS, DescribedError, cause_of, describe_error
@@ -41,10 +41,33 @@ def finding(
     return Finding(
         code=code,
         message=message,
-        advice=f"{advice} {promise}" if promise else advice,
+        advice=_with_promise(advice, promise or ""),
         severity=kind.severity,
         numbers={name: float(value) for name, value in numbers.items()},
     )
+
+
+def _with_promise(advice: str, promise: str) -> str:
+    """Puts `promise` at the end of the line of advice, before any code to paste."""
+    line, line_break, code = advice.partition("\n")
+    return f"{line} {promise}".rstrip() + line_break + code
+
+
+def has_usual_advice(item: Finding) -> bool:
+    """Whether `item` has the advice of its row in the table, and not that for a cause."""
+    return item.code in KINDS and item.advice.startswith(KINDS[item.code].advice)
+
+
+def with_advice_for(item: Finding, cause: str, **fill: str) -> Finding:
+    """Replaces the usual advice of `item` with that for `cause`, and keeps the promised gain."""
+    kind = KINDS[item.code]
+    promise = item.advice.removeprefix(kind.advice).lstrip()
+    return replace(item, advice=_with_promise(kind.by_cause[cause].format(**fill), promise))
+
+
+def with_code(item: Finding, code: str) -> Finding:
+    """Adds code to paste to the advice of `item`."""
+    return replace(item, advice=f"{item.advice}\n{code}")
 
 
 def with_cause(

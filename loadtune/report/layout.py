@@ -38,6 +38,7 @@ class Page:
             legacy_windows=False,
         )
         self._room = _LONGEST_PAGE
+        self._end_of_last_gap = 0
 
     def say(self, text: str, indent: int = 0) -> None:
         if self._room > 0:
@@ -50,8 +51,10 @@ class Page:
                 self._console.print(self._fitted(line), soft_wrap=True)
 
     def gap(self) -> None:
-        if self._room > 0:
+        """Leaves one blank line, unless there is one already."""
+        if self._room > 0 and self._text.tell() != self._end_of_last_gap:
             self._console.print()
+            self._end_of_last_gap = self._text.tell()
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         if self._room <= 0:

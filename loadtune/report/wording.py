@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from loadtune.records import units
+from loadtune.records import sample_parts, units
 from loadtune.records.config import (
     DEFAULT_PREFETCH,
     FIELD_TRAITS,
@@ -16,6 +16,7 @@ from loadtune.records.config import (
     loader_kwargs,
     needs_device,
     settings_for,
+    without,
 )
 from loadtune.records.finding_table import Tag
 from loadtune.records.findings import Finding, has_tag
@@ -77,16 +78,25 @@ def verdict(record: Record) -> str:
             return "Your training has a bug that no loader setting avoids."
         return f"Your settings ({yours}) are not safe here. Use {label(best.config)}."
     if best.speedup is None:
-        if best.config != record.baseline and record.mode == "probe":
-            return f"Use {label(best.config)}: your settings ({yours}) could not be timed."
-        added = ", ".join(FIELD_TRAITS[name].word for name in in_workers(best.config))
-        if record.mode == "live" and added:
-            return f"Your settings ({yours}) stand, made faster by {added}."
-        return f"Keep your settings ({yours}): no comparison was finished."
+        return _verdict_with_no_comparison(record)
     if best.speedup == 1.0 or best.config == record.baseline:
         return f"Keep your settings ({label(best.config)}): {_why_keep(record)}."
     lead = "Now at" if tunes_itself(record) else "Use"
     return f"{lead} {label(best.config)}: {_gain(record, best)} ({yours})."
+
+
+def _verdict_with_no_comparison(record: Record) -> str:
+    config = record.best.config
+    yours = label(record.baseline)
+    if config == record.baseline:
+        return f"Keep your settings ({yours}): no comparison was finished."
+    added = in_workers(config)
+    if record.mode == "live" and without(config, added) == record.baseline:
+        words = ", ".join(FIELD_TRAITS[name].word for name in added)
+        return f"Your settings ({yours}) stand, made faster by {words}."
+    if tunes_itself(record):
+        return f"Now at {label(config)}, which has not been timed against your settings ({yours})."
+    return f"Use {label(config)}: your settings ({yours}) could not be timed."
 
 
 def tunes_itself(record: Record) -> bool:
@@ -95,6 +105,8 @@ def tunes_itself(record: Record) -> bool:
 
 
 def _why_keep(record: Record) -> str:
+    if any(has_tag(item, Tag.HINT) for item in record.findings):
+        return "those that are predicted to be faster need your go-ahead"
     timed = {row.config: row.job for row in rows(record) if row.job and not row.predicted}
     own = timed.pop(record.best.config, None)
     if own is None or not timed or record.mode == "watch":
@@ -128,9 +140,12 @@ def snippets(record: Record) -> list[tuple[str, str]]:
     if is_stock(best) and not (record.work.cache_dir and best.num_workers):
         pieces = [("Settings to paste:", _stock_loader_code(record))]
     else:
+        # A live loader times workers only with its speed-ups on, which torch's would not have.
+        is_timed = record.mode != "live" or not in_workers(best)
+        aside = _speedup_aside(record.stock) if is_timed else ""
         pieces = [
             ("Settings to paste:", _own_loader_code(record)),
-            (f"With torch's own loader{_speedup_aside(record.stock)}:", _stock_loader_code(record)),
+            (f"With torch's own loader{aside}:", _stock_loader_code(record)),
         ]
     if changes_step(best):
         verb = "Compile" if best.compile else "Convert"
@@ -343,4 +358,17 @@ def stage_shares(record: Record, *, always: bool = False) -> list[tuple[str, flo
     matters = cause is not None and has_tag(cause, Tag.DATASET_LIMIT)
     if not total or not (always or matters):
         return []
-    return [(stage.name, stage.seconds, stage.seconds / total) for stage in record.stages]
+    return [
+        (_part_label(record, stage.name), stage.seconds, stage.seconds / total)
+        for stage in record.stages
+    ]
+
+
+def _part_label(record: Record, part: str) -> str:
+    """The name of a part of a sample, with what the chosen settings do about it."""
+    config = record.best.config
+    if sample_parts.is_cached(part, config, record.savings):
+        return f"{part}, cached"
+    if sample_parts.is_on_device(part, config, record.savings):
+        return f"{part}, on the device"
+    return part

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from loadtune.records.finding_table import KINDS, Tag
-from loadtune.records.findings import has_tag
+from loadtune.records.findings import advice_and_code, has_tag
 from loadtune.result import record_of
 from simulation import simulator
 from simulation.simulated_call import call
@@ -44,7 +44,7 @@ def diagnosis(result):
 def test_each_diagnosis_comes_with_the_size_of_its_gain(code, world, host_cores):
     limit = diagnosis(call(world, noise=0.01, host_cores=host_cores)[0])
     assert limit.code == code and limit.numbers["gain"] > 1.1
-    assert re.search(r"\d times as fast \(predicted\)\.$", limit.advice)
+    assert re.search(r"\d times as fast \(predicted\)\.$", advice_and_code(limit)[0])
 
 
 @pytest.mark.parametrize(

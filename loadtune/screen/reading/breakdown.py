@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from loadtune.pipeline.nested import attributes
 from loadtune.pipeline.source import ReadError, Source
 from loadtune.records.record import Costs, SamplePart, Work
+from loadtune.records.sample_parts import COLLATING, DECODING, READING
 from loadtune.screen.reading import remote_files
 from loadtune.screen.reading.readings import READING_SECONDS
 from loadtune.state.graph.walk import HELD, Graph
@@ -71,15 +72,15 @@ def time_stages(source: Source, keys: Sequence[Any]) -> Breakdown:
         return Breakdown()
     own = cost.cpu - sum(timer.seconds for timer in timers)
     totals = [
-        ("reading (waiting on storage)", cost.waiting),
-        ("decoding and other dataset code", own),
+        (READING, cost.waiting),
+        (DECODING, own),
     ]
     totals += [(timer.shown_as, timer.seconds) for timer in timers if timer.seconds]
     if source.batched and all(isinstance(read, list) for read in samples):
         with contextlib.suppress(ReadError):
             stopwatch.start()
             source.collate([sample for read in samples for sample in read], [])
-            totals.append(("collating", stopwatch.stop().cpu))
+            totals.append((COLLATING, stopwatch.stop().cpu))
     count = max(1, len(samples))
     stages = (SamplePart(name=name, seconds=max(0.0, total) / count) for name, total in totals)
     return Breakdown(tuple(stages), remote_files.bytes_per_sample(paths, count))

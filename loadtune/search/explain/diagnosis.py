@@ -7,7 +7,6 @@ from typing import NamedTuple
 from loadtune.records.config import (
     Config,
     changes_sample_cost,
-    is_allowed,
     label,
     readers,
     settings_for,
@@ -229,7 +228,6 @@ class _Diagnosis:
             numbers={"step": step, "busy": busy, "share": share},
             promise="With no gaps, {} would be at most",
             gain=self._gain(lambda parts: parts._replace(step=busy)),
-            cause=None if is_allowed("compile_mode", self._work.allow) else "graphs-not-allowed",
         )
 
     def _step_clause(self) -> str:
@@ -267,18 +265,12 @@ class _Diagnosis:
         return self._costly_samples(message)
 
     def _costly_samples(self, message: str) -> _Limit:
-        cause = None
-        if self._parts.hits:
-            cause = "cached"
-        elif self._work.float_images:
-            cause = "images"
         return _Limit(
             "limit-cpu",
             message,
             numbers={"cpu": self._costs.batch_cpu, "cores": self._model.machine.cores},
             promise="Half the CPU time would make {}",
             gain=self._gain(_scaled(0.5, _CPU)),
-            cause=cause,
         )
 
     def _storage_limit(self) -> _Limit:
@@ -328,7 +320,6 @@ class _Diagnosis:
         moving = parts.send + parts.receive
         making = self._costs.batch_cpu + self._costs.batch_wait
         about = "" if config in self._model.trials else "an estimated "
-        sends_floats = self._work.float_images and parts.sent == 1
         return _Limit(
             "limit-transfer",
             f"Moving a batch between processes takes {about}{seconds(moving)} of CPU, and making "
@@ -336,5 +327,4 @@ class _Diagnosis:
             numbers={"transfer": moving, "making": making},
             promise="A quarter of it would make {}",
             gain=self._gain(_scaled(0.25, _TRANSFER)),
-            cause="images" if sends_floats else None,
         )

@@ -22,6 +22,7 @@ from loadtune.records.record import (
     Work,
 )
 from loadtune.records.version import __version__
+from loadtune.search.explain.next_step import with_next_step
 from loadtune.search.explain.notes import hazard_findings
 from loadtune.search.space import Space
 
@@ -78,7 +79,7 @@ def build_record(
     recommendation = recommendation or _safe_start(space)
     measurements = measurements or Measurements()
     totals = totals or JobTotals()
-    return Record(
+    record = Record(
         mode=mode,
         version=__version__,
         work=work,
@@ -102,6 +103,7 @@ def build_record(
         safe=safe,
         key=dict(key or {}),
     )
+    return with_next_step(record, space)
 
 
 def with_findings(record: Record, *findings: Finding | None) -> Record:
