@@ -68,7 +68,8 @@ def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> 
     printed = io.StringIO()
     try:
         with contextlib.redirect_stdout(printed):
-            return parser.parse_args(arguments)
+            words = list(sys.argv[1:] if arguments is None else arguments)
+            return parser.parse_args(words, argparse.Namespace(words=words))
     finally:
         if printed.getvalue():
             say(printed.getvalue(), end="")

@@ -1,6 +1,8 @@
 """The commands and their flags. It imports no torch, so that `--help` answers at once."""
 
 import argparse
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,6 +101,7 @@ def _define_run(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tune", action="store_true", help="let the loaders tune themselves")
     add("--max-batches", type=_positive, metavar="N", help="stop when a loader has given N")
+    add("--every", type=_seconds, metavar="S", help="print each loader's pace every S seconds")
     _add_job(parser)
     _add_outputs(parser, details=True)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
@@ -189,6 +192,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")
 
 
 def _comma_separated(text: str) -> list[str]:

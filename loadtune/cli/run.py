@@ -1,14 +1,17 @@
 """`loadtune run`: says where an unmodified script's time goes."""
 
 import argparse
+import shlex
 
 from loadtune.cache.disk import choosing
 from loadtune.cli import exit_codes
+from loadtune.cli.launchers import working_command
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import (
     DiskOptions,
     allowed_levers,
     cache_limit,
+    disk_options,
     ignored_codes,
     worker_limit,
 )
@@ -24,6 +27,7 @@ def run(options: argparse.Namespace) -> int:
     run_options = RunOptions(
         tune=options.tune,
         max_batches=options.max_batches,
+        every=options.every,
         allow=allowed_levers(options.allow),
         epochs=options.epochs,
         steps=options.steps,
@@ -42,9 +46,8 @@ def run(options: argparse.Namespace) -> int:
 def _disk(options: argparse.Namespace) -> DiskOptions | None:
     if options.tune:
         return choosing.usable_disk(options.cache_dir, options.max_disk)
-    if options.cache_dir is not None:
-        raise LoadtuneError("Without --tune, the script's loaders use no --cache-dir. Add --tune.")
-    return None
+    # Only its gain is predicted, so the folder is not made.
+    return disk_options(options.cache_dir, options.max_disk)
 
 
 def _script(options: argparse.Namespace) -> Script:
@@ -53,4 +56,12 @@ def _script(options: argparse.Namespace) -> Script:
         argv = argv[1:]
     if not argv:
         raise LoadtuneError("Name the script to run: loadtune run train.py [its arguments]")
-    return find_script(argv) if options.module is None else find_module(argv)
+    if options.module is not None:
+        return find_module(argv)
+    own_options = options.words[options.words.index("run") + 1 : -len(options.script)]
+    if command := working_command(argv, own_options):
+        raise LoadtuneError(
+            f"loadtune run takes the script itself, and so goes after {argv[0]}. Run:\n"
+            f"  {shlex.join(command)}"
+        )
+    return find_script(argv)

@@ -10,12 +10,12 @@ from loadtune.pipeline.source import plain_copy
 from loadtune.probe.arguments import Workload
 from loadtune.records.config import needs_device
 from loadtune.result import Result
-from loadtune.system.frameworks import is_from
+from loadtune.system.accelerate import base_loader, set_base_loader
 
 
 def is_prepared(item: object) -> bool:
     """Whether `item` is a prepared loader, which `isinstance` would take for a plain one."""
-    return is_from(item, "accelerate") and "base_dataloader" in vars(item)
+    return base_loader(item) is not None
 
 
 def untuned_base(prepared: Any) -> torch.utils.data.DataLoader[Any]:
@@ -35,7 +35,5 @@ def apply(result: Result, prepared: Any, device: Device) -> None:
     base = untuned_base(prepared)
     if device is None and needs_device(result.config):
         device = vars(prepared).get("device")
-    twin = twin_of(result, base, device)
-    prepared.base_dataloader = twin
+    set_base_loader(prepared, twin_of(result, base, device))
     prepared._loadtune_base = base
-    prepared.dl_state_dict = twin.state_dict()

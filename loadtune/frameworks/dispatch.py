@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from loadtune.frameworks import accelerate, lightning, plain, trainer
+from loadtune.frameworks import accelerate, lightning, plain, trainer, wrappers
 from loadtune.probe.arguments import Workload
 from loadtune.probe.step.restore import process_kept
 from loadtune.records.errors import LoadtuneError
@@ -28,6 +28,8 @@ def unpacked(workload: Workload, collate_fn: object, *, is_only_rank: bool) -> I
                 workload = lightning.unpack(workload, snapshot, is_only_rank=is_only_rank)
         elif accelerate.is_prepared(workload.data):
             workload = accelerate.unpack(workload)
+        elif name := wrappers.loader_attribute(workload.data):
+            raise wrappers.cannot_time_error(workload.data, name)
         elif trainer.is_collator(collate_fn) and not workload.has_own_step:
             workload = trainer.without_unused_columns(workload)
         yield workload
@@ -47,6 +49,8 @@ def apply(result: Result, target: Any, device: plain.Device) -> Any:
         accelerate.apply(result, target, device)
     elif lightning.has_train_loader(target):
         raise lightning.cannot_apply_error(target)
+    elif name := wrappers.loader_attribute(target):
+        setattr(target, name, apply(result, getattr(target, name), device))
     else:
         return plain.apply_to_loader(result, target, device)
     return target

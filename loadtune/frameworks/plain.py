@@ -7,7 +7,8 @@ import torch
 
 from loadtune.live.dataloader import DataLoader
 from loadtune.live.runtime import LoaderRuntime
-from loadtune.pipeline.source import arguments_of, custom_loader_finding, settings_of
+from loadtune.pipeline.source import arguments_of, settings_of
+from loadtune.pipeline.subclasses import class_name, own_methods
 from loadtune.records.errors import LoadtuneError
 from loadtune.report.wording import stock_settings
 from loadtune.result import Result, record_of
@@ -40,18 +41,22 @@ def apply_to_loader(result: Result, loader: object, device: Device) -> DataLoade
     """Returns a tuned twin of `loader`, or raises if the twin could not stand in for it."""
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise unknown_target_error(loader)
-    if custom_loader_finding(loader):
+    if methods := own_methods(loader):
         raise LoadtuneError(
-            f"A {type(loader).__name__} has behaviour of its own that loadtune's loader would "
+            f"{class_name(loader)} has its own {', '.join(methods)}, which loadtune's loader would "
             "lose. Pass it these settings instead: "
             f"{', '.join(stock_settings(record_of(result)))}"
         )
-    return twin_of(result, loader, device)
+    twin = twin_of(result, loader, device)
+    # A subclass's constructor may have set attributes of its own.
+    for name, value in vars(loader).items():
+        vars(twin).setdefault(name, value)
+    return twin
 
 
 def unknown_target_error(target: object, advice: str = "") -> LoadtuneError:
     message = (
-        "apply takes a DataLoader, a model or a transformers Trainer, not a "
+        "apply takes a DataLoader, a wrapper around one, a model or a transformers Trainer, not a "
         f"{type(target).__name__}. {advice}"
     )
     return LoadtuneError(message.rstrip())

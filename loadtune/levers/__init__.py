@@ -8,6 +8,7 @@ from loadtune.cache.decode import decoding
 from loadtune.cache.disk import choosing
 from loadtune.cache.samples.trials.trial import CacheTrial
 from loadtune.cache.store import budget
+from loadtune.cache.store.entries import Lookups
 from loadtune.levers.across_epochs import AcrossEpochs
 from loadtune.levers.channels_last import ChannelsLast
 from loadtune.levers.compile import Compile
@@ -97,12 +98,12 @@ def note_disk_room(space: Space) -> None:
     space.update_room(disk_folder=folder, disk_bytes=size)
 
 
-def cache_trial_for(space: Space, *, advises: bool) -> CacheTrial | None:
-    """The cache trial for the levers on offer; if it `advises`, also for those not allowed."""
+def cache_trial_for(space: Space) -> CacheTrial | None:
+    """The cache trial for the levers on offer, and to advise on those that are not allowed."""
     work = space.work
     is_offered = SampleCache.field in space.offered
     has_epochs = work.epoch_count > 1 or not (work.epochs or work.steps)
-    caches = has_epochs and (is_offered or (advises and SampleCache.field in space.locked))
+    caches = has_epochs and (is_offered or SampleCache.field in space.locked)
     finishes = FinishOnDevice.field in space.offered
     return CacheTrial(caches, finishes, is_offered) if caches or finishes else None
 
@@ -130,6 +131,12 @@ def check_batch(space: Space, batch: Any, device: torch.device | None) -> None:
 def note_step_draws(space: Space) -> None:
     """Withdraws reading across epochs: a step that draws on the CPU hides the next one's seed."""
     space.withdraw(AcrossEpochs.field)
+
+
+def cache_lookups(resources: LoaderResources) -> Lookups:
+    """The hits and misses of all of a loader's caches."""
+    each = [lever.lookups(resources) for lever in LEVERS]
+    return Lookups(sum(one.hits for one in each), sum(one.misses for one in each))
 
 
 def plan_for(

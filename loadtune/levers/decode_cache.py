@@ -13,6 +13,7 @@ from loadtune.cache.copies import opening
 from loadtune.cache.copies.blocks import BlockCopies
 from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.cache.decode.lookup.admission import StopReason
+from loadtune.cache.store.entries import Lookups
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
 from loadtune.levers.lever import BatchCosts, Config, CostModel, Job, Plan, Savings, Space
 from loadtune.pipeline.hooks import Fetch
@@ -57,7 +58,7 @@ class DecodeCaching(WorkerLever):
         has_disk = resources.disk is not None and not resources.is_trial
         return super().is_on(plan) or (has_disk and plan.config.num_workers > 0)
 
-    def install(self, plan: Plan) -> Plan:
+    def add_to(self, plan: Plan) -> Plan:
         resources = plan.resources
         config = plan.config
         for_workers.prepare_disk(resources)
@@ -83,6 +84,10 @@ class DecodeCaching(WorkerLever):
         cache = cache_in(resources)
         decoded = 0 if cache is None else cache.usage().admitted_bytes
         return decoded + for_workers.copy_usage(resources).copied_bytes
+
+    def lookups(self, resources: LoaderResources) -> Lookups:
+        cache = cache_in(resources)
+        return Lookups() if cache is None else cache.lookups()
 
     def stop_filling(self, resources: LoaderResources) -> None:
         if cache := cache_in(resources):

@@ -25,7 +25,7 @@ class FastKernels(WorkerLever):
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         return gains.kernels_save > 0
 
-    def install(self, plan: Plan) -> Plan:
+    def add_to(self, plan: Plan) -> Plan:
         resources = plan.resources
         # A flag for each kernel, which a worker sets once it has had a use for it.
         wanted = resources.get_or_make(

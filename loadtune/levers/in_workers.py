@@ -2,10 +2,12 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 
 from loadtune.cache import disk_findings
-from loadtune.levers.lever import Config, CostModel, Lever, Savings, Space
+from loadtune.levers.lever import Config, CostModel, Lever, Plan, Savings, Space
 from loadtune.levers.sample_cache import keeps_all_work
+from loadtune.pipeline.delay import DelayedChannel, DelayedHook
 from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.resources import LoaderResources
@@ -25,6 +27,21 @@ class WorkerLever(Lever):
     distance = 0.3
     # Whether it saves work that a loader with no workers would have too.
     saves_making = True
+
+    def install(self, plan: Plan) -> Plan:
+        with_lever = self.add_to(plan)
+        delay = plan.resources.delay
+        if delay is None or delay.is_over:
+            return with_lever
+        added = with_lever.fetch_hooks[len(plan.fetch_hooks) :]
+        delayed = plan.with_fetch_hooks(*(DelayedHook(hook, delay) for hook in added))
+        if with_lever.channel is None or with_lever.channel is plan.channel:
+            return delayed
+        return replace(delayed, channel=partial(DelayedChannel, with_lever.channel, delay))
+
+    def add_to(self, plan: Plan) -> Plan:
+        """Returns `plan` with this lever's channel, or hooks that can start at any batch."""
+        raise NotImplementedError
 
     def applies(self, config: Config, space: Space, gains: WorkerGains) -> bool:
         """Whether it has anything to do, by what was measured on a copy of the dataset."""

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from loadtune.cache.store.entries import Lookups
 from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source
@@ -62,3 +63,7 @@ class Lever(SearchLever):
     def cached_bytes(self, resources: LoaderResources) -> int:
         """What it has cached for the loader with these `resources`."""
         return 0
+
+    def lookups(self, resources: LoaderResources) -> Lookups:
+        """The hits and misses of its cache for that loader. It takes no lock."""
+        return Lookups()

@@ -28,7 +28,7 @@ class ReuseBuffers(WorkerLever):
         is_needed = any(hazard.is_stock_only for hazard in space.hazards)
         return is_needed or _has_large_batches(space)
 
-    def install(self, plan: Plan) -> Plan:
+    def add_to(self, plan: Plan) -> Plan:
         config = plan.config
         channel = partial(BufferChannel, config.num_workers, config.prefetch_factor or 0)
         return replace(plan, channel=channel)

@@ -6,6 +6,7 @@ from functools import partial
 from loadtune.cache.samples.sample_store import CHECK_EVERY
 from loadtune.cache.samples.status import SharedStatus
 from loadtune.cache.store import budget
+from loadtune.cache.store.entries import Lookups
 from loadtune.cache.store.memory import MemoryStore
 from loadtune.levers.finish_on_device import finishes_images
 from loadtune.levers.in_samples import (
@@ -90,6 +91,10 @@ class SampleCache(SampleLever):
     def cached_bytes(self, resources: LoaderResources) -> int:
         store = store_in(resources)
         return store.used if store is not None and store.entries else 0
+
+    def lookups(self, resources: LoaderResources) -> Lookups:
+        store = store_in(resources)
+        return Lookups() if store is None else SharedStatus(store).lookups()
 
     def predict(self, parts: BatchCosts, config: Config, model: CostModel) -> BatchCosts:
         savings = model.savings

@@ -13,8 +13,9 @@ from loadtune.live import fitting
 from loadtune.live.environment import LiveEnvironment
 from loadtune.live.options import Fallback, Options, is_turned_off
 from loadtune.live.runtime import LoaderRuntime
-from loadtune.pipeline.source import Source
-from loadtune.records.config import FIELD_TRAITS, Config, loader_kwargs
+from loadtune.pipeline.source import Source, arguments_of, settings_of
+from loadtune.pipeline.subclasses import class_name
+from loadtune.records.config import Config, loader_kwargs
 from loadtune.records.errors import LoadtuneError
 from loadtune.records.options import (
     DiskOptions,
@@ -164,8 +165,17 @@ class DataLoader(CustomIteratorLoader[T_co]):
         self._loadtune = LoaderRuntime(options, self._loadtune_environment)
         self._loadtune_result = result
         self._loadtune.loader_made(self)
+        accelerate.after_rebuilding(_keep_under_accelerate)
         if result is not None:
             _warn_if_foreign(record_of(result), Source.of(self))
+
+    def stats(self) -> dict[str, float]:
+        """How the loop has fared since the last call, as numbers for any logger. It never waits.
+
+        The keys are "batches", "samples_per_second", "data_wait_share", "num_workers" and
+        "cache_hit_rate". Time between two epochs is left out.
+        """
+        return self._loadtune.take_stats()
 
     def state_dict(self) -> dict[str, Any]:
         """How far the loop has come, and what tuning has learnt, as plain data. Never raises."""
@@ -195,16 +205,6 @@ class DataLoader(CustomIteratorLoader[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._loadtune = LoaderRuntime(state["_loadtune"], self._loadtune_environment)
-
-    @property
-    def worker_init_fn(self) -> Any:
-        if accelerate.is_reading_attribute():
-            _warn_of_accelerate(self._loadtune.options)
-        return vars(self)["worker_init_fn"]
-
-    @worker_init_fn.setter
-    def worker_init_fn(self, value: Any) -> None:
-        vars(self)["worker_init_fn"] = value
 
 
 def _load(config: object) -> Result | Config | None:
@@ -262,14 +262,27 @@ def _warn_if_foreign(record: Record, source: Source) -> None:
         )
 
 
-def _warn_of_accelerate(options: Options) -> None:
-    lost = "live tuning does not run. Start the script with `loadtune run --tune`"
-    if options.fixed is not None:
-        on = [about for name, about in FIELD_TRAITS.items() if getattr(options.fixed, name)]
-        ours = [about.word for about in on if not about.is_stock]
-        if not ours:
-            return
-        lost = f"these are lost: {', '.join(ours)}. Call result.apply on the loader that it returns"
-    warnings.warn(
-        f"loadtune: Accelerate replaces this loader with its own, so {lost}.", stacklevel=3
-    )
+def _keep_under_accelerate(given: object, prepared: Any) -> None:
+    """Gives a loader that Accelerate has made from one of ours the same options, and its tuning."""
+    inside = accelerate.base_loader(given)
+    ours = given if inside is None else inside
+    stock = accelerate.base_loader(prepared)
+    if not isinstance(ours, DataLoader) or is_turned_off():
+        return
+    if type(stock) is not torch.utils.data.DataLoader:
+        # With `use_stateful_dataloader`, checkpoints are in a format that only torchdata reads.
+        replacement = class_name(prepared if stock is None else stock)
+        warnings.warn(
+            f"loadtune: Accelerate replaces this loader with a {replacement}, which loadtune "
+            "cannot tune. Leave out use_stateful_dataloader, if you have set it: loadtune's "
+            "loader has a state_dict of its own.",
+            stacklevel=3,
+        )
+        return
+    arguments = arguments_of(stock) | loader_kwargs(settings_of(stock))
+    twin: DataLoader[Any] = DataLoader(stock.dataset, **arguments)
+    twin._loadtune_context = ours._loadtune_context
+    twin._loadtune_result = ours._loadtune_result
+    twin._loadtune = LoaderRuntime(ours._loadtune.options)
+    twin._loadtune.loader_made(twin)
+    accelerate.set_base_loader(prepared, twin)

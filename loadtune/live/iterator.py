@@ -12,6 +12,7 @@ from loadtune.live.monitors.monitor import EpochTimer
 from loadtune.live.resume.checkpoint import Checkpointer
 from loadtune.live.resume.map_style import MapEpoch
 from loadtune.live.resume.progress import EpochProgress
+from loadtune.measure.loop_stats import LoopCounter
 from loadtune.pipeline.build import stages_after
 from loadtune.pipeline.device import CopyStream
 from loadtune.pipeline.stage import Stage
@@ -30,12 +31,14 @@ class EpochIterator:
         sized: Any,
         timer: EpochTimer | None,
         progress: EpochProgress,
+        counter: LoopCounter,
         begin: Callable[[], None] | None = None,
     ) -> None:
         self._stage = stage
         self._sized = sized
         self._timer = timer
         self._progress = progress
+        self._counter = counter
         self._begin = begin
         self._pid = os.getpid()
         self._was_stopped = False
@@ -54,12 +57,19 @@ class EpochIterator:
         return getattr(None if is_map_style else own.get("_sized"), name)
 
     def __next__(self) -> Any:
-        progress = self._progress
-        timer = self._timer
         if self._was_stopped:
             raise LoadtuneError("This epoch was ended by close(). Call iter(loader) for another.")
-        if not progress.is_open:
+        if not self._progress.is_open:
             raise StopIteration
+        self._counter.begin("waiting")
+        try:
+            return self._next_batch()
+        finally:
+            self._counter.begin("stepping" if self._progress.is_open else None)
+
+    def _next_batch(self) -> Any:
+        progress = self._progress
+        timer = self._timer
         if self._begin is not None:
             begin = self._begin
             self._begin = None
@@ -77,6 +87,7 @@ class EpochIterator:
         progress.delivered(fetched)
         if fetched.failure is not None:
             raise fetched.take_error()
+        self._counter.count(fetched)
         if timer is not None:
             timer.after_batch()
         return fetched.batch
@@ -107,16 +118,19 @@ class EpochIterator:
     def _end(self, is_complete: bool) -> None:
         if self._progress.is_open and self._pid == os.getpid():
             self._progress.is_open = False
+            self._counter.begin("waiting")
             self._stage.close()
             self._progress.end(is_complete)
             if self._timer is not None:
                 self._timer.end(is_complete)
+            self._counter.begin(None)
 
 
 class EpochIterators:
     """Makes a loader's iterators, and knows those that are still in use."""
 
     def __init__(self, checkpointer: Checkpointer, device: torch.device | None) -> None:
+        self.counter = LoopCounter()
         self._checkpointer = checkpointer
         self._copy_stream = None if device is None else CopyStream(device)
         self._in_use = weakref.WeakSet[EpochIterator]()
@@ -135,7 +149,7 @@ class EpochIterators:
     ) -> EpochIterator:
         meter = None if timer is None else timer.meter.around
         stage = stages_after(transport, meter, self._copy_stream)
-        iterator = EpochIterator(stage, sized, timer, progress, begin)
+        iterator = EpochIterator(stage, sized, timer, progress, self.counter, begin)
         self._in_use.add(iterator)
         self._checkpointer.add(progress)
         return iterator

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from loadtune.live.environment import LiveEnvironment
+from loadtune.pipeline.delay import Delay
 from loadtune.pipeline.resources import LoaderResources
 from loadtune.pipeline.source import Source, settings_of
 from loadtune.records.config import FIELD_TRAITS, UNCHANGING, Config, is_allowed, without
@@ -82,6 +83,8 @@ class Options:
     fallback: Fallback | None = None
     # Set where that result has tried its cache on this very dataset.
     savings: Savings | None = None
+    # Set where the user's own settings are to be timed before anything is sped up.
+    delay: Delay | None = None
 
     @property
     def is_live(self) -> bool:
@@ -92,7 +95,11 @@ class Options:
         """What a loader with these options holds before its first epoch."""
         disk = None if is_turned_off() else self.disk
         return LoaderResources(
-            self.savings, max_cache=self.max_cache, disk=disk, has_one_epoch=self.epochs == 1
+            self.savings,
+            max_cache=self.max_cache,
+            disk=disk,
+            has_one_epoch=self.epochs == 1,
+            delay=self.delay,
         )
 
     def survey(

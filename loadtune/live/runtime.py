@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from loadtune import levers
 from loadtune.cache import disk_findings
 from loadtune.levers.decode_cache import DecodeCaching
 from loadtune.live import fitting
@@ -29,6 +30,7 @@ from loadtune.live.supervisor import Supervisor
 from loadtune.live.transform_seeds import seed_of_pass
 from loadtune.live.tuning_monitor import TuningMonitor, start_tuning
 from loadtune.live.watching import untimed_space
+from loadtune.measure.loop_stats import LoopTotals
 from loadtune.pipeline.forecast import Forecast, can_guess, seed_of_epoch
 from loadtune.pipeline.readers.session import PersistentReader
 from loadtune.pipeline.source import Source, settings_of
@@ -100,6 +102,12 @@ class LoaderRuntime:
         report.findings += self._disk_notes()
         return report.record("live", space, space.work, NO_SCRIPT)
 
+    def totals(self) -> LoopTotals:
+        return self._iterators.counter.totals(*levers.cache_lookups(self.resources))
+
+    def take_stats(self) -> dict[str, float]:
+        return self._iterators.counter.take_stats(self.totals())
+
     def notes(self) -> list[Finding]:
         """Why the loader has had to leave its settings, and what its disk cache has done."""
         if self.supervisor is None:
@@ -130,8 +138,17 @@ class LoaderRuntime:
 
     def _start(self, loader: DataLoader[Any]) -> Iterator[Any]:
         source = Source.of(loader)
-        if not source.iterable:
+        counter = self._iterators.counter
+        counter.batch_size = source.batch_size or 1
+        counter.begin("waiting")
+        try:
+            if source.iterable:
+                return self._start_iterable(loader, source)
             return self._start_map_style(loader, source)
+        finally:
+            counter.begin(None)
+
+    def _start_iterable(self, loader: DataLoader[Any], source: Source) -> Iterator[Any]:
         supervisor = self._supervisor_for(loader, source)
         monitor = self.monitor if self.options.is_live else None
         assert monitor is None or isinstance(monitor, PassiveMonitor)

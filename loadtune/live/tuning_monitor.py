@@ -76,7 +76,8 @@ class TuningMonitor(Monitor):
         return self._tuner.state(self.supervisor.settings())
 
     def record(self, script: ScriptFacts = NO_SCRIPT) -> Record:
-        report, work = self._tuner.report(self.supervisor.settings())
+        is_for_script = script.origin is not None
+        report, work = self._tuner.report(self.supervisor.settings(), is_for_script=is_for_script)
         report.findings += self.supervisor.notes
         report.choices = list(self.supervisor.choices)
         return report.record("live", self.job.space, work, script)
@@ -103,7 +104,7 @@ def start_tuning(
     space = levers.space_for(lever_job, work, machine, baseline)
     in_workers.put_beneath(space)
 
-    cache_trial = levers.cache_trial_for(space, advises=False)
+    cache_trial = levers.cache_trial_for(space)
     screen_options = ScreenOptions(
         baseline, options.ignore, cache_trial=cache_trial, judges_stock=False
     )

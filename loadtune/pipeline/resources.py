@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from loadtune.pipeline.delay import Delay
 from loadtune.pipeline.events import EventQueue
 from loadtune.records.options import DiskOptions
 from loadtune.records.record import Savings, WorkerGains
@@ -26,6 +27,7 @@ class LoaderResources:
     is_sharded: bool = False
     # What a probe has measured of the worker levers.
     gains: WorkerGains | None = None
+    delay: Delay | None = None
     events: EventQueue = field(default_factory=EventQueue)
     _held: dict[Hashable, Any] = field(default_factory=dict)
 

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from loadtune.pipeline.nested import parts_of
 from loadtune.pipeline.samplers import layers_of
 from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs
-from loadtune.records.findings import Finding, finding
 from loadtune.records.record import Work
 from loadtune.system import torch_internals
 from loadtune.system.process.failures import Failure
@@ -180,13 +179,6 @@ def plain_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
     return QuietLoader(loader.dataset, **arguments_of(loader) | loader_kwargs(settings_of(loader)))
 
 
-def custom_loader_finding(loader: DataLoader[Any]) -> Finding | None:
-    kind = type(loader)
-    if kind is DataLoader or kind.__module__.startswith("loadtune."):
-        return None
-    return finding("custom-loader", f"A {kind.__name__} has behaviour that torch's loader lacks.")
-
-
 def length_of(item: Any) -> int | None:
     try:
         return len(item)
@@ -219,6 +211,22 @@ def epoch_length(loader: DataLoader[Any], source: Source) -> int | None:
     # len(loader) would arm a warning in the user's loader.
     samples = length_of(source.dataset)
     return None if samples is None else count_batches(source, samples)
+
+
+def mean_batch_size(loader: DataLoader[Any]) -> float:
+    """The samples in a batch, counting an epoch's short last one. It is 1 if nothing tells."""
+    source = Source.of(loader)
+    batches = epoch_length(loader, source)
+    if loader.batch_size is not None and not source.iterable:
+        samples = sampler_length(loader.sampler)
+    else:
+        samples = length_of(source.dataset)
+    if source.batch_size and not (samples and batches == count_batches(source, samples)):
+        # The sampler takes only a part of the dataset, as for one rank.
+        return source.batch_size
+    if not (samples and batches and source.batched):
+        return 1.0
+    return min(samples / batches, source.batch_size or samples)
 
 
 def count_batches(source: Source, samples: int) -> int:

@@ -11,11 +11,11 @@ import torch
 
 from loadtune.pipeline.source import (
     Source,
-    custom_loader_finding,
     epoch_length,
     length_of,
     settings_of,
 )
+from loadtune.pipeline.subclasses import custom_loader_finding
 from loadtune.probe.step.training import StepFunction
 from loadtune.probe.trials.errors import no_batch_error
 from loadtune.records.config import STOCK_KEYWORDS, Config, loader_kwargs, whole_number

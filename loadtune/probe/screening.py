@@ -84,7 +84,7 @@ def _own_verdict(probe: Probe, keys: TrialKeys | None) -> tuple[list[Any], Verdi
 def _run_screen(probe: Probe, keys: TrialKeys | None) -> tuple[list[Any], Verdict]:
     space = probe.space
     source = probe.data.source
-    cache_trial = levers.cache_trial_for(space, advises=True)
+    cache_trial = levers.cache_trial_for(space)
     options = ScreenOptions(space.baseline, space.work.ignore, cache_trial=cache_trial)
     sampler_state = None
     screened_keys = []

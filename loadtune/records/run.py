@@ -3,10 +3,36 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from loadtune.records.record import Amount, Count, Length, Record
+from loadtune.records.record import Amount, Count, Length, Positive, Record
 
 # A snapshot; the script's own end, whatever its code; --max-batches; Ctrl-C; another signal.
 Ending = Literal["running", "exited", "stopped", "interrupted", "killed"]
+
+
+# Who takes a loader's settings: torch, a `transformers` Trainer, or loadtune's own loader. It is
+# "library" where the script cannot put loadtune's in its place: for a subclass, or a library's own.
+Maker = Literal["torch", "library", "trainer", "loadtune"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Throughput:
+    """Samples per second under `--tune`: with the user's settings at the start, and later on."""
+
+    before: Positive
+    after: Positive
+    # The mean number of samples in a batch.
+    batch_size: Positive
+    # How many batches each was timed on.
+    batches_before: Length
+    batches_after: Length
+    # The step's time for a batch, in each.
+    step_before: Amount
+    step_after: Amount
+    # The loop's time, and what that would have been at the pace of its start.
+    tuned_seconds: Amount
+    untuned_seconds: Amount
+    # Whether later passes had data that is quicker to read again, even without loadtune.
+    has_warmed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +46,10 @@ class LoaderTime:
     passes: Count
     # The line that called the function in which it was made.
     called_from: str | None = None
-    # Who takes its settings: torch, a `transformers` Trainer, or loadtune's own loader.
-    maker: Literal["torch", "trainer", "loadtune"] = "torch"
+    maker: Maker = "torch"
     # Whether another thread reads it. The loop may then have waited less than that thread did.
     in_thread: bool = False
+    throughput: Throughput | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +95,8 @@ class Run:
     rank: Count = 0
     ranks: Length = 1
     peers: tuple[RankTime, ...] = ()
+    # The subclasses whose own `__iter__` never called torch's, so that they could not be timed.
+    unseen: tuple[str, ...] = ()
 
     @property
     def waiting_seconds(self) -> float:

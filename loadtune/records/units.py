@@ -45,14 +45,18 @@ def whole_megabytes(value: float) -> int:
     return math.ceil(value / MEGABYTE) * MEGABYTE
 
 
-def size_code(value: int) -> str:
-    """Python code for exactly this size: `"510MB"` or `"1.5GB"`, or else the number of bytes."""
+def size_argument(value: int) -> str | int:
+    """Exactly this size, for an option: "510MB" or "1.5GB", or else the number of bytes."""
     megabytes, rest = divmod(value, MEGABYTE)
     if rest or not megabytes:
-        return str(value)
-    if megabytes < 1000:
-        return f'"{megabytes}MB"'
-    return f'"{megabytes / 1000:.15g}GB"'
+        return value
+    return f"{megabytes}MB" if megabytes < 1000 else f"{megabytes / 1000:.15g}GB"
+
+
+def size_code(value: int) -> str:
+    """`size_argument` as Python code."""
+    argument = size_argument(value)
+    return f'"{argument}"' if isinstance(argument, str) else str(argument)
 
 
 def size_in_bytes(name: str, value: object) -> int:
@@ -68,6 +72,11 @@ def size_in_bytes(name: str, value: object) -> int:
     raise LoadtuneError(
         f'{name} must be a whole number of bytes, 0 or more, or text such as "4GB", not {value!r}.'
     )
+
+
+def rate(value: float) -> str:
+    """A number with at least three digits, such as "0.512", "64.0" or "12,300"."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def percent(value: float | None) -> str:

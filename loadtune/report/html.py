@@ -10,8 +10,8 @@ from loadtune.records.findings import advice_and_code
 from loadtune.records.record import Record
 from loadtune.records.run import Run
 from loadtune.report import charts, trial_table, wording
+from loadtune.report.run import advice, headline, verdict
 from loadtune.report.run import charts as run_charts
-from loadtune.report.run import verdict
 from loadtune.report.run import wording as run_wording
 
 
@@ -33,6 +33,8 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(
         advice_and_code=advice_and_code,
         charts=charts,
+        run_advice=advice,
+        run_headline=headline,
         run_charts=run_charts,
         run_wording=run_wording,
         trial_table=trial_table,

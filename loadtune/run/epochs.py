@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,15 @@ from torch.utils.data import DataLoader
 
 from loadtune.live.environment import LiveEnvironment
 from loadtune.live.monitors.passive import PassiveMonitor
-from loadtune.live.options import Options
+from loadtune.live.options import Options, is_turned_off
 from loadtune.live.runtime import LoaderRuntime
 from loadtune.live.watching import start_watching, untimed_space, watch_epoch
-from loadtune.pipeline.source import Source, custom_loader_finding, length_of, settings_of
+from loadtune.pipeline.delay import Delay
+from loadtune.pipeline.source import Source, length_of, mean_batch_size, settings_of
+from loadtune.pipeline.subclasses import custom_loader_finding, is_subclassed
 from loadtune.records.errors import LoadtuneError
+from loadtune.records.run import Maker
+from loadtune.run.before_after import BeforeAndAfter
 from loadtune.run.call_site import CallSite
 from loadtune.run.loader_group import LoaderGroup
 from loadtune.run.loaders import ScriptLoaders
@@ -28,7 +33,7 @@ class EpochStarter:
     def __init__(self, loaders: ScriptLoaders, timer: LoopTimer, options: RunOptions) -> None:
         self._loaders = loaders
         self._timer = timer
-        self._tunes = options.tune
+        self._tunes = options.tune and not is_turned_off()
         self._options = Options(
             allow=options.allow,
             epochs=options.epochs,
@@ -59,11 +64,13 @@ class EpochStarter:
             # Settings that torch is about to refuse, or a subclass that skipped its constructor.
             return own_iter()
         sampler = getattr(loader, "sampler", None)
-        kind = (call_site, type(source.dataset), type(sampler), source.batch_size, settings)
+        classes = type(loader), type(source.dataset), type(sampler)
+        kind = (call_site, classes, source.batch_size, settings)
         size = None if source.iterable else length_of(source.dataset)
         make = partial(self._new_group, loader, call_site, is_ours)
         group = self._loaders.group_for(kind, size, make)
         if is_ours:
+            group.runtime = weakref.ref(vars(loader)["_loadtune"])
             return self._timer.call_iter(group, own_iter)
         return self._timer.call_iter(group, partial(self._start_stock, loader, own_iter, group))
 
@@ -71,30 +78,38 @@ class EpochStarter:
         self, loader: DataLoader[Any], call_site: CallSite, is_ours: bool, account: TimeAccount
     ) -> LoaderGroup:
         space = untimed_space(loader, self._options, LiveEnvironment())
+        maker = "loadtune" if is_ours else _maker_of(loader, call_site)
+        group = LoaderGroup(call_site, account, space, maker, mean_batch_size(loader))
         if is_ours:
-            return LoaderGroup(call_site, account, space, "loadtune")
-        return LoaderGroup(
-            call_site, account, space, "trainer" if call_site.by_trainer else "torch"
-        )
+            return group
+        if custom := custom_loader_finding(loader):
+            group.notes = (custom,)
+        elif self._tunes:
+            group.comparison = BeforeAndAfter(space.baseline, space.work.epoch_batches, Delay())
+        return group
 
     def _start_stock(
         self, loader: DataLoader[Any], own_iter: Callable[[], Iterator[Any]], group: LoaderGroup
     ) -> Iterator[Any]:
-        custom = custom_loader_finding(loader)
-        if self._tunes and self._options.is_live and not custom:
-            runtime = self._runtime_of(loader)
+        if group.comparison is not None:
+            runtime = self._runtime_of(loader, group.comparison.delay)
+            group.runtime = weakref.ref(runtime)
             batches = runtime.start(loader)
             group.monitor = runtime.monitor
             return batches
         if not isinstance(group.monitor, PassiveMonitor):
             group.monitor = start_watching(loader, self._options)
-        if custom:
-            group.notes = (custom,)
         return watch_epoch(group.monitor, loader, own_iter)
 
-    def _runtime_of(self, loader: DataLoader[Any]) -> LoaderRuntime:
+    def _runtime_of(self, loader: DataLoader[Any], delay: Delay) -> LoaderRuntime:
         key = id(loader)
         if key not in self._runtimes:
-            self._runtimes[key] = LoaderRuntime(self._options)
+            self._runtimes[key] = LoaderRuntime(replace(self._options, delay=delay))
             weakref.finalize(loader, self._runtimes.pop, key, None)
         return self._runtimes[key]
+
+
+def _maker_of(loader: DataLoader[Any], call_site: CallSite) -> Maker:
+    if call_site.by_trainer:
+        return "trainer"
+    return "library" if call_site.by_library or is_subclassed(loader) else "torch"

@@ -25,7 +25,9 @@ class ScriptLoaders:
         self.clock = WallClock(perf_counter)
         self._cpu_at_start = process_time()
         self._script = script
-        self._groups = list[LoaderGroup]()
+        self.groups = list[LoaderGroup]()
+        # The subclasses with an `__iter__` of their own: whether that has called torch's.
+        self.reaches_torch: dict[str, bool] = {}
         self._by_kind: dict[object, dict[int | None, LoaderGroup]] = {}
         self._timeline: Timeline | None = None
 
@@ -48,11 +50,11 @@ class ScriptLoaders:
             return next(reversed(by_size.values()))
         group = make(self.clock.open_account())
         by_size[size] = group
-        self._groups.append(group)
+        self.groups.append(group)
         return group
 
     def wait_for_screens(self) -> None:
-        for group in self._groups:
+        for group in self.groups:
             if group.monitor is not None:
                 group.monitor.wait_for_screen()
 
@@ -61,7 +63,7 @@ class ScriptLoaders:
         totals = self.clock.totals()
         # Another thread may add a group meanwhile.
         accounts = dict(zip(self.clock.accounts, totals.accounts, strict=False))
-        groups = [group for group in self._groups if group.account in accounts]
+        groups = [group for group in self.groups if group.account in accounts]
         return Run(
             script=self._script,
             ending=ending,
@@ -70,6 +72,7 @@ class ScriptLoaders:
             rest_seconds=totals.rest,
             loaders=tuple(group.loader_time(accounts[group.account]) for group in groups),
             timeline=tuple(self._timeline.slices()) if self._timeline else (),
+            unseen=tuple(name for name, has in dict(self.reaches_torch).items() if not has),
             cores=groups[0].space.machine.cores if groups else None,
         )
 
@@ -83,7 +86,7 @@ class ScriptLoaders:
                 kept.append(index)
             else:
                 unused_seconds += spent.waiting_seconds
-        records = [self._groups[index].record(run.loaders[index], is_over) for index in kept]
+        records = [self.groups[index].record(run.loaders[index], is_over) for index in kept]
         run = replace(
             run,
             rest_seconds=run.rest_seconds + unused_seconds,

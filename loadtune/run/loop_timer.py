@@ -43,6 +43,8 @@ class LoopTimer:
             if step is not None:
                 timeline.step_ended(step)
             timeline.cut_if_due(perf_counter(), is_other_loader=is_other_loader)
+            if group.comparison is not None:
+                group.comparison.pass_begins(group.batches, group.account)
             batches = start()
         finally:
             self._leave(group)
@@ -70,6 +72,8 @@ class LoopTimer:
             now = self._leave(group, with_batch=has_batch)
         group.batches += 1
         open_pass.batches += 1
+        if group.comparison is not None:
+            group.comparison.batch_arrived(group.batches, group.account)
         timeline.cut_if_due(now)
         self._on_batch(now)
         timeline.step_begins()

@@ -11,6 +11,7 @@ class RunOptions:
 
     tune: bool
     max_batches: int | None
+    every: float | None
     allow: tuple[str, ...]
     epochs: int | None
     steps: int | None

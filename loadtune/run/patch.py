@@ -49,10 +49,11 @@ class LoaderPatch:
         def init(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
             stock_init(loader, *args, **kwargs)
             self._call_sites.add(loader, sys._getframe(1))
+            self._note_class(loader)
 
         @functools.wraps(stock_iter)
         def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
-            if any(kind.__module__.startswith("loadtune.") for kind in type(loader).__mro__):
+            if _is_loadtunes(loader):
                 # Either loadtune uses this one itself, or the patch below is timing it.
                 return stock_iter(loader)
             return self._iterate(loader, functools.partial(stock_iter, loader), is_ours=False)
@@ -74,10 +75,24 @@ class LoaderPatch:
     ) -> Iterator[Any]:
         if os.getpid() != self._pid:
             return own_iter()
+        self._note_class(loader, reaches_torch=True)
         return self._starter.start(loader, own_iter, self._call_sites.of(loader), is_ours)
+
+    def _note_class(self, loader: "DataLoader[Any]", *, reaches_torch: bool = False) -> None:
+        """Remembers a subclass with an `__iter__` of its own, which may never call torch's."""
+        from loadtune.pipeline.subclasses import class_name, own_methods
+
+        known = self._loaders.reaches_torch
+        name = class_name(loader)
+        if "__iter__" in own_methods(loader) and not _is_loadtunes(loader):
+            known[name] = reaches_torch or known.get(name, False)
 
     @functools.cached_property
     def _starter(self) -> "EpochStarter":
         from loadtune.run.epochs import EpochStarter
 
         return EpochStarter(self._loaders, self._timer, self._options)
+
+
+def _is_loadtunes(loader: object) -> bool:
+    return any(kind.__module__.startswith("loadtune.") for kind in type(loader).__mro__)

@@ -1,6 +1,7 @@
 """Runs a script with its loaders patched, and writes the report however it ends."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from loadtune.run.loaders import ScriptLoaders
 from loadtune.run.loop_timer import LoopTimer, MaxBatchesExit
 from loadtune.run.options import RunOptions
 from loadtune.run.patch import LoaderPatch
+from loadtune.run.progress import ProgressPrinter
 from loadtune.run.ranks import RankExchange
 from loadtune.run.script import Script, print_traceback
 from loadtune.run.signals import SignalHandler, exit_code_for
@@ -31,17 +33,24 @@ def run_and_report(
     """Runs the script in this process, which stays patched until it ends."""
     own_pid = os.getpid()
     loaders = ScriptLoaders(script.name)
-    writer = SnapshotWriter(loaders, outputs, ranks, duplicate_output(2))
+    stderr = duplicate_output(2)
+    writer = SnapshotWriter(loaders, outputs, ranks, stderr)
     signals = SignalHandler(on_end=writer.report_abrupt_end, on_signal=writer.snapshot)
 
-    def snapshot_if_due(now: float) -> None:
+    prefix = f"loadtune, rank {ranks.rank}" if ranks.world_size > 1 else "loadtune"
+    progress = ProgressPrinter(loaders, options.every or math.inf, prefix, stderr)
+
+    def report_if_due(now: float) -> None:
+        if progress.is_due(now):
+            with signals.deferred():
+                progress.print(now)
         if now > writer.next_snapshot:
             with signals.deferred():
                 writer.snapshot()
 
     # At once, or a job that is killed early would seem to have an earlier job's report.
     writer.snapshot()
-    timer = LoopTimer(loaders, options.max_batches, on_batch=snapshot_if_due)
+    timer = LoopTimer(loaders, options.max_batches, on_batch=report_if_due)
     LoaderPatch(loaders, timer, options).install()
     with outputs.standard_output_kept_clear():
         signals.install()

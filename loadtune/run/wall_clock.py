@@ -14,6 +14,8 @@ class TimeAccount:
 
     waiting: float = 0.0
     stepping: float = 0.0
+    # loadtune's own time inside it, which is booked to the rest.
+    overhead: float = 0.0
     steps: int = 0
     batches_in_pass: int = 0
     # Passes that gave just one batch.
@@ -93,6 +95,7 @@ class WallClock:
         """Takes loadtune's own `seconds` inside a loader out of that loader's waiting."""
         seconds = min(seconds, account.waiting)
         account.waiting -= seconds
+        account.overhead += seconds
         self._book_other(seconds)
 
     def totals(self) -> WallTimes:

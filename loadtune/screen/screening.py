@@ -1,6 +1,7 @@
 """Runs the screen. It can be waited for, or polled from a training loop."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +12,7 @@ from loadtune.pipeline.source import Source
 from loadtune.records.config import Config
 from loadtune.records.findings import Hazard, finding, own_fault
 from loadtune.records.log import log
-from loadtune.records.record import Savings
+from loadtune.records.record import Savings, WorkerGains
 from loadtune.screen import copies
 from loadtune.screen.checks import common, static
 from loadtune.screen.checks.verdict import Verdict
@@ -38,6 +39,8 @@ from loadtune.system.process.workers import POLL_SECONDS, OutOfTime
 
 # A screen that nobody polls ends itself, this long after its deadline.
 _ORPHAN_SECONDS = 1.0
+# Rule of thumb: a prediction of what workers would gain is worth no more time.
+_GAINS_SECONDS = 1.5
 
 
 class ScreenOptions(NamedTuple):
@@ -56,6 +59,8 @@ class ScreenOptions(NamedTuple):
     ) = None
     # Whether the user's workers are torch's own, in which transforms' generators are not seeded.
     judges_stock: bool = True
+    # Called last, and only in a forked child. In place of the reading, it takes a sample's seconds.
+    gains_trial: Callable[[RunOnCopy, Sequence[Any], float, float], WorkerGains] | None = None
 
 
 class Screening:
@@ -228,6 +233,7 @@ def _collect_in_child(
             timeout = min(deadline - now, copies.FORKED_READING_SECONDS + 4 * (now - began))
             evidence.workers = TwoWorkers(sandbox, plan, timeout).poll(timeout + 1)
         _measure(evidence, keys, run, options, deadline)
+        _measure_gains(evidence, keys, run, options, deadline)
     except OutOfTime:
         pipe.send(None)
         return
@@ -266,3 +272,13 @@ def _measure(
     if options.cache_trial is not None:
         evidence.savings = options.cache_trial(run, keys, first, deadline - perf_counter())
     evidence.breakdown = break_down(first, keys, run, deadline)
+
+
+def _measure_gains(
+    evidence: Evidence, keys: Sequence[Any], run: RunOnCopy, options: ScreenOptions, deadline: float
+) -> None:
+    first = evidence.first
+    if options.gains_trial is None or first is None or first.failure or first.uses_device:
+        return
+    seconds = min(_GAINS_SECONDS, (deadline - perf_counter()) / 2)
+    evidence.gains = options.gains_trial(run, keys, statistics.median(first.seconds), seconds)

@@ -140,7 +140,6 @@ class _PassiveModel(CostModel):
         return max(took - gain, (trial.step_seconds or 0.0) * self.work.total_batches, 1e-9)
 
     def is_safe_bet(self, config: Config) -> bool:
-        """Whether `config` would be no slower even with full storage, or with bad luck."""
         own = self._space.baseline
         if config.num_workers <= own.num_workers:
             # How well fewer would hide a few slow batches, only running them could tell.
@@ -233,6 +232,12 @@ def more_workers_finding(advisor: Advisor, config: Config) -> Finding | None:
     return finding("workers-might-help", message, gain=gain, workers=risky.num_workers)
 
 
+def is_safe_bet(advisor: Advisor, config: Config) -> bool:
+    """Whether `config` would be no slower even with full storage, or with bad luck."""
+    assert isinstance(advisor.model, _PassiveModel)
+    return advisor.model.is_safe_bet(config)
+
+
 def advised_config(advisor: Advisor, *, takes_risks: bool = False) -> Config:
     """The config to advise: the user's, unless it is unsafe or another is clearly faster.
 
@@ -241,10 +246,9 @@ def advised_config(advisor: Advisor, *, takes_risks: bool = False) -> Config:
     space = advisor.space
     model = advisor.model
     start = space.safe_start()
-    assert isinstance(model, _PassiveModel)
     # A run tells nothing of pinning, so that stays as the user has it.
     alike = (config for config in advisor.untried() if config.pin_memory == start.pin_memory)
-    rivals = [start, *(config for config in alike if takes_risks or model.is_safe_bet(config))]
+    rivals = [start, *(config for config in alike if takes_risks or is_safe_bet(advisor, config))]
     best = near_best(rivals, model.predict, TIE)[0]
     if not advisor.usable(space.baseline):
         return best

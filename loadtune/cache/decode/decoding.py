@@ -17,6 +17,7 @@ from loadtune.cache.decode.lookup.counts import Counts
 from loadtune.cache.decode.lookup.shared_counts import SharedCounts
 from loadtune.cache.decode.lookup.tiers import Tiers
 from loadtune.cache.disk.store import DiskCache
+from loadtune.cache.store.entries import Lookups
 from loadtune.cache.store.temp_file import BoundedStore, TempFileStore
 from loadtune.system import limits, local_disks
 from loadtune.system.launchers import in_process_group, ranks_on_node
@@ -133,14 +134,22 @@ class DecodeCache:
         """Has this loader's workers store only in the disk cache from now on. Hits go on."""
         self._counts.close_admission()
 
+    def lookups(self) -> Lookups:
+        by_decoder = self._counts_by_decoder()
+        return Lookups(
+            hits=int(sum(counts.hits for counts in by_decoder)),
+            misses=int(sum(counts.misses + counts.skips for counts in by_decoder)),
+        )
+
     def usage(self) -> DecodeUsage:
-        by_decoder = [self._counts.counts_of(number) for number in range(len(decoders.NAMES))]
+        by_decoder = self._counts_by_decoder()
+        hits, misses = self.lookups()
         busiest = max(by_decoder, key=lambda counts: counts.miss_seconds + counts.avoided_seconds)
         timed_misses = sum(counts.misses for counts in by_decoder)
         return DecodeUsage(
-            hits=int(sum(counts.hits for counts in by_decoder)),
+            hits=hits,
             disk_hits=int(sum(counts.disk_hits for counts in by_decoder)),
-            misses=int(sum(counts.misses + counts.skips for counts in by_decoder)),
+            misses=misses,
             admitted_bytes=int(sum(counts.writes.bytes for counts in by_decoder)),
             result_bytes=sum(counts.miss_bytes for counts in by_decoder) / max(1, timed_misses),
             miss_seconds=sum(counts.decoding_seconds for counts in by_decoder),
@@ -150,6 +159,9 @@ class DecodeCache:
             batches=self._counts.batches,
             batch_seconds=self._counts.seconds / max(1, self._counts.batches),
         )
+
+    def _counts_by_decoder(self) -> list[Counts]:
+        return [self._counts.counts_of(number) for number in range(len(decoders.NAMES))]
 
     def _is_installed(self) -> bool:
         return any(each.store.counts is self._counts for each in memo.active.values())

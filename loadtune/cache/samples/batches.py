@@ -136,6 +136,7 @@ class CachedBatches:
             if samples is not None:
                 return samples
             return self._read_and_compare(keys, names, entries, {})
+        self._samples.count_miss()
         if store.is_full:
             return self._cuts.dataset.__getitems__(keys)
         rows = zip(names, keys, entries, strict=True)

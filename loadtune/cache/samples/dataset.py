@@ -93,6 +93,7 @@ class CachedDataset:
             return self._read_uncached(key)
         entry = store.get(name)
         if entry is None:
+            self._samples.count_miss()
             return self._read_uncached(key) if store.is_full else self._read_and_store(key, name)
         if self._checks_hits and self._samples.is_check_due():
             return self._read_and_check(key, entry)

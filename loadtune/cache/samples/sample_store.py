@@ -56,6 +56,10 @@ class SampleStore:
                 return
         self._store.put(name, entry)
 
+    def count_miss(self) -> None:
+        if self._status is not None:
+            self._status.count_miss()
+
     def is_check_due(self) -> bool:
         """Counts a hit, and says whether to compare it with a real read."""
         if self._status is None:

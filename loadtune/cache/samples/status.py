@@ -3,11 +3,12 @@
 import pickle
 from typing import NamedTuple
 
+from loadtune.cache.store.entries import Lookups
 from loadtune.cache.store.memory import MemoryStore
 
 # The header's first words. The pickled status follows them.
-_HITS, _VERSION, _LENGTH = range(3)
-_STATUS_AT = 24
+_HITS, _MISSES, _VERSION, _LENGTH = range(4)
+_STATUS_AT = 32
 # Leaves most of the header for the cuts.
 _LONGEST_REASON = 500
 # The cause of a stop, where the dataset has not changed but does not suit the cache.
@@ -41,6 +42,12 @@ class SharedStatus:
         """Adds a hit, and returns the total. It takes no lock, so one may be lost now and then."""
         self._words[_HITS] += 1
         return self._words[_HITS]
+
+    def count_miss(self) -> None:
+        self._words[_MISSES] += 1
+
+    def lookups(self) -> Lookups:
+        return Lookups(self._words[_HITS], self._words[_MISSES])
 
     def read(self) -> tuple[int, CacheStatus]:
         """The status, with its version."""

@@ -18,6 +18,13 @@ def expected_hit_seconds(moved_bytes: int) -> float:
     return _HIT_SECONDS + moved_bytes / _HIT_BYTES_PER_SECOND
 
 
+class Lookups(NamedTuple):
+    """How often a cache has had what it was asked for, and how often not."""
+
+    hits: int = 0
+    misses: int = 0
+
+
 class Entry(Protocol):
     """A stored header, and a body of `size` bytes. Reads raise OSError."""
 

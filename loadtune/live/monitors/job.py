@@ -57,6 +57,7 @@ class JobState:
         self.lever_usage = LeverUsage(resources, space)
         self.totals = JobCounts()
         self.fault: Finding | None = None
+        self._delay = resources.delay
 
     def attempt(self, work: Callable[..., None], *arguments: object) -> None:
         """Calls `work`. If it raises, monitoring ends, since training must not fail for that."""
@@ -97,7 +98,19 @@ class JobState:
             stall = screen_cost.seconds(batch_seconds / (self.space.work.batch_size or 1))
             if stall and not self.regret.must_spare(stall):
                 return
-        self.screen.begin(self.source)
+        self.start_screen()
+
+    def start_screen(self) -> None:
+        """Starts the screen, unless it would disturb the timing of the user's own settings."""
+        if self._delay is None or self._delay.is_over:
+            self.screen.begin(self.source)
+
+    def has_delay_just_ended(self) -> bool:
+        """True once, when the speed-ups that were held back have begun."""
+        if self._delay is None or not self._delay.is_over:
+            return False
+        self._delay = None
+        return True
 
     def close(self) -> None:
         self.lever_usage.update()

@@ -19,13 +19,15 @@ from loadtune.pipeline.source import Source
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.records.config import FIELD_TRAITS, Config, is_allowed
 from loadtune.records.findings import Finding, finding, with_cause
-from loadtune.records.record import Costs, Mode, Record, Trial, Work
+from loadtune.records.record import Costs, Mode, Record, Trial, Work, WorkerGains
 from loadtune.screen.checks.verdict import Verdict
 from loadtune.screen.epoch_counter import known_shards
 from loadtune.screen.narrowing import note_verdict
 from loadtune.search import passive
 from loadtune.search.advisor import Advisor
 from loadtune.search.explain import notes
+from loadtune.search.explain.locked_levers import USUAL_EPOCHS
+from loadtune.search.explain.tune_gain import tune_findings
 from loadtune.search.model.statistics import KEPT_WINDOWS
 from loadtune.search.space import Space
 from loadtune.system import limits
@@ -41,14 +43,18 @@ class PassiveMonitor(Monitor):
     """Advises on the workers and their queue, for a loader whose settings it cannot try.
 
     Its mode is "watch" for a loader of torch's, and "live" for ours over an iterable dataset.
-    With `screens` off, it starts no process at all.
+    With `screens` off, it starts no process at all. Given the `tunable` space that a live loader
+    would have, it also predicts what that would gain.
     """
 
-    def __init__(self, mode: Mode, job: JobState, screens: bool) -> None:
+    def __init__(
+        self, mode: Mode, job: JobState, screens: bool, tunable: Space | None = None
+    ) -> None:
         super().__init__(job)
         self.costs = StockCosts(job.space.baseline.num_workers)
         self._mode = mode
         self._screens = screens
+        self._tunable = tunable
         # What the newest epoch runs.
         self._running = job.space.baseline
         # They give the step, without pauses and on the device's clock.
@@ -137,15 +143,42 @@ class PassiveMonitor(Monitor):
         more_workers_finding = None
         is_stopped = verdict is not None and bool(verdict.stop or verdict.refusal)
         is_one_pass = script.is_over and passes.begun == 1
+        of_tuning = []
         if advisor is not None and not is_stopped and not self._relies_on_cache(is_one_pass):
+            of_tuning = self._tune_findings(space, passes, script.is_over)
             config = passive.advised_config(advisor)
             more_workers_finding = passive.more_workers_finding(advisor, config)
         report = Report.of(job, config, advisor, space.work)
-        report.findings += [self._caution(config), more_workers_finding]
+        report.findings += [self._caution(config), more_workers_finding, *of_tuning]
         if advisor is not None:
             _add_prediction(report, advisor, config)
         report.add_worker_levers(job, advisor)
         return report.record(self._mode, space, space.work, script)
+
+    def _tune_findings(
+        self, space: Space, passes: passive.Passes, is_over: bool
+    ) -> list[Finding | None]:
+        """Predicts what a live loader would gain. A job that was cut short is taken to go on."""
+        if self._tunable is None or space.objection(space.baseline):
+            return []
+        work = space.work
+        span = ""
+        given = self.job.space.work
+        if not (is_over or given.epochs or given.steps) and work.epoch_count < USUAL_EPOCHS:
+            work = replace(work, epochs=USUAL_EPOCHS, steps=None)
+            span = f" over {USUAL_EPOCHS} epochs"
+        costs = (self.job.screen.verdict or Verdict()).costs
+        gains = replace(costs.gains or WorkerGains(), file_bytes=costs.file_bytes)
+        tunable = replace(
+            space,
+            work=work,
+            offered=self._tunable.offered,
+            locked=self._tunable.locked,
+            room=self._tunable.room,
+            facts=replace(space.facts, gains=gains),
+        )
+        advisor = self._advisor(tunable, passes)
+        return [] if advisor is None else tune_findings(advisor, span)
 
     def _keep(self, trial: Trial | None) -> None:
         if trial is not None:

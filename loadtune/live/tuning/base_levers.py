@@ -10,6 +10,7 @@ from loadtune import levers
 from loadtune.live.monitors.report import Report
 from loadtune.records.config import (
     FIELD_TRAITS,
+    UNCHANGING,
     Config,
     changes_sample_cost,
     is_stock,
@@ -17,8 +18,11 @@ from loadtune.records.config import (
     without,
 )
 from loadtune.records.record import Costs, Pick, Savings
-from loadtune.search.advisor import near_best
+from loadtune.search.advisor import Advisor, near_best
+from loadtune.search.explain.diagnosis import BlockedGain
+from loadtune.search.explain.locked_levers import cache_gains
 from loadtune.search.explain.notes import cache_finding
+from loadtune.search.lever import SearchLever
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.model.statistics import TIE
 from loadtune.search.space import Space
@@ -57,7 +61,7 @@ class BaseLevers:
         """For a job of unknown length: whether filling the cache would cost more than it saves in
         as many epochs again as have begun."""
         savings = self._space.facts.savings
-        if savings is None or savings.hit is None:
+        if UNCHANGING not in self._offered or savings is None or savings.hit is None:
             return False
         saved = max(epochs, _LEAST_EPOCHS_LEFT) * (savings.plain - savings.hit + sample_wait)
         return savings.miss - savings.plain > saved > 0
@@ -110,6 +114,18 @@ class BaseLevers:
         if config not in self._without_base:
             self._without_base[config] = without(config, _FIELDS)
         return self._without_base[config]
+
+    def cache_gains(self, model: CostModel, config: Config) -> dict[SearchLever, BlockedGain]:
+        """What allowing the sample cache would gain on `config`, whose costs `model` has."""
+        space = self._whole_space()
+        savings = model.savings
+        if not savings.plain:
+            return {}
+        # The cache trial ran without the levers in workers, which have made a sample cheaper since.
+        plain = min(savings.plain, model.costs.batch_cpu / (space.work.batch_size or 1))
+        savings = replace(savings, plain=plain, miss=max(0.0, savings.miss - savings.plain + plain))
+        space = space.with_savings(savings)
+        return cache_gains(Advisor(space, CostModel(model.costs, space)), self.with_base(config))
 
     def add_to(self, report: Report) -> None:
         """Names them in a report. The controller has seen only the costs with them on."""

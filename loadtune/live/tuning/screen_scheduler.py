@@ -128,4 +128,4 @@ def _screen_if_worth_it(job: JobState, keys: list[Any], batch_seconds: float) ->
     is_worth = batch_seconds * (work.batches - 1) > _SCREENS_IN_AN_EPOCH * screen_seconds
     if is_worth and work.max_workers != 0:
         job.screen.samples.offer(keys)
-        job.screen.begin(job.source)
+        job.start_screen()

@@ -22,10 +22,12 @@ from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.switching import Settings
 from loadtune.records.config import Config
-from loadtune.records.findings import Hazard, stay_in_process
+from loadtune.records.findings import Finding, Hazard, stay_in_process, with_cause
 from loadtune.records.record import Trial, TuningState, Work
 from loadtune.screen.checks.verdict import Verdict
+from loadtune.search.explain.locked_levers import hint
 from loadtune.search.explain.notes import pinning_finding
+from loadtune.search.model.cost_model import CostModel
 from loadtune.search.online import Move
 from loadtune.system.clock import perf_counter
 
@@ -123,6 +125,10 @@ class Tuner:
         tracker = self.tracker
         config = self._current(settings)
         self._history.step_ended()
+        if job.has_delay_just_ended() and config.num_workers:
+            # From here on, the same workers are faster.
+            tracker.controller.forget()
+            job.windows.restart(config)
         trial = tracker.add_step(timing)
         # The last batches of readers that are on their way out bear the new ones' start.
         if trial is not None and timing.config == config:
@@ -177,13 +183,21 @@ class Tuner:
             return None
         return self._memory.state(self.tracker, settings.config)
 
-    def report(self, settings: Settings) -> tuple[Report, Work]:
-        """The report so far, and the work that it is scored for."""
+    def report(self, settings: Settings, *, is_for_script: bool) -> tuple[Report, Work]:
+        """The report so far, and the work that it is scored for.
+
+        If it `is_for_script`, its advice names the options of `loadtune run`.
+        """
         job = self.job
         given = self._memory.given_work
         advisor = self.tracker.controller.advisor
         work = replace(job.space.work, epochs=given.epochs, steps=given.steps)
-        report = Report.of(job, self._current(settings), advisor, work)
+        config = self._current(settings)
+        report = Report.of(job, config, advisor, work)
+        if advisor is not None:
+            hints = self._cache_hints(advisor.model, config)
+            cause = "stock-loader" if is_for_script else ""
+            report.findings += [with_cause(item, cause) for item in hints]
         if self._pinning.is_withheld and advisor is not None:
             report.findings.append(pinning_finding(advisor.model.costs))
         self.base_levers.add_to(report)
@@ -240,6 +254,15 @@ class Tuner:
     def _current(self, settings: Settings) -> Config:
         return self.base_levers.without_base(settings.config)
 
+    def _cache_hints(self, model: CostModel, config: Config) -> list[Finding]:
+        job = self.job
+        if config.num_workers and job.totals.epochs == 1:
+            # Later epochs will find the decode cache filled.
+            model = job.lever_usage.discounted(model)
+        span = "" if self.tracker.has_length else f" over {job.space.work.epochs} epochs"
+        gains = self.base_levers.cache_gains(model, config)
+        return [hint(lever, gain, span) for lever, gain in gains.items()]
+
     def _propose(self, move: Move | None) -> None:
         if move is not None:
             self.job.events.append(MoveProposed(move.config, move.reason))
@@ -284,7 +307,7 @@ class Tuner:
             config = self._current(settings)
             could_repay = self._scheduler.could_repay(config, self.base_levers.needs_screen)
             if could_repay or self._memory.earlier_config not in (None, settings.fallback):
-                job.screen.begin(job.source)
+                job.start_screen()
         job.regret.lost += perf_counter() - began
 
     def _has_shared_state(self, verdict: Verdict) -> bool:

@@ -11,11 +11,11 @@ from loadtune.environment import Environment
 from loadtune.measure import usage
 from loadtune.pipeline.readers.reader import Plan, Reader
 from loadtune.probe.trials.readers import FetchMode, trial_reader
-from loadtune.probe.trials.worker_gains import measure_gains
 from loadtune.records.record import WorkerGains
 from loadtune.screen.checks.verdict import Verdict
 from loadtune.state.sandbox import Sandbox
 from loadtune.system.accelerator import devices
+from loadtune.worker_gains import measure_gains
 
 
 class ProbeEnvironment(Environment):

@@ -7,7 +7,7 @@ from loadtune.records.record import Record
 from loadtune.records.run import ResultFile, Run
 from loadtune.report import text
 from loadtune.report.layout import WIDTH, Page
-from loadtune.report.run import wording
+from loadtune.report.run import advice, headline, wording
 from loadtune.report.run.verdict import RankedLoader, ranked
 
 _INDENT = 3
@@ -27,7 +27,11 @@ def render_saved(saved: ResultFile, details: bool = False) -> str:
 def render_run(records: Sequence[Record], run: Run) -> str:
     page = Page()
     loaders = ranked(records, run)
-    page.say(wording.headline(run, loaders))
+    page.say(headline.headline(run, loaders))
+    for caption, code in headline.keeping_code(loaders):
+        page.gap()
+        page.say(caption)
+        page.code(code)
     if loaders:
         page.gap()
         parts = wording.parts(run, loaders)
@@ -48,10 +52,10 @@ def render_run(records: Sequence[Record], run: Run) -> str:
 
 def _explain(page: Page, loader: RankedLoader) -> None:
     page.say(wording.as_run(loader), _INDENT)
-    page.say(wording.change(loader), _INDENT)
-    if reason := wording.reason(loader):
+    page.say(advice.change(loader), _INDENT)
+    if reason := advice.reason(loader):
         page.say(f"Why: {reason}", _INDENT)
-    for cause in wording.causes(loader):
+    for cause in advice.causes(loader):
         text.say_cause(page, cause, _INDENT)
-    for item in wording.cautions(loader):
+    for item in advice.cautions(loader):
         text.advise(page, item, f"{text.headed_message(item)} ", _INDENT)

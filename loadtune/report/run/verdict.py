@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from loadtune.records import units
-from loadtune.records.config import DEFAULT_PREFETCH, is_stock, loader_kwargs
+from loadtune.records.config import DEFAULT_PREFETCH, in_workers, is_stock, loader_kwargs
+from loadtune.records.findings import Finding
 from loadtune.records.record import Record
 from loadtune.records.run import LoaderTime, RankTime, Run
 from loadtune.report import wording
@@ -17,6 +18,7 @@ _WORTH_AN_EDIT = 0.02
 _WORTH_A_PARAGRAPH = 0.1
 # A rank that waits for this much more of its time than the others do is beyond their noise.
 _HOLDS_BACK = 0.1
+_TUNING_HINTS = ("tune-would-help", "cache-would-help")
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,45 @@ class RankedLoader:
     matters: bool
 
     @property
+    def loop_seconds(self) -> float:
+        return self.time.waiting_seconds + self.time.step_seconds
+
+    @property
+    def tuning_hints(self) -> dict[str, Finding]:
+        """The predictions of what `--tune` would gain for a watched loader, by their codes."""
+        record = self.record
+        if record.mode != "watch" or wording.errors(record):
+            return {}
+        return {item.code: item for item in record.findings if item.code in _TUNING_HINTS}
+
+    @property
+    def tune_gain(self) -> float:
+        """How many times as fast `--tune` is predicted to make a watched loader's loop."""
+        return self._hinted_gain("tune-would-help")
+
+    @property
+    def cache_gain(self) -> float:
+        """The same for allowing the sample cache, on top of that."""
+        return self._hinted_gain("cache-would-help")
+
+    @property
     def changes(self) -> list[tuple[str, object, object]]:
         """Each keyword to change, with its present value and the new one."""
         record = self.record
         prefix = "dataloader_" if self.time.maker == "trainer" else ""
         now = loader_kwargs(record.baseline)
-        then = loader_kwargs(record.stock.config)
+        chosen = record.best if has_moved(record) else record.stock
+        then = loader_kwargs(chosen.config)
         if then["num_workers"]:
             # torch fills this in for workers.
             now["prefetch_factor"] = now["prefetch_factor"] or DEFAULT_PREFETCH
         elif now["prefetch_factor"] == DEFAULT_PREFETCH:
             del then["prefetch_factor"]
         return [(prefix + name, now[name], new) for name, new in then.items() if new != now[name]]
+
+    def _hinted_gain(self, code: str) -> float:
+        hint = self.tuning_hints.get(code)
+        return 1.0 if hint is None else max(1.0, hint.numbers.get("gain", 1.0))
 
 
 class GpuTime(NamedTuple):
@@ -74,7 +103,9 @@ def ranked(records: Sequence[Record], run: Run) -> list[RankedLoader]:
 
 def has_moved(record: Record) -> bool:
     """Whether the loader has changed its own settings, as it can under `--tune`."""
-    return wording.tunes_itself(record) and record.best.config != record.baseline
+    if wording.tunes_itself(record):
+        return record.best.config != record.baseline
+    return record.mode == "live" and bool(in_workers(record.best.config))
 
 
 def _gain(record: Record, time: LoaderTime) -> float:

@@ -1,62 +1,18 @@
-"""The sentences about a script's run that the text and HTML reports share."""
+"""The sentences on where a script's time went, which the text and HTML reports share."""
 
 import statistics
 from collections.abc import Sequence
 
 from loadtune.records import units
 from loadtune.records.config import label
-from loadtune.records.finding_table import Tag
-from loadtune.records.findings import Finding, has_tag
 from loadtune.records.run import Run
 from loadtune.report import wording
-from loadtune.report.run.verdict import RankedLoader, gpu_time, has_moved, laggards
+from loadtune.report.run.verdict import RankedLoader, gpu_time, laggards
 
 # More would bury the first few, which are the ones that count.
 _NAMED_WAITS = 3
 _LINES = 8
 _NAMED_RANKS = 3
-# Less waiting than either may be the clocks' error.
-_LEAST_WAIT_SECONDS = 0.001
-_LEAST_WAIT_SHARE = 0.1
-
-
-def headline(run: Run, loaders: Sequence[RankedLoader]) -> str:
-    """The report's first paragraph: how the script ended, its wait, and what is to be gained."""
-    text = _ending(run)
-    if not loaders:
-        return f"{text} It took no batch from a torch DataLoader in its own process."
-    whole = max(run.seconds, 1e-9)
-    text += f" It waited for data {units.percent(min(1.0, run.waiting_seconds / whole))} of that."
-    buggy = [loader for loader in loaders if wording.errors(loader.record)]
-    moved = [loader for loader in loaders if has_moved(loader.record)]
-    gains = [loader.gain for loader in loaders if loader.gain]
-    if buggy:
-        text += f" {units.count(len(buggy), 'loader has', 'loaders have')} a bug: fix that first."
-    if moved:
-        text += f" {units.count(len(moved), 'loader tuned itself', 'loaders tuned themselves')}."
-    if gains:
-        changing = f"Changing {units.count(len(gains), 'loader')}"
-        share = units.percent(min(1.0, sum(gains) / whole))
-        return f"{text} {changing} is predicted to save {units.seconds(sum(gains))}, or {share}."
-    all_were_timed = all(loader.record.costs for loader in loaders if loader.matters)
-    if all_were_timed and not (buggy or moved or laggards(run)):
-        text += " No change of settings is advised."
-    return text
-
-
-def _ending(run: Run) -> str:
-    name = f"Rank {run.rank} of {run.script}" if run.ranks > 1 else run.script
-    took = units.seconds(run.seconds)
-    most = max((t.batches for t in run.loaders), default=0)
-    after = f" after {run.signal}" if run.signal else ""
-    code = f", and exited with code {run.exit_code}{after}" if run.exit_code or after else ""
-    return {
-        "running": f"{name} had run for {took} at this snapshot, and had not ended.",
-        "exited": f"{name} ran for {took}{code}.",
-        "stopped": f"{name} was stopped after {units.count(most, 'batch', 'batches')}, in {took}.",
-        "interrupted": f"{name} was interrupted after {took}.",
-        "killed": f"{name} was ended by {run.signal} after {took}.",
-    }[run.ending]
 
 
 def named_waits(loaders: Sequence[RankedLoader]) -> list[tuple[str, list[int]]]:
@@ -82,8 +38,13 @@ def parts(run: Run, loaders: Sequence[RankedLoader]) -> list[tuple[str, float, f
 
 
 def remarks(run: Run, loaders: Sequence[RankedLoader]) -> list[str]:
-    """The paragraphs about the GPU and the other ranks."""
-    return [*filter(None, [_gpu(run, loaders)]), *_ranks(run)]
+    """The paragraphs about the GPU, the other ranks, and loaders that could not be timed."""
+    unseen = [
+        f"{name} has an __iter__ of its own, which never called torch's. So it could be neither "
+        "timed nor tuned, and any wait for it counts as start-up or the rest."
+        for name in run.unseen
+    ]
+    return [*filter(None, [_gpu(run, loaders)]), *_ranks(run), *unseen]
 
 
 def _gpu(run: Run, loaders: Sequence[RankedLoader]) -> str | None:
@@ -158,65 +119,6 @@ def _passes(loader: RankedLoader) -> str:
         kinds.append(units.count(time.passes - time.epochs, "partial pass", "partial passes"))
     batches = units.count(time.batches, "batch", "batches")
     return f"{batches}, in {' and '.join(kinds)}" if kinds else batches
-
-
-def change(loader: RankedLoader) -> str:
-    """What to change in the script for this loader, or why there is nothing."""
-    record = loader.record
-    changes = loader.changes
-    if loader.time.maker == "loadtune":
-        return "It is a loadtune.DataLoader, whose own result says more."
-    edits = ", and ".join(f"{name}={old} to {name}={new}" for name, old, new in changes)
-    where = "In TrainingArguments, change" if loader.time.maker == "trainer" else "Change"
-    also = ""
-    if record.baseline.num_workers and not record.stock.config.num_workers:
-        also = " Leave out any prefetch_factor, timeout or multiprocessing_context."
-    if wording.errors(record):
-        return f"{where} {edits}, or fix the bug.{also}" if edits else "No setting avoids the bug."
-    if loader.gain:
-        return f"{where} {edits}.{also}"
-    if has_moved(record):
-        to_start = f" To start near that: {where[0].lower()}{where[1:]} {edits}." if edits else ""
-        return f"It tuned itself to {label(record.best.config)}.{to_start}"
-    if record.costs is None:
-        return "Too little of it ran for any advice."
-    return "Keep its settings."
-
-
-def reason(loader: RankedLoader) -> str | None:
-    """The measurements behind a gain."""
-    record = loader.record
-    costs = loader.record.costs
-    if not (loader.gain and costs and record.trials) or wording.errors(record):
-        return None
-    text = f"A batch takes {units.seconds(costs.batch_cpu)} of CPU"
-    if costs.batch_wait > max(_LEAST_WAIT_SECONDS, _LEAST_WAIT_SHARE * costs.batch_cpu):
-        text += f" and waits {units.seconds(costs.batch_wait)} on storage"
-    text += f"; the step takes {units.seconds(costs.step)}."
-    if startup := record.trials[0].startup_seconds:
-        text += f" Starting and stopping the workers takes {units.seconds(startup)}."
-    workers = record.best.config.num_workers
-    if costs.batch_wait > costs.batch_cpu and workers > max(1, record.baseline.num_workers):
-        text += f" The gain needs storage that can serve {workers} readers at once."
-    return text
-
-
-def causes(loader: RankedLoader) -> list[Finding]:
-    """The loader's bugs; or else what limits it, if no change of settings comes first."""
-    record = loader.record
-    if bugs := wording.errors(record):
-        return bugs
-    diagnosis = wording.limit(record)
-    runs_at_its_best = record.best.config == record.baseline or has_moved(record)
-    return [diagnosis] if diagnosis is not None and runs_at_its_best else []
-
-
-def cautions(loader: RankedLoader) -> list[Finding]:
-    """The loader's warnings, and the notes that bear on its advice."""
-    others = wording.other_findings(loader.record)
-    return [
-        item for item in others if item.severity == "warning" or has_tag(item, Tag.QUALIFIES_ADVICE)
-    ]
 
 
 def one_liners(loaders: Sequence[RankedLoader]) -> list[str]:

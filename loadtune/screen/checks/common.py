@@ -22,6 +22,7 @@ def judge(evidence: Evidence, source: Source, baseline: Config, verdict: Verdict
     """Adds to `verdict` all that `evidence` shows."""
     verdict.costs.stages = evidence.breakdown.stages
     verdict.costs.file_bytes = evidence.breakdown.file_bytes
+    verdict.costs.gains = evidence.gains
     verdict.savings = evidence.savings
     verdict.memo = evidence.state.memo
     verdict.stop = evidence.own_error

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, finding, stay_in_process
-from loadtune.records.record import SamplePart, Savings
+from loadtune.records.record import SamplePart, Savings, WorkerGains
 from loadtune.state.writes import StateMemo
 
 
@@ -45,6 +45,8 @@ class DatasetCosts:
     python_bytes: int = 0
     # The memory of one worker.
     worker_bytes: int = 0
+    # What the speed-ups in workers would save, if the options asked for that.
+    gains: WorkerGains | None = None
 
 
 @dataclass

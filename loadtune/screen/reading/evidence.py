@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from loadtune.records.findings import Finding
-from loadtune.records.record import Savings
+from loadtune.records.record import Savings, WorkerGains
 from loadtune.screen.reading.breakdown import Breakdown
 from loadtune.screen.reading.in_workers import WorkerEvidence
 from loadtune.screen.reading.readings import Reading
@@ -56,6 +56,7 @@ class Evidence:
     state: StateEvidence = field(default_factory=StateEvidence)
     breakdown: Breakdown = field(default_factory=Breakdown)
     savings: Savings | None = None
+    gains: WorkerGains | None = None
     abort: Abort | None = None
     # Set if loadtune's own code raised.
     own_error: Finding | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from loadtune.records.config import FIELD_TRAITS, Config, Part, label, settings_for
+from loadtune.records.config import FIELD_TRAITS, UNCHANGING, Config, Part, label, settings_for
 from loadtune.records.finding_table import KINDS
 from loadtune.records.findings import Finding, finding
 from loadtune.records.projection import job_seconds
@@ -13,7 +13,7 @@ from loadtune.search.lever import SearchLever
 from loadtune.search.model.statistics import TIE
 
 # Rule of thumb, for a job whose length was not given.
-_USUAL_EPOCHS = 10
+USUAL_EPOCHS = 10
 _AFTER_READING: tuple[Part, ...] = ("pinning", "device", "step")
 
 
@@ -21,6 +21,17 @@ def locked_gains(advisor: Advisor, config: Config) -> dict[SearchLever, BlockedG
     """The locked levers that are predicted to beat `config`, each with its best settings."""
     gains = {lever: _gain_if_allowed(advisor, config, lever) for lever in _locked(advisor)}
     return {lever: gain for lever, gain in gains.items() if gain is not None}
+
+
+def cache_gains(advisor: Advisor, config: Config) -> dict[SearchLever, BlockedGain]:
+    """`locked_gains` for a live loader, which needs an `allow` only for the sample cache.
+
+    It mostly keeps its workers between epochs anyway, so that gain is not credited to the cache.
+    """
+    space = advisor.space
+    offered = space.offered | {"persistent_workers"}
+    keeping = replace(space, offered=offered, locked=space.locked & {UNCHANGING})
+    return locked_gains(Advisor(keeping, advisor.model), config)
 
 
 def hint(lever: SearchLever, blocked: BlockedGain, span: str = "") -> Finding:
@@ -41,8 +52,8 @@ def hints_for_longer_job(advisor: Advisor, config: Config) -> list[Finding]:
     for lever in _locked(advisor):
         if not lever.needs_epochs:
             continue
-        if blocked := _gain_if_allowed(advisor, config, lever, _USUAL_EPOCHS):
-            hints.append(hint(lever, blocked, f" over {_USUAL_EPOCHS} epochs"))
+        if blocked := _gain_if_allowed(advisor, config, lever, USUAL_EPOCHS):
+            hints.append(hint(lever, blocked, f" over {USUAL_EPOCHS} epochs"))
     return hints
 
 

@@ -12,6 +12,7 @@ from loadtune.cache.decode.decoding import DecodeCache
 from loadtune.pipeline.source import Source
 from loadtune.records.record import WorkerGains
 from loadtune.screen.checks.verdict import Verdict
+from loadtune.screen.reading.collecting import RunOnCopy
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import WriteStopped
 from loadtune.state.sandbox import ConnectionUsed, Sandbox, TaskError
@@ -50,15 +51,23 @@ def _measure_in_fork(
     source = sandbox.source
     # Only a fork can be patched, and it stands in for workers of any kind.
     can_fork = verdict.forkable or (source.method != "fork" and can_isolate("fork"))
-    sample_seconds = verdict.costs.sample_seconds or 0.0
-    if not (can_fork and _LEAST_SAMPLE_SECONDS < sample_seconds < seconds / _PASSES):
+    if not can_fork:
+        return WorkerGains()
+    run = partial(replace(sandbox, forks=True).run, deadline=perf_counter() + 2 * seconds)
+    return gains_trial(run, keys, verdict.costs.sample_seconds or 0.0, seconds)
+
+
+def gains_trial(
+    run: RunOnCopy, keys: Sequence[Any], sample_seconds: float, seconds: float
+) -> WorkerGains:
+    """Measures the gains by `run`, which must give its task a fork, since that gets patched."""
+    if not _LEAST_SAMPLE_SECONDS < sample_seconds < seconds / _PASSES:
         return WorkerGains()
     count = max(1, min(_MOST_SAMPLES, int(_PASS_SECONDS / sample_seconds)))
     if keys:
         count = min(count, len(keys))
-    fork = replace(sandbox, forks=True)
     with suppress(OutOfTime, ReaderLost, ConnectionUsed, TaskError, WriteStopped):
-        return fork.run(partial(_measure, keys, count), perf_counter() + 2 * seconds)
+        return run(partial(_measure, keys, count))
     return WorkerGains()
 
 
