@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.real import catalog
 from benchmarks.real.job import Outcome
-from benchmarks.real.speed import Table
+from benchmarks.real.speed import Table, print_reported
 
 pytestmark = pytest.mark.examples
 
@@ -44,3 +44,14 @@ def test_the_table_gives_ratios_and_shows_a_failure(capsys: pytest.CaptureFixtur
     assert "| c | 100 | 20.00 (2) | failed |" in printed
     assert "| **Geometric mean** |  |  | 4.00 |" in printed
     assert "| **Least** |  |  | 2.00 |" in printed
+
+
+def test_a_reported_speed_up_counts_as_close_within_15_percent(capsys):
+    reported = {"low": 1.6, "close": 2.2, "high": 2.4, "failed": float("nan")}
+    runs = {
+        name: {"stock": [Outcome(20.0, 2)], "autotune": [Outcome(10.0, 2, reported=speedup)]}
+        for name, speedup in reported.items()
+    }
+    print_reported(runs)
+    printed = capsys.readouterr().out
+    assert "| close | 2.20 | 2.00 | 1.10 |" in printed and "Within 15%: 1 of 4." in printed

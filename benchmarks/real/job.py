@@ -36,7 +36,7 @@ class Job:
     count: int
     device: str
     workers: int
-    # "stock", "same", "nodes", "default", "allowed" or "one-epoch".
+    # "stock", "same", "nodes", "default", "allowed", "autotune" or "one-epoch".
     loader: str = "stock"
     epochs: int = EPOCHS
     # How many times an epoch goes over the files.
@@ -55,6 +55,9 @@ class Outcome(NamedTuple):
     settings: str = ""
     # The first epoch, from the making of the loader, over the mean of the later ones.
     first_over_later: float = math.nan
+    # The speed-up over the stock loader that `autotune` reported, and the seconds that it took.
+    reported: float = math.nan
+    tuning_seconds: float = math.nan
 
 
 def run(job: Job, watch: Callable[[int], None] | None = None) -> Outcome:
@@ -115,6 +118,24 @@ def _time_ours(job: Job, work: Workload) -> Outcome:
     return Outcome(seconds, job.workers, label(closed[0].result.config), ends[0] / later)
 
 
+def _time_autotuned(job: Job, work: Workload) -> Outcome:
+    """Tunes the stock loader, and times the job with the result. Tuning is timed apart."""
+    stock = _rival(work, "stock", job.workers)()
+    began = time.perf_counter()
+    result = loadtune.autotune(
+        stock, train_step=work.train_step, device=work.device, epochs=job.epochs, progress=False
+    )
+    tuning_seconds = time.perf_counter() - began
+    seconds = timing.train(work, partial(result.apply, stock, device=work.device), job.epochs)
+    return Outcome(
+        seconds,
+        job.workers,
+        label(result.config),
+        reported=result.speedup or math.nan,
+        tuning_seconds=tuning_seconds,
+    )
+
+
 def _run_here(job: Job) -> Outcome:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     work = _workload(job)
@@ -124,6 +145,8 @@ def _run_here(job: Job) -> Outcome:
     if job.loader in ("stock", "same", "nodes"):
         seconds = timing.train(work, _rival(work, job.loader, job.workers), job.epochs)
         return Outcome(seconds, job.workers)
+    if job.loader == "autotune":
+        return _time_autotuned(job, work)
     return _time_ours(job, work)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.real.catalog import KINDS, missing_libraries
 from benchmarks.real.job import Job
 
-COLUMNS = ("stock", "same", "default", "allowed", "nodes")
+COLUMNS = ("stock", "same", "default", "allowed", "autotune", "nodes")
 # Past this, the data would take tens of gigabytes.
 _MOST_GROWTH = 8
 _FEWEST_SAMPLES = 4

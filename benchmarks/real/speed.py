@@ -16,11 +16,13 @@ _ONE_EPOCH_DATASETS = ("image-folder", "timm", "hf-images", "albumentations", "i
 _NODES_EPOCHS = 2
 # Reading in the loop's own process can win only where a sample takes about a millisecond or less.
 _CHEAP_FROM_COUNT = 4000
+_CLOSE = 0.15
 # Each heading, with the two columns whose times it divides.
 _RATIOS = {
     "Stock ÷ same": ("stock", "same"),
     "Stock ÷ default": ("stock", "default"),
     "Stock ÷ allowed": ("stock", "allowed"),
+    "Stock ÷ autotune": ("stock", "autotune"),
     "Stock ÷ nodes (projected)": ("stock", "nodes"),
     "Stock ÷ ours": ("stock", "one-epoch"),
     "Default ÷ same": ("default", "same"),
@@ -78,14 +80,45 @@ def run_ten_epochs(plan: Plan, usual_datasets: Sequence[str] = tuple(KINDS)) -> 
         print("\nThe column of nodes is skipped: torchdata is not installed.")
         columns.remove("nodes")
     table = Table(f"Real datasets, {EPOCHS} epochs", columns)
+    runs: dict[str, Runs] = {}
     for job in plan.jobs(usual_datasets):
         jobs = {
             column: with_best_workers(plan, replace(job, loader=column))
             for column in columns
             if column != "nodes" or not KINDS[job.dataset].is_stream
         }
-        table.print_dataset(job.dataset, job.count, _interleaved(jobs, plan.repeats))
+        if {"stock", "autotune"} <= jobs.keys():
+            # It reports its speed-up over the loader that it is given.
+            jobs["autotune"] = replace(jobs["stock"], loader="autotune")
+        runs[job.dataset] = _interleaved(jobs, plan.repeats)
+        table.print_dataset(job.dataset, job.count, runs[job.dataset])
     table.print_summary()
+    if {"stock", "autotune"} <= set(columns):
+        print_reported(runs)
+
+
+def print_reported(runs: Mapping[str, Runs]) -> None:
+    """Sets the speed-up that `autotune` reported beside the one that training then showed."""
+    print_head(
+        "What autotune reported",
+        "Dataset",
+        "Reported",
+        "Measured",
+        "Reported ÷ measured",
+        "Tuning, s",
+    )
+    close = 0
+    for name, each in runs.items():
+        tuned = each["autotune"]
+        reported = median(outcome.reported for outcome in tuned)
+        stock = median(outcome.seconds for outcome in each["stock"])
+        measured = stock / median(outcome.seconds for outcome in tuned)
+        tuning = median(outcome.tuning_seconds for outcome in tuned)
+        if abs(reported / measured - 1) <= _CLOSE:
+            close += 1
+        ratios = (f"{ratio:.2f}" for ratio in (reported, measured, reported / measured))
+        print_row(name, *ratios, f"{tuning:.0f}")
+    print(f"\nWithin {_CLOSE:.0%}: {close} of {len(runs)}.")
 
 
 def run_one_epoch(plan: Plan) -> None:

@@ -116,6 +116,8 @@ class LeverUsage:
         self.gains_left = WorkerGains()
 
     def update(self) -> None:
+        if self._resources.is_delayed:
+            return
         for lever in _worker_levers(self._space):
             if lever.was_used(self._resources, self._space):
                 self._used.add(lever.field)
@@ -126,7 +128,8 @@ class LeverUsage:
             self.gains_left = lever.gains_left(self._resources) or self.gains_left
 
     def findings(self) -> list[Finding]:
-        if self._resources.disk is not None and not self._findings:
+        resources = self._resources
+        if resources.disk is not None and not resources.is_delayed and not self._findings:
             return [disk_findings.unused_finding()]
         return list(self._findings.values())
 

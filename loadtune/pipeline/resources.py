@@ -31,6 +31,11 @@ class LoaderResources:
     events: EventQueue = field(default_factory=EventQueue)
     _held: dict[Hashable, Any] = field(default_factory=dict)
 
+    @property
+    def is_delayed(self) -> bool:
+        """Whether the speed-ups are still held back."""
+        return self.delay is not None and not self.delay.is_over
+
     def get_or_make(self, name: Hashable, make: Callable[[], T]) -> T:
         if name not in self._held:
             self._held[name] = make()

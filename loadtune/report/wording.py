@@ -140,12 +140,9 @@ def snippets(record: Record) -> list[tuple[str, str]]:
     if is_stock(best) and not (record.work.cache_dir and best.num_workers):
         pieces = [("Settings to paste:", _stock_loader_code(record))]
     else:
-        # A live loader times workers only with its speed-ups on, which torch's would not have.
-        is_timed = record.mode != "live" or not in_workers(best)
-        aside = _speedup_aside(record.stock) if is_timed else ""
         pieces = [
             ("Settings to paste:", _own_loader_code(record)),
-            (f"With torch's own loader{aside}:", _stock_loader_code(record)),
+            (f"With torch's own loader{_speedup_aside(record.stock)}:", _stock_loader_code(record)),
         ]
     if changes_step(best):
         verb = "Compile" if best.compile else "Convert"

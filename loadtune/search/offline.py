@@ -23,9 +23,8 @@ _MOST_TRIALS = 30
 _MOST_ROUNDS = 5
 # These rounds also run the finalists that are not in doubt, for error bars.
 _FIRST_ROUNDS = 2
-# A measured lead this large needs no confirming; nor does a predicted lead of this many times.
+# A lead this large leaves no doubt which config is the faster.
 _CLEAR_LEAD = 1.25
-_CLEAR_PREDICTED_LEAD = 3.0
 _CHEAP_TRIAL_SECONDS = 0.75
 
 
@@ -147,26 +146,16 @@ class OfflineSearch:
             self.space.rule_out(stay_in_process(cause))
 
     def _run_baseline(self) -> None:
-        """Runs the user's config. The further behind it is predicted, the less time it gets."""
+        """Runs the user's config if the budget has room, since the speed-up is counted from it."""
         experiment = self._experiment
         baseline = self.space.baseline
         if not self.advisor.is_open(baseline):
             return
         leader = self._chooser.leader(is_stock)
         behind = self.model.predict(baseline) / self.model.predict(leader)
-        is_step_bound = self._chooser.is_step_bound(leader)
-        if behind < _CLEAR_LEAD and not is_step_bound:
-            limit = experiment.budget if leader != baseline else experiment.effort_limit
-        elif self.model.trial_seconds(baseline) < _CHEAP_TRIAL_SECONDS:
-            limit = experiment.effort_limit
-        elif behind < _CLEAR_PREDICTED_LEAD:
-            limit = experiment.spare_limit() if is_step_bound else experiment.effort_limit
-        else:
-            log.debug("Your settings are not run: predicted %.1f times slower", behind)
-            return
-        if experiment.can_run([baseline], limit):
+        if experiment.can_run([baseline], experiment.budget):
             experiment.run([baseline], "they are your own settings")
-        elif limit == experiment.budget and behind < _CLEAR_LEAD:
+        elif behind < _CLEAR_LEAD and leader != baseline:
             experiment.unaffordable = baseline
 
     def _confirm(self) -> None:

@@ -10,11 +10,14 @@ from tests.cli.child import run_command
 pytestmark = needs_disk
 
 SCRIPT = """
-import torch
+import time, torch
 from tests.levers.test_in_workers import photos
 
-for batch in torch.utils.data.DataLoader(photos(), 2, num_workers=2):
-    pass
+# The first two passes are long enough to time the script's own settings on.
+loader = torch.utils.data.DataLoader(photos(), 2, num_workers=2)
+for seconds in (0.1, 0.1, 0):
+    for batch in loader:
+        time.sleep(seconds)
 """
 
 
@@ -44,7 +47,6 @@ def test_looking_at_a_folder_makes_nothing_in_it(tmp_path, capsys):
     [
         (["cache"], "Name the folder"),
         (["cache", "missing"], "There is no folder"),
-        (["run", "--cache-dir", "cache", "train.py"], "Add --tune"),
         (["run", "--tune", "--cache-dir", "cache", "--max-disk", "lots", "train.py"], '"4GB"'),
     ],
 )
@@ -53,6 +55,13 @@ def test_bad_input_is_named(tmp_path, capsys, monkeypatch, arguments, words):
     (tmp_path / "train.py").touch()
     assert main(arguments) == 2
     assert words in capsys.readouterr().err and not (tmp_path / "cache").exists()
+
+
+@pytest.mark.fork
+def test_a_watched_script_makes_no_folder(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = run_command("run", "--cache-dir", "cache", "train.py", cwd=tmp_path)
+    assert done.returncode == 0 and not (tmp_path / "cache").exists()
 
 
 @pytest.mark.fork

@@ -13,7 +13,17 @@ from torch import nn
 import loadtune
 from loadtune import Config, LoadtuneError
 from tests.conftest import python
-from tests.helpers import BRIEF, assert_same, codes, draw_all, result_for, seed_all, tensors, tune
+from tests.helpers import (
+    BRIEF,
+    assert_same,
+    codes,
+    draw_all,
+    force_move,
+    result_for,
+    seed_all,
+    tensors,
+    tune,
+)
 from tests.samples import Numbers, Reads, Stream
 
 # The libraries take seconds to import, so these run with the examples.
@@ -72,9 +82,44 @@ def test_autotune_takes_a_prepared_loader(accelerator):
     assert result.baseline.num_workers == 1 and "custom-loader" not in codes(result)
 
 
-def test_accelerate_drops_a_live_loader_and_we_say_so(accelerator):
-    with pytest.warns(UserWarning, match="loadtune run --tune"):
-        accelerator.prepare(loadtune.DataLoader(Numbers(), 4))
+def test_a_live_loader_goes_on_tuning_once_it_is_prepared(accelerator, no_moves):
+    prepared = accelerator.prepare(loadtune.DataLoader(Numbers(), 4, max_workers=3))
+    batches = iter(prepared)
+    first = [next(batches) for _ in range(3)]
+    force_move(prepared.base_dataloader, Config(num_workers=2))
+    assert torch.cat([*first, *batches]).tolist() == list(range(64))
+    assert prepared.stats()["batches"] == 16
+    assert prepared.result.config.num_workers == 2
+    assert prepared.result.to_dict()["work"]["max_workers"] == 3
+    prepared.close()
+
+
+def test_a_prepared_loader_keeps_its_config_and_so_does_one_that_skips_batches(accelerator):
+    ours = loadtune.DataLoader(Reads(in_a_thread, length=22), 4, config=Config(threads=2))
+    prepared = accelerator.prepare(ours)
+    for loader, first in ((prepared, 0), (accelerator.skip_first_batches(prepared, 2), 8)):
+        keys, flags = map(torch.cat, zip(*loader, strict=True))
+        assert keys.tolist() == list(range(first, 22)) and flags.all()
+
+
+def test_a_live_loader_that_accelerate_makes_stateful_is_named():
+    import accelerate
+
+    settings = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings)
+    with pytest.warns(UserWarning, match="torchdata.*Leave out use_stateful_dataloader"):
+        prepared = accelerator.prepare(loadtune.DataLoader(Numbers(), 4))
+    assert torch.cat(list(prepared)).tolist() == list(range(64))
+
+
+def test_monais_loader_is_applied_with_its_own_collation_and_seeding():
+    import monai.data
+
+    rows = monai.data.Dataset([[{"x": torch.tensor(n)}, {"x": torch.tensor(-n)}] for n in range(8)])
+    loader = monai.data.DataLoader(rows, batch_size=4)
+    twin = result_for(rows, Config(num_workers=1)).apply(loader)
+    assert_same(list(twin), list(loader))
+    assert twin.worker_init_fn is loader.worker_init_fn is not None
 
 
 class Classifier(nn.Module):

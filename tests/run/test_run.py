@@ -11,7 +11,7 @@ from loadtune.report.run.verdict import gpu_time, names
 from loadtune.search import passive
 from tests.cli.child import run_command
 from tests.conftest import python
-from tests.helpers import flat
+from tests.helpers import flat, found
 
 TRAINING = """
     import os, random, sys, time
@@ -93,6 +93,15 @@ def test_run_reports_after_an_exception(training, slow_storage, error, status):
     traceback, _, report = done.stderr.partition("Where the time went")
     assert done.returncode == status and "Change num_workers=0 to num_workers=" in flat(report)
     assert error in traceback and traceback.count('File "') == 1
+
+
+@pytest.mark.fork
+def test_run_predicts_what_tuning_would_gain(training, slow_storage, tmp_path):
+    options = "--epochs", "1000", "--max-workers", "4", "--json", "r.json"
+    done = run_command("run", *options, training(""), "fork", cwd=tmp_path)
+    gain = found(storage.read(tmp_path / "r.json").records[0], "tune-would-help").numbers["gain"]
+    assert 2 < gain < 5
+    assert "With --tune --max-workers 4, its loops are predicted to be" in flat(done.stderr)
 
 
 @pytest.mark.fork

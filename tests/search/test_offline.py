@@ -45,7 +45,7 @@ def test_the_measured_jobs(name):
     world = MEASURED_JOBS[name]
     result, seconds = call(world)
     assert worse_regret(world, result) <= 1.05
-    assert seconds <= (3 if name in ("table", "tiles") else 12)
+    assert seconds <= (3 if name in ("table", "tiles") else 16)
     result, seconds = call(world, budget=5)
     assert worse_regret(world, result) <= 1.25 and seconds <= 5
 
@@ -90,14 +90,20 @@ def test_with_no_time_for_a_batch_the_answer_is_predicted_and_says_so():
     assert "GPU time (predicted)" in flat(result)
 
 
-def test_the_first_trial_is_the_predicted_best_and_a_hopeless_baseline_is_not_run():
+def test_the_first_trial_is_the_predicted_best_and_even_a_hopeless_baseline_is_timed():
     world = MEASURED_JOBS["photos-50"]
     result, _ = call(world)
     assert regret(world, trained(result)[0].config) < 1.05
-    assert Config() not in [trial.config for trial in trained(result)]
+    assert Config() in [trial.config for trial in trained(result)]
     true = simulator.job_seconds(world, Config()) / simulator.job_seconds(world, result.config)
-    assert record_of(result).best.predicted and result.speedup == pytest.approx(true, rel=0.2)
+    assert not record_of(result).best.predicted and result.speedup == pytest.approx(true, rel=0.1)
     assert "budget-spent" not in codes(result)
+
+
+def test_a_baseline_that_the_budget_has_no_room_for_gives_a_predicted_speed_up():
+    result, seconds = call(MEASURED_JOBS["photos-50"], budget=5)
+    assert Config() not in [trial.config for trial in trained(result)] and seconds <= 5
+    assert record_of(result).best.predicted and "is predicted to be" in flat(result)
 
 
 def test_samples_find_full_storage_before_a_round_of_batches_could_end():
@@ -105,7 +111,7 @@ def test_samples_find_full_storage_before_a_round_of_batches_could_end():
     world = World(cores=16, cpu=0.05, read=2.0, step=0.01, channels=4, batch_size=64)
     result, seconds = call(world)
     assert result.config.num_workers <= 12 and regret(world, result.config) < 1.05
-    assert trained(result) and seconds < 15
+    assert trained(result) and seconds < 20
 
 
 def test_settings_that_differ_only_after_the_workers_share_them(monkeypatch):

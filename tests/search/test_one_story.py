@@ -19,7 +19,7 @@ from loadtune.report import wording
 from loadtune.result import record_of
 from loadtune.search.explain.next_step import with_next_step
 from loadtune.search.space import Space
-from simulation import loops, simulated_job
+from simulation import loops, simulated_job, simulator
 from simulation.simulated_call import call
 from simulation.simulator import World
 from tests.helpers import flat, found
@@ -233,14 +233,16 @@ def test_a_transform_is_moved_behind_the_crop_only_if_it_comes_before_it():
     assert "after the crop" not in refitted("limit-cpu", Config(), stages=stages[::-1]).advice
 
 
-def test_torchs_loader_is_not_credited_with_a_live_loaders_faster_workers():
-    record = record_of(trained(STEP_BOUND, ()))
-    record = replace(record, best=Pick(config=Config(num_workers=2, fast_kernels=True)))
-    assert record.stock.speedup > 1
-    assert wording.snippets(record)[1][0] == "With torch's own loader:"
-
-
 def test_a_transforms_name_stays_text():
     limit = refitted("limit-cpu", Config(), stages=[("{odd}\nname", 1)])
     advice, code = advice_and_code(limit)
     assert "run {odd} name on the" in advice and not code
+
+
+def test_a_live_loader_predicts_what_allowing_the_cache_then_gains():
+    world = DECODING_BOUND
+    result = trained(world, ())
+    before = simulator.job_seconds(world, result.config)
+    after = simulator.job_seconds(world, trained(world, "sample_cache").config)
+    gain = found(result, "cache-would-help").numbers["gain"]
+    assert gain == pytest.approx(before / after, rel=0.2)

@@ -89,6 +89,9 @@ class Report:
         config = usage.with_used_levers(best.config)
         if config == best.config:
             return
+        # All workers were timed with these on, so nothing tells of torch's own.
+        stock = Pick(config=self.recommendation.stock.config)
+        self.recommendation = self.recommendation._replace(stock=stock)
         if best.config == job.space.baseline:
             # The user's own workers were never timed without them, so there is no speed-up.
             self.set_best(Pick(config=config, job_seconds=best.job_seconds))

@@ -18,6 +18,7 @@ from loadtune.records.config import (
     without,
 )
 from loadtune.records.record import Costs, Pick, Savings
+from loadtune.screen.reading.breakdown import scaled_to
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.explain.diagnosis import BlockedGain
 from loadtune.search.explain.locked_levers import cache_gains
@@ -146,7 +147,8 @@ class BaseLevers:
             return Pick(config=chosen, speedup=gain if best.speedup else None, predicted=True)
 
         report.recommendation = report.recommendation._replace(best=pick(config), stock=pick(stock))
-        report.measurements = report.measurements._replace(costs=self._costs)
+        stages = scaled_to(tuple(report.measurements.stages), self._costs, space.work)
+        report.measurements = report.measurements._replace(costs=self._costs, stages=stages)
 
     def _whole_space(self) -> Space:
         return replace(self._space, offered=self._space.offered | self._offered)

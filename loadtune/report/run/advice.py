@@ -15,7 +15,7 @@ from loadtune.report.run.verdict import RankedLoader, has_moved
 _LEAST_WAIT_SECONDS = 0.001
 _LEAST_WAIT_SHARE = 0.1
 # What a tuned loader says of its caches.
-_CACHE_CODES = ("not-cached", "cache-partial", "cache-stopped", "decode-cache", "disk-cache")
+_CACHE_CODES = ("not-cached", "cache-partial", "cache-stopped", "disk-cache")
 
 
 def tune_flags(work: Work, *more_allowed: str) -> str:
@@ -75,6 +75,8 @@ def change(loader: RankedLoader) -> str:
         return f"It tuned itself to {label(record.best.config)}."
     if record.costs is None:
         return "Too little of it ran for any advice."
+    if record.mode == "live" and loader.time.throughput is None:
+        return "It kept your settings: too little of it ran to try others."
     if record.mode == "live":
         return "It kept your settings: tuning found nothing faster."
     if loader.tuning_hints:

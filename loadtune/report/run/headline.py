@@ -10,6 +10,7 @@ from loadtune.report.run.verdict import RankedLoader, laggards
 
 # Rule of thumb: two stretches of one job differ by this much with nothing changed.
 _NOISE = 1.1
+_MOSTLY = 0.5
 # More would bury the rest of the report.
 _MOST_COMPARED = 3
 # Of the time in all loops.
@@ -64,36 +65,46 @@ def _comparison(loader: RankedLoader, *, is_named: bool) -> str:
     if speeds is None:
         return f"Too little of {subject} ran to time it both before and after tuning."
     early = units.count(speeds.batches_before, "early batch", "early batches")
-    text = (
-        f"Tuning took {subject} from {units.rate(speeds.before)} to {units.rate(speeds.after)} "
-        f"samples per second, measured on {early} and the last {speeds.batches_after:,}: "
-    )
     ratio = speeds.after / speeds.before
+    outcome = f"{ratio:.2f} times as fast" if _has_changed(speeds) else "the same, within noise"
+    measured = (
+        f"Tuning took {subject} from {units.rate(speeds.before)} to {units.rate(speeds.after)} "
+        f"samples per second, measured on {early} and the last {speeds.batches_after:,}: {outcome}."
+    )
+    return " ".join(filter(None, [measured, _whole_run(speeds), _other_cause(speeds)]))
+
+
+def _whole_run(speeds: Throughput) -> str | None:
+    """What the run has gained or lost against the pace of its start."""
     saved = speeds.untuned_seconds - speeds.tuned_seconds
-    if 1 / _NOISE <= ratio <= _NOISE:
-        text += "the same, within noise."
-    else:
-        text += f"{ratio:.2f} times as fast."
     if speeds.tuned_seconds > _NOISE * speeds.untuned_seconds:
-        return f"{text} It lost time: an estimated {units.seconds(-saved)} over the whole run."
-    if ratio <= _NOISE or saved <= 0:
-        return text
-    if speeds.has_warmed:
-        return f"{text} Its data is quicker to read a second time, so not all of that is tuning's."
-    if _step_explains_gain(speeds):
-        steps = f"from {units.seconds(speeds.step_before)} to {units.seconds(speeds.step_after)}"
-        return f"{text} The step itself went {steps}, which may not be tuning's doing."
-    return f"{text} That saved an estimated {units.seconds(saved)}."
+        return f"It lost time: an estimated {units.seconds(-saved)} over the whole run."
+    if not _has_gained(speeds) or _other_cause(speeds):
+        return None
+    if saved <= 0:
+        return "The run was too short for that to repay the tuning."
+    return f"That saved an estimated {units.seconds(saved)}."
 
 
-def _step_explains_gain(speeds: Throughput) -> bool:
-    """Whether most of the time that a batch has lost has come out of its step."""
-    saved = speeds.batch_size / speeds.before - speeds.batch_size / speeds.after
-    return speeds.step_before - speeds.step_after > saved / 2
+def _other_cause(speeds: Throughput) -> str | None:
+    """What else may lie behind a change of pace."""
+    if not _has_changed(speeds):
+        return None
+    if speeds.has_warmed and _has_gained(speeds):
+        return "Its data is quicker to read a second time, so not all of that is tuning's doing."
+    each_batch = speeds.batch_size / speeds.before - speeds.batch_size / speeds.after
+    if (speeds.step_before - speeds.step_after) / each_batch < _MOSTLY:
+        return None
+    steps = f"from {units.seconds(speeds.step_before)} to {units.seconds(speeds.step_after)}"
+    return f"Most of that is in the step, which went {steps}, and may not be tuning's doing."
 
 
 def _has_gained(speeds: Throughput) -> bool:
     return speeds.after > _NOISE * speeds.before
+
+
+def _has_changed(speeds: Throughput) -> bool:
+    return _has_gained(speeds) or speeds.before > _NOISE * speeds.after
 
 
 def _ending(run: Run) -> str:

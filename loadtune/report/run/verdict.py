@@ -93,7 +93,9 @@ def ranked(records: Sequence[Record], run: Run) -> list[RankedLoader]:
         if gain <= _WORTH_AN_EDIT * looping:
             gain = 0.0
         is_slow = time.waiting_seconds > _WORTH_A_PARAGRAPH * looping
-        matters = bool(gain or wording.errors(record) or has_moved(record) or is_slow)
+        is_long = time.waiting_seconds + time.step_seconds > _WORTH_A_PARAGRAPH * looping
+        is_tuned = is_long and has_moved(record)
+        matters = bool(gain or wording.errors(record) or is_tuned or is_slow)
         loaders.append(RankedLoader(index, name, record, time, gain, matters))
     return sorted(
         loaders,

@@ -50,6 +50,6 @@ def _would_try(advisor: Advisor, config: Config) -> bool:
     if space.work.iterable and config.num_workers != own.num_workers:
         return False
     after_reading = settings_for(config, "pinning", "device", "step")
-    if config.threads or after_reading != settings_for(own, "pinning", "device", "step"):
+    if after_reading != settings_for(own, "pinning", "device", "step"):
         return False
-    return passive.is_safe_bet(advisor, config)
+    return not advisor.model.parts(config).threaded and passive.is_safe_bet(advisor, config)
