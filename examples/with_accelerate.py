@@ -30,7 +30,7 @@ def main():
     loader = torch.utils.data.DataLoader(Remote(), batch_size=8, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
-    # Apply after prepare: Accelerate goes on sharding and moving, and loadtune does the reading.
+    # Accelerate goes on sharding and moving the batches, and loadtune does the reading.
     result = loadtune.autotune(loader, model=model, step=step, try_compile=False)
     accelerator.print(result)
     result.apply(loader)
