@@ -8,7 +8,8 @@ from itertools import islice
 from typing import Any
 
 from loadtune import kernels
-from loadtune.cache.decode.decoding import DecodeCache
+from loadtune.cache.decode.decoding import SAVED_BY_A_HIT, DecodeCache
+from loadtune.kernels.gate import FIRST_COMPARED
 from loadtune.pipeline.source import Source
 from loadtune.records.record import WorkerGains
 from loadtune.screen.checks.verdict import Verdict
@@ -85,8 +86,9 @@ def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
     compiling = thread_time() - began
     faster = plain
     if called:
-        # A kernel's first calls are made twice, to compare them.
-        time_a_pass()
+        # A kernel's first calls are made twice, to compare them, and a pass may hold only one.
+        for _ in range(FIRST_COMPARED):
+            time_a_pass()
         faster = min(plain, time_a_pass())
     gains = WorkerGains(
         plain=plain, kernels_save=plain - faster, compiling=compiling, kernels=called
@@ -97,23 +99,33 @@ def _measure(keys: Sequence[Any], count: int, source: Source) -> WorkerGains:
     cache.install()
     miss = time_a_pass()
     cache.batch_made()
-    stored = cache.usage().admitted_bytes
+    usage = cache.usage()
+    stored = usage.admitted_bytes
     if not stored:
         return gains
-    hit = time_a_pass()
     storing = max(0.0, miss - faster)
-    hit_saves = max(0.0, faster - hit)
-    return replace(gains, storing=storing, hit_saves=hit_saves, decoded_bytes=stored // count)
+    made = count
+    if source.iterable:
+        made += 1
+        # A stream may begin with other samples each time, so its hits cannot be timed.
+        hit_saves = SAVED_BY_A_HIT * min(faster, usage.miss_seconds / made)
+    else:
+        hit_saves = max(0.0, faster - time_a_pass())
+    return replace(gains, storing=storing, hit_saves=hit_saves, decoded_bytes=stored // made)
 
 
 def _samples(source: Source, keys: Sequence[Any], count: int) -> Iterator[Any]:
     if source.iterable:
-        return islice(source.dataset, count)
+        stream = islice(source.dataset, count + 1)
+        # Its first sample is not timed, since that also opens it and fills any shuffle buffer.
+        next(stream, None)
+        return stream
     return (source.read(source.item_for(key)) for key in keys[:count])
 
 
 def _seconds_for_each(samples: Callable[[], Iterator[Any]]) -> float:
     seed_rngs(0)
+    unread = samples()
     began = thread_time()
-    count = sum(1 for _ in samples())
+    count = sum(1 for _ in unread)
     return (thread_time() - began) / max(1, count)

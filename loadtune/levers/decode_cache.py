@@ -11,7 +11,7 @@ from functools import partial
 from loadtune.cache import disk_findings, for_workers
 from loadtune.cache.copies import opening
 from loadtune.cache.copies.blocks import BlockCopies
-from loadtune.cache.decode.decoding import DecodeCache
+from loadtune.cache.decode.decoding import SAVED_BY_A_HIT, DecodeCache
 from loadtune.cache.decode.lookup.admission import StopReason
 from loadtune.cache.store.entries import Lookups
 from loadtune.levers.in_workers import LibraryPatches, WorkerLever
@@ -28,8 +28,6 @@ from loadtune.system.clock import perf_counter
 
 # A size that stays the same from run to run, as the free memory does not, lets a result be reused.
 _SIGNIFICANT_BITS = 3
-# Rule of thumb: a hit costs a tenth of the decoding.
-_MOST_DECODING = 0.9
 
 
 class DecodeCaching(WorkerLever):
@@ -125,7 +123,7 @@ class DecodeCaching(WorkerLever):
         calls = (usage.hits + usage.misses) / usage.batches / cache.policy.batch_size
         return WorkerGains(
             plain=usage.batch_seconds,
-            hit_saves=_MOST_DECODING * min(usage.miss_seconds / usage.batches, usage.batch_seconds),
+            hit_saves=SAVED_BY_A_HIT * min(usage.miss_seconds / usage.batches, usage.batch_seconds),
             decoded_bytes=round(calls * usage.result_bytes),
         )
 
@@ -140,7 +138,7 @@ class DecodeCaching(WorkerLever):
             return savings
         decoding = (usage.miss_seconds + usage.avoided_seconds) / usage.batches
         # Both are by the clock, and so grow alike when the cores are busy.
-        share = min(_MOST_DECODING, decoding / max(usage.batch_seconds, decoding, 1e-9))
+        share = min(SAVED_BY_A_HIT, decoding / max(usage.batch_seconds, decoding, 1e-9))
         saved = share * savings.plain
         return replace(savings, plain=savings.plain - saved, miss=max(0.0, savings.miss - saved))
 

@@ -54,6 +54,9 @@ class Chooser:
             speedup = self._reported(baseline) / self._reported(config)
             return replace(pick, speedup=speedup, predicted=True)
         speedup, error = ratio(self._reported_runs(baseline), self._reported_runs(config))
+        ran_whole_epoch = self._model.trials[config][-1].whole_epoch
+        if self._model.later_epochs_are_predicted(config, ran_whole_epoch):
+            return replace(pick, speedup=speedup, predicted=True)
         return replace(pick, speedup=speedup, speedup_error=error)
 
     def leader(self, among: ConfigFilter) -> Config:
@@ -149,12 +152,12 @@ class Chooser:
         return statistics.median(self.runs(config))
 
     def _reported_runs(self, config: Config) -> list[float]:
-        """The runs behind a reported time: only the confirming ones, if there are two.
+        """The runs behind a reported time: only the confirming ones, if there are three.
 
         The run that made a config the winner was likelier than not a lucky one.
         """
         confirming = self._confirming_runs(config)
-        return confirming if len(confirming) > 1 else self.runs(config)
+        return confirming if len(confirming) > 2 else self.runs(config)
 
     def _reported(self, config: Config) -> float:
         runs = self._reported_runs(config)

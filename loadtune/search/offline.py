@@ -15,7 +15,7 @@ from loadtune.records.record import Pick, Trial
 from loadtune.search.advisor import Advisor, ConfigFilter, anything
 from loadtune.search.choice import CLOSE, Chooser
 from loadtune.search.experiment import Bench, Experiment, pool_of
-from loadtune.search.model.statistics import TIE, clearly_faster, ratio
+from loadtune.search.model.statistics import NOISY, TIE, clearly_faster, ratio
 from loadtune.search.proposer import Proposer
 
 # These are rules of thumb, tried on the simulator. The first two bound a restless search.
@@ -26,6 +26,9 @@ _FIRST_ROUNDS = 2
 # A lead this large leaves no doubt which config is the faster.
 _CLEAR_LEAD = 1.25
 _CHEAP_TRIAL_SECONDS = 0.75
+# One stall can spoil a pair of trials this short. They get up to so many runs.
+_SHORT_PAIR_SECONDS = 5.0
+_MOST_RUNS = 3
 
 
 class OfflineSearch:
@@ -61,7 +64,9 @@ class OfflineSearch:
             self._search(is_stock)
         self._vet()
         self._run_baseline()
+        self._run_untried_leaders()
         self._confirm()
+        self._repeat_short_trials()
         self._vet()
         chosen = self._chooser.pick(anything).config
         tied = self._chooser.leaders(anything)
@@ -157,6 +162,35 @@ class OfflineSearch:
             experiment.run([baseline], "they are your own settings")
         elif behind < _CLEAR_LEAD and leader != baseline:
             experiment.unaffordable = baseline
+
+    def _run_untried_leaders(self) -> None:
+        """Runs each config that leads by prediction alone, while the budget has room."""
+        experiment = self._experiment
+        for _ in range(_MOST_ROUNDS):
+            leader = self._chooser.pick(anything).config
+            has_time = experiment.can_run([leader], experiment.budget)
+            if not (has_time and self.advisor.is_open(leader)):
+                return
+            experiment.run([leader], "they would win on a prediction alone")
+
+    def _repeat_short_trials(self) -> None:
+        """Runs the winner and the user's config again, until the runs behind the speed-up agree."""
+        experiment = self._experiment
+        for rounds_left in range(_MOST_RUNS - 1, 0, -1):
+            pair = [self._chooser.pick(anything).config, self.space.baseline]
+            if pair[0] == pair[1] or not set(pair) <= set(self.advisor.ranking()):
+                return
+            is_short = sum(map(self.model.trial_seconds, pair)) < _SHORT_PAIR_SECONDS
+            # Two runs that disagree are worse than one, so there must be time for a third.
+            has_time = experiment.can_run(pair * rounds_left, experiment.budget)
+            if not (is_short and has_time) or all(map(self._has_steady_runs, pair)):
+                return
+            experiment.run(pair, "side by side, to check the speed-up", "confirm")
+
+    def _has_steady_runs(self, config: Config) -> bool:
+        """Whether two runs agree, or a median has enough of them to pass over a wild one."""
+        runs = self._chooser.runs(config)
+        return len(runs) >= _MOST_RUNS or (len(runs) > 1 and max(runs) < (1 + NOISY) * min(runs))
 
     def _confirm(self) -> None:
         """Runs the finalists side by side: while a pick is in doubt, and while time is spare."""

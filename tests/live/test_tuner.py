@@ -146,7 +146,9 @@ def test_a_dataset_that_needs_its_init_keeps_workers(monkeypatch):
 @pytest.mark.fork
 def test_it_backs_off_from_storage_that_refuses_readers(no_moves):
     loader = loadtune.DataLoader(samples.BreaksInCrowds("raise"), 4)
-    assert samples_of(moved_in_mid_epoch(loader, Config(num_workers=3))) == list(range(64))
+    # The first epoch may be over before the worker that fails has had a batch.
+    for epoch in (moved_in_mid_epoch(loader, Config(num_workers=3)), loader):
+        assert samples_of(epoch) == list(range(64))
     assert "fell-back" in codes(loader.result) and "too many readers" in flat(loader.result)
     assert loader.result.config == Config()
 

@@ -45,7 +45,7 @@ def test_the_measured_jobs(name):
     world = MEASURED_JOBS[name]
     result, seconds = call(world)
     assert worse_regret(world, result) <= 1.05
-    assert seconds <= (3 if name in ("table", "tiles") else 16)
+    assert seconds <= (8 if name in ("table", "tiles") else 16)
     result, seconds = call(world, budget=5)
     assert worse_regret(world, result) <= 1.25 and seconds <= 5
 
@@ -69,7 +69,7 @@ def test_gpu_machines_with_heavy_batches():
         world = simulator.random_gpu_world(seed)
         result, seconds = call(world, seed)
         regrets.append(worse_regret(world, result))
-        assert seconds <= (12 if world.cpu + world.read <= 1 else 30)
+        assert seconds <= (20 if world.cpu + world.read <= 1 else 30)
     assert sum(value <= 1.05 for value in regrets) >= 38 and max(regrets) <= 1.25
 
 
@@ -189,17 +189,43 @@ def test_a_gain_within_noise_is_a_tie():
     assert not statistics.clearly_faster([1.0, 1.3], [0.9, 1.2])
     assert statistics.clearly_faster([1.3, 1.31], [1.2, 1.21])
     assert statistics.clearly_faster([2.8, 8.5, 2.8], [1.5, 1.5, 1.5]), "one wild run"
+    assert statistics.clearly_faster([2.8, 2.7, 2.8], [1.5, 8.5, 1.5]), "one of the winner's"
 
 
-def test_the_speedup_comes_from_interleaved_confirm_runs_where_there_are_any():
-    record = record_of(call(CPU_BOUND)[0])
-    pick = record.best
-    confirm = [t for t in record.trials if t.phase == "confirm"]
-    theirs, ours = (
-        [t.job_seconds for t in confirm if t.config == c] for c in (Config(), pick.config)
-    )
-    assert len(ours) >= 2 and confirm[0].config != confirm[1].config
-    assert (pick.speedup, pick.speedup_error) == statistics.ratio(theirs, ours)
+def true_speedup(world, result):
+    before = simulator.job_seconds(world, result.baseline)
+    return before / simulator.job_seconds(world, result.config)
+
+
+def test_the_speedup_comes_from_repeated_runs_side_by_side():
+    result, _ = call(CPU_BOUND)
+    pick = record_of(result).best
+    confirm = [t.config for t in trained(result) if t.phase == "confirm"]
+    assert {Config(), pick.config} <= set(confirm) and confirm[0] != confirm[1]
+    assert pick.speedup_error and not pick.predicted
+    assert pick.speedup == pytest.approx(true_speedup(CPU_BOUND, result), rel=0.1)
+
+
+@pytest.mark.parametrize("stalled_step", range(20, 160, 30))
+def test_a_stall_in_any_one_trial_spoils_neither_the_pick_nor_its_speedup(stalled_step):
+    steps = Journal()
+
+    def stall_once(host):
+        steps.append(None)
+        if len(steps) == stalled_step:
+            host.sleep(0.7)
+
+    world = World(cores=4, cpu=0.06, read=0.0, step=0.01, batches=200)
+    result, _ = call(world, noise=0.0, on_step=stall_once)
+    assert len(steps) >= stalled_step and result.config.num_workers >= 3
+    assert result.speedup == pytest.approx(true_speedup(world, result), rel=0.15)
+
+
+def test_nothing_wins_untried_while_the_budget_has_room():
+    for seed in range(20):
+        result, seconds = call(simulator.random_world(seed), seed)
+        is_tried = result.config in [trial.config for trial in trained(result)]
+        assert is_tried or result.config == result.baseline or seconds > 20
 
 
 def test_start_up_counts_against_a_short_job():

@@ -28,6 +28,8 @@ _DISK_SHARE = 10
 
 # The one store of this process's caches, for as long as any of them lives.
 _common: "weakref.WeakSet[TempFileStore]" = weakref.WeakSet()
+# Rule of thumb: a hit costs a tenth of the decoding.
+SAVED_BY_A_HIT = 0.9
 
 
 class DecodeUsage(NamedTuple):

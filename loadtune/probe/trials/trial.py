@@ -16,7 +16,7 @@ from loadtune.probe.trials.lock_step import LockStep
 from loadtune.probe.trials.readers import FetchMode
 from loadtune.probe.trials.window_length import EpochForecast
 from loadtune.records.config import Config, readers
-from loadtune.records.projection import BatchCosts, with_job_time
+from loadtune.records.projection import BatchCosts, epoch_seconds, with_job_time
 from loadtune.records.record import Trial
 from loadtune.screen.checks.verdict import Verdict
 from loadtune.search.model.cost_model import CostModel
@@ -94,6 +94,8 @@ class TrialRun:
         epochs = self._epochs
         if not epochs:
             return True
+        if self._model.later_epochs_are_predicted(self._config, epochs[0].window.whole):
+            return False
         if self._later_differs and len(epochs) == 1 and (self._warms or epochs[0].window.whole):
             return True
         if self._warms and not self._later_differs:
@@ -248,11 +250,11 @@ def _keeps_readers(config: Config) -> bool:
 
 def _forecast(config: Config, model: CostModel, *, rereads: bool) -> EpochForecast:
     costs = model.parts(config)
-    is_close_call = model.is_contradicted and config in model.trials
+    is_repeat = config in model.trials
     if rereads and costs.hits > 0:
         batches = _warm_length(costs, model.work.batches)
-        return EpochForecast(batches, costs.later(1.0), False, is_close_call)
-    return EpochForecast(model.work.batches, costs, model.spread.slow_share > 0, is_close_call)
+        return EpochForecast(batches, costs.later(1.0), False, is_repeat)
+    return EpochForecast(model.work.batches, costs, model.spread.slow_share > 0, is_repeat)
 
 
 def _warm_length(costs: BatchCosts, batches: int) -> int:
@@ -270,8 +272,13 @@ def _later_epoch(epochs: list[TrialEpoch], timed: float, model: CostModel) -> fl
 
     The trial's finds every sample cached, and none of its batches made ahead.
     """
-    costs = model.parts(epochs[0].window.config)
+    first = epochs[0].window
+    costs = model.parts(first.config)
     batches = model.work.batches
+    if model.later_epochs_are_predicted(first.config, first.whole):
+        _, cached = epoch_seconds(costs, model.work, model.machine.cores)
+        _, uncached = epoch_seconds(costs._replace(hits=0.0), model.work, model.machine.cores)
+        return timed * cached / uncached
     if costs.overlaps:
         windows = [epoch.window for epoch in epochs[1:] or epochs]
         cpu = fmean(timing.cost.cpu for window in windows for timing in window.timings)
@@ -279,4 +286,4 @@ def _later_epoch(epochs: list[TrialEpoch], timed: float, model: CostModel) -> fl
         timed = min(timed, batches * pace)
     if not costs.hits:
         return timed
-    return costs.hits * timed + (1 - costs.hits) * epochs[0].window.projected(batches)
+    return costs.hits * timed + (1 - costs.hits) * first.projected(batches)

@@ -10,7 +10,7 @@ from loadtune.system.clock import perf_counter
 
 # These are rules of thumb, which `make bench` checks.
 _LONGEST_SECONDS = 0.7
-_CLOSE_CALL_SECONDS = 1.0
+_REPEAT_SECONDS = 1.0
 _CHECK_SECONDS = 0.03
 # An epoch with less than this left is finished, which also times its end.
 _CHEAP_SECONDS = 0.15
@@ -26,8 +26,8 @@ class EpochForecast:
     costs: BatchCosts
     # Whether a short window could miss the batches that cost most.
     is_uneven: bool
-    # Whether it is a repeat, to tell close counts apart. Workers contend most just after starting.
-    is_close_call: bool
+    # A repeat is timed for longer, since workers are slowest just after they start.
+    is_repeat: bool
 
 
 class WindowLength:
@@ -77,8 +77,8 @@ class WindowLength:
 
     def _is_long_enough(self, seconds: float) -> bool:
         forecast = self._forecast
-        if forecast.is_close_call:
-            return seconds > _CLOSE_CALL_SECONDS
+        if forecast.is_repeat:
+            return seconds > _REPEAT_SECONDS
         if seconds > _LONGEST_SECONDS:
             return True
         if seconds < SHORTEST_WINDOW_SECONDS or forecast.is_uneven:

@@ -183,6 +183,10 @@ class CostModel:
         trials = [*self.trials_of("num_workers"), *self.sampled]
         return observations.storage_pace(count, trials, self.costs.batch_wait)
 
+    def later_epochs_are_predicted(self, config: Config, ran_whole_epoch: bool) -> bool:
+        """Whether a trial cannot time a warm cache: part of a stream cannot be read again."""
+        return self.work.iterable and self.parts(config).hits > 0 and not ran_whole_epoch
+
     def trial_seconds(self, config: Config) -> float:
         """About how long a trial on whole batches would take."""
         if config in self.trials:

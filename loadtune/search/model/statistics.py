@@ -21,6 +21,8 @@ KEPT_WINDOWS = 5
 _CLEAR_ERRORS = 1.65
 # With this many runs side by side, they are also compared pair by pair.
 _LEAST_PAIRS = 3
+# A run that takes this many times as long as any other has stalled.
+_STALL = 1.4
 # Two runs can agree by luck, so no timing is trusted to better than this.
 _LEAST_ERROR = 0.005
 
@@ -48,7 +50,7 @@ def ratio(slow: Sequence[float], fast: Sequence[float]) -> tuple[float, float | 
 
 def clearly_faster(slow: Sequence[float], fast: Sequence[float]) -> bool:
     """Whether `fast` beats `slow` beyond noise. Runs at the same index were taken side by side."""
-    value, error = ratio(slow, fast)
+    value, error = ratio(_without_stall(slow), _without_stall(fast))
     if error is None:
         return math.log(value) > NOISY
     error /= value
@@ -57,6 +59,12 @@ def clearly_faster(slow: Sequence[float], fast: Sequence[float]) -> bool:
         pairs = [one / other for one, other in zip(slow, fast, strict=True)]
         error = 0.0 if min(pairs) > 1 + TIE else min(error, relative_error(pairs))
     return math.log(value) > max(TIE, _CLEAR_ERRORS * error)
+
+
+def _without_stall(runs: Sequence[float]) -> Sequence[float]:
+    """`runs` less the slowest, if at least two others agree that it was a stall."""
+    *others, slowest = sorted(runs)
+    return others if len(others) > 1 and slowest > _STALL * others[-1] else runs
 
 
 def block_means(times: Sequence[float], unit: int, most: int = 8) -> list[float]:
