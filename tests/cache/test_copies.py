@@ -152,6 +152,7 @@ READERS = [
     ("a.jpg", write_image, read_image),
     ("a.png", write_image, read_image),
     ("a.tiff", write_image, read_image),
+    ("a.bmp", write_image, read_image),
     ("a.npy", lambda path: np.save(path, PIXELS), read_array),
     ("a.npz", lambda path: np.savez_compressed(path, pixels=PIXELS), read_array),
     ("a.pt", lambda path: torch.save(torch.arange(9), path), read_tensor),

@@ -89,7 +89,7 @@ def test_a_cut_only_moves_earlier_and_a_stop_stays():
 def test_more_cuts_than_the_header_holds_stop_the_cache():
     board = SharedStatus(MemoryStore.create(0, 1))
     board.post(cuts={f"transform {number}": 0 for number in range(1000)})
-    assert board.read() == (1, ("Too many transforms draw.", {}, "misfit"))
+    assert board.read() == (1, ("Too many transforms are random.", {}, "misfit"))
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs /proc")

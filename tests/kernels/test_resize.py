@@ -38,7 +38,7 @@ def test_resize_gives_pillows_pixels(mode, old, new, resample, part):
 @pytest.mark.parametrize("resample", FILTERS)
 def test_sums_that_overshoot_are_clipped(resample):
     squares = np.indices((120, 120)).sum(axis=0) // 3 % 2 * 255
-    image = Image.fromarray(squares.astype(np.uint8))
+    image = Image.frombuffer("L", (120, 120), squares.astype(np.uint8).tobytes(), "raw", "L", 0, 1)
     assert image.readonly
     assert_same_image(*both(Resize, image, (187, 101), resample))
 

@@ -46,5 +46,5 @@ def test_a_slow_copy_is_given_up():
 
 
 def test_a_thread_makes_no_copy_in_this_process():
-    with ThreadPoolExecutor(1) as pool, pytest.raises(LoadtuneError, match="from a thread"):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(LoadtuneError, match="a thread cannot"):
         pool.submit(read_twice, Reads(int), "spawn").result()

@@ -116,7 +116,7 @@ def test_the_printed_worker_init_fn_works_when_pasted(make):
     dataset = Transformed(make(), length=32)
     loader = loadtune.DataLoader(dataset, 4, num_workers=2)
     if make is Noise:
-        with pytest.warns(UserWarning, match="its own generator"):
+        with pytest.warns(UserWarning, match="its own random generator"):
             screened(loader)
     # Our loader seeds the libraries' transforms, so only `check` tells of those.
     report = loader.result if make is Noise else loadtune.Result(checked(dataset))

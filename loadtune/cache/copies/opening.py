@@ -1,6 +1,7 @@
 """Has a worker's `open` give a `CopiedFile` for a file on slow storage."""
 
 import functools
+import importlib
 import io
 import os
 import sys
@@ -48,6 +49,9 @@ def install(copies: BlockCopies) -> None:
     for name in _NUMPY_FORMATS:
         if name in sys.modules:
             patch(sys.modules[name], "isfileobj", _unless_copied)
+    if "PIL.Image" in sys.modules:
+        # Pillow 13 asks for a file's descriptor only to learn its size.
+        patch(importlib.import_module("PIL.ImageFile"), "_get_fp_length", _size_from_copy)
 
 
 def open_originals() -> None:
@@ -134,6 +138,15 @@ def _unless_copied(original: Function) -> Function:
         return copied_file_in(file) is None and original(file)
 
     return isfileobj
+
+
+def _size_from_copy(original: Function) -> Function:
+    def _get_fp_length(file: object) -> int:
+        copied = copied_file_in(file)
+        stamp = None if copied is None else copied.unchanged_stamp()
+        return original(file) if stamp is None else stamp.size
+
+    return _get_fp_length
 
 
 _copying_open = functools.update_wrapper(_CopyingOpen(), _REAL_OPEN)

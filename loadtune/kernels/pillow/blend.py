@@ -48,10 +48,21 @@ class Blend(PillowKernel):
 
     def compile(self, original: LibraryFunction) -> None:
         self._blend = compile_function(_blend)
+        # Pillow 13 rounds to the nearest level, where earlier versions round down.
+        black, white = (images.solid("L", level) for level in (0, 1))
+        self._rounding = 0.5 if original(black, white, 0.75).getpixel((0, 0)) else 0.0
 
     def run(self, image: Image, first: Pixels, second: Pixels, alpha: float) -> Image:
         result = images.blank(first.mode, first.size)
-        self._blend(first.rows, second.rows, result.rows, first.row_bytes, first.height, alpha)
+        self._blend(
+            first.rows,
+            second.rows,
+            result.rows,
+            first.row_bytes,
+            first.height,
+            alpha,
+            self._rounding,
+        )
         return result.as_image(image)
 
     def examples(self) -> Iterator[Arguments]:
@@ -63,7 +74,14 @@ class Blend(PillowKernel):
 
 
 def _blend(
-    code: Code, first: Int, second: Int, target: Int, row_bytes: Int, height: Int, alpha: Float
+    code: Code,
+    first: Int,
+    second: Int,
+    target: Int,
+    row_bytes: Int,
+    height: Int,
+    alpha: Float,
+    rounding: Float,
 ) -> None:
     with code.each(height) as y:
         first_row = code.row(first, y)
@@ -72,5 +90,5 @@ def _blend(
         with code.chunks(row_bytes, _BYTES) as x:
             start = code.load("u8", first_row + x, _BYTES).to("f32")
             end = code.load("u8", second_row + x, _BYTES).to("f32")
-            mixed = start + (end - start) * alpha
+            mixed = start + (end - start) * alpha + rounding
             code.store(new_row + x, mixed.to("i32").clip(0, 255).to("u8"))

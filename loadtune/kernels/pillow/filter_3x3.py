@@ -32,7 +32,7 @@ class Filter3x3(FilterKernel):
     def accept(self, image_filter: Any, image: Any) -> Arguments | None:
         source = images.pixels_of_core(image, ("RGB", "L"))
         arguments = getattr(image_filter, "filterargs", None)
-        if source is None or type(arguments) is not tuple or len(arguments) != 4:
+        if source is None or not isinstance(arguments, tuple) or len(arguments) != 4:
             return None
         size, divisor, offset, weights = arguments
         if not are_numbers(size, 2, integer=True) or tuple(size) != (3, 3):

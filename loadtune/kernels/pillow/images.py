@@ -113,6 +113,11 @@ def filled(mode: str, size: tuple[int, int], color: object) -> Pixels:
     return Pixels(_module().new(mode, size, color).im)
 
 
+def solid(mode: str, color: object) -> Image:
+    """Makes an image of one pixel."""
+    return _module().new(mode, (1, 1), color)
+
+
 def noise(mode: str, size: tuple[int, int]) -> Image:
     """Makes an image of noise, for a kernel's examples."""
     return _module().frombytes(mode, size, noise_bytes(PIXEL_BYTES[mode] * size[0] * size[1]))
