@@ -116,8 +116,9 @@ def print_reported(runs: Mapping[str, Runs]) -> None:
         tuning = median(outcome.tuning_seconds for outcome in tuned)
         if abs(reported / measured - 1) <= _CLOSE:
             close += 1
-        ratios = (f"{ratio:.2f}" for ratio in (reported, measured, reported / measured))
-        print_row(name, *ratios, f"{tuning:.0f}")
+        ratios = (reported, measured, reported / measured)
+        cells = ("none" if math.isnan(ratio) else f"{ratio:.2f}" for ratio in ratios)
+        print_row(name, *cells, f"{tuning:.0f}")
     print(f"\nWithin {_CLOSE:.0%}: {close} of {len(runs)}.")
 
 

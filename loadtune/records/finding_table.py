@@ -156,7 +156,8 @@ KINDS = {
     ),
     "limit-startup": FindingKind(
         "info",
-        "Start workers less often: keep them between epochs, or make each epoch longer.",
+        "Start workers less often: pass persistent_workers=True if nothing changes the dataset "
+        "between epochs, or make each epoch longer.",
         by_cause={
             **_BLOCKED,
             "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
@@ -429,6 +430,15 @@ KINDS = {
             "not change during the job.",
         },
         tags=(Tag.HINT, Tag.QUALIFIES_ADVICE),
+    ),
+    "cache-needs-epochs": FindingKind(
+        "info",
+        'For a job that long, pass allow=("sample_cache",) if the dataset and its files do not '
+        "change during it.",
+        by_cause={
+            "stock-loader": "For a job that long, add --allow sample_cache if the dataset and its "
+            "files do not change during it.",
+        },
     ),
     "tune-would-help": FindingKind(
         "info",

@@ -22,7 +22,7 @@ from loadtune.search.space import Space
 from simulation import loops, simulated_job, simulator
 from simulation.simulated_call import call
 from simulation.simulator import World
-from tests.helpers import flat, found
+from tests.helpers import codes, flat, found
 
 IMAGES = (32, 3, 8, 8)
 DECODING_BOUND = World(4, 0.16, 0.0, 0.004, batches=40, epochs=8, uncached=0.1, shape=IMAGES)
@@ -54,7 +54,7 @@ worlds = st.builds(
 ALREADY_DONE = {
     "sample_cache": r'allow=\("sample_cache"|once,? and store',
     "decode_cache": r"once,? and store",
-    "persistent_workers": r'allow=\("persistent_workers"|keep them between epochs',
+    "persistent_workers": r'allow=\("persistent_workers"|pass persistent_workers=True',
     "threads": r'allow=\("threads"',
     "finish_on_device": r"keep images as uint8|narrower types|return uint8",
     "compile_mode": r"Launch fewer kernels: CUDA graphs",
@@ -245,4 +245,15 @@ def test_a_live_loader_predicts_what_allowing_the_cache_then_gains():
     before = simulator.job_seconds(world, result.config)
     after = simulator.job_seconds(world, trained(world, "sample_cache").config)
     gain = found(result, "cache-would-help").numbers["gain"]
+    assert gain == pytest.approx(before / after, rel=0.2)
+
+
+def test_a_live_job_too_short_for_the_cache_says_what_a_longer_one_would_gain():
+    short = replace(DECODING_BOUND, epochs=2, uncached=0.87)
+    result = trained(short, ())
+    assert "cache-would-help" not in codes(result)
+    long = replace(short, epochs=50)
+    before = simulator.job_seconds(long, result.config)
+    after = simulator.job_seconds(long, trained(long, "sample_cache").config)
+    gain = found(result, "cache-needs-epochs").numbers["gain"]
     assert gain == pytest.approx(before / after, rel=0.2)

@@ -116,9 +116,16 @@ class BaseLevers:
             self._without_base[config] = without(config, _FIELDS)
         return self._without_base[config]
 
-    def cache_gains(self, model: CostModel, config: Config) -> dict[SearchLever, BlockedGain]:
-        """What allowing the sample cache would gain on `config`, whose costs `model` has."""
+    def cache_gains(
+        self, model: CostModel, config: Config, epochs: int | None = None
+    ) -> dict[SearchLever, BlockedGain]:
+        """What allowing the sample cache would gain on `config`, whose costs `model` has.
+
+        With `epochs`, that is for a job of so many.
+        """
         space = self._whole_space()
+        if epochs is not None:
+            space = replace(space, work=replace(space.work, epochs=epochs, steps=None))
         savings = model.savings
         if not savings.plain:
             return {}

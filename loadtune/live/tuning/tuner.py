@@ -25,7 +25,7 @@ from loadtune.records.config import Config
 from loadtune.records.findings import Finding, Hazard, stay_in_process, with_cause
 from loadtune.records.record import Trial, TuningState, Work
 from loadtune.screen.checks.verdict import Verdict
-from loadtune.search.explain.locked_levers import hint
+from loadtune.search.explain.locked_levers import MANY_EPOCHS, hint, too_few_epochs_finding
 from loadtune.search.explain.notes import pinning_finding
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.online import Move
@@ -261,7 +261,11 @@ class Tuner:
             model = job.lever_usage.discounted(model)
         span = "" if self.tracker.has_length else f" over {job.space.work.epochs} epochs"
         gains = self.base_levers.cache_gains(model, config)
-        return [hint(lever, gain, span) for lever, gain in gains.items()]
+        epochs = job.space.work.epoch_count
+        if gains or not self.tracker.has_length or epochs >= MANY_EPOCHS:
+            return [hint(lever, gain, span) for lever, gain in gains.items()]
+        longer = self.base_levers.cache_gains(model, config, MANY_EPOCHS)
+        return [too_few_epochs_finding(gain, epochs) for gain in longer.values()][:1]
 
     def _propose(self, move: Move | None) -> None:
         if move is not None:

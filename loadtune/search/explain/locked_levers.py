@@ -14,6 +14,8 @@ from loadtune.search.model.statistics import TIE
 
 # Rule of thumb, for a job whose length was not given.
 USUAL_EPOCHS = 10
+# Rule of thumb, for the real job that a short one may be a rehearsal of.
+MANY_EPOCHS = 50
 _AFTER_READING: tuple[Part, ...] = ("pinning", "device", "step")
 
 
@@ -41,6 +43,15 @@ def hint(lever: SearchLever, blocked: BlockedGain, span: str = "") -> Finding:
         f"again{span}."
     )
     return finding(lever.hint, message, gain=blocked.gain)
+
+
+def too_few_epochs_finding(blocked: BlockedGain, epochs: int) -> Finding:
+    """Says that the sample cache would gain over `MANY_EPOCHS`, though not over `epochs`."""
+    message = (
+        f"{epochs} epochs are too few to gain much from the sample cache. Over {MANY_EPOCHS}, the "
+        f"job is predicted to be up to {blocked.gain:.2f} times as fast with it."
+    )
+    return finding("cache-needs-epochs", message, gain=blocked.gain, epochs=MANY_EPOCHS)
 
 
 def hints_for_longer_job(advisor: Advisor, config: Config) -> list[Finding]:
