@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md. Run it on an otherwise idle machine."""
+"""Prints the benchmarks' tables, which docs/contributing.md lists. Run it on an otherwise idle machine."""
 
 import argparse
 import platform

@@ -5,11 +5,14 @@ import contextlib
 import dataclasses
 import inspect
 import re
+from statistics import geometric_mean
 
 import pytest
 import torch
 
 import loadtune
+from benchmarks import chart
+from benchmarks.real.catalog import KINDS as DATASETS
 from loadtune.cli.parser import build_parser
 from loadtune.records.config import FIELD_TRAITS
 from loadtune.records.finding_table import KINDS
@@ -81,7 +84,7 @@ JARGON = re.compile(
     r"|_cache=\d{4,}",
     re.IGNORECASE,
 )
-NOT_CHECKED_FOR_JARGON = ("contributing.md", "README.md", "benchmarks.md")
+NOT_CHECKED_FOR_JARGON = ("contributing.md",)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +106,14 @@ def test_help_and_advice_use_those_words_too():
         texts += [kind.advice, *kind.by_cause.values()]
     prose = " ".join(texts).replace("not-screened", "")
     assert [match.group() for match in JARGON.finditer(prose)] == []
+
+
+def test_the_readmes_figure_is_the_mean_of_the_table():
+    speedups = chart.speedups(page("benchmarks.md"))
+    mean = speedups.pop("**Geometric mean**")
+    assert len(speedups) == len(DATASETS)
+    assert mean == pytest.approx(geometric_mean(speedups.values()), abs=0.01)
+    assert f"**{mean:.1f} times as fast**" in PAGES[ROOT / "README.md"]
 
 
 def test_links_lead_to_headings():
