@@ -1,4 +1,4 @@
-"""Prints the benchmarks' tables, which docs/contributing.md lists. Run it on an otherwise idle machine."""
+"""Prints the tables that docs/contributing.md lists. Run it on an otherwise idle machine."""
 
 import argparse
 import platform
