@@ -121,6 +121,16 @@ def test_a_file_with_only_loaders_opens_and_one_that_lost_some_is_refused(tmp_pa
 
 
 @pytest.mark.browser
+def test_no_line_breaks_inside_an_option(page):
+    page.set_content(render_page(RECORDS, replace(RUN, script="a.py --cache-dir")))
+    assert page.inner_text("h1 >> nth=0").startswith("a.py --cache-dir ran for")
+    option = page.get_by_text("--cache-dir", exact=True).first
+    for width in range(200, 260, 10):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert option.evaluate("element => element.getClientRects().length") == 1
+
+
+@pytest.mark.browser
 def test_the_page_in_a_browser(page):
     page.set_content(render_page(RECORDS, ON_GPU))
     assert "GPU idle" in page.inner_text("figure:has(svg) >> nth=0")
