@@ -160,7 +160,7 @@ KINDS = {
         "between epochs, or make each epoch longer.",
         by_cause={
             **_BLOCKED,
-            "paid-once": "Start-up is paid only once, so it matters less to a longer job.",
+            "paid-once": "Start-up is paid only at first, so it matters less to a longer job.",
         },
         tags=(Tag.LIMIT,),
     ),
@@ -439,6 +439,9 @@ KINDS = {
             "stock-loader": "For a job that long, add --allow sample_cache if the dataset and its "
             "files do not change during it.",
         },
+    ),
+    "cache-would-not-help": FindingKind(
+        "info", 'Nothing to do: leave "sample_cache" out of allow.'
     ),
     "tune-would-help": FindingKind(
         "info",

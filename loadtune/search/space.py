@@ -62,6 +62,8 @@ class JobFacts:
     gains: WorkerGains | None = None
     # Whether a worker lever has made a live loader's samples cheaper.
     workers_are_faster: bool = False
+    # Whether a live loader's last epoch ran on the workers of the one before, without being asked.
+    keeps_workers: bool = False
     # The step's timing with `channels_last`, and the settings under which it was compiled.
     layout: Layout | None = None
     compiled_with: Mapping[str, Any] = field(default_factory=dict)

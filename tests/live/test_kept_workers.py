@@ -61,6 +61,15 @@ def test_workers_are_kept_from_the_second_epoch_with_the_same_batches(monkeypatc
     assert_same(ours, [list(plain) for _ in range(3)])
 
 
+def test_the_report_knows_whether_the_last_epoch_had_new_workers():
+    loader, workers = keeping(Numbers())
+    space = loader._loadtune.monitor.job.space
+    assert not space.facts.keeps_workers
+    assert workers_of(loader)[1] == workers and space.facts.keeps_workers
+    loader.dataset.scale = 3
+    assert workers_of(loader)[1] != workers and not space.facts.keeps_workers
+
+
 def test_each_kind_of_change_between_epochs_brings_new_workers(monkeypatch):
     loader, before = keeping(Numbers())
     for change, arguments, second_sample in [

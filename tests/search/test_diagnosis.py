@@ -6,9 +6,15 @@ from functools import cache
 
 import pytest
 
+from loadtune import Config
+from loadtune.levers import LEVERS
 from loadtune.records.finding_table import KINDS, Tag
 from loadtune.records.findings import advice_and_code, has_tag
 from loadtune.result import record_of
+from loadtune.search.advisor import Advisor
+from loadtune.search.explain.diagnosis import diagnose
+from loadtune.search.model.cost_model import CostModel
+from loadtune.search.space import JobFacts, Space
 from simulation import simulator
 from simulation.simulated_call import call
 from simulation.simulator import MEASURED_JOBS, World
@@ -92,6 +98,22 @@ def test_no_cheaper_samples_with_cores_to_spare():
 def test_a_limit_on_workers_is_the_next_step_where_it_holds_back_the_most():
     result, _ = call(replace(CPU_BOUND, cores=32, memory=450 * 2**20))
     assert "[memory-limit]" in diagnosis(result).advice and diagnosis(result).numbers["gain"] > 3
+
+
+def test_workers_that_are_kept_unasked_are_not_said_to_start_each_epoch():
+    world = World(8, 0.4, 0, 0.01, batches=8, epochs=20, boot=1.0)
+    record = record_of(call(world, noise=0.01)[0])
+
+    def limit(keeps_workers):
+        facts = JobFacts(keeps_workers=keeps_workers)
+        config = Config(num_workers=8)
+        space = Space(record.work, record.machine, config, LEVERS, frozenset(), facts=facts)
+        return diagnose(Advisor(space, CostModel(record.costs, space)), config)
+
+    restarted, kept = limit(False), limit(True)
+    assert "each epoch" in restarted.message and "persistent_workers=True" in restarted.advice
+    assert "each epoch" not in kept.message and "persistent_workers" not in kept.advice
+    assert kept.numbers["gain"] < restarted.numbers["gain"] / 2
 
 
 def test_persistence_is_credited_only_with_the_waits_that_it_saves():

@@ -248,6 +248,26 @@ def test_a_live_loader_predicts_what_allowing_the_cache_then_gains():
     assert gain == pytest.approx(before / after, rel=0.2)
 
 
+def test_a_live_job_that_waits_is_told_if_the_cache_would_not_help():
+    world = replace(DECODING_BOUND, uncached=0.97)
+    result = trained(world, ())
+    assert found(result, "cache-would-not-help").numbers["epochs"] == 50
+    long = replace(world, epochs=50)
+    after = simulator.job_seconds(long, trained(long, "sample_cache").config)
+    assert simulator.job_seconds(long, result.config) < 1.08 * after
+
+
+@pytest.mark.parametrize(
+    ("world", "allow"),
+    [
+        (replace(STEP_BOUND, uncached=0.1), ()),
+        (replace(DECODING_BOUND, uncached=0.97), "sample_cache"),
+    ],
+)
+def test_that_is_not_said_without_a_wait_or_once_the_cache_is_allowed(world, allow):
+    assert "cache-would-not-help" not in codes(trained(world, allow))
+
+
 def test_a_live_job_too_short_for_the_cache_says_what_a_longer_one_would_gain():
     short = replace(DECODING_BOUND, epochs=2, uncached=0.87)
     result = trained(short, ())

@@ -52,6 +52,8 @@ class RestartPolicy:
     # Set for good once kept workers have proved stale.
     must_restart: bool = False
     epochs: int = 0
+    # Whether this epoch runs on the workers of the last.
+    reuses_workers: bool = False
     _began: float = field(default_factory=perf_counter)
     _ended: float | None = None
     _epoch_seconds: float = 0.0
@@ -60,6 +62,7 @@ class RestartPolicy:
     def epoch_begins(self) -> None:
         now = perf_counter()
         self.epochs += 1
+        self.reuses_workers = False
         self._pause_seconds = 0.0 if self._ended is None else now - self._ended
         self._epoch_seconds = now - self._began
         self._began = now
@@ -67,6 +70,7 @@ class RestartPolicy:
 
     def epoch_ended(self) -> None:
         self._ended = perf_counter()
+        self.space.update_facts(keeps_workers=self.reuses_workers and not self.must_restart)
 
     @property
     def idle_seconds(self) -> float:
@@ -111,15 +115,18 @@ class WorkerKeeper(ReaderHook):
         # For a user with no workers, another guard holds each batch to the loop's own state.
         self._compares = fallback.num_workers > 0
         self._start_state: _StartState | None = None
+        self._has_workers = False
 
     def on_epoch_start(self, requests: RequestQueue) -> Action:
         change = None if self._start_state is None else self._start_state.first_change()
         if change is None:
+            self._policy.reuses_workers = self._has_workers
             return Action.CONTINUE
         log.debug("Starting new workers: the loop has changed %s", change)
         return Action.RESTART
 
     def on_reader_start(self) -> list[FetchHook]:
+        self._has_workers = True
         if not self._compares:
             return []
         if not self._policy.must_restart:
@@ -142,6 +149,7 @@ class WorkerKeeper(ReaderHook):
         return policy.idle_seconds
 
     def on_reader_close(self) -> None:
+        self._has_workers = False
         self._start_state = None
 
 

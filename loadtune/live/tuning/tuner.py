@@ -21,11 +21,16 @@ from loadtune.pipeline.events import MoveProposed, ReaderFailed, ReaderStarted, 
 from loadtune.pipeline.readers.reader import Plan
 from loadtune.pipeline.stage import FetchedBatch
 from loadtune.pipeline.switching import Settings
-from loadtune.records.config import Config
+from loadtune.records.config import UNCHANGING, Config
 from loadtune.records.findings import Finding, Hazard, stay_in_process, with_cause
 from loadtune.records.record import Trial, TuningState, Work
 from loadtune.screen.checks.verdict import Verdict
-from loadtune.search.explain.locked_levers import MANY_EPOCHS, hint, too_few_epochs_finding
+from loadtune.search.explain.locked_levers import (
+    MANY_EPOCHS,
+    hint,
+    no_gain_finding,
+    too_few_epochs_finding,
+)
 from loadtune.search.explain.notes import pinning_finding
 from loadtune.search.model.cost_model import CostModel
 from loadtune.search.online import Move
@@ -36,6 +41,9 @@ _LONGEST_WINDOW_SECONDS = 1.5
 _WINDOW_GROWTH = 1.5
 # A first step sets things up. Where it is this small a part, that makes no difference.
 _SMALL_FIRST_STEP = 0.15
+
+# Rule of thumb: a user whose loop waits for this share of its time will think of a cache.
+_FELT_WAIT_SHARE = 0.25
 
 
 class Tuner:
@@ -260,12 +268,15 @@ class Tuner:
             # Later epochs will find the decode cache filled.
             model = job.lever_usage.discounted(model)
         span = "" if self.tracker.has_length else f" over {job.space.work.epochs} epochs"
-        gains = self.base_levers.cache_gains(model, config)
-        epochs = job.space.work.epoch_count
-        if gains or not self.tracker.has_length or epochs >= MANY_EPOCHS:
+        if gains := self.base_levers.cache_gains(model, config):
             return [hint(lever, gain, span) for lever, gain in gains.items()]
-        longer = self.base_levers.cache_gains(model, config, MANY_EPOCHS)
-        return [too_few_epochs_finding(gain, epochs) for gain in longer.values()][:1]
+        epochs = job.space.work.epoch_count
+        longest = max(epochs, MANY_EPOCHS)
+        if gains := self.base_levers.cache_gains(model, config, longest):
+            return [too_few_epochs_finding(next(iter(gains.values())), epochs)]
+        could_be_allowed = UNCHANGING in job.space.locked and model.savings.hit is not None
+        has_waited = job.totals.waited > _FELT_WAIT_SHARE * job.totals.seconds
+        return [no_gain_finding(longest)] if could_be_allowed and has_waited else []
 
     def _propose(self, move: Move | None) -> None:
         if move is not None:

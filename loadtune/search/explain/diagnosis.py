@@ -13,7 +13,7 @@ from loadtune.records.config import (
     stock_part,
 )
 from loadtune.records.findings import Finding, finding
-from loadtune.records.projection import BatchCosts, epoch_seconds
+from loadtune.records.projection import BatchCosts, epoch_seconds, job_seconds
 from loadtune.records.record import is_launch_bound
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor
@@ -84,7 +84,8 @@ class _Diagnosis:
         self._config = config
         self._costs = advisor.model.costs
         self._work = advisor.model.work
-        self._parts = self._model.parts(config)
+        self._keeps_workers = advisor.space.facts.keeps_workers
+        self._parts = self._parts_of(config)
         self._job_seconds = max(self._model.predict(config) - self._parts.setup, 1e-9)
         words = (
             lever.final_diagnosis(config, self._model) for lever in advisor.space.levers_in(config)
@@ -110,6 +111,13 @@ class _Diagnosis:
         if best_blocked is not None and self._beats(best_blocked, limit):
             return self._blocked_finding(best_blocked)
         return self._as_finding(limit)
+
+    def _parts_of(self, config: Config) -> BatchCosts:
+        """The model's parts. It counts a start for each epoch, which kept workers are spared."""
+        parts = self._model.parts(config)
+        if self._keeps_workers and config.num_workers:
+            return parts._replace(persists=True)
+        return parts
 
     def _bottlenecks(self) -> list[_Bottleneck]:
         bottlenecks = []
@@ -141,11 +149,13 @@ class _Diagnosis:
 
     def _only_persists(self, config: Config) -> bool:
         """Whether `config` keeps its workers, and gains nothing by a new cache or by threads."""
-        parts = self._model.parts(config)
+        parts = self._parts_of(config)
         return parts.persists and bool(parts.hits) == bool(self._parts.hits) and not parts.threaded
 
     def _fastest(self, change: CostChange | None) -> float:
-        jobs = (self._model.structural(config, change) for config in self._rivals)
+        rivals = map(self._parts_of, self._rivals)
+        changed = rivals if change is None else map(change, rivals)
+        jobs = (job_seconds(parts, self._work, self._model.machine.cores) for parts in changed)
         return max(min(jobs) - self._parts.setup, 1e-9)
 
     def _gain(self, change: CostChange) -> float:
@@ -289,7 +299,7 @@ class _Diagnosis:
     def _startup_limit(self) -> _Limit:
         config = self._with_workers
         assert config is not None
-        return self._startup_of(config, persists=self._model.parts(config).persists)
+        return self._startup_of(config, persists=self._parts_of(config).persists)
 
     def _startup_of(self, config: Config, *, persists: bool) -> _Limit:
         shape = self._model.shape(config)

@@ -7,6 +7,7 @@ from loadtune.records.config import FIELD_TRAITS, UNCHANGING, Config, Part, labe
 from loadtune.records.finding_table import KINDS
 from loadtune.records.findings import Finding, finding
 from loadtune.records.projection import job_seconds
+from loadtune.records.units import count, percent
 from loadtune.search.advisor import Advisor, near_best
 from loadtune.search.explain.diagnosis import WORTH_A_MENTION, BlockedGain
 from loadtune.search.lever import SearchLever
@@ -48,10 +49,19 @@ def hint(lever: SearchLever, blocked: BlockedGain, span: str = "") -> Finding:
 def too_few_epochs_finding(blocked: BlockedGain, epochs: int) -> Finding:
     """Says that the sample cache would gain over `MANY_EPOCHS`, though not over `epochs`."""
     message = (
-        f"{epochs} epochs are too few to gain much from the sample cache. Over {MANY_EPOCHS}, the "
-        f"job is predicted to be up to {blocked.gain:.2f} times as fast with it."
+        f"Over {count(epochs, 'epoch')}, the sample cache would gain little. Over {MANY_EPOCHS}, "
+        f"the job is predicted to be up to {blocked.gain:.2f} times as fast with it."
     )
     return finding("cache-needs-epochs", message, gain=blocked.gain, epochs=MANY_EPOCHS)
+
+
+def no_gain_finding(epochs: int) -> Finding:
+    """Says that the sample cache would gain nothing worth a mention over `epochs`."""
+    message = (
+        f"The sample cache is predicted to gain less than {percent(WORTH_A_MENTION - 1)} over "
+        f"{epochs} epochs."
+    )
+    return finding("cache-would-not-help", message, epochs=epochs)
 
 
 def hints_for_longer_job(advisor: Advisor, config: Config) -> list[Finding]:
