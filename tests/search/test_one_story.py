@@ -264,7 +264,7 @@ def test_a_live_job_that_waits_is_told_if_the_cache_would_not_help():
         (replace(DECODING_BOUND, uncached=0.97), "sample_cache"),
     ],
 )
-def test_that_is_not_said_without_a_wait_or_once_the_cache_is_allowed(world, allow):
+def test_no_note_that_the_cache_would_not_help_without_a_wait_or_once_it_is_allowed(world, allow):
     assert "cache-would-not-help" not in codes(trained(world, allow))
 
 

@@ -53,7 +53,7 @@ class RestartPolicy:
     must_restart: bool = False
     epochs: int = 0
     # Whether this epoch runs on the workers of the last.
-    reuses_workers: bool = False
+    has_kept_workers: bool = False
     _began: float = field(default_factory=perf_counter)
     _ended: float | None = None
     _epoch_seconds: float = 0.0
@@ -62,7 +62,7 @@ class RestartPolicy:
     def epoch_begins(self) -> None:
         now = perf_counter()
         self.epochs += 1
-        self.reuses_workers = False
+        self.has_kept_workers = False
         self._pause_seconds = 0.0 if self._ended is None else now - self._ended
         self._epoch_seconds = now - self._began
         self._began = now
@@ -70,7 +70,7 @@ class RestartPolicy:
 
     def epoch_ended(self) -> None:
         self._ended = perf_counter()
-        self.space.update_facts(keeps_workers=self.reuses_workers and not self.must_restart)
+        self.space.update_facts(keeps_workers=self.has_kept_workers and not self.must_restart)
 
     @property
     def idle_seconds(self) -> float:
@@ -120,7 +120,7 @@ class WorkerKeeper(ReaderHook):
     def on_epoch_start(self, requests: RequestQueue) -> Action:
         change = None if self._start_state is None else self._start_state.first_change()
         if change is None:
-            self._policy.reuses_workers = self._has_workers
+            self._policy.has_kept_workers = self._has_workers
             return Action.CONTINUE
         log.debug("Starting new workers: the loop has changed %s", change)
         return Action.RESTART

@@ -271,12 +271,15 @@ class Tuner:
         if gains := self.base_levers.cache_gains(model, config):
             return [hint(lever, gain, span) for lever, gain in gains.items()]
         epochs = job.space.work.epoch_count
-        longest = max(epochs, MANY_EPOCHS)
-        if gains := self.base_levers.cache_gains(model, config, longest):
-            return [too_few_epochs_finding(next(iter(gains.values())), epochs)]
+        if epochs < MANY_EPOCHS:
+            longer = self.base_levers.cache_gains(model, config, MANY_EPOCHS)
+            if longer:
+                return [too_few_epochs_finding(next(iter(longer.values())), epochs)]
         could_be_allowed = UNCHANGING in job.space.locked and model.savings.hit is not None
         has_waited = job.totals.waited > _FELT_WAIT_SHARE * job.totals.seconds
-        return [no_gain_finding(longest)] if could_be_allowed and has_waited else []
+        if could_be_allowed and has_waited:
+            return [no_gain_finding(max(epochs, MANY_EPOCHS))]
+        return []
 
     def _propose(self, move: Move | None) -> None:
         if move is not None:

@@ -13,7 +13,7 @@ from loadtune.records.config import (
     stock_part,
 )
 from loadtune.records.findings import Finding, finding
-from loadtune.records.projection import BatchCosts, epoch_seconds, job_seconds
+from loadtune.records.projection import BatchCosts, epoch_seconds
 from loadtune.records.record import is_launch_bound
 from loadtune.records.units import count, percent, seconds
 from loadtune.search.advisor import Advisor
@@ -85,7 +85,7 @@ class _Diagnosis:
         self._costs = advisor.model.costs
         self._work = advisor.model.work
         self._keeps_workers = advisor.space.facts.keeps_workers
-        self._parts = self._parts_of(config)
+        self._parts = self._model.parts(self._as_kept(config))
         self._job_seconds = max(self._model.predict(config) - self._parts.setup, 1e-9)
         words = (
             lever.final_diagnosis(config, self._model) for lever in advisor.space.levers_in(config)
@@ -93,7 +93,8 @@ class _Diagnosis:
         self._last_word = next(filter(None, words), None)
         rivals = [*advisor.ranking(), *advisor.untried()]
         step = settings_for(config, "step")
-        self._rivals = [config, *(c for c in rivals if settings_for(c, "step") == step)]
+        alike = [config, *(c for c in rivals if settings_for(c, "step") == step)]
+        self._rivals = [self._as_kept(each) for each in alike]
         self._best_seconds = self._fastest(None)
         with_workers = [config] if config.num_workers else [c for c in rivals if c.num_workers]
         tried = [c for c in with_workers if c in self._model.trials]
@@ -112,12 +113,11 @@ class _Diagnosis:
             return self._blocked_finding(best_blocked)
         return self._as_finding(limit)
 
-    def _parts_of(self, config: Config) -> BatchCosts:
-        """The model's parts. It counts a start for each epoch, which kept workers are spared."""
-        parts = self._model.parts(config)
+    def _as_kept(self, config: Config) -> Config:
+        """`config` with `persistent_workers`, if the loader keeps its workers without that."""
         if self._keeps_workers and config.num_workers:
-            return parts._replace(persists=True)
-        return parts
+            return replace(config, persistent_workers=True)
+        return config
 
     def _bottlenecks(self) -> list[_Bottleneck]:
         bottlenecks = []
@@ -149,13 +149,11 @@ class _Diagnosis:
 
     def _only_persists(self, config: Config) -> bool:
         """Whether `config` keeps its workers, and gains nothing by a new cache or by threads."""
-        parts = self._parts_of(config)
+        parts = self._model.parts(self._as_kept(config))
         return parts.persists and bool(parts.hits) == bool(self._parts.hits) and not parts.threaded
 
     def _fastest(self, change: CostChange | None) -> float:
-        rivals = map(self._parts_of, self._rivals)
-        changed = rivals if change is None else map(change, rivals)
-        jobs = (job_seconds(parts, self._work, self._model.machine.cores) for parts in changed)
+        jobs = (self._model.structural(config, change) for config in self._rivals)
         return max(min(jobs) - self._parts.setup, 1e-9)
 
     def _gain(self, change: CostChange) -> float:
@@ -299,7 +297,8 @@ class _Diagnosis:
     def _startup_limit(self) -> _Limit:
         config = self._with_workers
         assert config is not None
-        return self._startup_of(config, persists=self._parts_of(config).persists)
+        parts = self._model.parts(self._as_kept(config))
+        return self._startup_of(config, persists=parts.persists)
 
     def _startup_of(self, config: Config, *, persists: bool) -> _Limit:
         shape = self._model.shape(config)
