@@ -68,6 +68,11 @@ def collate_into(allocate: Callable[[int], torch.UntypedStorage | None]) -> None
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[assignment, method-assign]
 
 
+def storage_in_file(descriptor: int, size: int) -> torch.UntypedStorage:
+    """Maps an open file as a storage that torch counts as shared. It takes its own descriptor."""
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)
+
+
 def set_timeout(iterator: Any, seconds: float) -> None:
     """Sets how long the next `next()` waits for a worker. With 0, it waits for ever."""
     iterator._timeout = seconds

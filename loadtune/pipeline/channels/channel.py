@@ -90,7 +90,7 @@ class Packer(ForkingPickler):
         small = copy_if_small_view(item)
         if small is not item:
             return unchanged, (small,)
-        if _fits_a_pipe(item, self._piped_bytes):
+        if is_whole_storage(item) and item.nbytes <= self._piped_bytes:
             values = item.view(-1).view(torch.uint8).numpy().tobytes()
             return _from_bytes, (values, tuple(item.shape), item.stride(), item.dtype)
         if self.holds_descriptor(item):
@@ -102,8 +102,9 @@ class Packer(ForkingPickler):
         return True
 
 
-def _fits_a_pipe(tensor: torch.Tensor, most_bytes: int) -> bool:
-    if not _is_plain_bytes(tensor) or not 0 < tensor.nbytes <= most_bytes:
+def is_whole_storage(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is all the bytes of its storage, in order, and nothing besides."""
+    if not _is_plain_bytes(tensor) or not tensor.nbytes:
         return False
     has_attributes = bool(vars(tensor))
     return not has_attributes and tensor.untyped_storage().nbytes() == tensor.nbytes

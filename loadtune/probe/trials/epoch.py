@@ -17,6 +17,7 @@ from loadtune.pipeline.stage import FetchedBatch, Stage
 from loadtune.pipeline.transport import Timeouts
 from loadtune.probe.step.runner import StepRunner
 from loadtune.probe.trials.loader import good_batches, pipeline_on
+from loadtune.probe.trials.readers import ISOLATING
 from loadtune.probe.trials.window_length import EpochForecast, WindowLength
 from loadtune.records.config import readers
 from loadtune.records.record import Trial
@@ -46,7 +47,7 @@ class Arrivals:
         # When each worker began its first batch.
         self.starts: dict[int, float] = {}
 
-    def note(self, fetched: FetchedBatch, timing: Timing) -> None:
+    def note(self, fetched: FetchedBatch) -> None:
         self.keys.append(fetched.keys)
         self.batches_by_worker[fetched.worker] += 1
         self.starts.setdefault(fetched.worker, fetched.cost.began)
@@ -69,6 +70,8 @@ class TrialEpoch:
         self.arrivals = Arrivals()
         # The time until every worker that was heard from had begun its first batch.
         self.starting_seconds = 0.0
+        # How long new workers were held up by isolating their copies, which training is not.
+        self._isolating_seconds = 0.0
 
     def run(self, reader: Reader, items: Iterable[Any]) -> None:
         with ExitStack() as stack:
@@ -112,7 +115,7 @@ class TrialEpoch:
         window = self.window
         began = perf_counter()
         keys = Keys(items)
-        meter = Meter(reader.clock, self.arrivals.note)
+        meter = Meter(reader.clock, self._on_arrival)
         stage = pipeline_on(
             reader, plan, keys, self._timeouts, meter.around, self._loop.cuda_stream
         )
@@ -131,7 +134,16 @@ class TrialEpoch:
         if not plan.source.iterable and len(window.timings) < self._forecast.batches:
             # Reading a first epoch's samples again ends long before an epoch would.
             window.whole = False
-        self.starting_seconds = max([began, *self.arrivals.starts.values()]) - began
+        last_start = max([began, *self.arrivals.starts.values()])
+        self.starting_seconds = max(0.0, last_start - began - self._isolating_seconds)
+
+    def _on_arrival(self, fetched: FetchedBatch, timing: Timing) -> None:
+        if not self.arrivals.keys:
+            workers_per_core = max(1.0, self._plan.config.num_workers / self._forecast.cores)
+            isolating = workers_per_core * fetched.notes.get(ISOLATING, 0.0)
+            self._isolating_seconds = min(isolating, timing.wait)
+            timing.wait -= self._isolating_seconds
+        self.arrivals.note(fetched)
 
     def _train(self, stage: Stage, meter: Meter) -> bool:
         """Trains until the window is long enough. Returns whether the epoch came to its end."""

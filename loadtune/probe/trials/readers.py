@@ -8,21 +8,28 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loadtune.pipeline.hooks import FetchHook
+import torch
+
+from loadtune.pipeline.hooks import Fetch, FetchHook
+from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers.reader import Plan, Reader
 from loadtune.pipeline.readers.workers import WorkerReader
 from loadtune.pipeline.source import Source
+from loadtune.pipeline.stage import FetchedBatch
+from loadtune.probe.trials.channel import TrialChannel
 from loadtune.probe.trials.iterables import TrialIterableFetcher
 from loadtune.probe.trials.lock_step import LockStep
 from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import FileGuard, GuardAddress
 from loadtune.state.sandbox import Sandbox, isolate
-from loadtune.system.clock import perf_counter
+from loadtune.system.clock import perf_counter, thread_time
 from loadtune.system.process.failures import ReaderLost
 
 # What workers get to finish a sample when a trial has failed or the budget has run out.
 _LAST_GRACE_SECONDS = 0.1
+# The name of a note on a worker's first batch: the CPU seconds that isolating its copy took.
+ISOLATING = "isolating"
 
 
 class FetchMode(enum.Enum):
@@ -77,9 +84,19 @@ class _IsolateCopy(FetchHook):
 
     def __init__(self, guard: GuardAddress | None) -> None:
         self._guard = guard
+        self._seconds = 0.0
 
     def on_worker_start(self, source: Source) -> None:
+        began = thread_time()
         isolate(source, self._guard)
+        self._seconds = thread_time() - began
+
+    def around_fetch(self, source: Source, request: Request, fetch: Fetch) -> FetchedBatch:
+        fetched = fetch(request)
+        if self._seconds:
+            fetched.notes[ISOLATING] = self._seconds
+            self._seconds = 0.0
+        return fetched
 
 
 class _TrialWorkers(WorkerReader):
@@ -87,6 +104,10 @@ class _TrialWorkers(WorkerReader):
 
     def __init__(self, plan: Plan, guard: FileGuard, deadline: float) -> None:
         plan = plan.with_fetch_hooks(_IsolateCopy(guard.address))
+        has_arbiter = guard.address is not None and guard.address.arbiter
+        passes_descriptors = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
+        if plan.channel is None and has_arbiter and passes_descriptors:
+            plan = replace(plan, channel=TrialChannel)
         super().__init__(plan, time.perf_counter_ns() % 2**31, deadline)
         self._guard = guard
 

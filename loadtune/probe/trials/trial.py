@@ -251,10 +251,11 @@ def _keeps_readers(config: Config) -> bool:
 def _forecast(config: Config, model: CostModel, *, rereads: bool) -> EpochForecast:
     costs = model.parts(config)
     is_repeat = config in model.trials
+    cores = model.machine.cores
     if rereads and costs.hits > 0:
         batches = _warm_length(costs, model.work.batches)
-        return EpochForecast(batches, costs.later(1.0), False, is_repeat)
-    return EpochForecast(model.work.batches, costs, model.spread.slow_share > 0, is_repeat)
+        return EpochForecast(batches, costs.later(1.0), False, is_repeat, cores)
+    return EpochForecast(model.work.batches, costs, model.spread.slow_share > 0, is_repeat, cores)
 
 
 def _warm_length(costs: BatchCosts, batches: int) -> int:

@@ -28,6 +28,7 @@ class EpochForecast:
     is_uneven: bool
     # A repeat is timed for longer, since workers are slowest just after they start.
     is_repeat: bool
+    cores: float
 
 
 class WindowLength:

@@ -1,5 +1,6 @@
 """Applies the write policy to Python's own calls, through an audit hook. It works on any system."""
 
+import inspect
 import os
 import secrets
 import sys
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
+from types import FrameType
 from typing import Any, TypeVar
 
 from loadtune.state.files.policy import WritePolicy
@@ -87,7 +89,8 @@ def tokens_reported(report: Callable[[str], None]) -> Iterator[None]:
         function: Callable[..., T], token_of: Callable[[T], str], /, *args: object, **kwargs: object
     ) -> T:
         value = function(*args, **kwargs)
-        if len(token := token_of(value)) >= _TOKEN_LETTERS:
+        token = token_of(value)
+        if len(token) >= _TOKEN_LETTERS and not _is_for_a_handshake(inspect.currentframe()):
             report(token)
         return value
 
@@ -99,6 +102,12 @@ def tokens_reported(report: Callable[[str], None]) -> Iterator[None]:
             stack.callback(setattr, module, name, function)
             setattr(module, name, partial(reporting, function, token_of))
         yield
+
+
+def _is_for_a_handshake(frame: FrameType | None) -> bool:
+    """Whether multiprocessing called this frame, as it does for each tensor that it hands over."""
+    caller = frame and frame.f_back
+    return caller is not None and caller.f_globals.get("__name__") == "multiprocessing.connection"
 
 
 def _hex(drawn: bytes) -> str:

@@ -136,7 +136,10 @@ def _ask_by_flags(index: int, reads: ReportedReads) -> list[Instruction]:
     """Holds an `open` that writes, or is among `reads`. Its flags are argument `index`."""
     if reads is ReportedReads.ALL:
         return [_answer(_ASK)]
-    block = [_load_argument(index), (_IF_ANY_BIT, 0, 1, WRITE_FLAGS), _answer(_ASK)]
+    # A nameless file changes nothing until it is linked, and that call is held.
+    nameless = os.O_TMPFILE & ~os.O_DIRECTORY
+    block = [_load_argument(index), (_IF_ANY_BIT, 0, 1, nameless), _answer(_ALLOW)]
+    block += [(_IF_ANY_BIT, 0, 1, WRITE_FLAGS), _answer(_ASK)]
     if reads is ReportedReads.WITHOUT_CLOEXEC:
         block += [(_IF_ANY_BIT, 1, 0, os.O_CLOEXEC), _answer(_ASK)]
     return [*block, _answer(_ALLOW)]
