@@ -70,7 +70,8 @@ def collate_into(allocate: Callable[[int], torch.UntypedStorage | None]) -> None
 
 def storage_in_file(descriptor: int, size: int) -> torch.UntypedStorage:
     """Maps an open file as a storage that torch counts as shared. It takes its own descriptor."""
-    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)
+    kind: Any = torch.UntypedStorage
+    return kind._new_shared_fd_cpu(descriptor, size)
 
 
 def set_timeout(iterator: Any, seconds: float) -> None:

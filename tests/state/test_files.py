@@ -55,6 +55,11 @@ def inserted(folder):
         database.execute("insert into t values (1)")
 
 
+def named_afterwards(folder):
+    nameless = os.open(folder, os.O_TMPFILE | os.O_WRONLY)
+    os.link(f"/proc/self/fd/{nameless}", folder / "new", src_dir_fd=nameless)
+
+
 IN_PYTHON = {
     "touch": lambda folder: os.utime(folder / "inner" / "file"),
     "overwrite": lambda folder: (folder / "kept").write_text("other"),
@@ -75,6 +80,7 @@ IN_C = {
     "shell": lambda folder: os.system(f"echo other > {folder}/kept"),
     "command": lambda folder: subprocess.run(["rm", "kept"], cwd=folder),
     "sqlite": inserted,
+    "named afterwards": named_afterwards,
 }
 
 
