@@ -29,7 +29,8 @@ class TrialRow:
         self.config = every[0].config
         trained = [t for t in every if t.phase != "sample" and not t.error]
         confirming = [t for t in trained if t.phase == "confirm"]
-        self._trials = confirming if len(confirming) > 1 else trained or every[-1:]
+        self.is_confirmed = len(confirming) > 1
+        self._trials = confirming if self.is_confirmed else trained or every[-1:]
         self.is_chosen = self.config == record.best.config
         self.is_baseline = self.config == record.baseline
         # Only samples were read, and the job's figures come from the cost model.
@@ -122,6 +123,8 @@ def legend(record: Record) -> str:
         whole = all(trial.whole_epoch for trial in trained)
         basis = "whole epochs that were timed" if whole else "a timed part of an epoch"
         text += f" Job time is projected from {basis}."
+    if any(row.is_chosen and row.is_confirmed for row in rows(record)):
+        text += " The chosen settings were timed again, since their first run may have been lucky."
     if any(row.spread is not None for row in rows(record)):
         text += " Spread is half the range of the runs."
     if record.best.speedup_error:

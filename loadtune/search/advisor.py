@@ -39,10 +39,15 @@ class Advisor:
         self.failed: set[Config] = set()
         # Those whose trial was lost through no fault of theirs. They stay usable, but unmeasured.
         self._unmeasurable: set[Config] = set()
+        # Runs made after the choice. They stay out of the ranking, which would choose lucky ones.
+        self._confirming: list[Trial] = []
 
     def learn(self, trial: Trial) -> None:
         self.space.learn(trial)
-        self.model.learn(trial)
+        if trial.phase == "confirm":
+            self._confirming.append(trial)
+        else:
+            self.model.learn(trial)
         if not trial.error:
             return
         if trial.cause == "gpu-memory" and trial.config == self.space.baseline:
@@ -50,6 +55,10 @@ class Advisor:
             self._unmeasurable.add(trial.config)
         else:
             self.failed.add(trial.config)
+
+    def confirming_runs(self, config: Config) -> list[float]:
+        """The job's seconds in each run of `config` that was made after the choice."""
+        return [t.job_seconds for t in self._confirming if t.config == config and t.job_seconds]
 
     def usable(self, config: Config) -> bool:
         """Whether `config` has neither failed nor been ruled out."""

@@ -53,7 +53,7 @@ class Chooser:
         if config not in tried or baseline not in tried:
             speedup = self._reported(baseline) / self._reported(config)
             return replace(pick, speedup=speedup, predicted=True)
-        speedup, error = ratio(self._reported_runs(baseline), self._reported_runs(config))
+        speedup, error = ratio(self.reported_runs(baseline), self.reported_runs(config))
         ran_whole_epoch = self._model.trials[config][-1].whole_epoch
         if self._model.later_epochs_are_predicted(config, ran_whole_epoch):
             return replace(pick, speedup=speedup, predicted=True)
@@ -117,14 +117,24 @@ class Chooser:
         return self._model.predict(config) <= self._step_bound(config) * self._model.floor(config)
 
     def runs(self, config: Config) -> list[float]:
-        """The job's seconds in each trial of `config` that can be compared with other configs'."""
-        if self.cache_went_warm():
-            return self._confirming_runs(config) or self._all_runs(config)
-        return self._all_runs(config)
+        """The job's seconds in each trial of `config` that can be compared with other configs'.
 
-    def cache_went_warm(self) -> bool:
-        """Whether later trials had to read samples again, which makes the first look slow."""
-        return len({trial.fresh for trials in self._model.trials.values() for trial in trials}) > 1
+        Once trials have had to read samples again, those on fresh ones look slow.
+        """
+        trials = self._model.trials.get(config, [])
+        warm = [trial for trial in trials if not trial.fresh]
+        return [trial.job_seconds or 0.0 for trial in warm or trials]
+
+    def reported_runs(self, config: Config) -> list[float]:
+        """The runs behind a reported time: only the confirming ones, if there are several."""
+        confirming = self._advisor.confirming_runs(config)
+        return confirming if len(confirming) > 1 else self._all_runs(config)
+
+    def ran_only_cold(self, config: Config) -> bool:
+        """Whether every trial of `config` read fresh samples, and some other trial did not."""
+        tried = self._model.trials
+        went_warm = any(not trial.fresh for trials in tried.values() for trial in trials)
+        return went_warm and all(trial.fresh for trial in tried[config])
 
     def _is_foreseen(self, config: Config) -> bool:
         """Whether each lever in `config` has been tried, or has a gain that can be predicted."""
@@ -142,25 +152,13 @@ class Chooser:
         return _STEP_BOUND + min(_CORE_BOUND, costs.batch_cpu / (costs.step or 1.0))
 
     def _all_runs(self, config: Config) -> list[float]:
-        return [trial.job_seconds or 0.0 for trial in self._model.trials.get(config, ())]
-
-    def _confirming_runs(self, config: Config) -> list[float]:
-        trials = self._model.trials.get(config, ())
-        return [trial.job_seconds or 0.0 for trial in trials if trial.phase == "confirm"]
+        return self.runs(config) + self._advisor.confirming_runs(config)
 
     def _seconds(self, config: Config) -> float:
         return statistics.median(self.runs(config))
 
-    def _reported_runs(self, config: Config) -> list[float]:
-        """The runs behind a reported time: only the confirming ones, if there are three.
-
-        The run that made a config the winner was likelier than not a lucky one.
-        """
-        confirming = self._confirming_runs(config)
-        return confirming if len(confirming) > 2 else self.runs(config)
-
     def _reported(self, config: Config) -> float:
-        runs = self._reported_runs(config)
+        runs = self.reported_runs(config)
         return statistics.median(runs) if runs else self._model.predict(config)
 
     def _beats_baseline(self, config: Config) -> bool:
@@ -183,8 +181,8 @@ class Chooser:
             return lead > lead_needed(model, config)
         if is_lighter:
             return lead >= 1 - TIE / 2
-        theirs = self.runs(baseline)
-        ours = self.runs(config)
+        theirs = self._all_runs(baseline)
+        ours = self._all_runs(config)
         # A gain that the model foresaw, and that every pair of runs then showed, is not noise.
         was_foreseen = min(lead, expected) > 1 + TIE and min(len(theirs), len(ours)) > 1
         won_every_pair = all(one > other for one, other in zip(theirs, ours, strict=False))

@@ -18,6 +18,7 @@ _EFFORT_SHARE = 0.36
 _SPARE_BATCHES = 40
 _LEAST_SPARE_SECONDS = 2.5
 _SPARE_SHARE = 0.3
+_CONFIRMING_SHARE = 0.35
 
 
 class Bench(Protocol):
@@ -40,7 +41,7 @@ class Experiment:
     """The trials of one search. The advisor learns from each.
 
     A trial is begun only if it will end within a limit, in seconds from the start. The less it
-    matters, the lower the limit: `budget`, `effort_limit` or `spare_limit()`.
+    matters, the lower the limit: `budget`, `sweep_limit()`, `effort_limit` or `spare_limit()`.
     """
 
     def __init__(self, advisor: Advisor, bench: Bench, budget: float) -> None:
@@ -57,6 +58,13 @@ class Experiment:
     @property
     def is_out_of_time(self) -> bool:
         return any(trial.cause == "budget" for trial in self.trials)
+
+    def sweep_limit(self) -> float:
+        """The limit for trying one count after another. It leaves time to measure the speed-up."""
+        pair = {self._advisor.space.baseline, Chooser(self._advisor).leader(anything)}
+        seconds = sum(map(self._model.trial_seconds, filter(self._advisor.usable, pair)))
+        kept = _CONFIRMING_SHARE * self.budget
+        return self.budget - kept if seconds <= kept else self.budget
 
     def spare_limit(self) -> float:
         """The limit for error bars and runners-up. It grows with the cost of a batch."""

@@ -1,4 +1,6 @@
-"""`autotune`'s search: try what may win, vet the winners, run the user's config, and confirm."""
+"""`autotune`'s search: try what may win, vet the winners, and measure the speed-up."""
+
+from dataclasses import replace
 
 from loadtune.records.config import (
     Config,
@@ -26,7 +28,7 @@ _FIRST_ROUNDS = 2
 # A lead this large leaves no doubt which config is the faster.
 _CLEAR_LEAD = 1.25
 _CHEAP_TRIAL_SECONDS = 0.75
-# One stall can spoil a pair of trials this short. They get up to so many runs.
+# Luck, or one stall, can spoil a pair of trials this short. They get up to so many runs.
 _SHORT_PAIR_SECONDS = 5.0
 _MOST_RUNS = 3
 
@@ -65,8 +67,8 @@ class OfflineSearch:
         self._vet()
         self._run_baseline()
         self._run_untried_leaders()
+        self._compare_finalists()
         self._confirm()
-        self._repeat_short_trials()
         self._vet()
         chosen = self._chooser.pick(anything).config
         tied = self._chooser.leaders(anything)
@@ -75,11 +77,21 @@ class OfflineSearch:
 
     def picks(self) -> tuple[Pick, Pick, Pick | None]:
         """The best config; the best for the stock loader; and the best that needs no device."""
-        choose = self._chooser.pick
-        best = choose(anything)
-        stock = best if is_stock(best.config) else choose(is_stock)
-        plain = choose(lambda c: not needs_device(c)) if needs_device(best.config) else None
-        return best, stock, plain
+        best = self._chooser.pick(anything)
+        stock = best if is_stock(best.config) else self._next_best(is_stock, best)
+        if not needs_device(best.config):
+            return best, stock, None
+        return best, stock, self._next_best(lambda config: not needs_device(config), best)
+
+    def _next_best(self, among: ConfigFilter, best: Pick) -> Pick:
+        """The pick among some of the configs. It gets no speed-up if that would pass the winner's.
+
+        It lost to the winner, and only the winner's luck has been corrected by confirming runs.
+        """
+        pick = self._chooser.pick(among)
+        if pick.speedup and best.speedup and pick.speedup > max(1.0, best.speedup):
+            return replace(pick, speedup=None, speedup_error=None)
+        return pick
 
     def _needs_no_trial(self) -> bool:
         """Whether the user's config keeps up with a step so long that a trial would only wait."""
@@ -173,26 +185,36 @@ class OfflineSearch:
                 return
             experiment.run([leader], "they would win on a prediction alone")
 
-    def _repeat_short_trials(self) -> None:
+    def _confirm(self) -> None:
         """Runs the winner and the user's config again, until the runs behind the speed-up agree."""
         experiment = self._experiment
-        for rounds_left in range(_MOST_RUNS - 1, 0, -1):
+        for _ in range(_MOST_ROUNDS):
             pair = [self._chooser.pick(anything).config, self.space.baseline]
             if pair[0] == pair[1] or not set(pair) <= set(self.advisor.ranking()):
                 return
+            unsteady = [config for config in pair if not self._is_confirmed(config)]
             is_short = sum(map(self.model.trial_seconds, pair)) < _SHORT_PAIR_SECONDS
-            # Two runs that disagree are worse than one, so there must be time for a third.
-            has_time = experiment.can_run(pair * rounds_left, experiment.budget)
-            if not (is_short and has_time) or all(map(self._has_steady_runs, pair)):
+            if not (unsteady and is_short and experiment.can_run(unsteady, experiment.budget)):
                 return
-            experiment.run(pair, "side by side, to check the speed-up", "confirm")
+            experiment.run(unsteady, "to measure the speed-up", "confirm")
 
-    def _has_steady_runs(self, config: Config) -> bool:
+    def _is_confirmed(self, config: Config) -> bool:
         """Whether two runs agree, or a median has enough of them to pass over a wild one."""
-        runs = self._chooser.runs(config)
-        return len(runs) >= _MOST_RUNS or (len(runs) > 1 and max(runs) < (1 + NOISY) * min(runs))
+        if self._may_have_been_lucky(config):
+            runs = self.advisor.confirming_runs(config)
+        else:
+            runs = self._chooser.reported_runs(config)
+        agree = len(runs) > 1 and max(runs) < (1 + NOISY) * min(runs)
+        return agree or len(runs) >= _MOST_RUNS
 
-    def _confirm(self) -> None:
+    def _may_have_been_lucky(self, config: Config) -> bool:
+        """Whether `config` was chosen over a close rival, so that its runs so far may flatter."""
+        seconds = self.model.measured
+        rivals = (other for other in self.advisor.ranking() if other != config)
+        is_close = any(seconds(rival) < _CLEAR_LEAD * seconds(config) for rival in rivals)
+        return is_close and config != self.space.baseline
+
+    def _compare_finalists(self) -> None:
         """Runs the finalists side by side: while a pick is in doubt, and while time is spare."""
         experiment = self._experiment
         for done in range(_MOST_ROUNDS):
@@ -208,7 +230,8 @@ class OfflineSearch:
             if done % 2:
                 # Alternating the order cancels a steady drift, such as a warming cache.
                 running.reverse()
-            experiment.run(running, "side by side, to confirm", "confirm")
+            experiment.run(running, "side by side, to compare them")
+            self._run_untried_leaders()
 
     def _affordable_finalists(self) -> list[Config]:
         """The leaders, the user's config and a close runner-up, as far as time is spare."""
@@ -233,7 +256,7 @@ class OfflineSearch:
         ranking = self.advisor.ranking()
         if leader == baseline or leader not in ranking or baseline not in ranking:
             return []
-        if self._chooser.cache_went_warm() and all(t.phase != "confirm" for t in self.trials):
+        if self._chooser.ran_only_cold(leader) or self._chooser.ran_only_cold(baseline):
             return [leader, baseline]
         theirs = self._chooser.runs(baseline)
         ours = self._chooser.runs(leader)

@@ -23,9 +23,9 @@ _OUTLIER = 1.4
 # A loop that waits this share of its time gets a trial with this many times the workers.
 _STILL_WAITING = 0.15
 _MORE_WORKERS = 1.4
-# A contradiction this many times the least that counts is worth all of the budget.
+# A contradiction this many times the least that counts is worth most of the budget.
 _STRONG_CONTRADICTION = 1.1
-# So is a predicted gain this large, where one batch takes this long to make.
+# A predicted gain this large is worth all of it, where one batch takes this long to make.
 _LARGE_GAIN = 1.15
 _HEAVY_BATCH_SECONDS = 1.2
 
@@ -90,12 +90,15 @@ class Proposer:
         if not self._model.is_contradicted:
             return None
         experiment = self._experiment
-        limit = experiment.budget if size > _STRONG_CONTRADICTION else experiment.effort_limit
+        is_strong = size > _STRONG_CONTRADICTION
+        limit = experiment.sweep_limit()
+        if not is_strong:
+            limit = min(limit, experiment.effort_limit)
         wanted = [errors.config_at(count) for count in errors.open_counts(ranking)]
         if counts := [c.num_workers for c in wanted if experiment.can_run([c], limit)]:
             count = suggest_count(errors.seconds(), counts)
             return Proposal(errors.config_at(count), f"Optuna's choice, since {what}")
-        if wanted and wanted[0] not in ranking and limit == experiment.budget:
+        if wanted and wanted[0] not in ranking and is_strong:
             experiment.unaffordable = wanted[0]
         return None
 

@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from loadtune import Config
+from loadtune.probe.bench import ProbeBench
 from loadtune.records.config import stock_part
 from loadtune.records.record import Trial
+from loadtune.report import trial_table
 from loadtune.result import record_of
 from loadtune.search.explain import notes
 from loadtune.search.model import statistics
+from loadtune.search.offline import OfflineSearch
 from simulation import simulated_call, simulated_trials, simulator
 from simulation.simulated_call import call, worse_regret
 from simulation.simulator import MEASURED_JOBS, World, regret
@@ -69,7 +72,7 @@ def test_gpu_machines_with_heavy_batches():
         world = simulator.random_gpu_world(seed)
         result, seconds = call(world, seed)
         regrets.append(worse_regret(world, result))
-        assert seconds <= (20 if world.cpu + world.read <= 1 else 30)
+        assert seconds <= (22 if world.cpu + world.read <= 1 else 30)
     assert sum(value <= 1.05 for value in regrets) >= 38 and max(regrets) <= 1.25
 
 
@@ -197,13 +200,58 @@ def true_speedup(world, result):
     return before / simulator.job_seconds(world, result.config)
 
 
-def test_the_speedup_comes_from_repeated_runs_side_by_side():
+def test_the_speedup_comes_from_repeated_runs():
     result, _ = call(CPU_BOUND)
     pick = record_of(result).best
-    confirm = [t.config for t in trained(result) if t.phase == "confirm"]
-    assert {Config(), pick.config} <= set(confirm) and confirm[0] != confirm[1]
+    runs = [trial.config for trial in trained(result)]
+    assert runs.count(Config()) > 1 and runs.count(pick.config) > 1
     assert pick.speedup_error and not pick.predicted
     assert pick.speedup == pytest.approx(true_speedup(CPU_BOUND, result), rel=0.1)
+
+
+def make_first_trial_lucky(monkeypatch, config, times_as_fast):
+    measure = ProbeBench.measure
+    luck = {config: times_as_fast}
+
+    def measure_with_luck(bench, configs):
+        return [
+            replace(trial, job_seconds=trial.job_seconds / luck.pop(trial.config, 1))
+            for trial in measure(bench, configs)
+        ]
+
+    monkeypatch.setattr(ProbeBench, "measure", measure_with_luck)
+
+
+def test_the_run_that_won_over_close_rivals_does_not_count_in_the_speedup(monkeypatch):
+    world = MEASURED_JOBS["table"]
+    without_luck, _ = call(world, noise=0.0)
+    make_first_trial_lucky(monkeypatch, without_luck.config, 1.09)
+    result, _ = call(world, noise=0.0)
+    record = record_of(result)
+    assert result.config == without_luck.config
+    assert result.speedup == pytest.approx(without_luck.speedup, rel=0.01)
+    row = next(row for row in trial_table.rows(record) if row.is_chosen)
+    assert row.job == record.best.job_seconds and "timed again" in flat(result)
+
+
+def test_settings_that_won_only_by_luck_do_not_replace_the_users(monkeypatch):
+    world = World(cores=4, cpu=0.06, read=0.0, step=0.01, batches=200)
+    monkeypatch.setattr(OfflineSearch, "_compare_finalists", lambda _: None)
+    monkeypatch.setattr(
+        OfflineSearch,
+        "_search",
+        lambda search, _: search._experiment.run([Config(num_workers=2)], "given"),
+    )
+    make_first_trial_lucky(monkeypatch, Config(num_workers=2), 3.0)
+    result, _ = call(world, noise=0.0, num_workers=4)
+    assert result.config == result.baseline and result.speedup == 1
+
+
+@pytest.mark.parametrize("seed", range(26, 31))
+def test_no_second_answer_is_reported_as_faster_than_the_winner(seed):
+    world = replace(simulator.random_world(seed), uncached=0.9, epochs=10)
+    record = record_of(call(world, seed, noise=0.1, allow="sample_cache")[0])
+    assert (record.stock.speedup or 0) <= max(1, record.best.speedup)
 
 
 @pytest.mark.parametrize("stalled_step", range(20, 160, 30))

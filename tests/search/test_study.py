@@ -8,6 +8,7 @@ import numpy as np
 import optuna
 import pytest
 
+from loadtune.result import record_of
 from loadtune.search import offline, proposer
 from loadtune.search.study import suggest_count
 from simulation import simulator
@@ -51,6 +52,13 @@ def test_allowing_more_levers_does_not_lose_the_edge_of_a_cliff(seed, changes, a
     world = replace(simulator.cliff_world(seed), uncached=0.3, epochs=10, **changes)
     result, _ = call(world, seed, allow=allow)
     assert simulator.best_kept_seconds(world) > gain * simulator.job_seconds(world, result.config)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 9])
+def test_a_long_search_for_the_edge_leaves_time_to_measure_the_speedup(seed, asked):
+    result, seconds = call(simulator.cliff_world(seed), seed)
+    assert len(asked) > 3 and seconds > 15
+    assert result.speedup and not record_of(result).best.predicted
 
 
 def test_more_workers_are_tried_while_the_loop_still_waits(caplog):
