@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -18,12 +19,15 @@ from loadtune.result import record_of
 from loadtune.screen.keys import TrialKeys
 from loadtune.screen.screening import Screening, ScreenOptions
 from loadtune.search.online import Controller, Move
+from loadtune.state.files import seccomp
 from loadtune.system.process.start_methods import start_method
 
 # For tests that any pick will do for: on a busy machine, the search may use all of its budget.
 BRIEF = 12 if start_method(None) == "fork" else 60
 # For datasets that tell a test something through a file.
 WRITES = ("writes-files",)
+
+needs_arbiter = pytest.mark.skipif(not seccomp.is_available(), reason="needs seccomp")
 
 
 def tune(data, **arguments):

@@ -192,11 +192,12 @@ class OfflineSearch:
             pair = [self._chooser.pick(anything).config, self.space.baseline]
             if pair[0] == pair[1] or not set(pair) <= set(self.advisor.ranking()):
                 return
-            unsteady = [config for config in pair if not self._is_confirmed(config)]
+            unconfirmed = [config for config in pair if not self._is_confirmed(config)]
             is_short = sum(map(self.model.trial_seconds, pair)) < _SHORT_PAIR_SECONDS
-            if not (unsteady and is_short and experiment.can_run(unsteady, experiment.budget)):
+            has_time = experiment.can_run(unconfirmed, experiment.budget)
+            if not (unconfirmed and is_short and has_time):
                 return
-            experiment.run(unsteady, "to measure the speed-up", "confirm")
+            experiment.run(unconfirmed, "to measure the speed-up", "confirm")
 
     def _is_confirmed(self, config: Config) -> bool:
         """Whether two runs agree, or a median has enough of them to pass over a wild one."""

@@ -69,7 +69,7 @@ def collate_into(allocate: Callable[[int], torch.UntypedStorage | None]) -> None
 
 
 def storage_in_file(descriptor: int, size: int) -> torch.UntypedStorage:
-    """Maps an open file as a storage that torch counts as shared. It takes its own descriptor."""
+    """Maps an open file as a storage in shared memory. The caller still closes `descriptor`."""
     kind: Any = torch.UntypedStorage
     return kind._new_shared_fd_cpu(descriptor, size)
 

@@ -12,15 +12,15 @@ from loadtune import Config
 from loadtune.probe.trials import channel
 from loadtune.probe.trials.readers import ISOLATING
 from loadtune.result import record_of
-from loadtune.state.files import audit, seccomp
+from loadtune.state.files import audit
 from loadtune.system.process.shared_memory import shared_mappings
 from simulation.simulated_call import SimulatedReader, call
 from simulation.simulator import World
+from tests.helpers import needs_arbiter
 from tests.outside import Journal
 from tests.probe.helpers import trials_given, tune_trying
 from tests.samples import Reads
 
-needs_arbiter = pytest.mark.skipif(not seccomp.is_available(), reason="needs seccomp")
 # A tensor this long stays in shared memory when it arrives.
 LONG = 100_000
 

@@ -200,11 +200,13 @@ def true_speedup(world, result):
     return before / simulator.job_seconds(world, result.config)
 
 
-def test_the_speedup_comes_from_repeated_runs():
+def test_the_speedup_comes_from_repeated_runs_side_by_side():
     result, _ = call(CPU_BOUND)
     pick = record_of(result).best
     runs = [trial.config for trial in trained(result)]
     assert runs.count(Config()) > 1 and runs.count(pick.config) > 1
+    repeats = [config for place, config in enumerate(runs) if config in runs[:place]]
+    assert set(repeats[:2]) == {Config(), pick.config}
     assert pick.speedup_error and not pick.predicted
     assert pick.speedup == pytest.approx(true_speedup(CPU_BOUND, result), rel=0.1)
 

@@ -27,11 +27,9 @@ from loadtune.probe.check import check
 from loadtune.state.files import seccomp
 from loadtune.state.files.guard import FileGuard, WriteStopped
 from loadtune.state.sandbox import Sandbox
-from tests.helpers import WRITES, codes, found, result_for, screen, tune, twin
+from tests.helpers import WRITES, codes, found, needs_arbiter, result_for, screen, tune, twin
 from tests.probe.helpers import tune_trying
 from tests.samples import Numbers, Reads, Yields
-
-needs_arbiter = pytest.mark.skipif(not seccomp.is_available(), reason="needs seccomp")
 
 
 def contents(folder):

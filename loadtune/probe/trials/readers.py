@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from loadtune.pipeline.hooks import Fetch, FetchHook
 from loadtune.pipeline.keys import Request
 from loadtune.pipeline.readers.reader import Plan, Reader
@@ -23,6 +21,7 @@ from loadtune.probe.trials.partial_batches import ExcerptFetcher
 from loadtune.screen.tensors import plain_tensors
 from loadtune.state.files.guard import FileGuard, GuardAddress
 from loadtune.state.sandbox import Sandbox, isolate
+from loadtune.system import limits
 from loadtune.system.clock import perf_counter, thread_time
 from loadtune.system.process.failures import ReaderLost
 
@@ -105,8 +104,7 @@ class _TrialWorkers(WorkerReader):
     def __init__(self, plan: Plan, guard: FileGuard, deadline: float) -> None:
         plan = plan.with_fetch_hooks(_IsolateCopy(guard.address))
         has_arbiter = guard.address is not None and guard.address.arbiter
-        passes_descriptors = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
-        if plan.channel is None and has_arbiter and passes_descriptors:
+        if plan.channel is None and has_arbiter and limits.tensors_hold_descriptors():
             plan = replace(plan, channel=TrialChannel)
         super().__init__(plan, time.perf_counter_ns() % 2**31, deadline)
         self._guard = guard
